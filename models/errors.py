@@ -1,0 +1,52 @@
+"""The failures that a user can cause, and the wording their messages share."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from difflib import get_close_matches
+
+
+class ModelError(ValueError):
+    """A model, checkpoint or manifest cannot be used. The message is one line: cause and cure."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(" ".join(message.splitlines()))
+
+
+class LabelError(ModelError):
+    """A class is unknown or ambiguous, or a list of labels cannot be read."""
+
+
+def shorten(text: str, limit: int = 80) -> str:
+    return text if len(text) <= limit else text[: limit - 3] + "..."
+
+
+def some(names: Iterable[object], limit: int = 5) -> str:
+    """The first few of `names`, and how many more there are."""
+    listed = [shorten(str(name), 160) for name in names]
+    rest = f" and {len(listed) - limit} more" if len(listed) > limit else ""
+    return ", ".join(listed[:limit]) + rest
+
+
+def suggestion(text: str, known: Iterable[str]) -> str:
+    """A sentence to append that offers what `text` may be a misspelling of, or nothing."""
+    close = get_close_matches(shorten(text), list(known))
+    return f" Did you mean {' or '.join(map(repr, close))}?" if close else ""
+
+
+def reason(error: BaseException) -> str:
+    """Another library's exception, brief enough to quote in a message."""
+    return shorten(f"{type(error).__name__}: {' '.join(str(error).split())}", 240).rstrip(":. ")
+
+
+@contextmanager
+def reported(cause: str, cure: str) -> Iterator[None]:
+    """Turn whatever a library or the user's code raises into a `ModelError`.
+
+    Parsers fed a damaged file raise nearly any type, so there is no useful narrower catch.
+    """
+    try:
+        yield
+    except ModelError:
+        raise
+    except (Exception, SystemExit) as error:
+        raise ModelError(f"{cause} ({reason(error)}). {cure}") from error

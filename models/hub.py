@@ -1,0 +1,94 @@
+"""Fetch a model's folder from the Hugging Face Hub, or from its cache without the network."""
+
+import json
+import re
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from .errors import ModelError, reason, reported
+
+# In order of preference. Only one is fetched, since repositories hold the same weights many times.
+WEIGHT_FILES = (
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "pytorch_model.bin",
+    "pytorch_model.bin.index.json",
+)
+
+HUB_ID = re.compile(
+    r"(?:hf[-_]hub:)?(?P<repository>\w[\w.-]*/(?P<name>\w[\w.-]*))(?:@(?P<revision>[\w./-]+))?",
+    re.ASCII,
+)
+
+
+def fetch(repository: str, revision: str | None) -> Path:
+    """The folder of a model. A cached copy is used as it is, with no check for a newer one."""
+    from huggingface_hub import hf_hub_download
+
+    def cached(name: str) -> Path:
+        return Path(hf_hub_download(repository, name, revision=revision, local_files_only=True))
+
+    def downloaded(name: str) -> Path:
+        return Path(hf_hub_download(repository, name, revision=revision))
+
+    try:
+        return _gather(cached)
+    except (OSError, ValueError):
+        pass
+    try:
+        return _gather(downloaded)
+    except ModelError:
+        raise
+    except Exception as error:
+        raise ModelError(_failure(repository, error)) from error
+
+
+def read_config(folder: Path) -> dict[str, object]:
+    path = folder / "config.json"
+    with reported(f"Cannot read {path}", "Copy or download the folder again."):
+        return dict(json.loads(path.read_bytes()))
+
+
+def _gather(get: Callable[[str], Path]) -> Path:
+    folder = get("config.json").parent
+    weights = _first(get, WEIGHT_FILES)
+    if weights.suffix == ".json":
+        for shard in set(json.loads(weights.read_bytes())["weight_map"].values()):
+            get(shard)
+    if "architecture" not in read_config(folder):  # timm's holds its preprocessing too
+        _first(get, ("preprocessor_config.json", "processor_config.json"))
+    return folder
+
+
+def _first(get: Callable[[str], Path], names: Sequence[str]) -> Path:
+    from huggingface_hub.errors import EntryNotFoundError
+
+    failures = []
+    for name in names:
+        try:
+            return get(name)
+        except EntryNotFoundError as error:
+            failures.append(error)
+    raise failures[0]
+
+
+def _failure(repository: str, error: Exception) -> str:
+    from huggingface_hub import errors
+
+    if isinstance(error, errors.GatedRepoError):
+        return f"{repository} is gated. Accept its terms on the Hub and set HF_TOKEN."
+    if isinstance(error, errors.RepositoryNotFoundError | errors.RevisionNotFoundError):
+        return (
+            f"{repository} is neither a path here nor a model (or revision) on the Hugging Face "
+            "Hub. Check the spelling; for a private model, set HF_TOKEN."
+        )
+    if isinstance(error, errors.RemoteEntryNotFoundError):
+        return (
+            f"{repository} lacks a file that timm and transformers classifiers have "
+            f"({reason(error)}). Download its checkpoint and give that with --arch."
+        )
+    return (
+        f"{repository} is not a path here, is not in the cache, and could not be downloaded from "
+        f"the Hugging Face Hub ({reason(error.__cause__ or error)}). Check the id and the network, "
+        "or copy the model's folder here and give its path."
+    )

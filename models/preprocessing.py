@@ -1,0 +1,210 @@
+"""From a picture to a network's input, and which part of the picture that input shows."""
+
+import math
+from dataclasses import dataclass
+from typing import Literal, get_args
+
+import numpy as np
+import torch
+from PIL import Image
+
+from .errors import ModelError
+
+Resize = Literal["crop", "squash", "pad"]
+Interpolation = Literal["nearest", "box", "bilinear", "hamming", "bicubic", "lanczos"]
+CropRounding = Literal["nearest", "down"]
+ChannelOrder = Literal["rgb", "bgr"]
+
+IMAGENET_MEAN = (0.485, 0.456, 0.406)
+IMAGENET_STD = (0.229, 0.224, 0.225)
+
+_LARGEST_SIDE = 8192
+# Past this many pixels, the resized image (of a thin strip, say) is not made whole.
+_LARGEST_INTERMEDIATE = 1 << 24
+# Pillow's filter tables grow with the reduction, so one past twice this starts with a box filter.
+_REDUCING_GAP = 128.0
+
+
+@dataclass(frozen=True)
+class Region:
+    """What the model saw, in the image's pixels. Only `resize="pad"` reaches outside the image."""
+
+    left: float
+    top: float
+    width: float
+    height: float
+
+
+@dataclass(frozen=True)
+class InputSpec:
+    """How a picture becomes a network's input.
+
+    The picture is resized to `size / crop_fraction`, and `size` (height, width) is cut from its
+    centre. `resize` says how: "crop" keeps the proportions and covers that size, "squash" ignores
+    them, and "pad" keeps them and fits inside it, on a ground of the mean colour. When the margins
+    cannot be equal, torchvision rounds the first one to "nearest" and transformers "down".
+
+    `mean` and `std` apply to values from 0 to 1, in the network's `channel_order`. One value serves
+    every channel. They default to ImageNet's, averaged for a one-channel network.
+
+    `color_management` tells the decoder whether to apply ICC profiles. `guessed` is true unless
+    the model's own configuration or its user gave the size, the resize and the normalisation.
+    """
+
+    size: tuple[int, int] = (224, 224)
+    channels: int = 3
+    mean: tuple[float, ...] = IMAGENET_MEAN
+    std: tuple[float, ...] = IMAGENET_STD
+    resize: Resize = "crop"
+    crop_fraction: float = 1.0
+    interpolation: Interpolation = "bilinear"
+    color_management: bool = True
+    guessed: bool = False
+    channel_order: ChannelOrder = "rgb"
+    crop_rounding: CropRounding = "nearest"
+
+    def __post_init__(self) -> None:
+        size = _repeated(self.size, 2)
+        fits = len(size) == 2 and all(type(n) is int and 0 < n <= _LARGEST_SIDE for n in size)
+        self._require("size", fits, f"a height and a width from 1 to {_LARGEST_SIDE}")
+        object.__setattr__(self, "size", size)
+        known = type(self.channels) is int and self.channels in (1, 3)
+        self._require("channels", known, "1 (gray) or 3 (colour)")
+        self._spread_over_channels("mean", IMAGENET_MEAN)
+        self._spread_over_channels("std", IMAGENET_STD)
+        self._require("std", min(self.std) > 0, "above 0")
+        fraction = self.crop_fraction
+        self._require("crop_fraction", _is_real(fraction) and 0.1 <= fraction <= 2, "near 0.875")
+        self._require("color_management", type(self.color_management) is bool, "true or false")
+        for field, choices in (
+            ("resize", get_args(Resize)),
+            ("interpolation", get_args(Interpolation)),
+            ("channel_order", get_args(ChannelOrder)),
+            ("crop_rounding", get_args(CropRounding)),
+        ):
+            self._require(field, getattr(self, field) in choices, f"one of {', '.join(choices)}")
+
+    def _spread_over_channels(self, field: str, default: tuple[float, ...]) -> None:
+        given = getattr(self, field)
+        values = _repeated(
+            for_channels(default, self.channels) if given is default else given, self.channels
+        )
+        fits = len(values) == self.channels and all(map(_is_real, values))
+        self._require(field, fits, f"one number, or one for each channel ({self.channels})")
+        object.__setattr__(self, field, tuple(map(float, values)))
+
+    def _require(self, field: str, holds: bool, wanted: str) -> None:
+        if not holds:
+            raise ModelError(f"The input's {field} is {getattr(self, field)!r}. Make it {wanted}.")
+
+
+def for_channels(values: tuple[float, ...], channels: int) -> tuple[float, ...]:
+    """A mean or std carried over to another number of channels, by averaging as timm does."""
+    return values if len(values) == channels else (sum(values) / len(values),) * channels
+
+
+def crop_fraction(size: int, resized: int) -> float:
+    """The fraction that resizes to exactly `resized`, which the plain quotient can miss by one."""
+    fraction = size / resized
+    return fraction if math.floor(size / fraction) == resized else math.nextafter(fraction, 0)
+
+
+def preprocess(image: Image.Image, spec: InputSpec) -> tuple[torch.Tensor, Region]:
+    """The (C, H, W) input for an upright 8-bit image, and the region that it shows.
+
+    The result equals timm's evaluation transform bit for bit. Shortcuts that move some pixels by a
+    single level are not worth having: a ReLU network's gradient moves by several percent with them.
+    """
+    image = _converted(image, spec.channels)
+    height, width = spec.size
+    full_width, full_height = _resized_size(image.size, spec)
+    left = _margin(full_width - width, spec.crop_rounding)
+    top = _margin(full_height - height, spec.crop_rounding)
+    x_scale, y_scale = image.width / full_width, image.height / full_height
+    region = Region(left * x_scale, top * y_scale, width * x_scale, height * y_scale)
+
+    resample = Image.Resampling[spec.interpolation.upper()]
+    if full_width * full_height > _LARGEST_INTERMEDIATE and min(left, top) >= 0:
+        resized, left, top = _resize_region(image, region, (width, height), resample), 0, 0
+    else:
+        resized = image.resize((full_width, full_height), resample, reducing_gap=_REDUCING_GAP)
+    canvas = Image.new("L" if spec.channels == 1 else "RGB", (width, height), _ground(spec))
+    canvas.paste(resized, (-left, -top))
+    return _normalised(canvas, spec), region
+
+
+def _converted(image: Image.Image, channels: int) -> Image.Image:
+    if 0 in image.size:
+        raise ModelError("The image has no pixels. Give one of at least 1 by 1.")
+    if image.mode.startswith(("I", "F")):
+        raise ModelError(
+            f"The image has more than 8 bits a sample (mode {image.mode}), and Pillow would clip "
+            "it. Scale it to 8 bits first."
+        )
+    # Gray is resized as gray, in a quarter of the memory, and gains its channels afterwards.
+    mode = "L" if channels == 1 or image.mode in ("1", "L", "LA") else "RGB"
+    if image.mode == "P" and "transparency" in image.info:
+        image = image.convert("RGBA")
+    return image if image.mode == mode else image.convert(mode)
+
+
+def _resized_size(size: tuple[int, int], spec: InputSpec) -> tuple[int, int]:
+    """The width and height before the crop, rounded the way torchvision and timm each do."""
+    width, height = size
+    to_height, to_width = (math.floor(side / spec.crop_fraction) or 1 for side in spec.size)
+    if spec.resize == "squash":
+        return to_width, to_height
+    if spec.resize == "crop" and to_width == to_height:
+        long_side = int(to_width * max(size) / min(size))
+        return (to_width, long_side) if width <= height else (long_side, to_height)
+    ratio = (min if spec.resize == "crop" else max)(width / to_width, height / to_height)
+    return round(width / ratio) or 1, round(height / ratio) or 1
+
+
+def _margin(spare: int, rounding: CropRounding) -> int:
+    """Where the crop starts; negative where the image is padded."""
+    return round(spare / 2) if spare > 0 and rounding == "nearest" else int(spare / 2)
+
+
+def _resize_region(
+    image: Image.Image, region: Region, size: tuple[int, int], resample: Image.Resampling
+) -> Image.Image:
+    """Resize `region` alone. It is cut out first, since Pillow holds a box in single precision."""
+    reach = 3 * math.ceil(max(region.width / size[0], region.height / size[1])) + 1
+    left, top = max(int(region.left) - reach, 0), max(int(region.top) - reach, 0)
+    right = min(region.left + region.width, image.width)
+    bottom = min(region.top + region.height, image.height)
+    part = image.crop(
+        (left, top, min(int(right) + reach, image.width), min(int(bottom) + reach, image.height))
+    )
+    box = (region.left - left, region.top - top, right - left, bottom - top)
+    return part.resize(size, resample, box)
+
+
+def _ground(spec: InputSpec) -> tuple[int, ...]:
+    if spec.resize != "pad":
+        return (0,) * spec.channels
+    colour = tuple(round(255 * value) for value in spec.mean)
+    return colour[::-1] if spec.channel_order == "bgr" else colour
+
+
+def _normalised(image: Image.Image, spec: InputSpec) -> torch.Tensor:
+    """In numpy, so that decoding threads stay out of the thread pool that runs the network."""
+    planes = np.atleast_3d(np.asarray(image)).transpose(2, 0, 1)
+    if spec.channel_order == "bgr":
+        planes = planes[::-1]
+    values = planes.astype(np.float32, order="C")
+    values /= np.float32(255)
+    values -= np.array(spec.mean, np.float32)[:, None, None]
+    values /= np.array(spec.std, np.float32)[:, None, None]
+    return torch.from_numpy(values)
+
+
+def _repeated(value: object, count: int) -> tuple[float, ...]:
+    values = tuple(value) if isinstance(value, list | tuple | np.ndarray) else (value,)
+    return values * count if len(values) == 1 else values
+
+
+def _is_real(value: object) -> bool:
+    number = isinstance(value, int | float | np.floating) and not isinstance(value, bool)
+    return number and math.isfinite(value)  # type: ignore[arg-type]
