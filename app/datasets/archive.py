@@ -1,0 +1,131 @@
+"""Unpacks the images of an archive, within limits and under names of our own."""
+
+import re
+import shutil
+import uuid
+from contextlib import closing
+from dataclasses import dataclass
+from pathlib import Path
+
+from gradsight.app.datasets.entries import DamagedEntryError, Entry, entries
+from gradsight.app.datasets.items import Item
+from gradsight.app.datasets.names import is_junk, quoted, split_path
+from gradsight.app.errors import TooLargeError, UserError
+from gradsight.app.imaging.formats import READABLE, has_image_signature, has_image_suffix
+
+_ABSOLUTE = re.compile(r"[/\\]|[A-Za-z]:[/\\]")
+_LONGEST_NAME = 1024
+
+
+@dataclass(frozen=True)
+class BatchLimits:
+    """`count_hint` ends the message for too many images: the setting, and the way forward."""
+
+    max_images: int
+    max_image_bytes: int
+    max_unpacked_bytes: int
+    count_hint: str
+
+    @property
+    def max_entries(self) -> int:
+        """Room for each image's sidecar files and their macOS twins."""
+        return 4 * self.max_images + 100_000
+
+
+def unpack(archive: Path, into: Path, *, limits: BatchLimits) -> list[Item]:
+    """Store the images of a zip, tar or tar.gz file in a new folder under `into`, in its order.
+
+    An image that is too large, or damaged inside a zip, becomes an item with an `error` and an
+    empty file. Anything else that is wrong raises a `UserError` and leaves nothing behind.
+    """
+    folder = into / uuid.uuid4().hex
+    folder.mkdir(parents=True)
+    try:
+        return _unpack(archive, folder, limits)
+    except BaseException:
+        shutil.rmtree(folder, ignore_errors=True)
+        raise
+
+
+def _unpack(archive: Path, folder: Path, limits: BatchLimits) -> list[Item]:
+    items: list[Item] = []
+    unpacked = 0
+    listing = entries(archive, max_entries=limits.max_entries, max_bytes=limits.max_unpacked_bytes)
+    with closing(listing):
+        for count, entry in enumerate(listing, 1):
+            parts = _safe_parts(entry)
+            unpacked += entry.size
+            _check_totals(count, unpacked, limits)
+            if entry.kind == "folder" or any(map(is_junk, parts)) or not _is_image(entry):
+                continue
+            if len(items) == limits.max_images:
+                raise TooLargeError(
+                    f"The archive holds more than {limits.max_images:,} images; "
+                    f"{limits.count_hint.rstrip('.')}."
+                )
+            path = folder / f"{len(items):06d}"
+            items.append(Item("/".join(parts), path, error=_store(entry, path, limits)))
+    if not items:
+        raise UserError(f"The archive holds no images; pack {READABLE} files.")
+    return items
+
+
+def _safe_parts(entry: Entry) -> list[str]:
+    """Names never reach the file system, but an archive with such entries is not a data set."""
+    parts = split_path(entry.name)
+    if _ABSOLUTE.match(entry.name) or ".." in parts:
+        problem = "points outside the archive; pack it again with relative paths"
+    elif entry.kind == "link":
+        problem = "is a link or a device; pack the files themselves (tar -h --hard-dereference)"
+    elif len(entry.name) > _LONGEST_NAME:
+        problem = f"has a name of more than {_LONGEST_NAME} characters; shorten it"
+    else:
+        return parts
+    raise UserError(f"The entry {quoted(entry.name)} {problem}.")
+
+
+def _check_totals(count: int, unpacked: int, limits: BatchLimits) -> None:
+    if unpacked > limits.max_unpacked_bytes:
+        raise TooLargeError(
+            f"The archive unpacks to more than {_in_units(limits.max_unpacked_bytes)}; "
+            "split it or raise GRADSIGHT_MAX_UNPACKED_BYTES."
+        )
+    if count > limits.max_entries:
+        raise TooLargeError(
+            f"The archive has more than {limits.max_entries:,} entries; pack only the images."
+        )
+
+
+def _is_image(entry: Entry) -> bool:
+    if has_image_suffix(entry.name):
+        return True
+    try:
+        with closing(entry.chunks()) as chunks:
+            return has_image_signature(next(chunks, b""))
+    except DamagedEntryError:
+        return True  # It may have been one, so let its row say what is wrong.
+
+
+def _store(entry: Entry, path: Path, limits: BatchLimits) -> str | None:
+    """Write the entry to `path`, or leave that empty and say why."""
+    with path.open("xb") as file:
+        if entry.size > limits.max_image_bytes:
+            return (
+                f"The image is past the limit of {_in_units(limits.max_image_bytes)}; "
+                "shrink it or raise GRADSIGHT_MAX_IMAGE_BYTES."
+            )
+        try:
+            file.writelines(entry.chunks())
+        except DamagedEntryError as error:
+            file.truncate(0)
+            return str(error)
+    return None
+
+
+def _in_units(size: int) -> str:
+    """A limit of 64 * 2**20 reads "64 MB", as one of 64 * 10**6 does."""
+    base = 1024 if size % 2**20 == 0 else 1000
+    for power, unit in ((3, "GB"), (2, "MB")):
+        if size >= base**power:
+            return f"{size / base**power:.4g} {unit}"
+    return f"{size:,} bytes"

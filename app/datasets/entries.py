@@ -1,0 +1,171 @@
+"""Lists the entries of zip and tar archives in one form, reading each archive once, in order."""
+
+import gzip
+import io
+import stat
+import struct
+import tarfile
+import zipfile
+import zlib
+from collections.abc import Callable, Generator, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import IO, Literal, cast
+
+from gradsight.app.errors import TooLargeError, UnsupportedFormatError, UserError
+
+CHUNK_BYTES = 2**20
+
+_ZIP_ENCRYPTED, _ZIP_UTF8 = 0x1, 0x800
+_ZIP_UNICODE_PATH = 0x7075
+
+
+class DamagedEntryError(UserError):
+    """An entry that cannot be read, in an archive whose other entries can."""
+
+
+@dataclass(frozen=True)
+class Entry:
+    """`chunks` yields at most `size` bytes, and only until the next entry is asked for."""
+
+    name: str
+    kind: Literal["file", "folder", "link"]
+    size: int
+    chunks: Callable[[], Generator[bytes]]
+
+
+def entries(archive: Path, *, max_entries: int, max_bytes: int) -> Generator[Entry]:
+    """The entries of a zip, tar or tar.gz file. The limits bound the work on its headers."""
+    with archive.open("rb") as file, _blaming_the_archive():
+        head = file.read(tarfile.BLOCKSIZE)
+        file.seek(0)
+        if head[257:262] == b"ustar":
+            yield from _tar_entries(_Metered(file, 4 * CHUNK_BYTES))
+        elif head.startswith(b"PK"):
+            yield from _zip_entries(_Metered(file, 4 * CHUNK_BYTES + 256 * max_entries))
+        elif head.startswith(b"\x1f\x8b"):
+            with gzip.GzipFile(fileobj=file) as inflated:
+                room = max_bytes + 2048 * max_entries
+                yield from _tar_entries(_Metered(inflated, 4 * CHUNK_BYTES, room))
+        else:
+            raise UnsupportedFormatError(
+                "The archive is not a zip, tar or tar.gz file; pack the images as one of those."
+            )
+
+
+class _Metered(io.RawIOBase):
+    """A file that refuses huge reads.
+
+    zipfile takes in its directory, and tarfile a long name, with one read of whatever size the
+    archive claims.
+    """
+
+    def __init__(self, file: io.BufferedIOBase, max_read: int, room: float = float("inf")) -> None:
+        self._file, self._max_read, self._room = file, max_read, room
+        self.last_read = b""
+
+    def read(self, size: int = -1, /) -> bytes:
+        if size > self._max_read:
+            raise TooLargeError("The archive's list of files is too long; pack only the images.")
+        if self.tell() > self._room:
+            raise TooLargeError(
+                "The archive's headers and padding unpack past GRADSIGHT_MAX_UNPACKED_BYTES; "
+                "pack the images again."
+            )
+        self.last_read = self._file.read(size)
+        return self.last_read
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET, /) -> int:
+        return self._file.seek(offset, whence)
+
+    def tell(self) -> int:
+        return self._file.tell()
+
+    def seekable(self) -> bool:
+        return True
+
+
+def _tar_entries(file: _Metered) -> Iterator[Entry]:
+    with tarfile.open(fileobj=cast(IO[bytes], file), mode="r:", encoding="utf-8") as tar:
+        while member := tar.next():
+            tar.members.clear()  # type: ignore[attr-defined]  # It would keep every header.
+            if member.size < 0:
+                raise tarfile.ReadError("negative size")
+            chunks = partial(_tar_chunks, tar, member)
+            if member.isfile():
+                yield Entry(member.name, "file", member.size, chunks)
+            else:
+                yield Entry(member.name, "folder" if member.isdir() else "link", 0, chunks)
+    # tarfile takes a damaged or missing header for the end, which would lose images silently.
+    if file.last_read != bytes(tarfile.BLOCKSIZE):
+        raise tarfile.ReadError("no end-of-archive mark")
+    while rest := file.read(CHUNK_BYTES):  # gzip's checksum comes last.
+        if rest.strip(b"\0"):
+            raise tarfile.ReadError("data after the end-of-archive mark")
+
+
+def _tar_chunks(tar: tarfile.TarFile, member: tarfile.TarInfo) -> Generator[bytes]:
+    with _blaming_the_archive(), cast(IO[bytes], tar.extractfile(member)) as content:
+        yield from iter(partial(content.read, CHUNK_BYTES), b"")
+
+
+def _zip_entries(file: _Metered) -> Iterator[Entry]:
+    with zipfile.ZipFile(file) as archive:
+        for info in archive.infolist():
+            name, chunks = _zip_name(info), partial(_zip_chunks, archive, info)
+            if stat.S_ISLNK(info.external_attr >> 16):
+                yield Entry(name, "link", 0, chunks)
+            elif name.endswith(("/", "\\")):
+                yield Entry(name, "folder", 0, chunks)
+            else:
+                yield Entry(name, "file", info.file_size, chunks)
+
+
+def _zip_chunks(archive: zipfile.ZipFile, info: zipfile.ZipInfo) -> Generator[bytes]:
+    if info.flag_bits & _ZIP_ENCRYPTED:
+        raise UnsupportedFormatError("The archive has a password; pack it again without one.")
+    # zipfile cannot read Deflate64, and inflates bzip2 and LZMA with no bound on memory.
+    if info.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
+        method = "Deflate64" if info.compress_type == 9 else f"method {info.compress_type}"
+        raise UnsupportedFormatError(
+            f"The zip file is compressed with {method}, which is not read; "
+            "pack it with plain Deflate, or with `tar -cf images.tar FOLDER`."
+        )
+    with _blaming_the_archive(DamagedEntryError), archive.open(info) as content:
+        yield from iter(partial(content.read, CHUNK_BYTES), b"")
+
+
+def _zip_name(info: zipfile.ZipInfo) -> str:
+    """An entry's name, which zipfile reads as code page 437 unless it is flagged as UTF-8.
+
+    macOS writes UTF-8 without the flag. Windows writes its local code page, and some tools there
+    add the UTF-8 name in an extra field.
+    """
+    if info.flag_bits & _ZIP_UTF8:
+        return info.filename
+    raw, extra = info.orig_filename.encode("cp437"), info.extra
+    while len(extra) >= 4:
+        kind, length = struct.unpack_from("<HH", extra)
+        field, extra = extra[4 : 4 + length], extra[4 + length :]
+        if kind == _ZIP_UNICODE_PATH and field[:5] == struct.pack("<BL", 1, zlib.crc32(raw)):
+            return field[5:].decode(errors="replace")
+    try:
+        return raw.decode()
+    except UnicodeDecodeError:
+        return info.orig_filename
+
+
+@contextmanager
+def _blaming_the_archive(failure: type[UserError] = UserError) -> Iterator[None]:
+    """zipfile, tarfile and gzip meet damage with a dozen types of exception."""
+    try:
+        yield
+    except UserError:
+        raise
+    except Exception as error:
+        cause = ascii(str(error)[:100])[1:-1] or type(error).__name__
+        raise failure(
+            f"The archive is damaged or cut short ({cause}); pack or upload it again."
+        ) from error

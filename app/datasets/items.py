@@ -1,0 +1,73 @@
+"""One image of a batch, and what is known about it."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from gradsight.app.datasets.names import presentable
+from gradsight.app.errors import UserError
+
+_SLACK = 2.0
+"""Pixels by which a box may overhang: annotation tools round, and some count from 1."""
+
+
+@dataclass(frozen=True)
+class Box:
+    """A rectangle in pixels of the upright image, from its top left corner."""
+
+    left: float
+    top: float
+    right: float
+    bottom: float
+
+
+@dataclass(frozen=True)
+class Item:
+    """An image file that has not been decoded yet.
+
+    `name` is for showing and matching, never for opening; it is made valid, printable NFC text.
+    `error` is set if the file is known to fail. `drawn_on` is the (width, height) of the image
+    that `boxes` were drawn on, if their file gave it.
+    """
+
+    name: str
+    path: Path
+    truth: int | None = None
+    boxes: tuple[Box, ...] = ()
+    error: str | None = None
+    drawn_on: tuple[int, int] | None = None
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "name", presentable(self.name))
+
+    def boxes_on(self, size: tuple[int, int]) -> tuple[Box, ...]:
+        """The boxes on the decoded image of `size` (width, height), clipped to it.
+
+        They are scaled if the image is a resized copy of the one they were drawn on. If they
+        cannot belong to it, as when they ignore its EXIF rotation, this raises a `UserError`.
+        """
+        width, height = size
+        drawn_width, drawn_height = self.drawn_on or size
+        x, y = width / drawn_width, height / drawn_height
+        if abs(x - y) > 1 / drawn_width + 1 / drawn_height:  # More than rounding explains.
+            raise UserError(
+                f"The boxes were drawn on a {drawn_width} x {drawn_height} image, but upright it "
+                f"is {width} x {height}; give boxes in pixels of the upright image."
+            )
+        for box in self.boxes:
+            overhang = max(-box.left, -box.top, box.right - drawn_width, box.bottom - drawn_height)
+            outside = box.left >= drawn_width or box.top >= drawn_height
+            if overhang > _SLACK or outside or min(box.right, box.bottom) <= 0:
+                raise UserError(
+                    f"The box from ({box.left:g}, {box.top:g}) to ({box.right:g}, {box.bottom:g}) "
+                    f"leaves the {drawn_width} x {drawn_height} image; give boxes in pixels of "
+                    "the upright image, or add the width and height that they were drawn on."
+                )
+        return tuple(
+            Box(
+                max(box.left * x, 0),
+                max(box.top * y, 0),
+                min(box.right * x, width),
+                min(box.bottom * y, height),
+            )
+            for box in self.boxes
+        )

@@ -1,0 +1,48 @@
+"""File names as other systems leave them, and how messages show them."""
+
+import re
+import unicodedata
+from collections.abc import Collection
+from itertools import islice
+
+_JUNK = frozenset(
+    {"__macosx", "$recycle.bin", "system volume information", "@eadir", "thumbs.db", "dicomdir"}
+)
+_UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\ud800-\udfff]")
+_UNDECODED_BYTE = re.compile("[\udc80-\udcff]")
+
+
+def presentable(name: str) -> str:
+    """`name` as NFC text that is safe in JSON, a database and a terminal.
+
+    macOS stores accents decomposed. Bytes that were not UTF-8, which Python holds as surrogates,
+    are read as Windows-1252.
+    """
+    if name.isascii() and name.isprintable():
+        return name
+    name = _UNDECODED_BYTE.sub(
+        lambda byte: byte[0].encode(errors="surrogateescape").decode("cp1252", "replace"), name
+    )
+    return unicodedata.normalize("NFC", _UNPRINTABLE.sub("\N{REPLACEMENT CHARACTER}", name))
+
+
+def split_path(name: str) -> list[str]:
+    """The parts of a Windows or POSIX path."""
+    return [part for part in name.replace("\\", "/").split("/") if part not in ("", ".")]
+
+
+def is_junk(part: str) -> bool:
+    """Whether a file or folder is hidden, or is a system's bookkeeping."""
+    return part.startswith(".") or part.lower() in _JUNK
+
+
+def quoted(text: str) -> str:
+    """A user's text, fit for a one-line message."""
+    return f"'{presentable(text if len(text) <= 120 else text[:60] + '...' + text[-57:])}'"
+
+
+def some(examples: Collection[str], total: int | None = None) -> str:
+    """The first few examples, so that a message stays short however much went wrong."""
+    shown = list(islice(examples, 3))
+    rest = (len(examples) if total is None else total) - len(shown)
+    return ", ".join(shown) + (f" and {rest:,} more" if rest else "")

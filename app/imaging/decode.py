@@ -1,0 +1,160 @@
+"""From a file's bytes to the upright 8-bit sRGB picture that a viewer would show."""
+
+import re
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from PIL import Image, ImageFile
+
+from gradsight.app.errors import TooLargeError, UnsupportedFormatError, UserError
+from gradsight.app.imaging.formats import READABLE, identify
+from gradsight.app.imaging.icc import to_srgb
+from gradsight.app.imaging.raster import Raster
+from gradsight.app.imaging.readers import OPENERS, read_heic, read_pillow
+from gradsight.app.imaging.samples import to_raster
+
+_UPRIGHT = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+
+# The colour box of AVIF and HEIC: primaries and transfer curve, as numbered in ITU-T H.273.
+_NCLX = re.compile(rb"colrnclx\0(.)\0(.)", re.DOTALL)
+_NEAR_SRGB_PRIMARIES = b"\x01\x02\x05\x06"
+_NEAR_SRGB_CURVES = b"\x01\x02\x04\x06\x0d\x0e\x0f"
+
+
+@dataclass(frozen=True)
+class Picture:
+    """An upright, fully loaded sRGB image in mode "RGB", and what was assumed on the way to it."""
+
+    image: Image.Image
+    warnings: tuple[str, ...] = ()
+
+
+def decode(data: bytes, *, max_pixels: int = 120_000_000, color_management: bool = True) -> Picture:
+    """Decode an image file, whose format is told by its content. Safe to call from many threads.
+
+    Transparent pixels are laid over white. Without `color_management`, ICC profiles are ignored,
+    as most training pipelines ignore them. Whatever is wrong with the file raises a `UserError`.
+    """
+    if not data:
+        raise UserError("The image file is empty; check the path or upload it again.")
+    kind = identify(data)
+    if kind is None:
+        raise UnsupportedFormatError(f"The file is not a known kind of image; send {READABLE}.")
+    with _blaming_the_file(f"{kind} file"):
+        raster = _read(kind, data, max_pixels)
+        if color_management and not raster.profile and _declares_other_colors(kind, data, raster):
+            raster.warnings.append(
+                "The file declares a gamma or colour space other than sRGB without an ICC "
+                "profile; its stored values are used as they are."
+            )
+        return _finish(raster, color_management)
+
+
+def from_pillow(image: Image.Image, *, color_management: bool = True) -> Picture:
+    """Do as `decode` does for an image that is already open. The result shares nothing with it.
+
+    An image that was opened but not yet loaded is decoded from its file, since loading discards
+    things that matter, such as the low bytes of 16-bit colours.
+    """
+    if not image.width or not image.height:
+        raise UserError("The image has no pixels; check how it was cropped or resized.")
+    with _blaming_the_file("image"):
+        if (data := _unread_file(image)) and identify(data) in OPENERS:
+            return decode(data, max_pixels=sys.maxsize, color_management=color_management)
+        image.load()
+        raster = to_raster(image)
+        if raster.image is image:
+            raster.image = image.copy()
+        return _finish(raster, color_management)
+
+
+def _read(kind: str, data: bytes, max_pixels: int) -> Raster:
+    if kind in OPENERS:
+        return read_pillow(OPENERS[kind], data, max_pixels)
+    if kind == "HEIC":
+        return read_heic(data, max_pixels)
+    if kind != "DICOM":
+        raise UnsupportedFormatError(f"{kind} files are not read as images; send {READABLE}.")
+    try:
+        from gradsight.app.imaging.dicom import read_dicom
+    except ImportError:
+        raise UnsupportedFormatError(
+            "DICOM images need an extra: pip install 'gradsight[dicom]', or export a PNG."
+        ) from None
+    return read_dicom(data, max_pixels)
+
+
+def _finish(raster: Raster, color_management: bool) -> Picture:
+    image, alpha = _split_alpha(raster.image)
+    image = to_srgb(image, raster.profile if color_management else None, raster.warnings)
+    if alpha is not None and alpha.getextrema() != (255, 255):
+        image = Image.composite(image, Image.new("RGB", image.size, "white"), alpha)
+        raster.warnings.append("Transparent pixels were laid over white.")
+    if raster.orientation in _UPRIGHT:
+        image = image.transpose(_UPRIGHT[raster.orientation])
+    # A plain image over the same pixels. `copy` would cost a pass over them, and the file's own
+    # object would keep its bytes alive and still report its EXIF orientation.
+    image = image._new(image.im)
+    image.info = {}
+    return Picture(image, tuple(raster.warnings))
+
+
+def _split_alpha(image: Image.Image) -> tuple[Image.Image, Image.Image | None]:
+    """The colours in mode L, RGB or CMYK, which are what profiles describe, and any alpha."""
+    if image.mode in ("L", "RGB", "CMYK"):
+        return image, None
+    mode = "L" if image.mode in ("1", "LA", "La") else "RGB"
+    if not image.has_transparency_data:
+        return image.convert(mode), None
+    if image.mode != f"{mode}A":
+        image = image.convert(f"{mode}A")
+    return image.convert(mode), image.getchannel("A")
+
+
+def _declares_other_colors(kind: str, data: bytes, raster: Raster) -> bool:
+    if kind in ("AVIF", "HEIC") and (box := _NCLX.search(data, 0, 65536)):
+        return box[1] not in _NEAR_SRGB_PRIMARIES or box[2] not in _NEAR_SRGB_CURVES
+    return raster.gamma is not None and abs(raster.gamma - 1 / 2.2) > 0.02
+
+
+def _unread_file(image: Image.Image) -> bytes | None:
+    """The bytes behind an image that is just as `Image.open` returned it."""
+    if not isinstance(image, ImageFile.ImageFile) or not image.tile or image.fp is None:
+        return None
+    if image.tell() or image.decoderconfig:  # The user chose a frame, or a draft size.
+        return None
+    position = image.fp.tell()
+    image.fp.seek(0)
+    data = image.fp.read()
+    image.fp.seek(position)
+    return data
+
+
+@contextmanager
+def _blaming_the_file(noun: str) -> Iterator[None]:
+    """Decoders meet damage with nearly every type of exception, so none is singled out."""
+    try:
+        yield
+    except UserError:
+        raise
+    except (Image.DecompressionBombError, Image.DecompressionBombWarning, MemoryError) as error:
+        raise TooLargeError(
+            f"The {noun} is larger than its decoder can take, whatever "
+            "GRADSIGHT_MAX_IMAGE_PIXELS allows; scale it down."
+        ) from error
+    except Exception as error:
+        printable = "".join(c if c.isprintable() else " " for c in str(error)[:200])
+        cause = " ".join(printable.split()) or type(error).__name__
+        raise UserError(
+            f"The {noun} is damaged or cut short ({cause}); copy or export it again."
+        ) from error

@@ -1,0 +1,123 @@
+"""Reads the formats that Pillow and its HEIC plug-in decode.
+
+Each format's class is called directly. `Image.open` would apply Pillow's process-wide pixel limit
+instead of ours, and could reach any decoder that the host program has registered.
+"""
+
+import io
+import re
+import sys
+from collections.abc import Callable
+
+import numpy as np
+from PIL import ImageFile
+from PIL.AvifImagePlugin import AvifImageFile
+from PIL.BmpImagePlugin import BmpImageFile
+from PIL.GifImagePlugin import GifImageFile
+from PIL.JpegImagePlugin import jpeg_factory
+from PIL.PngImagePlugin import PngImageFile
+from PIL.WebPImagePlugin import WebPImageFile
+
+from gradsight.app.errors import UnsupportedFormatError
+from gradsight.app.imaging.depth import Samples
+from gradsight.app.imaging.raster import FIRST_FRAME, Raster, check_size
+from gradsight.app.imaging.samples import to_raster
+from gradsight.app.imaging.tiff import open_tiff
+
+Opener = Callable[[io.BytesIO], ImageFile.ImageFile]
+
+_DEEP_COLOR = re.compile(r"(RGB[AX]?|[RGBA]);16([BLN])")
+_OTHER_BYTE = {"B": "L", "L": "B", "N": "B" if sys.byteorder == "little" else "L"}
+
+
+def read_pillow(opener: Opener, data: bytes, max_pixels: int) -> Raster:
+    """Decode the first frame of the file that `opener` understands."""
+    stream = _Stream(data)
+    image = opener(stream)
+    check_size(image.size, max_pixels)
+    several = getattr(image, "is_animated", False)
+    deep = any(_DEEP_COLOR.fullmatch(_rawmode(tile.args)) for tile in image.tile)
+    stream.must_not_end = ImageFile.LOAD_TRUNCATED_IMAGES
+    image.load()
+    raster = to_raster(image, _deep_color(image, opener(_Stream(data))) if deep else None)
+    if several:
+        raster.warnings.append(FIRST_FRAME)
+    return raster
+
+
+def read_heic(data: bytes, max_pixels: int) -> Raster:
+    """Decode the primary image, which libheif turns upright itself."""
+    try:
+        import pi_heif
+    except ImportError:
+        raise UnsupportedFormatError(
+            "HEIC images need an extra: pip install 'gradsight[heic]', or export a JPEG."
+        ) from None
+    file = pi_heif.open_heif(io.BytesIO(data))
+    check_size(file.size, max_pixels)
+    raster = to_raster(file.to_pillow())
+    if len(file) > 1:
+        raster.warnings.append("The file holds several images; only the primary one is used.")
+    return raster
+
+
+def _open_png(stream: io.BytesIO) -> PngImageFile:
+    PngImageFile(stream).verify()  # Loading skips the checksums of the pixel data.
+    stream.seek(0)
+    image = PngImageFile(stream)
+    # Pillow widens 2-bit and 4-bit grays to 8 bits, but not the gray that is keyed out.
+    step = {"L;2": 85, "L;4": 17}.get(_rawmode(image.tile[0].args))
+    if step and "transparency" in image.info:
+        image.info["transparency"] *= step
+    return image
+
+
+OPENERS: dict[str, Opener] = {
+    "JPEG": jpeg_factory,
+    "PNG": _open_png,
+    "WebP": WebPImageFile,
+    "AVIF": AvifImageFile,
+    "TIFF": open_tiff,
+    "BMP": BmpImageFile,
+    "GIF": GifImageFile,
+}
+
+
+def _deep_color(loaded: ImageFile.ImageFile, again: ImageFile.ImageFile) -> Samples:
+    """The 16-bit samples of a colour image, of which Pillow keeps only the high bytes.
+
+    Unpacking the file again in the opposite byte order yields the low ones. Without them, a
+    12-bit camera's picture would have 16 levels.
+    """
+    tiles = []
+    for tile in again.tile:
+        rawmode = _rawmode(tile.args)
+        swapped = rawmode[:-1] + _OTHER_BYTE[rawmode[-1]]
+        args = (swapped, *tile.args[1:]) if isinstance(tile.args, tuple) else swapped
+        tiles.append(tile._replace(args=args))
+    again.tile = tiles
+    samples = np.asarray(loaded).astype(np.uint16)
+    samples <<= 8
+    samples |= np.asarray(again)
+    return samples
+
+
+def _rawmode(args: object) -> str:
+    """The layout of a tile's bytes, from its decoder's arguments."""
+    return str(args[0] if isinstance(args, tuple) else args)
+
+
+class _Stream(io.BytesIO):
+    """Bytes that can raise at their end.
+
+    Training code often sets `LOAD_TRUNCATED_IMAGES`, after which Pillow fills the missing part of
+    any image in the process with gray.
+    """
+
+    must_not_end = False
+
+    def read(self, size: int | None = -1, /) -> bytes:
+        chunk = super().read(size)
+        if self.must_not_end and size and not chunk:
+            raise EOFError("image file is truncated")
+        return chunk
