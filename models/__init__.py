@@ -4,6 +4,17 @@ from .errors import LabelError, ModelError
 from .labels import Labels
 from .loading import load_model
 from .model import Model
+from .parameters import load_checkpoint, load_param_into_net
 from .preprocessing import InputSpec, Region
 
-__all__ = ["InputSpec", "LabelError", "Labels", "Model", "ModelError", "Region", "load_model"]
+__all__ = [
+    "InputSpec",
+    "LabelError",
+    "Labels",
+    "Model",
+    "ModelError",
+    "Region",
+    "load_checkpoint",
+    "load_model",
+    "load_param_into_net",
+]

@@ -4,26 +4,37 @@ import json
 import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import NamedTuple, Self
 
 from .errors import ModelError, reason, reported
 
 # In order of preference. Only one is fetched, since repositories hold the same weights many times.
-WEIGHT_FILES = (
+_WEIGHT_FILES = (
     "model.safetensors",
     "model.safetensors.index.json",
     "pytorch_model.bin",
     "pytorch_model.bin.index.json",
 )
 
-HUB_ID = re.compile(
-    r"(?:hf[-_]hub:)?(?P<repository>\w[\w.-]*/(?P<name>\w[\w.-]*))(?:@(?P<revision>[\w./-]+))?",
-    re.ASCII,
-)
+_ID = re.compile(r"(?:hf[-_]hub:)?(\w[\w.-]*/\w[\w.-]*)(?:@(\w[\w./-]*))?", re.ASCII)
 
 
-def fetch(repository: str, revision: str | None) -> Path:
+class HubId(NamedTuple):
+    """`owner/name`, with an optional `@revision`."""
+
+    repository: str
+    revision: str | None
+
+    @classmethod
+    def parse(cls, text: str) -> Self | None:
+        return cls(match[1], match[2]) if (match := _ID.fullmatch(text)) else None
+
+
+def fetch(model: HubId) -> Path:
     """The folder of a model. A cached copy is used as it is, with no check for a newer one."""
     from huggingface_hub import hf_hub_download
+
+    repository, revision = model
 
     def cached(name: str) -> Path:
         return Path(hf_hub_download(repository, name, revision=revision, local_files_only=True))
@@ -49,12 +60,25 @@ def read_config(folder: Path) -> dict[str, object]:
         return dict(json.loads(path.read_bytes()))
 
 
+def weight_files(folder: Path) -> list[Path]:
+    """The file that holds a folder's weights, or its shards."""
+    for name in _WEIGHT_FILES:
+        if (path := folder / name).is_file():
+            return [folder / shard for shard in _shards(path)] or [path]
+    raise ModelError(f"{folder} has no weights. Put model.safetensors or pytorch_model.bin in it.")
+
+
+def _shards(path: Path) -> list[str]:
+    if path.suffix != ".json":
+        return []
+    with reported(f"Cannot read {path}", "Copy or download the folder again."):
+        return sorted(set(json.loads(path.read_bytes())["weight_map"].values()))
+
+
 def _gather(get: Callable[[str], Path]) -> Path:
     folder = get("config.json").parent
-    weights = _first(get, WEIGHT_FILES)
-    if weights.suffix == ".json":
-        for shard in set(json.loads(weights.read_bytes())["weight_map"].values()):
-            get(shard)
+    for shard in _shards(_first(get, _WEIGHT_FILES)):
+        get(shard)
     if "architecture" not in read_config(folder):  # timm's holds its preprocessing too
         _first(get, ("preprocessor_config.json", "processor_config.json"))
     return folder

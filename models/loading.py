@@ -1,13 +1,25 @@
 """`load_model`: from whatever the user names to a `Model`."""
 
+import re
+import threading
+import unicodedata
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import torch
 
-from . import hub
-from .errors import ModelError
-from .model import Model
+from . import checkpoints, hub, pretrained
+from .errors import ModelError, reported, shorten, suggestion
+from .hub import HubId
+from .label_files import as_labels
+from .manifest import Manifest, read_manifest
+from .model import Model, checked_name
+from .parts import Parts
+
+_FILE_SUFFIXES = (".toml", ".safetensors", ".pt", ".pth", ".pt2", ".bin", ".ckpt", ".tar", ".onnx")
+# Loading borrows process-wide state: the random generator, sys.path, the libraries' logging.
+_LOADING = threading.RLock()
 
 
 def load_model(
@@ -17,15 +29,93 @@ def load_model(
     labels: str | Path | Sequence[str] | None = None,
     name: str | None = None,
 ) -> Model:
-    """Load a timm classifier from the Hub, on the CPU, in float32 and evaluation mode."""
-    import timm
-    from safetensors.torch import load_file
+    """Load an image classifier on the CPU, in float32 and in evaluation mode.
 
-    match = hub.HUB_ID.fullmatch(str(source))
-    if not match:
-        raise ModelError(f"{source} is not a Hub id. Give one such as timm/resnet50.a1_in1k.")
-    folder = hub.fetch(match["repository"], match["revision"])
-    with torch.random.fork_rng(devices=[]):
-        network = timm.create_model(f"local-dir:{folder}")
-    network.load_state_dict(load_file(folder / "model.safetensors"))
-    return Model(network.eval(), labels, name=name or match["name"], source=str(source), arch=arch)
+    `source` is a Hugging Face Hub id or a folder in that form (timm or transformers), a checkpoint
+    whose architecture `arch` names, a `torch.export` `.pt2`, or a `.toml` manifest. A path that
+    exists comes before a Hub id. The other arguments override a manifest's.
+
+    Every weight comes from the source, or this raises `ModelError`. The model's `notes` say what
+    was chosen or assumed. A `.pt2` file and a `net.py` are code, and are run.
+    """
+    manifest = _manifest(source, arch)
+    labels = manifest.labels if labels is None else labels
+    # The cheap mistakes first, before a download or a large file.
+    manifest = replace(manifest, labels=None if labels is None else as_labels(labels))
+    location = _locate(manifest)
+    name = manifest.name if name is None else name
+    named_after = Path(source) if _is_manifest(source) else location
+    name = _default_name(named_after) if name is None else checked_name(name)
+
+    with _LOADING, torch.random.fork_rng(devices=[]), torch.inference_mode(False):
+        parts = _load(location, manifest)
+        spec = manifest.adjusted(parts.input)
+        if spec.guessed:
+            parts.notes.append(
+                f"The preprocessing is a guess: nothing gives its {', '.join(manifest.unstated)}. "
+                "State them under [input] in a manifest."
+            )
+        return Model(
+            parts.network.eval(),
+            manifest.labels or parts.labels,
+            name=name,
+            input=spec,
+            activation=manifest.activation or parts.activation,
+            source=str(source),
+            arch=parts.arch,
+            notes=parts.notes,
+        )
+
+
+def _is_manifest(source: str | Path) -> bool:
+    return str(source).lower().endswith(".toml")
+
+
+def _manifest(source: str | Path, arch: str | None) -> Manifest:
+    if not str(source).strip():
+        raise ModelError("No model was named. Give a Hub id, a folder, a checkpoint or a manifest.")
+    if not _is_manifest(source):
+        return Manifest(str(source), arch=arch)
+    manifest = read_manifest(Path(source).expanduser())
+    if arch and arch.rpartition(":")[0].endswith(".py"):
+        # Given as an argument, it is relative to the working directory and not to the manifest.
+        arch = str(Path(arch).expanduser().absolute())
+    return replace(manifest, arch=arch or manifest.arch)
+
+
+def _load(location: Path | HubId, manifest: Manifest) -> Parts:
+    if isinstance(location, HubId):
+        manifest.refuse_architecture("A Hub model")
+        return pretrained.load(hub.fetch(location), manifest)
+    if location.is_dir():
+        return pretrained.load(location, manifest)
+    return checkpoints.load(location, manifest)
+
+
+def _locate(manifest: Manifest) -> Path | HubId:
+    with reported(f"Cannot look for {shorten(manifest.checkpoint)}", "Check the path."):
+        path = manifest.folder / Path(manifest.checkpoint).expanduser()
+        if path.exists():
+            return path
+        # A mistyped `runs/best.pt` has the shape of an id, but is not worth asking the Hub for.
+        if path.suffix.lower() not in _FILE_SUFFIXES and (
+            found := HubId.parse(manifest.checkpoint)
+        ):
+            return found
+        hint = suggestion(path.name, (each.name for each in path.parent.glob("*")))
+    raise ModelError(
+        f"There is no file or folder {path}.{hint} "
+        "Give a path that exists, or a Hub id with its owner, such as timm/resnet50.a1_in1k."
+    )
+
+
+def _default_name(location: Path | HubId) -> str:
+    """The id's last part, the folder's name or the file's stem, made safe for a URL."""
+    if isinstance(location, HubId):
+        name = location.repository.split("/")[1]
+    elif location.is_dir():
+        name = location.resolve().name
+    else:
+        name = Path(location.name.removesuffix(".tar")).stem
+    plain = unicodedata.normalize("NFKD", name).encode("ascii", "ignore").decode()
+    return re.sub(r"[^\w.-]+", "-", plain)[:128].strip(".-") or "model"

@@ -29,7 +29,7 @@ def timm_input(network: nn.Module) -> InputSpec:
     if config.get("fixed_input_size"):
         size = getattr(getattr(network, "patch_embed", None), "img_size", None) or size
     return InputSpec(
-        size=tuple(size),
+        size=(size[0], size[1]),
         channels=channels,
         mean=for_channels(tuple(config.get("mean") or IMAGENET_MEAN), channels),
         std=for_channels(tuple(config.get("std") or IMAGENET_STD), channels),

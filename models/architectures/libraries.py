@@ -1,0 +1,72 @@
+"""Architectures from timm and torchvision. Neither is ever asked to download weights."""
+
+from typing import Any
+
+from torch import nn
+
+from ..errors import ModelError, reported, suggestion
+from ..preprocessing import InputSpec, crop_fraction, for_channels
+from ..timm_config import timm_input
+from .request import Request
+
+_CHECK_OPTIONS = "Check the name, and any [arch_args] and size in the manifest."
+
+
+def from_timm(request: Request) -> tuple[nn.Module, InputSpec]:
+    import timm
+
+    if not timm.is_model(request.name):
+        hint = suggestion(request.name, timm.list_models()) or " See timm.list_models()."
+        raise ModelError(f"timm has no architecture {request.name!r}.{hint}")
+    options: dict[str, Any] = {"num_classes": request.classes, "in_chans": request.channels}
+    with reported(f"timm cannot build {request.name}", _CHECK_OPTIONS):
+        config = timm.get_pretrained_cfg(request.name)
+        if request.size and config and config.fixed_input_size:
+            height, width = request.size
+            options["img_size"] = height if height == width else request.size
+        network = timm.create_model(request.name, pretrained=False, **options | {**request.options})
+    return network, timm_input(network)
+
+
+def from_torchvision(request: Request) -> tuple[nn.Module, InputSpec]:
+    from torchvision import models
+
+    name, known = request.name, models.list_models(models)
+    if name not in known:
+        hint = suggestion(name, known) or " See torchvision.models.list_models()."
+        raise ModelError(f"torchvision has no classifier {name!r}.{hint}")
+    usual = models.get_model_weights(name).DEFAULT.transforms()
+    side = usual.crop_size[0]
+    options: dict[str, Any] = {"num_classes": request.classes}
+    if name.startswith("vit_"):
+        side = options["image_size"] = request.size[0] if request.size else 224
+    if name in ("googlenet", "inception_v3"):
+        if "transform_input" not in request.options:
+            raise ModelError(
+                f"torchvision's {name} rescales its input only when made from pretrained weights, "
+                "and a checkpoint does not record that. In a manifest, put transform_input = true "
+                "(fine-tuned) or false (trained from scratch) under [arch_args]."
+            )
+        options |= {"aux_logits": False, "init_weights": False}
+    with reported(f"torchvision cannot build {name}", _CHECK_OPTIONS):
+        network: nn.Module = models.get_model(name, weights=None, **options | {**request.options})
+    spec = InputSpec(
+        size=(side, side),
+        channels=request.channels,
+        mean=for_channels(tuple(usual.mean), request.channels),
+        std=for_channels(tuple(usual.std), request.channels),
+        crop_fraction=crop_fraction(usual.crop_size[0], usual.resize_size[0]),
+        interpolation=usual.interpolation.value,
+    )
+    _set_stem_channels(network, request.channels)
+    return network, spec
+
+
+def _set_stem_channels(network: nn.Module, channels: int) -> None:
+    """torchvision has no option for this; its users swap the first convolution."""
+    stem = next(layer for layer in network.modules() if isinstance(layer, nn.Conv2d))
+    if stem.in_channels != channels:
+        stem.in_channels = channels
+        stem.weight = nn.Parameter(
+            stem.weight.new_zeros(stem.out_channels, channels, *stem.kernel_size)
+        )

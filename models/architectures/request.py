@@ -1,0 +1,43 @@
+"""What a library is asked to build."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
+
+from torch import Tensor, nn
+
+from ..matching import Copy, network_tensors
+from ..preprocessing import InputSpec
+
+
+@dataclass(frozen=True)
+class Request:
+    name: str
+    classes: int = 1000
+    channels: int = 3
+    size: tuple[int, int] | None = None
+    options: Mapping[str, Any] = field(default_factory=dict)
+
+    def fitted(self, network: nn.Module, copy: Copy, tensors: Mapping[str, Tensor]) -> Self:
+        """This request with the checkpoint's own classes and channels, given what it built.
+
+        The head is the last weight with a row for each class, and the stem the first filter bank
+        over the channels. A wrong reading cannot pass unseen, since every shape is checked later.
+        """
+        pairs = [
+            (built.shape, tensors[copy.keys[name]].shape)
+            for name, built in network_tensors(network).items()
+            if name in copy.keys and built.ndim == tensors[copy.keys[name]].ndim > 1
+        ]
+        heads = [saved[0] for built, saved in pairs if built[0] == self.classes]
+        stems = [
+            saved[1] for built, saved in pairs if len(built) == 4 and built[1] == self.channels
+        ]
+        return replace(
+            self,
+            classes=heads[-1] if heads else self.classes,
+            channels=stems[0] if stems else self.channels,
+        )
+
+
+Builder = Callable[[Request], tuple[nn.Module, InputSpec]]

@@ -1,0 +1,61 @@
+"""A model from a checkpoint file and the name of its architecture."""
+
+from collections.abc import Collection
+from dataclasses import replace
+from pathlib import Path
+
+from . import architectures, exported
+from .errors import ModelError
+from .formats import Checkpoint, Format, detect, read_checkpoint
+from .imagenet import readable
+from .manifest import Manifest
+from .parts import Parts
+from .weights import load_weights
+
+
+def load(path: Path, manifest: Manifest) -> Parts:
+    kind = detect(path)
+    # The suffix is the user's consent: a program must not run for being named best.ckpt.
+    if kind is Format.EXPORTED and path.suffix.lower() == ".pt2":
+        manifest.refuse_architecture("A torch.export program")
+        return exported.load(path, manifest.size)
+
+    checkpoint = read_checkpoint(path, kind)
+    if manifest.arch is None:
+        raise ModelError(f"{path} holds weights but no architecture. {_advice(checkpoint)}")
+    from_mindspore = _is_from_mindspore(checkpoint.tensors)
+    if from_mindspore and manifest.arch.startswith(("timm:", "torchvision:")):
+        raise ModelError(
+            f"{path} is from MindSpore, whose layers pad differently, so {manifest.arch} would "
+            f"give wrong maps. {_advice(checkpoint)}"
+        )
+    network, usual = architectures.build(manifest.arch, manifest, checkpoint.tensors)
+    notes = [f"Read {path.name} as a {kind} file.", *checkpoint.notes]
+    try:
+        notes += load_weights(network.to("cpu").float(), checkpoint.tensors, manifest.selection)
+    except ModelError as error:
+        raise ModelError(f"{path} as {manifest.arch}: {error}") from None
+    if from_mindspore and not manifest.arch.startswith("mindspore:"):
+        notes.append("The weights are MindSpore's: the network must match its padding and eps.")
+    labels = readable(checkpoint.labels) if checkpoint.labels and manifest.labels is None else None
+    if labels:
+        notes.append("The labels are the ones saved in the checkpoint.")
+    return Parts(network, replace(usual, guessed=True), manifest.arch, labels, notes=notes)
+
+
+def _is_from_mindspore(names: Collection[str]) -> bool:
+    return any(name.endswith(".moving_variance") for name in names)
+
+
+def _advice(checkpoint: Checkpoint) -> str:
+    """How to name the architecture, using any clue in the file. A clue is too weak to act on."""
+    names = checkpoint.tensors
+    likely = "timm:resnet50, torchvision:resnet50"
+    if _is_from_mindspore(names):
+        zoo = any(".down_sample_layer." in name for name in names)
+        likely = f"mindspore:resnet50-{'zoo' if zoo else 'mindcv'} (for a ResNet-50)"
+    elif (said := checkpoint.strings.get("arch", "")).isidentifier():
+        likely = f"timm:{said}, torchvision:{said} (the file mentions {said})"
+    return (
+        f"Name one with --arch or a manifest's `arch`, such as {likely} or your own net.py:build."
+    )

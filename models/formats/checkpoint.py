@@ -1,0 +1,21 @@
+"""What every format is read into."""
+
+from dataclasses import dataclass, field
+
+from torch import Tensor
+
+DAMAGED = "Copy, download or save it again."
+
+
+@dataclass
+class Checkpoint:
+    """A file's content. Nesting is spelled with dots: `state_dict.model.conv1.weight`."""
+
+    tensors: dict[str, Tensor]
+    strings: dict[str, str] = field(default_factory=dict)
+    nested_under: list[str] = field(default_factory=list)
+    """The top-level keys that hold a dict, as opposed to being the first level of a flat name."""
+    labels: list[str] | None = None
+    verified: bool = False
+    """Whether the file has a checksum. One that did not match has raised already."""
+    notes: list[str] = field(default_factory=list)

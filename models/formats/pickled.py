@@ -1,0 +1,126 @@
+"""What `torch.save` writes, Lightning's checkpoints included, read without running its code.
+
+torch's own weights-only loader goes first. It refuses a whole file for one `Namespace` or `Path`
+among the hyperparameters, so such a file is read again with each unknown class and function
+replaced by a stand-in that does nothing. Nothing that the file names is ever imported.
+"""
+
+import pickle
+import warnings
+from collections import OrderedDict
+from collections.abc import Iterator, Mapping
+from functools import partial
+from pathlib import Path
+from types import SimpleNamespace
+from typing import IO, Any
+
+import torch
+
+from ..errors import ModelError, some
+from ..label_files import embedded_names
+from .checkpoint import Checkpoint
+
+_BUILDERS: dict[str, Any] = {
+    "collections.OrderedDict": OrderedDict,
+    "torch.Size": torch.Size,
+    "torch._utils._rebuild_tensor_v2": torch._utils._rebuild_tensor_v2,
+    "torch._utils._rebuild_parameter": torch._utils._rebuild_parameter,
+    "torch._utils._rebuild_parameter_with_state": lambda data, *_: data,
+}
+# Lightning pickles here whatever the constructor was given, an untrained backbone included.
+_HYPERPARAMETERS = ("hyper_parameters", "datamodule_hyper_parameters", "hparams")
+
+
+class _StandIn(dict[object, object]):
+    """Takes whatever a pickle does to an object, and keeps only its items and attributes."""
+
+    def __init__(self, *args: object, **kwargs: object) -> None:
+        pass
+
+    def __call__(self, *args: object) -> "_StandIn":
+        return _StandIn()
+
+    def __hash__(self) -> int:  # type: ignore[override]
+        return id(self)
+
+    def __setstate__(self, state: object) -> None:
+        if isinstance(state, dict):
+            self.update(state)
+
+    def extend(self, items: object) -> None:
+        pass
+
+    append = extend
+
+
+def read(path: Path) -> Checkpoint:
+    skipped: set[str] = set()
+    with path.open("rb") as file, warnings.catch_warnings(action="ignore"):
+        try:
+            content = torch.load(file, map_location="cpu", weights_only=True)
+        except pickle.UnpicklingError:
+            # TorchScript and tar files, which run code whatever the unpickler, raise another type.
+            file.seek(0)
+            inert = _inert_pickle(skipped)
+            content = torch.load(file, "cpu", pickle_module=inert, weights_only=False)
+
+    nested = [str(key) for key, child in _children(content) if isinstance(child, Mapping)]
+    checkpoint = Checkpoint({}, nested_under=nested, labels=embedded_names(content))
+    for name, value in _leaves(content, "", set()):
+        if isinstance(value, str):
+            checkpoint.strings[name] = value
+        elif checkpoint.tensors.setdefault(name, value) is not value:
+            raise ModelError(
+                f"{path} holds two tensors called {name}. Save one state_dict() alone."
+            )
+    if skipped and not checkpoint.tensors:
+        raise ModelError(
+            f"{path} keeps its weights in objects that are not safe to unpickle "
+            f"({some(sorted(skipped))}). If you trust it, open it with torch.load(path, "
+            "weights_only=False) and save the network's state_dict() with torch.save."
+        )
+    if skipped:
+        checkpoint.notes.append(f"Pickled objects were skipped, not run: {some(sorted(skipped))}.")
+    return checkpoint
+
+
+def _inert_pickle(skipped: set[str]) -> SimpleNamespace:
+    """A substitute for the `pickle` module, which adds to `skipped` what it did not look up."""
+
+    class Unpickler(pickle.Unpickler):
+        def find_class(self, module: str, name: str) -> object:
+            # Always a new object, because a pickle can set attributes on what it is handed.
+            if builder := _BUILDERS.get(f"{module}.{name}"):
+                return partial(builder)
+            skipped.add(f"{module}.{name}")
+            return type("StandIn", (_StandIn,), {})
+
+    def load(file: IO[bytes], **options: Any) -> object:
+        return Unpickler(file, **options).load()
+
+    return SimpleNamespace(__name__=__name__, Unpickler=Unpickler, load=load)
+
+
+def _leaves(node: object, name: str, seen: set[int]) -> Iterator[tuple[str, torch.Tensor | str]]:
+    """Every tensor and string by dotted name. A container is entered once: pickles can loop."""
+    if isinstance(node, torch.Tensor):
+        if name:
+            yield name, node.detach()
+    elif isinstance(node, str):
+        yield name, node
+    elif id(node) not in seen:
+        seen.add(id(node))
+        for key, child in _children(node):
+            if isinstance(key, str | int) and key not in _HYPERPARAMETERS:
+                yield from _leaves(child, f"{name}.{key}" if name else str(key), seen)
+
+
+def _children(node: object) -> list[tuple[object, object]]:
+    if isinstance(node, _StandIn) and "_modules" in node:  # a whole pickled nn.Module
+        tables = (node.get(table) for table in ("_parameters", "_buffers", "_modules"))
+        return [item for table in tables if isinstance(table, dict) for item in table.items()]
+    if isinstance(node, Mapping):
+        return list(node.items())
+    if isinstance(node, list | tuple):
+        return [(index, item) for index, item in enumerate(node) if isinstance(item, Mapping)]
+    return []

@@ -1,0 +1,24 @@
+"""A model from a folder in the Hugging Face Hub's form, as timm or transformers saves it."""
+
+from pathlib import Path
+
+from ..errors import ModelError
+from ..hub import read_config
+from ..manifest import Manifest
+from ..parts import Parts
+from . import timm_folder, transformers_folder
+
+__all__ = ["load"]
+
+
+def load(folder: Path, manifest: Manifest) -> Parts:
+    config = read_config(folder) if (folder / "config.json").is_file() else {}
+    if "architecture" not in config and "model_type" not in config:
+        raise ModelError(
+            f"{folder} has no config.json from timm or transformers. "
+            "Give the checkpoint or the manifest inside it."
+        )
+    manifest.refuse_architecture("A model's folder")
+    if "architecture" in config:
+        return timm_folder.load(folder, config, manifest.selection)
+    return transformers_folder.load(folder)
