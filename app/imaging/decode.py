@@ -64,7 +64,8 @@ def from_pillow(image: Image.Image, *, color_management: bool = True) -> Picture
     """Do as `decode` does for an image that is already open. The result shares nothing with it.
 
     An image that was opened but not yet loaded is decoded from its file, since loading discards
-    things that matter, such as the low bytes of 16-bit colours.
+    things that matter, such as the low bytes of 16-bit colours. Pillow's operations keep an
+    image's EXIF data, so one that was turned upright by hand must have `info["exif"]` removed.
     """
     if not image.width or not image.height:
         raise UserError("The image has no pixels; check how it was cropped or resized.")

@@ -58,6 +58,8 @@ def _parse(data: bytes) -> Dataset:
 
 def _first_frame(dataset: Dataset) -> Samples:
     syntax = dataset.file_meta.TransferSyntaxUID
+    if not syntax.is_valid or not syntax.isprintable():
+        raise ValueError("its transfer syntax is not a UID")
     try:
         available = get_decoder(syntax).is_available
     except NotImplementedError:
@@ -67,7 +69,13 @@ def _first_frame(dataset: Dataset) -> Samples:
             f"The DICOM file is compressed as {syntax.name}, for which no decoder is installed; "
             f"pip install python-gdcm, or {_DECOMPRESS}."
         )
-    return pixel_array(dataset, index=0)
+    try:
+        return pixel_array(dataset, index=0)
+    except RuntimeError as error:  # Every decoder failed, as Pillow does on 12-bit JPEG.
+        raise UnsupportedFormatError(
+            f"The DICOM file's pixels ({syntax.name}) are damaged, or are a variant that the "
+            f"installed decoders cannot read; {_DECOMPRESS}."
+        ) from error
 
 
 def _gray(stored: Samples, dataset: Dataset, warnings: list[str]) -> NDArray[np.uint8]:
@@ -84,10 +92,10 @@ def _gray(stored: Samples, dataset: Dataset, warnings: list[str]) -> NDArray[np.
                 f"The file offers {len(centers)} windows; the first is used "
                 f"(centre {centers[0]:g}, width {widths[0]:g})."
             )
-    elif stored.dtype == np.uint8 and dataset.BitsStored == 8:
+    elif stored.dtype == np.uint8 and dataset.BitsStored == 8 and np.array_equal(values, stored):
         levels = stored
     else:
-        warnings.append("The DICOM file has no window.")
+        warnings.append("The DICOM file has no window, so its whole range is shown.")
         levels = stretch(_without_padding(values, stored, dataset), warnings)
     return 255 - levels if dataset.PhotometricInterpretation == "MONOCHROME1" else levels
 

@@ -5,11 +5,8 @@ instead of ours, and could reach any decoder that the host program has registere
 """
 
 import io
-import re
-import sys
 from collections.abc import Callable
 
-import numpy as np
 from PIL import ImageFile
 from PIL.AvifImagePlugin import AvifImageFile
 from PIL.BmpImagePlugin import BmpImageFile
@@ -19,15 +16,12 @@ from PIL.PngImagePlugin import PngImageFile
 from PIL.WebPImagePlugin import WebPImageFile
 
 from gradsight.app.errors import UnsupportedFormatError
-from gradsight.app.imaging.depth import Samples
 from gradsight.app.imaging.raster import FIRST_FRAME, Raster, check_size
 from gradsight.app.imaging.samples import to_raster
 from gradsight.app.imaging.tiff import open_tiff
+from gradsight.app.imaging.wide_color import is_wide, rawmodes, wide_samples
 
 Opener = Callable[[io.BytesIO], ImageFile.ImageFile]
-
-_DEEP_COLOR = re.compile(r"(RGB[AX]?|[RGBA]);16([BLN])")
-_OTHER_BYTE = {"B": "L", "L": "B", "N": "B" if sys.byteorder == "little" else "L"}
 
 
 def read_pillow(opener: Opener, data: bytes, max_pixels: int) -> Raster:
@@ -36,10 +30,10 @@ def read_pillow(opener: Opener, data: bytes, max_pixels: int) -> Raster:
     image = opener(stream)
     check_size(image.size, max_pixels)
     several = getattr(image, "is_animated", False)
-    deep = any(_DEEP_COLOR.fullmatch(_rawmode(tile.args)) for tile in image.tile)
+    wide = is_wide(image)
     stream.must_not_end = ImageFile.LOAD_TRUNCATED_IMAGES
     image.load()
-    raster = to_raster(image, _deep_color(image, opener(_Stream(data))) if deep else None)
+    raster = to_raster(image, wide_samples(image, opener(_Stream(data))) if wide else None)
     if several:
         raster.warnings.append(FIRST_FRAME)
     return raster
@@ -66,7 +60,7 @@ def _open_png(stream: io.BytesIO) -> PngImageFile:
     stream.seek(0)
     image = PngImageFile(stream)
     # Pillow widens 2-bit and 4-bit grays to 8 bits, but not the gray that is keyed out.
-    step = {"L;2": 85, "L;4": 17}.get(_rawmode(image.tile[0].args))
+    step = {"L;2": 85, "L;4": 17}.get(rawmodes(image).pop())
     if step and "transparency" in image.info:
         image.info["transparency"] *= step
     return image
@@ -81,30 +75,6 @@ OPENERS: dict[str, Opener] = {
     "BMP": BmpImageFile,
     "GIF": GifImageFile,
 }
-
-
-def _deep_color(loaded: ImageFile.ImageFile, again: ImageFile.ImageFile) -> Samples:
-    """The 16-bit samples of a colour image, of which Pillow keeps only the high bytes.
-
-    Unpacking the file again in the opposite byte order yields the low ones. Without them, a
-    12-bit camera's picture would have 16 levels.
-    """
-    tiles = []
-    for tile in again.tile:
-        rawmode = _rawmode(tile.args)
-        swapped = rawmode[:-1] + _OTHER_BYTE[rawmode[-1]]
-        args = (swapped, *tile.args[1:]) if isinstance(tile.args, tuple) else swapped
-        tiles.append(tile._replace(args=args))
-    again.tile = tiles
-    samples = np.asarray(loaded).astype(np.uint16)
-    samples <<= 8
-    samples |= np.asarray(again)
-    return samples
-
-
-def _rawmode(args: object) -> str:
-    """The layout of a tile's bytes, from its decoder's arguments."""
-    return str(args[0] if isinstance(args, tuple) else args)
 
 
 class _Stream(io.BytesIO):

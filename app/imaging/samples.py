@@ -12,12 +12,12 @@ from gradsight.app.imaging.raster import Raster
 
 def to_raster(image: Image.Image, samples: Samples | None = None) -> Raster:
     """Leaves `image` unchanged. `samples` are its 16-bit colours, which Pillow cannot hold."""
-    profile = image.info.get("icc_profile")
+    profile = None if image.mode == "LAB" else image.info.get("icc_profile")  # Lab is absolute.
     raster = Raster(image, profile if isinstance(profile, bytes) else None)
     raster.gamma = None if "srgb" in image.info else image.info.get("gamma")
     raster.orientation = _orientation(image, raster.warnings)
     if samples is not None:
-        raster.image = Image.fromarray(to_8_bits(samples[..., :3], raster.warnings))
+        raster.image = Image.fromarray(to_8_bits(samples, raster.warnings))
         if image.mode == "RGBA":
             raster.image.putalpha(image.getchannel("A"))
     elif image.mode.startswith(("I", "F")) or tiff.is_signed_8_bit(image):

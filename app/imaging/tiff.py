@@ -9,6 +9,7 @@ from PIL.TiffImagePlugin import TiffImageFile
 
 from gradsight.app.errors import UnsupportedFormatError
 from gradsight.app.imaging.depth import Samples
+from gradsight.app.imaging.wide_color import rename_rawmodes
 
 _UNSIGNED, _SIGNED = 1, 2
 _WHITE_IS_ZERO = 0
@@ -34,11 +35,11 @@ def open_tiff(stream: io.BytesIO) -> TiffImageFile:
         )
     planar = tags.get(Tag.PlanarConfiguration) == _PLANAR
     if image.use_load_libtiff:
-        _rename_rawmodes(image, _NATIVE)
+        rename_rawmodes(image, _NATIVE)
     elif planar and bits(image) == 16 and image.mode in ("RGB", "RGBA"):
         # Pillow unpacks uncompressed planes as 8-bit, whatever their depth.
         order = "B" if tags.prefix == TiffImagePlugin.MM else "L"
-        _rename_rawmodes(image, {band: f"{band};16{order}" for band in "RGBA"})
+        rename_rawmodes(image, {band: f"{band};16{order}" for band in "RGBA"})
     elif planar and bits(image) != 8 and image.mode != "1":
         raise _unreadable_layout()
     return image
@@ -73,16 +74,8 @@ def _format(image: TiffImageFile) -> int:
     return int(image.tag_v2.get(Tag.SampleFormat, (_UNSIGNED,))[0])
 
 
-def _rename_rawmodes(image: TiffImageFile, names: dict[str, str]) -> None:
-    image.tile = [
-        tile._replace(args=(names.get(tile.args[0], tile.args[0]), *tile.args[1:]))
-        for tile in image.tile
-        if isinstance(tile.args, tuple)
-    ]
-
-
 def _unreadable_layout() -> UnsupportedFormatError:
     return UnsupportedFormatError(
         "The TIFF's kind of samples is not read (such as 64-bit, floating-point colour or many "
-        "bands); save it as gray or RGB with 8 or 16 bits a sample."
+        "bands); save it as plain gray or RGB with 8 or 16 bits a sample."
     )

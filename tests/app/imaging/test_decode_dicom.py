@@ -1,0 +1,159 @@
+"""DICOM's display pipeline, on files made here."""
+
+import io
+import sys
+
+import numpy as np
+import pytest
+from pydicom import Dataset, FileMetaDataset, uid
+from pydicom.encaps import encapsulate
+from pydicom.pixels import apply_windowing
+
+from gradsight.app.errors import TooLargeError, UnsupportedFormatError, UserError
+from gradsight.app.imaging.decode import decode
+
+
+def tags(**values):
+    dataset = Dataset()
+    dataset.update(values)
+    return dataset
+
+
+def scan(samples, photometric="MONOCHROME2", dtype="u2", **values):
+    samples = np.array(samples, dtype)
+    dataset = tags(SOPClassUID=uid.SecondaryCaptureImageStorage, SOPInstanceUID="1.2.3")
+    dataset.file_meta = FileMetaDataset()
+    dataset.set_pixel_data(samples, photometric, 8 * samples.itemsize, generate_instance_uid=False)
+    dataset.update(values)
+    return dataset
+
+
+def encode(dataset):
+    file = io.BytesIO()
+    dataset.save_as(file, enforce_file_format=True)
+    return file.getvalue()
+
+
+def shown(dataset):
+    picture = decode(encode(dataset))
+    return np.asarray(picture.image)[0, :, 0].tolist(), " ".join(picture.warnings)
+
+
+def test_the_window_applies_after_the_rescale():
+    window = {"WindowCenter": 40, "WindowWidth": 256}
+    ct = scan([[0, 936, 1036, 1191, 3000]], RescaleSlope=1, RescaleIntercept=-1024, **window)
+    assert shown(ct) == ([0, 0, 100, 255, 255], "")
+
+
+@pytest.mark.parametrize("function", ["LINEAR", "LINEAR_EXACT", "SIGMOID"])
+def test_window_functions_agree_with_pydicom(function):
+    dataset = scan([range(90, 110)], WindowCenter=100, WindowWidth=9, VOILUTFunction=function)
+    expected = apply_windowing(dataset.pixel_array, dataset)[0] / 257
+    assert np.abs(shown(dataset)[0] - expected).max() <= 0.51
+
+
+def test_monochrome1_is_inverted():
+    dataset = scan([[0, 55, 255]], "MONOCHROME1", WindowCenter=128, WindowWidth=256)
+    assert shown(dataset)[0] == [255, 200, 0]
+
+
+def test_without_a_window_the_range_inside_the_padding_is_stretched():
+    dataset = scan([[-2000, 0, 200, 510]], dtype="i2", RescaleSlope=1, RescaleIntercept=-1024)
+    dataset.add_new("PixelPaddingValue", "SS", -2000)
+    levels, warnings = shown(dataset)
+    assert levels == [0, 0, 100, 255]
+    assert "no window" in warnings
+    assert "-1024 to -514" in warnings
+
+
+def test_8_bit_gray_without_a_window_is_left_as_it_is():
+    assert shown(scan([[10, 20]], dtype="u1")) == ([10, 20], "")
+
+
+def test_the_first_of_several_windows_and_frames_is_reported():
+    dataset = scan([[[7, 9]], [[0, 0]]], WindowCenter=[128, 5], WindowWidth=[256, 2])
+    levels, warnings = shown(dataset)
+    assert levels == [7, 9]
+    assert "only the first" in warnings
+    assert "2 windows" in warnings
+
+
+def test_a_lookup_table_takes_the_place_of_the_window():
+    table = Dataset()
+    table.add_new("LUTDescriptor", "US", [3, 10, 12])
+    table.add_new("LUTData", "US", [0, 819, 4095])
+    assert shown(scan([[5, 11, 300]], VOILUTSequence=[table]))[0] == [0, 51, 255]
+
+
+def test_an_enhanced_file_keeps_its_settings_in_functional_groups():
+    shared = tags(PixelValueTransformationSequence=[tags(RescaleSlope=2, RescaleIntercept=-100)])
+    frame = tags(FrameVOILUTSequence=[tags(WindowCenter=128, WindowWidth=256)])
+    dataset = scan(
+        [[50, 100]],
+        SharedFunctionalGroupsSequence=[shared],
+        PerFrameFunctionalGroupsSequence=[frame],
+    )
+    assert shown(dataset) == ([0, 100], "")
+
+
+@pytest.mark.parametrize(
+    ("photometric", "red"), [("RGB", [255, 0, 0]), ("YBR_FULL", [76, 85, 255])]
+)
+def test_colour(photometric, red):
+    picture = decode(encode(scan([[red, red]], photometric, "u1")))
+    assert np.abs(np.asarray(picture.image) - [255, 0, 0]).max() <= 1
+
+
+def test_palette_colour():
+    dataset = scan([[0, 1]], "PALETTE COLOR", "u1")
+    for color, entries in {"Red": [255, 0], "Green": [0, 100], "Blue": [0, 255]}.items():
+        dataset.add_new(f"{color}PaletteColorLookupTableDescriptor", "US", [2, 0, 16])
+        table = (np.array(entries) * 257).astype("<u2").tobytes()
+        dataset.add_new(f"{color}PaletteColorLookupTableData", "OW", table)
+    assert np.asarray(decode(encode(dataset)).image).tolist() == [[[255, 0, 0], [0, 100, 255]]]
+
+
+def test_a_preamble_that_looks_like_tiff_and_no_preamble_at_all():
+    dataset = scan([[10, 20]], dtype="u1")
+    dual = b"II*\0" + encode(dataset)[4:]
+    del dataset.file_meta
+    dataset.preamble = None
+    bare = io.BytesIO()
+    dataset.save_as(bare, implicit_vr=True)
+    for data in dual, bare.getvalue():
+        assert np.asarray(decode(data).image)[0, :, 0].tolist() == [10, 20]
+
+
+def test_the_size_is_checked_before_the_pixels_are_read():
+    with pytest.raises(TooLargeError, match="60000 x 60000"):
+        decode(encode(scan([[0]], Rows=60_000, Columns=60_000)))
+
+
+def test_every_cut_is_refused():
+    data = encode(scan([range(20)]))
+    for length in range(132, len(data), 7):
+        with pytest.raises(UserError, match="cut short"):
+            decode(data[:length])
+
+
+@pytest.mark.parametrize(
+    ("syntax", "cause"),
+    [
+        (uid.MPEG2MPML, "MPEG2"),
+        (uid.JPEG2000, "JPEG 2000"),
+        (uid.DeflatedExplicitVRLittleEndian, "Deflated"),
+    ],
+)
+def test_a_compression_that_cannot_be_read_is_named(syntax, cause):
+    dataset = scan([[0, 1]], PixelData=encapsulate([b"not an image"]))
+    dataset.file_meta.TransferSyntaxUID = syntax
+    with pytest.raises(UnsupportedFormatError, match=f"{cause}.*decompress"):
+        decode(encode(dataset))
+
+
+def test_without_the_extra_the_message_names_it(monkeypatch):
+    data = encode(scan([[0, 1]]))
+    monkeypatch.setitem(sys.modules, "pydicom", None)
+    monkeypatch.delitem(sys.modules, "gradsight.app.imaging.dicom", raising=False)
+    with pytest.raises(UnsupportedFormatError, match=r"gradsight\[dicom\]"):
+        decode(data)
