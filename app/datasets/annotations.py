@@ -4,9 +4,10 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from gradsight.app.datasets.boxes import with_boxes
+from gradsight.app.datasets.class_folders import truths_from_folders
 from gradsight.app.datasets.classes import Resolve
 from gradsight.app.datasets.items import Item
-from gradsight.app.datasets.labels import truths_from_file, truths_from_folders
+from gradsight.app.datasets.labels import truths_from_file
 from gradsight.app.datasets.matching import NameIndex
 from gradsight.app.datasets.names import quoted, some
 
@@ -35,7 +36,7 @@ def annotate(
     else:
         truths = truths_from_file(labels, index, resolve, warnings)
     batch = [replace(item, truth=truths.get(n, item.truth)) for n, item in enumerate(batch)]
-    if labels is not None:
+    if labels is not None or truths:
         warnings += _lacking("label", [item for item in batch if item.truth is None])
 
     if boxes is not None:

@@ -38,6 +38,8 @@ def unpack(archive: Path, into: Path, *, limits: BatchLimits) -> list[Item]:
     An image that is too large, or damaged inside a zip, becomes an item with an `error` and an
     empty file. Anything else that is wrong raises a `UserError` and leaves nothing behind.
     """
+    if not archive.is_file():
+        raise UserError(f"There is no file {quoted(str(archive))}; check the archive's path.")
     folder = into / uuid.uuid4().hex
     folder.mkdir(parents=True)
     try:
@@ -56,15 +58,17 @@ def _unpack(archive: Path, folder: Path, limits: BatchLimits) -> list[Item]:
             parts = _safe_parts(entry)
             unpacked += entry.size
             _check_totals(count, unpacked, limits)
-            if entry.kind == "folder" or any(map(is_junk, parts)) or not _is_image(entry):
+            if entry.kind == "folder" or any(map(is_junk, parts)):
+                continue
+            path = folder / f"{len(items):06d}"
+            if (item := _store(entry, "/".join(parts), path, limits)) is None:
                 continue
             if len(items) == limits.max_images:
                 raise TooLargeError(
                     f"The archive holds more than {limits.max_images:,} images; "
                     f"{limits.count_hint.rstrip('.')}."
                 )
-            path = folder / f"{len(items):06d}"
-            items.append(Item("/".join(parts), path, error=_store(entry, path, limits)))
+            items.append(item)
     if not items:
         raise UserError(f"The archive holds no images; pack {READABLE} files.")
     return items
@@ -96,30 +100,29 @@ def _check_totals(count: int, unpacked: int, limits: BatchLimits) -> None:
         )
 
 
-def _is_image(entry: Entry) -> bool:
-    if has_image_suffix(entry.name):
-        return True
+def _store(entry: Entry, name: str, path: Path, limits: BatchLimits) -> Item | None:
+    """Write the entry to `path` if it is an image.
+
+    It is read once only, because going back in a gzip stream means inflating it from the start.
+    """
     try:
         with closing(entry.chunks()) as chunks:
-            return has_image_signature(next(chunks, b""))
-    except DamagedEntryError:
-        return True  # It may have been one, so let its row say what is wrong.
-
-
-def _store(entry: Entry, path: Path, limits: BatchLimits) -> str | None:
-    """Write the entry to `path`, or leave that empty and say why."""
-    with path.open("xb") as file:
-        if entry.size > limits.max_image_bytes:
-            return (
-                f"The image is past the limit of {_in_units(limits.max_image_bytes)}; "
-                "shrink it or raise GRADSIGHT_MAX_IMAGE_BYTES."
-            )
-        try:
-            file.writelines(entry.chunks())
-        except DamagedEntryError as error:
-            file.truncate(0)
-            return str(error)
-    return None
+            head = next(chunks, b"")
+            if not (has_image_suffix(name) or has_image_signature(head)):
+                return None
+            if entry.size <= limits.max_image_bytes:
+                with path.open("wb") as file:
+                    file.write(head)
+                    file.writelines(chunks)
+                return Item(name, path)
+        error = (
+            f"The image is past the limit of {_in_units(limits.max_image_bytes)}; "
+            "shrink it or raise GRADSIGHT_MAX_IMAGE_BYTES."
+        )
+    except DamagedEntryError as damage:
+        error = str(damage)
+    path.write_bytes(b"")
+    return Item(name, path, error=error)
 
 
 def _in_units(size: int) -> str:

@@ -1,6 +1,7 @@
 """Bounding boxes from a CSV file, one row a box."""
 
 import re
+import unicodedata
 from dataclasses import dataclass, replace
 
 from gradsight.app.datasets.classes import CLASS_HEADINGS, ClassReader, Resolve, class_columns
@@ -23,7 +24,8 @@ _IMAGE_SIZES = (("imagewidth", "imageheight"), ("imgwidth", "imgheight"), ("widt
 _HEADINGS = CLASS_HEADINGS.union(*_CORNERS, *_ORIGINS, *_EXTENTS, *_IMAGE_SIZES)
 
 _NUMBER = re.compile(r"[-+]?(?:\d{1,9}(?:\.\d*)?|\.\d+)(?:[eE][-+]?\d{1,2})?")
-_GROUPED = re.compile(r"[1-9]\d{0,2}[.,]\d{3}")
+_AMBIGUOUS = re.compile(r"[1-9]\d{0,2}[.,]\d{3}")
+_THOUSANDS = re.compile(r"(?<=^\d)(?:[ '](?=\d{3}\b)|,(?=\d{3}\.)|\.(?=\d{3},))")
 
 
 @dataclass(frozen=True)
@@ -118,14 +120,14 @@ def _size(sheet: Sheet, layout: _Layout, rows: list[Row]) -> tuple[int, int] | N
 
 
 def _number(sheet: Sheet, row: Row, column: int) -> float:
-    """A number with a decimal point or comma."""
-    text = row.cell(column)
+    """A number with a decimal point or comma, and a thousands separator if that is clear."""
+    text = unicodedata.normalize("NFKC", row.cell(column))
     cell = f"{sheet.headings[column]} is {quoted(text)}"
     # A point is only in doubt where semicolons suggest a locale that groups digits with it.
-    if _GROUPED.fullmatch(text) and ("," in text or sheet.table.delimiter == ";"):
+    if _AMBIGUOUS.fullmatch(text) and ("," in text or sheet.table.delimiter == ";"):
         problem = "which may be thousands or a fraction; write it without a thousands separator"
         raise sheet.table.error(row.line, f"{cell}, {problem}, or with two decimals")
-    if not _NUMBER.fullmatch(plain := text.replace(",", ".")):
+    if not _NUMBER.fullmatch(plain := _THOUSANDS.sub("", text).replace(",", ".")):
         raise sheet.table.error(row.line, f"{cell}; give a number of pixels")
     return float(plain)
 

@@ -26,9 +26,8 @@ _PATIENCE = 50
 def class_columns(sheet: Sheet) -> list[int]:
     """The columns that give the class, the most exact first."""
     for headings in (_INDEX + _CODE + _NAME, _LOOSE):
-        found = [sheet.find(heading) for heading in headings]
-        if columns := [column for column in found if column not in (None, sheet.file_column)]:
-            return [column for column in columns if column is not None]
+        if columns := [column for column in map(sheet.find, headings) if column is not None]:
+            return columns
     return []
 
 
@@ -79,8 +78,8 @@ class ClassReader:
             return []
         lines = some([f"line {line}" for line in self._doubts[:3]], len(self._doubts))
         return [
-            f"In the {self.sheet.table.title}, the class index was used although the model does "
-            f"not confirm the name beside it: {lines}."
+            f"The model does not confirm the class names in the {self.sheet.table.title}, so the "
+            f"index or id beside them was used: {lines}."
         ]
 
     def _answer(self, column: int, text: str) -> int | str:
@@ -94,6 +93,7 @@ class ClassReader:
         return self._answers[column, text]
 
     def _resolve(self, column: int, text: str) -> int:
+        text = text.replace("\N{NO-BREAK SPACE}", " ")
         number = _WHOLE_NUMBER.fullmatch(text)
         if number and self.sheet.headings and self.sheet.headings[column] in _INDEX:
             return self.resolve(f"index:{number[1]}")

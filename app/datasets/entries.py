@@ -14,12 +14,14 @@ from functools import partial
 from pathlib import Path
 from typing import IO, Literal, cast
 
+from gradsight.app.datasets.names import presentable
 from gradsight.app.errors import TooLargeError, UnsupportedFormatError, UserError
 
 CHUNK_BYTES = 2**20
 
 _ZIP_ENCRYPTED, _ZIP_UTF8 = 0x1, 0x800
 _ZIP_UNICODE_PATH = 0x7075
+_ZIP_RECORD = b"PK\x01\x02"
 
 
 class DamagedEntryError(UserError):
@@ -28,7 +30,10 @@ class DamagedEntryError(UserError):
 
 @dataclass(frozen=True)
 class Entry:
-    """`chunks` yields at most `size` bytes, and only until the next entry is asked for."""
+    """`chunks` yields at most `size` bytes, and only until the next entry is asked for.
+
+    A "link" is anything that is neither a file nor a folder.
+    """
 
     name: str
     kind: Literal["file", "folder", "link"]
@@ -114,6 +119,10 @@ def _tar_chunks(tar: tarfile.TarFile, member: tarfile.TarInfo) -> Generator[byte
 def _zip_entries(file: _Metered) -> Iterator[Entry]:
     with zipfile.ZipFile(file) as archive:
         for info in archive.infolist():
+            # zipfile never counts the directory's records, so one with a damaged length can
+            # swallow those after it.
+            if _ZIP_RECORD in info.comment + info.orig_filename.encode():
+                raise zipfile.BadZipFile("its list of files overlaps itself")
             name, chunks = _zip_name(info), partial(_zip_chunks, archive, info)
             if stat.S_ISLNK(info.external_attr >> 16):
                 yield Entry(name, "link", 0, chunks)
@@ -165,7 +174,7 @@ def _blaming_the_archive(failure: type[UserError] = UserError) -> Iterator[None]
     except UserError:
         raise
     except Exception as error:
-        cause = ascii(str(error)[:100])[1:-1] or type(error).__name__
+        cause = presentable(str(error)[:100]) or type(error).__name__
         raise failure(
             f"The archive is damaged or cut short ({cause}); pack or upload it again."
         ) from error

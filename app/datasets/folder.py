@@ -15,6 +15,8 @@ from gradsight.app.imaging.formats import (
     has_image_suffix,
 )
 
+_NOT_A_FILE = "This is a broken link or not a regular file; replace it with the image."
+
 
 def read_folder(folder: Path, *, max_images: int | None = None) -> list[Item]:
     """Every image under `folder`, sorted by name.
@@ -54,9 +56,6 @@ def _walk(folder: Path, prefix: str, ancestors: frozenset[Path]) -> Iterator[Ite
             yield Item(name, path, error=None if path.is_file() else _NOT_A_FILE)
         elif path.is_file() and _starts_like_an_image(path):
             yield Item(name, path)
-
-
-_NOT_A_FILE = "This is a broken link or not a regular file; replace it with the image."
 
 
 def _starts_like_an_image(path: Path) -> bool:

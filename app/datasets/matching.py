@@ -1,5 +1,6 @@
 """Finds the image that a row of a label or box file means."""
 
+import unicodedata
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
@@ -25,10 +26,10 @@ class NameIndex:
         self._endings: dict[str, list[int]] = defaultdict(list)
         for position, item in enumerate(items):
             self._exact[item.name].append(position)
-            forms = [item.name]
+            forms = [_endings(item.name)]
             if has_image_suffix(item.name):
-                forms.append(item.name.rpartition(".")[0])
-            for endings in filter(None, map(_endings, forms)):
+                forms.append([ending.rpartition(".")[0] for ending in forms[0]])
+            for endings in filter(None, forms):
                 self._whole[endings[0]].append(position)
                 for ending in endings[1:]:
                     self._endings[ending].append(position)
@@ -99,6 +100,6 @@ def _check_one_name(table: Table, group: list[Row], column: int, item: Item) -> 
 
 
 def _endings(name: str) -> list[str]:
-    """`A/b.jpg` gives `a/b.jpg` and `b.jpg`."""
-    parts = split_path(name.casefold())[-_DEEPEST:]
+    """`A/b.jpg` gives `a/b.jpg` and `b.jpg`. NFKC makes no-break spaces plain ones."""
+    parts = split_path(unicodedata.normalize("NFKC", name).casefold())[-_DEEPEST:]
     return ["/".join(parts[start:]) for start in range(len(parts))]

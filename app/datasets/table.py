@@ -47,7 +47,9 @@ class Table:
     def __init__(self, data: bytes, title: str, expected: Callable[[str], bool]) -> None:
         self.title = title
         self._text = self._decode(data)
-        self.delimiter = max(",;\t| ", key=lambda mark: self._score(mark, expected))
+        scores = {mark: self._score(mark, expected) for mark in ",;\t|"}
+        # Spaces are in titles and names too, so they are the last resort, for `a.jpg 3`.
+        self.delimiter = max(scores, key=scores.__getitem__) if any(scores.values()) else " "
 
     def rows(self) -> Iterator[Row]:
         return self._rows(self.delimiter)
@@ -68,6 +70,8 @@ class Table:
             raise TooLargeError(
                 f"The {self.title} has more than {_MAX_LINES:,} lines; keep the batch's rows only."
             )
+        if not text.strip():
+            raise UserError(f"The {self.title} is empty; add a row for each image.")
         return _INVISIBLE.sub("", text)
 
     def _score(self, delimiter: str, expected: Callable[[str], bool]) -> int:
@@ -104,7 +108,7 @@ def _encoding(data: bytes) -> str:
         if data.startswith(mark):
             return encoding
     head = data[:1024]
-    if b"\0" in head:  # UTF-16 with no mark: the high byte of every ASCII character is zero.
+    if head.count(0) > len(head) / 8:  # UTF-16 with no mark: ASCII's high bytes are zero.
         return "utf-16-le" if head[1::2].count(0) > head[::2].count(0) else "utf-16-be"
     try:
         data.decode()

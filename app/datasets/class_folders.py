@@ -1,0 +1,70 @@
+"""True classes from the names of the folders that images are in."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from gradsight.app.datasets.classes import Resolve
+from gradsight.app.datasets.items import Item
+from gradsight.app.datasets.names import quoted, some
+
+_DEPTHS = (-1, 0, 1, 2, 3)
+"""Where class folders may be: next to the image, or at a fixed depth below the root."""
+
+_PATIENCE = 20
+"""How far unknown names may outnumber classes before a level is given up: each one is slow."""
+
+
+@dataclass(frozen=True)
+class _Level:
+    """One level of folders: each item's folder there, and what the model makes of their names."""
+
+    folders: dict[int, str]
+    classes: dict[str, int]
+    refusals: dict[str, str]
+
+    def merit(self) -> tuple[bool, int, int]:
+        """A lone folder may be a wrapper, and numbers may be folds or dates."""
+        return len(self.classes) > 1, sum(not n.isdigit() for n in self.classes), len(self.classes)
+
+    def first_refusal(self) -> str:
+        name, reason = next(iter(self.refusals.items()))
+        return f"Folder {quoted(name)}: {reason.rstrip('.')}."
+
+
+def truths_from_folders(
+    items: Sequence[Item], resolve: Resolve, warnings: list[str]
+) -> dict[int, int]:
+    """Classes by position, from the level that names the most of them, if at least half of it does.
+
+    So `train/cat/1.jpg` and `cat/images/1.jpg` both work, and one folder of many that happens to be
+    called "castle" labels nothing.
+    """
+    paths = [item.name.split("/")[:-1] for item in items]
+    levels = [_read_level(paths, depth, resolve) for depth in _DEPTHS]
+    usable = [level for level in levels if len(level.classes) >= max(len(level.refusals), 1)]
+    if not usable:
+        if len(levels[0].refusals) > 1:
+            warnings.append(f"The folders are not used as labels. {levels[0].first_refusal()}")
+        return {}
+
+    level = max(usable, key=_Level.merit)
+    classes = level.classes
+    if level.refusals:
+        warnings.append(f"Not every folder names a class. {level.first_refusal()}")
+    if len(classes) == 1 or any(name.isdigit() for name in classes):
+        examples = some([f"{quoted(name)} as class {index}" for name, index in classes.items()])
+        warnings.append(f"Folder names were read as labels: {examples}.")
+    return {position: classes[name] for position, name in level.folders.items() if name in classes}
+
+
+def _read_level(paths: list[list[str]], depth: int, resolve: Resolve) -> _Level:
+    folders = {n: path[depth] for n, path in enumerate(paths) if len(path) > max(depth, 0)}
+    level = _Level(folders, {}, {})
+    for name in sorted(set(folders.values())):
+        try:
+            level.classes[name] = resolve(name)
+        except ValueError as error:
+            level.refusals[name] = str(error)
+            if len(level.refusals) > len(level.classes) + _PATIENCE:
+                break
+    return level
