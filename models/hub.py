@@ -32,7 +32,7 @@ class HubId(NamedTuple):
 
 def fetch(model: HubId) -> Path:
     """The folder of a model. A cached copy is used as it is, with no check for a newer one."""
-    from huggingface_hub import hf_hub_download
+    from huggingface_hub import get_hf_file_metadata, hf_hub_download, hf_hub_url
 
     repository, revision = model
 
@@ -47,6 +47,8 @@ def fetch(model: HubId) -> Path:
     except (OSError, ValueError):
         pass
     try:
+        # One request that is not retried. With no network, a download tries for 23 seconds, aloud.
+        get_hf_file_metadata(hf_hub_url(repository, "config.json", revision=revision))
         return _gather(downloaded)
     except ModelError:
         raise

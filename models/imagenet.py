@@ -40,16 +40,8 @@ def readable(names: Sequence[str]) -> Labels:
             return _from_synsets(synsets, given)
         except KeyError:
             return given
-    if len(given) == CLASSES and given[0].startswith("tench,"):
-        tables = _tables()
-        # Published copies respell a few entries; a list in another order shares almost none.
-        changed = sum(a != b for a, b in zip(given, tables.label_descriptions(), strict=True))
-        moved = any(
-            name != tables.index_to_description(index) and name in tables.label_descriptions()
-            for index, name in enumerate(given)
-        )
-        if changed <= 5 and not moved:
-            return _from_synsets(tables.label_names(), given)
+    if len(given) == CLASSES and list(given) == _tables().label_descriptions():
+        return imagenet_labels()
     return given
 
 
@@ -60,7 +52,7 @@ def _tables(subset: str = "imagenet-1k") -> "ImageNetInfo":
     return ImageNetInfo(subset)
 
 
-def _from_synsets(synsets: Sequence[str], spellings: Sequence[str] | None = None) -> Labels:
+def _from_synsets(synsets: Sequence[str], spellings: Sequence[str] = ()) -> Labels:
     lemmas = [_tables().label_name_to_description(synset) for synset in synsets]
     short = [lemma.split(",")[0] for lemma in lemmas]
     uses = Counter(map(fold, short))

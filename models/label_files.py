@@ -7,9 +7,10 @@ import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from .errors import LabelError, reason, shorten, some
+from .errors import LabelError, reason, shorten
 from .imagenet import readable
-from .labels import Labels, fold
+from .label_text import in_order, names_in_text
+from .labels import Labels
 
 _LIST_KEYS = (
     "id2label",
@@ -22,10 +23,7 @@ _LIST_KEYS = (
     "labels",
     "names",
 )
-_HEADING = re.compile(r"((class|label|category) ?)?(names?|labels?|class(es)?|category|id|index)")
-_NUMBER = re.compile(r"[0-9]{1,9}")
 _JSON_START = re.compile(r'\s*(\{|\[\s*(["\'\[\]{]|[0-9]+\s*,|$))')
-_NUMBERED_LINE = re.compile(r"([0-9]{1,9})(?:\s*:\s*|\s+)(\S.*)")
 
 
 def as_labels(labels: str | Path | Sequence[str]) -> Labels:
@@ -44,7 +42,7 @@ def read_labels(path: Path) -> Labels:
         text = decode(path.read_bytes())
         if path.suffix.lower() == ".json" or _JSON_START.match(text):
             return readable(names_from(json.loads(text, object_pairs_hook=_without_repeats)))
-        return readable(_from_text(text))
+        return readable(names_in_text(text))
     except LabelError as error:
         raise LabelError(f"{path}: {error}") from None
     except (OSError, ValueError, RecursionError, csv.Error) as error:
@@ -69,7 +67,7 @@ def names_from(data: object) -> list[str]:
         for key in _LIST_KEYS:
             if isinstance(data.get(key), Mapping | list | tuple):
                 return names_from(data[key])
-        return _in_order([(key, _name(value)) for key, value in _index_first(data)])
+        return in_order([(key, _name(value)) for key, value in _index_first(data)])
     if isinstance(data, list | tuple) and data:
         return [_name(value) for value in data]
     raise LabelError("There are no labels. Give a list of names, or a map from index to name.")
@@ -108,18 +106,6 @@ def _name(value: object) -> str:
     )
 
 
-def _in_order(pairs: Sequence[tuple[object, str]]) -> list[str]:
-    if not pairs:
-        raise LabelError("There are no labels. List the class names in the order of the outputs.")
-    names = {int(str(key)): name for key, name in pairs if _NUMBER.fullmatch(str(key).strip())}
-    if absent := [index for index in range(len(pairs)) if index not in names]:
-        raise LabelError(
-            f"No label has the index {some(absent)}. "
-            f"Number the {len(pairs)} classes from 0 to {len(pairs) - 1}, as the outputs are."
-        )
-    return [names[index] for index in range(len(pairs))]
-
-
 def _without_repeats(pairs: list[tuple[str, object]]) -> dict[str, object]:
     unique: dict[str, object] = {}
     for key, value in pairs:
@@ -127,56 +113,3 @@ def _without_repeats(pairs: list[tuple[str, object]]) -> dict[str, object]:
             raise LabelError(f"The key {shorten(key)!r} appears twice. Give each class once.")
         unique[key] = value
     return unique
-
-
-def _from_text(text: str) -> list[str]:
-    lines = [line.strip() for line in re.split(r"[\r\n]", text.replace("\x1a", ""))]
-    lines = [line for line in lines if line.strip(',;\t" ') and not line.startswith("# ")]
-    for delimiter in "\t;,":
-        rows = [_cells(line, delimiter) for line in lines]
-        if names := _from_table(rows):
-            return names
-        if len(rows) == 1 and len(rows[0]) > 1:
-            return rows[0]
-    if lines and _HEADING.fullmatch(fold(_unquoted(lines[0]))):
-        del lines[0]
-    if not lines:
-        raise LabelError("There are no labels. Write one class name a line.")
-    return _from_numbered(lines) or [_unquoted(line) for line in lines]
-
-
-def _cells(line: str, delimiter: str) -> list[str]:
-    cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
-    return [cell.strip() for cell in cells if cell.strip()]
-
-
-def _unquoted(line: str) -> str:
-    line = line.rstrip(",;\t ")
-    return line[1:-1].replace('""', '"') if re.fullmatch(r'".+"', line) else line
-
-
-def _from_table(rows: list[list[str]]) -> list[str] | None:
-    """The names in a table with a column of indices, below any title and heading."""
-    numbered = [any(map(_NUMBER.fullmatch, row)) and len(row) > 1 for row in rows]
-    start = numbered.index(True) if any(numbered) else len(rows)
-    heading, body = rows[:start], rows[start:]
-    if len(body) < 2 or not all(numbered[start:]):
-        return None
-    if any(len(row) != 2 for row in body):
-        raise LabelError("The table has more than two columns. Keep the index and the name.")
-    columns = [c for c in (0, 1) if all(_NUMBER.fullmatch(row[c]) for row in body)]
-    if len(columns) == 2 and heading and re.search(r"(\b|_)(index|idx|id)$", heading[-1][-1], re.I):
-        columns.reverse()
-    if not columns:
-        return None
-    return _in_order([(row[columns[0]], row[1 - columns[0]]) for row in body])
-
-
-def _from_numbered(lines: list[str]) -> list[str] | None:
-    """The names in lines such as `0 cat`, unless the numbers are part of them, as in `5 stars`."""
-    pairs = [(int(m[1]), m[2]) for line in lines if (m := _NUMBERED_LINE.fullmatch(line))]
-    if sorted(index for index, _ in pairs) != list(range(len(lines))):
-        return None
-    if len({name for _, name in pairs}) < len(pairs) == sum(i == p[0] for i, p in enumerate(pairs)):
-        return None
-    return _in_order(pairs)

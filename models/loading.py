@@ -52,8 +52,8 @@ def load_model(
         spec = manifest.adjusted(parts.input)
         if spec.guessed:
             parts.notes.append(
-                f"The preprocessing is a guess: nothing gives its {', '.join(manifest.unstated)}. "
-                "State them under [input] in a manifest."
+                f"The preprocessing is a guess. State its {', '.join(manifest.unstated)} "
+                "under [input] in a manifest."
             )
         return Model(
             parts.network.eval(),

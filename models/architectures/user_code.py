@@ -13,6 +13,8 @@ from torch import nn
 
 from ..errors import ModelError, reported
 
+_ALIAS = "_gradsight_architecture"
+
 
 def build(base: Path, file: str, function: str, options: Mapping[str, Any]) -> nn.Module:
     path = (base / Path(file).expanduser()).resolve()
@@ -42,7 +44,8 @@ def build(base: Path, file: str, function: str, options: Mapping[str, Any]) -> n
 
 def _imported(path: Path) -> ModuleType:
     # Under its own name where that is free, so that a sibling importing it gets the same classes.
-    name = path.stem if path.stem not in sys.modules else f"_gradsight_{path.stem}"
+    free = path.stem.isidentifier() and path.stem not in {*sys.modules, *sys.stdlib_module_names}
+    name = path.stem if free else _ALIAS
     spec = importlib.util.spec_from_file_location(name, path)
     if spec is None or spec.loader is None:
         raise ImportError("not a Python file")
@@ -58,26 +61,37 @@ def _importing_from(folder: Path) -> Iterator[None]:
     Two models in one server may each have a `layers.py`, and the host program its own `models`.
     Python would hand out whichever came first, so namesakes are hidden for the duration.
     """
-    local = {path.stem for path in folder.glob("*.py")}
-    local |= {path.parent.name for path in folder.glob("*/*.py")}
-    local -= {"__main__", "gradsight", *sys.stdlib_module_names}
-    replaceable = {name for name in local if not _is_installed(sys.modules.get(name))}
-    hidden = {n: sys.modules.pop(n) for n in list(sys.modules) if n.split(".")[0] in replaceable}
+    search_path = list(sys.path)
+    hidden = _take_modules(_importable(folder))
+    known = set(sys.modules)
     sys.path.insert(0, str(folder))
     importlib.invalidate_caches()
     try:
         yield
     finally:
-        loaded = {name for name in replaceable if not _is_installed(sys.modules.get(name))}
-        for name in list(sys.modules):
-            if name.split(".")[0] in loaded or name.startswith("_gradsight_"):
-                del sys.modules[name]
+        # Training code often puts its project's root on the path too.
+        added = [str(entry) for entry in sys.path if entry not in search_path]
+        names = {name for entry in (str(folder), *added) for name in _importable(Path(entry))}
+        _take_modules({*names, _ALIAS} - known)
         sys.modules.update(hidden)
-        if str(folder) in sys.path:
-            sys.path.remove(str(folder))
+        sys.path[:] = search_path + [entry for entry in added if _is_library(entry)]
 
 
-def _is_installed(module: ModuleType | None) -> bool:
-    """Libraries stay: one with compiled parts cannot be imported twice."""
-    parts = Path(getattr(module, "__file__", None) or "").parts
-    return "site-packages" in parts or "dist-packages" in parts
+def _importable(folder: Path) -> set[str]:
+    names = {path.stem for path in folder.glob("*") if path.suffix == ".py" or path.is_dir()}
+    return names - {"__main__", "gradsight", *sys.stdlib_module_names}
+
+
+def _take_modules(names: set[str]) -> dict[str, ModuleType]:
+    """Remove these modules and theirs. Libraries stay: compiled ones cannot be imported twice."""
+    loaded = {name: vars(sys.modules[name]) for name in names if sys.modules.get(name)}
+    own = {
+        name
+        for name, module in loaded.items()
+        if not _is_library(str(module.get("__file__") or module.get("__path__")))
+    }
+    return {name: sys.modules.pop(name) for name in list(sys.modules) if name.split(".")[0] in own}
+
+
+def _is_library(location: str) -> bool:
+    return "site-packages" in location or "dist-packages" in location

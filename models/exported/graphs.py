@@ -10,7 +10,7 @@ from torch.export.graph_signature import InputKind, OutputKind
 
 aten = torch.ops.aten
 
-_RESHAPES = (aten.view.default, aten.reshape.default, aten._unsafe_view.default)
+_VIEWS = (aten.view.default, aten._unsafe_view.default)
 _RELUS = (aten.relu.default, aten.relu_.default)
 
 
@@ -31,6 +31,8 @@ def plain(program: ExportedProgram) -> fx.Graph:
             graph.output([copies.get(n) for s, n in outputs if s.kind == OutputKind.USER_OUTPUT])
         elif node.target is not aten._assert_tensor_metadata.default:  # pins dtype and device
             copies[node] = graph.node_copy(node, copies.__getitem__)
+            if node.target in _VIEWS:  # valid only for the memory layout that export saw
+                copies[node].target = aten.reshape.default
     return graph
 
 
@@ -77,7 +79,7 @@ def free_batch(graph: fx.Graph, batch: int) -> None:
             batched.add(node)
         elif batched.intersection(node.all_input_nodes):
             batched.add(node)
-            if node.target in _RESHAPES and node.args[1][:1] != [-1]:
+            if node.target is aten.reshape.default and node.args[1][:1] != [-1]:
                 sizes = zip(node.args[1], node.meta["val"].shape, strict=True)
                 known = [n if size == -1 and isinstance(n, int) else size for size, n in sizes]
                 node.update_arg(1, [-1, *known[1:]])

@@ -90,16 +90,18 @@ class _Interpreter(fx.Interpreter):
     def __init__(self, network: nn.Module, graph: fx.Graph, images: Tensor) -> None:
         super().__init__(network, graph=graph)
         self.extra_traceback = False
-        self.device, self.dtype = images.device, images.dtype
+        self.images = images
 
     def call_function(self, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         return target(*map(self._moved, args), **{k: self._moved(v) for k, v in kwargs.items()})
 
     def _moved(self, argument: object) -> object:
         if isinstance(argument, torch.device):
-            return self.device
+            return self.images.device
         if isinstance(argument, torch.dtype) and argument.is_floating_point:
-            return self.dtype
+            return self.images.dtype
+        if isinstance(argument, fx.GraphModule):
+            return _Interpreter(argument, argument.graph, self.images).run
         return argument
 
 

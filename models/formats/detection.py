@@ -8,6 +8,7 @@ from ..errors import ModelError, reported
 from .checkpoint import DAMAGED
 
 _TORCH_LEGACY_MAGIC = (0x1950A86A20F9469CFC6C).to_bytes(10, "little")
+_DOS_DIRECTORY = 0x10
 _EXPORT = "Save the network with torch.save(network.state_dict(), path), or with torch.export."
 _ENCRYPTED = (
     "an encrypted MindSpore checkpoint. In MindSpore, load it with its dec_key and save it "
@@ -56,14 +57,21 @@ def detect(path: Path) -> Format:
     )
 
 
+def _verify(archive: zipfile.ZipFile) -> None:
+    """Check the CRCs, which torch does not: it would load flipped bits as weights."""
+    for entry in archive.infolist():
+        if entry.file_size and entry.external_attr & _DOS_DIRECTORY:
+            # torch would skip its bytes, and hand back uninitialised memory.
+            raise zipfile.BadZipFile(f"{entry.filename} is marked as a folder")
+        if entry.CRC:  # zero when the writer had checksums turned off
+            with archive.open(entry) as member:
+                while member.read(1 << 22):
+                    pass
+
+
 def _archive_format(path: Path) -> Format:
-    """Also checks the archive's CRCs, which torch does not: it would load flipped bits."""
     with reported(f"{path} is truncated or corrupt", DAMAGED), zipfile.ZipFile(path) as archive:
-        for entry in archive.infolist():
-            if entry.CRC:  # zero when the writer had checksums turned off
-                with archive.open(entry) as member:
-                    while member.read(1 << 22):
-                        pass
+        _verify(archive)
         names = {name.split("/", 1)[-1] for name in archive.namelist()}
     if names & {"archive_format", "serialized_exported_program.json"}:
         return Format.EXPORTED

@@ -1,0 +1,92 @@
+import pytest
+import timm
+
+from gradsight.models import InputSpec, ModelError, load_model
+
+BASE = 'checkpoint = "best.pt"\narch = "net.py:build"\n'
+
+
+def test_a_full_manifest_from_another_directory(make_net, saved, manifest, tmp_path, same_logits):
+    network = make_net(classes=2, channels=1)
+    saved(network.state_dict())
+    (tmp_path / "labels.txt").write_text("fracture\neffusion\n")
+    path = manifest(
+        f"""\ufeff{BASE}
+        name = "x-ray"
+        labels = "labels.txt"
+        activation = "sigmoid"
+        [arch_args]
+        classes = 2
+        channels = 1
+        [input]
+        size = [16, 24]
+        mean = [0.5]
+        std = 0.25
+        resize = "squash"
+        color_management = false
+        """
+    )
+    model = load_model(path)
+    same_logits(model, network)
+    assert (model.name, model.activation, model.arch) == ("x-ray", "sigmoid", "net.py:build")
+    assert list(model.labels) == ["fracture", "effusion"]
+    assert model.input == InputSpec((16, 24), 1, (0.5,), (0.25,), "squash", color_management=False)
+    assert not any("guess" in note for note in model.notes)
+    other = load_model(path, name="other", labels=["a", "b"])
+    assert (other.name, list(other.labels)) == ("other", ["a", "b"])
+
+
+def test_what_is_left_out_is_reported_as_guessed(net, saved, manifest):
+    saved(net.state_dict())
+    model = load_model(manifest(BASE + "[input]\nsize = 16\nmean = 0.5"))
+    assert (model.name, model.input.size, model.input.guessed) == ("model", (16, 16), True)
+    assert any("State its std, resize" in note for note in model.notes)
+
+
+def test_squash_shows_the_whole_picture_whatever_the_architecture_crops(saved, manifest):
+    saved(timm.create_model("test_resnet").state_dict())
+    text = 'checkpoint = "best.pt"\narch = "timm:test_resnet"\n'
+    assert load_model(manifest(text)).input.crop_fraction < 1
+    assert load_model(manifest(text + 'input.resize = "squash"')).input.crop_fraction == 1
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ('arch = "net.py:build"', "names no weights"),
+        ('checkpoint = "C:\\Users\\best.pt"', "forward slashes"),
+        ('checkpoint = "bset.pt"', "Did you mean 'best.pt'"),
+        (BASE + 'lables = "a.txt"', "Did you mean 'labels'"),
+        (BASE + 'labels = "absent.txt"', r"absent\.txt"),
+        (BASE + "size = 224", r"below \[input\]"),
+        (BASE + '[input]\nlabels = "a.txt"', r"above \[input\]"),
+        (BASE + "[input]\nguessed = false", "unknown"),
+        (BASE + "[input]\nmean = [123.7, 116.3, 103.5]", "Divide mean and std by 255"),
+        (BASE + "[input]\nstd = [1, 1]", "std"),
+        (BASE + "[input]\nchannels = 1", "size and channels"),
+        (BASE + "name = 3", "Make it text"),
+        (BASE + 'name = "a/b"', "cannot name"),
+        (BASE + 'activation = "tanh"', "softmax"),
+        (BASE + "ignore = [1]", "list of prefixes"),
+    ],
+)
+def test_mistakes_are_named(text, message, net, saved, manifest):
+    saved(net.state_dict())
+    with pytest.raises(ModelError, match=message):
+        load_model(manifest(text))
+
+
+@pytest.mark.parametrize(
+    ("file", "name"),
+    [("epoch=3 step=9.ckpt", "epoch-3-step-9"), ("modèle.pth.tar", "modele"), ("模型.pt", "model")],
+)
+def test_a_files_name_is_made_safe(file, name, net, arch, saved):
+    assert load_model(saved(net.state_dict(), file), arch=arch).name == name
+
+
+@pytest.mark.parametrize(
+    "source", ["", "resnet50", "runs/best.pt", "a\0b", "x" * 5000, "no.toml"], ids=len
+)
+def test_a_source_that_is_nowhere_is_a_model_error(source):
+    with pytest.raises(ModelError, match=r"No model|no file|Cannot"):
+        load_model(source)
