@@ -9,7 +9,9 @@ REFERENCE = ROOT / "tests" / "reference"
 DATA = ROOT.parent / "shared" / "data"
 RESNET18 = "timm/resnet18.a1_in1k"
 
-needs_data = pytest.mark.skipif(not DATA.is_dir(), reason="the real photos are not beside the checkout")
+needs_data = pytest.mark.skipif(
+    not DATA.is_dir(), reason="the real photos are not beside the checkout"
+)
 
 
 def relative_error(actual, expected):

@@ -1,0 +1,1 @@
+"""Derivatives of torch functions and modules, with the interface of MindSpore."""

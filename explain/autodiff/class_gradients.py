@@ -1,0 +1,100 @@
+"""The gradient of a classifier's chosen outputs with respect to its input."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from gradsight.explain.autodiff.grad_operation import GradOperation
+from gradsight.explain.autodiff.integers import is_integer
+from gradsight.explain.autodiff.tape import Tape
+from gradsight.explain.backend.state import evaluating, exact_arithmetic
+
+# A map needs the true derivative, in which a cast to an integer is flat.
+_FIRST_INPUT = GradOperation(sens_param=True, through_integers=False)
+
+
+def compute_gradients(
+    model: Callable[..., Any],
+    inputs: Tensor | Sequence[Tensor],
+    targets: Any = None,
+    weights: Any = None,
+) -> Tensor:
+    """The signed gradient of the raw outputs for the first input, in that input's shape.
+
+    The cotangent is `weights` if given, and otherwise one-hot `targets` over the last output axis.
+    The model runs in eval mode and true float32, and is left as it was.
+    """
+    if targets is None and weights is None:
+        raise ValueError("give targets or weights, to say which output to differentiate")
+    tape = ClassifierTape(model, *([inputs] if isinstance(inputs, Tensor) else inputs))
+    logits = tape.logits
+    if weights is None:
+        weights = one_hot(targets, logits.shape[-1])
+    weights = torch.as_tensor(weights).to(logits)
+    if weights.shape not in {logits.shape, logits.shape[-1:], (1, *logits.shape[1:])}:
+        raise ValueError(
+            f"the targets or weights give shape {tuple(weights.shape)}, but the output has "
+            f"{tuple(logits.shape)}; give one for each input, or one for all"
+        )
+    return tape.gradient(weights.expand_as(logits), last=True)
+
+
+class ClassifierTape:
+    """The two halves of `compute_gradients`: one forward pass, then a gradient per cotangent."""
+
+    def __init__(self, model: Callable[..., Any], *inputs: Tensor) -> None:
+        if not inputs[0].is_floating_point():
+            raise TypeError(f"inputs must be floating point, not {inputs[0].dtype}")
+        with evaluating(model):
+            self._tape: Tape = _FIRST_INPUT.record(_Logits(model), *inputs)
+        self.logits: Tensor = self._tape.output
+
+    def gradient(self, cotangent: Tensor, *, last: bool = False) -> Tensor:
+        with exact_arithmetic():
+            gradient: Tensor = self._tape.pull(cotangent, last=last)[0][0]
+        return gradient
+
+    def gradient_at(self, activation: Tensor, cotangent: Tensor) -> Tensor:
+        """The gradient at a tensor that a hook cut from the graph, where the backward pass ends."""
+        with exact_arithmetic():
+            return self._tape.pull(cotangent, [activation])[1][0]
+
+
+class _Logits(nn.Module):
+    def __init__(self, model: Callable[..., Any]) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, *inputs: Tensor) -> Tensor:
+        return logits_of(self.model(*inputs))
+
+
+def logits_of(output: Any) -> Tensor:
+    """The logits in what a classifier returns: itself, its `logits`, or the first of a tuple."""
+    if isinstance(output, Tensor):
+        return output
+    if isinstance(output, Mapping) and "logits" in output:
+        return logits_of(output["logits"])
+    if hasattr(output, "logits"):
+        return logits_of(output.logits)
+    if isinstance(output, tuple | list) and output:
+        return logits_of(output[0])
+    raise TypeError(f"the network returned a {type(output).__name__}; it must return logits")
+
+
+def class_indices(targets: Any) -> Tensor:
+    indices = torch.as_tensor(targets)
+    if not is_integer(indices) and indices.numel():
+        raise TypeError(f"targets must be whole class indices, not {indices.dtype}")
+    return indices.long()
+
+
+def one_hot(targets: Any, classes: int) -> Tensor:
+    indices = class_indices(targets)
+    outside = indices[(indices < 0) | (indices >= classes)]
+    if outside.numel():
+        raise ValueError(f"target {int(outside[0])} is not a class; use 0 to {classes - 1}")
+    return F.one_hot(indices, classes)

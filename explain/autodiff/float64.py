@@ -1,0 +1,40 @@
+"""Running a function in float64, as the yardstick for a derivative."""
+
+import copy
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_map
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+_NARROW = (torch.float32, torch.float16, torch.bfloat16)
+
+
+def float64_copy(fn: _Function) -> _Function:
+    """A module's float64 copy, in eval mode. A plain function needs only `InFloat64`."""
+    return copy.deepcopy(fn).double().eval() if isinstance(fn, nn.Module) else fn
+
+
+def widened(value: Any) -> Any:
+    if isinstance(value, Tensor):
+        return value.double() if value.dtype in _NARROW else value
+    return torch.float64 if isinstance(value, torch.dtype) and value in _NARROW else value
+
+
+class InFloat64(TorchFunctionMode):
+    """Widens what a copy cannot reach: captured tensors, new constants and explicit casts."""
+
+    def __torch_function__(
+        self,
+        func: Callable[..., Any],
+        types: Iterable[type],
+        args: tuple[Any, ...] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> Any:
+        if func in (Tensor.float, Tensor.half, Tensor.bfloat16):
+            func = Tensor.double
+        result = func(*tree_map(widened, args), **tree_map(widened, kwargs or {}))
+        return widened(result) if isinstance(result, Tensor) else result

@@ -1,0 +1,124 @@
+"""Products with a Jacobian, and whole Jacobians and Hessians."""
+
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from gradsight.explain.autodiff.bprop import custom_derivatives
+from gradsight.explain.autodiff.class_gradients import ClassifierTape
+from gradsight.explain.autodiff.reverse import pull_back
+from gradsight.explain.autodiff.tape import Tape, bare_if_single, detached, wants_graph
+from gradsight.explain.backend.state import (
+    exact_arithmetic,
+    plain_attention,
+    recording,
+    scratch_buffers,
+)
+
+
+class Vjp:
+    """`Vjp(fn)(*inputs, v)` is `(output, vᵀ·J)`, with `v` structured like the output.
+
+    The product is bare for one input and a tuple for several.
+    """
+
+    def __init__(self, fn: Callable[..., Any]) -> None:
+        self.fn = fn
+
+    def __call__(self, *args: Any) -> tuple[Any, Any]:
+        *inputs, v = args
+        tape = Tape(self.fn, inputs)
+        return tape.output, bare_if_single(tape.pull(v, last=True)[0])
+
+
+class Jvp:
+    """`Jvp(fn)(*inputs, v)` is `(output, J·v)`, with `v` a tensor for one input, else a tuple.
+
+    Forward mode is used. Where torch has no forward rule, two reverse passes give the same product.
+    """
+
+    def __init__(self, fn: Callable[..., Any]) -> None:
+        self.fn = fn
+
+    def __call__(self, *args: Any) -> tuple[Any, Any]:
+        *inputs, v = args
+        tangents = list(v) if isinstance(v, tuple | list) else [v]
+        if [t.shape for t in tangents] != [x.shape for x in inputs]:
+            raise ValueError("v must hold one tensor for each input, in that input's shape")
+        keep_graph = wants_graph(args)
+        with recording(), plain_attention():
+            # Copies, since torch can record nothing about a tensor made in inference mode.
+            inputs, tangents = [x.clone() for x in inputs], [t.clone() for t in tangents]
+            try:
+                with torch.set_grad_enabled(keep_graph):
+                    result = self._forward_mode(inputs, tangents)
+            except (NotImplementedError, RuntimeError) as error:
+                if not any(word in str(error) for word in ("forward AD", "forward mode AD")):
+                    raise
+                result = self._reverse_twice(inputs, tangents)
+        return result if keep_graph else tuple(detached(result))
+
+    def _forward_mode(self, inputs: list[Tensor], tangents: list[Tensor]) -> tuple[Any, Any]:
+        def tangent_of(dual: Tensor) -> Tensor:
+            primal, tangent = forward_ad.unpack_dual(dual)
+            return torch.zeros_like(primal) if tangent is None else tangent
+
+        with forward_ad.dual_level(), scratch_buffers(self.fn), custom_derivatives(self.fn):
+            with warnings.catch_warnings():  # torch scripts its own rules when first asked.
+                warnings.filterwarnings("ignore", "`torch.jit.script` is")
+                duals = [
+                    forward_ad.make_dual(x.clone(), t.clone()) if x.is_floating_point() else x
+                    for x, t in zip(inputs, tangents, strict=True)
+                ]
+            output = self.fn(*duals)
+            primals = tree_map_only(Tensor, lambda y: forward_ad.unpack_dual(y).primal, output)
+            return primals, tree_map_only(Tensor, tangent_of, output)
+
+    def _reverse_twice(self, inputs: list[Tensor], tangents: list[Tensor]) -> tuple[Any, Any]:
+        """`uᵀ·J` is linear in `u`, so its derivative along `v` is `J·v`, whatever `u` is."""
+        tape = Tape(self.fn, inputs, through_integers=False)
+        u = [
+            torch.ones_like(y).requires_grad_(y.is_floating_point())
+            for y in tree_leaves(tape.output)
+        ]
+        products = iter(pull_back(tape.pull(u)[0], u, tangents, create_graph=True))
+        return tape.output, tree_map_only(Tensor, lambda _: next(products), tape.output)
+
+
+def batched_jacobian(model: Callable[..., Any]) -> Callable[[Tensor], Tensor]:
+    """For `x` of shape (B, ...) and O outputs, the (O, B, ...) derivatives `∂y[b,o] / ∂x[b,...]`.
+
+    The model runs in eval mode, since samples that interact would make the result wrong.
+    """
+
+    def jacobian(x: Tensor) -> Tensor:
+        tape = ClassifierTape(model, x)
+        return torch.stack([tape.gradient(unit) for unit in _units(tape.logits)])
+
+    return jacobian
+
+
+def batched_hessian(model: Callable[..., Any]) -> Callable[[Tensor], Tensor]:
+    """For `x` of shape (B, I), the (O, I, B, I) derivatives `∂²y[b,o] / ∂x[b,i] ∂x[b,j]`."""
+    jacobian = batched_jacobian(model)
+
+    def hessian(x: Tensor) -> Tensor:
+        with exact_arithmetic():
+            tape = Tape(lambda x: jacobian(x).transpose(0, 1), [x], through_integers=False)
+            rows = [tape.pull(unit)[0][0] for unit in _units(tape.output)]
+        return torch.stack(rows).view(*tape.output.shape[1:], *x.shape)
+
+    return hessian
+
+
+def _units(output: Tensor) -> Iterator[Tensor]:
+    """The cotangents that each pick one output of every sample."""
+    for index in range(output[0].numel()):
+        unit = output.new_zeros(len(output), output[0].numel())
+        unit[:, index] = 1
+        yield unit.view(output.shape)

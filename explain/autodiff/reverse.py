@@ -1,0 +1,52 @@
+"""The one place that asks torch for a gradient."""
+
+from collections.abc import Iterator, Sequence
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import Node
+
+
+def pull_back(
+    outputs: Sequence[Tensor],
+    sources: Sequence[Tensor],
+    cotangents: Sequence[Tensor],
+    *,
+    create_graph: bool = False,
+    retain_graph: bool = True,
+) -> list[Tensor]:
+    """`cotangentsᵀ · J` for each source, and zeros for one that the outputs do not depend on.
+
+    Nothing is added to any `.grad`, and the backward pass goes no deeper than the sources.
+    """
+    live = [pair for pair in zip(outputs, cotangents, strict=True) if pair[0].requires_grad]
+    wanted = [source for source in sources if source.requires_grad]
+    found: Sequence[Tensor | None] = [None] * len(wanted)
+    if live and wanted:
+        found = torch.autograd.grad(
+            [output for output, _ in live],
+            wanted,
+            [cotangent for _, cotangent in live],
+            create_graph=create_graph,
+            retain_graph=retain_graph or create_graph,
+            allow_unused=True,
+        )
+    by_source = dict(zip(map(id, wanted), found, strict=True))
+    return [
+        torch.zeros_like(source) if (gradient := by_source.get(id(source))) is None else gradient
+        for source in sources
+    ]
+
+
+def graph_of(outputs: Sequence[Tensor]) -> Iterator[Node]:
+    """Every autograd node behind `outputs`, each after all the nodes that feed it."""
+    seen: set[Node] = set()
+    stack = [(output.grad_fn, False) for output in outputs if output.grad_fn is not None]
+    while stack:
+        node, expanded = stack.pop()
+        if expanded:
+            yield node
+        elif node not in seen:
+            seen.add(node)
+            stack.append((node, True))
+            stack.extend((parent, False) for parent, _ in node.next_functions if parent is not None)

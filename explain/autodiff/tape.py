@@ -1,0 +1,187 @@
+"""One recorded call of a function, from which any number of gradients can be pulled."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
+from contextvars import ContextVar
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
+
+from gradsight.explain.autodiff.bprop import custom_derivatives
+from gradsight.explain.autodiff.integers import IntegerShadows, is_integer
+from gradsight.explain.autodiff.reverse import graph_of, pull_back
+from gradsight.explain.backend.state import plain_attention, recording, scratch_buffers
+
+_NESTED = ContextVar("inside a recorded call", default=False)
+
+
+def is_number(value: object) -> bool:
+    return isinstance(value, int | float) and not isinstance(value, bool)
+
+
+def is_variable(value: object) -> bool:
+    """Whether an argument has a gradient: a tensor, a number, or a container that holds one."""
+    return any(isinstance(leaf, Tensor) or is_number(leaf) for leaf in tree_leaves(value))
+
+
+def wants_graph(*values: object) -> bool:
+    """Whether a derivative of these values may itself be differentiated."""
+    tracked = any(isinstance(v, Tensor) and v.requires_grad for v in tree_leaves(values))
+    return torch.is_grad_enabled() and (tracked or _NESTED.get())
+
+
+class Tape:
+    """Runs `fn(*args, **kwargs)` once, recording how its output depends on `args[:variables]`.
+
+    Each argument gets a source of its own, so a tensor passed twice has two gradients, and `fn`
+    gets a copy, so it may write to its arguments.
+    """
+
+    def __init__(
+        self,
+        fn: Callable[..., Any],
+        args: Sequence[Any],
+        kwargs: Mapping[str, Any] | None = None,
+        *,
+        variables: int | None = None,
+        through_integers: bool = True,
+    ) -> None:
+        self._integers = IntegerShadows()
+        self._differentiable = wants_graph(args)
+        count = len(args) if variables is None else variables
+        self._given, self._structure = tree_flatten(tuple(args[:count]))
+        following = self._integers if through_integers else nullcontext()
+        with recording(), plain_attention() if self._differentiable else nullcontext():
+            pairs = [self._open(value) for value in self._given]
+            self._sources = [source for source, _ in pairs]
+            opened = tree_unflatten([argument for _, argument in pairs], self._structure)
+            with _nested(), scratch_buffers(fn), custom_derivatives(fn), following:
+                self._output = fn(*opened, *args[count:], **(kwargs or {}))
+        self._outputs = [_as_tensor(leaf) for leaf in _present(self._output)]
+
+    @property
+    def output(self) -> Any:
+        return self._output if self._differentiable else detached(self._output)
+
+    def parameters(self) -> list[Tensor]:
+        """The trainable parameters that the call used."""
+        nodes = graph_of([self._integers.shadow(output) for output in self._outputs])
+        leaves = (getattr(node, "variable", None) for node in nodes)
+        return [leaf for leaf in leaves if isinstance(leaf, nn.Parameter)]
+
+    def pull(
+        self, sens: Any = None, weights: Sequence[Tensor] = (), *, last: bool = False
+    ) -> tuple[tuple[Any, ...], tuple[Tensor, ...]]:
+        """Gradients for the arguments and for `weights`. No `sens` means all ones.
+
+        `last` frees the record as the backward pass goes.
+        """
+        create_graph = self._differentiable or wants_graph(sens)
+        sources = [source for source in self._sources if source is not None]
+        with recording():
+            outputs = [self._integers.shadow(output) for output in self._outputs]
+            cotangents = [
+                cotangent.to(output.dtype)
+                for cotangent, output in zip(self._cotangents(sens), outputs, strict=True)
+            ]
+            found = pull_back(
+                outputs,
+                [*sources, *weights],
+                cotangents,
+                create_graph=create_graph,
+                retain_graph=not last,
+            )
+        remaining = iter(found)
+        closed = [
+            None if source is None else _close(next(remaining), given)
+            for source, given in zip(self._sources, self._given, strict=True)
+        ]
+        return tree_unflatten(closed, self._structure), tuple(remaining)
+
+    def _open(self, value: Any) -> tuple[Tensor | None, Any]:
+        """The tensor to differentiate against, and the argument that `fn` gets."""
+        if not is_variable(value):
+            return None, value
+        tensor = _as_tensor(value)
+        if tensor.dtype == torch.bool:
+            return tensor, tensor
+        source = tensor.double() if is_integer(tensor) else tensor
+        if self._differentiable and source.requires_grad:
+            source = source.view_as(source)
+        else:
+            source = (source.clone() if source.is_inference() else source).detach().requires_grad_()
+        if not is_integer(tensor):
+            return source, source.clone()
+        argument = tensor.clone()
+        self._integers.shadows[argument] = source
+        return source, argument
+
+    def _cotangents(self, sens: Any) -> list[Tensor]:
+        if sens is None:
+            return [torch.ones_like(output) for output in self._outputs]
+        if isinstance(self._output, Mapping) and isinstance(sens, Mapping):
+            sens = [sens[key] for key in self._output if key in sens]
+        given = _present(sens)
+        if len(given) != len(self._outputs):
+            raise ValueError(
+                f"sens has {len(given)} values for {len(self._outputs)} outputs; "
+                "give one for each, structured like the output"
+            )
+        return [_cotangent(*pair) for pair in zip(given, self._outputs, strict=True)]
+
+
+def detached(tree: Any) -> Any:
+    return tree_map_only(Tensor, Tensor.detach, tree)
+
+
+def bare_if_single(values: Sequence[Any]) -> Any:
+    return values[0] if len(values) == 1 else tuple(values)
+
+
+@contextmanager
+def _nested() -> Iterator[None]:
+    token = _NESTED.set(True)
+    try:
+        yield
+    finally:
+        _NESTED.reset(token)
+
+
+def _present(tree: Any) -> list[Any]:
+    return [leaf for leaf in tree_leaves(tree) if leaf is not None]
+
+
+def _as_tensor(value: Any) -> Tensor:
+    if isinstance(value, Tensor):
+        return value
+    if not isinstance(value, int | float):
+        raise TypeError(f"cannot differentiate a {type(value).__name__}; use tensors or numbers")
+    return torch.tensor(value, dtype=torch.float64 if isinstance(value, float) else None)
+
+
+def _close(gradient: Tensor, given: Any) -> Any:
+    """A gradient in the type of its argument."""
+    if isinstance(given, Tensor):
+        return gradient.to(given.dtype)
+    number = gradient.item()
+    return int(number) if isinstance(given, int) and float(number).is_integer() else number
+
+
+def _cotangent(sens: Any, output: Tensor) -> Tensor:
+    if is_number(sens) and output.numel() == 1:
+        return torch.full_like(output, sens, dtype=torch.float64)
+    if not is_variable(sens):
+        raise TypeError(f"sens must be a tensor or a number, not a {type(sens).__name__}")
+    cotangent = _as_tensor(sens)
+    if cotangent.shape != output.shape:
+        raise ValueError(
+            f"sens has shape {tuple(cotangent.shape)} but the output has {tuple(output.shape)}; "
+            "sens is not broadcast"
+        )
+    if cotangent.dtype != output.dtype:
+        raise TypeError(
+            f"sens is {cotangent.dtype} but the output is {output.dtype}; cast it first"
+        )
+    return cotangent.clone() if cotangent.is_inference() else cotangent

@@ -1,0 +1,1 @@
+"""How torch runs a network: device, precision, bounded batches and the fast paths."""

@@ -1,0 +1,136 @@
+"""A few images and the passes run on them so far, so that no pass is run twice."""
+
+import hashlib
+from collections.abc import Callable, Hashable, Sequence
+from functools import cached_property
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from gradsight.explain.backend.interrupts import allow_interrupt
+from gradsight.explain.backend.probes import AT_INPUT, Probe, Recording
+from gradsight.explain.backend.runner import Runner
+
+_T = TypeVar("_T")
+
+
+class Batch:
+    """Images that fit in one pass. Methods and benchmarks given the same batch share its passes.
+
+    `keys` name the images for seeding, and default to a hash of each one's content. A perturbed
+    copy that is given the clean image's key draws the same noise as the clean image.
+    """
+
+    def __init__(self, runner: Runner, inputs: Tensor, keys: Sequence[str] | None = None) -> None:
+        self.runner = runner
+        self.inputs = runner.place(inputs)
+        self._given, self._keys = inputs, keys
+        self._logits: Tensor | None = None
+        self._recorded: tuple[Probe, Recording] | None = None  # Only one: a record is large.
+        self._activations: dict[Probe, Tensor | None] = {}
+        self._gradients: list[tuple[Probe, Tensor, Tensor]] = []
+        self._shared: dict[Hashable, Any] = {}
+
+    def __len__(self) -> int:
+        return len(self.inputs)
+
+    def logits(self, probe: Probe | None = None) -> Tensor:
+        """The (N, K) logits. If a pass must be run for them, it is recorded for `probe`."""
+        if self._logits is None:
+            self._logits = self._record(probe).logits if probe else self.runner.logits(self.inputs)
+        return self._logits
+
+    def gradient(self, weights: Tensor, probe: Probe = AT_INPUT) -> Tensor:
+        for known_probe, known_weights, gradient in self._gradients:
+            if known_probe == probe and torch.equal(known_weights, weights):
+                return gradient
+        gradient = self._record(probe).gradient(weights)
+        self._gradients.append((probe, weights, gradient))
+        return gradient
+
+    def activation(self, probe: Probe) -> Tensor:
+        """The tensor at which `probe` reads its gradient."""
+        if probe not in self._activations:
+            self._record(probe)
+        activation = self._activations[probe]
+        return self.inputs if activation is None else activation
+
+    def shared(self, key: Hashable, compute: Callable[[], _T]) -> _T:
+        """A small result that several methods or benchmarks need."""
+        if key not in self._shared:
+            self._shared[key] = compute()
+        result: _T = self._shared[key]
+        return result
+
+    def release(self) -> None:
+        """Free the recorded pass, and keep the results."""
+        self._recorded = None
+
+    def subset(self, rows: list[int]) -> "Batch":
+        """Some of the images. The record is kept if that is cheaper than a new forward pass."""
+        if rows == list(range(len(self))):
+            return self
+        part = Batch(self.runner, self.inputs[rows], [self.keys[row] for row in rows])
+        part._logits = None if self._logits is None else self._logits[rows]
+        if self._recorded is not None and 2 * len(rows) >= len(self):
+            part._keep(self._recorded[0], _rows_of(self._recorded[1], rows))
+        return part
+
+    @cached_property
+    def keys(self) -> Sequence[str]:
+        if self._keys is not None:
+            return self._keys
+        images = self._given.detach().cpu().float().contiguous().numpy()
+        return [hashlib.sha256(image.data).hexdigest() for image in images]
+
+    def generator(self, row: int, *purpose: object, on_cpu: bool = False) -> torch.Generator:
+        """A stream that depends on the image's key and on `purpose`, and on nothing else."""
+        digest = hashlib.sha256(repr((self.keys[row], *purpose)).encode()).digest()
+        generator = torch.Generator("cpu" if on_cpu else self.inputs.device)
+        return generator.manual_seed(int.from_bytes(digest[:7]))
+
+    def normal(self, row: int, *purpose: object) -> Tensor:
+        """Standard normal noise in the shape of one image."""
+        return self._blank().normal_(generator=self.generator(row, *purpose))
+
+    def uniform(self, row: int, *purpose: object) -> Tensor:
+        """Noise between -1 and 1 in the shape of one image."""
+        return self._blank().uniform_(-1, 1, generator=self.generator(row, *purpose))
+
+    def _blank(self) -> Tensor:
+        # Contiguous, so that the input's memory layout does not change which pixel gets which draw.
+        return self.inputs.new_empty(self.inputs.shape[1:])
+
+    def _record(self, probe: Probe) -> Recording:
+        if self._recorded is not None and self._recorded[0] == probe:
+            return self._recorded[1]
+        self.release()
+        allow_interrupt()
+        return self._keep(probe, probe.record(self.runner, self.inputs))
+
+    def _keep(self, probe: Probe, recording: Recording) -> Recording:
+        self._recorded = probe, recording
+        self._activations[probe] = recording.activation
+        if self._logits is None:
+            self._logits = recording.logits
+        return recording
+
+
+def _rows_of(whole: Recording, rows: list[int]) -> Recording:
+    def gradient(weights: Tensor) -> Tensor:
+        padded = torch.zeros_like(whole.logits)
+        padded[rows] = weights
+        return whole.gradient(padded)[rows]
+
+    activation = None if whole.activation is None else whole.activation[rows]
+    return Recording(whole.logits[rows], gradient, activation)
+
+
+def check_images(inputs: Tensor) -> None:
+    if not isinstance(inputs, Tensor):
+        raise TypeError(f"inputs must be a torch.Tensor, not a {type(inputs).__name__}")
+    if inputs.ndim != 4 or not inputs.numel():
+        raise ValueError(f"inputs must have shape (N, C, H, W), not {tuple(inputs.shape)}")
+    if not inputs.is_floating_point():
+        raise TypeError(f"inputs must be normalised floating-point images, not {inputs.dtype}")

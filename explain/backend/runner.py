@@ -1,0 +1,117 @@
+"""Running one network: where its inputs go, and how many go at a time."""
+
+import itertools
+import math
+from collections.abc import Callable, Hashable, Iterator
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from gradsight.explain.autodiff.class_gradients import logits_of
+from gradsight.explain.backend.interrupts import allow_interrupt
+from gradsight.explain.backend.state import evaluating
+
+_T = TypeVar("_T")
+
+# Activations grow with the input's area, so a batch is bounded in pixels. On a CPU, larger batches
+# leave the cache and get slower. An image of 224 px takes up to 300 MB on the common networks.
+_IMAGE = 224 * 224
+_CPU_IMAGES = 8
+_MOST_IMAGES = 64
+_BYTES_AN_IMAGE = 300e6
+
+
+class Runner:
+    """A network, with what has been learnt about running it.
+
+    `original` is the network as its author wrote it, for methods that look inside. It differs from
+    `network` only after `accelerate`.
+    """
+
+    def __init__(self, network: nn.Module, original: nn.Module | None = None) -> None:
+        self.network = network
+        self.original = network if original is None else original
+        self.max_pixels: int | None = None
+        self._facts: dict[Hashable, Any] = {}
+
+    @staticmethod
+    def of(network: nn.Module) -> "Runner":
+        if not isinstance(network, nn.Module):
+            raise TypeError(f"network must be a torch.nn.Module, not a {type(network).__name__}")
+        own = vars(network).get("runner")
+        return own if isinstance(own, Runner) else Runner(network)
+
+    def with_layer(self, name: str) -> nn.Module:
+        """The fastest form of the network in which the named layer gives its original output."""
+        return self.original
+
+    def place(self, inputs: Tensor) -> Tensor:
+        """`inputs` on the network's device and in its type."""
+        weight = self._any_weight()
+        inputs = inputs.detach()
+        return inputs if weight is None else inputs.to(weight.device, weight.dtype, inputs.is_cpu)
+
+    def remember(self, key: Hashable, find: Callable[[], _T]) -> _T:
+        """A fact about the network's structure, found once."""
+        if key not in self._facts:
+            self._facts[key] = find()
+        fact: _T = self._facts[key]
+        return fact
+
+    def logits(self, inputs: Tensor) -> Tensor:
+        """One forward pass, with nothing recorded."""
+        allow_interrupt()
+        with evaluating(self.network), torch.no_grad():
+            return class_logits(logits_of(self.network(inputs.clone())), len(inputs))
+
+    def batch_size(self, like: Tensor) -> int:
+        """How many images of this size go in one pass."""
+        if self.max_pixels is None:
+            self.max_pixels = _IMAGE * self._images_that_fit()
+        return max(1, min(_MOST_IMAGES, self.max_pixels // math.prod(like.shape[-2:])))
+
+    def in_chunks(
+        self, total: int, like: Tensor, work: Callable[[range], _T], most: int | None = None
+    ) -> Iterator[_T]:
+        """`work` over `range(total)`, a batch at a time. Batches halve when memory runs out."""
+        start = 0
+        while start < total:
+            size = min(self.batch_size(like), most or total, total - start)
+            if like.is_cpu:  # 10 images go as 5 and 5: a small remainder is slow for its size.
+                size = math.ceil((total - start) / math.ceil((total - start) / size))
+            try:
+                result = work(range(start, start + size))
+            except torch.OutOfMemoryError:
+                if size == 1:
+                    raise
+                self.max_pixels = size // 2 * math.prod(like.shape[-2:])
+                continue
+            yield result
+            start += size
+
+    def _any_weight(self) -> Tensor | None:
+        tensors = itertools.chain(self.original.parameters(), self.original.buffers())
+        return next((tensor for tensor in tensors if tensor.is_floating_point()), None)
+
+    def _images_that_fit(self) -> int:
+        weight = self._any_weight()
+        if weight is None or not weight.is_cuda:
+            return _CPU_IMAGES
+        free, _ = torch.cuda.mem_get_info(weight.device)
+        return max(1, min(_MOST_IMAGES, int(free / 2 / _BYTES_AN_IMAGE)))
+
+
+def class_logits(output: Tensor, count: int) -> Tensor:
+    """One column a class. A single logit z stands for two classes, and becomes (-z, z)."""
+    if output.ndim == 0 and count == 1:  # The network ends in `.squeeze()`.
+        output = output.reshape(1)
+    if count == 1 and output.ndim == 1:
+        output = output[None]
+    if output.shape[:1] != (count,) or math.prod(output.shape[2:]) != 1:
+        raise ValueError(
+            f"the network gave shape {tuple(output.shape)} for {count} images; "
+            "a classifier gives (images, classes)"
+        )
+    logits = output.reshape(count, -1)
+    return torch.cat([-logits, logits], dim=1) if logits.shape[1] == 1 else logits

@@ -1,0 +1,94 @@
+"""Global and per-network state that a pass needs, set for one `with` block and then put back."""
+
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from typing import Any, Literal
+
+import torch
+from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+# Precision flags are process-wide and hooks are network-wide, so passes take turns.
+_TURN = threading.RLock()
+
+
+@contextmanager
+def float32_as(precision: Literal["ieee", "tf32"]) -> Iterator[None]:
+    """Say how CUDA may round float32 convolutions and matrix products. The CPU never does."""
+    backends: Any = torch.backends
+    cuda = [backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn]
+    cpu = [backends.mkldnn.matmul, backends.mkldnn.conv]
+    with ExitStack() as undo:
+        for flags in cuda + cpu:
+            undo.callback(setattr, flags, "fp32_precision", flags.fp32_precision)
+        # torch has older flags too. Reading one raises while it disagrees with the newer ones.
+        with suppress(RuntimeError):
+            undo.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
+            backends.cuda.matmul.allow_tf32 = precision == "tf32"
+        with suppress(RuntimeError):
+            undo.callback(setattr, backends.cudnn, "allow_tf32", backends.cudnn.allow_tf32)
+            backends.cudnn.allow_tf32 = precision == "tf32"
+        for flags in cuda:
+            flags.fp32_precision = precision
+        for flags in cpu:
+            flags.fp32_precision = "ieee"
+        yield
+
+
+@contextmanager
+def recording() -> Iterator[None]:
+    """Let autograd record, whatever `no_grad` or `inference_mode` the caller is in."""
+    with torch.inference_mode(False), torch.enable_grad():
+        yield
+
+
+@contextmanager
+def exact_arithmetic() -> Iterator[None]:
+    """True float32. With torch's default TF32, rounding flips ReLUs and so moves the gradient."""
+    with _TURN, float32_as("ieee"), ExitStack() as stack:
+        for device in ("cpu", "cuda"):
+            if torch.is_autocast_enabled(device):
+                stack.enter_context(torch.autocast(device, enabled=False))
+        yield
+
+
+@contextmanager
+def evaluating(network: object) -> Iterator[None]:
+    """Exact arithmetic, with a module in eval mode. Each submodule gets its own mode back."""
+    with exact_arithmetic():
+        modules = list(network.modules()) if isinstance(network, nn.Module) else []
+        training = [module for module in modules if module.training]
+        try:
+            for module in training:
+                module.training = False
+            yield
+        finally:
+            for module in training:
+                module.training = True
+
+
+def plain_attention() -> AbstractContextManager[object]:
+    """Attention as matrix products. torch's fused kernels have no second or forward derivative."""
+    return sdpa_kernel(SDPBackend.MATH)
+
+
+@contextmanager
+def scratch_buffers(network: object) -> Iterator[None]:
+    """Give layers in training mode copies of their buffers, so that running statistics stay put."""
+    with ExitStack() as undo:
+        for module in network.modules() if isinstance(network, nn.Module) else ():
+            for name, buffer in list(module._buffers.items()) if module.training else ():
+                if buffer is not None:
+                    undo.callback(module._buffers.__setitem__, name, buffer)
+                    module._buffers[name] = buffer.clone()
+        yield
+
+
+@contextmanager
+def hooked(hooks: Mapping[nn.Module, Callable[..., Any]]) -> Iterator[None]:
+    """Forward hooks for one block, during which no other thread runs a pass."""
+    with _TURN, ExitStack() as handles:
+        for module, hook in hooks.items():
+            handles.enter_context(module.register_forward_hook(hook))
+        yield

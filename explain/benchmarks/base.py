@@ -1,0 +1,227 @@
+"""What every benchmark shares. A benchmark itself only has to give `scores`."""
+
+import math
+import warnings
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+from numpy.typing import ArrayLike, NDArray
+from torch import Tensor
+
+from gradsight.explain.backend.batch import Batch, check_images
+from gradsight.explain.errors import ExplanationWarning, SettingError
+from gradsight.explain.methods.base import Activation, Explainer, Sign, map_faults
+from gradsight.explain.methods.custom import as_explainer, as_maps
+from gradsight.explain.registry import Registry
+from gradsight.explain.settings import Configurable
+from gradsight.explain.targets import Target, targets_for, weights_for
+
+
+@dataclass(frozen=True)
+class Score:
+    """One image's result. Higher is better. An undefined one is NaN, and has a `reason`."""
+
+    value: float
+    details: dict[str, Any] = field(default_factory=dict)
+    warnings: tuple[str, ...] = ()
+    reason: str | None = None
+
+    @classmethod
+    def undefined(cls, reason: str) -> "Score":
+        return cls(math.nan, reason=reason)
+
+
+@dataclass(frozen=True)
+class Trial:
+    """One explainer's maps for one batch, which every benchmark then scores."""
+
+    explainer: Explainer
+    batch: Batch
+    weights: Tensor  #: (N, K): the score that was explained.
+    sign: Sign
+    maps: Tensor  #: (N, 1, H, W).
+    masks: Sequence[Tensor | None] = ()  #: For each image, where its object is: (H, W) booleans.
+
+    @classmethod
+    def run(
+        cls,
+        explainer: Explainer,
+        batch: Batch,
+        targets: Sequence[Target],
+        *,
+        maps: Tensor | None = None,
+        masks: Sequence[Tensor | None] = (),
+    ) -> "Trial":
+        logits = batch.logits(explainer.probe(batch) if maps is None else None)
+        weights, sign = weights_for(targets, logits), explainer.sign_for(targets, logits)
+        if maps is None:
+            maps = explainer.maps(batch, weights, sign)
+        return cls(explainer, batch, weights, sign, maps.to(batch.inputs), masks)
+
+    def maps_for(self, copies: Batch, rows: list[int]) -> Tensor:
+        """The same question, asked of altered copies of these rows' images."""
+        return self.explainer.maps(copies, self.weights[rows], self.sign)
+
+
+@dataclass(eq=False)
+class Benchmark(Configurable, ABC):
+    """`evaluate` gives one score an image. Multiplying a map by a constant changes none."""
+
+    paper: ClassVar[str] = ""
+    needs_masks: ClassVar[bool] = False
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.reset()
+
+    @abstractmethod
+    def scores(self, trials: Sequence[Trial]) -> list[list[Score]]:
+        """For each trial, its images' scores. The trials are of one batch, and may share work."""
+
+    @abstractmethod
+    def passes(self, size: Sequence[int], explainer: Explainer) -> int:
+        """The most passes that one image costs, beyond its own map."""
+
+    def evaluate(
+        self, explainer: Any, inputs: Tensor, targets: Any = None, saliency: Any = None
+    ) -> NDArray[np.float64]:
+        """The (N,) scores. `targets` default to the predictions; `saliency` replaces the maps."""
+        return as_array(self.measure(explainer, inputs, targets, saliency))
+
+    def measure(
+        self,
+        explainer: Any,
+        inputs: Tensor,
+        targets: Any = None,
+        saliency: Any = None,
+        **per_image: Any,
+    ) -> list[Score]:
+        """`evaluate`, with each score's details, warnings and reason."""
+        explainer = as_explainer(explainer)
+        check_images(inputs)
+        wanted = targets_for(len(inputs), targets)
+        maps = None if saliency is None else as_maps(saliency, inputs).mean(1, keepdim=True)
+
+        def measure_rows(rows: range) -> list[Score]:
+            part = slice(rows.start, rows.stop)
+            batch = Batch(explainer.runner, inputs[part])
+            trial = Trial.run(
+                explainer, batch, wanted[part], maps=None if maps is None else maps[part]
+            )
+            self.check_classes(batch.logits())
+            return self.score_given(
+                trial, **{name: value[part] for name, value in per_image.items()}
+            )
+
+        chunks = explainer.runner.in_chunks(len(inputs), inputs, measure_rows)
+        return [score for chunk in chunks for score in chunk]
+
+    def score_given(self, trial: Trial, **per_image: Any) -> list[Score]:
+        """Score a trial with what the caller of `measure` gave for each of its images."""
+        return self.scores([replace(trial, **per_image)])[0]
+
+    def check_classes(self, logits: Tensor) -> None:
+        """Raise if the network does not have the classes that this benchmark was built for."""
+
+    def aggregate(self, result: ArrayLike, targets: Any = None) -> None:
+        """Add scores to `performance`."""
+        self._scores += np.ravel(result).astype(float).tolist()
+
+    @property
+    def performance(self) -> float:
+        """The mean of the finite aggregated scores, or 0 if there are none."""
+        return _finite_mean(self._scores)
+
+    def reset(self) -> None:
+        self._scores: list[float] = []
+        self._classes: list[int] = []
+
+
+@dataclass(eq=False)
+class LabelledBenchmark(Benchmark):
+    """A benchmark whose scores can be averaged by class. A single logit counts as two classes."""
+
+    num_labels: int
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not isinstance(self.num_labels, int | np.integer) or self.num_labels < 1:
+            raise SettingError(f"num_labels must be a whole number from 1, not {self.num_labels!r}")
+        self._width = max(2, int(self.num_labels))
+
+    def check_classes(self, logits: Tensor) -> None:
+        if logits.shape[1] != self._width:
+            raise ValueError(
+                f"num_labels is {self.num_labels}, but the network has {logits.shape[1]} classes"
+            )
+
+    def aggregate(self, result: ArrayLike, targets: Any = None) -> None:
+        """Add scores to `performance` and, under their targets, to `class_performances`."""
+        classes = [target.index for target in targets_for(np.size(result), targets)]
+        known = [index for index in classes if index is not None and 0 <= index < self._width]
+        if len(known) < len(classes):
+            raise ValueError(f"give each score's target, from 0 to {self._width - 1}")
+        super().aggregate(result)
+        self._classes += known
+
+    @property
+    def class_performances(self) -> list[float]:
+        by_class: list[list[float]] = [[] for _ in range(self._width)]
+        for index, score in zip(self._classes, self._scores, strict=True):
+            by_class[index].append(score)
+        return [_finite_mean(scores) for scores in by_class]
+
+
+@dataclass(eq=False)
+class OutputBenchmark(LabelledBenchmark):
+    """A benchmark that looks at the network's activated outputs."""
+
+    activation_fn: Activation = field(repr=False)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not callable(self.activation_fn):
+            raise TypeError("activation_fn must be callable, as torch.nn.Softmax(-1) is")
+
+
+BENCHMARKS: Registry[Benchmark] = Registry("benchmark")
+
+
+def each_image(trials: Sequence[Trial], score: Callable[[Trial, int], Score]) -> list[list[Score]]:
+    """`score(trial, row)` for each map that is finite and not all zero; the rest are undefined."""
+    return [
+        [
+            Score.undefined(fault) if fault else _checked(score(trial, row))
+            for row, fault in enumerate(map_faults(trial.maps))
+        ]
+        for trial in trials
+    ]
+
+
+def as_array(scores: Sequence[Score]) -> NDArray[np.float64]:
+    """The values. What an array cannot carry is raised as `ExplanationWarning`."""
+    messages = [f"a score is undefined: {score.reason}" for score in scores if score.reason]
+    for message in dict.fromkeys(messages + [w for score in scores for w in score.warnings]):
+        warnings.warn(message, ExplanationWarning, stacklevel=3)
+    return np.array([score.value for score in scores], dtype=np.float64)
+
+
+def unit_map(trial: Trial, row: int) -> Tensor:
+    """One (H, W) map in float64, with a largest magnitude of 1."""
+    saliency = trial.maps[row, 0].to(torch.float64)
+    return saliency / saliency.abs().max()
+
+
+def _checked(score: Score) -> Score:
+    if score.reason or math.isfinite(score.value):
+        return score
+    return Score.undefined("the network's output is not finite on an altered image")
+
+
+def _finite_mean(scores: Sequence[float]) -> float:
+    finite = [score for score in scores if math.isfinite(score)]
+    return math.fsum(finite) / len(finite) if finite else 0.0

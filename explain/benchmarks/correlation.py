@@ -1,0 +1,23 @@
+"""Correlations between two tensors of one size. Each is 0 if either tensor is constant."""
+
+import torch
+from torch import Tensor
+
+
+def pearson(a: Tensor, b: Tensor) -> float:
+    a, b = a.flatten().double(), b.flatten().double()
+    if a.min() == a.max() or b.min() == b.max():
+        return 0.0
+    a, b = a - a.mean(), b - b.mean()
+    return float((a / a.norm() @ (b / b.norm())).clamp(-1, 1))
+
+
+def spearman(a: Tensor, b: Tensor) -> float:
+    return pearson(_ranks(a), _ranks(b))
+
+
+def _ranks(values: Tensor) -> Tensor:
+    """Equal values share their mean rank."""
+    _, groups, counts = torch.unique(values.flatten(), return_inverse=True, return_counts=True)
+    ranks: Tensor = (counts.cumsum(0) - (counts - 1) / 2).double()[groups]
+    return ranks

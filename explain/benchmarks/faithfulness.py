@@ -1,0 +1,119 @@
+"""Faithfulness: whether the pixels that a map ranks first are the ones the network relies on."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import KW_ONLY, dataclass
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from gradsight.explain.benchmarks.base import (
+    BENCHMARKS,
+    OutputBenchmark,
+    Score,
+    Trial,
+    each_image,
+    unit_map,
+)
+from gradsight.explain.benchmarks.correlation import pearson
+from gradsight.explain.benchmarks.removal import blank_logits, logits_without, ranked
+from gradsight.explain.methods.base import Explainer
+from gradsight.explain.settings import setting
+
+Metric = Literal["NaiveFaithfulness", "DeletionAUC", "InsertionAUC", "SymmetricRelevanceGain"]
+_GAIN: Metric = "SymmetricRelevanceGain"
+
+
+@BENCHMARKS.register("faithfulness")
+@BENCHMARKS.register(
+    "deletion", "How fast the probability falls as the top pixels go.", metric="DeletionAUC"
+)
+@BENCHMARKS.register(
+    "insertion", "How fast the top pixels alone restore it.", metric="InsertionAUC"
+)
+@BENCHMARKS.register(
+    "relevance_gain",
+    "How much more it hurts to remove the top patches first than last.",
+    metric=_GAIN,
+)
+@dataclass(eq=False)
+class Faithfulness(OutputBenchmark):
+    """Whether removing the pixels that the map ranks first changes the probability most.
+
+    With p the target's activated output, the first three metrics take the top half of the pixels
+    in steps and score `(1 + f) / 2`, so 0.5 is no effect:
+
+    - `NaiveFaithfulness`: f is minus the correlation of a step's saliency with p without that step.
+    - `DeletionAUC`: f is the mean fall of p as the steps are removed one after another.
+    - `InsertionAUC`: f is the mean rise of p as they are put back on a blank image.
+
+    `SymmetricRelevanceGain` removes everything, least relevant first and most relevant first, and
+    is the area between the two curves. It lies in [-1, 1], and a random map expects 0.
+    """
+
+    metric: Metric = setting("NaiveFaithfulness", "Which measure to take.")
+    _: KW_ONLY
+    steps: int | None = setting(
+        None, "Removal steps: up to 32, or 16 for relevance gain, if left out.", low=2, high=1000
+    )
+    patch: int | None = setting(
+        None,
+        "The side of the squares that go together. If left out, 1 pixel, or for relevance gain "
+        "a fourteenth of the image.",
+        low=1,
+        high=4096,
+    )
+    seed: int = 0
+
+    paper = "Petsiuk et al. 2018, arXiv:1806.07421; Blücher et al. 2024, arXiv:2401.06654"
+
+    def scores(self, trials: Sequence[Trial]) -> list[list[Score]]:
+        return each_image(trials, self._score)
+
+    def passes(self, size: Sequence[int], explainer: Explainer) -> int:
+        return self._plan(size)[1] * (2 if self.metric == _GAIN else 1) + 1
+
+    def _plan(self, size: Sequence[int]) -> tuple[int, int]:
+        """The patch's side and the number of steps."""
+        patch = self.patch or (max(1, min(size) // 14) if self.metric == _GAIN else 1)
+        cells = math.prod(math.ceil(side / patch) for side in size)
+        if self.metric == _GAIN:
+            return patch, min(self.steps or 16, cells)
+        return patch, min(self.steps or min(math.isqrt(cells), 32), cells // 2)
+
+    def _score(self, trial: Trial, row: int) -> Score:
+        batch = trial.batch
+        patch, steps = self._plan(trial.maps.shape[2:])
+        if steps < 2:
+            return Score.undefined("the image has too few patches to remove in steps")
+        ties = batch.generator(row, self.seed, "ties", on_cpu=True)
+        rank, values = ranked(unit_map(trial, row), patch, ties)
+
+        def p(logits: Tensor) -> Tensor:
+            return (self.activation_fn(logits).double() * trial.weights[row]).sum(1)
+
+        def curve(count: int, hidden: Callable[[Tensor], Tensor]) -> Tensor:
+            """p at steps 1 to `count`, where `hidden(step)` are the pixels that are gone."""
+            return p(logits_without(batch, row, count, lambda n: hidden(n[:, None, None] + 1)))
+
+        clean, cells = p(batch.logits()[row : row + 1]), len(values)
+        if self.metric == _GAIN:
+            most = curve(steps - 1, lambda step: rank < step * cells // steps)
+            least = curve(steps - 1, lambda step: rank >= cells - step * cells // steps)
+            blank = p(blank_logits(batch))
+            curves = {"most_first": most, "least_first": least}
+            details = {name: torch.cat([clean, c, blank]).tolist() for name, c in curves.items()}
+            return Score(float((least - most).sum()) / steps, details)
+
+        each = cells // 2 // steps
+        if self.metric == "NaiveFaithfulness":
+            found = curve(steps, lambda step: rank // each == step - 1)
+            f = -pearson(values[: steps * each].view(steps, each).mean(1), found)
+        elif self.metric == "DeletionAUC":
+            found = curve(steps, lambda step: rank < step * each)
+            f = float(torch.trapezoid(clean - found)) / steps
+        else:
+            found = curve(steps, lambda step: rank >= step * each)
+            f = float(torch.trapezoid(found - p(blank_logits(batch)))) / steps
+        return Score((1 + f) / 2, {"curve": found.tolist()})

@@ -1,0 +1,74 @@
+"""Infidelity, turned into a score."""
+
+from collections.abc import Sequence
+from dataclasses import KW_ONLY, dataclass
+
+import torch
+from torch import Tensor
+
+from gradsight.explain.backend.batch import Batch
+from gradsight.explain.benchmarks.base import (
+    BENCHMARKS,
+    LabelledBenchmark,
+    Score,
+    Trial,
+    each_image,
+    unit_map,
+)
+from gradsight.explain.benchmarks.removal import logits_without
+from gradsight.explain.methods.base import Explainer
+from gradsight.explain.settings import setting
+
+
+@BENCHMARKS.register("infidelity")
+@dataclass(eq=False)
+class Infidelity(LabelledBenchmark):
+    """How well the map's sum over a square predicts the logit's fall when that square is removed.
+
+    The infidelity is `E[(β·sum - fall)²]` at the best scale β ≥ 0. The score is
+    `1 - infidelity / E[fall²]`: 1 for a perfect prediction, 0 for none.
+    """
+
+    _: KW_ONLY
+    samples: int = setting(32, "Squares to remove, one at a time.", low=2, high=10_000)
+    side: float = setting(0.25, "A square's side, as a share of the image's.", above=0, high=0.9)
+    seed: int = 0
+
+    paper = "Yeh et al. 2019, arXiv:1901.09392"
+
+    def scores(self, trials: Sequence[Trial]) -> list[list[Score]]:
+        return each_image(trials, self._score)
+
+    def passes(self, size: Sequence[int], explainer: Explainer) -> int:
+        return self.samples
+
+    def squares(self, batch: Batch, row: int) -> tuple[Tensor, Tensor]:
+        """The rows (samples, H) and the columns (samples, W) that each square covers."""
+        generator = batch.generator(row, self.seed, "infidelity", on_cpu=True)
+        side = max(1, round(self.side * min(batch.inputs.shape[2:])))
+
+        def spans(length: int) -> Tensor:
+            starts = torch.randint(length - side + 1, (self.samples, 1), generator=generator)
+            offsets = torch.arange(length) - starts
+            return ((offsets >= 0) & (offsets < side)).to(batch.inputs.device)
+
+        return spans(batch.inputs.shape[2]), spans(batch.inputs.shape[3])
+
+    def _score(self, trial: Trial, row: int) -> Score:
+        batch = trial.batch
+        rows, columns = self.squares(batch, row)
+        logits = batch.shared(
+            (self, row),
+            lambda: logits_without(
+                batch, row, self.samples, lambda n: rows[n, :, None] & columns[n, None]
+            ),
+        )
+        falls = (batch.logits()[row] - logits).double() @ trial.weights[row].double()
+        if not falls.any():
+            return Score.undefined("removing squares does not change the logit")
+        sums = (rows.double() @ unit_map(trial, row) * columns).sum(1)
+        scale = (sums @ falls).clamp(min=0) / (sums @ sums).clamp(min=1e-300)
+        infidelity = (scale * sums - falls).square().mean()
+        return Score(
+            float(1 - infidelity / falls.square().mean()), {"infidelity": float(infidelity)}
+        )

@@ -1,0 +1,93 @@
+"""Localization: whether a map points at the object."""
+
+from collections.abc import Sequence
+from dataclasses import KW_ONLY, dataclass
+from typing import Any, Literal
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from numpy.typing import NDArray
+from torch import Tensor
+
+from gradsight.explain.benchmarks.base import (
+    BENCHMARKS,
+    LabelledBenchmark,
+    Score,
+    Trial,
+    as_array,
+    each_image,
+    unit_map,
+)
+from gradsight.explain.methods.base import Explainer
+from gradsight.explain.methods.custom import as_maps
+from gradsight.explain.settings import setting
+
+
+@BENCHMARKS.register("localization")
+@BENCHMARKS.register(
+    "iosr", "The share of the salient region that is on the object.", metric="IoSR"
+)
+@BENCHMARKS.register(
+    "relevance_mass", "The share of all relevance that is on the object.", metric="RelevanceMass"
+)
+@dataclass(eq=False)
+class Localization(LabelledBenchmark):
+    """Whether the map's peak, or its bulk, lies on the object.
+
+    - `PointingGame`: 1 if the peak is less than `tolerance` pixels from the mask, and else 0.
+      Where several pixels tie for the peak, more than half of them must be.
+    - `IoSR`: of the pixels above half the maximum, the share inside the mask.
+    - `RelevanceMass`: the share of the map's positive values that is inside the mask.
+
+    A flat map, or one with nothing positive, scores 0. With an empty mask the score is undefined.
+    """
+
+    metric: Literal["PointingGame", "IoSR", "RelevanceMass"] = setting(
+        "PointingGame", "Which measure to take."
+    )
+    _: KW_ONLY
+    tolerance: int = setting(15, "How near the peak must be, in input pixels.", low=1, high=100)
+
+    paper = "Zhang et al. 2016, arXiv:1608.00507; Arras et al. 2020, arXiv:2003.07258"
+    needs_masks = True
+
+    def evaluate(
+        self,
+        explainer: Any,
+        inputs: Tensor,
+        targets: Any = None,
+        saliency: Any = None,
+        mask: Any = None,
+    ) -> NDArray[np.float64]:
+        """The (N,) scores. `mask` has shape (N, 1, H, W), and is non-zero on the object."""
+        if mask is None:
+            raise ValueError("Localization needs mask, of shape (N, 1, H, W)")
+        masks = list(as_maps(mask, inputs).any(1))
+        return as_array(self.measure(explainer, inputs, targets, saliency, masks=masks))
+
+    def scores(self, trials: Sequence[Trial]) -> list[list[Score]]:
+        return each_image(trials, self._score)
+
+    def passes(self, size: Sequence[int], explainer: Explainer) -> int:
+        return 0
+
+    def _score(self, trial: Trial, row: int) -> Score:
+        mask = trial.masks[row] if trial.masks else None
+        if mask is None:
+            return Score.undefined("the image has no box or mask")
+        if not mask.any():
+            return Score.undefined("no part of the object lies in what the model sees")
+        saliency = unit_map(trial, row)
+        mask, peak = mask.to(saliency.device), saliency.max()
+        if peak <= 0 or peak - saliency.min() < 1e-6:
+            return Score(0.0, warnings=("the map is flat or has no positive peak: a miss",))
+        if self.metric == "PointingGame":
+            return Score(float(self._near(mask)[saliency == peak].double().mean() > 0.5))
+        relevance = saliency.relu() if self.metric == "RelevanceMass" else saliency > peak / 2
+        return Score(float(relevance[mask].double().sum() / relevance.double().sum()))
+
+    def _near(self, mask: Tensor) -> Tensor:
+        offsets = torch.arange(1 - self.tolerance, self.tolerance, device=mask.device)
+        disc = offsets[:, None] ** 2 + offsets**2 < self.tolerance**2
+        return F.conv2d(mask[None].float(), disc[None, None].float(), padding="same")[0] > 0.5

@@ -1,0 +1,42 @@
+"""Hiding parts of an image, and seeing what the network then says."""
+
+from collections.abc import Callable
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from gradsight.explain.backend.batch import Batch
+
+
+def logits_without(
+    batch: Batch, row: int, count: int, hidden: Callable[[Tensor], Tensor]
+) -> Tensor:
+    """Logits of `count` copies of an image. `hidden(numbers)` gives their (n, H, W) removed pixels.
+
+    A removed pixel is 0 in every channel, which is the mean colour once normalised.
+    """
+    batch.release()
+
+    def run(copies: range) -> Tensor:
+        numbers = torch.arange(copies.start, copies.stop, device=batch.inputs.device)
+        return batch.runner.logits(torch.where(hidden(numbers)[:, None], 0, batch.inputs[row]))
+
+    return torch.cat(list(batch.runner.in_chunks(count, batch.inputs, run)))
+
+
+def blank_logits(batch: Batch) -> Tensor:
+    return batch.shared("blank", lambda: batch.runner.logits(torch.zeros_like(batch.inputs[:1])))
+
+
+def ranked(saliency: Tensor, patch: int, generator: torch.Generator) -> tuple[Tensor, Tensor]:
+    """The rank of each pixel's patch, 0 being the most salient, and the patches' values by rank.
+
+    Ties fall in a random order. In reading order they would favour the top of every image.
+    """
+    cells = F.avg_pool2d(saliency[None], patch, ceil_mode=True)[0]
+    shuffled = torch.randperm(cells.numel(), generator=generator).to(cells.device)
+    values, order = cells.flatten()[shuffled].sort(descending=True, stable=True)
+    ranks = shuffled[order].argsort().view_as(cells)
+    height, width = saliency.shape
+    return ranks.repeat_interleave(patch, 0).repeat_interleave(patch, 1)[:height, :width], values

@@ -1,0 +1,156 @@
+"""Robustness: how little a map moves when its image barely does."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import KW_ONLY, dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from gradsight.explain.backend.batch import Batch
+from gradsight.explain.benchmarks.base import (
+    BENCHMARKS,
+    OutputBenchmark,
+    Score,
+    Trial,
+    as_array,
+    each_image,
+)
+from gradsight.explain.methods.base import Explainer
+from gradsight.explain.settings import setting
+
+_Draw = tuple[int, int]  # An image's row, and the perturbation's number.
+
+
+@dataclass(frozen=True)
+class _Outcome:
+    draw: _Draw
+    accepted: bool
+    changes: list[float]  # For each trial, its map's relative change.
+
+
+@BENCHMARKS.register("robustness")
+@dataclass(eq=False)
+class Robustness(OutputBenchmark):
+    """How little the map changes under noise that barely changes the prediction.
+
+    `exp(-maxᵢ ‖sᵢ - s‖ / ‖s‖)`, where s is the map and sᵢ the map of the image plus uniform noise.
+    A draw is accepted if the activated outputs move by at most `threshold` (L2). If none of
+    `max_attempts` is, the last is used all the same. A constant map scores a perfect 1.
+    """
+
+    _: KW_ONLY
+    radius: float = setting(
+        0.2, "The noise's bound, in units of the network's input.", above=0, high=1000
+    )
+    num_perturbations: int = setting(10, "Perturbed copies of each image.", low=1, high=1000)
+    threshold: float | None = setting(
+        0.1, "How far the activated outputs may move (L2); null accepts every draw.", low=0
+    )
+    max_attempts: int = setting(3, "Draws to try for each copy.", low=1, high=100)
+    seed: int = 0
+
+    paper = "Yeh et al. 2019, arXiv:1901.09392"
+
+    def evaluate(
+        self,
+        explainer: Any,
+        inputs: Tensor,
+        targets: Any = None,
+        saliency: Any = None,
+        *,
+        perturbed: Tensor | None = None,
+    ) -> NDArray[np.float64]:
+        """The (N,) scores. `perturbed`, (N, P, C, H, W), replays given inputs unfiltered."""
+        if perturbed is None:
+            return as_array(self.measure(explainer, inputs, targets, saliency))
+        perturbed = torch.as_tensor(perturbed)
+        if perturbed.ndim != 5 or not perturbed.numel() or perturbed[:, 0].shape != inputs.shape:
+            raise ValueError(
+                f"perturbed must have shape (N, P, C, H, W) for inputs of {tuple(inputs.shape)}, "
+                f"not {tuple(perturbed.shape)}"
+            )
+        return as_array(self.measure(explainer, inputs, targets, saliency, perturbed=perturbed))
+
+    def score_given(self, trial: Trial, **per_image: Any) -> list[Score]:
+        return self.scores([trial], **per_image)[0]
+
+    def scores(self, trials: Sequence[Trial], perturbed: Tensor | None = None) -> list[list[Score]]:
+        by_row: list[list[_Outcome]] = [[] for _ in range(len(trials[0].batch))]
+        for outcome in self._outcomes(trials, perturbed):
+            by_row[outcome.draw[0]].append(outcome)
+        positions = {id(trial): position for position, trial in enumerate(trials)}
+        return each_image(trials, lambda t, row: self._score(by_row[row], positions[id(t)]))
+
+    def passes(self, size: Sequence[int], explainer: Explainer) -> int:
+        redraws = 0 if self.threshold is None else self.max_attempts - 1
+        return self.num_perturbations * (explainer.passes(size) + 2 * redraws)
+
+    def _outcomes(self, trials: Sequence[Trial], given: Tensor | None) -> Iterator[_Outcome]:
+        clean = trials[0].batch
+        clean.release()
+        count = self.num_perturbations if given is None else given.shape[1]
+        pending = [(row, number) for row in range(len(clean)) for number in range(count)]
+        for attempt in range(self.max_attempts):
+            work = partial(self._attempt, trials, given, pending, attempt)
+            chunks = clean.runner.in_chunks(len(pending), clean.inputs, work)
+            outcomes = [outcome for chunk in chunks for outcome in chunk]
+            yield from outcomes
+            pending = sorted(set(pending) - {outcome.draw for outcome in outcomes})
+
+    def _attempt(
+        self,
+        trials: Sequence[Trial],
+        given: Tensor | None,
+        pending: list[_Draw],
+        attempt: int,
+        part: range,
+    ) -> list[_Outcome]:
+        """Try some draws, and explain those that are accepted or have no attempt left."""
+        clean, draws = trials[0].batch, pending[part.start : part.stop]
+        rows = [row for row, _ in draws]
+        if given is None:
+            noise = [clean.uniform(row, self.seed, "robustness", n, attempt) for row, n in draws]
+            inputs = clean.inputs[rows].add_(torch.stack(noise), alpha=self.radius)
+        else:
+            inputs = torch.stack([given[draw] for draw in draws])
+        copies = Batch(clean.runner, inputs, [clean.keys[row] for row in rows])
+
+        accepted = [True] * len(draws)
+        if given is None and self.threshold is not None:
+            # The forward pass of this test is also the first explainer's.
+            logits = copies.logits(trials[0].explainer.probe(copies))
+            moved = self.activation_fn(logits) - self.activation_fn(clean.logits()[rows])
+            accepted = (moved.norm(dim=1) <= self.threshold).tolist()
+        kept = [i for i, ok in enumerate(accepted) if ok or attempt == self.max_attempts - 1]
+        if not kept:
+            return []
+        copies, rows = copies.subset(kept), [rows[i] for i in kept]
+        changes = [relative_change(t.maps_for(copies, rows), t.maps[rows]) for t in trials]
+        by_draw = torch.stack(changes, dim=1).tolist()
+        return [
+            _Outcome(draws[i], accepted[i], each) for i, each in zip(kept, by_draw, strict=True)
+        ]
+
+    def _score(self, outcomes: list[_Outcome], trial: int) -> Score:
+        changes = [outcome.changes[trial] for outcome in outcomes]
+        if not all(map(math.isfinite, changes)):
+            return Score.undefined("the map of a perturbed image is not finite")
+        accepted = sum(outcome.accepted for outcome in outcomes)
+        warning = (
+            f"{len(outcomes) - accepted} of {len(outcomes)} perturbations moved the output by more "
+            f"than {self.threshold}, so the score also reflects a changed prediction; "
+            "try a smaller radius"
+        )
+        details = {"max_sensitivity": max(changes), "accepted": accepted}
+        return Score(math.exp(-max(changes)), details, (warning,) * (accepted < len(outcomes)))
+
+
+def relative_change(maps: Tensor, clean: Tensor) -> Tensor:
+    maps, clean = maps.flatten(1).double(), clean.flatten(1).double()
+    change: Tensor = (maps - clean).norm(dim=1) / clean.norm(dim=1)
+    return change

@@ -1,0 +1,40 @@
+"""Sparseness: whether a map commits to a few pixels."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+
+from gradsight.explain.benchmarks.base import (
+    BENCHMARKS,
+    Benchmark,
+    Score,
+    Trial,
+    each_image,
+    unit_map,
+)
+from gradsight.explain.methods.base import Explainer
+
+
+@BENCHMARKS.register("sparseness")
+@dataclass(eq=False)
+class Sparseness(Benchmark):
+    """How concentrated the map is.
+
+    The Gini index of its magnitudes: 0 for a flat map, and near 1 for a single pixel.
+    """
+
+    paper = "Chalasani et al. 2018, arXiv:1810.06583"
+
+    def scores(self, trials: Sequence[Trial]) -> list[list[Score]]:
+        return each_image(trials, _gini)
+
+    def passes(self, size: Sequence[int], explainer: Explainer) -> int:
+        return 0
+
+
+def _gini(trial: Trial, row: int) -> Score:
+    values = unit_map(trial, row).abs().flatten().sort().values
+    count = len(values)
+    centred_ranks = torch.arange(1 - count, count, 2).to(values)
+    return Score(float(centred_ranks @ values / (count * values.sum())))

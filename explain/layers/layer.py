@@ -1,0 +1,74 @@
+"""One layer's output, read as an (N, C, h, w) grid."""
+
+import itertools
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import torch
+from torch import Tensor, nn
+
+from gradsight.explain.autodiff.class_gradients import ClassifierTape
+from gradsight.explain.backend.probes import Recording
+from gradsight.explain.backend.runner import Runner
+from gradsight.explain.backend.state import hooked
+from gradsight.explain.errors import NotApplicableError
+
+
+@dataclass(frozen=True)
+class Grid:
+    """Where the cells lie in a layer's output. `first_token` is the top left patch's position."""
+
+    layout: Literal["channels_first", "channels_last", "tokens", "tokens_first"]
+    height: int
+    width: int
+    first_token: int = 0
+
+    def read(self, output: Tensor) -> Tensor:
+        if self.layout == "channels_first":
+            return output
+        if self.layout != "channels_last":
+            tokens = output.transpose(0, 1) if self.layout == "tokens_first" else output
+            patches = tokens.narrow(1, self.first_token, self.height * self.width)
+            output = patches.unflatten(1, (self.height, self.width))
+        return output.permute(0, 3, 1, 2)
+
+
+@dataclass(frozen=True)
+class Layer:
+    """A probe at one call of a module, counted from 0. The backward pass stops there."""
+
+    name: str
+    call: int
+    grid: Grid
+
+    def record(self, runner: Runner, inputs: Tensor) -> Recording:
+        calls = itertools.count()
+        captured: list[Tensor] = []
+
+        def capture(module: nn.Module, args: Any, output: Any) -> Any:
+            if next(calls) != self.call or (tensor := main_tensor(output)) is None:
+                return None
+            captured.append(tensor.detach().requires_grad_())
+            with torch.enable_grad():  # A copy goes on, since the next layer may work in place.
+                return with_main_tensor(output, captured[0].clone())
+
+        network = runner.with_layer(self.name)
+        with hooked({network.get_submodule(self.name): capture}):
+            tape = ClassifierTape(network, inputs)
+        if not captured:
+            raise NotApplicableError(f"layer {self.name!r} does not run on this input")
+
+        def pull(cotangent: Tensor) -> Tensor:
+            return self.grid.read(tape.gradient_at(captured[0], cotangent))
+
+        return Recording.of(tape, len(inputs), pull, self.grid.read(captured[0].detach()))
+
+
+def main_tensor(output: Any) -> Tensor | None:
+    """A module's output, or the first item where it returns more."""
+    first = output[0] if type(output) in (tuple, list) and output else output
+    return first if isinstance(first, Tensor) and first.is_floating_point() else None
+
+
+def with_main_tensor(output: Any, tensor: Tensor) -> Any:
+    return tensor if isinstance(output, Tensor) else type(output)([tensor, *output[1:]])

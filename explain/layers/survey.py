@@ -1,0 +1,150 @@
+"""One run of a network on noise, to learn which layers a class activation map can use."""
+
+import difflib
+from collections import Counter
+from collections.abc import Collection
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.autograd.graph import Node
+
+from gradsight.explain.autodiff.class_gradients import logits_of
+from gradsight.explain.autodiff.reverse import graph_of, pull_back
+from gradsight.explain.backend.runner import Runner
+from gradsight.explain.backend.state import evaluating, hooked, recording
+from gradsight.explain.errors import NotApplicableError, SettingError
+from gradsight.explain.layers.grids import GridReader
+from gradsight.explain.layers.layer import Grid, Layer, main_tensor, with_main_tensor
+
+
+@dataclass(frozen=True)
+class Survey:
+    """`usable` layers have a grid and a gradient on it. `main` ones also carry all the gradient."""
+
+    usable: dict[str, Layer]
+    main: list[Layer]
+    dead: set[str]
+
+    def find(self, name: str | None) -> Layer:
+        if name is None and self.main:
+            return self.main[-1]
+        if name in self.usable:
+            return self.usable[name]
+        if name is None:
+            problem = "no one layer with a spatial grid carries all of this network's gradient"
+        elif name in self.dead:
+            problem = f"layer {name!r} has no gradient on its grid, so its map would be empty"
+        else:
+            problem = f"layer {name!r} does not run, or its output has no spatial grid"
+        names = list(dict.fromkeys(layer.name for layer in self.main)) or list(self.usable)
+        cure = f"set layer to one of {', '.join(names[-8:])}" if names else "use gradient instead"
+        raise NotApplicableError(f"{problem}; {cure}")
+
+
+def check_exists(runner: Runner, name: str) -> None:
+    names = [known for known, _ in runner.original.named_modules(remove_duplicate=False) if known]
+    if name not in names:
+        close = difflib.get_close_matches(name[:200], names, n=4)
+        outer = [known for known in names if "." not in known][-12:]
+        candidates = ", ".join(dict.fromkeys(close + outer))
+        raise SettingError(f"unknown layer {name!r}; leave it out, or use one such as {candidates}")
+
+
+def survey(runner: Runner, like: Tensor) -> Survey:
+    """The survey for inputs like these. It uses noise, so the choice never depends on an image."""
+    return runner.remember(("survey", like.shape[1:]), lambda: _survey(runner.original, like))
+
+
+@dataclass(frozen=True)
+class _Call:
+    module: nn.Module
+    layer: Layer
+    source: Node | None  # What made the module's input.
+    output: Tensor
+    passed_on: Node | None  # What the next layer got.
+
+
+def _survey(network: nn.Module, like: Tensor) -> Survey:
+    generator = torch.Generator().manual_seed(0)
+    with evaluating(network), recording():
+        image = torch.randn(1, *like.shape[1:], generator=generator).to(like).requires_grad_()
+        logits, calls = _trace(network, image)
+        calls = _with_tokens_located(calls, image)
+        cotangent = torch.randn(logits.shape, generator=generator).to(logits)
+        gradients = pull_back([logits], [call.output for call in calls], [cotangent])
+    live = [c for c, g in zip(calls, gradients, strict=True) if c.layer.grid.read(g).any()]
+    chokepoints = _chokepoints(logits, image)
+    main = [call for call in live if call.output.grad_fn in chokepoints]
+    if main and main[-1].layer.grid.layout in ("tokens", "tokens_first"):
+        # Only the class token leaves a transformer's last block, so the choice falls on its input.
+        # The usual layer is the norm that reads it, where tokens have comparable scales.
+        norms = (call for call in live if "Norm" in type(call.module).__name__)
+        main += [call for call in norms if call.source is main[-1].passed_on][:1]
+    last_calls = {call.module: call.layer for call in live}
+    named = network.named_modules(remove_duplicate=False)
+    usable = {name: last_calls[module] for name, module in named if module in last_calls}
+    dead = {call.layer.name for call in calls} - set(usable)
+    return Survey(usable, [call.layer for call in main], dead)
+
+
+def _trace(network: nn.Module, image: Tensor) -> tuple[Tensor, list[_Call]]:
+    """The logits, and each module call that gave a grid, in the order in which they finished."""
+    reader = GridReader(*image.shape[2:])
+    counts: Counter[str] = Counter()
+    calls = []
+
+    def note(name: str, module: nn.Module, args: Any, output: Any) -> Any:
+        counts[name] += 1
+        tensor = main_tensor(output)
+        if tensor is None or (grid := reader.grid_of(module, tensor)) is None:
+            return None
+        source = getattr(main_tensor(args), "grad_fn", None)
+        passed_on = tensor.clone()
+        layer = Layer(name, counts[name] - 1, grid)
+        calls.append(_Call(module, layer, source, tensor, passed_on.grad_fn))
+        return with_main_tensor(output, passed_on)
+
+    modules = [(n, m) for n, m in network.named_modules() if n]
+    hookable = [(n, m) for n, m in modules if not isinstance(m, torch.jit.ScriptModule)]
+    with hooked({module: partial(note, name) for name, module in hookable}):
+        return logits_of(network(image.clone())), calls
+
+
+def _with_tokens_located(calls: list[_Call], image: Tensor) -> list[_Call]:
+    """Move the grids of a network that puts its extra tokens after the patches."""
+    located: dict[Grid, Grid] = {}
+    for call in calls:
+        grid = call.layer.grid
+        if grid.first_token and grid not in located:
+            options = (grid, replace(grid, first_token=0))
+            located[grid] = max(options, key=partial(_locality, call.output, image))
+    return [
+        replace(c, layer=replace(c.layer, grid=located.get(c.layer.grid, c.layer.grid)))
+        for c in calls
+    ]
+
+
+def _locality(tokens: Tensor, image: Tensor, grid: Grid) -> float:
+    """The share of the top left cell's dependence on the image that lies in that corner."""
+    corner = grid.read(tokens)[:, :1, 0, 0]
+    (gradient,) = pull_back([corner], [image], [torch.ones_like(corner)])
+    height, width = -(-image.shape[2] // grid.height), -(-image.shape[3] // grid.width)
+    return float(gradient[:, :, :height, :width].abs().sum() / (gradient.abs().sum() + 1e-30))
+
+
+def _chokepoints(logits: Tensor, image: Tensor) -> Collection[Node | None]:
+    """The autograd nodes through which every path from the image to the logits goes."""
+    position: dict[Node, int] = {}
+    chokepoints: list[Node] = []
+    for node in graph_of([logits]):
+        parents = [position[parent] for parent, _ in node.next_functions if parent in position]
+        if parents or getattr(node, "variable", None) is image:
+            # An edge that passes over a node is a way around it.
+            while chokepoints and position[chokepoints[-1]] > min(parents):
+                chokepoints.pop()
+            position[node] = len(position)
+            chokepoints.append(node)
+    return set(chokepoints)

@@ -1,0 +1,194 @@
+"""What every explainer shares. A method itself only has to give `attribute`."""
+
+import warnings
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import KW_ONLY, dataclass, field
+from typing import Any, ClassVar, Literal
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from gradsight.explain.backend.batch import Batch, check_images
+from gradsight.explain.backend.probes import Probe
+from gradsight.explain.backend.runner import Runner
+from gradsight.explain.errors import ExplanationWarning, SettingError
+from gradsight.explain.registry import Registry
+from gradsight.explain.settings import Configurable
+from gradsight.explain.targets import Target, targets_for, weights_for
+
+Sign = Literal["absolute", "positive", "signed"]
+Activation = Callable[[Tensor], Tensor]
+SIGNS: tuple[Sign, ...] = ("absolute", "positive", "signed")
+
+
+@dataclass
+class Remarks:
+    """What a method reports about one image, beside the map."""
+
+    details: dict[str, Any] = field(default_factory=dict)
+    warnings: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Explanation:
+    """Maps for N images, with what came out on the way."""
+
+    maps: Tensor  #: (N, 1, H, W), not normalised.
+    attributions: Tensor | None  #: (N, C, H, W) and signed, where the method has them.
+    logits: Tensor  #: (N, K).
+    weights: Tensor  #: (N, K): the weighting of the logits that was explained.
+    sign: Sign
+    remarks: list[Remarks]
+
+    @staticmethod
+    def joined(parts: Sequence["Explanation"], device: torch.device) -> "Explanation":
+        def join(name: str) -> Any:
+            tensors = [getattr(part, name) for part in parts]
+            return None if tensors[0] is None else torch.cat(tensors).to(device)
+
+        remarks = [entry for part in parts for entry in part.remarks]
+        tensors = {name: join(name) for name in ("maps", "attributions", "logits", "weights")}
+        return Explanation(**tensors, sign=parts[0].sign, remarks=remarks)
+
+
+@dataclass(eq=False)
+class Explainer(Configurable, ABC):
+    """`explainer(inputs, targets)` gives (N, 1, H, W) maps, and leaves the network as it was.
+
+    `sign` says how signed channels become one map: `absolute` is the largest magnitude, `signed`
+    the sum, and `positive` the sum where it is above zero. The default is the method's own, except
+    for one class against another and for a single logit, where only a signed map tells the two
+    classes apart.
+    """
+
+    network: nn.Module = field(repr=False)
+    _: KW_ONLY
+    sign: Sign | None = None
+
+    paper: ClassVar[str] = ""
+    signs: ClassVar[tuple[Sign, ...]] = SIGNS
+    uses_gradients: ClassVar[bool] = True
+    default_sign: ClassVar[Sign] = "absolute"
+    per_channel = True
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.sign not in (None, *self.signs):
+            raise SettingError(
+                f"sign must be {' or '.join(self.signs)} for this method, not {self.sign!r}"
+            )
+        self.runner = Runner.of(self.network)
+
+    @abstractmethod
+    def attribute(self, batch: Batch, weights: Tensor) -> Tensor:
+        """Signed (N, C, H, W) values for the score `(weights * logits).sum(1)`.
+
+        A method that is not `per_channel` gives one channel, on a grid of any size.
+        """
+
+    @abstractmethod
+    def passes(self, size: Sequence[int]) -> int:
+        """The cost of one map of this (height, width). A forward or a backward pass counts 1."""
+
+    def probe(self, batch: Batch) -> Probe | None:
+        """What `attribute` will record on these very images, so that one forward pass serves."""
+        return None
+
+    def remarks(self, batch: Batch, weights: Tensor, values: Tensor) -> list[Remarks]:
+        """Details and warnings for each image, given what `attribute` returned."""
+        return [Remarks() for _ in range(len(batch))]
+
+    def __call__(
+        self, inputs: Tensor, targets: Any = None, *, versus: Any = None, weights: Any = None
+    ) -> Tensor:
+        """The maps of `explain`, with its warnings raised as `ExplanationWarning`.
+
+        Targets of shape (N, L) give (N, L, H, W), from one forward pass.
+        """
+        columns = [targets]
+        if _is_table(targets):
+            columns = list(torch.as_tensor(targets).T)
+        explanations = self._explain(inputs, columns, versus, weights)
+        messages = (w for each in explanations for entry in each.remarks for w in entry.warnings)
+        for message in dict.fromkeys(messages):
+            warnings.warn(message, ExplanationWarning, stacklevel=2)
+        return torch.cat([explanation.maps for explanation in explanations], dim=1)
+
+    def explain(
+        self, inputs: Tensor, targets: Any = None, *, versus: Any = None, weights: Any = None
+    ) -> Explanation:
+        """Explain `targets` (by default the predictions), minus `versus`, or else `weights`.
+
+        Each is given once or once an image. `weights` has a number for each class, or maps class
+        indices to numbers.
+        """
+        return self._explain(inputs, [targets], versus, weights)[0]
+
+    def _explain_batch(self, batch: Batch, targets: Sequence[Target], sign: Sign) -> Explanation:
+        """Explain images that fit in one pass, sharing what has been run on them already."""
+        logits = batch.logits(self.probe(batch))
+        weights = weights_for(targets, logits)
+        values = self.attribute(batch, weights)
+        maps = self.to_maps(values, sign, batch)
+        remarks = self.remarks(batch, weights, values)
+        for entry, fault in zip(remarks, map_faults(maps), strict=True):
+            entry.warnings += [fault] if fault else []
+        return Explanation(
+            maps, values if self.per_channel else None, logits, weights, sign, remarks
+        )
+
+    def maps(self, batch: Batch, weights: Tensor, sign: Sign) -> Tensor:
+        """The maps alone, with no pass spent on remarks."""
+        return self.to_maps(self.attribute(batch, weights), sign, batch)
+
+    def sign_for(self, targets: Sequence[Target], logits: Tensor) -> Sign:
+        single_logit = logits.shape[1] == 2 and torch.equal(logits[:, 0], -logits[:, 1])
+        two_sided = single_logit or any(target.contrastive for target in targets)
+        return self.sign or (
+            "signed" if two_sided and "signed" in self.signs else self.default_sign
+        )
+
+    def to_maps(self, values: Tensor, sign: Sign, batch: Batch) -> Tensor:
+        if sign == "absolute":
+            maps = values.abs().amax(1, keepdim=True)
+        else:
+            maps = values.sum(1, keepdim=True)
+        return resized(maps.relu() if sign == "positive" else maps, batch.inputs)
+
+    def _explain(
+        self, inputs: Tensor, columns: Sequence[Any], versus: Any, weights: Any
+    ) -> list[Explanation]:
+        check_images(inputs)
+        wanted = [targets_for(len(inputs), column, versus, weights) for column in columns]
+
+        def explain_rows(rows: range) -> list[Explanation]:
+            part = slice(rows.start, rows.stop)
+            batch = Batch(self.runner, inputs[part])
+            logits = batch.logits(self.probe(batch))
+            return [self._explain_batch(batch, t[part], self.sign_for(t, logits)) for t in wanted]
+
+        chunks = self.runner.in_chunks(len(inputs), inputs, explain_rows)
+        return [Explanation.joined(parts, inputs.device) for parts in zip(*chunks, strict=True)]
+
+
+METHODS: Registry[Explainer] = Registry("method")
+
+
+def resized(maps: Tensor, like: Tensor) -> Tensor:
+    size = like.shape[-2:]
+    return maps if maps.shape[-2:] == size else F.interpolate(maps, size, mode="bilinear")
+
+
+def map_faults(maps: Tensor) -> list[str | None]:
+    """For each map that says nothing, the reason."""
+    peaks = maps.flatten(1).abs().amax(1).tolist()
+    zero, broken = "the map is all zero, so it explains nothing", "the map is not finite"
+    return [zero if peak == 0 else None if peak < float("inf") else broken for peak in peaks]
+
+
+def _is_table(targets: Any) -> bool:
+    if isinstance(targets, list | tuple):
+        return bool(targets) and isinstance(targets[0], list | tuple)
+    return getattr(targets, "ndim", 0) == 2

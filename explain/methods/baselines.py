@@ -1,0 +1,41 @@
+"""The "absent" image from which a path method starts."""
+
+from typing import Literal
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from gradsight.explain.backend.batch import Batch
+from gradsight.explain.errors import SettingError
+
+Baseline = Literal["zero", "blur", "noise"] | float | list[float] | Tensor
+ABOUT_BASELINE = (
+    "The starting image: zero (the mean colour, once normalised), a blurred copy, Gaussian noise, "
+    "or a constant in units of the network's input, one number or one a channel."
+)
+
+
+def baseline_for(baseline: Baseline, batch: Batch, row: int, seed: int, draw: int = 0) -> Tensor:
+    """One (C, H, W) baseline. Noise, and the pick from a (B, C, H, W) tensor, vary with `draw`."""
+    image = batch.inputs[row]
+    if isinstance(baseline, str):
+        if baseline == "noise":
+            return batch.normal(row, seed, "baseline", draw)
+        return _blurred(image) if baseline == "blur" else torch.zeros_like(image)
+    values = torch.as_tensor(baseline).detach()
+    if values.ndim == 4:
+        generator = batch.generator(row, seed, "baseline", draw, on_cpu=True)
+        values = values[int(torch.randint(len(values), (), generator=generator))]
+    if values.shape not in ((), image.shape[:1], image.shape):
+        raise SettingError(
+            f"baseline has shape {tuple(values.shape)}; give one number, one for each of the "
+            f"{len(image)} channels, or an image of shape {tuple(image.shape)}"
+        )
+    return (values[:, None, None] if values.ndim == 1 else values).to(image).expand_as(image)
+
+
+def _blurred(image: Tensor) -> Tensor:
+    """The image with nothing left that is finer than an eighth of its side."""
+    coarse = F.interpolate(image[None].float(), (8, 8), mode="bilinear", antialias=True)
+    return F.interpolate(coarse, image.shape[1:], mode="bicubic")[0].to(image)

@@ -1,0 +1,126 @@
+"""Class activation maps. A is a layer's (N, C, h, w) output, and G the score's gradient there."""
+
+from abc import abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import ClassVar
+
+import torch
+from torch import Tensor
+
+from gradsight.explain.backend.batch import Batch
+from gradsight.explain.backend.probes import AT_INPUT, Probe
+from gradsight.explain.layers.survey import check_exists, survey
+from gradsight.explain.methods.base import METHODS, Explainer, Remarks, Sign, resized
+from gradsight.explain.methods.relu_rules import ThroughRule
+from gradsight.explain.settings import setting
+
+
+@dataclass(eq=False)
+class Cam(Explainer):
+    """A coarse map from one layer, resized bilinearly to the input.
+
+    With no `layer`, it is the last one with a spatial grid that the whole gradient passes through.
+    """
+
+    layer: str | None = setting(None, 'A dotted layer name; "" is the input. Found if left out.')
+
+    default_sign: ClassVar[Sign] = "positive"
+    per_channel = False
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.layer:
+            check_exists(self.runner, self.layer)
+
+    @abstractmethod
+    def weigh(self, activations: Tensor, gradients: Tensor) -> Tensor:
+        """The weights by which A is summed over its channels."""
+
+    def probe(self, batch: Batch) -> Probe:
+        return AT_INPUT if self.layer == "" else survey(batch.runner, batch.inputs).find(self.layer)
+
+    def attribute(self, batch: Batch, weights: Tensor) -> Tensor:
+        probe = self.probe(batch)
+        gradients, activations = batch.gradient(weights, probe), batch.activation(probe)
+        return (self.weigh(activations, gradients) * activations).sum(1, keepdim=True)
+
+    def remarks(self, batch: Batch, weights: Tensor, values: Tensor) -> list[Remarks]:
+        name = getattr(self.probe(batch), "name", "")
+        return [Remarks({"layer": name}) for _ in range(len(batch))]
+
+    def passes(self, size: Sequence[int]) -> int:
+        return 2
+
+
+@METHODS.register("gradcam")
+class GradCAM(Cam):
+    """The regions whose late features raise the score.
+
+    `ReLU(Σₖ mean(Gₖ) · Aₖ)`.
+    """
+
+    paper = "Selvaraju et al. 2016, arXiv:1610.02391"
+
+    def weigh(self, activations: Tensor, gradients: Tensor) -> Tensor:
+        return gradients.mean((2, 3), keepdim=True)
+
+
+@METHODS.register("gradcam_plus_plus")
+class GradCAMPlusPlus(Cam):
+    """Grad-CAM from positive gradients only, which covers several objects of a class better.
+
+    A channel's weight is `Σ ReLU(G) · G² / (2G² + ΣA · G³)`, as for the score's exponential.
+    """
+
+    paper = "Chattopadhyay et al. 2017, arXiv:1710.11063"
+
+    def weigh(self, activations: Tensor, gradients: Tensor) -> Tensor:
+        # G² is cancelled, since it underflows where G itself does not.
+        divisor = 2 + activations.sum((2, 3), keepdim=True) * gradients
+        terms = torch.where(divisor == 0, 0, gradients.relu() / divisor)
+        return terms.sum((2, 3), keepdim=True)
+
+
+@METHODS.register("hirescam")
+class HiResCAM(Cam):
+    """Grad-CAM without averaging the gradient, so each cell shows its own contribution.
+
+    `ReLU(Σₖ Gₖ · Aₖ)`. It equals Grad-CAM at a layer that feeds global average pooling.
+    """
+
+    paper = "Draelos and Carin 2020, arXiv:2011.08891"
+
+    def weigh(self, activations: Tensor, gradients: Tensor) -> Tensor:
+        return gradients
+
+
+@METHODS.register("layercam")
+class LayerCAM(Cam):
+    """A CAM from each cell's positive gradients, which also works at early, finer layers.
+
+    `ReLU(Σₖ ReLU(Gₖ) · Aₖ)`.
+    """
+
+    paper = "Jiang et al. 2021, doi:10.1109/TIP.2021.3089943"
+
+    def weigh(self, activations: Tensor, gradients: Tensor) -> Tensor:
+        return gradients.relu()
+
+
+@METHODS.register("guided_gradcam")
+class GuidedGradCAM(GradCAM):
+    """Guided backpropagation's fine detail, inside Grad-CAM's regions.
+
+    The product of the two.
+    """
+
+    default_sign = "absolute"
+    per_channel = True
+
+    def attribute(self, batch: Batch, weights: Tensor) -> Tensor:
+        regions = resized(super().attribute(batch, weights).relu(), batch.inputs)
+        return regions * batch.gradient(weights, ThroughRule(guided=True))
+
+    def passes(self, size: Sequence[int]) -> int:
+        return 4

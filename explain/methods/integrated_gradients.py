@@ -1,0 +1,83 @@
+"""Integrated gradients."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from gradsight.explain.backend.batch import Batch
+from gradsight.explain.errors import SettingError
+from gradsight.explain.methods.base import METHODS, Explainer, Remarks
+from gradsight.explain.methods.baselines import ABOUT_BASELINE, Baseline, baseline_for
+from gradsight.explain.methods.sampling import gradients_at, sum_over_samples
+from gradsight.explain.settings import setting
+
+_LARGE_GAP = 0.05  # The paper's own advice on when to add steps.
+
+
+@METHODS.register("integrated_gradients")
+@dataclass(eq=False, kw_only=True)
+class IntegratedGradients(Explainer):
+    """Each pixel's share of the score's change from a baseline image.
+
+    `(x - b) · ∫₀¹ ∂score/∂x (b + t(x - b)) dt`, by Gauss-Legendre quadrature. The values should sum
+    to `score(x) - score(b)`; `completeness_gap` is the share of that by which they miss.
+    """
+
+    steps: int = setting(50, "Points on the path from the baseline.", low=1, high=2000)
+    baseline: Baseline = setting("zero", ABOUT_BASELINE)
+    seed: int = 0
+
+    paper = "Sundararajan et al. 2017, arXiv:1703.01365"
+    default_sign = "signed"
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if isinstance(self.baseline, Tensor) and self.baseline.shape[:-3].numel() > 1:
+            raise SettingError("baseline must be one image; GradientShap averages over several")
+
+    def attribute(self, batch: Batch, weights: Tensor) -> Tensor:
+        starts = self._baselines(batch)
+        paths = batch.inputs - starts
+        times, widths = (part.to(paths)[:, None, None, None] for part in _quadrature(self.steps))
+
+        def integrate(row: int, steps: range) -> Tensor:
+            part = slice(steps.start, steps.stop)
+            points = torch.addcmul(starts[row], times[part], paths[row])
+            return (widths[part] * gradients_at(points, batch, weights[row])).sum(0)
+
+        return paths * sum_over_samples(batch, self.steps, integrate)
+
+    def remarks(self, batch: Batch, weights: Tensor, values: Tensor) -> list[Remarks]:
+        changes = (weights * (batch.logits() - self._baseline_logits(batch))).sum(1)
+        misses = (values.flatten(1).sum(1) - changes).abs()
+        remarks = []
+        for gap in (misses / changes.abs().clamp(min=1e-6)).tolist():
+            remarks.append(Remarks({"completeness_gap": gap}))
+            if gap > _LARGE_GAP:
+                remarks[-1].warnings.append(
+                    f"the attributions miss the score's change by {gap:.0%}; "
+                    f"use more than {self.steps} steps"
+                )
+        return remarks
+
+    def passes(self, size: Sequence[int]) -> int:
+        return 2 * self.steps + 2
+
+    def _baselines(self, batch: Batch) -> Tensor:
+        rows = range(len(batch))
+        return torch.stack([baseline_for(self.baseline, batch, row, self.seed) for row in rows])
+
+    def _baseline_logits(self, batch: Batch) -> Tensor:
+        starts = self._baselines(batch)
+        varies = isinstance(self.baseline, str) and self.baseline != "zero"
+        return batch.runner.logits(starts if varies else starts[:1])
+
+
+@lru_cache(maxsize=16)
+def _quadrature(steps: int) -> tuple[Tensor, Tensor]:
+    nodes, widths = np.polynomial.legendre.leggauss(steps)
+    return torch.from_numpy((nodes + 1) / 2), torch.from_numpy(widths / 2)

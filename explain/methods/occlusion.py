@@ -1,0 +1,65 @@
+"""Occlusion."""
+
+from collections.abc import Sequence
+from dataclasses import KW_ONLY, dataclass
+
+import torch
+from torch import Tensor
+
+from gradsight.explain.backend.batch import Batch
+from gradsight.explain.errors import SettingError
+from gradsight.explain.methods.base import METHODS, Remarks
+from gradsight.explain.methods.black_box import BlackBox
+from gradsight.explain.methods.sampling import sum_over_samples
+from gradsight.explain.settings import setting
+
+
+@METHODS.register("occlusion")
+@dataclass(eq=False)
+class Occlusion(BlackBox):
+    """How far the probability falls when each patch is hidden.
+
+    A pixel gets the mean drop over the windows that cover it, each set to 0 in all channels.
+    Along a side of n pixels, window and stride default to `n // 32`, or 3 and 1 up to 32 pixels.
+    """
+
+    _: KW_ONLY
+    window: int | None = setting(None, "The patch's side, in pixels.", low=1, high=4096)
+    stride: int | None = setting(
+        None, "Pixels between patches; the window's side.", low=1, high=4096
+    )
+
+    paper = "Zeiler and Fergus 2013, arXiv:1311.2901"
+    default_sign = "signed"
+
+    def attribute(self, batch: Batch, weights: Tensor) -> Tensor:
+        rows, columns = (self._windows(side).to(batch.inputs) for side in batch.inputs.shape[2:])
+        clean = self.scores(batch.logits(), weights)
+
+        def total_drop(row: int, windows: range) -> Tensor:
+            index = torch.arange(windows.start, windows.stop, device=rows.device)
+            hidden = rows[index // len(columns), :, None] * columns[index % len(columns), None, :]
+            logits = batch.runner.logits(batch.inputs[row] * (1 - hidden[:, None]))
+            drops = clean[row] - self.scores(logits, weights[row])
+            return (drops[:, None, None] * hidden).sum(0, keepdim=True)
+
+        count = len(rows) * len(columns)
+        drops = sum_over_samples(batch, count, total_drop, self.perturbation_per_eval)
+        return drops / torch.outer(rows.sum(0), columns.sum(0)).clamp(min=1)
+
+    def remarks(self, batch: Batch, weights: Tensor, values: Tensor) -> list[Remarks]:
+        rows, columns = (int((self._windows(n).sum(0) == 0).sum()) for n in values.shape[2:])
+        warning = f"{rows} rows and {columns} columns lie under no whole window, and score 0"
+        return [Remarks(warnings=[warning] if rows or columns else []) for _ in values]
+
+    def passes(self, size: Sequence[int]) -> int:
+        return len(self._windows(size[0])) * len(self._windows(size[1])) + 1
+
+    def _windows(self, side: int) -> Tensor:
+        """Along one side, which pixels each window covers: (windows, side)."""
+        window = self.window or (side // 32 if side > 32 else min(3, side))
+        stride = self.stride or (window if self.window or side > 32 else 1)
+        if window > side:
+            raise SettingError(f"window is {window}, but the input's side is only {side} pixels")
+        offsets = torch.arange(side) - torch.arange(0, side - window + 1, stride)[:, None]
+        return (offsets >= 0) & (offsets < window)

@@ -1,0 +1,63 @@
+"""RISE: randomised input sampling."""
+
+from collections.abc import Sequence
+from dataclasses import KW_ONLY, dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from gradsight.explain.backend.batch import Batch
+from gradsight.explain.methods.base import METHODS, Sign
+from gradsight.explain.methods.black_box import BlackBox
+from gradsight.explain.methods.sampling import sum_over_samples
+from gradsight.explain.settings import setting
+
+_SHIFT = 10  # Masks are made this much larger and cropped at random, which hides their grid.
+
+
+@METHODS.register("rise")
+@dataclass(eq=False)
+class RISE(BlackBox):
+    """The regions that keep the probability up when the rest is masked at random.
+
+    `E[p(mask · x) · mask]`. Every pixel gets about the same base level, so the signed map is the
+    difference from the image's mean.
+    """
+
+    _: KW_ONLY
+    masks: int = setting(6000, "Random masks. Fewer give a noisier map.", low=1, high=100_000)
+    cells: int = setting(10, "Cells along each side of a mask.", low=2, high=128)
+    keep: float = setting(0.5, "The chance that a cell is visible.", above=0, high=1)
+    seed: int = 0
+
+    paper = "Petsiuk et al. 2018, arXiv:1806.07421"
+    default_sign = "positive"
+
+    def attribute(self, batch: Batch, weights: Tensor) -> Tensor:
+        def total(row: int, numbers: range) -> Tensor:
+            masks = self.draw_masks(batch, row, numbers)
+            scores = self.scores(batch.runner.logits(batch.inputs[row] * masks), weights[row])
+            return (scores[:, None, None, None] * masks).sum(0)
+
+        return sum_over_samples(batch, self.masks, total, self.perturbation_per_eval) / self.masks
+
+    def draw_masks(self, batch: Batch, row: int, numbers: range) -> Tensor:
+        """The (len(numbers), 1, H, W) masks with these numbers, for one image."""
+        height, width = batch.inputs.shape[2:]
+        grids, shifts = [], []
+        for number in numbers:
+            generator = batch.generator(row, self.seed, "rise", number, on_cpu=True)
+            grids.append(torch.rand(1, self.cells, self.cells, generator=generator) < self.keep)
+            shifts.append(torch.randint(_SHIFT + 1, (2,), generator=generator).tolist())
+        size = (height + _SHIFT, width + _SHIFT)
+        large = F.interpolate(torch.stack(grids).to(batch.inputs), size, mode="bilinear")
+        crops = zip(large, shifts, strict=True)
+        return torch.stack([mask[:, y : y + height, x : x + width] for mask, (y, x) in crops])
+
+    def to_maps(self, values: Tensor, sign: Sign, batch: Batch) -> Tensor:
+        centred = values - values.mean((2, 3), keepdim=True) if sign == "signed" else values
+        return super().to_maps(centred, sign, batch)
+
+    def passes(self, size: Sequence[int]) -> int:
+        return self.masks + 1

@@ -1,0 +1,97 @@
+"""The mean and the variance of a gradient method over noisy copies of the image."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gradsight.explain.backend.batch import Batch
+from gradsight.explain.errors import SettingError
+from gradsight.explain.methods.base import METHODS, Explainer, Sign
+from gradsight.explain.methods.sampling import sum_over_samples
+from gradsight.explain.settings import setting
+from gradsight.explain.targets import Target
+
+
+@METHODS.register("smoothgrad")
+@dataclass(eq=False, kw_only=True)
+class SmoothGrad(Explainer):
+    """A gradient method averaged over noisy copies, which removes its speckle.
+
+    `E[method(x + s·ε)]`, with ε standard normal and s `noise` times the image's range of values.
+    """
+
+    method: str | Explainer = setting("gradient", "The gradient method to run on each copy.")
+    method_params: dict[str, Any] | None = setting(None, "That method's own parameters.")
+    samples: int = setting(32, "Noisy copies.", low=2, high=10_000)
+    noise: float = setting(0.15, "The noise, as a share of the image's range.", above=0, high=10)
+    seed: int = 0
+
+    paper = "Smilkov et al. 2017, arXiv:1706.03825"
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if isinstance(self.method, Explainer):
+            self.inner = self.method
+            if self.inner.network is not self.network or self.method_params:
+                raise SettingError("method must be on the same network, with its own parameters")
+        else:
+            _check_wrappable(METHODS[self.method].cls)
+            self.inner = METHODS[self.method].create(
+                self.method_params, network=self.network, seed=self.seed
+            )
+        _check_wrappable(type(self.inner))
+        self.per_channel = self.inner.per_channel
+
+    def sign_for(self, targets: Sequence[Target], logits: Tensor) -> Sign:
+        inherited = self.inner.sign_for(targets, logits)
+        return self.sign or (inherited if inherited in self.signs else self.default_sign)
+
+    def attribute(self, batch: Batch, weights: Tensor) -> Tensor:
+        return self.moments(batch, weights)[0].to(batch.inputs)
+
+    def moments(self, batch: Batch, weights: Tensor) -> tuple[Tensor, Tensor]:
+        """The mean and the mean square, summed in float64 so that their difference is sound."""
+
+        def total(row: int, samples: range) -> Tensor:
+            image = batch.inputs[row]
+            noise = torch.stack([batch.normal(row, self.seed, "smooth", s) for s in samples])
+            copies = image + self.noise * (image.max() - image.min()) * noise
+            noisy = Batch(batch.runner, copies, [f"{batch.keys[row]} {s}" for s in samples])
+            values = self.inner.attribute(noisy, weights[row].expand(len(samples), -1)).double()
+            return torch.stack([values.sum(0), values.square().sum(0)])
+
+        # SmoothGrad and VarGrad with the same plain settings share their passes.
+        inner = self.inner if self.method_params else self.method
+        key = (inner, self.samples, self.noise, self.seed, tuple(weights.flatten().tolist()))
+        sums = batch.shared(key, lambda: sum_over_samples(batch, self.samples, total))
+        return sums[:, 0] / self.samples, sums[:, 1] / self.samples
+
+    def passes(self, size: Sequence[int]) -> int:
+        return self.samples * self.inner.passes(size) + 1
+
+
+@METHODS.register("vargrad")
+class VarGrad(SmoothGrad):
+    """Where a gradient method varies most over noisy copies.
+
+    `Var[method(x + s·ε)]`. A variance has no sign, so it cannot tell "A, not B" from "B, not A".
+    """
+
+    paper = "Adebayo et al. 2018, arXiv:1810.03307"
+    signs = ("absolute", "positive")
+
+    def attribute(self, batch: Batch, weights: Tensor) -> Tensor:
+        mean, mean_square = self.moments(batch, weights)
+        return (mean_square - mean.square()).clamp(min=0).to(batch.inputs)
+
+
+def _check_wrappable(method: type[Explainer]) -> None:
+    def wrappable(cls: type[Explainer]) -> bool:
+        return cls.uses_gradients and not issubclass(cls, SmoothGrad)
+
+    if not wrappable(method):
+        names = ", ".join(name for name in METHODS if wrappable(METHODS[name].cls))
+        raise SettingError(f"method must be a gradient method: one of {names}")

@@ -1,0 +1,75 @@
+"""Names for methods and benchmarks, through which HTTP and the terminal reach them."""
+
+import dataclasses
+import inspect
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, Generic, TypeVar
+
+from gradsight.explain.errors import SettingError
+from gradsight.explain.settings import Configurable, settings_of
+
+_T = TypeVar("_T", bound=Configurable)
+_Class = TypeVar("_Class", bound=type)
+
+
+@dataclasses.dataclass(frozen=True)
+class Entry(Generic[_T]):
+    """One registration: a class, and the settings that its name stands for."""
+
+    name: str
+    cls: type[_T]
+    summary: str
+    preset: Mapping[str, Any]
+
+    def schema(self) -> dict[str, Any]:
+        """The JSON Schema of the settings that a user may pass."""
+        properties = {
+            name: declared.schema()
+            for name, declared in settings_of(self.cls).items()
+            if name not in self.preset
+        }
+        return {"type": "object", "properties": properties, "additionalProperties": False}
+
+    def create(self, settings: Mapping[str, Any] | None = None, /, **context: Any) -> _T:
+        """Build it with a user's `settings`, and whatever it takes from `context`."""
+        known = [name for name in settings_of(self.cls) if name not in self.preset]
+        for name in settings or ():
+            if name not in known:
+                cure = f"it has {', '.join(known)}" if known else "it has none"
+                raise SettingError(f"{self.name} has no parameter {name!r}; {cure}")
+        cls: Any = self.cls
+        taken = {f.name: context[f.name] for f in dataclasses.fields(cls) if f.name in context}
+        created: _T = cls(**{**taken, **(settings or {}), **self.preset})
+        return created
+
+
+class Registry(Generic[_T]):
+    def __init__(self, noun: str) -> None:
+        self._noun = noun
+        self._entries: dict[str, Entry[_T]] = {}
+
+    def register(self, name: str, summary: str = "", **preset: Any) -> Callable[[_Class], _Class]:
+        """A class decorator. The summary defaults to the docstring's first line."""
+
+        def add(cls: _Class) -> _Class:
+            if name in self._entries:
+                raise ValueError(f"there is already a {self._noun} named {name}")
+            first_line = (inspect.getdoc(cls) or "").partition("\n")[0]
+            self._entries[name] = Entry(name, cls, summary or first_line, preset)
+            return cls
+
+        return add
+
+    def __getitem__(self, name: str) -> Entry[_T]:
+        if name not in self._entries:
+            raise SettingError(f"unknown {self._noun} {name!r}; use one of {', '.join(self)}")
+        return self._entries[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(sorted(self._entries))
+
+    def __len__(self) -> int:
+        return len(self._entries)
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._entries
