@@ -14,6 +14,8 @@ from gradsight.explain.autodiff.checkers import (
 from gradsight.explain.autodiff.class_gradients import compute_gradients
 from gradsight.explain.autodiff.grad_operation import GradOperation, grad_all_with_sens
 from gradsight.explain.autodiff.products import Jvp, Vjp, batched_hessian, batched_jacobian
+from gradsight.explain.backend.accelerate import Accelerated, accelerate
+from gradsight.explain.backend.plans import Plan, Precision
 from gradsight.explain.benchmarks import (
     BENCHMARKS,
     Benchmark,
@@ -52,6 +54,7 @@ __all__ = [
     "BENCHMARKS",
     "METHODS",
     "RISE",
+    "Accelerated",
     "Benchmark",
     "ClassSensitivity",
     "CustomExplainer",
@@ -79,6 +82,8 @@ __all__ = [
     "NotApplicableError",
     "Occlusion",
     "OperationGradChecker",
+    "Plan",
+    "Precision",
     "Robustness",
     "ScalarGradChecker",
     "Score",
@@ -87,6 +92,7 @@ __all__ = [
     "Sparseness",
     "VarGrad",
     "Vjp",
+    "accelerate",
     "batched_hessian",
     "batched_jacobian",
     "check_gradient",
