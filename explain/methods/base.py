@@ -96,6 +96,12 @@ class Explainer(Configurable, ABC):
         """What `attribute` will record on these very images, so that one forward pass serves."""
         return None
 
+    def check(self, batch: Batch) -> None:
+        """Raise if the method does not apply to this network. It costs about one gradient."""
+        self.passes(batch.inputs.shape[2:])
+        if probe := self.probe(batch):
+            self.attribute(batch, weights_for([Target()] * len(batch), batch.logits(probe)))
+
     def remarks(self, batch: Batch, weights: Tensor, values: Tensor) -> list[Remarks]:
         """Details and warnings for each image, given what `attribute` returned."""
         return [Remarks() for _ in range(len(batch))]

@@ -45,6 +45,9 @@ class SmoothGrad(Explainer):
         _check_wrappable(type(self.inner))
         self.per_channel = self.inner.per_channel
 
+    def check(self, batch: Batch) -> None:
+        self.inner.check(batch)
+
     def sign_for(self, targets: Sequence[Target], logits: Tensor) -> Sign:
         inherited = self.inner.sign_for(targets, logits)
         return self.sign or (inherited if inherited in self.signs else self.default_sign)
