@@ -1,5 +1,8 @@
 """The errors that a user can cause. Each message names the cause and the cure."""
 
+from gradsight.explain.errors import NotApplicableError, SettingError
+from gradsight.models.errors import ModelError
+
 
 class UserError(ValueError):
     """Input that cannot be used as it is. `status` is its HTTP status."""
@@ -23,3 +26,18 @@ class UnsupportedFormatError(UserError):
     """A file that is not in one of the formats that are read."""
 
     status = 415
+
+
+class BusyError(UserError):
+    """A full queue. The same request may succeed after `retry_after` seconds."""
+
+    status = 503
+    retry_after = 2
+
+
+class AbandonedError(Exception):
+    """Work that was stopped because nobody waits for it any more."""
+
+
+USER_ERRORS = (UserError, SettingError, NotApplicableError, ModelError)
+"""Everything whose message is meant for the user, from all three packages."""

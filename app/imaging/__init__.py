@@ -1,0 +1,1 @@
+"""From bytes to an upright sRGB picture, and from a map to a picture."""

@@ -77,9 +77,9 @@ class TestRobustness:
         perturbed = X[:, None] + 0.1 * images(3, 10, 3, 24, 24, seed=1)
         saliency = captum.attr.Saliency(cnn)
         sensitivity = captum.metrics.sensitivity_max(
-            lambda x, target: (saliency.attribute(x, target=target).amax(1, keepdim=True),),
-            X,
-            perturb_func=lambda *_: perturbed.flatten(0, 1),
+            lambda x, target: (saliency.attribute(x, target=target)[0].amax(1, keepdim=True),),
+            (X,),
+            perturb_func=lambda *_: (perturbed.flatten(0, 1),),
             target=torch.tensor(TARGETS),
         )
         ours = gs.Robustness(5, SOFTMAX).evaluate(gs.Gradient(cnn), X, TARGETS, perturbed=perturbed)

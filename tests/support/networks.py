@@ -161,6 +161,7 @@ def with_cue(count, size=32, seed=0):
 def trained_on_cue():
     """Three classes: the two cues, and no cue at all."""
     network = tiny_cnn(classes=3).train()
+    network[6] = nn.AdaptiveMaxPool2d(1)
     inputs, classes, _ = with_cue(64)
     inputs = torch.cat([inputs, 0.3 * images(32, 3, 32, 32, seed=9)])
     classes = torch.cat([classes, torch.full((32,), 2)])

@@ -1,0 +1,1 @@
+"""HTTP: reading requests, calling the service, and shaping its answers."""

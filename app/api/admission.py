@@ -1,0 +1,76 @@
+"""Letting synchronous work in: how much at once, how costly, and only while its client waits."""
+
+import asyncio
+import threading
+from collections.abc import AsyncIterator, Callable
+from typing import Annotated, TypeVar
+
+from anyio import CapacityLimiter, to_thread
+from fastapi import Depends, Request
+
+from gradsight.app.errors import BusyError, UserError
+from gradsight.app.service.catalog import Catalog
+from gradsight.app.settings import Settings
+
+_T = TypeVar("_T")
+
+
+class Admission:
+    """Counts requests from before their body is read, so that a refusal costs nothing."""
+
+    def __init__(self, most: int) -> None:
+        self.free = most
+        self.threads = CapacityLimiter(most)
+
+
+class Visit:
+    """One admitted request."""
+
+    def __init__(self, request: Request) -> None:
+        self.request = request
+        self.catalog: Catalog = request.app.state.catalog
+
+    async def run(self, work: Callable[[threading.Event], _T]) -> _T:
+        """Do blocking work off the event loop. Its event is set if the client goes away."""
+        abandoned = threading.Event()
+
+        async def watch() -> None:
+            while (await self.request.receive())["type"] != "http.disconnect":
+                pass
+            abandoned.set()
+
+        watcher = asyncio.create_task(watch())
+        try:
+            threads = self.request.app.state.admission.threads
+            return await to_thread.run_sync(work, abandoned, limiter=threads)
+        finally:
+            abandoned.set()
+            watcher.cancel()
+
+
+async def _admit(request: Request) -> AsyncIterator[Visit]:
+    admission: Admission = request.app.state.admission
+    if not admission.free:
+        raise BusyError("Too many requests are waiting (GRADSIGHT_MAX_QUEUE); try again soon.")
+    admission.free -= 1
+    try:
+        yield Visit(request)
+    finally:
+        admission.free += 1
+
+
+async def _catalog(request: Request) -> Catalog:
+    catalog: Catalog = request.app.state.catalog
+    return catalog
+
+
+Admitted = Annotated[Visit, Depends(_admit)]
+Models = Annotated[Catalog, Depends(_catalog)]
+
+
+def check_budget(passes: int, settings: Settings, cure: str) -> None:
+    if passes > settings.max_passes:
+        raise UserError(
+            f"This would take up to {passes:,} model passes, and a synchronous request may take "
+            f"{settings.max_passes:,} (GRADSIGHT_MAX_PASSES); {cure}."
+        )

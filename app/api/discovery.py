@@ -1,0 +1,110 @@
+"""What the service has, and whether it is up."""
+
+from typing import Any, Literal
+
+from fastapi import APIRouter
+from pydantic import BaseModel, Field
+from torch import nn
+
+from gradsight.app.api.admission import Models
+from gradsight.app.errors import BusyError
+from gradsight.app.service.inspection import ModelCard, card
+from gradsight.explain import BENCHMARKS, METHODS
+from gradsight.explain.methods.base import Sign
+
+router = APIRouter(tags=["Discovery"])
+
+
+class Health(BaseModel):
+    status: Literal["ok"] = "ok"
+
+
+class ModelList(BaseModel):
+    models: list[str]
+
+
+class _Listed(BaseModel):
+    name: str
+    summary: str
+    paper: str
+    params: dict[str, Any] = Field(description="The JSON Schema of its parameters.")
+
+
+class Method(_Listed):
+    signs: list[Sign]
+    default_sign: Sign
+    per_channel: bool = Field(description="Whether it has format=npy_channels.")
+    passes: int = Field(
+        description="Forward and backward passes a map, at its defaults and 224 px."
+    )
+
+
+class Benchmark(_Listed):
+    needs_boxes: bool
+
+
+class MethodList(BaseModel):
+    methods: list[Method]
+
+
+class BenchmarkList(BaseModel):
+    benchmarks: list[Benchmark]
+
+
+@router.get("/healthz")
+async def alive() -> Health:
+    return Health()
+
+
+@router.get("/readyz")
+async def ready(catalog: Models) -> Health:
+    """200 while the models are loaded and warm, and their thread runs."""
+    if not catalog.thread.alive:
+        raise BusyError("The thread that runs the models has stopped; restart the service.")
+    return Health()
+
+
+@router.get("/v1/models")
+async def list_models(catalog: Models) -> ModelList:
+    return ModelList(models=[served.name for served in catalog])
+
+
+@router.get("/v1/models/{name}")
+def describe_model(name: str, catalog: Models) -> ModelCard:
+    return card(catalog.get(name))
+
+
+@router.get("/v1/methods")
+def list_methods() -> MethodList:
+    def method(name: str) -> Method:
+        entry = METHODS[name]
+        explainer = entry.create(network=nn.Identity(), activation_fn=nn.Identity())
+        return Method(
+            name=name,
+            summary=entry.summary,
+            paper=explainer.paper,
+            params=entry.schema(),
+            signs=list(explainer.signs),
+            default_sign=explainer.default_sign,
+            per_channel=explainer.per_channel,
+            passes=explainer.passes((224, 224)),
+        )
+
+    return MethodList(methods=[method(name) for name in METHODS])
+
+
+@router.get("/v1/benchmarks")
+def list_benchmarks() -> BenchmarkList:
+    entries = (BENCHMARKS[name] for name in BENCHMARKS)
+    return BenchmarkList(
+        benchmarks=[
+            Benchmark(
+                name=e.name,
+                summary=e.summary,
+                paper=e.cls.paper,
+                params=e.schema(),
+                needs_boxes=e.cls.needs_masks,
+            )
+            for e in entries
+        ]
+    )

@@ -1,0 +1,111 @@
+"""Reading a request's body as it streams, part by part.
+
+Starlette's own form parser keeps every file open, and checks no file's size until it has it all.
+"""
+
+from collections.abc import Callable
+from typing import Protocol
+
+from anyio import to_thread
+from fastapi import Request
+from python_multipart.exceptions import FormParserError
+from python_multipart.multipart import MultipartParser, parse_options_header
+
+from gradsight.app.errors import UserError
+
+
+class Sink(Protocol):
+    def write(self, data: bytes) -> None: ...
+    def close(self) -> None: ...
+
+
+OpenPart = Callable[[str, str | None], Sink]
+"""From a part's field name and file name to where its bytes go."""
+
+
+async def read_body(
+    request: Request,
+    open_part: OpenPart,
+    *,
+    raw_field: str,
+    most_bytes: int,
+    too_large: Callable[[], UserError],
+    to_disk: bool = False,
+) -> None:
+    """Feed each part to its sink. A body that is not multipart is one part, named `raw_field`."""
+    length = request.headers.get("content-length", "")
+    if length.isdecimal() and int(length) > most_bytes:
+        raise too_large()
+    kind, options = parse_options_header(request.headers.get("content-type", ""))
+    multipart = kind.lower() == b"multipart/form-data"
+    if multipart and not options.get(b"boundary"):
+        raise UserError("The Content-Type has no boundary; let your HTTP client set that header.")
+    received = 0
+    try:
+        sink = _Parts(options[b"boundary"], open_part) if multipart else open_part(raw_field, None)
+        async for chunk in request.stream():
+            if (received := received + len(chunk)) > most_bytes:
+                raise too_large()
+            if to_disk:
+                await to_thread.run_sync(sink.write, chunk)
+            else:
+                sink.write(chunk)
+        sink.close()
+    except FormParserError as error:
+        raise UserError(f"The multipart body is malformed ({error}); send it again.") from None
+
+
+class _Parts:
+    def __init__(self, boundary: bytes, open_part: OpenPart) -> None:
+        self._open_part = open_part
+        self._header = self._value = self._disposition = b""
+        self._sink: Sink | None = None
+        self._ended = False
+        self._parser = MultipartParser(
+            boundary,
+            {
+                "on_header_field": self._on_header_field,
+                "on_header_value": self._on_header_value,
+                "on_header_end": self._on_header_end,
+                "on_headers_finished": self._on_headers_finished,
+                "on_part_data": self._on_part_data,
+                "on_part_end": self._on_part_end,
+                "on_end": self._on_end,
+            },
+        )
+
+    def write(self, data: bytes) -> None:
+        self._parser.write(data)
+
+    def close(self) -> None:
+        del self._parser  # Its callbacks refer back here, and that cycle would hold the upload.
+        if not self._ended:
+            raise UserError("The multipart body ends early; send it again.")
+
+    def _on_header_field(self, data: bytes, start: int, end: int) -> None:
+        self._header += data[start:end]
+
+    def _on_header_value(self, data: bytes, start: int, end: int) -> None:
+        self._value += data[start:end]
+
+    def _on_header_end(self) -> None:
+        if self._header.lower() == b"content-disposition":
+            self._disposition = self._value
+        self._header = self._value = b""
+
+    def _on_headers_finished(self) -> None:
+        _, options = parse_options_header(self._disposition)
+        self._disposition = b""
+        texts = {key: value.decode(errors="replace") for key, value in options.items()}
+        self._sink = self._open_part(texts.get(b"name", ""), texts.get(b"filename"))
+
+    def _on_part_data(self, data: bytes, start: int, end: int) -> None:
+        if self._sink is not None:
+            self._sink.write(data[start:end])
+
+    def _on_part_end(self) -> None:
+        if self._sink is not None:
+            self._sink.close()
+
+    def _on_end(self) -> None:
+        self._ended = True

@@ -1,0 +1,127 @@
+"""A route's options, which come as text in the query or in the form, and their OpenAPI."""
+
+import json
+from collections.abc import Callable, Mapping
+from typing import Any, Generic, TypeVar, get_args, get_origin
+
+from fastapi import Request
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+from gradsight.app.errors import TooLargeError, UserError
+from gradsight.app.settings import comma_separated
+
+MOST_OPTION_BYTES = 1_000_000
+BINARY = {"type": "string", "format": "binary"}
+
+
+class Options(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+    model: str | None = Field(None, description="May be left out when one model is loaded.")
+
+
+_Options = TypeVar("_Options", bound=Options)
+
+
+class Buffer:
+    """A part that is kept in memory."""
+
+    def __init__(self, most: int, too_large: Callable[[], UserError]) -> None:
+        self.data = bytearray()
+        self._most, self._too_large = most, too_large
+
+    def write(self, data: bytes) -> None:
+        if len(self.data) + len(data) > self._most:
+            raise self._too_large()
+        self.data += data
+
+    def close(self) -> None:
+        pass
+
+
+class Form(Generic[_Options]):
+    """Collects options and other small parts. An unknown or repeated field is refused at once."""
+
+    def __init__(self, request: Request, options: type[_Options], files: Mapping[str, Any]) -> None:
+        self._options, self._files = options, files
+        self._parts: dict[str, Buffer] = {}
+        for name, value in request.query_params.multi_items():
+            if name in files:
+                raise UserError(f"{name} is a file; send it in the body, not in the query.")
+            self.open(name).write(value.encode(errors="replace"))
+
+    def open(self, name: str, buffer: Buffer | None = None) -> Buffer:
+        if name not in self._options.model_fields and name not in self._files:
+            known = ", ".join([*self._files, *self._options.model_fields])
+            raise UserError(f"Unknown field {name[:100]!r}; this route takes {known}.")
+        if name in self._parts:
+            raise UserError(f"The field {name} is given twice; give it once.")
+        self._parts[name] = buffer or Buffer(
+            MOST_OPTION_BYTES, lambda: field_too_large(name, MOST_OPTION_BYTES)
+        )
+        return self._parts[name]
+
+    def data(self, name: str) -> bytes | None:
+        return bytes(self._parts[name].data) if name in self._parts else None
+
+    def options(self) -> _Options:
+        """An empty field counts as left out, since that is what an HTML form sends."""
+        given = {name: part.data for name, part in self._parts.items() if name not in self._files}
+        try:
+            values = {name: self._value(name, data) for name, data in given.items() if data.strip()}
+            return self._options.model_validate(values)
+        except ValidationError as error:
+            first = error.errors()[0]
+            place = ".".join(map(str, first["loc"][:2]))
+            raise UserError(f"{place} is {repr(first['input'])[:100]}: {first['msg']}.") from None
+
+    def _value(self, name: str, data: bytearray) -> Any:
+        hint = self._options.model_fields[name].annotation
+        kinds = {get_origin(kind) or kind for kind in (hint, *get_args(hint))}
+        try:
+            text = data.decode("utf-8-sig").strip()
+            if dict in kinds:
+                return json.loads(text)
+        except (ValueError, RecursionError) as error:
+            wanted = 'JSON, such as {"name": 1}' if dict in kinds else "UTF-8 text"
+            raise UserError(f"{name} must be {wanted} ({error}).") from None
+        if list in kinds:
+            return comma_separated(text)
+        return (
+            None
+            if kinds & {float, int} and str not in kinds and text.lower() in ("none", "null")
+            else text
+        )
+
+
+def field_too_large(name: str, most: int) -> TooLargeError:
+    return TooLargeError(f"The field {name} is larger than {most:,} bytes; shorten it.")
+
+
+def described(options: type[Options], files: Mapping[str, Any], raw: str) -> dict[str, Any]:
+    """The OpenAPI of a route that takes a form, or the file `raw` as its body with a query."""
+    fields = {name: _as_text(s) for name, s in options.model_json_schema()["properties"].items()}
+    form = {"type": "object", "properties": {**files, **fields}, "additionalProperties": False}
+    return {
+        "parameters": [{"name": name, "in": "query", "schema": s} for name, s in fields.items()],
+        "requestBody": {
+            "required": True,
+            "content": {
+                "multipart/form-data": {"schema": form},
+                "application/octet-stream": {"schema": files[raw]},
+            },
+        },
+    }
+
+
+def _as_text(schema: dict[str, Any]) -> dict[str, Any]:
+    """A field's schema as it travels: never null, and with objects and lists as strings."""
+    kind = schema.get("anyOf", [schema])[0]
+    about = {
+        key: schema[key] for key in ("description", "default") if schema.get(key) not in (None, {})
+    }
+    if kind.get("type") == "object":
+        return {"type": "string", "contentMediaType": "application/json", **about}
+    if kind.get("type") == "array":
+        return {"type": "string", **about, "default": ",".join(schema.get("default", []))}
+    return {**kind, **about}

@@ -1,0 +1,43 @@
+"""The `gradsight` command."""
+
+import os
+import sys
+from collections.abc import Sequence
+
+import typer
+
+from gradsight.app.commands import check, evaluate, explain, serve
+from gradsight.app.errors import USER_ERRORS
+
+cli = typer.Typer(
+    help="Saliency maps for image classifiers, and measures of whether to trust them.",
+    epilog="Every setting is also a GRADSIGHT_* variable.",
+    add_completion=False,
+    rich_markup_mode=None,
+)
+for command in (serve.serve, explain.explain, evaluate.evaluate, check.check):
+    cli.command()(command)
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Run a command. Any failure is one line on standard error, unless GRADSIGHT_DEBUG is set."""
+    arguments = list(sys.argv[1:] if arguments is None else arguments) or ["--help"]
+    try:
+        return cli(arguments, prog_name="gradsight", standalone_mode=False) or 0
+    except (KeyboardInterrupt, typer.Abort):
+        return 130
+    except Exception as error:
+        if os.environ.get("GRADSIGHT_DEBUG"):
+            raise
+        print("gradsight:", " ".join(_message(error).split()), file=sys.stderr)
+        return getattr(error, "exit_code", 1)
+
+
+def _message(error: Exception) -> str:
+    if hasattr(error, "format_message"):  # A mistake in the command line.
+        return f"{error.format_message()} See --help."
+    if isinstance(error, USER_ERRORS):
+        return str(error)
+    if isinstance(error, OSError):
+        return f"{error.strerror}: {error.filename}" if error.filename else str(error)
+    return f"{type(error).__name__}: {error} (set GRADSIGHT_DEBUG=1 for the traceback)"

@@ -1,0 +1,101 @@
+"""Drawing a map where it belongs on its photo."""
+
+import io
+import zlib
+from dataclasses import dataclass
+from functools import cache
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image
+
+from gradsight.models import Region
+
+LONGEST_SIDE = 1024
+_CLIP = 0.995  # A gradient's few largest pixels would otherwise leave all the rest dark.
+_DIMMED = [level // 4 for level in range(256)]
+
+
+@dataclass(frozen=True)
+class Canvas:
+    """A photo in gray at the size of its overlay, with the model's region in those pixels."""
+
+    gray: Image.Image
+    region: Region
+
+    @classmethod
+    def of(cls, photo: Image.Image, region: Region) -> "Canvas":
+        gray = photo.convert("L")
+        gray.thumbnail((LONGEST_SIDE, LONGEST_SIDE), Image.Resampling.BILINEAR)
+        x, y = gray.width / photo.width, gray.height / photo.height
+        return cls(
+            gray, Region(region.left * x, region.top * y, region.width * x, region.height * y)
+        )
+
+    def overlay(self, saliency: NDArray[np.float32], *, signed: bool) -> Image.Image:
+        """The photo under the map's colours. What the model did not see is dimmed."""
+        heat, box = self._placed(levels(saliency, signed=signed))
+        heat.putpalette(palette(signed=signed), "RGBA")
+        colours = heat.convert("RGBA")
+        ground = self.gray.point(_DIMMED)
+        ground.paste(self.gray.crop(box), box)
+        picture = ground.convert("RGB")
+        picture.paste(colours, box, colours)
+        return picture
+
+    def heatmap(self, saliency: NDArray[np.float32], *, signed: bool) -> Image.Image:
+        """The map alone, in the overlay's geometry. Zero is black, or mid-gray if it is signed."""
+        picture = Image.new("L", self.gray.size, 128 if signed else 0)
+        picture.paste(*self._placed(levels(saliency, signed=signed)))
+        return picture
+
+    def _placed(self, grid: NDArray[np.uint8]) -> tuple[Image.Image, tuple[int, int, int, int]]:
+        """The part of the map that lies on the photo, at the photo's scale, and its box there."""
+        region, (height, width) = self.region, grid.shape
+        left, right, x0, x1 = _span(region.left, region.width, self.gray.width, width)
+        top, bottom, y0, y1 = _span(region.top, region.height, self.gray.height, height)
+        size = (right - left, bottom - top)
+        heat = Image.fromarray(grid).resize(size, Image.Resampling.BILINEAR, (x0, y0, x1, y1))
+        return heat, (left, top, right, bottom)
+
+
+def _span(start: float, length: float, pixels: int, cells: int) -> tuple[int, int, float, float]:
+    """Along one axis: the whole pixels that the region covers, and the same span in map cells."""
+    first = min(max(round(start), 0), pixels - 1)
+    end = max(min(round(start + length), pixels), first + 1)
+    low, high = (min(max((edge - start) / length * cells, 0), cells) for edge in (first, end))
+    return first, end, low, high
+
+
+def levels(saliency: NDArray[np.float32], *, signed: bool) -> NDArray[np.uint8]:
+    """The map from 0 to 255. A map that is not finite is drawn as empty."""
+    values = saliency if np.isfinite(saliency).all() else np.zeros_like(saliency)
+    values = values if signed else values - values.min()
+    magnitudes = np.abs(values).ravel()
+    rank = int(_CLIP * magnitudes.size)
+    limit = np.partition(magnitudes, rank)[rank] or magnitudes.max() or 1
+    unit = np.clip(values, -limit, limit) / limit
+    scaled: NDArray[np.float32] = 128.5 + 127 * unit if signed else 0.5 + 255 * unit
+    return scaled.astype(np.uint8)
+
+
+@cache
+def palette(*, signed: bool) -> bytes:
+    """256 RGBA colours, perceptually ordered, and more opaque as the magnitude grows.
+
+    Unsigned maps go from dark through red to yellow. Signed ones are red for and blue against.
+    """
+    from matplotlib import colormaps  # Slow to import, and needed only once.
+
+    ramp = np.linspace(0, 1, 256)
+    strength = np.abs(2 * ramp - 1) if signed else ramp
+    colours = colormaps["coolwarm" if signed else "inferno"](ramp)
+    colours[:, 3] = 0.3 + 0.6 * strength**0.7 if signed else 0.45 + 0.4 * strength
+    return bytes((255 * colours).round().astype(np.uint8))
+
+
+def png_bytes(picture: Image.Image) -> bytes:
+    """Run-length matching is several times faster than zlib's default, and as small on photos."""
+    file = io.BytesIO()
+    picture.save(file, "PNG", compress_level=1, compress_type=zlib.Z_RLE)
+    return file.getvalue()

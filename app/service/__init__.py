@@ -1,0 +1,1 @@
+"""The use cases, shared by HTTP, the terminal, workers and notebooks."""

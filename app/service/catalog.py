@@ -1,0 +1,81 @@
+"""The models that one process serves, loaded onto their device."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Self
+
+from gradsight.app.errors import NotFoundError, UserError
+from gradsight.app.service.device_thread import DeviceThread
+from gradsight.app.service.served import ServedModel
+from gradsight.app.settings import Settings
+from gradsight.explain import Gradient, accelerate
+from gradsight.explain.backend.devices import pick_device
+from gradsight.models import Model, load_model
+
+ModelSource = Model | str | Path
+
+
+class Catalog:
+    """Loads `sources` (by default the settings' models), picks each one's plan, and warms it."""
+
+    def __init__(self, settings: Settings, sources: Sequence[ModelSource] = ()) -> None:
+        self.settings = settings
+        sources = sources or settings.models
+        if len(sources) > 1 and (settings.arch or settings.classes):
+            raise UserError("--arch and --classes describe one model; give each model a manifest.")
+        self.thread = DeviceThread(pick_device(settings.device), settings.max_queue)
+        self._models: dict[str, ServedModel] = {}
+        try:
+            for source in sources:
+                self._add(as_model(source, settings))
+        except BaseException:
+            self.close()
+            raise
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __iter__(self) -> Iterator[ServedModel]:
+        return iter(self._models.values())
+
+    def get(self, name: str | None = None) -> ServedModel:
+        """The named model. The name may be left out when there is only one."""
+        names = ", ".join(self._models)
+        if name is None and len(self._models) > 1:
+            raise UserError(f"Several models are loaded; set model to one of {names}.")
+        if name is not None and name not in self._models:
+            raise NotFoundError(f"Unknown model {name[:200]!r}; use one of {names}.")
+        return next(iter(self)) if name is None else self._models[name]
+
+    def close(self) -> None:
+        self.thread.close()
+
+    def _add(self, model: Model) -> None:
+        if model.name in self._models:
+            raise UserError(f"Two models are named {model.name}; give one a name in a manifest.")
+        settings = self.settings
+        plain = ServedModel(model, settings, run=self.thread.run)
+        samples = plain.samples()
+        network = plain.call(
+            lambda: accelerate(
+                model.network,
+                samples,
+                device=self.thread.device,
+                precision=settings.precision,
+                cache_dir=settings.cache_dir,
+                weights_id=f"{model.arch} {model.sha256}",
+            )
+        )
+        plain.call(lambda: Gradient(network).explain(samples[:1]))
+        self._models[model.name] = ServedModel(model, settings, network, self.thread.run)
+
+
+def as_model(source: ModelSource, settings: Settings) -> Model:
+    if isinstance(source, Model):
+        return source
+    if not isinstance(source, str | Path):
+        raise TypeError("give a path, a Hub id or a Model; wrap a network as Model(network)")
+    return load_model(source, arch=settings.arch, labels=settings.classes)

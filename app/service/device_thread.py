@@ -1,0 +1,134 @@
+"""The one thread that runs a device's models, and the queue in front of it."""
+
+import threading
+from collections.abc import Callable, Hashable, Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+from enum import IntEnum
+from functools import partial
+from typing import Any, Generic, TypeVar
+
+import torch
+
+from gradsight.app.errors import AbandonedError, BusyError
+from gradsight.explain.backend.interrupts import interruptible
+
+_In = TypeVar("_In")
+_Out = TypeVar("_Out")
+
+
+class Priority(IntEnum):
+    QUICK = 0  # A prediction, or a map of a few passes.
+    LONG = 1  # Someone waits, but expects to.
+    BACKGROUND = 2
+
+
+@dataclass(eq=False)
+class Task(Generic[_In, _Out]):
+    """`work` turns a list of items into their results.
+
+    Waiting tasks with the same `group` go to one call of `work`, up to `group_size` of them.
+    """
+
+    work: Callable[[Sequence[_In]], Sequence[_Out]]
+    item: _In
+    priority: Priority = Priority.QUICK
+    abandoned: threading.Event | None = None
+    group: Hashable | None = None
+    group_size: int = 1
+    future: Future[_Out] = field(default_factory=Future)
+
+    @property
+    def wanted(self) -> bool:
+        return self.abandoned is None or not self.abandoned.is_set()
+
+
+class DeviceThread:
+    """Starts tasks in their order of arrival, and never waits for a batch to fill.
+
+    Before each of its passes, a task lets the more urgent ones that are waiting go first. So a
+    quick request waits for one pass of a long one, which still gains a pass each round.
+    """
+
+    def __init__(self, device: torch.device, max_queue: int) -> None:
+        self.device = device
+        self._max_queue = max_queue
+        self._waiting: list[Task[Any, Any]] = []
+        self._changed = threading.Condition()
+        self._closed = False
+        self._thread = threading.Thread(target=self._serve, name=f"gradsight {device}", daemon=True)
+        self._thread.start()
+
+    @property
+    def alive(self) -> bool:
+        return self._thread.is_alive() and not self._closed
+
+    def run(self, task: Task[_In, _Out]) -> _Out:
+        """Wait for the task's result. Background work is never refused."""
+        with self._changed:
+            if not self.alive:
+                raise BusyError("The service is shutting down; try again when it is back.")
+            if len(self._waiting) >= self._max_queue and task.priority < Priority.BACKGROUND:
+                raise BusyError("The model's queue is full (GRADSIGHT_MAX_QUEUE); try again soon.")
+            self._waiting.append(task)
+            self._changed.notify()
+        try:
+            return task.future.result()
+        finally:
+            del task  # A failure's traceback would hold the task, and so itself, in a cycle.
+
+    def close(self) -> None:
+        """Abandon all work at its next pass."""
+        with self._changed:
+            self._closed = True
+            self._changed.notify()
+        self._thread.join()
+
+    def _serve(self) -> None:
+        if self.device.type == "cuda":
+            torch.cuda.set_device(self.device)
+        while True:
+            with self._changed:
+                self._changed.wait_for(lambda: self._waiting or self._closed)
+                if not self._waiting:
+                    return
+            self._execute(self._take(self._waiting[0]))
+
+    def _take(self, first: Task[Any, Any]) -> list[Task[Any, Any]]:
+        """`first` and the tasks that go with it. Only this thread ever removes from the queue."""
+        with self._changed:
+            alike = [t for t in self._waiting if first.group is not None and t.group == first.group]
+            tasks = alike[: first.group_size] or [first]
+            self._waiting = [task for task in self._waiting if task not in tasks]
+        return tasks
+
+    def _execute(self, tasks: list[Task[Any, Any]]) -> None:
+        try:
+            self._stop_if_abandoned(tasks)
+            with interruptible(partial(self._before_pass, tasks)):
+                results = tasks[0].work([task.item for task in tasks])
+        except BaseException as error:
+            if len(tasks) == 1:
+                tasks.pop().future.set_exception(error)
+        else:
+            for result in reversed(results):
+                tasks.pop().future.set_result(result)
+        while tasks:  # A group failed, and one request's fault must not fail the others.
+            self._execute([tasks.pop(0)])
+
+    def _before_pass(self, running: list[Task[Any, Any]]) -> None:
+        self._stop_if_abandoned(running)
+        with self._changed:
+            urgent = [task for task in self._waiting if task.priority < running[0].priority]
+        for task in urgent:
+            if not task.future.done():
+                self._execute(self._take(task))
+
+    def _stop_if_abandoned(self, tasks: list[Task[Any, Any]]) -> None:
+        if self._closed or not any(task.wanted for task in tasks):
+            raise AbandonedError
+
+
+def run_here(task: Task[_In, _Out]) -> _Out:
+    """In place of a `DeviceThread`, for a caller who has the model to itself."""
+    return task.work([task.item])[0]

@@ -1,0 +1,199 @@
+"""One image: its prediction, and its map."""
+
+import json
+import threading
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Annotated, Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from PIL import Image
+from pydantic import BaseModel, ConfigDict, Field
+from torch import Tensor
+
+from gradsight.app.errors import UserError
+from gradsight.app.imaging.draw import Canvas, png_bytes
+from gradsight.app.service.device_thread import Priority, Task
+from gradsight.app.service.served import ImageSource, Prediction, ServedModel
+from gradsight.explain import Explainer, Explanation
+from gradsight.explain.methods.base import Sign
+from gradsight.explain.targets import Target
+from gradsight.models import Labels, Region
+
+_QUICK_PASSES = 4
+Seed = Annotated[
+    int, Field(ge=0, lt=2**63, description="With the image's content, fixes all randomness.")
+]
+Weight = Annotated[float, Field(ge=-1e6, le=1e6)]
+
+
+class Question(BaseModel):
+    """What to ask about an image. Classes are indices or labels."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+    method: str = Field("gradient", description="A name from /v1/methods.")
+    params: dict[str, Any] | None = Field(None, description="The method's parameters, as JSON.")
+    target: str | int | None = Field(
+        None, description="The class to explain; the prediction if left out."
+    )
+    versus: str | int | None = Field(None, description="Explain the target minus this class.")
+    weights: dict[str | int, Weight] | None = Field(
+        None, description="Explain a weighted sum of classes: JSON, from class to weight."
+    )
+    sign: Sign | None = Field(None, description="The method's own if left out.")
+    seed: Seed = 0
+
+
+@dataclass(frozen=True)
+class Saliency:
+    """A map and all that goes with it. In a notebook it shows as its overlay."""
+
+    model: str
+    method: str
+    params: dict[str, Any]
+    seed: int
+    sign: Sign
+    predictions: list[Prediction]
+    target: Prediction  #: With `weights`, the class of the largest weight.
+    versus: Prediction | None
+    size: tuple[int, int]  #: The upright image's width and height.
+    region: Region
+    details: dict[str, Any]
+    warnings: list[str]
+    map: NDArray[np.float32] = field(repr=False)  #: (H, W), on the model's input grid.
+    channels: NDArray[np.float32] | None = field(repr=False)  #: (C, H, W), signed.
+    _canvas: Canvas = field(repr=False)
+
+    @cached_property
+    def overlay(self) -> Image.Image:
+        return self._canvas.overlay(self.map, signed=self.sign == "signed")
+
+    @cached_property
+    def heatmap(self) -> Image.Image:
+        return self._canvas.heatmap(self.map, signed=self.sign == "signed")
+
+    def _repr_png_(self) -> bytes:
+        return png_bytes(self.overlay)
+
+
+class Inquiry:
+    """A question that has been checked against its model, and can be put to any image."""
+
+    def __init__(self, served: ServedModel, question: Question) -> None:
+        self.served, self.question = served, question
+        self.explainer: Explainer = served.explainer(
+            question.method, question.params, question.sign, question.seed
+        )
+        self.target = _target(question, served.labels)
+        self.passes = self.explainer.passes(served.model.input.size)
+
+    def answer(self, image: ImageSource, abandoned: threading.Event | None = None) -> Saliency:
+        served, question = self.served, self.question
+        prepared = served.prepare(image, to_draw=True)
+        task = Task(self._explain, (prepared.tensor, self.target), Priority.LONG, abandoned)
+        if self.passes <= _QUICK_PASSES:
+            task.priority, task.group_size = (
+                Priority.QUICK,
+                served.runner.batch_size(prepared.tensor),
+            )
+            settings = json.dumps(question.params, sort_keys=True, default=id)
+            task.group = (
+                served,
+                question.method,
+                settings,
+                question.sign,
+                question.seed,
+                self.target.contrastive,
+            )
+        result, row = served.run(task)
+
+        logits, weights = result.logits[row], result.weights[row]
+        versus = self.target.versus
+        if not weights.any():
+            raise UserError(
+                f"versus is {served.labels[int(logits.argmax())]!r}, which is the prediction and "
+                "so the default target too; give a target."
+            )
+        assert prepared.canvas is not None
+        return Saliency(
+            model=served.name,
+            method=question.method,
+            params=self.explainer.settings,
+            seed=question.seed,
+            sign=result.sign,
+            predictions=served.predictions(logits),
+            target=served.prediction(
+                logits, int(weights.masked_fill(weights == 0, -torch.inf).argmax())
+            ),
+            versus=None if versus is None else served.prediction(logits, versus),
+            size=prepared.size,
+            region=prepared.region,
+            details=result.remarks[row].details,
+            warnings=[
+                *prepared.warnings,
+                *result.remarks[row].warnings,
+                *self._sign_warnings(result),
+            ],
+            map=_array(result.maps[row, 0]),
+            channels=None if result.attributions is None else _array(result.attributions[row]),
+            _canvas=prepared.canvas,
+        )
+
+    def _explain(self, items: Sequence[tuple[Tensor, Target]]) -> list[tuple[Explanation, int]]:
+        tensors, targets = zip(*items, strict=True)
+        result = self.explainer.explain(torch.stack(tensors), targets)
+        return [(result, row) for row in range(len(items))]
+
+    def _sign_warnings(self, result: Explanation) -> list[str]:
+        if self.target.contrastive and (
+            result.sign == "absolute" or "signed" not in self.explainer.signs
+        ):
+            return [
+                "this map has no sign, so it does not show which of the classes a pixel favours"
+            ]
+        return []
+
+
+def predict(
+    served: ServedModel, image: ImageSource, abandoned: threading.Event | None = None
+) -> tuple[list[Prediction], list[str]]:
+    """The five likeliest classes, and what was assumed in decoding the image."""
+
+    def logits(tensors: Sequence[Tensor]) -> list[Tensor]:
+        return list(served.runner.logits(served.runner.place(torch.stack(list(tensors)))).cpu())
+
+    prepared = served.prepare(image)
+    size = served.runner.batch_size(prepared.tensor)
+    found = served.run(Task(logits, prepared.tensor, Priority.QUICK, abandoned, served, size))
+    broken = [] if found.isfinite().all() else ["the model's output is not finite"]
+    return served.predictions(found), [*prepared.warnings, *broken]
+
+
+def _target(question: Question, labels: Labels) -> Target:
+    index, versus = (
+        None if c is None else labels.resolve(c) for c in (question.target, question.versus)
+    )
+    if question.weights is None:
+        if versus is not None and versus == index:
+            raise UserError("target and versus are the same class; choose two different ones.")
+        return Target(index, versus)
+    if (index, versus) != (None, None):
+        raise UserError("weights replaces target and versus; give one or the other.")
+    return Target(weights=_weights(question.weights, labels))
+
+
+def _weights(given: Mapping[str | int, float], labels: Labels) -> dict[int, float]:
+    weights = {labels.resolve(name): weight for name, weight in given.items()}
+    if len(weights) < len(given):
+        raise UserError("weights names one class twice; give each class one weight.")
+    if not any(np.float32(weight) for weight in weights.values()):
+        raise UserError("weights are all zero; give some class another weight.")
+    return weights
+
+
+def _array(values: Tensor) -> NDArray[np.float32]:
+    return np.ascontiguousarray(values.float().numpy())

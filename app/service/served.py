@@ -1,0 +1,129 @@
+"""A model in service: its pictures' way in, and its device's queue."""
+
+import os
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+from PIL import Image
+from pydantic import BaseModel
+from torch import Tensor, nn
+
+from gradsight.app.errors import TooLargeError, UserError
+from gradsight.app.imaging.decode import Picture, decode, from_pillow
+from gradsight.app.imaging.draw import Canvas
+from gradsight.app.samples import SAMPLES
+from gradsight.app.service.device_thread import Priority, Task, run_here
+from gradsight.app.settings import Settings
+from gradsight.explain import METHODS, Explainer
+from gradsight.explain.backend.runner import Runner
+from gradsight.models import Model, Region
+
+_T = TypeVar("_T")
+ImageSource = bytes | str | Path | Image.Image
+
+# A decoded photo can take 500 MB, so no more are held than there are cores to work on them.
+_DECODING = threading.Semaphore(min(os.cpu_count() or 1, 16))
+
+
+class Prediction(BaseModel):
+    index: int
+    label: str
+    probability: float | None
+
+
+@dataclass(frozen=True)
+class Prepared:
+    """What is kept of a picture. `size` and `region` are in the upright picture's pixels."""
+
+    tensor: Tensor
+    size: tuple[int, int]
+    region: Region
+    warnings: tuple[str, ...]
+    canvas: Canvas | None
+
+
+class ServedModel:
+    """`network` is the model's, or its accelerated form. `run` takes work to its device."""
+
+    def __init__(
+        self,
+        model: Model,
+        settings: Settings,
+        network: nn.Module | None = None,
+        run: Callable[[Task[Any, Any]], Any] = run_here,
+    ) -> None:
+        self.model, self.settings, self.run = model, settings, run
+        self.name, self.labels = model.name, model.labels
+        self.network = model.network if network is None else network
+        self.runner = Runner.of(self.network)
+        self.activation = (
+            torch.sigmoid if model.activation == "sigmoid" else partial(torch.softmax, dim=-1)
+        )
+
+    def call(
+        self,
+        work: Callable[[], _T],
+        priority: Priority = Priority.LONG,
+        abandoned: threading.Event | None = None,
+    ) -> _T:
+        """Do `work` where the model may be used, and wait for it."""
+        result: _T = self.run(Task(lambda _: [work()], None, priority, abandoned))
+        return result
+
+    def explainer(
+        self, method: str, params: dict[str, Any] | None, sign: str | None, seed: int
+    ) -> Explainer:
+        return METHODS[method].create(
+            params, network=self.network, activation_fn=self.activation, sign=sign, seed=seed
+        )
+
+    def prepare(self, source: ImageSource, *, to_draw: bool = False) -> Prepared:
+        with _DECODING:
+            picture = self._picture(source)
+            tensor, region = self.model.preprocess(picture.image)
+            canvas = Canvas.of(picture.image, region) if to_draw else None
+            return Prepared(tensor, picture.image.size, region, picture.warnings, canvas)
+
+    def samples(self) -> Tensor:
+        """The pictures that ship with the package, as this model's inputs."""
+        return torch.stack([self.prepare(path).tensor for path in SAMPLES.values()])
+
+    def prediction(self, logits: Tensor, index: int) -> Prediction:
+        probability = self.activation(logits.float())[index]
+        known = float(probability) if probability.isfinite() else None
+        return Prediction(index=index, label=self.labels[index], probability=known)
+
+    def predictions(self, logits: Tensor) -> list[Prediction]:
+        """The five likeliest classes. The first is the one that `argmax` picks."""
+        order = logits.argsort(descending=True, stable=True)
+        return [self.prediction(logits, index) for index in order[:5].tolist()]
+
+    def _picture(self, source: ImageSource) -> Picture:
+        managed = self.model.input.color_management
+        if isinstance(source, Image.Image):
+            return from_pillow(source, color_management=managed)
+        if isinstance(source, str | Path):
+            source = self._read(Path(source))
+        if not isinstance(source, bytes):
+            raise TypeError(f"give a path, bytes or a PIL image, not a {type(source).__name__}")
+        return decode(source, max_pixels=self.settings.max_image_pixels, color_management=managed)
+
+    def _read(self, path: Path) -> bytes:
+        try:
+            if path.stat().st_size > self.settings.max_image_bytes:
+                raise image_too_large(self.settings.max_image_bytes)
+            return path.read_bytes()
+        except OSError as error:
+            raise UserError(f"Cannot read {path.name!r}: {error.strerror}.") from error
+
+
+def image_too_large(most: int) -> TooLargeError:
+    return TooLargeError(
+        f"The image is larger than {most:,} bytes; scale it down, or raise "
+        "GRADSIGHT_MAX_IMAGE_BYTES."
+    )

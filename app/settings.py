@@ -1,0 +1,61 @@
+"""Every setting, each of which is also a `GRADSIGHT_*` environment variable."""
+
+import os
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import Field, PositiveInt, ValidationError, field_validator
+from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
+
+from gradsight.app.errors import UserError
+
+DEFAULT_MODEL = "timm/resnet50.a1_in1k"
+Precision = Literal["auto", "exact", "fast"]
+
+
+def _user_folder(variable: str, fallback: str) -> Path:
+    return Path(os.environ.get(variable) or Path.home() / fallback) / "gradsight"
+
+
+class Settings(BaseSettings):
+    model_config = SettingsConfigDict(env_prefix="GRADSIGHT_", env_ignore_empty=True, frozen=True)
+
+    models: Annotated[list[str], NoDecode] = Field([DEFAULT_MODEL], min_length=1)
+    arch: str | None = None
+    classes: Path | None = None
+    device: str = "auto"
+    precision: Precision = "auto"
+
+    host: str = "127.0.0.1"
+    port: int = Field(8000, ge=0, le=65535)
+    data_dir: Path = Field(default_factory=lambda: _user_folder("XDG_DATA_HOME", ".local/share"))
+    cache_dir: Path = Field(default_factory=lambda: _user_folder("XDG_CACHE_HOME", ".cache"))
+
+    max_image_bytes: PositiveInt = 64_000_000
+    max_image_pixels: PositiveInt = 120_000_000
+    max_robustness_images: PositiveInt = 64
+    max_passes: PositiveInt = 10_000
+    max_evaluation_images: PositiveInt = 100_000
+    max_unpacked_bytes: PositiveInt = 20_000_000_000
+    max_queue: PositiveInt = 128
+
+    @field_validator("models", mode="before")
+    @classmethod
+    def _split(cls, value: Any) -> Any:
+        return comma_separated(value) if isinstance(value, str) else value
+
+
+def read_settings(**given: Any) -> Settings:
+    """The environment's settings, under those of `given` that are not None."""
+    try:
+        return Settings(**{name: value for name, value in given.items() if value is not None})
+    except ValidationError as error:
+        first = error.errors()[0]
+        name = str(first["loc"][0])
+        raise UserError(
+            f"The setting {name} (GRADSIGHT_{name.upper()}) is {first['input']!r}: {first['msg']}."
+        ) from None
+
+
+def comma_separated(text: str) -> list[str]:
+    return [part.strip() for part in text.split(",") if part.strip()]
