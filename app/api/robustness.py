@@ -120,7 +120,7 @@ def _score(
         failed=len(results) - scores.count,
         none_accepted=sum(result.accepted == 0 for result in results),
         mean=scores.mean,
-        ci95=scores.ci95,
+        ci95=scores.ci95 and (max(0, scores.ci95[0]), min(1, scores.ci95[1])),
     )
     return RobustnessAnswer(
         model=served.name,

@@ -2,12 +2,8 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from statistics import NormalDist
 
 import numpy as np
-
-_RESAMPLES = 2000
-_MOST_FOR_BOOTSTRAP = 1000  # Past this the mean is as good as normal, and resampling is slow.
 
 
 @dataclass(frozen=True)
@@ -20,11 +16,9 @@ class Estimate:
 
 
 def estimate(scores: Sequence[float | None]) -> Estimate:
-    """The mean of the finite scores, with a 95% interval that does not depend on their order.
+    """The mean of the finite scores, and Student's 95% interval. Their order changes nothing.
 
-    It is a percentile bootstrap, which stays within the range of the scores. That alone is too
-    narrow for a few images, so the percentiles are moved out as Student's t would move them
-    (Hesterberg 2015, arXiv:1411.5279).
+    With a few images the interval is wide, and may reach past the range that scores can have.
     """
     values = np.array(scores, dtype=np.float64)
     values = np.sort(values[np.isfinite(values)])
@@ -32,15 +26,12 @@ def estimate(scores: Sequence[float | None]) -> Estimate:
     mean = float(values.mean()) if count else None
     if mean is None or count < 2:
         return Estimate(count, mean, None)
-    if count > _MOST_FOR_BOOTSTRAP:
-        margin = 1.96 * float(values.std(ddof=1)) / count**0.5
-        return Estimate(count, mean, (mean - margin, mean + margin))
-    means = np.random.default_rng(0).choice(values, (_RESAMPLES, count)).mean(1)
-    tail = NormalDist().cdf(-((count / (count - 1)) ** 0.5) * _student_975(count - 1))
-    low, high = np.quantile(means, [tail, 1 - tail])
-    return Estimate(count, mean, (min(mean, float(low)), max(mean, float(high))))
+    margin = _student_975(count - 1) * float(values.std(ddof=1)) / count**0.5
+    return Estimate(count, mean, (mean - margin, mean + margin))
 
 
 def _student_975(freedom: int) -> float:
-    """The 97.5% point of Student's t, by its series in 1 / freedom: within 1% from 4 degrees."""
+    """The 97.5% point of Student's t: tabulated, then by its series in 1 / freedom (to 0.1%)."""
+    if freedom <= 4:
+        return (12.706, 4.303, 3.182, 2.776)[freedom - 1]
     return 1.96 + 2.372 / freedom + 2.822 / freedom**2 + 2.556 / freedom**3

@@ -244,11 +244,13 @@ def test_spearman_with_ties_matches_scipy(pairs):
     assert spearman(a, b) == pytest.approx(scipy.stats.spearmanr(a, b).statistic)
 
 
-@pytest.mark.parametrize("count", [10, 40, 1200])
-def test_the_interval_covers_the_true_mean_about_95_times_in_100(count):
-    samples = np.random.default_rng(0).beta(4, 2, (400, count))
-    intervals = [estimate(sample.tolist()).ci95 for sample in samples]
-    assert 0.91 < np.mean([low <= 2 / 3 <= high for low, high in intervals]) < 0.98
+@pytest.mark.parametrize("count", [2, 3, 5, 6, 40, 1200])
+def test_the_interval_matches_scipy(count):
+    sample = np.random.default_rng(0).beta(4, 2, count)
+    low, high = estimate([*sample, None]).ci95
+    expected = scipy.stats.ttest_1samp(sample, 0).confidence_interval()
+    assert (low + high) / 2 == pytest.approx(sample.mean())
+    assert high - low == pytest.approx(expected.high - expected.low, rel=1.5e-3)
 
 
 def test_estimates_of_too_few_scores():

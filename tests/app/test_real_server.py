@@ -1,0 +1,128 @@
+"""A real server process, with a real ResNet-18."""
+
+import io
+import math
+from concurrent.futures import ThreadPoolExecutor, wait
+from pathlib import Path
+
+import captum.attr
+import captum.metrics
+import httpx2
+import numpy as np
+import pytest
+import timm
+import torch
+from PIL import Image
+
+from gradsight.app.samples import SAMPLES
+from gradsight.explain.backend.batch import Batch
+from gradsight.explain.backend.runner import Runner
+from support import DATA, RESNET18, needs_data, relative_error
+from support.service import running_server
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:captum")
+CAT = SAMPLES["cat"].read_bytes()
+
+
+@pytest.fixture(scope="module")
+def server():
+    with running_server(RESNET18, "--device", "cpu") as client:
+        yield client
+
+
+@pytest.fixture(scope="module")
+def reference():
+    """Captum on timm's own network and preprocessing, and the cat as its input."""
+    network = timm.create_model(f"hf-hub:{RESNET18}", pretrained=True).eval()
+    transform = timm.data.create_transform(**timm.data.resolve_model_data_config(network))
+    return captum.attr.Saliency(network), transform(Image.open(io.BytesIO(CAT)))[None]
+
+
+def saliency(server, image=CAT, **options):
+    response = server.post("/v1/saliency", content=image, params={"format": "npy", **options})
+    return np.load(io.BytesIO(response.raise_for_status().content))
+
+
+def test_the_map_agrees_with_captum(server, reference):
+    theirs, x = reference
+    expected = theirs.attribute(x, target=285)[0].amax(0).numpy()
+    assert (
+        server.post("/v1/predict", content=CAT).json()["predictions"][0]["label"] == "Egyptian cat"
+    )
+    assert relative_error(saliency(server), expected) < 0.02
+
+
+def test_max_sensitivity_agrees_with_captum_on_the_same_perturbations(server, reference):
+    theirs, x = reference
+    clean = Batch(Runner(theirs.forward_func), x)
+    noise = torch.stack([clean.uniform(0, 0, "robustness", n, 0) for n in range(10)])
+    expected = captum.metrics.sensitivity_max(
+        lambda v: (theirs.attribute(v, target=285)[0].amax(1, keepdim=True),),
+        (x,),
+        perturb_func=lambda *_: (x + 0.02 * noise,),
+    )
+    answer = server.post("/v1/robustness?radius=0.02&threshold=null", files={"images": CAT}).json()
+    assert answer["results"][0]["max_sensitivity"] == pytest.approx(expected.item(), rel=0.01)
+
+
+def test_swapping_target_and_versus_negates_the_map(server):
+    forward = saliency(server, target="tabby", versus="lynx")
+    assert relative_error(-saliency(server, target="lynx", versus="tabby"), forward) < 1e-6
+
+
+def test_concurrent_requests_give_the_serial_answers(server):
+    questions = [
+        {},
+        {"target": "espresso"},
+        {"method": "layercam"},
+        {"method": "guided_backprop"},
+        {"versus": "tench"},
+    ]
+    requests = [(path.read_bytes(), options) for path in SAMPLES.values() for options in questions]
+    requests += [
+        (CAT, {"method": "smoothgrad", "params": '{"samples": 4}', "seed": s}) for s in (1, 2)
+    ]
+
+    def ask(request):
+        return saliency(server, request[0], **request[1])
+
+    with ThreadPoolExecutor(12) as pool:
+        together = list(pool.map(ask, requests))
+    errors = [relative_error(found, ask(r)) for found, r in zip(together, requests, strict=True)]
+    assert max(errors) < 0.01
+
+
+def test_work_stops_when_its_client_has_gone(server):
+    """Were the 9,000 passes still running, the next long request would queue behind them."""
+    slow = {"method": "rise", "params": '{"masks": 9000}'}
+    for _ in range(3):
+        with pytest.raises(httpx2.ReadTimeout):
+            server.post(
+                "/v1/saliency", content=CAT, params=slow, timeout=httpx2.Timeout(60, read=0.5)
+            )
+    short = {"method": "rise", "params": '{"masks": 4}'}
+    assert server.post("/v1/saliency", content=CAT, params=short, timeout=90).is_success
+
+
+@needs_data
+def test_64_photos_in_one_call(server):
+    paths = sorted((DATA / "photos").glob("*.JPEG"))
+
+    def score(chosen):
+        files = [("images", (path.name, path.read_bytes())) for path in chosen]
+        return server.post("/v1/robustness", files=files).raise_for_status().json()
+
+    with ThreadPoolExecutor(1) as pool:
+        call = pool.submit(score, paths)
+        while not wait([call], timeout=0.5).done:
+            assert server.get("/healthz", timeout=10).is_success
+    answer = call.result()
+    assert (answer["summary"]["count"], answer["summary"]["failed"]) == (64, 0)
+    scores = {result["name"]: result["score"] for result in answer["results"]}
+    for chosen in (paths[9:10], paths[40:35:-1]):
+        for result in score(chosen)["results"]:
+            assert math.isclose(result["score"], scores[result["name"]], abs_tol=2e-3)
+
+    status = Path(f"/proc/{server.process.pid}/status")
+    if status.exists():
+        assert int(status.read_text().split("VmHWM:")[1].split()[0]) * 1024 < 2e9
