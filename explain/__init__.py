@@ -14,7 +14,8 @@ from gradsight.explain.autodiff.checkers import (
 from gradsight.explain.autodiff.class_gradients import compute_gradients
 from gradsight.explain.autodiff.grad_operation import GradOperation, grad_all_with_sens
 from gradsight.explain.autodiff.products import Jvp, Vjp, batched_hessian, batched_jacobian
-from gradsight.explain.backend.accelerate import Accelerated, accelerate
+from gradsight.explain.backend.accelerate import accelerate
+from gradsight.explain.backend.accelerated import Accelerated
 from gradsight.explain.backend.plans import Plan, Precision
 from gradsight.explain.benchmarks import (
     BENCHMARKS,

@@ -1,33 +1,25 @@
 """The fastest way to run a network that still gives its true gradients."""
 
 import copy
+import logging
+import math
 from pathlib import Path
-from typing import Any
+from typing import get_args
 
 import torch
 from torch import Tensor, nn
 
-from gradsight.explain.autodiff.class_gradients import compute_gradients
-from gradsight.explain.autodiff.float64 import InFloat64, float64_copy
+from gradsight.explain.backend.accelerated import Accelerated
+from gradsight.explain.backend.batch import check_images
+from gradsight.explain.backend.calibration import Calibration
 from gradsight.explain.backend.devices import pick_device
+from gradsight.explain.backend.plan_cache import PlanCache
 from gradsight.explain.backend.plans import Plan, Precision
 from gradsight.explain.backend.runner import Runner
+from gradsight.explain.backend.state import exact_arithmetic, recording
+from gradsight.explain.errors import SettingError
 
-
-class Accelerated(nn.Module):
-    """A network that runs by its `plan`. `original` is the plain one, on the same device."""
-
-    original: nn.Module
-
-    def __init__(self, original: nn.Module, plan: Plan) -> None:
-        super().__init__()
-        vars(self)["original"] = original
-        self.plan = plan
-        self.runner = Runner(self, original)
-        self.eval()
-
-    def forward(self, images: Tensor) -> Any:
-        return self.original(images)
+logger = logging.getLogger("gradsight")
 
 
 def accelerate(
@@ -39,11 +31,44 @@ def accelerate(
     cache_dir: Path | None = None,
     weights_id: str | None = None,
 ) -> Accelerated:
-    """A copy of `network` on `device`, with its gradient's error measured on `samples`."""
-    original = copy.deepcopy(network).to(pick_device(str(device))).eval()
-    images = Runner(original).place(samples)
-    found = compute_gradients(original, images, 0)
-    with InFloat64():
-        true = compute_gradients(float64_copy(original), images.double(), 0)
-    errors = (found - true).flatten(1).norm(dim=1) / true.flatten(1).norm(dim=1)
-    return Accelerated(original, Plan("plain", precision, float(errors.nan_to_num().median())))
+    """A copy of `network` on `device`, run by the fastest plan that is right on `samples`.
+
+    `samples` are a few preprocessed pictures, (N, C, H, W), in the size to be explained. `auto`
+    allows their median gradient to be 2% from float64, `exact` keeps to float32, and `fast` allows
+    any rounding. An optimisation that fails or disagrees is dropped, with a line in the log.
+
+    With both `cache_dir` and `weights_id`, a digest of the weights, the choice is kept on disk.
+    """
+    check_images(samples)
+    if precision not in get_args(Precision):
+        raise SettingError(f"precision must be auto, exact or fast, not {precision!r}")
+    with exact_arithmetic(), recording():
+        original = _own_copy(Runner.of(network).original, place := pick_device(str(device)))
+        samples = Runner(original).place(samples).to(place).clone()
+        calibration = Calibration(original, samples, precision)
+        cache = None
+        if cache_dir is not None and weights_id is not None:
+            cache = PlanCache(Path(cache_dir), weights_id, original, samples, precision)
+        choice = cache.load() if cache else None
+        if choice is None or (build := calibration.restore(choice)) is None:
+            choice, build = calibration.choose()
+            if cache and choice.error is not None:  # The failure may have been a lack of memory.
+                cache.save(choice)
+    if samples.is_cuda:
+        torch.cuda.empty_cache()  # The runner sizes its batches by the memory that is free.
+    plan = Plan(choice.recipe.name, precision, choice.error)
+    logger.info("Running %s on %s by %s", type(original).__name__, place, plan)
+    accelerated = Accelerated(original, build, plan, samples)
+    if choice.batch_size is not None:
+        accelerated.runner.max_pixels = choice.batch_size * math.prod(samples.shape[2:])
+    return accelerated
+
+
+def _own_copy(network: nn.Module, device: torch.device) -> nn.Module:
+    try:
+        return copy.deepcopy(network).to(device).eval()
+    except (TypeError, RuntimeError, copy.Error) as error:  # It holds a lock, a file or a graph.
+        if any(weight.device != device for weight in network.parameters()):
+            raise
+        logger.warning("Running the network itself, since it cannot be copied: %s", error)
+        return network

@@ -41,6 +41,12 @@ class Batch:
             self._logits = self._record(probe).logits if probe else self.runner.logits(self.inputs)
         return self._logits
 
+    def exact_logits(self) -> Tensor:
+        """Logits from which those of `runner.logits` can be subtracted, being rounded alike."""
+        if not self.runner.rounds_recordings:
+            return self.logits()
+        return self.shared("exact logits", lambda: self.runner.logits(self.inputs))
+
     def gradient(self, weights: Tensor, probe: Probe = AT_INPUT) -> Tensor:
         for known_probe, known_weights, gradient in self._gradients:
             if known_probe == probe and torch.equal(known_weights, weights):

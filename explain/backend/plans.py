@@ -1,15 +1,80 @@
-"""What a plan is."""
+"""The ways to run a network, and which of them are worth measuring on a device."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
+
+import torch
 
 Precision = Literal["auto", "exact", "fast"]
 
 
 @dataclass(frozen=True)
 class Plan:
-    """How an accelerated network runs. `precision` is what was asked for."""
+    """How an accelerated network runs."""
 
     name: str
-    precision: Precision
+    precision: Precision  #: What was asked for.
+    #: The median relative L2 distance of the samples' input gradients from float64.
+    #: None if the network does not run in float64, or has no gradient there.
     error: float | None
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """The optimisations of one candidate plan. With none, it is the plain network."""
+
+    folded: bool = False
+    channels_last: bool = False
+    fused: bool = False
+    forward: Literal["float32", "float16", "bfloat16"] = "float32"
+    backward: Literal["float32", "tf32", "float16", "bfloat16"] = "float32"
+    graphs: bool = False
+    compiled: bool = False
+
+    @property
+    def name(self) -> str:
+        types = f"{self.forward} forward, {self.backward} backward"
+        parts = {
+            self.forward if self.forward == self.backward else types: True,
+            "folded": self.folded,
+            "channels-last": self.channels_last,
+            "fused": self.fused,
+            "CUDA graphs": self.graphs,
+            "compiled": self.compiled,
+        }
+        return "plain" if self == PLAIN else ", ".join(part for part in parts if parts[part])
+
+
+PLAIN = Recipe()
+FOLDED = Recipe(folded=True)
+_LAID_OUT = replace(FOLDED, channels_last=True)
+_FUSED = replace(_LAID_OUT, fused=True)
+
+
+def recipes(device: torch.device, precision: Precision) -> list[Recipe]:
+    """The candidates beside the plain network. Graphs and compiling are added when measuring."""
+    found = [_LAID_OUT, _FUSED]
+    if device.type == "cuda":
+        found += [FOLDED]  # cuDNN has its own float32 kernels for each layout.
+    if precision == "exact":
+        return found
+    if device.type == "cuda":
+        found += [
+            replace(FOLDED, backward="tf32"),
+            replace(_LAID_OUT, backward="tf32"),
+            replace(_FUSED, backward="float16"),
+            replace(_LAID_OUT, forward="float16", backward="float16"),
+        ]
+    if has_bfloat16(device):
+        found += [replace(_FUSED, backward="bfloat16")]
+        if precision == "fast":  # Its logits have two digits, too few for a prediction.
+            found += [replace(_LAID_OUT, forward="bfloat16", backward="bfloat16")]
+    return found
+
+
+def has_bfloat16(device: torch.device) -> bool:
+    if device.type == "cuda":
+        return torch.cuda.get_device_capability(device) >= (8, 0)
+    return bool(
+        torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
+    )

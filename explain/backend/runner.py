@@ -33,6 +33,7 @@ class Runner:
         self.network = network
         self.original = network if original is None else original
         self.max_pixels: int | None = None
+        self.rounds_recordings = False  # Whether recorded logits are coarser than `logits`' own.
         self._facts: dict[Hashable, Any] = {}
 
     @staticmethod
@@ -42,7 +43,7 @@ class Runner:
         own = vars(network).get("runner")
         return own if isinstance(own, Runner) else Runner(network)
 
-    def with_layer(self, name: str) -> nn.Module:
+    def with_layer(self, name: str, inputs: Tensor) -> nn.Module:
         """The fastest form of the network in which the named layer gives its original output."""
         return self.original
 
@@ -50,7 +51,13 @@ class Runner:
         """`inputs` on the network's device and in its type."""
         weight = self._any_weight()
         inputs = inputs.detach()
-        return inputs if weight is None else inputs.to(weight.device, weight.dtype, inputs.is_cpu)
+        if weight is None:
+            return inputs
+        if weight.is_cuda and inputs.is_cpu:
+            # From pinned memory the copy does not hold up this thread. The caller may reuse theirs.
+            pinned = torch.empty(inputs.shape, dtype=weight.dtype, pin_memory=True).copy_(inputs)
+            return pinned.to(weight.device, non_blocking=True)
+        return inputs.to(weight.device, weight.dtype)
 
     def remember(self, key: Hashable, find: Callable[[], _T]) -> _T:
         """A fact about the network's structure, found once."""

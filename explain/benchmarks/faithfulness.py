@@ -97,7 +97,7 @@ class Faithfulness(OutputBenchmark):
             """p at steps 1 to `count`, where `hidden(step)` are the pixels that are gone."""
             return p(logits_without(batch, row, count, lambda n: hidden(n[:, None, None] + 1)))
 
-        clean, cells = p(batch.logits()[row : row + 1]), len(values)
+        clean, cells = p(batch.exact_logits()[row : row + 1]), len(values)
         if self.metric == _GAIN:
             most = curve(steps - 1, lambda step: rank < step * cells // steps)
             least = curve(steps - 1, lambda step: rank >= cells - step * cells // steps)

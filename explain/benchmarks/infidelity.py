@@ -63,7 +63,7 @@ class Infidelity(LabelledBenchmark):
                 batch, row, self.samples, lambda n: rows[n, :, None] & columns[n, None]
             ),
         )
-        falls = (batch.logits()[row] - logits).double() @ trial.weights[row].double()
+        falls = (batch.exact_logits()[row] - logits).double() @ trial.weights[row].double()
         if not falls.any():
             return Score.undefined("removing squares does not change the logit")
         sums = (rows.double() @ unit_map(trial, row) * columns).sum(1)

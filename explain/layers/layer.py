@@ -52,7 +52,7 @@ class Layer:
             with torch.enable_grad():  # A copy goes on, since the next layer may work in place.
                 return with_main_tensor(output, captured[0].clone())
 
-        network = runner.with_layer(self.name)
+        network = runner.with_layer(self.name, inputs)
         with hooked({network.get_submodule(self.name): capture}):
             tape = ClassifierTape(network, inputs)
         if not captured:

@@ -34,7 +34,7 @@ class Occlusion(BlackBox):
 
     def attribute(self, batch: Batch, weights: Tensor) -> Tensor:
         rows, columns = (self._windows(side).to(batch.inputs) for side in batch.inputs.shape[2:])
-        clean = self.scores(batch.logits(), weights)
+        clean = self.scores(batch.exact_logits(), weights)
 
         def total_drop(row: int, windows: range) -> Tensor:
             index = torch.arange(windows.start, windows.stop, device=rows.device)

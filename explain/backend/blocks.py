@@ -1,0 +1,72 @@
+"""Running a list of steps as one autograd node, so that its gradient can stay in a narrow type."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.autograd.function import once_differentiable
+
+from gradsight.explain.backend.steps import Step
+from gradsight.explain.backend.trace import Value
+
+
+@dataclass(frozen=True)
+class Line:
+    step: Step
+    reads: tuple[Value, ...]
+    result: Value
+
+
+class Block:
+    """Stands in for `module.forward`. The last line's result is the output."""
+
+    def __init__(
+        self, module: nn.Module, source: Value, lines: Sequence[Line], dtype: torch.dtype
+    ) -> None:
+        self._as_written, self._inner = module.forward, list(module.modules())[1:]
+        self._source, self._lines, self._dtype = source, lines, dtype
+        self._last_reader = {value: line for line in lines for value in line.reads}
+
+    def __call__(self, x: Tensor) -> Any:
+        if any(layer._forward_hooks for layer in self._inner):  # A CAM is reading one of them.
+            return self._as_written(x)
+        if x.requires_grad and torch.is_grad_enabled():
+            return _Node.apply(x, self)
+        return self.forward(x, keep=False)[0]
+
+    def forward(self, x: Tensor, keep: bool) -> tuple[Tensor, list[Any], list[torch.Size]]:
+        values, kept, shapes = {self._source: x}, [], []
+        for line in self._lines:
+            inputs = [values[value] for value in line.reads]
+            values[line.result], for_backward = line.step.forward(inputs, keep)
+            kept.append(for_backward)
+            shapes.append(inputs[0].shape)
+            for value in line.reads:
+                if self._last_reader[value] is line:
+                    values.pop(value, None)
+        return values[self._lines[-1].result], kept, shapes
+
+    def backward(self, gradient: Tensor, kept: Sequence[Any], shapes: list[torch.Size]) -> Tensor:
+        layout = torch.channels_last if gradient.ndim == 4 else torch.contiguous_format
+        gradients = {self._lines[-1].result: gradient.to(self._dtype, memory_format=layout)}
+        for line, saved, shape in reversed(list(zip(self._lines, kept, shapes, strict=True))):
+            parts = line.step.backward(gradients.pop(line.result), saved, shape)
+            for value, part in zip(line.reads, parts, strict=False):
+                gradients[value] = gradients[value] + part if value in gradients else part
+        return gradients[self._source].to(gradient.dtype)
+
+
+class _Node(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, block: Block) -> Tensor:
+        output, kept, ctx.shapes = block.forward(x, keep=True)
+        ctx.block = block
+        ctx.save_for_backward(*kept)
+        return output.detach()  # Never a view, which the next layer could not write to.
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return ctx.block.backward(gradient, ctx.saved_tensors, ctx.shapes), None

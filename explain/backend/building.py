@@ -1,0 +1,64 @@
+"""From a recipe to an engine, on a copy of the network."""
+
+import copy
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from gradsight.explain.backend.engines import Compiled, Eager, Engine
+from gradsight.explain.backend.folding import fold_batch_norms
+from gradsight.explain.backend.fusing import fuse_blocks
+from gradsight.explain.backend.graphs import Graphed
+from gradsight.explain.backend.plans import PLAIN, Recipe
+from gradsight.explain.backend.trace import trace
+from gradsight.explain.backend.yardstick import UnfitError, check_logits
+
+# Ten is one image's perturbations. Past 32 images, the kernels take longer than their launches.
+_GRAPH_SIZES = (1, 4, 10, 16, 32)
+
+
+@dataclass(frozen=True)
+class Build:
+    """`network` has every layer of the original, and all but `changed_layers` give the same."""
+
+    recipe: Recipe
+    engine: Engine
+    network: nn.Module
+    changed_layers: frozenset[str] = frozenset()
+    sizes: tuple[int, ...] = ()  #: The batch sizes that run code of their own, and need a check.
+
+
+def build(recipe: Recipe, original: nn.Module, samples: Tensor, batch_size: int) -> Build:
+    """Raises whatever goes wrong. `batch_size` is the most that one pass will be given."""
+    if recipe == PLAIN:
+        return Build(recipe, Eager(original, samples.dtype), original)
+    network, image = copy.deepcopy(original).requires_grad_(False), samples[:1]
+    changed: frozenset[str] = frozenset()
+    if recipe.folded:
+        changed = fold_batch_norms(network, trace(network, image))
+    if changed and recipe.forward != "float32":  # Later, a mistake could pass for rounding.
+        check_logits(Eager(network).logits(image), Eager(original).logits(image))
+    dtype = getattr(torch, recipe.forward)
+    layout = torch.channels_last if recipe.channels_last else torch.contiguous_format
+    network.to(dtype)
+    for layer in network.modules():
+        if isinstance(layer, nn.Conv2d):
+            layer.weight.data = layer.weight.data.to(memory_format=layout)
+    if recipe.fused and not fuse_blocks(
+        network, trace(network, image), getattr(torch, recipe.backward)
+    ):
+        raise UnfitError("no part of this network can be fused")
+
+    eager = Eager(network, dtype, layout, recipe.backward == "float16", recipe.backward == "tf32")
+    engine: Engine = eager
+    sizes: tuple[int, ...] = ()
+    if recipe.compiled:
+        engine, sizes = Compiled(eager, smallest=_GRAPH_SIZES[-1] + 1), (batch_size,)
+    if recipe.graphs:
+        # Graphs keep their memory, so together they take no more than the largest batch would.
+        captured = [
+            n for i, n in enumerate(_GRAPH_SIZES) if sum(_GRAPH_SIZES[: i + 1]) <= batch_size
+        ]
+        engine, sizes = Graphed(engine, samples, captured), (*captured, batch_size)
+    return Build(recipe, engine, network, changed, sizes)

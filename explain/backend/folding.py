@@ -1,0 +1,84 @@
+"""Folding batch norm into the convolution before it."""
+
+from collections import Counter
+from collections.abc import Iterator
+
+import torch
+from torch import nn
+from torch.utils._pytree import tree_leaves
+
+from gradsight.explain.backend.trace import Call, Trace
+
+
+def fold_batch_norms(network: nn.Module, trace: Trace) -> frozenset[str]:
+    """Fold in place where `trace` proves it safe. Gives the layers whose output has changed."""
+    pairs = list(_foldable(network, trace))
+    for convolution, norm, _ in pairs:
+        _fold(convolution, norm)
+    unnormalised = {call.source for _, _, call in pairs}
+    return frozenset(
+        name
+        for name, module in network.named_modules(remove_duplicate=False)
+        if any(call.returned & unnormalised for call in trace.calls[module])
+    )
+
+
+def _foldable(network: nn.Module, trace: Trace) -> Iterator[tuple[nn.Conv2d, nn.BatchNorm2d, Call]]:
+    uses = Counter(id(leaf) for op in trace.ops for leaf in tree_leaves((op.args, op.kwargs)))
+    convolutions = {
+        call.result: module
+        for module in network.modules()
+        if isinstance(module, nn.Conv2d)
+        and (call := trace.only_call(module))
+        and _ends_in_own_convolution(module, call, trace)
+        and all(uses[id(parameter)] == 1 for parameter in module.parameters())
+    }
+    for module in network.modules():
+        if (
+            isinstance(module, nn.BatchNorm2d)
+            and (call := trace.only_call(module))
+            and call.source in convolutions
+            and trace.readers[call.source] == [call.ops.start]
+            and _normalises_then_calls_children(module, call, trace)
+        ):
+            yield convolutions[call.source], module, call
+
+
+def _ends_in_own_convolution(module: nn.Conv2d, call: Call, trace: Trace) -> bool:
+    """Not so for a layer that standardises or quantises its weight first."""
+    last = trace.ops[call.ops[-1]] if call.ops else None
+    if last is None or last.name != "conv2d" or last.result != call.result:
+        return False
+    given = last.arguments(input=None, weight=None, bias=None)
+    return given["weight"] is module.weight and given["bias"] is module.bias
+
+
+def _normalises_then_calls_children(module: nn.BatchNorm2d, call: Call, trace: Trace) -> bool:
+    """True of plain batch norm, and of timm's, which holds the activation that follows it."""
+    if module.running_var is None or not call.ops or trace.ops[call.ops[0]].name != "batch_norm":
+        return False
+    value = trace.ops[call.ops[0]].result
+    for child in module.children():
+        inner = trace.only_call(child)
+        if inner is None or inner.source != value:
+            return False
+        value = inner.result
+    return value == call.result
+
+
+def _fold(convolution: nn.Conv2d, norm: nn.BatchNorm2d) -> None:
+    assert norm.running_mean is not None
+    assert norm.running_var is not None
+    # In float64, so that the new weights are rounded once: each rounding may flip a ReLU.
+    scale = torch.rsqrt(norm.running_var.double() + norm.eps)
+    shift = -norm.running_mean.double()
+    if convolution.bias is not None:
+        shift = shift + convolution.bias
+    if norm.weight is not None:
+        scale = scale * norm.weight
+    bias = shift * scale if norm.bias is None else shift * scale + norm.bias
+    weight = convolution.weight * scale[:, None, None, None]
+    convolution.weight = nn.Parameter(weight.float(), requires_grad=False)
+    convolution.bias = nn.Parameter(bias.float(), requires_grad=False)
+    # The module stays, so that its name, its hooks and the attributes its parent reads do too.
+    vars(norm)["forward"] = nn.Sequential(*norm.children()).forward

@@ -1,0 +1,117 @@
+"""Finding the largest modules that are made of known steps alone, and making each a block."""
+
+from collections import Counter
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from gradsight.explain.backend.blocks import Block, Line
+from gradsight.explain.backend.convolutions import Convolution, Pair
+from gradsight.explain.backend.steps import Add, Convolve, Linear, MaxPool, Relu, Step
+from gradsight.explain.backend.trace import Call, Op, Trace, Value
+
+
+def fuse_blocks(module: nn.Module, trace: Trace, backward: torch.dtype) -> int:
+    """Fuse in place below `module`, and count the blocks. All else runs as it was written."""
+    count = 0
+    for child in module.children():
+        call = trace.only_call(child)
+        if call and call.source is not None and (lines := _lines(call, trace, backward)):
+            vars(child)["forward"] = Block(child, call.source, _merged(lines), backward)
+            count += 1
+        else:
+            count += fuse_blocks(child, trace, backward)
+    return count
+
+
+def _lines(call: Call, trace: Trace, dtype: torch.dtype) -> list[Line] | None:
+    """The call as steps, if all that it does is to turn its argument into its result."""
+    lines: list[Line] = []
+    known = {call.source}
+    for position in call.ops:
+        op = trace.ops[position]
+        if op.result is None or not op.reads or not known.issuperset(op.reads):
+            return None
+        readers = trace.readers[op.result]
+        stays_inside = bool(readers) and all(reader in call.ops for reader in readers)
+        if not (op.result == call.result if position == call.ops[-1] else stays_inside):
+            return None
+        if (op.in_place and op.reads[0] == call.source) or (step := _step(op, dtype)) is None:
+            return None
+        known.add(op.result)
+        lines.append(Line(step, op.reads, op.result))
+    return lines if any(isinstance(line.step, Convolve | Linear) for line in lines) else None
+
+
+def _step(op: Op, dtype: torch.dtype) -> Step | None:
+    x = op.args[0] if op.args else None
+    if not isinstance(x, Tensor) or x.dtype != torch.float32:
+        return None
+    match op.name, len(op.reads), x.ndim:
+        case "conv2d", 1, 4:
+            return _convolve(op, dtype)
+        # A classifier's last layer stays in float32, since "A, not B" subtracts two of its rows.
+        case "linear", 1, 3 | 4 if dtype != torch.float32:
+            given = op.arguments(input=None, weight=None, bias=None)
+            return Linear(given["weight"], given["bias"], given["weight"].to(dtype))
+        case "relu" | "relu_", 1, _:
+            return Relu(dtype)
+        case "add" | "add_", 2, _ if not op.kwargs and _alike(*op.args):
+            return Add()
+        case "max_pool2d", 1, 4:
+            return _max_pool(op)
+    return None
+
+
+def _convolve(op: Op, dtype: torch.dtype) -> Step | None:
+    given = op.arguments(
+        input=None, weight=None, bias=None, stride=1, padding=0, dilation=1, groups=1
+    )
+    if isinstance(given["padding"], str) or not isinstance(given["weight"], nn.Parameter):
+        return None
+    stride, padding, dilation = (_pair(given[name]) for name in ("stride", "padding", "dilation"))
+    weight, bias, groups, shape = given["weight"], given["bias"], given["groups"], op.args[0].shape
+    return Convolve(Convolution(weight, bias, stride, padding, dilation, groups, shape), dtype)
+
+
+def _max_pool(op: Op) -> Step:
+    given = op.arguments(
+        input=None, kernel_size=None, stride=None, padding=0, dilation=1, ceil_mode=False
+    )
+    size, padding, dilation = (_pair(given[key]) for key in ("kernel_size", "padding", "dilation"))
+    return MaxPool((size, _pair(given["stride"] or size), padding, dilation, given["ceil_mode"]))
+
+
+def _merged(lines: list[Line]) -> list[Line]:
+    """With each sum and ReLU taken into the convolution before it, where nothing else reads it."""
+    readers = Counter(value for line in lines for value in line.reads)
+    merged: dict[Value, Line] = {}
+    for line in lines:
+        for value in line.reads:
+            if readers[value] == 1 and value in merged and (both := _joined(merged[value], line)):
+                del merged[value]
+                line = both
+                break
+        merged[line.result] = line
+    return list(merged.values())
+
+
+def _joined(first: Line, second: Line) -> Line | None:
+    if not isinstance(first.step, Convolve) or first.step.relu:
+        return None
+    if isinstance(second.step, Relu):
+        return Line(replace(first.step, relu=True), first.reads, second.result)
+    if isinstance(second.step, Add) and len(first.reads) == 1:
+        (residual,) = set(second.reads) - {first.result}
+        return Line(first.step, (*first.reads, residual), second.result)
+    return None
+
+
+def _alike(*args: Any) -> bool:
+    return len(args) == 2 and args[0].shape == args[1].shape
+
+
+def _pair(value: Any) -> Pair:
+    return (value, value) if isinstance(value, int) else (value[0], value[-1])

@@ -1,0 +1,93 @@
+"""Calibration's result on disk, so that a restart need not measure again."""
+
+import hashlib
+import json
+import logging
+import platform
+import uuid
+from contextlib import suppress
+from dataclasses import asdict, replace
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+
+from gradsight.explain.backend.calibration import Choice
+from gradsight.explain.backend.plans import FOLDED, PLAIN, Precision, Recipe, recipes
+
+logger = logging.getLogger("gradsight")
+
+_VERSION = 1  # Raise it when the candidates, their checks or this format change.
+
+
+class PlanCache:
+    """One file for one key. Trouble with it costs a measurement and a log line, and no more."""
+
+    def __init__(
+        self,
+        folder: Path,
+        weights_id: str,
+        network: nn.Module,
+        samples: Tensor,
+        precision: Precision,
+    ) -> None:
+        layers = [(name, type(layer).__name__) for name, layer in network.named_modules()]
+        self._key = {
+            "version": _VERSION,
+            "weights": weights_id,
+            "layers": _digest(layers),
+            "input": [*samples.shape[1:], str(samples.dtype)],
+            "precision": precision,
+            "device": device_name(samples.device),
+            "torch": str(torch.__version__),
+        }
+        self._allowed = [PLAIN, FOLDED, *recipes(samples.device, precision)]
+        self.path = folder / f"plan-{_digest(self._key)}.json"
+
+    def load(self) -> Choice | None:
+        try:
+            return self._parsed(self.path.read_text(encoding="utf-8"))
+        except FileNotFoundError:
+            return None
+        except (OSError, ValueError, TypeError) as error:
+            logger.warning("Ignoring the cached plan in %s: %s", self.path, error)
+            return None
+
+    def save(self, choice: Choice) -> None:
+        draft = self.path.with_suffix(f".{uuid.uuid4().hex}.tmp")
+        try:
+            self.path.parent.mkdir(parents=True, exist_ok=True)
+            text = json.dumps({"key": self._key, **asdict(choice)}, indent=2)
+            draft.write_text(text, encoding="utf-8")
+            draft.replace(self.path)
+        except OSError as error:
+            logger.warning("Could not cache the plan in %s: %s", self.path.parent, error)
+            with suppress(OSError):
+                draft.unlink()
+
+    def _parsed(self, text: str) -> Choice:
+        match json.loads(text):
+            case {
+                "key": self._key,
+                "recipe": dict(fields),
+                "error": float() | None as error,
+                "batch_size": int() | None as size,
+            } if size is None or size > 0:
+                recipe = Recipe(**fields)
+                if replace(recipe, graphs=False, compiled=False) in self._allowed:
+                    return Choice(recipe, error, size)
+        raise ValueError("it is not a plan for this network")
+
+
+def device_name(device: torch.device) -> str:
+    if device.type == "cuda":
+        return torch.cuda.get_device_name(device)
+    model = platform.processor() or platform.machine()
+    with suppress(OSError, StopIteration), Path("/proc/cpuinfo").open(encoding="utf-8") as lines:
+        model = next(line for line in lines if line.startswith("model name")).partition(":")[2]
+    capability = torch.backends.cpu.get_cpu_capability()
+    return f"{model.strip()}, {capability}, {torch.get_num_threads()} threads"
+
+
+def _digest(value: object) -> str:
+    return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:32]

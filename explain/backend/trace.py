@@ -1,0 +1,120 @@
+"""One watched forward pass: every torch call, what it read, and which module made it.
+
+Reading a tensor's shape or contents is a torch call too. So a stretch of the trace that holds no
+such call does the same work on every input, which is what lets a rewrite rely on it.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves
+
+from gradsight.explain.backend.state import recording
+
+#: What a tensor held between two writes. An in-place call gives its tensor a new value.
+Value = int
+
+
+@dataclass(frozen=True)
+class Op:
+    """A torch call. Weights and other constants are in `args`, but not in `reads`."""
+
+    name: str
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    reads: tuple[Value, ...]
+    result: Value | None
+    in_place: bool
+
+    def arguments(self, **defaults: Any) -> dict[str, Any]:
+        """The arguments by name, given the function's parameters in order with their defaults."""
+        return defaults | dict(zip(defaults, self.args, strict=False)) | self.kwargs
+
+
+@dataclass(frozen=True)
+class Call:
+    """A module's call. `source` is its only argument, and `result` all that it returned."""
+
+    ops: range
+    source: Value | None
+    result: Value | None
+    returned: frozenset[Value]
+
+
+@dataclass
+class Trace:
+    ops: list[Op] = field(default_factory=list)
+    calls: dict[nn.Module, list[Call]] = field(default_factory=lambda: defaultdict(list))
+    #: For each value, the positions of the ops that read it. -1 is the network's caller.
+    readers: dict[Value | None, list[int]] = field(default_factory=lambda: defaultdict(list))
+
+    def only_call(self, module: nn.Module) -> Call | None:
+        calls = self.calls[module]
+        return calls[0] if len(calls) == 1 else None
+
+
+def trace(network: nn.Module, images: Tensor) -> Trace:
+    with recording(), ExitStack() as hooks:
+        images = images.detach().clone()
+        watcher = _Watcher(images)
+        for module in network.modules():
+            hooks.enter_context(module.register_forward_pre_hook(watcher.enter, with_kwargs=True))
+            hooks.enter_context(module.register_forward_hook(watcher.leave))
+        with watcher:
+            output = network(images)
+    for value in watcher.values_in(output):
+        watcher.trace.readers[value].append(-1)
+    return watcher.trace
+
+
+class _Watcher(TorchFunctionMode):
+    def __init__(self, images: Tensor) -> None:
+        super().__init__()
+        self.trace = Trace()
+        self._tensors = [images]  # Kept alive, so that no id is used twice.
+        self._values = {id(images): 0}
+        self._open: list[tuple[int, Value | None]] = []
+
+    def values_in(self, tree: Any) -> tuple[Value, ...]:
+        return tuple(self._values[id(x)] for x in tree_leaves(tree) if id(x) in self._values)
+
+    def enter(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        source = self._values.get(id(args[0])) if len(args) == 1 and not kwargs else None
+        self._open.append((len(self.trace.ops), source))
+
+    def leave(self, module: nn.Module, args: Any, output: Any) -> None:
+        start, source = self._open.pop()
+        ops, returned = range(start, len(self.trace.ops)), frozenset(self.values_in(output))
+        self.trace.calls[module].append(Call(ops, source, self._values.get(id(output)), returned))
+
+    def __torch_function__(
+        self,
+        func: Callable[..., Any],
+        types: Iterable[type],
+        args: tuple[Any, ...] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> Any:
+        kwargs = kwargs or {}
+        name, reads = getattr(func, "__name__", ""), self.values_in((args, kwargs))
+        output = func(*args, **kwargs)
+        in_place = bool(args) and output is args[0]
+        if name == "dim" or (
+            name.startswith("dropout") and in_place and not kwargs.get("training")
+        ):
+            return output
+        if not torch.is_grad_enabled():  # Inside no_grad or a custom Function, with its own rule.
+            name = f"{name} without its derivative"
+        for value in reads:
+            self.trace.readers[value].append(len(self.trace.ops))
+        for tensor in tree_leaves(output):
+            if isinstance(tensor, Tensor):
+                self._values[id(tensor)] = len(self._tensors)
+                self._tensors.append(tensor)
+        self.trace.ops.append(Op(name, args, kwargs, reads, self._values.get(id(output)), in_place))
+        return output

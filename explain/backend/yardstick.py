@@ -1,0 +1,101 @@
+"""Known logits and gradients for the sample pictures, against which an engine is checked."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from gradsight.explain.autodiff.class_gradients import ClassifierTape
+from gradsight.explain.autodiff.float64 import InFloat64, float64_copy
+from gradsight.explain.backend.engines import Engine
+
+TOLERANCE = 0.02  #: For the median picture's gradient, in relative L2.
+_WORST_TO_MEDIAN = 2.5
+_LOGIT_TOLERANCE = 0.003
+
+
+class UnfitError(Exception):
+    """An optimisation that does not apply to a network, or that changes its answers."""
+
+
+@dataclass(frozen=True)
+class Yardstick:
+    """`gradients` are those of each picture's predicted class."""
+
+    images: Tensor
+    logits: Tensor
+    cotangents: Tensor
+    gradients: Tensor
+
+    @classmethod
+    def of(cls, network: nn.Module, images: Tensor) -> "Yardstick":
+        """In the network's own type, a picture at a time to bound memory."""
+        rows = []
+        for image in images.split(1):
+            tape = ClassifierTape(network, image)
+            logits = tape.logits.reshape(1, -1)
+            cotangent = F.one_hot(logits.argmax(1), logits.shape[1]).to(logits)
+            gradient = tape.gradient(cotangent.view_as(tape.logits), last=True)
+            rows.append((logits, cotangent, gradient))
+        logits, cotangents, gradients = map(torch.cat, zip(*rows, strict=True))
+        if not (gradients.any() and gradients.isfinite().all()):
+            raise UnfitError("the samples' gradients are all zero, or not finite")
+        return cls(images, logits, cotangents, gradients)
+
+    @classmethod
+    def in_float64(cls, network: nn.Module, images: Tensor) -> "Yardstick":
+        wide = float64_copy(network).requires_grad_(False)
+        with InFloat64():
+            exact = cls.of(wide, images.double())
+        return cls(images, exact.logits, exact.cotangents, exact.gradients)
+
+    def batch(self, size: int) -> tuple[Tensor, Tensor]:
+        """`size` images, which repeat the pictures in turn, and their cotangents."""
+        rows = self._rows(size)
+        return self.images[rows], self.cotangents[rows].to(self.images)
+
+    def check(self, engine: Engine, sizes: Iterable[int] = (), limit: float = TOLERANCE) -> float:
+        """The median error over the pictures. Raises `UnfitError` if that is past `limit`.
+
+        One picture far past it is refused too, at any of the batch `sizes`. The logits' limit
+        scales with the gradient's.
+        """
+        errors = self.errors(engine, len(self.images), limit)
+        median = float(errors.quantile(0.5))
+        if not median <= limit:
+            raise UnfitError(f"its gradients are {median:.1%} off, and the limit is {limit:.0%}")
+        for size in dict.fromkeys([len(self.images), 1, *sizes]):
+            found = errors if size == len(self.images) else self.errors(engine, size, limit)
+            if not (worst := float(found.max())) <= _WORST_TO_MEDIAN * limit:
+                raise UnfitError(f"in a batch of {size}, a gradient is {worst:.1%} off")
+        return median
+
+    def errors(self, engine: Engine, size: int, limit: float = math.inf) -> Tensor:
+        """Each gradient's error in one batch."""
+        images, cotangents = self.batch(size)
+        rows = self._rows(size)
+        logits, pull = engine.record(images)
+        check_logits(logits, self.logits[rows], _LOGIT_TOLERANCE * limit / TOLERANCE)
+        # The second pull is the one judged: a first must not use up what the pass recorded.
+        if self.images.is_cuda:
+            pull(torch.ones_like(logits))
+        return relative_errors(pull(cotangents.view_as(logits)), self.gradients[rows])
+
+    def _rows(self, size: int) -> list[int]:
+        return [row % len(self.images) for row in range(size)]
+
+
+def check_logits(found: Tensor, true: Tensor, limit: float = _LOGIT_TOLERANCE) -> None:
+    error = float(relative_errors(found.reshape(1, -1), true.reshape(1, -1)))
+    if not error <= limit:
+        raise UnfitError(f"its logits are {error:.2%} off")
+
+
+def relative_errors(found: Tensor, true: Tensor) -> Tensor:
+    """For each row, the L2 distance as a share of the true norm. Two rows of zeros agree."""
+    found, true = found.flatten(1).double(), true.flatten(1).double()
+    distances = (found - true).norm(dim=1)
+    return torch.where(distances == 0, 0, distances / true.norm(dim=1))
