@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
 
-.PHONY: install serve test lint format
+.PHONY: install serve test lint format pin
 
 install: $(INSTALLED)
 
@@ -28,3 +28,7 @@ lint: install
 format: install
 	$(BIN)/ruff check --fix-only .
 	$(BIN)/ruff format .
+
+# torch's own GPU libraries differ by platform, so they are left to its requirements.
+pin:
+	$(BIN)/pip freeze --exclude-editable | grep -viE '^(nvidia|cuda|triton|gradsight)' > constraints.txt

@@ -90,8 +90,9 @@ class ServedModel:
             return Prepared(tensor, picture.image.size, region, picture.warnings, canvas)
 
     def samples(self) -> Tensor:
-        """The pictures that ship with the package, as this model's inputs."""
-        return torch.stack([self.prepare(path).tensor for path in SAMPLES.values()])
+        """The pictures that ship with the package, as this model's inputs. No limit applies."""
+        pictures = (decode(path.read_bytes()) for path in SAMPLES.values())
+        return torch.stack([self.model.preprocess(picture.image)[0] for picture in pictures])
 
     def prediction(self, logits: Tensor, index: int) -> Prediction:
         probability = self.activation(logits.float())[index]

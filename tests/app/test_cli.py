@@ -44,7 +44,8 @@ def test_evaluate_writes_a_row_for_each_image_method_and_benchmark(run, tmp_path
     (tmp_path / "boxes.csv").write_text(
         "file,xmin,ymin,xmax,ymax\ncat/a.png,0,0,60,40\ndog/a.png,0,0,10,40\n"
     )
-    line = "evaluate photos --model tiny.toml --methods gradient,layercam --benchmarks deletion,relevance_mass"
+    line = "evaluate photos --model tiny.toml --methods gradient,layercam"
+    line += " --benchmarks deletion,relevance_mass"
     code, out, err = run(f"{line} --boxes boxes.csv --target index:3 --out o")
     assert (code, "layercam" in out) == (0, True), err
     with (tmp_path / "o/results.csv").open(encoding="utf-8-sig") as file:
@@ -79,7 +80,8 @@ def test_check_catches_a_wrong_gradient_and_a_guess(run, tmp_path):
     with (tmp_path / "net.py").open("a") as file:
         file.write(
             "\ndef leaky():\n    net = build()\n    net[2] = net[5] = nn.Tanh()\n"
-            "    net[3].register_forward_hook(lambda m, x, y: 0.9 * y + 0.1 * y.detach())\n    return net\n"
+            "    net[3].register_forward_hook(lambda m, x, y: 0.9 * y + 0.1 * y.detach())\n"
+            "    return net\n"
         )
     code, out, err = run("check weights.pt --arch net.py:leaky")
     assert (code, "GUESSED" in out, "no ReLU" in out) == (1, True, True)

@@ -139,7 +139,7 @@ def test_bad_requests(client):
     assert multipart(part + b"\r\n--b--\r\n").is_success
     assert_problem(multipart(part), 422, "ends early")
     assert_problem(multipart(part + b"\r\n" + part + b"\r\n--b--\r\n"), 422, "twice")
-    assert_problem(multipart(b"nonsense"), 422, "malformed")
+    assert_problem(multipart(b"--b\r\n\0: x\r\n\r\n"), 422, "malformed")
     assert_problem(multipart(b"--b--\r\n"), 422, "no image")
     assert_problem(multipart(part, "multipart/form-data"), 422, "boundary")
     assert_problem(client.post("/v1/saliency?colour=red", content=photo()), 422, "Unknown field")
