@@ -87,8 +87,8 @@ def throughput(model, rounds=5):
         mine, peer = (statistics.median(column) for column in zip(*rates[1:], strict=True))
         plan = ours.get(f"/v1/models/{model.rpartition('/')[2]}").json()["precision"]
         print(
-            f"{model}, {CLIENTS} clients: {mine:.1f} requests/s against {peer:.1f}, {mine / peer:.2f}x; "
-            f"error {plan['error']:.2%} ({plan['plan']}); "
+            f"{model}, {CLIENTS} clients: {mine:.1f} requests/s against {peer:.1f}, "
+            f"{mine / peer:.2f}x; error {plan['error']:.2%} ({plan['plan']}); "
             f"peak {megabytes(ours, 'VmHWM')} MB against {megabytes(theirs, 'VmHWM')}"
         )
 
