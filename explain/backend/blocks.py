@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
-from gradsight.explain.backend.steps import Step
+from gradsight.explain.backend.steps import Linear, Step
 from gradsight.explain.backend.trace import Value
 
 
@@ -49,7 +49,8 @@ class Block:
         return values[self._lines[-1].result], kept, shapes
 
     def backward(self, gradient: Tensor, kept: Sequence[Any], shapes: list[torch.Size]) -> Tensor:
-        layout = torch.channels_last if gradient.ndim == 4 else torch.contiguous_format
+        on_grid = gradient.ndim == 4 and not isinstance(self._lines[-1].step, Linear)
+        layout = torch.channels_last if on_grid else torch.contiguous_format
         gradients = {self._lines[-1].result: gradient.to(self._dtype, memory_format=layout)}
         for line, saved, shape in reversed(list(zip(self._lines, kept, shapes, strict=True))):
             parts = line.step.backward(gradients.pop(line.result), saved, shape)

@@ -36,7 +36,11 @@ def build(recipe: Recipe, original: nn.Module, samples: Tensor, batch_size: int)
     network, image = copy.deepcopy(original).requires_grad_(False), samples[:1]
     changed: frozenset[str] = frozenset()
     if recipe.folded:
-        changed = fold_batch_norms(network, trace(network, image))
+        if (run := trace(network, image)).may_branch:
+            raise UnfitError(
+                "the network's path may depend on the image, so a trace proves nothing"
+            )
+        changed = fold_batch_norms(network, run)
     if changed and recipe.forward != "float32":  # Later, a mistake could pass for rounding.
         check_logits(Eager(network).logits(image), Eager(original).logits(image))
     dtype = getattr(torch, recipe.forward)

@@ -1,11 +1,11 @@
 """Measuring the candidate plans, and choosing among them."""
 
 import logging
-import math
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from statistics import geometric_mean
 
 import torch
 from torch import Tensor, nn
@@ -15,11 +15,15 @@ from gradsight.explain.backend.building import Build, build
 from gradsight.explain.backend.engines import Engine
 from gradsight.explain.backend.plans import FOLDED, PLAIN, Precision, Recipe, recipes
 from gradsight.explain.backend.runner import Runner
+from gradsight.explain.backend.trace import trace
 from gradsight.explain.backend.yardstick import TOLERANCE, Yardstick, relative_errors
 
 logger = logging.getLogger("gradsight")
 
+_TURNS = 3
 _CLEAR_GAIN = 0.95  # A later candidate has to beat an earlier one by more than timing noise.
+# On a CPU, a batch with an activation past this leaves the cache and starts to fault in pages.
+_CACHE_BYTES = 16 * 2**20
 _TINY = 100_000  # Parameters. On a CPU, a smaller network spends its time in Python.
 _BETTER_THAN_NOTHING = 1.0  # A map of zeros is 100% off.
 
@@ -37,7 +41,6 @@ class Choice:
 class _Trial:
     build: Build
     error: float
-    cost: float
 
 
 class Calibration:
@@ -63,9 +66,8 @@ class Calibration:
             logger.info("Running the plain network: %s.", reason)
             return Choice(PLAIN, error), plain
         with _dropping("every optimisation"):
-            best = self._race(_Trial(plain, error, self._cost(plain.engine, yardstick)), yardstick)
-            size = self._best_batch_size(best.build.engine, yardstick)
-            return Choice(best.build.recipe, best.error, size), best.build
+            best = self._race(_Trial(plain, error), yardstick)
+            return Choice(best.build.recipe, best.error, self._batch_size()), best.build
         return Choice(PLAIN, error), plain
 
     def restore(self, choice: Choice) -> Build | None:
@@ -83,61 +85,66 @@ class Calibration:
         return None
 
     def _race(self, plain: _Trial, yardstick: Yardstick) -> _Trial:
-        best = plain
+        """The likeliest recipe leads until another clearly wins, so noise leaves the choice be."""
+        best = None
         for recipe in recipes(self._samples.device, self._precision):
-            best = _faster(best, self._try_with_graphs(recipe, yardstick))
-        if best is plain:  # Code that calls `view` on a feature map refuses channels-last.
-            best = _faster(best, self._try_with_graphs(FOLDED, yardstick))
+            best = self._challenge(best, recipe, yardstick)
+        # Code that calls `view` on a feature map refuses channels-last.
+        if (best := best or self._challenge(None, FOLDED, yardstick)) is None:
+            return plain
         if self._samples.is_cuda and best.build.recipe.forward != "float32":
             # Compiling takes a minute, and pays only where the products are already cheap.
-            best = _faster(best, self._try(replace(best.build.recipe, compiled=True), yardstick))
+            best = (
+                self._challenge(best, replace(best.build.recipe, compiled=True), yardstick) or best
+            )
+        as_fast = self._always_within(1 / _CLEAR_GAIN, plain.build, best.build, yardstick)
+        return plain if as_fast else best
+
+    def _challenge(
+        self, best: _Trial | None, recipe: Recipe, yardstick: Yardstick
+    ) -> _Trial | None:
+        """The recipe's trial if it is both faster and right, and otherwise `best`."""
+        limit = TOLERANCE if recipe.backward == "float32" else self._limit
+        for graphs in [True, False] if self._samples.is_cuda else [False]:
+            variant = replace(recipe, graphs=graphs)
+            with _dropping(f"the plan '{variant.name}'"):
+                built = self._build(variant)
+                if best and not self._always_within(_CLEAR_GAIN, built, best.build, yardstick):
+                    return best
+                return _Trial(built, yardstick.check(built.engine, built.sizes, limit))
         return best
-
-    def _try_with_graphs(self, recipe: Recipe, yardstick: Yardstick) -> _Trial | None:
-        trial = self._try(recipe, yardstick)
-        if trial is None or not self._samples.is_cuda:
-            return trial
-        return _faster(trial, self._try(replace(recipe, graphs=True), yardstick))
-
-    def _try(self, recipe: Recipe, yardstick: Yardstick) -> _Trial | None:
-        with _dropping(f"the plan '{recipe.name}'"):
-            built = self._build(recipe)
-            limit = TOLERANCE if recipe.backward == "float32" else self._limit
-            error = yardstick.check(built.engine, built.sizes, limit)
-            return _Trial(built, error, self._cost(built.engine, yardstick))
-        return None
 
     def _build(self, recipe: Recipe) -> Build:
         return build(recipe, self._original, self._samples, self._largest)
 
-    def _cost(self, engine: Engine, yardstick: Yardstick) -> float:
-        """On a GPU, one image and a full batch have different bottlenecks, and count equally."""
-        sizes = [1, self._largest] if self._samples.is_cuda else [1]
-        return math.prod(seconds(engine, *yardstick.batch(size), repeats=3) for size in sizes)
+    def _always_within(self, share: float, own: Build, rival: Build, yardstick: Yardstick) -> bool:
+        """Whether `own` takes at most `share` of the rival's time, in each of a few turns.
 
-    def _best_batch_size(self, engine: Engine, yardstick: Yardstick) -> int | None:
-        """On a CPU, batches gain until their activations leave the cache. Ties go to the larger."""
+        On a GPU, one image and a full batch have different bottlenecks, and count equally.
+        """
+        batches = [
+            yardstick.batch(n) for n in ([1, self._largest] if self._samples.is_cuda else [1])
+        ]
+        for batch in batches:
+            seconds(own.engine, *batch)  # Kernels are chosen and weights packed on first use.
+        return all(
+            geometric_mean(seconds(own.engine, *b) / seconds(rival.engine, *b) for b in batches)
+            <= share
+            for _ in range(_TURNS)
+        )
+
+    def _batch_size(self) -> int | None:
         if self._samples.is_cuda:
             return None
-        sizes = {max(1, self._largest // share) for share in (1, 2, 4)}
-        each = {n: seconds(engine, *yardstick.batch(n), repeats=2) / n for n in sorted(sizes)}
-        return max(size for size in sizes if _CLEAR_GAIN * each[size] <= min(each.values()))
+        largest = trace(self._original, self._samples[:1]).largest_bytes
+        return max(1, min(self._largest, _CACHE_BYTES // largest))
 
 
-def seconds(engine: Engine, images: Tensor, cotangents: Tensor, repeats: int) -> float:
-    """The quickest of some gradients, since other work on the machine only ever adds time."""
-    times = []
-    for _ in range(repeats):
-        start = time.perf_counter()
-        logits, pull = engine.record(images)
-        pull(cotangents.view_as(logits))[0, 0, 0, 0].item()  # Waits for the device.
-        times.append(time.perf_counter() - start)
-        del pull
-    return min(times)
-
-
-def _faster(best: _Trial, other: _Trial | None) -> _Trial:
-    return other if other is not None and other.cost < _CLEAR_GAIN * best.cost else best
+def seconds(engine: Engine, images: Tensor, cotangents: Tensor) -> float:
+    start = time.perf_counter()
+    logits, pull = engine.record(images)
+    pull(cotangents.view_as(logits))[0, 0, 0, 0].item()  # Waits for the device.
+    return time.perf_counter() - start
 
 
 def _reason_to_stay_plain(network: nn.Module, samples: Tensor) -> str | None:

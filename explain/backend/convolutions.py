@@ -1,94 +1,84 @@
 """A convolution with fixed weights, and its transpose, each prepared once for its device."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
-from functools import cached_property
+from dataclasses import dataclass, field, replace
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 Pair = tuple[int, int]
+#: From the output's gradient and the input's height and width to the input's gradient.
+Transpose = Callable[[Tensor, Pair], Tensor]
 
 _FEW_CHANNELS = 4
 
 
 @dataclass(frozen=True, eq=False)
 class Convolution:
-    """`shape` is a typical input's, for which oneDNN lays the weight out. Any other works too."""
-
     weight: Tensor
-    bias: Tensor | None
-    stride: Pair
-    padding: Pair
-    dilation: Pair
-    groups: int
-    shape: tuple[int, ...]
+    bias: Tensor | None = None
+    stride: Pair = (1, 1)
+    padding: Pair = (0, 0)
+    dilation: Pair = (1, 1)
+    groups: int = 1
+    _by_shape: dict[torch.Size, Tensor] = field(default_factory=dict, init=False, repr=False)
+    _by_layout: dict[bytes, Tensor] = field(default_factory=dict, init=False, repr=False)
 
-    def __call__(self, x: Tensor, residual: Tensor | None = None, relu: bool = False) -> Tensor:
-        """`relu(convolution(x) + residual)`, in one sweep over memory on a CPU."""
-        x = x.contiguous(memory_format=torch.channels_last)
-        y: Tensor
-        if self._packed is None:
-            y = F.conv2d(x, self.weight, self.bias, self.stride, self.padding, *self._rest)
-            y = y if residual is None else y.add_(residual)
+    def __call__(self, x: Tensor, relu: bool = False) -> Tensor:
+        x, rest = _channels_last(x), (self.dilation, self.groups)
+        if not (x.is_cpu and torch.backends.mkldnn.is_available()):
+            y = F.conv2d(x, self.weight, self.bias, self.stride, self.padding, *rest)
             return y.relu_() if relu else y
-        fused = torch.ops.mkldnn._convolution_pointwise
-        common = (self._packed, self.bias, self.padding, self.stride, *self._rest)
-        if residual is None:
-            y = fused(x, *common, "relu" if relu else "none", [], "")
-        else:
-            y = fused.binary(x, residual, *common, "add", None, "relu" if relu else None, [], None)
-        return y
+        weight, after = self._packed_for(x.shape), "relu" if relu else "none"
+        fused: Tensor = torch.ops.mkldnn._convolution_pointwise(
+            x, weight, self.bias, self.padding, self.stride, *rest, after, [], ""
+        )
+        return fused
 
-    def transposed(self, dtype: torch.dtype) -> Callable[[Tensor, Pair], Tensor]:
-        """From the output's gradient and the input's size to the input's gradient, in `dtype`."""
+    def transposed(self, dtype: torch.dtype) -> Transpose:
+        """On a CPU it is put as a forward convolution where it can be, to have a packed weight."""
         narrow = replace(self, weight=_channels_last(self.weight.to(dtype)), bias=None)
+        channels, height, width = self.weight.shape[1:]
         if self.weight.is_cpu and self.groups == 1 and self.dilation == (1, 1):
-            if self.stride == (1, 1) and min(self._padding_of_transpose) >= 0:
-                return narrow._flipped()
-            if self.weight.shape[1] <= _FEW_CHANNELS and self.stride[0] == self.stride[1]:
+            padding = height - 1 - self.padding[0], width - 1 - self.padding[1]
+            if self.stride == (1, 1) and min(padding) >= 0:
+                flipped = _flipped(narrow.weight, padding)
+                return lambda gradient, size: flipped(gradient)
+            if (height, width, *self.padding) == (1, 1, 0, 0):
+                return narrow._by_scattering()
+            if channels <= _FEW_CHANNELS and self.stride[0] == self.stride[1]:
                 return narrow._by_phases()
         return narrow._transpose
 
-    @property
-    def _rest(self) -> tuple[Pair, int]:
-        return self.dilation, self.groups
-
-    @property
-    def _padding_of_transpose(self) -> Pair:
-        height, width = self.weight.shape[2:]
-        return height - 1 - self.padding[0], width - 1 - self.padding[1]
-
-    @cached_property
-    def _packed(self) -> Tensor | None:
-        if not (self.weight.is_cpu and torch.backends.mkldnn.is_available()):
-            return None
-        packed: Tensor = torch.ops.mkldnn._reorder_convolution_weight(
-            self.weight, self.padding, self.stride, *self._rest, self.shape
-        )
-        return packed
+    def _packed_for(self, shape: torch.Size) -> Tensor:
+        """oneDNN's layout for a weight varies with the batch size, and converting one is slow."""
+        if shape not in self._by_shape:
+            packed = torch.ops.mkldnn._reorder_convolution_weight(
+                self.weight, self.padding, self.stride, self.dilation, self.groups, shape
+            )
+            layout = torch.ops.mkldnn._get_mkldnn_serialized_md(packed).numpy().tobytes()
+            self._by_shape[shape] = self._by_layout.setdefault(layout, packed)
+        return self._by_shape[shape]
 
     def _transpose(self, gradient: Tensor, size: Pair) -> Tensor:
         reach = [d * (k - 1) + 1 for d, k in zip(self.dilation, self.weight.shape[2:], strict=True)]
         unread = [(size[i] + 2 * self.padding[i] - reach[i]) % self.stride[i] for i in (0, 1)]
-        return F.conv_transpose2d(
-            gradient,
-            self.weight,
-            None,
-            self.stride,
-            self.padding,
-            unread,
-            self.groups,
-            self.dilation,
-        )
+        geometry = self.stride, self.padding, unread, self.groups, self.dilation
+        return F.conv_transpose2d(gradient, self.weight, None, *geometry)
 
-    def _flipped(self) -> Callable[[Tensor, Pair], Tensor]:
-        """At stride 1 the transpose is itself a convolution, so its weight can be packed."""
-        flipped = self._on_output(self.weight.transpose(0, 1), self._padding_of_transpose)
-        return lambda gradient, size: flipped(gradient)
+    def _by_scattering(self) -> Transpose:
+        """A strided 1 by 1 convolution reads some pixels only, and the rest have no gradient."""
+        convolve = _flipped(self.weight, (0, 0))
 
-    def _by_phases(self) -> Callable[[Tensor, Pair], Tensor]:
+        def transpose(gradient: Tensor, size: Pair) -> Tensor:
+            whole = gradient.new_zeros(len(gradient), *size, self.weight.shape[1]).movedim(3, 1)
+            whole[:, :, :: self.stride[0], :: self.stride[1]] = convolve(gradient)
+            return whole
+
+        return transpose
+
+    def _by_phases(self) -> Transpose:
         """One output channel for each position within a stride, interleaved afterwards.
 
         The usual transpose of a network's first layer makes 3 channels, which leaves most of each
@@ -96,9 +86,8 @@ class Convolution:
         """
         step, (top, left) = self.stride[0], self.padding
         height, width = self.weight.shape[2:]
-        whole = F.pad(self.weight, (0, -width % step, 0, -height % step))
-        phases = F.pixel_unshuffle(whole, step).transpose(0, 1)
-        convolve = self._on_output(phases, (phases.shape[2] - 1, phases.shape[3] - 1))
+        phases = F.pixel_unshuffle(F.pad(self.weight, (0, -width % step, 0, -height % step)), step)
+        convolve = _flipped(phases, (phases.shape[2] - 1, phases.shape[3] - 1))
 
         def transpose(gradient: Tensor, size: Pair) -> Tensor:
             padded = F.pixel_shuffle(convolve(gradient), step)
@@ -107,12 +96,9 @@ class Convolution:
 
         return transpose
 
-    def _on_output(self, weight: Tensor, padding: Pair) -> "Convolution":
-        size = [-(-side // step) for side, step in zip(self.shape[2:], self.stride, strict=True)]
-        shape = (self.shape[0], weight.shape[1], *size)
-        return Convolution(
-            _channels_last(weight.flip(2, 3)), None, (1, 1), padding, (1, 1), 1, shape
-        )
+
+def _flipped(weight: Tensor, padding: Pair) -> Convolution:
+    return Convolution(_channels_last(weight.transpose(0, 1).flip(2, 3)), padding=padding)
 
 
 def _channels_last(tensor: Tensor) -> Tensor:

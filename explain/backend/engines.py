@@ -1,5 +1,6 @@
 """An engine runs a prepared network: forward, and then backward any number of times."""
 
+import importlib
 from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
@@ -92,9 +93,8 @@ class Compiled:
 
 def _repeatable_backward() -> Any:
     """By default, a compiled backward pass overwrites the activations that it has read."""
-    from torch._functorch import config
-
-    return vars(config)["patch"](donated_buffer=False)
+    config: Any = importlib.import_module("torch._functorch.config")
+    return config.patch(donated_buffer=False)
 
 
 def _scale(cotangent: Tensor, count: int) -> Tensor:

@@ -53,9 +53,9 @@ def _step(op: Op, dtype: torch.dtype) -> Step | None:
         case "conv2d", 1, 4:
             return _convolve(op, dtype)
         # A classifier's last layer stays in float32, since "A, not B" subtracts two of its rows.
-        case "linear", 1, 3 | 4 if dtype != torch.float32:
+        case "linear", 1, 3 | 4:
             given = op.arguments(input=None, weight=None, bias=None)
-            return Linear(given["weight"], given["bias"], given["weight"].to(dtype))
+            return Linear(given["weight"], given["bias"], dtype)
         case "relu" | "relu_", 1, _:
             return Relu(dtype)
         case "add" | "add_", 2, _ if not op.kwargs and _alike(*op.args):
@@ -72,8 +72,8 @@ def _convolve(op: Op, dtype: torch.dtype) -> Step | None:
     if isinstance(given["padding"], str) or not isinstance(given["weight"], nn.Parameter):
         return None
     stride, padding, dilation = (_pair(given[name]) for name in ("stride", "padding", "dilation"))
-    weight, bias, groups, shape = given["weight"], given["bias"], given["groups"], op.args[0].shape
-    return Convolve(Convolution(weight, bias, stride, padding, dilation, groups, shape), dtype)
+    geometry = stride, padding, dilation, given["groups"]
+    return Convolve(Convolution(given["weight"], given["bias"], *geometry), dtype)
 
 
 def _max_pool(op: Op) -> Step:

@@ -1,7 +1,9 @@
 """CUDA graphs. A small batch spends its time launching kernels, and a graph is one launch."""
 
 import threading
-from collections.abc import Callable, Iterable
+import warnings
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from typing import Protocol
 
 import torch
@@ -32,7 +34,9 @@ class CudaRecorder:
         """cuDNN and cuBLAS set themselves up on first use, which a capture does not allow."""
         torch.cuda.synchronize(self._device)
         with torch.cuda.device(self._device), torch.cuda.stream(self._stream):
-            for _ in range(3):
+            work()
+            work()
+            with _refusing_to_wait():
                 work()
         torch.cuda.synchronize(self._device)
 
@@ -49,6 +53,18 @@ class CudaRecorder:
         ):
             work()
         return graph.replay
+
+
+@contextmanager
+def _refusing_to_wait() -> Iterator[None]:
+    """Raise where work waits for the device. In a capture, that would also spoil torch's state."""
+    before = torch.cuda.get_sync_debug_mode()
+    with warnings.catch_warnings(action="ignore"):  # torch calls this mode a prototype.
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            yield
+        finally:
+            torch.cuda.set_sync_debug_mode(before)
 
 
 class Graphed:

@@ -52,24 +52,23 @@ _FUSED = replace(_LAID_OUT, fused=True)
 
 
 def recipes(device: torch.device, precision: Precision) -> list[Recipe]:
-    """The candidates beside the plain network. Graphs and compiling are added when measuring."""
-    found = [_LAID_OUT, _FUSED]
-    if device.type == "cuda":
-        found += [FOLDED]  # cuDNN has its own float32 kernels for each layout.
-    if precision == "exact":
-        return found
-    if device.type == "cuda":
-        found += [
-            replace(FOLDED, backward="tf32"),
-            replace(_LAID_OUT, backward="tf32"),
-            replace(_FUSED, backward="float16"),
-            replace(_LAID_OUT, forward="float16", backward="float16"),
-        ]
-    if has_bfloat16(device):
-        found += [replace(_FUSED, backward="bfloat16")]
-        if precision == "fast":  # Its logits have two digits, too few for a prediction.
-            found += [replace(_LAID_OUT, forward="bfloat16", backward="bfloat16")]
-    return found
+    """The candidates beside the plain network, likeliest first. Measuring adds graphs to them."""
+    gpu, bfloat16 = device.type == "cuda", has_bfloat16(device)
+    available = {
+        replace(_LAID_OUT, forward="float16", backward="float16"): gpu,
+        # Its logits have two digits, too few for a prediction.
+        replace(_LAID_OUT, forward="bfloat16", backward="bfloat16"): bfloat16
+        and precision == "fast",
+        replace(_FUSED, backward="float16"): gpu,
+        replace(_FUSED, backward="bfloat16"): bfloat16,
+        replace(_LAID_OUT, backward="tf32"): gpu,
+        replace(FOLDED, backward="tf32"): gpu,
+        _FUSED: True,
+        _LAID_OUT: True,
+        FOLDED: gpu,  # cuDNN has its own float32 kernels for each layout.
+    }
+    found = [recipe for recipe in available if available[recipe]]
+    return [r for r in found if r.backward == "float32"] if precision == "exact" else found
 
 
 def has_bfloat16(device: torch.device) -> bool:

@@ -5,6 +5,7 @@ The backward pass is linear once those are fixed, so rounding there moves it ver
 keeps an activation, since only the weights' gradients would need one.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Protocol
@@ -13,7 +14,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from gradsight.explain.backend.convolutions import Convolution, Pair
+from gradsight.explain.backend.convolutions import Convolution, Pair, Transpose
 
 
 class Step(Protocol):
@@ -33,7 +34,11 @@ class Convolve:
     relu: bool = False
 
     def forward(self, inputs: list[Tensor], keep: bool) -> tuple[Tensor, Tensor | None]:
-        output = self.convolution(inputs[0], inputs[1] if inputs[1:] else None, self.relu)
+        if len(inputs) == 1:
+            output = self.convolution(inputs[0], self.relu)
+        else:
+            output = self.convolution(inputs[0]).add_(inputs[1])
+            output = output.relu_() if self.relu else output
         return output, _mask(output, self.dtype) if keep and self.relu else None
 
     def backward(self, gradient: Tensor, kept: Any, shape: torch.Size) -> tuple[Tensor, ...]:
@@ -41,21 +46,31 @@ class Convolve:
         return self._transposed(gradient, (shape[2], shape[3])), gradient
 
     @cached_property
-    def _transposed(self) -> Any:
+    def _transposed(self) -> Transpose:
         return self.convolution.transposed(self.dtype)
 
 
 @dataclass(frozen=True)
 class Linear:
+    """On a CPU it runs as a 1 by 1 convolution, whose packed weight beats the matrix product's."""
+
     weight: Tensor
     bias: Tensor | None
-    narrow_weight: Tensor
+    dtype: torch.dtype
 
     def forward(self, inputs: list[Tensor], keep: bool) -> tuple[Tensor, Tensor | None]:
-        return F.linear(inputs[0], self.weight, self.bias), None
+        return self._product(inputs[0]), None
 
     def backward(self, gradient: Tensor, kept: Any, shape: torch.Size) -> tuple[Tensor, ...]:
-        return (gradient @ self.narrow_weight,)
+        return (self._transposed(gradient),)
+
+    @cached_property
+    def _product(self) -> Callable[[Tensor], Tensor]:
+        return _product_with(self.weight, self.bias)
+
+    @cached_property
+    def _transposed(self) -> Callable[[Tensor], Tensor]:
+        return _product_with(self.weight.to(self.dtype).T, None)
 
 
 @dataclass(frozen=True)
@@ -96,6 +111,18 @@ class MaxPool:
         return (
             torch.ops.aten.max_pool2d_with_indices_backward(gradient, like, *self.window, kept),
         )
+
+
+def _product_with(weight: Tensor, bias: Tensor | None) -> Callable[[Tensor], Tensor]:
+    if not weight.is_cpu:
+        return lambda x: F.linear(x, weight, bias)
+    convolve = Convolution(weight.contiguous()[:, :, None, None], bias)
+
+    def product(x: Tensor) -> Tensor:
+        column = x.reshape(len(x), -1, 1, x.shape[-1]).movedim(3, 1)
+        return convolve(column).movedim(1, 3).reshape(*x.shape[:-1], -1)
+
+    return product
 
 
 def _mask(output: Tensor, dtype: torch.dtype) -> Tensor:

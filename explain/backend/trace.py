@@ -20,6 +20,12 @@ from gradsight.explain.backend.state import recording
 #: What a tensor held between two writes. An in-place call gives its tensor a new value.
 Value = int
 
+# Of the calls that give no tensor, these alone are known not to show Python a tensor's contents.
+_BLIND = {"__get__", "__len__", "__setitem__", "size", "stride", "numel", "ndimension"}
+_BLIND |= {"is_contiguous", "is_floating_point", "_assert", "_assert_tensor_metadata.default"}
+_RANK = (Tensor.dim, vars(torch._C.TensorBase)["ndim"].__get__)  # The same for every input.
+_SHAPED_BY_CONTENTS = {"nonzero", "argwhere", "masked_select", "unique"}
+
 
 @dataclass(frozen=True)
 class Op:
@@ -53,6 +59,9 @@ class Trace:
     calls: dict[nn.Module, list[Call]] = field(default_factory=lambda: defaultdict(list))
     #: For each value, the positions of the ops that read it. -1 is the network's caller.
     readers: dict[Value | None, list[int]] = field(default_factory=lambda: defaultdict(list))
+    #: Whether Python saw a tensor's contents, so that another image might take another path.
+    may_branch: bool = False
+    largest_bytes: int = 0  #: Of any one activation.
 
     def only_call(self, module: nn.Module) -> Call | None:
         calls = self.calls[module]
@@ -104,17 +113,23 @@ class _Watcher(TorchFunctionMode):
         name, reads = getattr(func, "__name__", ""), self.values_in((args, kwargs))
         output = func(*args, **kwargs)
         in_place = bool(args) and output is args[0]
-        if name == "dim" or (
-            name.startswith("dropout") and in_place and not kwargs.get("training")
-        ):
+        tensors = [leaf for leaf in tree_leaves(output) if isinstance(leaf, Tensor)]
+        idle_dropout = name.startswith("dropout") and in_place and not kwargs.get("training")
+        if func in _RANK or idle_dropout or not (reads or tensors):
             return output
+        if reads:
+            self._note(name, tensors)
         if not torch.is_grad_enabled():  # Inside no_grad or a custom Function, with its own rule.
             name = f"{name} without its derivative"
         for value in reads:
             self.trace.readers[value].append(len(self.trace.ops))
-        for tensor in tree_leaves(output):
-            if isinstance(tensor, Tensor):
-                self._values[id(tensor)] = len(self._tensors)
-                self._tensors.append(tensor)
+        for tensor in tensors:
+            self._values[id(tensor)] = len(self._tensors)
+            self._tensors.append(tensor)
         self.trace.ops.append(Op(name, args, kwargs, reads, self._values.get(id(output)), in_place))
         return output
+
+    def _note(self, name: str, results: list[Tensor]) -> None:
+        sizes = [tensor.nbytes for tensor in results]
+        self.trace.largest_bytes = max([self.trace.largest_bytes, *sizes])
+        self.trace.may_branch |= name in _SHAPED_BY_CONTENTS or not (sizes or name in _BLIND)
