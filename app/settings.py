@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import Field, PositiveInt, ValidationError, field_validator
+from pydantic import Field, PositiveInt, SecretStr, ValidationError, field_validator
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
 from gradsight.app.errors import UserError
@@ -39,10 +39,23 @@ class Settings(BaseSettings):
     max_unpacked_bytes: PositiveInt = 20_000_000_000
     max_queue: PositiveInt = 128
 
+    database_url: SecretStr | None = None
+    embedded_worker: bool = True
+    retention_days: float | None = Field(None, gt=0, le=100_000)
+    chunk_seconds: float = Field(4, gt=0, le=3600)
+    worker_timeout_seconds: float = Field(20, ge=1, le=3600)
+
     @field_validator("models", mode="before")
     @classmethod
     def _split(cls, value: Any) -> Any:
         return comma_separated(value) if isinstance(value, str) else value
+
+    @field_validator("database_url")
+    @classmethod
+    def _postgres(cls, url: SecretStr | None) -> SecretStr | None:
+        if url and not url.get_secret_value().startswith(("postgresql://", "postgres://")):
+            raise ValueError("give postgresql://USER:PASSWORD@HOST/DATABASE, or none for SQLite")
+        return url
 
 
 def read_settings(**given: Any) -> Settings:
@@ -52,8 +65,9 @@ def read_settings(**given: Any) -> Settings:
     except ValidationError as error:
         first = error.errors()[0]
         name = str(first["loc"][0])
+        given_as = "unusable" if name == "database_url" else repr(first["input"])
         raise UserError(
-            f"The setting {name} (GRADSIGHT_{name.upper()}) is {first['input']!r}: {first['msg']}."
+            f"The setting {name} (GRADSIGHT_{name.upper()}) is {given_as}: {first['msg']}."
         ) from None
 
 

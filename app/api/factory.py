@@ -8,8 +8,9 @@ from typing import Any
 from anyio import to_thread
 from fastapi import FastAPI
 
-from gradsight.app.api import discovery, problems, robustness, saliency
+from gradsight.app.api import discovery, evaluations, problems, robustness, saliency
 from gradsight.app.api.admission import Admission
+from gradsight.app.jobs.service import Jobs
 from gradsight.app.service.catalog import Catalog, ModelSource
 from gradsight.app.settings import read_settings
 
@@ -29,7 +30,8 @@ def app_for(open_catalog: Callable[[], Catalog]) -> FastAPI:
         with await to_thread.run_sync(open_catalog) as catalog:
             app.state.catalog = catalog
             app.state.admission = Admission(catalog.settings.max_queue)
-            yield
+            with Jobs(catalog, serving=True) as app.state.jobs:
+                yield
 
     app = FastAPI(
         title="Gradsight",
@@ -40,6 +42,6 @@ def app_for(open_catalog: Callable[[], Catalog]) -> FastAPI:
         redoc_url=None,
     )
     problems.install(app)
-    for module in (saliency, robustness, discovery):
+    for module in (saliency, robustness, evaluations, discovery):
         app.include_router(module.router)
     return app

@@ -1,0 +1,69 @@
+"""`gradsight worker`."""
+
+import logging
+import os
+import signal
+import threading
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from gradsight.app.commands import shared
+from gradsight.app.errors import UserError
+from gradsight.app.jobs.service import Jobs
+from gradsight.app.service.catalog import Catalog
+from gradsight.app.settings import read_settings
+
+log = logging.getLogger("gradsight")
+
+_EXIT_SECONDS = 5
+
+
+def worker(
+    models: Annotated[list[str] | None, typer.Argument(help=shared.MODEL_FORMS)] = None,
+    device: shared.Device = None,
+    precision: shared.Precision = None,
+    data_dir: Annotated[Path | None, typer.Option(help="The server's data folder, shared.")] = None,
+    arch: shared.Arch = None,
+    classes: shared.Classes = None,
+) -> None:
+    """Take evaluation work for these models from the Postgres in GRADSIGHT_DATABASE_URL."""
+    settings = read_settings(
+        models=models or None,
+        device=device,
+        precision=precision,
+        data_dir=data_dir,
+        arch=arch,
+        classes=classes,
+    )
+    if settings.database_url is None:
+        raise UserError(
+            "A worker needs GRADSIGHT_DATABASE_URL, the Postgres that the server uses too. On one "
+            "device, `gradsight serve` runs evaluations by itself."
+        )
+    with shared.console(stderr=True).status("Loading"):
+        catalog = Catalog(settings)
+    with catalog:
+        jobs = Jobs(catalog, serving=False)
+        jobs.check()
+        logging.basicConfig(format="%(levelname)s:     %(message)s")
+        log.setLevel(logging.INFO)
+        signal.signal(signal.SIGTERM, signal.default_int_handler)
+        try:
+            with jobs:
+                names = ", ".join(served.name for served in catalog)
+                log.info("Taking work for %s on %s", names, catalog.thread.device)
+                jobs.worker.stopping.wait()
+        except KeyboardInterrupt:
+            log.info("Stopped")
+    _exit_soon(1 if jobs.worker.fault else 0)
+    if jobs.worker.fault:
+        raise UserError(jobs.worker.fault)
+
+
+def _exit_soon(code: int) -> None:
+    """Python waits for DBOS's threads, which wait without end for a database that is down."""
+    timer = threading.Timer(_EXIT_SECONDS, os._exit, [code])
+    timer.daemon = True
+    timer.start()

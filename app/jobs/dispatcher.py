@@ -1,0 +1,150 @@
+"""DBOS while it runs in this process: its start, the repair of its queue, and its stop."""
+
+import logging
+import sqlite3
+import threading
+import time
+from collections.abc import Callable, Collection, Iterable
+from contextlib import ExitStack, closing
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+from dbos import DBOS, DBOSPortableJSONSerializer, WorkflowStatus
+from filelock import FileLock, Timeout
+
+from gradsight.app.jobs import workflow
+from gradsight.app.jobs.errors import TakenError
+from gradsight.app.jobs.folder import EvaluationFolder
+from gradsight.app.jobs.records import now
+from gradsight.app.jobs.roster import Roster
+from gradsight.app.jobs.worker import Worker
+from gradsight.app.jobs.workflow import BINDING
+
+log = logging.getLogger("gradsight")
+
+_SLOTS = 2  # One chunk decodes, or talks to the database, while the other has the device.
+_ACTIVE = ["ENQUEUED", "PENDING"]
+_STOP_SECONDS = 10
+_SINGLETON = threading.Lock()
+
+
+class Dispatcher:
+    """On the roster's Postgres, or with no roster on SQLite in the data folder.
+
+    A process can hold only one DBOS, and a SQLite queue can have only one process. If either is in
+    use, this raises `TakenError`.
+    """
+
+    def __init__(self, worker: Worker, roster: Roster | None) -> None:
+        self._worker = worker
+        self._id = roster.id if roster else "embedded"
+        self._queues = [self._queue(identity) for identity in worker.models]
+        self._idle: set[str] = set()
+        with ExitStack() as stack:
+            if not _SINGLETON.acquire(blocking=False):
+                raise TakenError("Another application in this process is running evaluations.")
+            stack.callback(_SINGLETON.release)
+            url = roster.url if roster else _embedded(worker.store.root, stack)
+            stack.callback(self._stop)
+            self._launch(url)
+            self._stack = stack.pop_all()
+
+    def close(self) -> None:
+        self._stack.close()
+
+    def enqueue_missing(self, unfinished: Iterable[EvaluationFolder]) -> None:
+        """Queue each evaluation that has no span in the database: it is new, or they were lost."""
+        for folder in unfinished:
+            prefix, version = folder.id, workflow.VERSION
+            if not _list(workflow_id_prefix=prefix, app_version=version, status=_ACTIVE, limit=1):
+                queue = self._queue(folder.record.model.identity)
+                workflow.enqueue(queue, folder.id, folder.record.total)
+                if queue in self._queues:
+                    DBOS.wake_queue(queue)
+
+    def recover_from_the_dead(self, alive: Callable[[], Collection[str]]) -> None:
+        """A worker reports before it takes a span, so `alive` is asked after the spans' holders."""
+        holders = {span.executor_id for span in _list(status="PENDING") if span.executor_id}
+        if dead := sorted(holders - {self._id, *alive()}):
+            log.warning("Taking over the work of %s, which is gone", ", ".join(dead))
+            DBOS.recover_workflows(dead)
+
+    def recover_own(self) -> None:
+        """Queue the spans that this process holds but does not run: their checkpoint failed."""
+        held = {span.workflow_id for span in _list(status="PENDING", executor_id=self._id)}
+        idle = held - set(BINDING.running)
+        if stuck := idle & self._idle:  # Once may be the moment between two steps.
+            DBOS.resume_workflows(sorted(stuck))
+        self._idle = idle - stuck
+
+    def forget_finished(self) -> None:
+        before = (now() - timedelta(minutes=10)).isoformat()
+        if spans := _list(status=["SUCCESS", "ERROR"], end_time=before, limit=10_000):
+            DBOS.delete_workflows([span.workflow_id for span in spans])
+
+    def _queue(self, model_identity: str) -> str:
+        return f"{self._worker.store.id[:8]}-{model_identity}"
+
+    def _launch(self, url: str) -> None:
+        BINDING.worker = self._worker
+        DBOS(
+            config={
+                "name": "gradsight",
+                "system_database_url": url,
+                "application_version": workflow.VERSION,
+                "executor_id": self._id,
+                "serializer": DBOSPortableJSONSerializer(),
+                "sys_db_pool_size": 4,
+                "use_listen_notify": False,
+                "notification_listener_polling_interval_sec": 0.2,  # It delays the stop as long.
+                "log_level": "ERROR",
+            }
+        )
+        DBOS.listen_queues(self._queues)
+        DBOS.launch()
+        for queue in self._queues:
+            DBOS.register_queue(
+                queue,
+                worker_concurrency=_SLOTS,
+                partition_worker_concurrency=_SLOTS,
+                polling_interval_sec=0.25,
+                on_conflict="always_update",
+            )
+
+    def _stop(self) -> None:
+        """Spans that are still held stay pending, for the next start or another worker."""
+        BINDING.worker = None
+        deadline = time.monotonic() + _STOP_SECONDS
+        while BINDING.running and time.monotonic() < deadline:
+            time.sleep(0.02)
+        logging.getLogger("dbos").setLevel(logging.CRITICAL)  # Interrupted spans are no errors.
+        DBOS.destroy()
+
+
+def _list(**filters: Any) -> list[WorkflowStatus]:
+    return DBOS.list_workflows(load_input=False, load_output=False, **filters)
+
+
+def _embedded(root: Path, stack: ExitStack) -> str:
+    """Lock the folder's SQLite queue until `stack` closes, and give its URL."""
+    try:
+        stack.enter_context(FileLock(root / "queue.lock", timeout=0, thread_local=False))
+    except Timeout:
+        raise TakenError("Another server is running this data folder's evaluations.") from None
+    path = root / "queue.sqlite"
+    if _is_damaged(path):
+        log.warning("%s is damaged; rebuilding it from the evaluations' folders", path)
+        for part in root.glob(f"{path.name}*"):
+            part.unlink()
+    with closing(sqlite3.connect(path)) as database:
+        database.execute("PRAGMA journal_mode=WAL")
+    return f"sqlite:///{path}"
+
+
+def _is_damaged(path: Path) -> bool:
+    with closing(sqlite3.connect(path)) as database:
+        try:
+            return bool(database.execute("PRAGMA quick_check").fetchone()[0] != "ok")
+        except sqlite3.DatabaseError as error:
+            return error.sqlite_errorcode in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB)

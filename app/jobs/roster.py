@@ -1,0 +1,106 @@
+"""Who is alive on a shared Postgres. DBOS does not notice by itself that a worker is gone."""
+
+import socket
+import threading
+import uuid
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any, LiteralString
+
+import psycopg
+
+from gradsight.app.jobs.errors import UnavailableError
+
+_CREATE = """
+DO $$ BEGIN
+    PERFORM pg_advisory_xact_lock(hashtext('gradsight_members'));
+    CREATE TABLE IF NOT EXISTS gradsight_members (
+        id text PRIMARY KEY, folder text NOT NULL, models text[] NOT NULL, seen timestamptz NOT NULL
+    );
+    DELETE FROM gradsight_members WHERE seen < now() - interval '1 day';
+END $$
+"""
+_BEAT = """
+INSERT INTO gradsight_members VALUES (%s, %s, %s, now())
+ON CONFLICT (id) DO UPDATE SET seen = now()
+"""
+# Only the database's clock is used. Nobody could report while it was down, so that does not count.
+_ALIVE = """
+SELECT id, folder, models FROM gradsight_members
+WHERE greatest(seen, pg_postmaster_start_time()) > now() - make_interval(secs => %s)
+ORDER BY id
+"""
+
+
+@dataclass(frozen=True)
+class Member:
+    id: str
+    folder: str
+    models: list[str]
+
+
+class Roster:
+    """This process's row. `members` is as of the last look, so reading it never waits."""
+
+    def __init__(self, url: str, timeout: float, models: Iterable[str]) -> None:
+        self.id = f"{socket.gethostname()}-{uuid.uuid4().hex[:8]}"
+        self.url, self.members = url, list[Member]()
+        self._timeout, self._models = timeout, list(models)
+        self._connection: psycopg.Connection[tuple[Any, ...]] | None = None
+        self._lock = threading.Lock()
+
+    def look(self, folder: str) -> list[Member]:
+        """Those who are alive. They must all have the data folder whose id is `folder`."""
+        self.members = [Member(*row) for row in self._execute(_ALIVE, [self._timeout])]
+        for stranger in (member for member in self.members if member.folder != folder):
+            raise UnavailableError(
+                f"{stranger.id} uses this database with another data folder; point "
+                "GRADSIGHT_DATA_DIR at one shared folder, or use a database for each."
+            )
+        return self.members
+
+    def beat(self, folder: str) -> None:
+        self._execute(_BEAT, [self.id, folder, self._models])
+
+    def leave(self) -> None:
+        """Lets the others take over at once, and not only after the timeout."""
+        with suppress(UnavailableError):
+            self._execute("DELETE FROM gradsight_members WHERE id = %s", [self.id])
+        with self._lock:
+            self._disconnect()
+
+    def _execute(self, query: LiteralString, values: Sequence[Any]) -> list[tuple[Any, ...]]:
+        with self._lock:
+            if self._connection is not None:
+                with suppress(psycopg.Error):  # It may have outlived its server.
+                    return _rows(self._connection.execute(query, values))
+                self._disconnect()
+            try:
+                self._connection = psycopg.connect(
+                    self.url, autocommit=True, connect_timeout=3, tcp_user_timeout=10_000
+                )
+                self._connection.execute(_CREATE)
+                return _rows(self._connection.execute(query, values))
+            except psycopg.Error as error:
+                self._disconnect()
+                raise UnavailableError(
+                    f"The database cannot be used ({_cause(error)}); check that it runs and that "
+                    "GRADSIGHT_DATABASE_URL is right. Stored evaluations continue when it is back."
+                ) from None
+
+    def _disconnect(self) -> None:
+        if self._connection is not None:
+            self._connection.close()
+            self._connection = None
+
+
+def _rows(cursor: psycopg.Cursor[tuple[Any, ...]]) -> list[tuple[Any, ...]]:
+    return cursor.fetchall() if cursor.description else []
+
+
+def _cause(error: psycopg.Error) -> str:
+    """Without the address, and never a piece of a malformed URL, which may hold the password."""
+    if isinstance(error, psycopg.ProgrammingError) and error.sqlstate is None:
+        return "its URL is malformed"
+    return str(error).partition("\n")[0].rpartition(": ")[2].strip()

@@ -1,0 +1,153 @@
+"""The data folder: evaluations come in whole, by one rename, and leave the same way."""
+
+import logging
+import re
+import shutil
+import time
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from datetime import timedelta
+from functools import cached_property
+from pathlib import Path
+
+from filelock import FileLock
+
+from gradsight.app.datasets.names import quoted
+from gradsight.app.errors import NotFoundError, UserError
+from gradsight.app.jobs import files
+from gradsight.app.jobs.errors import DISK_FULL, DiskFullError
+from gradsight.app.jobs.folder import EvaluationFolder
+from gradsight.app.jobs.records import digest, now
+from gradsight.app.jobs.versions import open_format
+
+log = logging.getLogger("gradsight")
+
+_ID = re.compile(r"[0-9a-f]{32}")
+_RESERVE_BYTES = 32_000_000  # Kept from uploads, for the rows of the evaluations that are running.
+_UPLOAD_SILENCE_SECONDS = 6 * 3600
+
+
+class Store:
+    """Nothing is created until it is needed. Ids sort by the time of submission."""
+
+    def __init__(self, root: Path) -> None:
+        self.root = root.expanduser().absolute()
+        self._evaluations = self.root / "evaluations"
+        self._incoming, self._trash = self.root / "incoming", self.root / "trash"
+        self._ended: set[str] = set()
+
+    @cached_property
+    def id(self) -> str:
+        """Asking for it opens the folder: it is created or migrated, or refused as too new."""
+        found = open_format(self.root)
+        for folder in (self._evaluations, self._incoming, self._trash):
+            folder.mkdir(exist_ok=True)
+        return found.id
+
+    @property
+    def nearly_full(self) -> bool:
+        return shutil.disk_usage(self.root).free < _RESERVE_BYTES
+
+    def ids(self) -> list[str]:
+        """Newest first."""
+        if not self._opened():
+            return []
+        names = (path.name for path in self._evaluations.iterdir())
+        return sorted(filter(_ID.fullmatch, names), reverse=True)
+
+    def folder(self, evaluation: str) -> EvaluationFolder:
+        return EvaluationFolder(self._evaluations / evaluation)
+
+    def get(self, evaluation: str) -> EvaluationFolder:
+        if not (self._opened() and _ID.fullmatch(evaluation) and self.folder(evaluation).exists):
+            raise not_found(evaluation)
+        return self.folder(evaluation)
+
+    def unfinished(self) -> list[EvaluationFolder]:
+        """Oldest first. A damaged one is passed over, so that it cannot hold up the others."""
+        found = []
+        for evaluation in sorted(set(self.ids()) - self._ended):
+            folder = self.folder(evaluation)
+            try:
+                if folder.unfinished and folder.record:
+                    found.append(folder)
+                elif folder.exists:
+                    self._ended.add(evaluation)
+            except FileNotFoundError:
+                continue
+            except ValueError:
+                log.error("The evaluation %s is damaged; restore or delete it.", evaluation)
+                self._ended.add(evaluation)
+        return found
+
+    @contextmanager
+    def draft(self) -> Iterator[EvaluationFolder]:
+        """A place for an upload, which is removed unless it is committed."""
+        draft = EvaluationFolder(self._incoming / f"{self.id}-{uuid.uuid4().hex}")
+        self._check_room()
+        try:
+            draft.images.mkdir(parents=True)
+            yield draft
+        finally:
+            shutil.rmtree(draft.path, ignore_errors=True)
+
+    def commit(self, draft: EvaluationFolder, key: str | None) -> EvaluationFolder:
+        """Make the draft an evaluation, unless an earlier one has its idempotency key."""
+        self._check_room()
+        files.sync_tree(draft.path)
+        ending = digest([self.id, uuid.uuid4().hex if key is None else key])[:20]
+        with FileLock(self.root / "store.lock"):
+            for earlier in (self.folder(name) for name in self.ids() if name.endswith(ending)):
+                if earlier.record.request_sha256 != draft.record.request_sha256:
+                    raise UserError(
+                        f"This Idempotency-Key belongs to the evaluation {earlier.id}, which has "
+                        "other images or options; use a new key for a new evaluation."
+                    )
+                return earlier
+            folder = self.folder(f"{time.time_ns() // 1_000_000:012x}{ending}")
+            draft.path.rename(folder.path)
+            files.sync(self._evaluations)
+        return folder
+
+    def delete(self, folder: EvaluationFolder) -> None:
+        with suppress(FileNotFoundError):
+            folder.path.rename(self._trash / folder.id)
+        shutil.rmtree(self._trash / folder.id, ignore_errors=True)
+
+    def tidy(self, retention_days: float | None) -> None:
+        """Remove what crashes left behind, and the evaluations that are past their time."""
+        if not self._opened():
+            return
+        for path in [*self._trash.iterdir(), *filter(_is_abandoned, self._incoming.iterdir())]:
+            shutil.rmtree(path, ignore_errors=True)
+        if retention_days is None:
+            return
+        oldest = now() - timedelta(days=retention_days)
+        for folder in map(self.folder, self.ids()):
+            with suppress(FileNotFoundError, ValueError):
+                outcome = folder.outcome() if folder.record.created_at < oldest else None
+                if outcome and outcome.at < oldest:
+                    self.delete(folder)
+
+    def _opened(self) -> bool:
+        return (self.root / "format.json").exists() and bool(self.id)
+
+    def _check_room(self) -> None:
+        if self.nearly_full:
+            raise DiskFullError(DISK_FULL)
+
+
+def not_found(evaluation: str) -> NotFoundError:
+    return NotFoundError(
+        f"There is no evaluation {quoted(evaluation)}; GET /v1/evaluations lists them."
+    )
+
+
+def _is_abandoned(draft: Path) -> bool:
+    """Another process may still be writing to it, so only a long silence counts."""
+    try:
+        latest = max(path.stat().st_mtime for path in [draft, *draft.rglob("*")])
+    except FileNotFoundError:
+        return False
+    return time.time() - latest > _UPLOAD_SILENCE_SECONDS

@@ -1,0 +1,58 @@
+"""From a checked request to its record."""
+
+import hashlib
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from dataclasses import astuple
+from importlib.metadata import version
+
+from gradsight.app.datasets import Item
+from gradsight.app.jobs.records import ModelRecord, Record, digest
+from gradsight.app.service.evaluation import Evaluator, Plan
+from gradsight.explain import BENCHMARKS, METHODS
+
+
+def record_for(
+    evaluator: Evaluator, items: Sequence[Item], warnings: list[str], *, with_digest: bool
+) -> Record:
+    """Refuses what could only fail. The digest, which knows a request again, reads every image."""
+    evaluator.check_items(items)
+    evaluator.check_methods()
+    settings = evaluator.served.settings
+    record = Record(
+        release=version("gradsight"),
+        model=ModelRecord.of(evaluator.served.model),
+        precision=settings.precision,
+        plan=_spelled_out(evaluator),
+        max_image_bytes=settings.max_image_bytes,
+        max_image_pixels=settings.max_image_pixels,
+        total=len(items),
+        warnings=warnings,
+    )
+    if with_digest:
+        plan = record.plan.model_dump(mode="json")
+        record.request_sha256 = digest([record.model.identity, plan, _contents(items)])
+    return record
+
+
+def _spelled_out(evaluator: Evaluator) -> Plan:
+    """With today's defaults written down, a release with other ones continues on the same terms."""
+    parts = [(METHODS[name], part.settings) for name, part in evaluator.explainers.items()]
+    benchmarks = [(BENCHMARKS[name], part.settings) for name, part in evaluator.benchmarks.items()]
+    params = {
+        entry.name: {name: value for name, value in settings.items() if name not in entry.preset}
+        for entry, settings in [*parts, *benchmarks]
+    }
+    named = {"methods": list(evaluator.explainers), "benchmarks": list(evaluator.benchmarks)}
+    return evaluator.plan.model_copy(update={**named, "params": params})
+
+
+def _contents(items: Iterable[Item]) -> str:
+    whole = hashlib.sha256()
+    for item in items:
+        boxes = [astuple(box) for box in item.boxes]
+        whole.update(digest([item.name, item.truth, boxes, item.drawn_on, item.error]).encode())
+        if item.error is None:
+            with suppress(OSError), item.path.open("rb") as file:  # Its row will say why.
+                whole.update(hashlib.file_digest(file, "sha256").digest())
+    return whole.hexdigest()

@@ -1,0 +1,56 @@
+"""The data folder's format version, and the way up from each older one."""
+
+import uuid
+from collections.abc import Callable
+from pathlib import Path
+
+from filelock import FileLock
+from pydantic import BaseModel, ValidationError
+
+from gradsight.app.jobs import files
+from gradsight.app.jobs.errors import UnavailableError
+
+VERSION = 1
+
+MIGRATIONS: dict[int, Callable[[Path], None]] = {}
+"""From a version to what turns a data folder of that version into the next.
+
+A crash may interrupt one, so it has to be safe to run again. Each version keeps a small data
+folder among the tests.
+"""
+
+
+class Format(BaseModel):
+    version: int
+    id: str  #: Tells the processes on one database whether they see the same folder.
+
+
+def open_format(root: Path) -> Format:
+    """Mark a new data folder, or bring an old one up to date."""
+    path = root / "format.json"
+    if not path.exists():
+        root.mkdir(parents=True, exist_ok=True)
+        files.write_once(path, Format(version=VERSION, id=uuid.uuid4().hex).model_dump_json())
+    if _read(path).version < VERSION:
+        with FileLock(root / "store.lock"):
+            while (found := _read(path)).version < VERSION:
+                MIGRATIONS[found.version](root)
+                found.version += 1
+                files.write(path, [found.model_dump_json()])
+    return _read(path)
+
+
+def _read(path: Path) -> Format:
+    try:
+        found = Format.model_validate_json(path.read_bytes())
+    except ValidationError:
+        raise UnavailableError(
+            "The data folder's format.json is damaged or not Gradsight's; restore it, or change "
+            "GRADSIGHT_DATA_DIR."
+        ) from None
+    if found.version > VERSION:
+        raise UnavailableError(
+            f"The data folder has format {found.version}, and this release reads up to {VERSION}; "
+            "upgrade Gradsight, or change GRADSIGHT_DATA_DIR."
+        )
+    return found
