@@ -1,13 +1,15 @@
 """A model from a checkpoint file and the name of its architecture."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from dataclasses import replace
 from pathlib import Path
 
 from . import architectures, exported
-from .errors import ModelError
+from .errors import ModelError, shorten, some
 from .formats import Checkpoint, Format, detect, read_checkpoint
 from .imagenet import readable
+from .label_files import as_labels
+from .labels import fold
 from .manifest import Manifest
 from .parts import Parts
 from .weights import load_weights
@@ -37,10 +39,30 @@ def load(path: Path, manifest: Manifest) -> Parts:
         raise ModelError(f"{path} as {manifest.arch}: {error}") from None
     if from_mindspore and not manifest.arch.startswith("mindspore:"):
         notes.append("The weights are MindSpore's: the network must match its padding and eps.")
+    notes += _contradictions(checkpoint, manifest)
     labels = readable(checkpoint.labels) if checkpoint.labels and manifest.labels is None else None
     if labels:
         notes.append("The labels are the ones saved in the checkpoint.")
     return Parts(network, replace(usual, guessed=True), manifest.arch, labels, notes=notes)
+
+
+def _contradictions(checkpoint: Checkpoint, manifest: Manifest) -> Iterator[str]:
+    """Where the file says otherwise than the user, in ways that no shape can show."""
+    family, _, name = (manifest.arch or "").rpartition(":")
+    said = checkpoint.strings.get("arch", "").partition(".")[0]  # timm adds its weights' tag.
+    if family in ("timm", "torchvision") and said and said != name.partition(".")[0]:
+        yield (
+            f"The checkpoint says that its architecture is {shorten(said)!r}, not {name!r}. "
+            "Networks with the same weights can differ in padding, stride or activation."
+        )
+    if checkpoint.labels and manifest.labels is not None:
+        own, given = checkpoint.labels, as_labels(manifest.labels)
+        first, second = ([fold(label) for label in labels] for labels in (own, given))
+        if first != second and sorted(first) == sorted(second):
+            yield (
+                "The labels given are in another order than the checkpoint's own "
+                f"({some(map(repr, own))}). Leave them out to use that order."
+            )
 
 
 def _is_from_mindspore(names: Collection[str]) -> bool:

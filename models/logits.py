@@ -11,8 +11,16 @@ from torch import Tensor, nn
 from .errors import ModelError, reported
 from .preprocessing import InputSpec
 
-_ACTIVATIONS = ("Softmax", "Sigmoid")
-_RESHAPES = ("View", "UnsafeView", "Reshape", "Squeeze", "Unsqueeze", "Clone", "Alias")
+# By the names of autograd's steps. Where a log-softmax rounds to 0, its gradient has lost the
+# class's own term, and the map shows the other classes.
+_ACTIVATIONS = {
+    "Softmax": "softmax",
+    "Sigmoid": "sigmoid",
+    "LogSoftmax": "log_softmax",
+    "LogSigmoid": "logsigmoid",
+}
+_RESHAPES = ("View", "UnsafeView", "Reshape", "Squeeze", "Unsqueeze", "Select", "Slice")
+_COPIES = ("Clone", "Alias", "ToCopy")
 
 
 class Logits(nn.Module):
@@ -120,7 +128,7 @@ def _unpacked(output: object) -> Tensor:
 def _final_activation(output: Tensor) -> str | None:
     """The softmax or sigmoid that made `output`, found in autograd's record of it."""
     step = output.grad_fn
-    while step is not None and step.name().startswith(_RESHAPES):
+    while step is not None and step.name().startswith(_RESHAPES + _COPIES):
         step = step.next_functions[0][0]
     made_by = step.name() if step else ""
-    return next((name.lower() for name in _ACTIVATIONS if made_by.startswith(name)), None)
+    return next((name for start, name in _ACTIVATIONS.items() if made_by.startswith(start)), None)

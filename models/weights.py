@@ -136,6 +136,8 @@ def _notes(
     dtypes = {tensors[key].dtype for key in copy.keys.values() if tensors[key].is_floating_point()}
     if cast := sorted(str(dtype).removeprefix("torch.") for dtype in dtypes - {torch.float32}):
         notes.append(f"Weights saved as {' and '.join(cast)} were converted to float32.")
-    if unused:
-        notes.append(f"Tensors that are not part of the network were left: {some(unused, 3)}.")
+    # An optimizer's or a callback's tensors would crowd out a `mean` or a `temperature`.
+    left = [key for key in unused if not matching.is_optimizer_state(key)]
+    if left := [key for key in left if not _is_under(key, "callbacks")]:
+        notes.append(f"Tensors that are not part of the network were left: {some(left, 3)}.")
     return notes

@@ -1,10 +1,15 @@
 """An architecture from the user's own `net.py:build`. This runs their code, as they asked."""
 
+import builtins
 import importlib
 import importlib.util
 import sys
-from collections.abc import Iterator, Mapping
+import threading
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial
+from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
+from itertools import filterfalse
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -14,17 +19,20 @@ from torch import nn
 from ..errors import ModelError, reported
 
 _ALIAS = "_gradsight_architecture"
+_SHARED = {"__main__", "gradsight", *sys.stdlib_module_names}
+_IMPORTING = threading.RLock()
 
 
 def build(base: Path, file: str, function: str, options: Mapping[str, Any]) -> nn.Module:
     path = (base / Path(file).expanduser()).resolve()
     if not path.is_file():
         raise ModelError(f"There is no file {path}. Check the path in the architecture.")
-    with _importing_from(path.parent):
+    project = _Project(path.parent)
+    with _IMPORTING, project.importing():
         with reported(
             f"{path} failed on import", "Make sure that it runs, and starts no training."
         ):
-            factory = getattr(_imported(path), function, None)
+            factory = getattr(project.run(path), function, None)
         if not callable(factory) or isinstance(factory, nn.Module):
             raise ModelError(
                 f"{path} has no function or class {function!r}. Name one that returns the network."
@@ -42,44 +50,113 @@ def build(base: Path, file: str, function: str, options: Mapping[str, Any]) -> n
     return network
 
 
-def _imported(path: Path) -> ModuleType:
-    # Under its own name where that is free, so that a sibling importing it gets the same classes.
-    free = path.stem.isidentifier() and path.stem not in {*sys.modules, *sys.stdlib_module_names}
-    name = path.stem if free else _ALIAS
-    spec = importlib.util.spec_from_file_location(name, path)
-    if spec is None or spec.loader is None:
-        raise ImportError("not a Python file")
-    module = sys.modules[name] = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
-    return module
-
-
-@contextmanager
-def _importing_from(folder: Path) -> Iterator[None]:
-    """Let the modules in `folder` be imported, and forget them afterwards.
+class _Project:
+    """The modules in a folder, which the rest of the process does not see.
 
     Two models in one server may each have a `layers.py`, and the host program its own `models`.
-    Python would hand out whichever came first, so namesakes are hidden for the duration.
+    Python would hand out whichever came first, so a project's are in `sys.modules` only while it
+    imports. They get an `__import__` that brings them back, for a statement inside `forward`.
     """
-    search_path = list(sys.path)
-    hidden = _take_modules(_importable(folder))
-    known = set(sys.modules)
-    sys.path.insert(0, str(folder))
-    importlib.invalidate_caches()
-    try:
-        yield
-    finally:
-        # Training code often puts its project's root on the path too.
-        added = [str(entry) for entry in sys.path if entry not in search_path]
-        names = {name for entry in (str(folder), *added) for name in _importable(Path(entry))}
-        _take_modules({*names, _ALIAS} - known)
-        sys.modules.update(hidden)
-        sys.path[:] = search_path + [entry for entry in added if _is_library(entry)]
+
+    def __init__(self, folder: Path) -> None:
+        self._paths = [str(folder)]
+        self._names = _importable(folder)
+        self._modules: dict[str, ModuleType] = {}
+        self._answers: dict[tuple[object, ...], ModuleType] = {}
+        self._hosts_path: list[str] | None = None
+        self._builtins = _Builtins(vars(builtins), __import__=self._import)
+
+    def run(self, path: Path) -> ModuleType:
+        # Under its own name where that is free, so that a sibling importing it gets its classes.
+        taken = {*sys.modules, *sys.stdlib_module_names}
+        name = path.stem if path.stem.isidentifier() and path.stem not in taken else _ALIAS
+        spec = importlib.util.spec_from_file_location(name, path)
+        if spec is None or spec.loader is None:
+            raise ImportError("not a Python file")
+        module = sys.modules[name] = importlib.util.module_from_spec(spec)
+        vars(module)["__builtins__"] = self._builtins
+        spec.loader.exec_module(module)
+        return module
+
+    @contextmanager
+    def importing(self) -> Iterator[None]:
+        """Put the project's folders and modules in place, and hide their namesakes."""
+        self._hosts_path = search_path = list(sys.path)
+        hidden = _take_modules(self._names)
+        known = set(sys.modules)
+        sys.modules.update(self._modules)
+        sys.path[:0] = self._paths
+        sys.meta_path.insert(sys.meta_path.index(PathFinder), self)
+        importlib.invalidate_caches()
+        try:
+            yield
+        finally:
+            sys.meta_path.remove(self)
+            # Training code often puts its project's root on the path too.
+            added = [str(entry) for entry in sys.path if entry not in search_path]
+            self._paths = list(dict.fromkeys([*self._paths, *filterfalse(_is_library, added)]))
+            names = {name for entry in self._paths for name in _importable(Path(entry))}
+            self._names |= names - known
+            self._modules = _take_modules({*self._names, _ALIAS} - known)
+            sys.modules.update(hidden)
+            sys.path[:] = search_path + [entry for entry in added if _is_library(entry)]
+            self._hosts_path = None
+
+    def find_spec(
+        self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
+        """As Python finds a module, but one of the project's gets its builtins."""
+        if name.partition(".")[0] in _SHARED:
+            return None
+        spec = PathFinder.find_spec(name, path, target)
+        if spec and spec.origin and type(spec.loader) is SourceFileLoader:
+            added = [entry for entry in sys.path if entry not in (self._hosts_path or ())]
+            roots = (Path(entry).absolute() for entry in (*self._paths, *added))
+            if not _is_library(spec.origin) and any(map(Path(spec.origin).is_relative_to, roots)):
+                spec.loader = _Loader(name, spec.origin, self._builtins)
+        return spec
+
+    def _import(
+        self,
+        name: str,
+        globals: Mapping[str, object] | None = None,  # noqa: A002
+        locals: Mapping[str, object] | None = None,  # noqa: A002
+        fromlist: Sequence[str] | None = (),
+        level: int = 0,
+    ) -> ModuleType:
+        plain = partial(builtins.__import__, name, globals, locals, fromlist or (), level)
+        if not level and name.partition(".")[0] not in self._names:
+            return plain()
+        question = (name, level and (globals or {}).get("__package__"), level, *(fromlist or ()))
+        with _IMPORTING:
+            if self._hosts_path is not None:
+                return plain()
+            if question not in self._answers:
+                with self.importing():
+                    self._answers[question] = plain()
+            return self._answers[question]
+
+
+class _Builtins(dict[str, object]):
+    """A copy of the builtins, which also has those that are added later."""
+
+    def __missing__(self, name: str) -> object:
+        return vars(builtins)[name]
+
+
+class _Loader(SourceFileLoader):
+    def __init__(self, name: str, path: str, names: _Builtins) -> None:
+        super().__init__(name, path)
+        self._builtins = names
+
+    def exec_module(self, module: ModuleType) -> None:
+        vars(module)["__builtins__"] = self._builtins
+        super().exec_module(module)
 
 
 def _importable(folder: Path) -> set[str]:
     names = {path.stem for path in folder.glob("*") if path.suffix == ".py" or path.is_dir()}
-    return names - {"__main__", "gradsight", *sys.stdlib_module_names}
+    return names - _SHARED
 
 
 def _take_modules(names: set[str]) -> dict[str, ModuleType]:

@@ -1,5 +1,6 @@
 import argparse
 import collections
+import copy
 import enum
 import pickle
 import random
@@ -228,6 +229,30 @@ def test_labels_saved_in_the_checkpoint_are_used_unless_others_are_given(net, ar
     assert list(load_model(path, arch=arch, labels=list("wxyz")).labels) == list("wxyz")
 
 
+@pytest.mark.parametrize(("given", "noted"), [("BAcd", True), ("ABcd", False), ("wxyz", False)])
+def test_labels_in_another_order_than_the_checkpoints_are_noted(given, noted, net, arch, saved):
+    path = saved({"model": net.state_dict(), "classes": list("abcd")})
+    notes = load_model(path, arch=arch, labels=list(given)).notes
+    assert any("another order" in note for note in notes) == noted
+
+
+@pytest.mark.parametrize(("said", "noted"), [("other_net", True), ("test_resnet.r160", False)])
+def test_an_architecture_that_the_checkpoint_contradicts_is_noted(said, noted, saved):
+    path = saved({"arch": said, "state_dict": timm.create_model("test_resnet").state_dict()})
+    notes = load_model(path, arch="timm:test_resnet").notes
+    assert any("says that its architecture" in note for note in notes) == noted
+
+
+def test_a_trainers_state_does_not_crowd_out_the_tensors_that_were_left(net, arch, saved):
+    content = {
+        "callbacks": {"ModelCheckpoint{'monitor': 'loss'}": {"best_model_score": torch.ones(())}},
+        "optimizer_states": [optimizer_state(net)],
+        "state_dict": prefixed("model.", net.state_dict()) | {"temperature": torch.ones(())},
+    }
+    notes = load_model(saved(content, "last.ckpt"), arch=arch).notes
+    assert any(note.endswith("were left: state_dict.temperature.") for note in notes)
+
+
 class Mode(enum.Enum):
     FAST = 1
 
@@ -347,6 +372,39 @@ def test_each_net_py_gets_the_modules_beside_it(tmp_path, saved, monkeypatch):
         assert type(model.network[-1]).__name__ == activation
     assert (sys.modules["blocks"], sys.path) == (hosts, search_path)
     assert not {"net", "blocks.last"} & sys.modules.keys()
+
+
+LATE_NET = """
+from torch import nn
+from parts import shared
+
+class Net(nn.Linear):
+    def forward(self, x):
+        from parts import first, shared as again
+        assert again is shared
+        return first.finish(super().forward(x.mean((2, 3))))
+
+build = lambda: Net(3, 2, bias=False)
+"""
+
+
+def test_forward_imports_its_own_siblings(tmp_path, saved, monkeypatch):
+    monkeypatch.setitem(sys.modules, "parts", hosts := argparse.Namespace())
+    path, before = saved({"weight": torch.ones(2, 3)}), (sys.path[:], sys.meta_path[:])
+    networks = {}
+    for factor in (2, 5):
+        (parts := tmp_path / str(factor) / "parts").mkdir(parents=True)
+        (parts.parent / "net.py").write_text(LATE_NET)
+        (parts / "shared.py").touch()
+        (parts / "second.py").write_text(f"FACTOR = {factor}")
+        (parts / "first.py").write_text(
+            "def finish(z):\n from .second import FACTOR\n return z * FACTOR"
+        )
+        networks[factor] = load_model(path, arch=f"{parts.parent / 'net.py'}:build").network
+    for factor, network in networks.items():
+        assert copy.deepcopy(network)(torch.ones(1, 3, 2, 2)).tolist() == [[3 * factor] * 2]
+    assert (sys.modules["parts"], sys.path, sys.meta_path) == (hosts, *before)
+    assert not {"net", "parts.first", "parts.second"} & sys.modules.keys()
 
 
 def test_modules_from_a_projects_root_are_not_shared_either(tmp_path, saved):
