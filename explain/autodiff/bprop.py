@@ -1,5 +1,6 @@
 """A module's own derivative: `bprop(*inputs, out, dout)` returns one gradient per input."""
 
+import inspect
 import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -8,6 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_forward_hook
+
+from gradsight.explain.autodiff.integers import is_integer
 
 
 def has_bprop(module: nn.Module) -> bool:
@@ -22,9 +25,13 @@ def custom_derivatives(fn: object) -> Iterator[None]:
     def replace(module: nn.Module, args: tuple[Any, ...], out: Any) -> Any:
         if threading.get_ident() != caller or not has_bprop(module):
             return None
+        if len(args) + 2 < _required_arguments(module.bprop):
+            raise TypeError(f"{type(module).__name__} has a bprop, so pass its inputs by position")
         several = isinstance(out, tuple | list)
         values = [value.detach() for value in (out if several else [out])]
-        results = _Bprop.apply(module, several, values, *args)
+        call = (module, several, values, args)
+        followed = _Bprop.apply(call, _tripwire(module), *map(_followable, args))
+        results = [result.to(value.dtype) for result, value in zip(followed, values, strict=True)]
         return type(out)(results) if several else results[0]
 
     with ExitStack() as hooks:
@@ -36,13 +43,37 @@ def custom_derivatives(fn: object) -> Iterator[None]:
         yield
 
 
+def _required_arguments(fn: Any) -> int:
+    parameters = inspect.signature(fn).parameters.values()
+    return sum(p.default is p.empty and p.kind is p.POSITIONAL_OR_KEYWORD for p in parameters)
+
+
+def _followable(value: Any) -> Any:
+    """Autograd cannot follow an integer tensor, but `IntegerShadows` follows its casts."""
+    return value.double() if is_integer(value) else value
+
+
+def _tripwire(module: nn.Module) -> Tensor:
+    """A zero that raises if a backward pass goes on through it to the module's parameters."""
+
+    def refuse(_: Tensor) -> None:
+        raise NotImplementedError(
+            f"{type(module).__name__}.bprop gives no gradient for that module's parameters; "
+            "freeze them, or pass them to it as inputs"
+        )
+
+    wire = sum((p.flatten()[:0].sum().cpu() for p in module.parameters()), torch.zeros(()))
+    if wire.requires_grad:
+        wire.register_hook(refuse)
+    return wire
+
+
 class _Bprop(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: Any, module: nn.Module, several: bool, values: list[Tensor], *args: Any
-    ) -> tuple[Tensor, ...]:
-        results = tuple(value.clone() for value in values)
-        ctx.module, ctx.several = module, several
+    def forward(ctx: Any, call: Any, wire: Tensor, *sources: Any) -> tuple[Tensor, ...]:
+        ctx.module, ctx.several, values, args = call
+        ctx.dtypes = [value.dtype for value in values]
+        results = tuple(_followable(value).clone() for value in values)
         ctx.constants = {i: arg for i, arg in enumerate(args) if not isinstance(arg, Tensor)}
         ctx.save_for_backward(*(arg if isinstance(arg, Tensor) else None for arg in args), *results)
         return results
@@ -51,7 +82,8 @@ class _Bprop(torch.autograd.Function):
     def backward(ctx: Any, *douts: Tensor) -> tuple[Tensor | None, ...]:
         saved = ctx.saved_tensors
         args = [ctx.constants.get(i, arg) for i, arg in enumerate(saved[: -len(douts)])]
-        outs = saved[-len(douts) :]
+        outs = tuple(map(Tensor.to, saved[-len(douts) :], ctx.dtypes))
+        douts = tuple(map(Tensor.to, douts, ctx.dtypes))
         out, dout = (outs, douts) if ctx.several else (outs[0], douts[0])
         answer = ctx.module.bprop(*args, out, dout)
         gradients = list(answer) if isinstance(answer, tuple | list) else [answer]
@@ -60,5 +92,6 @@ class _Bprop(torch.autograd.Function):
                 f"{type(ctx.module).__name__}.bprop returned {len(gradients)} gradients for "
                 f"{len(args)} inputs; return one for each input"
             )
-        needed = zip(gradients, ctx.needs_input_grad[3:], strict=True)
-        return (None, None, None, *(gradient if need else None for gradient, need in needed))
+        needed = zip(gradients, ctx.needs_input_grad[2:], strict=True)
+        for_wire = torch.zeros(()) if ctx.needs_input_grad[1] else None
+        return (None, for_wire, *(_followable(g) if need else None for g, need in needed))

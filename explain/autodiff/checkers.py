@@ -8,11 +8,12 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from gradsight.explain.autodiff.bprop import custom_derivatives
 from gradsight.explain.autodiff.float64 import InFloat64, float64_copy, widened
 from gradsight.explain.autodiff.reverse import pull_back
+from gradsight.explain.autodiff.tape import as_tensor
 from gradsight.explain.backend.state import recording
 
 # A step that crosses a kink, or meets strong curvature, is tried again at these fractions of it.
@@ -51,10 +52,17 @@ class _GradChecker(ABC):
         self.reduce_output = reduce_output
         with recording():
             self.fn = float64_copy(fn)
-            given = [args] if isinstance(args, Tensor) else args
-            self.args = [widened(a.detach()).clone() if isinstance(a, Tensor) else a for a in given]
+            given = [args] if isinstance(args, Tensor | np.ndarray) else list(args)
+            self.args = tree_map_only(
+                (Tensor, np.ndarray), lambda a: widened(as_tensor(a).detach()).clone(), given
+            )
             chosen = _select(self._variables(), input_selector, "input_selector")
-        self.variables = [(name, v.requires_grad_()) for name, v in chosen if v is not None]
+        self.variables = [
+            (name, leaf.requires_grad_())
+            for name, value in chosen
+            for leaf in tree_leaves(value)
+            if isinstance(leaf, Tensor) and leaf.is_floating_point()
+        ]
         if not self.variables:
             raise ValueError(f"{type(self).__name__} found nothing to differentiate")
 
@@ -118,11 +126,11 @@ class _GradChecker(ABC):
 
     def _values(self, summed: bool) -> Tensor:
         """The selected outputs as one vector: their sums, or all their elements."""
-        args = [arg.clone() if isinstance(arg, Tensor) else arg for arg in self.args]
+        args = tree_map_only(Tensor, Tensor.clone, self.args)
         with custom_derivatives(self.fn), InFloat64():
             output = self.fn(*args)
         outputs = _select(tree_leaves(output), self.output_selector, "output_selector")
-        parts = [torch.as_tensor(y).double() for y in outputs]
+        parts = [torch.as_tensor(y).double() for y in outputs if y is not None]
         return torch.cat([(y.sum() if summed else y).reshape(-1) for y in parts])
 
     def _sample(self, count: int) -> list[int]:
@@ -135,10 +143,7 @@ class OperationGradChecker(_GradChecker):
     """Checks the derivatives by the floating-point tensors among `args`."""
 
     def _variables(self) -> list[tuple[str, Tensor | None]]:
-        return [
-            (f"input {i}", arg if isinstance(arg, Tensor) and arg.is_floating_point() else None)
-            for i, arg in enumerate(self.args)
-        ]
+        return [(f"input {i}", arg) for i, arg in enumerate(self.args)]
 
 
 class ScalarGradChecker(_GradChecker):

@@ -9,8 +9,8 @@ from torch import Tensor, nn
 
 from gradsight.explain.autodiff.grad_operation import GradOperation
 from gradsight.explain.autodiff.integers import is_integer
-from gradsight.explain.autodiff.tape import Tape
-from gradsight.explain.backend.state import evaluating, exact_arithmetic
+from gradsight.explain.autodiff.tape import Tape, as_tensor
+from gradsight.explain.backend.state import evaluating
 
 # A map needs the true derivative, in which a cast to an integer is flat.
 _FIRST_INPUT = GradOperation(sens_param=True, through_integers=False)
@@ -29,7 +29,7 @@ def compute_gradients(
     """
     if targets is None and weights is None:
         raise ValueError("give targets or weights, to say which output to differentiate")
-    tape = ClassifierTape(model, *([inputs] if isinstance(inputs, Tensor) else inputs))
+    tape = ClassifierTape(model, *(inputs if isinstance(inputs, Sequence) else [inputs]))
     logits = tape.logits
     if weights is None:
         weights = one_hot(targets, logits.shape[-1])
@@ -46,20 +46,21 @@ class ClassifierTape:
     """The two halves of `compute_gradients`: one forward pass, then a gradient per cotangent."""
 
     def __init__(self, model: Callable[..., Any], *inputs: Tensor) -> None:
-        if not inputs[0].is_floating_point():
+        if not as_tensor(inputs[0]).is_floating_point():
             raise TypeError(f"inputs must be floating point, not {inputs[0].dtype}")
+        self._model = model
         with evaluating(model):
             self._tape: Tape = _FIRST_INPUT.record(_Logits(model), *inputs)
         self.logits: Tensor = self._tape.output
 
     def gradient(self, cotangent: Tensor, *, last: bool = False) -> Tensor:
-        with exact_arithmetic():
+        with evaluating(self._model):  # Checkpointed layers run again on the way back.
             gradient: Tensor = self._tape.pull(cotangent, last=last)[0][0]
         return gradient
 
     def gradient_at(self, activation: Tensor, cotangent: Tensor) -> Tensor:
         """The gradient at a tensor that a hook cut from the graph, where the backward pass ends."""
-        with exact_arithmetic():
+        with evaluating(self._model):
             return self._tape.pull(cotangent, [activation])[1][0]
 
 

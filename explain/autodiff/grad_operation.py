@@ -66,6 +66,8 @@ class GradOperation:
     def record(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Tape:
         """The forward half alone, for a caller who chooses the cotangent from the output."""
         first = next((i + 1 for i, arg in enumerate(args) if is_variable(arg)), 0)
+        if not first and is_variable(kwargs) and (self.get_all or not self.get_by_list):
+            raise TypeError("keyword arguments get no gradient; pass the inputs by position")
         variables = len(args) if self.get_all else 0 if self.get_by_list else first
         return Tape(fn, args, kwargs, variables=variables, through_integers=self.through_integers)
 

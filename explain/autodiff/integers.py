@@ -78,7 +78,9 @@ class IntegerShadows(TorchFunctionMode):
     def _after_write(self, name: str, args: Any, kwargs: Any) -> None:
         """Follow `a += b` as `a = a + b`. Any other write would lose the derivative silently."""
         written, *rest = args
-        if name == "__setitem__" and not self._followed(written) and not self._followed(rest[1]):
+        indexed = name.startswith(("__setitem__", "scatter", "index_add", "index_fill"))
+        data = [written, *rest[1 if name == "__setitem__" else 2 :], kwargs.get("src")]
+        if indexed and not any(map(self._followed, [*data, kwargs.get("source")])):
             return
         if name not in {"add_", "sub_", "mul_"} or not is_integer(written):
             raise NotImplementedError(
@@ -100,7 +102,8 @@ class IntegerShadows(TorchFunctionMode):
         if is_integer(real):
             self._attach(real, followed)
             return real
-        return real.detach() + (followed - followed.detach()).to(real.dtype)
+        zeros = (followed - followed.detach()).nan_to_num()  # An infinity leaves NaN.
+        return real.detach() + zeros.to(real.dtype)
 
     def _attach(self, integers: Tensor, derivative: Tensor) -> None:
         values = integers.detach().double().detach()

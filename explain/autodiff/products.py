@@ -1,18 +1,19 @@
 """Products with a Jacobian, and whole Jacobians and Hessians."""
 
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
+from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from gradsight.explain.autodiff.bprop import custom_derivatives
 from gradsight.explain.autodiff.class_gradients import ClassifierTape
-from gradsight.explain.autodiff.reverse import pull_back
-from gradsight.explain.autodiff.tape import Tape, bare_if_single, detached, wants_graph
+from gradsight.explain.autodiff.integers import is_integer
+from gradsight.explain.autodiff.tape import Tape, as_tensor, bare_if_single, detached, wants_graph
 from gradsight.explain.backend.state import (
     exact_arithmetic,
     plain_attention,
@@ -40,20 +41,22 @@ class Jvp:
     """`Jvp(fn)(*inputs, v)` is `(output, J·v)`, with `v` a tensor for one input, else a tuple.
 
     Forward mode is used. Where torch has no forward rule, two reverse passes give the same product.
+    So they do for integers, and for a function that takes gradients itself or uses `no_grad`.
     """
 
     def __init__(self, fn: Callable[..., Any]) -> None:
         self.fn = fn
 
     def __call__(self, *args: Any) -> tuple[Any, Any]:
-        *inputs, v = args
-        tangents = list(v) if isinstance(v, tuple | list) else [v]
+        inputs, v = [as_tensor(x) for x in args[:-1]], args[-1]
+        tangents = [as_tensor(t) for t in (v if isinstance(v, tuple | list) else [v])]
         if [t.shape for t in tangents] != [x.shape for x in inputs]:
             raise ValueError("v must hold one tensor for each input, in that input's shape")
         keep_graph = wants_graph(args)
         with recording(), plain_attention():
             # Copies, since torch can record nothing about a tensor made in inference mode.
-            inputs, tangents = [x.clone() for x in inputs], [t.clone() for t in tangents]
+            inputs = [x.clone() for x in inputs]
+            tangents = [t.to(x, copy=True) for t, x in zip(tangents, inputs, strict=True)]
             try:
                 with torch.set_grad_enabled(keep_graph):
                     result = self._forward_mode(inputs, tangents)
@@ -68,6 +71,8 @@ class Jvp:
             primal, tangent = forward_ad.unpack_dual(dual)
             return torch.zeros_like(primal) if tangent is None else tangent
 
+        if any(is_integer(t) and t.any() for t in tangents):
+            raise NotImplementedError("forward AD does not follow integers")
         with forward_ad.dual_level(), scratch_buffers(self.fn), custom_derivatives(self.fn):
             with warnings.catch_warnings():  # torch scripts its own rules when first asked.
                 warnings.filterwarnings("ignore", "`torch.jit.script` is")
@@ -75,19 +80,45 @@ class Jvp:
                     forward_ad.make_dual(x.clone(), t.clone()) if x.is_floating_point() else x
                     for x, t in zip(inputs, tangents, strict=True)
                 ]
-            output = self.fn(*duals)
+            with _OneGradMode():
+                output = self.fn(*duals)
             primals = tree_map_only(Tensor, lambda y: forward_ad.unpack_dual(y).primal, output)
             return primals, tree_map_only(Tensor, tangent_of, output)
 
     def _reverse_twice(self, inputs: list[Tensor], tangents: list[Tensor]) -> tuple[Any, Any]:
         """`uᵀ·J` is linear in `u`, so its derivative along `v` is `J·v`, whatever `u` is."""
-        tape = Tape(self.fn, inputs, through_integers=False)
-        u = [
-            torch.ones_like(y).requires_grad_(y.is_floating_point())
-            for y in tree_leaves(tape.output)
-        ]
-        products = iter(pull_back(tape.pull(u)[0], u, tangents, create_graph=True))
-        return tape.output, tree_map_only(Tensor, lambda _: next(products), tape.output)
+        integers = any(map(is_integer, inputs))
+        tape = Tape(self.fn, inputs, through_integers=integers)
+        u = tree_map_only(
+            Tensor, lambda y: torch.ones_like(y).requires_grad_(y.is_floating_point()), tape.output
+        )
+        transposed = Tape(lambda u: tape.pull(u)[0], [u], through_integers=integers)
+        (product,), _ = transposed.pull(tangents)
+        # `uᵀ·(J·v)` must equal `(uᵀ·J)·v`. A backward rule that is not recorded drops out silently.
+        terms = [-g * t for g, t in zip(transposed.output, tangents, strict=True)]
+        terms += [p for p in tree_leaves(product) if isinstance(p, Tensor)]
+        miss, size = sum(t.sum() for t in terms), sum(t.abs().sum() for t in terms)
+        if not integers and abs(miss) > 1e-2 * size + 1e-6:
+            raise NotImplementedError(
+                "the function has no forward rule and its backward rule cannot be differentiated; "
+                "use Vjp"
+            )
+        return tape.output, product
+
+
+class _OneGradMode(TorchFunctionMode):
+    """Forward mode ignores `no_grad` and loses a nested gradient. Both switch the grad mode."""
+
+    def __torch_function__(
+        self,
+        func: Callable[..., Any],
+        types: Iterable[type],
+        args: tuple[Any, ...] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> Any:
+        if getattr(func, "__name__", "") == "_set_grad_enabled":
+            raise NotImplementedError("forward AD does not follow a change of grad mode")
+        return func(*args, **(kwargs or {}))
 
 
 def batched_jacobian(model: Callable[..., Any]) -> Callable[[Tensor], Tensor]:

@@ -5,6 +5,7 @@ from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
@@ -18,12 +19,12 @@ _NESTED = ContextVar("inside a recorded call", default=False)
 
 
 def is_number(value: object) -> bool:
-    return isinstance(value, int | float) and not isinstance(value, bool)
+    return isinstance(value, int | float | np.number) and not isinstance(value, bool)
 
 
 def is_variable(value: object) -> bool:
-    """Whether an argument has a gradient: a tensor, a number, or a container that holds one."""
-    return any(isinstance(leaf, Tensor) or is_number(leaf) for leaf in tree_leaves(value))
+    """Whether an argument has a gradient: an array, a number, or a container that holds one."""
+    return any(isinstance(v, Tensor | np.ndarray) or is_number(v) for v in tree_leaves(value))
 
 
 def wants_graph(*values: object) -> bool:
@@ -59,7 +60,7 @@ class Tape:
             opened = tree_unflatten([argument for _, argument in pairs], self._structure)
             with _nested(), scratch_buffers(fn), custom_derivatives(fn), following:
                 self._output = fn(*opened, *args[count:], **(kwargs or {}))
-        self._outputs = [_as_tensor(leaf) for leaf in _present(self._output)]
+        self._outputs = [as_tensor(leaf) for leaf in _present(self._output)]
 
     @property
     def output(self) -> Any:
@@ -104,7 +105,7 @@ class Tape:
         """The tensor to differentiate against, and the argument that `fn` gets."""
         if not is_variable(value):
             return None, value
-        tensor = _as_tensor(value)
+        tensor = as_tensor(value)
         if tensor.dtype == torch.bool:
             return tensor, tensor
         source = tensor.double() if is_integer(tensor) else tensor
@@ -153,9 +154,11 @@ def _present(tree: Any) -> list[Any]:
     return [leaf for leaf in tree_leaves(tree) if leaf is not None]
 
 
-def _as_tensor(value: Any) -> Tensor:
+def as_tensor(value: Any) -> Tensor:
     if isinstance(value, Tensor):
         return value
+    if isinstance(value, np.ndarray | np.number):
+        return torch.from_numpy(np.array(value))
     if not isinstance(value, int | float):
         raise TypeError(f"cannot differentiate a {type(value).__name__}; use tensors or numbers")
     return torch.tensor(value, dtype=torch.float64 if isinstance(value, float) else None)
@@ -163,8 +166,8 @@ def _as_tensor(value: Any) -> Tensor:
 
 def _close(gradient: Tensor, given: Any) -> Any:
     """A gradient in the type of its argument."""
-    if isinstance(given, Tensor):
-        return gradient.to(given.dtype)
+    if not is_number(given):
+        return gradient.to(as_tensor(given).dtype)
     number = gradient.item()
     return int(number) if isinstance(given, int) and float(number).is_integer() else number
 
@@ -174,7 +177,7 @@ def _cotangent(sens: Any, output: Tensor) -> Tensor:
         return torch.full_like(output, sens, dtype=torch.float64)
     if not is_variable(sens):
         raise TypeError(f"sens must be a tensor or a number, not a {type(sens).__name__}")
-    cotangent = _as_tensor(sens)
+    cotangent = as_tensor(sens)
     if cotangent.shape != output.shape:
         raise ValueError(
             f"sens has shape {tuple(cotangent.shape)} but the output has {tuple(output.shape)}; "

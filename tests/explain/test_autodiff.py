@@ -5,6 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 
 from gradsight.explain import (
     GradOperation,
@@ -155,6 +156,37 @@ class TestGradOperation:
         assert_close(grad_all(wrap(Doubler()))(X, Y), (2 * X * Y, X))
         assert_close(grad(lambda y: grad(wrap(Doubler()))(X, y))(Y), 2 * X)
 
+    def test_bprop_on_integers(self):
+        assert grad_all(Doubler())(2, 3) == (12, 2)
+        x, y = X.int(), torch.tensor([1, 2, 3], dtype=torch.int32)
+        assert_close(grad_all(Doubler())(x, y), (2 * x * y, x))
+
+    def test_what_bprop_cannot_give_is_refused(self):
+        class Weighted(Scaled):
+            bprop = Doubler.bprop
+
+        net = Weighted()
+        assert_close(grad(net)(X, Y), 4 * X * Y)
+        with pytest.raises(NotImplementedError, match="parameters"):
+            GradOperation(get_by_list=True)(net, net.w)(X, Y)
+        with pytest.raises(TypeError, match="by position"):
+            grad(lambda x: net(x=x, y=Y))(X)
+
+    def test_numpy_arguments_are_inputs(self):
+        assert grad(lambda x, y: x * y)(np.float32(2), 3.0) == 3
+        assert_close(grad_all_with_sens(torch.mul)(X.numpy(), Y, X.numpy()), (X * Y, X * X))
+
+    def test_inputs_by_keyword_alone_are_refused(self):
+        with pytest.raises(TypeError, match="by position"):
+            grad(lambda x: x * x)(x=X)
+
+    def test_labels_as_an_index_for_writing_and_beside_infinity(self):
+        index = torch.tensor([2, 0])
+        found = grad_all(lambda x, i: x * torch.zeros(3).scatter_(0, i, 1))(X, index)
+        assert_close(found, (torch.tensor([1.0, 0, 1]), 0 * index))
+        masked = torch.tensor([-torch.inf, 0, 0])
+        assert grad_all(lambda x, i: x[i].exp())(masked, index)[0].tolist() == [0, 0, 1]
+
     @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
     def test_caller_without_gradients(self, mode):
         with mode():
@@ -181,6 +213,14 @@ class TestComputeGradients:
         assert_close(
             compute_gradients(torch.mul, (X[None], Y[None]), 1), torch.tensor([[0, 4.0, 0]])
         )
+
+    def test_checkpointed_layers_left_training(self):
+        class Checkpointed(nn.Sequential):
+            def forward(self, x):
+                return checkpoint(super().forward, x, use_reentrant=False)
+
+        x, network = images(2, 3, 8, 8), Checkpointed(tiny_cnn()).train()
+        assert_close(compute_gradients(network, x.numpy(), 1), compute_gradients(tiny_cnn(), x, 1))
 
     def test_a_cast_to_integer_is_flat(self):
         assert_close(compute_gradients(lambda x: x - x.long(), X[None], 0)[0, 0], torch.tensor(1.0))
@@ -238,6 +278,26 @@ class TestProducts:
 
         assert_close(Jvp(Cube.apply)(X, Y), (X**3, 3 * X**2 * Y))
         assert_close(Jvp(Doubler())(X, Y, (Y, X))[1], 2 * X * Y * Y + X * X)
+
+    @pytest.mark.parametrize(
+        "slope", [grad, lambda f: lambda x: Jvp(f)(x, torch.ones(3))[1]], ids=["grad", "Jvp"]
+    )
+    def test_jvp_of_a_derivative_is_a_hessian_product(self, slope):
+        assert_close(Jvp(slope(lambda x: x**3))(X, Y), (3 * X**2, 6 * X * Y))
+
+    def test_jvp_stops_at_no_grad(self):
+        assert_close(Jvp(lambda x: x * torch.no_grad()(torch.exp)(x))(X, Y)[1], X.exp() * Y)
+
+    def test_jvp_follows_integers(self):
+        assert_close(Jvp(torch.square)(X.int(), Y.int())[1], 2 * X.int() * Y.int())
+
+    def test_jvp_refuses_a_backward_rule_that_is_not_recorded(self):
+        class Opaque(Doubler):
+            def bprop(self, x, y, out, dout):
+                return y * dout.detach(), x * dout
+
+        with pytest.raises(NotImplementedError, match="use Vjp"):
+            Jvp(Opaque())(X, Y, (X, Y))
 
     def test_jvp_through_attention(self):
         def attend(x):

@@ -100,3 +100,10 @@ def test_numbers():
     check_gradient(lambda a, b: a * b * b, 2, 1.5, grad_checker_class=ScalarGradChecker)
     with pytest.raises(GradientMismatchError):
         ScalarGradChecker(Wrong(torch.neg), (2.0,)).assert_match()
+
+
+def test_tensors_in_a_list_and_numpy_arrays_are_checked():
+    x = torch.tensor([1.0, 2.0])
+    check_gradient(lambda a, parts: (a * torch.stack(parts), None), x.numpy(), [x, x])
+    with pytest.raises(GradientMismatchError, match="input 1"):
+        check_gradient(lambda a, parts: a * parts[0].detach(), x, [x])
