@@ -1,7 +1,7 @@
 """Telling from a layer's shape, and from the layers before it, where its spatial grid lies."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from torch import Tensor, nn
 
@@ -26,6 +26,7 @@ class GridReader:
         self._size = (height, width)
         self._images: dict[tuple[int, ...], Grid | None] = {}
         self._convolved: list[tuple[int, int]] = []
+        self._token_grids: list[Grid] = []
         self._token_counts: set[int] = set()
         self._token_shapes: set[tuple[int, ...]] = set()
 
@@ -70,13 +71,30 @@ class GridReader:
         self._token_counts.add(tokens)
         if 1 not in (first_axis, second_axis):  # Cut into windows.
             return None
-        for sizes in (self._merged_grids(), self._patch_grids()):
-            fitting = [(h, w) for h, w in sizes if 0 <= tokens - h * w <= _MOST_EXTRA_TOKENS]
+        if self._token_grids and tokens == self._token_grids[-1].first_token:
+            return None  # The extra tokens alone.
+        for sizes, most_extra in self._candidates():
+            fitting = [(h, w) for h, w in sizes if 0 <= tokens - h * w <= most_extra]
             if fitting:
                 height, width = max(fitting, key=math.prod)
                 extra = tokens - height * width
-                return Grid("tokens" if first_axis == 1 else "tokens_first", height, width, extra)
+                grid = Grid("tokens" if first_axis == 1 else "tokens_first", height, width, extra)
+                self._token_grids.append(grid)
+                return grid
         return None
+
+    def _candidates(self) -> list[tuple[Iterable[tuple[int, int]], int]]:
+        """Grids to try in turn, with how many extra tokens each may have.
+
+        Once there are patches, a new grid must follow from an old one. Otherwise pruned tokens and
+        learned queries, which lie nowhere, would fit some grid by chance.
+        """
+        if not self._token_grids:
+            return [(g, _MOST_EXTRA_TOKENS) for g in (self._merged_grids(), self._patch_grids())]
+        known = self._convolved + [(grid.height, grid.width) for grid in self._token_grids]
+        halved = [(math.ceil(h / 2), math.ceil(w / 2)) for h, w in known]
+        extra = max(1, self._token_grids[-1].first_token)
+        return [(known + halved, extra), (known, _MOST_EXTRA_TOKENS)]
 
     def _merged_grids(self) -> Iterator[tuple[int, int]]:
         """The grids of the convolutions so far, and what merging patches makes of them."""

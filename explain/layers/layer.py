@@ -1,6 +1,7 @@
 """One layer's output, read as an (N, C, h, w) grid."""
 
 import itertools
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -53,7 +54,7 @@ class Layer:
                 return with_main_tensor(output, captured[0].clone())
 
         network = runner.with_layer(self.name, inputs)
-        with hooked({network.get_submodule(self.name): capture}):
+        with hooked({network.get_submodule(self.name): capture}), uncompiled(runner.original):
             tape = ClassifierTape(network, inputs)
         if not captured:
             raise NotApplicableError(f"layer {self.name!r} does not run on this input")
@@ -62,6 +63,12 @@ class Layer:
             return self.grid.read(tape.gradient_at(captured[0], cotangent))
 
         return Recording.of(tape, len(inputs), pull, self.grid.read(captured[0].detach()))
+
+
+def uncompiled(network: nn.Module) -> AbstractContextManager[object]:
+    """Code from `torch.compile` skips the hooks that were added after it was compiled."""
+    compiled = any("_orig_mod" in m._modules or m._compiled_call_impl for m in network.modules())
+    return torch.compiler.set_stance("force_eager") if compiled else nullcontext()
 
 
 def main_tensor(output: Any) -> Tensor | None:

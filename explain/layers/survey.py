@@ -17,7 +17,7 @@ from gradsight.explain.backend.runner import Runner
 from gradsight.explain.backend.state import evaluating, hooked, recording
 from gradsight.explain.errors import NotApplicableError, SettingError
 from gradsight.explain.layers.grids import GridReader
-from gradsight.explain.layers.layer import Grid, Layer, main_tensor, with_main_tensor
+from gradsight.explain.layers.layer import Grid, Layer, main_tensor, uncompiled, with_main_tensor
 
 
 @dataclass(frozen=True)
@@ -27,6 +27,8 @@ class Survey:
     usable: dict[str, Layer]
     main: list[Layer]
     dead: set[str]
+    scripted: bool  # Whether some layers are hidden in TorchScript.
+    early: bool  # Whether the network branches for good before its coarsest grid.
 
     def find(self, name: str | None) -> Layer:
         if name is None and self.main:
@@ -39,6 +41,8 @@ class Survey:
             problem = f"layer {name!r} has no gradient on its grid, so its map would be empty"
         else:
             problem = f"layer {name!r} does not run, or its output has no spatial grid"
+        if self.scripted:
+            problem += " (layers inside TorchScript cannot be read)"
         names = list(dict.fromkeys(layer.name for layer in self.main)) or list(self.usable)
         cure = f"set layer to one of {', '.join(names[-8:])}" if names else "use gradient instead"
         raise NotApplicableError(f"{problem}; {cure}")
@@ -83,11 +87,17 @@ def _survey(network: nn.Module, like: Tensor) -> Survey:
         # The usual layer is the norm that reads it, where tokens have comparable scales.
         norms = (call for call in live if "Norm" in type(call.module).__name__)
         main += [call for call in norms if call.source is main[-1].passed_on][:1]
+    early = bool(main) and _cells(main[-1]) > _cells(live[-1])
     last_calls = {call.module: call.layer for call in live}
     named = network.named_modules(remove_duplicate=False)
     usable = {name: last_calls[module] for name, module in named if module in last_calls}
     dead = {call.layer.name for call in calls} - set(usable)
-    return Survey(usable, [call.layer for call in main], dead)
+    scripted = any(isinstance(module, torch.jit.ScriptModule) for module in network.modules())
+    return Survey(usable, [call.layer for call in main], dead, scripted, early)
+
+
+def _cells(call: _Call) -> int:
+    return call.layer.grid.height * call.layer.grid.width
 
 
 def _trace(network: nn.Module, image: Tensor) -> tuple[Tensor, list[_Call]]:
@@ -102,6 +112,8 @@ def _trace(network: nn.Module, image: Tensor) -> tuple[Tensor, list[_Call]]:
         if tensor is None or (grid := reader.grid_of(module, tensor)) is None:
             return None
         source = getattr(main_tensor(args), "grad_fn", None)
+        # A module may return its input, which others read too. Only its own way onward counts.
+        tensor = tensor.clone()
         passed_on = tensor.clone()
         layer = Layer(name, counts[name] - 1, grid)
         calls.append(_Call(module, layer, source, tensor, passed_on.grad_fn))
@@ -109,7 +121,7 @@ def _trace(network: nn.Module, image: Tensor) -> tuple[Tensor, list[_Call]]:
 
     modules = [(n, m) for n, m in network.named_modules() if n]
     hookable = [(n, m) for n, m in modules if not isinstance(m, torch.jit.ScriptModule)]
-    with hooked({module: partial(note, name) for name, module in hookable}):
+    with hooked({module: partial(note, name) for name, module in hookable}), uncompiled(network):
         return logits_of(network(image.clone())), calls
 
 

@@ -6,10 +6,11 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from gradsight.explain.backend.batch import Batch
 from gradsight.explain.backend.probes import AT_INPUT, Probe
+from gradsight.explain.backend.runner import Runner
 from gradsight.explain.layers.survey import check_exists, survey
 from gradsight.explain.methods.base import METHODS, Explainer, Remarks, Sign, resized
 from gradsight.explain.methods.relu_rules import ThroughRule
@@ -29,6 +30,9 @@ class Cam(Explainer):
     per_channel = False
 
     def __post_init__(self) -> None:
+        if isinstance(self.layer, nn.Module):  # As Captum and pytorch-grad-cam take it.
+            named = Runner.of(self.network).original.named_modules()
+            self.layer = next((n for n, module in named if n and module is self.layer), self.layer)
         super().__post_init__()
         if self.layer:
             check_exists(self.runner, self.layer)
@@ -47,7 +51,12 @@ class Cam(Explainer):
 
     def remarks(self, batch: Batch, weights: Tensor, values: Tensor) -> list[Remarks]:
         name = getattr(self.probe(batch), "name", "")
-        return [Remarks({"layer": name}) for _ in range(len(batch))]
+        early = self.layer is None and survey(batch.runner, batch.inputs).early
+        warning = (
+            f"the network branches after {name!r}, so the map is from that early layer and may "
+            "say little about the class; set layer to see one branch"
+        )
+        return [Remarks({"layer": name}, [warning] if early else []) for _ in range(len(batch))]
 
     def passes(self, size: Sequence[int]) -> int:
         return 2

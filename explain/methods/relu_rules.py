@@ -1,11 +1,12 @@
 """Deconvolution and guided backpropagation: the gradient, with another rule at each ReLU."""
 
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from gradsight.explain.autodiff.class_gradients import ClassifierTape
@@ -48,6 +49,11 @@ class ThroughRule:
     guided: bool
 
     def record(self, runner: Runner, inputs: Tensor) -> Recording:
+        if any(map(_hides_a_relu, runner.original.modules())):
+            raise NotApplicableError(
+                "this method changes how ReLUs pass the gradient back, and cannot reach those "
+                "inside TorchScript; pass the network as it was before scripting, or use gradient"
+            )
         rule = _Rule(self.guided)
         with rule:
             tape = ClassifierTape(runner.original, inputs)
@@ -62,6 +68,13 @@ class ThroughRule:
             return gradient
 
         return Recording.of(tape, len(inputs), pull)
+
+
+def _hides_a_relu(module: nn.Module) -> bool:
+    if isinstance(module, torch.jit.ScriptModule):
+        with suppress(AttributeError, RuntimeError):  # A container has no code.
+            return any(name in str(module.code) for name in ("relu", "hardtanh"))
+    return False
 
 
 class _Rule(TorchFunctionMode):

@@ -136,3 +136,64 @@ def test_a_layer_followed_by_an_in_place_relu_is_read_before_it():
         gs.GradCAM(in_place, "4", sign="signed")(x, 1),
         gs.GradCAM(tiny_cnn(), "4", sign="signed")(x, 1),
     )
+
+
+def test_class_and_distillation_tokens_are_not_a_grid():
+    network = timm.create_model("pit_ti_distilled_224", img_size=(64, 96), num_classes=3)
+    assert chosen(network, 64, 96).grid == Grid("tokens", 2, 3, 2)
+
+
+@pytest.mark.parametrize("queries", [4, 16, 20])
+def test_learned_queries_are_not_a_grid(queries):
+    class Pooled(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.embed, self.patches, self.latents = nn.Conv2d(3, 6, 2, 2), nn.Tanh(), nn.Tanh()
+
+        def forward(self, x):
+            tokens = self.patches(self.embed(x).flatten(2).transpose(1, 2))
+            return self.latents(images(queries, 256) @ tokens).mean(1)
+
+    assert chosen(Pooled(), 32, 32).name == "patches"
+
+
+class Branching(nn.Module):
+    """A shortcut that is a module, around a strided branch."""
+
+    def __init__(self):
+        super().__init__()
+        self.stem, self.shortcut = nn.Conv2d(3, 4, 1), nn.Identity()
+        self.branch = nn.Conv2d(4, 4, 2, 2)
+
+    def forward(self, x):
+        x = self.stem(x)
+        return self.shortcut(x).mean((2, 3)) + self.branch(x).mean((2, 3))
+
+
+def test_a_shortcut_does_not_carry_all_the_gradient_and_an_early_layer_is_flagged():
+    with seeded():
+        (remarks,) = gs.GradCAM(Branching(), sign="signed").explain(images(1, 3, 8, 8)).remarks
+    assert remarks.details["layer"] == "stem"
+    assert "early layer" in remarks.warnings[0]
+
+
+def test_a_layer_may_be_given_as_a_module():
+    network = tiny_cnn()
+    assert gs.GradCAM(network, network[4]).layer == "4"
+
+
+def test_a_network_that_was_compiled_and_run():
+    x, compiled = images(2, 3, 8, 8), torch.compile(Branching(), backend="eager")
+    compiled(x)
+    assert_close(
+        gs.HiResCAM(compiled, "_orig_mod.branch", sign="signed")(x, 1),
+        gs.HiResCAM(compiled._orig_mod, "branch", sign="signed")(x, 1),
+    )
+
+
+@pytest.mark.filterwarnings("ignore:`torch.jit")
+@pytest.mark.parametrize("method", [gs.GradCAM, gs.GuidedBackprop])
+def test_torchscript_is_named_as_the_obstacle(method):
+    network = nn.Sequential(torch.jit.script(tiny_cnn()), nn.ReLU())
+    with pytest.raises(gs.NotApplicableError, match="TorchScript"):
+        method(network)(images(1, 3, 8, 8), 0)
