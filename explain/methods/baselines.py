@@ -27,7 +27,7 @@ def baseline_for(baseline: Baseline, batch: Batch, row: int, seed: int, draw: in
     if values.ndim == 4:
         generator = batch.generator(row, seed, "baseline", draw, on_cpu=True)
         values = values[int(torch.randint(len(values), (), generator=generator))]
-    if values.shape not in ((), image.shape[:1], image.shape):
+    if values.shape not in ((), image.shape[:1], (len(image), 1, 1), image.shape):
         raise SettingError(
             f"baseline has shape {tuple(values.shape)}; give one number, one for each of the "
             f"{len(image)} channels, or an image of shape {tuple(image.shape)}"

@@ -301,3 +301,12 @@ def test_magnitude_methods_point_at_a_lone_cue(cue_network, method):
         method(cue_network), inputs, classes, mask=masks
     )
     assert hits.all()
+
+
+def test_a_baseline_may_be_a_colour_shaped_to_broadcast():
+    x, colour = images(2, 3, 8, 8), torch.tensor([0.5, -1.0, 2.0])
+    shaped, flat = (
+        gs.IntegratedGradients(tiny_cnn(), baseline=baseline).explain(x, 1).maps
+        for baseline in (colour.view(1, 3, 1, 1), colour)
+    )
+    assert torch.equal(shaped, flat)
