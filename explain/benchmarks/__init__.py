@@ -5,6 +5,7 @@ from gradsight.explain.benchmarks.class_sensitivity import ClassSensitivity
 from gradsight.explain.benchmarks.faithfulness import Faithfulness
 from gradsight.explain.benchmarks.infidelity import Infidelity
 from gradsight.explain.benchmarks.localization import Localization
+from gradsight.explain.benchmarks.randomisation import Randomisation
 from gradsight.explain.benchmarks.robustness import Robustness
 from gradsight.explain.benchmarks.sparseness import Sparseness
 
@@ -15,6 +16,7 @@ __all__ = [
     "Faithfulness",
     "Infidelity",
     "Localization",
+    "Randomisation",
     "Robustness",
     "Score",
     "Sparseness",

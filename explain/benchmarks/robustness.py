@@ -2,9 +2,9 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from gradsight.explain.backend.batch import Batch
+from gradsight.explain.benchmarks.ascent import Ascent, unsearchable
 from gradsight.explain.benchmarks.base import (
     BENCHMARKS,
     OutputBenchmark,
@@ -41,6 +42,10 @@ class Robustness(OutputBenchmark):
     `exp(-maxᵢ ‖sᵢ - s‖ / ‖s‖)`, where s is the map and sᵢ the map of the image plus uniform noise.
     A draw is accepted if the activated outputs move by at most `threshold` (L2). If none of
     `max_attempts` is, the last is used all the same. A constant map scores a perfect 1.
+
+    Noise gives only a lower bound. `search="adversarial"` adds one more perturbation, found by
+    gradient ascent within the same radius and threshold, and measured like the others on the real
+    network. It is a tighter bound, not a proof. A method that cannot be searched has no score.
     """
 
     _: KW_ONLY
@@ -52,6 +57,10 @@ class Robustness(OutputBenchmark):
         0.1, "How far the activated outputs may move (L2); null accepts every draw.", low=0
     )
     max_attempts: int = setting(3, "Draws to try for each copy.", low=1, high=100)
+    search: Literal["random", "adversarial"] = setting(
+        "random", "adversarial also seeks the worst perturbation, by gradient ascent."
+    )
+    search_steps: int = setting(12, "Steps of that ascent.", low=1, high=1000)
     seed: int = 0
 
     paper = "Yeh et al. 2019, arXiv:1901.09392"
@@ -84,11 +93,18 @@ class Robustness(OutputBenchmark):
         for outcome in self._outcomes(trials, perturbed):
             by_row[outcome.draw[0]].append(outcome)
         positions = {id(trial): position for position, trial in enumerate(trials)}
-        return each_image(trials, lambda t, row: self._score(by_row[row], positions[id(t)]))
+        scores = each_image(trials, lambda t, row: self._score(by_row[row], positions[id(t)]))
+        if self.search == "random" or perturbed is not None:
+            return scores
+        return [self._searched(*pair) for pair in zip(trials, scores, strict=True)]
 
     def passes(self, size: Sequence[int], explainer: Explainer) -> int:
         redraws = 0 if self.threshold is None else self.max_attempts - 1
-        return self.num_perturbations * (explainer.passes(size) + 2 * redraws)
+        draws = self.num_perturbations * (explainer.passes(size) + 2 * redraws)
+        if self.search == "random":
+            return draws
+        # A step is the map, the way back through both its halves, and the outputs' gradient.
+        return draws + (self.search_steps + 1) * (3 * min(explainer.passes(size), 4) + 1)
 
     def _outcomes(self, trials: Sequence[Trial], given: Tensor | None) -> Iterator[_Outcome]:
         clean = trials[0].batch
@@ -148,6 +164,48 @@ class Robustness(OutputBenchmark):
         )
         details = {"max_sensitivity": max(changes), "accepted": accepted}
         return Score(math.exp(-max(changes)), details, (warning,) * (accepted < len(outcomes)))
+
+    def _searched(self, trial: Trial, scores: list[Score]) -> list[Score]:
+        """The scores of the random draws, lowered to the worst that ascent finds."""
+        if reason := unsearchable(trial):
+            return [Score.undefined(reason)] * len(scores)
+        clean, scores = trial.batch, list(scores)
+        live = [row for row, score in enumerate(scores) if not score.reason]
+        most = max(1, clean.runner.batch_size(clean.inputs) // 4)  # Second derivatives are large.
+        chunks = clean.runner.in_chunks(
+            len(live), clean.inputs, lambda p: self._search(trial, live[p.start : p.stop]), most
+        )
+        for row, found in zip(live, (each for chunk in chunks for each in chunk), strict=True):
+            scores[row] = self._lowered(scores[row], *found)
+        return scores
+
+    def _search(self, trial: Trial, rows: list[int]) -> list[list[float]]:
+        """For each row: its map's change, its outputs' change, and the perturbation's size."""
+        clean = trial.batch
+        start = self.radius * torch.stack([clean.uniform(r, self.seed, "ascent") for r in rows])
+        ascent = Ascent(self.activation_fn, self.radius, self.threshold, self.search_steps)
+        delta = ascent.worst(trial, rows, start)
+        copies = Batch(clean.runner, clean.inputs[rows] + delta, [clean.keys[r] for r in rows])
+        changes = relative_change(trial.maps_for(copies, rows), trial.maps[rows])
+        moved = self.activation_fn(copies.logits()) - self.activation_fn(clean.logits()[rows])
+        columns = (changes, moved.norm(dim=1), delta.flatten(1).abs().amax(1))
+        return torch.stack([column.double() for column in columns], dim=1).tolist()
+
+    def _lowered(self, score: Score, change: float, moved: float, size: float) -> Score:
+        if not math.isfinite(change):
+            return Score.undefined("the map of a perturbed image is not finite")
+        drawn = score.details["max_sensitivity"]
+        details = score.details | {"random_sensitivity": drawn}
+        if size == 0 or (self.threshold is not None and not moved <= self.threshold):
+            warning = (
+                "the search found no change of the map within the threshold, so the score is "
+                "that of the random draws; try a smaller radius or more search_steps"
+            )
+            return replace(score, details=details, warnings=(*score.warnings, warning))
+        worst = max(drawn, change)
+        found = {"sensitivity": change, "output_change": moved, "radius": size}
+        details |= {"max_sensitivity": worst, "adversarial": found}
+        return replace(score, value=math.exp(-worst), details=details)
 
 
 def relative_change(maps: Tensor, clean: Tensor) -> Tensor:

@@ -1,0 +1,103 @@
+"""The perturbation that changes a map most, sought by projected gradient ascent."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from gradsight.explain.autodiff.reverse import pull_back
+from gradsight.explain.backend.interrupts import allow_interrupt
+from gradsight.explain.backend.state import exact_arithmetic, recording
+from gradsight.explain.benchmarks.base import Trial
+from gradsight.explain.benchmarks.curvature import CurvedBatch
+from gradsight.explain.methods.base import Activation
+from gradsight.explain.methods.relu_rules import ThroughRule
+
+_TRAVEL = 4  # All the steps together, in radii: twice across the box.
+_MOMENTUM = 0.5
+_AIM = 0.5  # Of the threshold. The projection is only linear, so it needs room to be wrong.
+_MARGIN = 0.98  # The real network may round otherwise than the one that is differentiated.
+
+
+def unsearchable(trial: Trial) -> str | None:
+    """Why this method's map has no derivative to climb, if it has none."""
+    probe = trial.explainer.probe(trial.batch)
+    if probe is None:
+        cause = "its map does not come from a single gradient"
+    elif probe == ThroughRule(guided=False):
+        cause = "its map does not depend on which ReLUs are active"
+    else:
+        return None
+    return f"this method cannot be searched, since {cause}; use search=random"
+
+
+@dataclass(frozen=True)
+class Ascent:
+    """Climbs `‖s(x + δ) - s(x)‖` with `‖δ‖∞ ≤ radius` and the outputs within `threshold`."""
+
+    activation_fn: Activation
+    radius: float
+    threshold: float | None
+    steps: int
+
+    def worst(self, trial: Trial, rows: list[int], start: Tensor) -> Tensor:
+        """For these rows, the best admissible δ met on the way from `start`, or else zero."""
+        bound = math.inf if self.threshold is None else self.threshold
+        delta, velocity = start, torch.zeros_like(start)
+        best, record = torch.zeros_like(start), start.new_zeros(len(rows))
+        longest = self.radius * min(1, _TRAVEL / self.steps)
+        stride = torch.full_like(record, longest)
+        for step in range(self.steps + 1):
+            allow_interrupt()
+            point = _Point(trial, rows, delta, self.activation_fn)
+            admissible = point.moved <= _MARGIN * bound
+            better = admissible & (point.change > record)
+            best[better], record[better] = delta[better], point.change[better].detach()
+            if step < self.steps:
+                velocity = _MOMENTUM * velocity + _unit(point.slope(point.change))
+                # A shorter step is one for which the linear projection holds.
+                stride = torch.where(admissible, (1.5 * stride).clamp(max=longest), stride / 2)
+                delta = self._stepped(delta, stride.view(-1, 1, 1, 1) * velocity.sign(), point)
+            del point  # Or two graphs would be held at once.
+        return best
+
+    def _stepped(self, delta: Tensor, step: Tensor, point: "_Point") -> Tensor:
+        """One step, projected in turn on the box and on the linearised bound of the outputs."""
+        proposed = (delta + step).clamp(-self.radius, self.radius)
+        if self.threshold is None:
+            return proposed
+        moved, normal = point.moved.detach().view(-1, 1, 1, 1), point.slope(point.moved)
+        for _ in range(4):
+            expected = moved + _dot(normal, proposed - delta)
+            excess = expected - expected.clamp(0, _AIM * self.threshold)
+            correction = (excess / _dot(normal, normal)).nan_to_num(0, 0, 0) * normal
+            proposed = (proposed - correction).clamp(-self.radius, self.radius)
+        return proposed
+
+
+class _Point:
+    """At one δ: how far each map has changed and each output has moved, with their slopes."""
+
+    def __init__(self, trial: Trial, rows: list[int], delta: Tensor, activate: Activation) -> None:
+        with recording():
+            weights, clean = trial.weights[rows].clone(), trial.maps[rows].flatten(1)
+            self._images = (trial.batch.inputs[rows] + delta).requires_grad_()
+            batch = CurvedBatch(trial.batch.runner, self._images)
+            outputs = activate(batch.logits(trial.explainer.probe(batch)))
+            self.moved: Tensor = (outputs - activate(trial.batch.logits()[rows])).norm(dim=1)
+            maps = trial.explainer.maps(batch, weights, trial.sign).flatten(1)
+            self.change: Tensor = ((maps - clean) / clean.abs().amax(1, True)).norm(dim=1)
+
+    def slope(self, values: Tensor) -> Tensor:
+        with exact_arithmetic(), recording():
+            (slope,) = pull_back([values], [self._images], [torch.ones_like(values)])
+        return slope.nan_to_num(0, 0, 0)
+
+
+def _dot(a: Tensor, b: Tensor) -> Tensor:
+    return (a * b).sum((1, 2, 3), keepdim=True)
+
+
+def _unit(values: Tensor) -> Tensor:
+    return (values / values.abs().mean((1, 2, 3), keepdim=True)).nan_to_num(0, 0, 0)

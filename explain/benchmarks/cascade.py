@@ -1,0 +1,145 @@
+"""Copies of a network that have forgotten their training, from the output down."""
+
+import copy
+import math
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from functools import lru_cache, partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves
+
+from gradsight.explain.backend.runner import Runner
+from gradsight.explain.backend.state import evaluating, recording
+from gradsight.explain.errors import NotApplicableError
+
+_STATISTICS = ("running_mean", "running_var")
+_STARTS_AT_ZERO = ("bias", "beta", "mean")
+
+
+@dataclass(frozen=True)
+class Stage:
+    """A copy in which everything from the parameter `lowest` to the output is as if untrained."""
+
+    runner: Runner
+    lowest: str
+    fresh: dict[int, Tensor]  #: What replaces each of the original's tensors, by that one's id.
+
+
+def cascade(runner: Runner, like: Tensor, stages: int, seed: int) -> list[Stage]:
+    """Up to `stages` copies, each with a further equal share of the weight matrices drawn anew.
+
+    The copies share their tensors with the original and with each other, so together they take the
+    memory of one network. The runner keeps the last cascade that was asked for.
+    """
+    build = runner.remember("cascade", lambda: lru_cache(1)(partial(_build, runner.original)))
+    built: list[Stage] = build(like.shape[1:], like.dtype, like.device, stages, seed)
+    for stage in built:
+        stage.runner.max_pixels = stage.runner.max_pixels or runner.max_pixels
+    return built
+
+
+@contextmanager
+def standing_in(stage: Stage, network: nn.Module) -> Iterator[None]:
+    """Let `network` itself answer as the stage does, for code that cannot be handed a copy.
+
+    No tensor is written to: the modules point at other ones until the block ends.
+    """
+    with evaluating(network), ExitStack() as undo:
+        for module in network.modules():
+            tables: tuple[Any, ...] = (module._parameters, module._buffers)
+            for table in tables:
+                for name, tensor in list(table.items()):
+                    if id(tensor) in stage.fresh:
+                        undo.callback(table.__setitem__, name, tensor)
+                        table[name] = stage.fresh[id(tensor)]
+        yield
+
+
+def _build(
+    network: nn.Module,
+    shape: torch.Size,
+    dtype: torch.dtype,
+    device: torch.device,
+    stages: int,
+    seed: int,
+) -> list[Stage]:
+    with recording():  # Tensors that are made in inference mode could not be differentiated later.
+        learnt = _from_the_top(network, torch.zeros(1, *shape, dtype=dtype, device=device))
+        matrices = [place for place, (_, tensor) in enumerate(learnt) if tensor.ndim > 1]
+        if not matrices:
+            raise NotApplicableError("the network has no weight matrices to randomise")
+        generator = torch.Generator().manual_seed(seed)
+        fresh = [(id(tensor), _untrained(name, tensor, generator)) for name, tensor in learnt]
+        built = []
+        for count in sorted({math.ceil(len(matrices) * (n + 1) / stages) for n in range(stages)}):
+            lowest = matrices[count - 1]
+            replaced = dict(fresh if count == len(matrices) else fresh[: lowest + 1])
+            built.append(Stage(Runner(_copy(network, replaced)), learnt[lowest][0], replaced))
+    return built
+
+
+def _copy(network: nn.Module, replaced: dict[int, Tensor]) -> nn.Module:
+    if any(isinstance(module, torch.jit.ScriptModule) for module in network.modules()):
+        raise NotApplicableError("a TorchScript module cannot be randomised; give its source")
+    shared = {id(tensor): tensor for tensor in (*network.parameters(), *network.buffers())}
+    try:
+        return copy.deepcopy(network, shared | replaced)
+    except (TypeError, RuntimeError, copy.Error) as error:
+        raise NotApplicableError(f"the network cannot be copied to randomise it: {error}") from None
+
+
+def _from_the_top(network: nn.Module, image: Tensor) -> list[tuple[str, Tensor]]:
+    """What training has set, last used first. The order of declaration says nothing about depth."""
+    buffers = [(name, b) for name, b in network.named_buffers() if name.endswith(_STATISTICS)]
+    learnt: dict[int, tuple[str, Tensor]] = {
+        id(tensor): (name, tensor)
+        for name, tensor in (*network.named_parameters(), *buffers)
+        if tensor.is_floating_point()
+    }
+    with evaluating(network), torch.no_grad(), _Uses(learnt) as uses:
+        network(image)
+    return [learnt[key] for key in reversed(uses.order)]
+
+
+class _Uses(TorchFunctionMode):
+    """Notes the order in which some tensors first go into a computation."""
+
+    def __init__(self, watched: Iterable[int]) -> None:
+        super().__init__()
+        self._unseen = set(watched)
+        self.order: list[int] = []
+
+    def __torch_function__(
+        self,
+        func: Callable[..., Any],
+        types: Iterable[type],
+        args: tuple[Any, ...] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if any(isinstance(leaf, Tensor) for leaf in tree_leaves(result)):
+            for key in map(id, tree_leaves((args, kwargs))):
+                if key in self._unseen:
+                    self._unseen.remove(key)
+                    self.order.append(key)
+        return result
+
+
+def _untrained(name: str, tensor: Tensor, generator: torch.Generator) -> Tensor:
+    """N(0, 1 / fan-in) for matrices, kernels and embeddings; 0 for offsets; 1 for scales.
+
+    Going by shape reaches what `reset_parameters` misses, such as attention's projections and
+    position embeddings. At this scale the signal neither dies nor overflows in a deep network.
+    """
+    if tensor.ndim > 1:
+        values = torch.randn(tensor.shape, generator=generator) / math.sqrt(tensor[0].numel())
+    else:
+        offset = any(word in name.rpartition(".")[2] for word in _STARTS_AT_ZERO)
+        values = torch.full(tensor.shape, 0.0 if offset else 1.0)
+    values = values.to(tensor)
+    return nn.Parameter(values, False) if isinstance(tensor, nn.Parameter) else values

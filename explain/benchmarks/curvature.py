@@ -1,0 +1,128 @@
+"""Maps that can be differentiated with respect to their image.
+
+A ReLU network's gradient is piecewise constant, so its true second derivative points nowhere.
+Here each ReLU keeps its value and its slope, and is given a softplus's curvature, which says how
+near it is to switching (after Ghorbani et al. 2017, arXiv:1710.10547).
+"""
+
+import itertools
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from gradsight.explain.autodiff.class_gradients import ClassifierTape
+from gradsight.explain.backend.batch import Batch
+from gradsight.explain.backend.probes import AT_INPUT, Probe, Recording
+from gradsight.explain.backend.runner import Runner
+from gradsight.explain.backend.state import hooked
+from gradsight.explain.layers.layer import Layer, main_tensor, with_main_tensor
+from gradsight.explain.methods.relu_rules import ThroughRule, _relu_ceiling
+
+_WIDTH = 0.1  # The softplus's scale, as a share of the spread of its layer's inputs.
+
+
+class CurvedBatch(Batch):
+    """A batch whose gradients and activations stay attached to `inputs`.
+
+    A method that reads nothing else from its batch gives its usual map, with a derivative.
+    """
+
+    def __init__(self, runner: Runner, inputs: Tensor) -> None:
+        super().__init__(runner, inputs)
+        self.inputs = inputs
+        self._recordings: dict[Probe, Recording] = {}
+
+    def logits(self, probe: Probe | None = None) -> Tensor:
+        return self._recording(probe or AT_INPUT).logits
+
+    def gradient(self, weights: Tensor, probe: Probe = AT_INPUT) -> Tensor:
+        return self._recording(probe).gradient(weights)
+
+    def activation(self, probe: Probe) -> Tensor:
+        activation = self._recording(probe).activation
+        return self.inputs if activation is None else activation
+
+    def _recording(self, probe: Probe) -> Recording:
+        if probe not in self._recordings:
+            self._recordings[probe] = (
+                self._at_layer(probe)
+                if isinstance(probe, Layer)
+                else self._at_input(guided=probe == ThroughRule(guided=True))
+            )
+        return self._recordings[probe]
+
+    def _at_input(self, *, guided: bool) -> Recording:
+        relus = _Curvature()
+        with relus:
+            tape = ClassifierTape(self.runner.original, self.inputs)
+
+        def pull(cotangent: Tensor) -> Tensor:
+            # The rule is for this pass alone. The map's own derivative has to be a true one.
+            with ExitStack() as hooks:
+                for output in relus.outputs if guided else ():
+                    hooks.enter_context(output.register_hook(torch.relu))
+                return tape.gradient(cotangent)
+
+        return Recording.of(tape, len(self), pull)
+
+    def _at_layer(self, layer: Layer) -> Recording:
+        """As `Layer.record`, which saves time by cutting the graph that is wanted here."""
+        calls, captured = itertools.count(), []
+
+        def capture(module: nn.Module, args: Any, output: Any) -> Any:
+            if next(calls) != layer.call or (tensor := main_tensor(output)) is None:
+                return None
+            captured.append(tensor)
+            return with_main_tensor(output, tensor.clone())
+
+        network = self.runner.original
+        with hooked({network.get_submodule(layer.name): capture}), _Curvature():
+            tape = ClassifierTape(network, self.inputs)
+
+        def pull(cotangent: Tensor) -> Tensor:
+            return layer.grid.read(tape.gradient_at(captured[0], cotangent))
+
+        return Recording.of(tape, len(self), pull, layer.grid.read(captured[0]))
+
+
+class _Curvature(TorchFunctionMode):
+    """Adds `k (x - x₀)² / 2` to each ReLU, with x₀ the present x: zero, and so is its slope."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.outputs: list[Tensor] = []
+
+    def __torch_function__(
+        self,
+        func: Callable[..., Any],
+        types: Iterable[type],
+        args: tuple[Any, ...] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> Any:
+        kwargs = kwargs or {}
+        name = getattr(func, "__name__", "").partition(".")[0]
+        if (ceiling := _relu_ceiling(name.removesuffix("_"), args, kwargs)) is None:
+            return func(*args, **kwargs)
+        x = args[0] if args else kwargs["input"]
+        value = F.relu6(x.clone()) if ceiling == 6 else F.relu(x)
+        shift = x - x.detach()
+        curved = value.addcmul(_curvature(x.detach(), ceiling), shift * shift, value=0.5)
+        self.outputs += [curved] if curved.requires_grad else []
+        return x.copy_(curved) if name.endswith("_") or kwargs.get("inplace") else curved
+
+
+def _curvature(x: Tensor, ceiling: float) -> Tensor:
+    """The second derivative of a softplus, which is as wide as each image's own values ask."""
+    spread = x.std(tuple(range(1, x.ndim)), correction=0, keepdim=True)
+    width = _WIDTH * spread.clamp(min=1e-6)
+
+    def at(kink: float) -> Tensor:
+        slope = torch.sigmoid((x - kink) / width)
+        return slope * (1 - slope) / width
+
+    return at(0) - at(ceiling) if ceiling == 6 else at(0)

@@ -1,0 +1,165 @@
+"""From scores to verdicts: three gates, then a ranking of the methods that pass them all.
+
+A gate passes or fails only where a 95% interval lies wholly on one side of its limit. The rules
+see numbers alone, and treat a control as they treat a method.
+"""
+
+import math
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, replace
+from typing import Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gradsight.explain.benchmarks.bootstrap import bootstrap, least_share, paired
+from gradsight.explain.benchmarks.statistics import Estimate
+
+Verdict = Literal["pass", "fail", "inconclusive"]
+
+#: A fault that strikes one image in six goes unseen in this many only about one time in twenty.
+MIN_IMAGES = 16
+#: An empty map now and then is an honest answer. More often, the method cannot be relied on.
+MAX_UNUSABLE = 0.1
+#: Above this correlation, an untrained network accounts for most of the variance of a map's ranks.
+MAX_SIMILARITY = math.sqrt(0.5)
+
+
+@dataclass(frozen=True)
+class Scores:
+    """One explainer's results. All explainers have the same images in the same order."""
+
+    usable: NDArray[np.bool_]  #: (N,).
+    similarity: NDArray[np.float64]  #: (N, stages), NaN where it is undefined.
+    gain: NDArray[np.float64]  #: (N,), NaN where it is undefined.
+
+    @property
+    def earned(self) -> NDArray[np.float64]:
+        """An unusable map earns what a random one expects, so skipping hard images is no help."""
+        return np.where(self.usable, self.gain, 0.0)
+
+
+@dataclass(frozen=True)
+class Gate:
+    verdict: Verdict
+    reason: str
+
+
+@dataclass(frozen=True)
+class Judgement:
+    gates: dict[str, Gate]
+    gain: Estimate
+    similarity: list[Estimate]  #: By stage.
+    advantage: dict[str, Estimate]  #: The gain minus each control's.
+    rank: int | None = None  #: One more than the passing methods that are clearly better.
+    tied_with: tuple[str, ...] = ()
+
+    @property
+    def verdict(self) -> Verdict:
+        found = {gate.verdict for gate in self.gates.values()}
+        return "fail" if "fail" in found else "pass" if found == {"pass"} else "inconclusive"
+
+    @property
+    def reasons(self) -> list[str]:
+        """Those of the gates that decided the verdict."""
+        deciding = (gate.reason for gate in self.gates.values() if gate.verdict == self.verdict)
+        return list(dict.fromkeys(deciding))
+
+
+def judge(scores: Mapping[str, Scores], controls: Collection[str]) -> dict[str, Judgement]:
+    """A judgement for each explainer. `controls` names those that the others have to beat."""
+    judged = {}
+    for name, own in scores.items():
+        similarity = [bootstrap(stage[own.usable]) for stage in own.similarity.T]
+        advantage = {c: paired(own.earned, scores[c].earned) for c in controls if c != name}
+        gates = {
+            "usable_maps": _usable_maps(own.usable),
+            "depends_on_model": _depends_on_model(similarity, len(own.usable)),
+            "beats_controls": _beats_controls(advantage, len(own.usable)),
+        }
+        judged[name] = Judgement(gates, bootstrap(own.earned), similarity, advantage)
+    passed = {name: scores[name].earned for name in judged if judged[name].verdict == "pass"}
+    return judged | {name: _ranked(judged[name], name, passed) for name in passed}
+
+
+def _usable_maps(usable: NDArray[np.bool_]) -> Gate:
+    total, bad = len(usable), int((~usable).sum())
+    if total < MIN_IMAGES:
+        return _too_few(total, total, "")
+    if not bad:
+        return Gate("pass", f"All {total} maps are usable.")
+    found = f"{bad} of {total} maps are empty, flat or not finite"
+    if bad <= MAX_UNUSABLE * total:
+        return Gate("pass", f"Only {found}.")
+    if least_share(bad, total) > MAX_UNUSABLE:
+        return Gate("fail", f"{found}; at most {MAX_UNUSABLE:.0%} may be.")
+    return Gate("inconclusive", f"{found}, which may or may not be over {MAX_UNUSABLE:.0%}.")
+
+
+def _depends_on_model(stages: list[Estimate], total: int) -> Gate:
+    count = min((stage.count for stage in stages), default=0)
+    if not _enough(count, total):
+        return _too_few(count, total, "The dependence on the model")
+
+    def at(stage: Estimate) -> str:
+        number = stages.index(stage) + 1
+        return (
+            f"rank correlation {_figure(stage)} at stage {number} of {len(stages)}; "
+            f"the limit is {MAX_SIMILARITY:.2f}"
+        )
+
+    surest, closest = max(stages, key=_low), max(stages, key=_high)
+    if _low(surest) > MAX_SIMILARITY:
+        return Gate("fail", f"Its maps stay much the same on randomised weights: {at(surest)}.")
+    if _high(closest) < MAX_SIMILARITY:
+        return Gate("pass", f"Its maps change on randomised weights: at most {at(closest)}.")
+    return Gate("inconclusive", f"Its maps may survive randomised weights: {at(closest)}.")
+
+
+def _beats_controls(advantage: dict[str, Estimate], total: int) -> Gate:
+    count = min((each.count for each in advantage.values()), default=0)
+    if not _enough(count, total):
+        return _too_few(count, total, "The relevance gain")
+
+    def against(control: str) -> str:
+        return f"its relevance gain differs from {control}'s by {_figure(advantage[control], '+')}"
+
+    surest = min(advantage, key=lambda control: _high(advantage[control]))
+    closest = min(advantage, key=lambda control: _low(advantage[control]))
+    if _high(advantage[surest]) <= 0:
+        return Gate("fail", f"It does no better than a control: {against(surest)}.")
+    if _low(advantage[closest]) > 0:
+        return Gate("pass", f"It beats every control: at the closest, {against(closest)}.")
+    return Gate("inconclusive", f"It cannot be told from a control: {against(closest)}.")
+
+
+def _ranked(own: Judgement, name: str, gains: Mapping[str, NDArray[np.float64]]) -> Judgement:
+    leads = {other: paired(gains[other], gains[name]) for other in gains if other != name}
+    better = sum(_low(lead) > 0 for lead in leads.values())
+    tied = tuple(other for other, lead in leads.items() if _low(lead) <= 0 <= _high(lead))
+    return replace(own, rank=1 + better, tied_with=tied)
+
+
+def _enough(count: int, total: int) -> bool:
+    """Scores that are missing from most images leave a sample that may not stand for the rest."""
+    return count >= max(MIN_IMAGES, total / 2)
+
+
+def _too_few(count: int, total: int, what: str) -> Gate:
+    if total < MIN_IMAGES:
+        return Gate("inconclusive", f"A verdict needs {MIN_IMAGES} images, and this has {total}.")
+    return Gate("inconclusive", f"{what} could be measured on only {count} of {total} images.")
+
+
+def _low(found: Estimate) -> float:
+    return found.ci95[0] if found.ci95 else -math.inf
+
+
+def _high(found: Estimate) -> float:
+    return found.ci95[1] if found.ci95 else math.inf
+
+
+def _figure(found: Estimate, sign: str = "") -> str:
+    digits = 3 if min(abs(_low(found)), abs(_high(found))) < 0.005 else 2
+    mean, low, high = (f"{x:{sign}.{digits}f}" for x in (found.mean, _low(found), _high(found)))
+    return f"{mean} ({low} to {high})"
