@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import typer
 
-from gradsight.app.commands import check, evaluate, explain, serve, worker
+from gradsight.app.commands import audit, check, evaluate, explain, serve, worker
 from gradsight.app.errors import USER_ERRORS
 
 cli = typer.Typer(
@@ -15,7 +15,14 @@ cli = typer.Typer(
     add_completion=False,
     rich_markup_mode=None,
 )
-for command in (serve.serve, explain.explain, evaluate.evaluate, check.check, worker.worker):
+for command in (
+    serve.serve,
+    explain.explain,
+    evaluate.evaluate,
+    audit.audit,
+    check.check,
+    worker.worker,
+):
     cli.command()(command)
 
 

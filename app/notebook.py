@@ -4,12 +4,16 @@ A `Model` is used as it is at that moment, on whatever device it is on, so it ma
 between calls. A Hub id or a path is loaded for the one call, onto the GPU if there is one.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from gradsight.app.service import saliency
+from gradsight.app.service.audit.auditor import Auditor
+from gradsight.app.service.audit.conclusion import Audit
+from gradsight.app.service.audit.local import run_audit
+from gradsight.app.service.audit.planning import AuditRequest, plan_audit
 from gradsight.app.service.catalog import ModelSource, as_model
 from gradsight.app.service.evaluation import Evaluator, Plan, Row
 from gradsight.app.service.folders import local_batch
@@ -17,6 +21,7 @@ from gradsight.app.service.results import Summary, summarise
 from gradsight.app.service.saliency import Inquiry, Question, Saliency
 from gradsight.app.service.served import ImageSource, Prediction, ServedModel
 from gradsight.app.settings import DEFAULT_MODEL, read_settings
+from gradsight.explain import Explainer
 from gradsight.explain.backend.devices import pick_device
 
 
@@ -59,6 +64,31 @@ def evaluate(
         evaluator.check_items(items)
         rows = [row for chunk in evaluator.chunks(items) for row in chunk]
     return Evaluation(summarise(rows), warnings, rows)
+
+
+def audit(
+    images: str | Path,
+    model: ModelSource = DEFAULT_MODEL,
+    *,
+    custom: Mapping[str, Explainer] | None = None,
+    labels: str | Path | None = None,
+    boxes: str | Path | None = None,
+    out: str | Path | None = None,
+    **request: Any,
+) -> Audit:
+    """A verdict for each method, and the report. `out` gets the files of `gradsight audit`.
+
+    `custom` names your own explainers of `model.network`, to be audited beside `methods`. Other
+    keywords: methods, benchmarks, params, target, sign, seed.
+    """
+    asked, served = AuditRequest(**request), _served(model)
+    tables = (None if path is None else Path(path) for path in (labels, boxes))
+    with local_batch(served, Path(images), *tables) as (items, warnings):
+        plan, left_out = plan_audit(served, asked, items)
+        auditor = Auditor(served, plan, custom)
+        auditor.check_items(items)
+        auditor.check_methods()
+        return run_audit(auditor, items, [*warnings, *left_out], out=Path(out) if out else None)
 
 
 def _served(source: ModelSource) -> ServedModel:

@@ -62,7 +62,9 @@ class Row(BaseModel):
 
 
 @dataclass(frozen=True)
-class _Case:
+class Case:
+    """An image that is ready to be measured."""
+
     position: int
     item: Item
     prepared: Prepared
@@ -92,8 +94,12 @@ class Evaluator:
             raise UserError(f"params has {name!r}, which is not among the methods and benchmarks.")
         named = plan.target not in (None, TRUTH)
         self._target = served.labels.resolve(plan.target or 0) if named else None
-        size = served.model.input.size
-        self.passes = sum(  #: The most that one image costs.
+        self.passes = self.count_passes()
+
+    def count_passes(self) -> int:
+        """The most that one image costs."""
+        size = self.served.model.input.size
+        return sum(
             explainer.passes(size)
             + sum(b.passes(size, explainer) for b in self.benchmarks.values())
             for explainer in self.explainers.values()
@@ -133,10 +139,10 @@ class Evaluator:
         size = max(1, min(full, 50 * full // self.passes))  # Costly images fill batches alone.
         for start in range(0, len(items), size):
             rows: list[Row] = []
-            cases: list[_Case] = []
+            cases: list[Case] = []
             for position, item in enumerate(items[start : start + size], first + start):
                 try:
-                    cases.append(self._case(position, item))
+                    cases.append(self.case(position, item))
                 except UserError as error:
                     rows += self.failed(position, item, str(error))
             if cases:
@@ -158,7 +164,7 @@ class Evaluator:
             for benchmark in self.benchmarks
         ]
 
-    def _case(self, position: int, item: Item) -> _Case:
+    def case(self, position: int, item: Item) -> Case:
         if item.error:
             raise UserError(item.error)
         if self.plan.target == TRUTH and item.truth is None:
@@ -166,29 +172,31 @@ class Evaluator:
         prepared = self.served.prepare(item.path)
         target = Target(item.truth if self.plan.target == TRUTH else self._target)
         wants_mask = item.boxes and any(b.needs_masks for b in self.benchmarks.values())
-        return _Case(
-            position, item, prepared, target, _mask(item, prepared) if wants_mask else None
-        )
+        return Case(position, item, prepared, target, _mask(item, prepared) if wants_mask else None)
 
-    def _measure(self, cases: list[_Case]) -> list[Row]:
+    def observe(self, cases: Sequence[Case], trials: Sequence[Trial]) -> None:
+        """For a subclass that keeps more of the maps than their scores."""
+
+    def _measure(self, cases: list[Case]) -> list[Row]:
         like = cases[0].prepared.tensor
         chunks = self.served.runner.in_chunks(
             len(cases), like, lambda part: list(self._rows(cases[part.start : part.stop]))
         )
         return [row for chunk in chunks for row in chunk]
 
-    def _rows(self, cases: list[_Case]) -> Iterator[Row]:
+    def _rows(self, cases: list[Case]) -> Iterator[Row]:
         batch = Batch(self.served.runner, torch.stack([case.prepared.tensor for case in cases]))
         targets, masks = [case.target for case in cases], [case.mask for case in cases]
         trials = [Trial.run(e, batch, targets, masks=masks) for e in self.explainers.values()]
         scores = {name: benchmark.scores(trials) for name, benchmark in self.benchmarks.items()}
+        self.observe(cases, trials)
         predictions = batch.logits().argmax(1).tolist()
         for which, method in enumerate(self.explainers):
             for benchmark, by_trial in scores.items():
                 for case, predicted, score in zip(cases, predictions, by_trial[which], strict=True):
                     yield self._row(case, predicted, method, benchmark, score)
 
-    def _row(self, case: _Case, predicted: int, method: str, benchmark: str, score: Score) -> Row:
+    def _row(self, case: Case, predicted: int, method: str, benchmark: str, score: Score) -> Row:
         target = predicted if case.target.index is None else case.target.index
         return Row(
             position=case.position,

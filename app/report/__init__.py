@@ -1,0 +1,1 @@
+"""The audit's report: one HTML file with no script, which works offline and prints."""
