@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
 
-.PHONY: install serve test lint format pin
+.PHONY: install serve test bench lint format pin
 
 install: $(INSTALLED)
 
@@ -18,6 +18,11 @@ serve: install
 
 test: lint
 	$(BIN)/pytest $(ARGS)
+
+bench: install
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[bench]'
+	$(BIN)/python benchmarks/library.py $(ARGS)
+	$(BIN)/python benchmarks/service.py
 
 lint: install
 	$(BIN)/ruff check .

@@ -33,6 +33,7 @@ def main() -> None:
     parser.add_argument("--device", default="auto")
     parser.add_argument("--precision", default="auto", choices=["auto", "exact", "fast"])
     parser.add_argument("--images", type=Path, default=FOLDER, help="a folder of JPEGs")
+    parser.add_argument("--no-scaling", action="store_true", help="skip the 64 and 640 images")
     options = parser.parse_args()
     device = pick_device(options.device)
     paths = sorted(options.images.glob("*.jpg"))[:8]
@@ -46,7 +47,7 @@ def main() -> None:
         fast = accelerate(model.network, images, device=device, precision=options.precision)
         print(f"\n## {name}\n\n{fast.plan}, chosen in {time.perf_counter() - start:.1f} s.")
         compare(model.network, fast, images.to(device))
-        if number == 0:
+        if number == 0 and not options.no_scaling:
             scale(fast, images)
 
 
