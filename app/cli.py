@@ -3,6 +3,8 @@
 import os
 import sys
 from collections.abc import Sequence
+from importlib.metadata import version
+from typing import Annotated
 
 import typer
 
@@ -24,6 +26,17 @@ for command in (
     worker.worker,
 ):
     cli.command()(command)
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        print(version("gradsight"))
+        raise typer.Exit
+
+
+@cli.callback()
+def _options(_: Annotated[bool, typer.Option("--version", callback=_show_version)] = False) -> None:
+    pass
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

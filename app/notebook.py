@@ -20,6 +20,7 @@ from gradsight.app.service.folders import local_batch
 from gradsight.app.service.results import Summary, summarise
 from gradsight.app.service.saliency import Inquiry, Question, Saliency
 from gradsight.app.service.served import ImageSource, Prediction, ServedModel
+from gradsight.app.service.validation import validated
 from gradsight.app.settings import DEFAULT_MODEL, read_settings
 from gradsight.explain import Explainer
 from gradsight.explain.backend.devices import pick_device
@@ -42,7 +43,7 @@ def explain(image: ImageSource, model: ModelSource = DEFAULT_MODEL, **question: 
 
     The keywords are those of `/v1/saliency`: method, params, target, versus, weights, sign, seed.
     """
-    asked = Question(**question)
+    asked = validated(Question, question)
     return Inquiry(_served(model), asked).answer(image)
 
 
@@ -57,7 +58,7 @@ def evaluate(
     **plan: Any,
 ) -> Evaluation:
     """Score methods on a folder or an archive. Other keywords: params, target, sign, seed."""
-    asked = Plan.model_validate({"methods": methods, "benchmarks": benchmarks, **plan})
+    asked = validated(Plan, {"methods": methods, "benchmarks": benchmarks, **plan})
     evaluator = Evaluator(_served(model), asked)
     tables = (None if path is None else Path(path) for path in (labels, boxes))
     with local_batch(evaluator.served, Path(images), *tables) as (items, warnings):
@@ -81,7 +82,7 @@ def audit(
     `custom` names your own explainers of `model.network`, to be audited beside `methods`. Other
     keywords: methods, benchmarks, params, target, sign, seed.
     """
-    asked, served = AuditRequest(**request), _served(model)
+    asked, served = validated(AuditRequest, request), _served(model)
     tables = (None if path is None else Path(path) for path in (labels, boxes))
     with local_batch(served, Path(images), *tables) as (items, warnings):
         plan, left_out = plan_audit(served, asked, items)

@@ -5,9 +5,10 @@ from collections.abc import Callable, Mapping
 from typing import Any, Generic, TypeVar, get_args, get_origin
 
 from fastapi import Request
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, ConfigDict, Field
 
 from gradsight.app.errors import TooLargeError, UserError
+from gradsight.app.service.validation import validated
 from gradsight.app.settings import comma_separated
 
 MOST_OPTION_BYTES = 1_000_000
@@ -67,13 +68,8 @@ class Form(Generic[_Options]):
     def options(self) -> _Options:
         """An empty field counts as left out, since that is what an HTML form sends."""
         given = {name: part.data for name, part in self._parts.items() if name not in self._files}
-        try:
-            values = {name: self._value(name, data) for name, data in given.items() if data.strip()}
-            return self._options.model_validate(values)
-        except ValidationError as error:
-            first = error.errors()[0]
-            place = ".".join(map(str, first["loc"][:2]))
-            raise UserError(f"{place} is {repr(first['input'])[:100]}: {first['msg']}.") from None
+        values = {name: self._value(name, data) for name, data in given.items() if data.strip()}
+        return validated(self._options, values)
 
     def _value(self, name: str, data: bytearray) -> Any:
         hint = self._options.model_fields[name].annotation
@@ -81,7 +77,7 @@ class Form(Generic[_Options]):
         try:
             text = data.decode("utf-8-sig").strip()
             if dict in kinds:
-                return json.loads(text)
+                return json.loads(text, object_pairs_hook=_without_repeats)
         except (ValueError, RecursionError) as error:
             wanted = 'JSON, such as {"name": 1}' if dict in kinds else "UTF-8 text"
             raise UserError(f"{name} must be {wanted} ({error}).") from None
@@ -92,6 +88,12 @@ class Form(Generic[_Options]):
             if kinds & {float, int} and str not in kinds and text.lower() in ("none", "null")
             else text
         )
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    if len(found := dict(pairs)) < len(pairs):
+        raise ValueError("it has one key twice")
+    return found
 
 
 def field_too_large(name: str, most: int) -> TooLargeError:

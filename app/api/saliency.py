@@ -49,6 +49,7 @@ class SaliencyAnswer(BaseModel):
     params: dict[str, Any]
     seed: int
     sign: Sign
+    legend: str = Field(description="How to read the overlay's colours.")
     predictions: list[Prediction]
     target: Prediction = Field(description="With `weights`, the class of the largest weight.")
     versus: Prediction | None

@@ -16,7 +16,7 @@ from gradsight.app.api.options import (
     Options,
     field_too_large,
 )
-from gradsight.app.datasets import BatchLimits, Item, annotate, unpack
+from gradsight.app.datasets import BatchLimits, Item, unpack
 from gradsight.app.errors import TooLargeError, UserError
 from gradsight.app.service.served import ServedModel, image_too_large
 from gradsight.app.settings import Settings
@@ -51,11 +51,6 @@ async def receive_image(
     image = form.data("image")
     if image is None:
         raise UserError("There is no image; send it as the field `image` (curl -F image=@cat.jpg).")
-    if 0 < len(image) < 256 and image.isascii() and image.decode().isprintable():
-        raise UserError(
-            "The image is a line of text, not an image file. The server opens no path or URL; "
-            "send the file itself (curl -F image=@cat.jpg)."
-        )
     return image, form.options()
 
 
@@ -94,7 +89,7 @@ class BatchUpload(Generic[_Options]):
         if self._archive is not None:
             items = unpack(self._archive, self._archive.parent, limits=self._limits)
             self._archive.unlink()
-        return annotate(items, resolve=served.labels.resolve, labels=self.labels, boxes=self.boxes)
+        return served.annotated(items, self.labels, self.boxes)
 
 
 async def receive_batch(

@@ -78,7 +78,8 @@ def _accuracy(served: ServedModel, folder: Path, labels: Path | None) -> str:
         found = inspection.accuracy(served, items)
     if not found.count:
         raise UserError(
-            "No readable image has a label; give --labels, or name folders after classes."
+            "No readable image has a label; give --labels, or name folders after the model's "
+            "classes, which --classes sets."
         )
     return (
         f"top-1 {found.top1}/{found.count} ({found.top1 / found.count:.1%}), "

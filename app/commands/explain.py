@@ -1,5 +1,6 @@
 """`gradsight explain`."""
 
+import re
 from collections.abc import Iterator
 from itertools import count
 from pathlib import Path
@@ -51,7 +52,7 @@ def explain(
     settings = read_settings(
         models=model and [model], device=device, precision=precision, arch=arch, classes=classes
     )
-    items = list(_items(images))
+    items = list(_items(images, out))
     results = shared.table("image", "prediction", "explained", "overlay")
     taken = {str(item.path.resolve()).casefold() for item in items}
     with Catalog(settings) as catalog:
@@ -67,20 +68,28 @@ def explain(
             path.write_bytes(png_bytes(result.overlay))
             if npy:
                 np.save(path.with_suffix(".npy"), result.map)
-            shared.warn(result.warnings, item.name)
+            shared.warn((w for w in result.warnings if w not in inquiry.served.warnings), item.name)
             shown = (
                 f"{p.label} ({p.probability or 0:.1%})"
                 for p in (result.predictions[0], result.target)
             )
             results.add_row(item.name, *shown, str(path))
     if results.row_count:
-        shared.console().print(results)
+        shared.warn(inquiry.served.warnings)
+        shared.console().print(results, "", result.legend, *inquiry.served.model.notes, sep="\n")
     raise typer.Exit(int(results.row_count < len(items)))
 
 
-def _items(paths: list[Path]) -> Iterator[Item]:
+def _items(paths: list[Path], out: Path) -> Iterator[Item]:
+    """The named files, and each folder's images but for the overlays of an earlier run."""
+    overlay = re.compile(rf".*\.({'|'.join(METHODS)})(-\d+)?\.png")
     for path in paths:
-        yield from read_folder(path) if path.is_dir() else [Item(str(path), path)]
+        if not path.is_dir():
+            yield Item(str(path), path)
+            continue
+        for item in read_folder(path):
+            if item.path.parent.resolve() != out.resolve() or not overlay.fullmatch(item.path.name):
+                yield item
 
 
 def _free_path(folder: Path, stem: str, taken: set[str]) -> Path:

@@ -2,6 +2,8 @@
 
 import logging
 import socket
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated
 
@@ -42,6 +44,8 @@ def serve(
     with _bound(settings.host, settings.port) as listener:
         with shared.console(stderr=True).status("Loading"):
             catalog = Catalog(settings)
+        with _naming_the_address(settings.host, settings.port):
+            listener.listen()  # Two servers that load at once can both bind, but not both listen.
         logging.basicConfig(format="%(levelname)s:     %(message)s")
         log.setLevel(logging.INFO)
         for served in catalog:
@@ -53,16 +57,21 @@ def serve(
         uvicorn.Server(config).run([listener])
 
 
-def _bound(host: str, port: int) -> socket.socket:
-    listener = socket.socket(
-        socket.AF_INET6 if ":" in host else socket.AF_INET, proto=socket.IPPROTO_TCP
-    )
-    try:
+@contextmanager
+def _bound(host: str, port: int) -> Iterator[socket.socket]:
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    with socket.socket(family, proto=socket.IPPROTO_TCP) as listener:
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        listener.bind((host, port))
+        with _naming_the_address(host, port):
+            listener.bind((host, port))
+        yield listener
+
+
+@contextmanager
+def _naming_the_address(host: str, port: int) -> Iterator[None]:
+    try:
+        yield
     except OSError as error:
-        listener.close()
         raise UserError(
             f"Cannot listen on {host}:{port} ({error.strerror}); change --host or --port."
         ) from None
-    return listener

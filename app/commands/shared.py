@@ -5,11 +5,12 @@ from collections.abc import Iterable
 from typing import Annotated, Any, TypeVar
 
 import typer
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel
 from rich.console import Console
 from rich.table import Table
 
 from gradsight.app.errors import UserError
+from gradsight.app.service import validation
 from gradsight.app.settings import DEFAULT_MODEL
 
 _Model = TypeVar("_Model", bound=BaseModel)
@@ -55,8 +56,5 @@ def from_json(text: str | None, option: str) -> Any:
 
 
 def validated(kind: type[_Model], **given: Any) -> _Model:
-    try:
-        return kind(**{name: value for name, value in given.items() if value is not None})
-    except ValidationError as error:
-        first = error.errors()[0]
-        raise UserError(f"--{first['loc'][0]} has {first['input']!r}: {first['msg']}.") from None
+    present = {name: value for name, value in given.items() if value is not None}
+    return validation.validated(kind, present, prefix="--")

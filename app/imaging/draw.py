@@ -83,14 +83,18 @@ def levels(saliency: NDArray[np.float32], *, signed: bool) -> NDArray[np.uint8]:
 def palette(*, signed: bool) -> bytes:
     """256 RGBA colours, perceptually ordered, and more opaque as the magnitude grows.
 
-    Unsigned maps go from dark through red to yellow. Signed ones are red for and blue against.
+    Unsigned maps go from dark through red to yellow. Signed ones are red above 0, blue below.
     """
     from matplotlib import colormaps  # Slow to import, and needed only once.
 
     ramp = np.linspace(0, 1, 256)
     strength = np.abs(2 * ramp - 1) if signed else ramp
-    colours = colormaps["coolwarm" if signed else "inferno"](ramp)
-    colours[:, 3] = 0.3 + 0.6 * strength**0.7 if signed else 0.45 + 0.4 * strength
+    if signed:  # The pale middle of a diverging map is narrowed, or fine-grained maps wash out.
+        colours = colormaps["RdBu_r"](0.5 + 0.42 * np.sign(ramp - 0.5) * strength**0.6)
+        colours[:, 3] = 0.4 + 0.55 * strength**0.6
+    else:
+        colours = colormaps["inferno"](ramp)
+        colours[:, 3] = 0.45 + 0.4 * strength
     return bytes((255 * colours).round().astype(np.uint8))
 
 

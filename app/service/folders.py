@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from gradsight.app.datasets import BatchLimits, Item, annotate, read_folder, unpack
+from gradsight.app.datasets import BatchLimits, Item, read_folder, unpack
 from gradsight.app.errors import UserError
 from gradsight.app.service.served import ServedModel
 from gradsight.app.settings import Settings
@@ -24,13 +24,13 @@ def local_batch(
 ) -> Iterator[tuple[list[Item], list[str]]]:
     """The images of a folder or an archive with their labels and boxes, and any warnings."""
     limits = evaluation_limits(served.settings)
-    tables = {"labels": _read(labels), "boxes": _read(boxes)}
+    tables = _read(labels), _read(boxes)
     with TemporaryDirectory(prefix="gradsight-") as scratch:
         if source.is_file():
             items = unpack(source, Path(scratch), limits=limits)
         else:
             items = read_folder(source, max_images=limits.max_images)
-        yield annotate(items, resolve=served.labels.resolve, **tables)
+        yield served.annotated(items, *tables)
 
 
 def _read(path: Path | None) -> bytes | None:

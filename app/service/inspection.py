@@ -100,15 +100,19 @@ def refusals(served: ServedModel) -> dict[str, str | None]:
 
 def gradient_fault(served: ServedModel) -> str | None:
     """What finite differences find wrong with a sample picture's input gradient, if anything."""
-    sample = served.samples()[:1]
+    samples = served.samples()
 
     def check() -> str | None:
-        network, image = served.runner.original, served.runner.place(sample)
-        line = _AlongDirections(network, image)
-        if not 0 < line.slope < torch.inf:
-            return "it is zero or not finite; look for detach() or no_grad() in the network"
+        images = served.runner.place(samples)
+        lines = (_AlongDirections(served.runner.original, image) for image in images.split(1))
+        line = next((line for line in lines if 0 < line.slope < torch.inf), None)
+        if line is None:
+            return (
+                "it is zero or not finite on every sample picture; look for detach() or no_grad() "
+                "in the network, or for ReLUs that are all off"
+            )
         try:
-            OperationGradChecker(line, [image.new_zeros(3)], delta=1e-5).assert_match()
+            OperationGradChecker(line, [images.new_zeros(3)], delta=1e-5).assert_match()
         except GradientMismatchError as error:
             return f"{error}; look for detach(), rounding or a custom backward in the network"
         return None

@@ -19,7 +19,7 @@ from gradsight.app.imaging.draw import Canvas, png_bytes
 from gradsight.app.service.device_thread import Priority, Task
 from gradsight.app.service.served import ImageSource, Prediction, ServedModel
 from gradsight.explain import Explainer, Explanation
-from gradsight.explain.methods.base import Sign
+from gradsight.explain.methods.base import Sign, two_sided
 from gradsight.explain.targets import Target
 from gradsight.models import Labels, Region
 
@@ -57,6 +57,7 @@ class Saliency:
     params: dict[str, Any]
     seed: int
     sign: Sign
+    legend: str  #: How to read the overlay's colours.
     predictions: list[Prediction]
     target: Prediction  #: With `weights`, the class of the largest weight.
     versus: Prediction | None
@@ -125,6 +126,7 @@ class Inquiry:
             params=self.explainer.settings,
             seed=question.seed,
             sign=result.sign,
+            legend=_legend(self.explainer, result.sign),
             predictions=served.predictions(logits),
             target=served.prediction(
                 logits, int(weights.masked_fill(weights == 0, -torch.inf).argmax())
@@ -134,6 +136,7 @@ class Inquiry:
             region=prepared.region,
             details=result.remarks[row].details,
             warnings=[
+                *served.warnings,
                 *prepared.warnings,
                 *result.remarks[row].warnings,
                 *self._sign_warnings(result),
@@ -149,7 +152,7 @@ class Inquiry:
         return [(result, row) for row in range(len(items))]
 
     def _sign_warnings(self, result: Explanation) -> list[str]:
-        if self.target.contrastive and (
+        if two_sided([self.target], result.logits) and (
             result.sign == "absolute" or "signed" not in self.explainer.signs
         ):
             return [
@@ -170,7 +173,19 @@ def predict(
     size = served.runner.batch_size(prepared.tensor)
     found = served.run(Task(logits, prepared.tensor, Priority.QUICK, abandoned, served, size))
     broken = [] if found.isfinite().all() else ["the model's output is not finite"]
-    return served.predictions(found), [*prepared.warnings, *broken]
+    return served.predictions(found), [*served.warnings, *prepared.warnings, *broken]
+
+
+def _legend(explainer: Explainer, sign: Sign) -> str:
+    if sign == "absolute" or "signed" not in explainer.signs:
+        return "Yellow: the pixels that matter most, whether for the target or against it."
+    if explainer.is_slope:
+        colours = "Red" if sign == "signed" else "Yellow"
+        opposite = " Blue: darkening them does." if sign == "signed" else ""
+        return f"{colours}: brightening these pixels raises the target's score.{opposite}"
+    return (
+        "Red: for the target. Blue: against it." if sign == "signed" else "Yellow: for the target."
+    )
 
 
 def _target(question: Question, labels: Labels) -> Target:

@@ -2,7 +2,7 @@
 
 import os
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -13,6 +13,7 @@ from PIL import Image
 from pydantic import BaseModel
 from torch import Tensor, nn
 
+from gradsight.app.datasets import Item, annotate
 from gradsight.app.errors import TooLargeError, UserError
 from gradsight.app.imaging.decode import Picture, decode, from_pillow
 from gradsight.app.imaging.draw import Canvas
@@ -65,6 +66,19 @@ class ServedModel:
             torch.sigmoid if model.activation == "sigmoid" else partial(torch.softmax, dim=-1)
         )
 
+    @property
+    def warnings(self) -> list[str]:
+        """What casts doubt on every answer of this model."""
+        guessed = "The model's preprocessing is a guess; state it under [input] in a manifest."
+        return [guessed] if self.model.input.guessed else []
+
+    def annotated(
+        self, items: Iterable[Item], labels: bytes | None, boxes: bytes | None
+    ) -> tuple[list[Item], list[str]]:
+        """A batch with its true classes and boxes, and the warnings for all of it."""
+        found, warnings = annotate(items, resolve=self.labels.resolve, labels=labels, boxes=boxes)
+        return found, [*self.warnings, *warnings]
+
     def call(
         self,
         work: Callable[[], _T],
@@ -112,6 +126,11 @@ class ServedModel:
             source = self._read(Path(source))
         if not isinstance(source, bytes):
             raise TypeError(f"give a path, bytes or a PIL image, not a {type(source).__name__}")
+        if 0 < len(source) < 256 and source.isascii() and source.decode().isprintable():
+            raise UserError(
+                "The image is a line of text. A path or URL in a request is not opened; send the "
+                "file itself (with curl, put @ before its name, as in @cat.jpg)."
+            )
         return decode(source, max_pixels=self.settings.max_image_pixels, color_management=managed)
 
     def _read(self, path: Path) -> bytes:

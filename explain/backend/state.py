@@ -58,7 +58,7 @@ def evaluating(network: object) -> Iterator[None]:
     """Exact arithmetic, with a module in eval mode. Each submodule gets its own mode back."""
     with exact_arithmetic():
         modules = list(network.modules()) if isinstance(network, nn.Module) else []
-        training = [module for module in modules if module.training]
+        training = [module for module in modules if _training(module)]
         try:
             for module in training:
                 module.training = False
@@ -78,7 +78,7 @@ def scratch_buffers(network: object) -> Iterator[None]:
     """Give layers in training mode copies of their buffers, so that running statistics stay put."""
     with ExitStack() as undo:
         for module in network.modules() if isinstance(network, nn.Module) else ():
-            for name, buffer in list(module._buffers.items()) if module.training else ():
+            for name, buffer in list(module._buffers.items()) if _training(module) else ():
                 if buffer is not None:
                     undo.callback(module._buffers.__setitem__, name, buffer)
                     module._buffers[name] = buffer.clone()
@@ -92,3 +92,7 @@ def hooked(hooks: Mapping[nn.Module, Callable[..., Any]]) -> Iterator[None]:
         for module, hook in hooks.items():
             handles.enter_context(module.register_forward_hook(hook))
         yield
+
+
+def _training(module: nn.Module) -> bool:
+    return getattr(module, "training", False)  # A frozen TorchScript module has no mode.

@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.autograd.graph import Node
 
@@ -60,6 +61,20 @@ def check_exists(runner: Runner, name: str) -> None:
 def survey(runner: Runner, like: Tensor) -> Survey:
     """The survey for inputs like these. It uses noise, so the choice never depends on an image."""
     return runner.remember(("survey", like.shape[1:]), lambda: _survey(runner.original, like))
+
+
+def find_layer(runner: Runner, like: Tensor, name: str | None) -> Layer:
+    """The named layer, or else the survey's choice."""
+    layer = survey(runner, like).find(name)
+    if name is None or layer.grid.layout not in ("tokens", "tokens_first"):
+        return layer
+    key = ("row order", layer, like.shape[1:])
+    if not runner.remember(key, lambda: _in_row_order(runner.original, like, layer)):
+        raise NotApplicableError(
+            f"the tokens of layer {name!r} do not follow the image's patches row by row, so its "
+            "map would be scrambled; leave layer out, or choose a later one"
+        )
+    return layer
 
 
 @dataclass(frozen=True)
@@ -145,6 +160,23 @@ def _locality(tokens: Tensor, image: Tensor, grid: Grid) -> float:
     (gradient,) = pull_back([corner], [image], [torch.ones_like(corner)])
     height, width = -(-image.shape[2] // grid.height), -(-image.shape[3] // grid.width)
     return float(gradient[:, :, :height, :width].abs().sum() / (gradient.abs().sum() + 1e-30))
+
+
+def _in_row_order(network: nn.Module, like: Tensor, layer: Layer) -> bool:
+    """Whether most of a few cells depend on their own patch of the image, and not on another."""
+    grid, generator = layer.grid, torch.Generator().manual_seed(0)
+    shares = []
+    with evaluating(network), recording():
+        image = torch.randn(1, *like.shape[1:], generator=generator).to(like).requires_grad_()
+        calls = {(c.layer.name, c.layer.call): c for c in _trace(network, image)[1]}
+        cells = grid.read(calls[layer.name, layer.call].output)
+        for down, across in ((0.2, 0.8), (0.8, 0.2), (0.5, 0.3)):
+            row, column = int(down * grid.height), int(across * grid.width)
+            cotangent = torch.randn(cells.shape[:2], generator=generator).to(cells)
+            (gradient,) = pull_back([cells[:, :, row, column]], [image], [cotangent])
+            reach = F.adaptive_avg_pool2d(gradient.abs().sum(1), (grid.height, grid.width))[0]
+            shares.append(float(reach[row, column] / reach.max()))
+    return sum(share < 0.1 for share in shares) < 2
 
 
 def _chokepoints(logits: Tensor, image: Tensor) -> Collection[Node | None]:

@@ -3,7 +3,7 @@
 import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import KW_ONLY, dataclass, field
+from dataclasses import KW_ONLY, dataclass, field, replace
 from typing import Any, ClassVar, Literal
 
 import torch
@@ -42,15 +42,23 @@ class Explanation:
     sign: Sign
     remarks: list[Remarks]
 
-    @staticmethod
-    def joined(parts: Sequence["Explanation"], device: torch.device) -> "Explanation":
-        def join(name: str) -> Any:
-            tensors = [getattr(part, name) for part in parts]
-            return None if tensors[0] is None else torch.cat(tensors).to(device)
+    def with_room_for(self, count: int, device: torch.device) -> "Explanation":
+        """An empty explanation of `count` images like these, to be filled by `add`."""
+        room: dict[str, Any] = {
+            name: tensor.new_empty((count, *tensor.shape[1:]), device=device)
+            for name, tensor in self._tensors().items()
+        }
+        return replace(self, **room, remarks=[])
 
-        remarks = [entry for part in parts for entry in part.remarks]
-        tensors = {name: join(name) for name in ("maps", "attributions", "logits", "weights")}
-        return Explanation(**tensors, sign=parts[0].sign, remarks=remarks)
+    def add(self, part: "Explanation") -> None:
+        """Copying each batch in, where keeping it would fragment the heap, holds memory flat."""
+        rows = slice(len(self.remarks), len(self.remarks) + len(part.remarks))
+        for name, tensor in self._tensors().items():
+            tensor[rows] = getattr(part, name)
+        self.remarks.extend(part.remarks)
+
+    def _tensors(self) -> dict[str, Tensor]:
+        return {name: value for name, value in vars(self).items() if isinstance(value, Tensor)}
 
 
 @dataclass(eq=False)
@@ -72,6 +80,7 @@ class Explainer(Configurable, ABC):
     uses_gradients: ClassVar[bool] = True
     default_sign: ClassVar[Sign] = "absolute"
     per_channel = True
+    is_slope = False  # Whether a value's sign is about brightening a pixel, not about its content.
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -116,7 +125,7 @@ class Explainer(Configurable, ABC):
         columns = [targets]
         if _is_table(targets):
             columns = list(torch.as_tensor(targets).T)
-        explanations = self._explain(inputs, columns, versus, weights)
+        explanations = self._explain(inputs, columns, versus, weights, channels=False)
         messages = (w for each in explanations for entry in each.remarks for w in entry.warnings)
         for message in dict.fromkeys(messages):
             warnings.warn(message, ExplanationWarning, stacklevel=2)
@@ -130,7 +139,7 @@ class Explainer(Configurable, ABC):
         Each is given once or once an image. `weights` has a number for each class, or maps class
         indices to numbers.
         """
-        return self._explain(inputs, [targets], versus, weights)[0]
+        return self._explain(inputs, [targets], versus, weights, channels=True)[0]
 
     def _explain_batch(self, batch: Batch, targets: Sequence[Target], sign: Sign) -> Explanation:
         """Explain images that fit in one pass, sharing what has been run on them already."""
@@ -150,10 +159,8 @@ class Explainer(Configurable, ABC):
         return self.to_maps(self.attribute(batch, weights), sign, batch)
 
     def sign_for(self, targets: Sequence[Target], logits: Tensor) -> Sign:
-        single_logit = logits.shape[1] == 2 and torch.equal(logits[:, 0], -logits[:, 1])
-        two_sided = single_logit or any(target.contrastive for target in targets)
         return self.sign or (
-            "signed" if two_sided and "signed" in self.signs else self.default_sign
+            "signed" if two_sided(targets, logits) and "signed" in self.signs else self.default_sign
         )
 
     def to_maps(self, values: Tensor, sign: Sign, batch: Batch) -> Tensor:
@@ -164,7 +171,7 @@ class Explainer(Configurable, ABC):
         return resized(maps.relu() if sign == "positive" else maps, batch.inputs)
 
     def _explain(
-        self, inputs: Tensor, columns: Sequence[Any], versus: Any, weights: Any
+        self, inputs: Tensor, columns: Sequence[Any], versus: Any, weights: Any, *, channels: bool
     ) -> list[Explanation]:
         check_images(inputs)
         wanted = [targets_for(len(inputs), column, versus, weights) for column in columns]
@@ -175,11 +182,23 @@ class Explainer(Configurable, ABC):
             logits = batch.logits(self.probe(batch))
             return [self._explain_batch(batch, t[part], self.sign_for(t, logits)) for t in wanted]
 
-        chunks = self.runner.in_chunks(len(inputs), inputs, explain_rows)
-        return [Explanation.joined(parts, inputs.device) for parts in zip(*chunks, strict=True)]
+        wholes: list[Explanation] = []
+        for parts in self.runner.in_chunks(len(inputs), inputs, explain_rows):
+            if not wholes:
+                kept = parts if channels else [replace(part, attributions=None) for part in parts]
+                wholes = [part.with_room_for(len(inputs), inputs.device) for part in kept]
+            for whole, part in zip(wholes, parts, strict=True):
+                whole.add(part)
+        return wholes
 
 
 METHODS: Registry[Explainer] = Registry("method")
+
+
+def two_sided(targets: Sequence[Target], logits: Tensor) -> bool:
+    """Whether one class is set against another, as the two of a single logit always are."""
+    single_logit = logits.shape[1] == 2 and torch.equal(logits[:, 0], -logits[:, 1])
+    return single_logit or any(target.contrastive for target in targets)
 
 
 def resized(maps: Tensor, like: Tensor) -> Tensor:

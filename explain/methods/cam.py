@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from gradsight.explain.backend.batch import Batch
 from gradsight.explain.backend.probes import AT_INPUT, Probe
 from gradsight.explain.backend.runner import Runner
-from gradsight.explain.layers.survey import check_exists, survey
+from gradsight.explain.layers.survey import check_exists, find_layer, survey
 from gradsight.explain.methods.base import METHODS, Explainer, Remarks, Sign, resized
 from gradsight.explain.methods.relu_rules import ThroughRule
 from gradsight.explain.settings import setting
@@ -42,7 +42,7 @@ class Cam(Explainer):
         """The weights by which A is summed over its channels."""
 
     def probe(self, batch: Batch) -> Probe:
-        return AT_INPUT if self.layer == "" else survey(batch.runner, batch.inputs).find(self.layer)
+        return AT_INPUT if self.layer == "" else find_layer(batch.runner, batch.inputs, self.layer)
 
     def attribute(self, batch: Batch, weights: Tensor) -> Tensor:
         probe = self.probe(batch)
@@ -126,6 +126,7 @@ class GuidedGradCAM(GradCAM):
 
     default_sign = "absolute"
     per_channel = True
+    is_slope = True
 
     def attribute(self, batch: Batch, weights: Tensor) -> Tensor:
         regions = resized(super().attribute(batch, weights).relu(), batch.inputs)

@@ -17,6 +17,7 @@ class Gradient(Explainer):
     """
 
     paper = "Simonyan et al. 2013, arXiv:1312.6034"
+    is_slope = True
 
     def probe(self, batch: Batch) -> Probe:
         return AT_INPUT
@@ -37,6 +38,7 @@ class InputXGradient(Gradient):
 
     paper = "Shrikumar et al. 2016, arXiv:1605.01713"
     default_sign = "signed"
+    is_slope = False
 
     def attribute(self, batch: Batch, weights: Tensor) -> Tensor:
         return batch.inputs * super().attribute(batch, weights)

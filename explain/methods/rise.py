@@ -21,8 +21,9 @@ _SHIFT = 10  # Masks are made this much larger and cropped at random, which hide
 class RISE(BlackBox):
     """The regions that keep the probability up when the rest is masked at random.
 
-    `E[p(mask · x) · mask]`. Every pixel gets about the same base level, so the signed map is the
-    difference from the image's mean.
+    `E[p(mask · x) · mask]`, estimated as `Cov(p, mask) + E[p] · keep`. The plain mean of the
+    products has the same expectation, but where p barely moves it mostly shows which pixels the
+    masks happened to cover. The signed map is the difference from the image's mean.
     """
 
     _: KW_ONLY
@@ -38,9 +39,13 @@ class RISE(BlackBox):
         def total(row: int, numbers: range) -> Tensor:
             masks = self.draw_masks(batch, row, numbers)
             scores = self.scores(batch.runner.logits(batch.inputs[row] * masks), weights[row])
-            return (scores[:, None, None, None] * masks).sum(0)
+            scores, masks = scores[:, None, None, None].double(), masks.double()
+            terms = (scores * masks, masks, scores.expand_as(masks))
+            return torch.stack([term.sum(0) for term in terms])
 
-        return sum_over_samples(batch, self.masks, total, self.perturbation_per_eval) / self.masks
+        sums = sum_over_samples(batch, self.masks, total, self.perturbation_per_eval)
+        product, coverage, score = (sums / self.masks).unbind(1)
+        return (product - score * (coverage - self.keep)).to(batch.inputs)
 
     def draw_masks(self, batch: Batch, row: int, numbers: range) -> Tensor:
         """The (len(numbers), 1, H, W) masks with these numbers, for one image."""

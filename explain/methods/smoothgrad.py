@@ -43,7 +43,7 @@ class SmoothGrad(Explainer):
                 self.method_params, network=self.network, seed=self.seed
             )
         _check_wrappable(type(self.inner))
-        self.per_channel = self.inner.per_channel
+        self.per_channel, self.is_slope = self.inner.per_channel, self.inner.is_slope
 
     def check(self, batch: Batch) -> None:
         self.inner.check(batch)

@@ -1,5 +1,6 @@
 import csv
 import socket
+from importlib.metadata import version
 
 import numpy as np
 import pytest
@@ -31,6 +32,21 @@ def test_explain_gives_what_the_notebook_call_gives(run, tmp_path):
     np.testing.assert_allclose(np.load(tmp_path / "o/a.gradient-2.npy"), expected.map, atol=1e-8)
     with Image.open(tmp_path / "o/a.gradient-2.png") as overlay:
         assert np.abs(np.asarray(overlay, int) - np.asarray(expected.overlay)).max() <= 3
+
+
+def test_explain_does_not_read_its_own_overlays(run, tmp_path):
+    for _ in range(2):
+        assert run("explain photos/cat --model tiny.toml --out photos/cat/maps")[0] == 0
+    assert [path.name for path in (tmp_path / "photos/cat/maps").iterdir()] == ["a.gradient.png"]
+
+
+def test_version(run):
+    assert run("--version")[:2] == (0, f"{version('gradsight')}\n")
+
+
+def test_a_notebook_call_names_an_unknown_keyword():
+    with pytest.raises(app.UserError, match="Unknown option steps; use method, params"):
+        app.explain(photo(), tiny_model(), steps=3)
 
 
 def test_a_bad_image_fails_the_command_but_not_the_others(run, tmp_path):

@@ -197,3 +197,14 @@ def test_torchscript_is_named_as_the_obstacle(method):
     network = nn.Sequential(torch.jit.script(tiny_cnn()), nn.ReLU())
     with pytest.raises(gs.NotApplicableError, match="TorchScript"):
         method(network)(images(1, 3, 8, 8), 0)
+
+
+def test_a_layer_whose_tokens_are_shuffled_is_refused():
+    """Hiera regroups its tokens by window. A ViT's stay in rows, at every depth."""
+    with seeded():
+        hiera = timm.models.Hiera((64, 64), embed_dim=8, stages=(1, 1, 1, 1))
+        nn.init.normal_(hiera.head.fc.weight)
+        for layer in ("blocks.0", "blocks.0.mlp", "blocks.1.norm1"):
+            assert gs.GradCAM(vit(), layer, sign="signed")(images(1, 3, 48, 80), 0).any()
+    with pytest.raises(gs.NotApplicableError, match="scrambled"):
+        gs.GradCAM(hiera, "blocks.0")(images(1, 3, 64, 64), 0)

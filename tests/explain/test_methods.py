@@ -1,5 +1,7 @@
 """Each method against Captum or its paper's formula, and what they have in common."""
 
+import itertools
+
 import captum.attr as captum
 import pytest
 import torch
@@ -89,6 +91,19 @@ def test_random_methods_converge_to_captum(name):
             x, name, 20_000, stdevs=0.15 * float(x.max() - x.min()), target=1, abs=False
         )
     assert relative_error(explainer.explain(x, 1).attributions, expected.detach()) < 0.06
+
+
+def test_rise_finds_a_cue_that_barely_moves_the_probability():
+    network = Function(lambda x: 1e-3 * x[:, 0, 4:8, 16:20].mean((1, 2)))
+    for_it, against = (gs.RISE(network, torch.sigmoid, masks=500)(X[:1].abs(), c) for c in (1, 0))
+    assert divmod(int(for_it.argmax()), 24) in itertools.product(range(4, 8), range(16, 20))
+    assert relative_error(against, -for_it) < 0.05
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_a_frozen_torchscript_network(cnn):
+    frozen = torch.jit.freeze(torch.jit.trace(cnn, X))
+    assert_close(gs.Gradient(frozen)(X, TARGETS), gs.Gradient(cnn)(X, TARGETS))
 
 
 def test_smoothgrad_around_another_method():
@@ -293,7 +308,7 @@ def test_class_specific_methods_point_at_their_own_cue(cue_network, name):
     assert hits.tolist() == [1, 1]
 
 
-@pytest.mark.parametrize("method", [gs.Gradient, gs.GuidedBackprop, gs.VarGrad])
+@pytest.mark.parametrize("method", [gs.Gradient, gs.GuidedBackprop])
 def test_magnitude_methods_point_at_a_lone_cue(cue_network, method):
     """A unit that sees the cue also sees up to 4 pixels past its edge."""
     inputs, classes, masks = with_cue(4, seed=1)

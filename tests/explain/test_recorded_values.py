@@ -77,12 +77,15 @@ def test_occlusion_keeps_its_sign_and_drops_the_plus_one(cnn):
     close(large / 2, MAPS["Occlusion_large"], 1e-6)
 
 
-def test_rise_with_the_same_masks(cnn):
+def test_rise_with_the_same_masks_lacks_only_their_uneven_coverage(cnn):
     class Replayed(gs.RISE):
         def draw_masks(self, batch, row, numbers):
             return MAPS["RISE_32_masks"][numbers] / 255
 
-    close(Replayed(cnn, SOFTMAX, masks=32)(X[:1], TARGETS[:1]), MAPS["RISE_32"], 1e-6)
+    masks = MAPS["RISE_32_masks"] / 255
+    unevenness = SOFTMAX(cnn(X[:1] * masks))[:, TARGETS[0]].mean().item() * (masks.mean(0) - 0.5)
+    maps = Replayed(cnn, SOFTMAX, masks=32)(X[:1], TARGETS[:1])
+    close(maps + unevenness, MAPS["RISE_32"], 1e-6)
 
 
 def test_rise_with_its_own_masks_differs_by_sampling_noise_alone(cnn):

@@ -110,6 +110,7 @@ def test_every_method_is_listed_and_served(client, method):
         ({"target": 0, "weights": {"1": 1}}, 422, "one or the other"),
         ({"weights": {}}, 422, "all zero"),
         ({"weights": {"0": 1, "cat": 2}}, 422, "twice"),
+        ({"weights": '{"0": 1, "0": -1}'}, 422, "twice"),
         ({"weights": '{"0": NaN}'}, 422, "weights"),
         ({"model": "other"}, 404, "use one of tiny"),
         ({"method": "lime"}, 422, "unknown method 'lime'"),
@@ -265,6 +266,23 @@ def test_several_models_of_other_shapes(serve):
             "/v1/robustness", files={"images": ("a", photo())}, data={"model": name}
         )
         assert 0 < scored.json()["results"][0]["score"] <= 1
+
+
+def test_the_legend_tells_a_slope_from_a_contribution(serve):
+    """A dark image is what raises this score: its slope is negative, its contribution positive."""
+    client = serve(tiny_model(Function(lambda x: -x.mean((1, 2, 3))), ["light", "dark"]))
+    dark = encoded(Image.new("RGB", (32, 32), (20, 20, 20)))
+    assert array(client, dark).max() < 0 < array(client, dark, method="input_x_gradient").min()
+    assert "Blue: darkening" in ask(client, dark, method="smoothgrad").json()["legend"]
+    assert "Red: for the target" in ask(client, dark, method="input_x_gradient").json()["legend"]
+    assert "no sign" in ask(client, dark, sign="absolute").json()["warnings"][0]
+
+
+def test_guessed_preprocessing_is_a_warning_everywhere(serve):
+    client = serve(tiny_model(guessed=True))
+    batch = client.post("/v1/robustness", files={"images": ("a", photo())})
+    for response in (ask(client), ask(client, route="predict"), batch):
+        assert "preprocessing is a guess" in response.json()["warnings"][0]
 
 
 def test_the_model_card(client):
