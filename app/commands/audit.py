@@ -27,6 +27,7 @@ from gradsight.app.service.evaluation import Plan
 from gradsight.app.service.folders import local_batch
 from gradsight.app.settings import comma_separated, read_settings
 from gradsight.explain.benchmarks.verdicts import MIN_IMAGES
+from gradsight.models.manifest import read_manifest
 
 NOT_PASSED, NOT_REPRODUCED = 3, 4  # 1 is an error, and 2 a mistake in the command line.
 
@@ -119,11 +120,17 @@ def _recorded_model(model: ModelRecord, arch: str | None) -> tuple[str, str | No
     """The file may be a stranger's, so it does not get to choose a Python file to run."""
     if model.source == "memory":
         raise UserError("This audit was of a network in memory; name its files with --model.")
-    if arch or not Path(model.source).is_file() or model.source.lower().endswith(".toml"):
+    source = Path(model.source).expanduser()
+    if arch or not source.is_file():
         return model.source, arch
-    if model.arch and not model.arch.startswith(("timm:", "torchvision:", "mindspore:")):
-        raise UserError(f"The model is built by {model.arch}; give that as --arch to run it.")
-    return model.source, model.arch
+    is_manifest = source.suffix.lower() == ".toml"
+    built_by = read_manifest(source).arch if is_manifest else model.arch
+    if built_by and built_by.rpartition(":")[0].endswith(".py"):
+        raise UserError(
+            f"This audit's model, {model.source}, is built by the code in {built_by}; "
+            "if you trust that, name it yourself with --model (and --arch for a checkpoint)."
+        )
+    return model.source, None if is_manifest else built_by
 
 
 def _run(auditor: Auditor, items: Sequence[Item], warnings: list[str], out: Path) -> Record:

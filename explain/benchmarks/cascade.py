@@ -39,7 +39,8 @@ def cascade(runner: Runner, like: Tensor, stages: int, seed: int) -> list[Stage]
     build = runner.remember("cascade", lambda: lru_cache(1)(partial(_build, runner.original)))
     built: list[Stage] = build(like.shape[1:], like.dtype, like.device, stages, seed)
     for stage in built:
-        stage.runner.max_pixels = stage.runner.max_pixels or runner.max_pixels
+        limits = filter(None, (stage.runner.max_pixels, runner.max_pixels))
+        stage.runner.max_pixels = min(limits, default=None)
     return built
 
 

@@ -11,12 +11,12 @@ from gradsight.explain.backend.batch import Batch
 from gradsight.explain.benchmarks.base import BENCHMARKS, Benchmark, Score, Trial, each_image
 from gradsight.explain.benchmarks.cascade import Stage, cascade, standing_in
 from gradsight.explain.benchmarks.correlation import spearman
-from gradsight.explain.benchmarks.removal import blank_logits
 from gradsight.explain.errors import NotApplicableError
 from gradsight.explain.methods.base import Explainer
 from gradsight.explain.methods.custom import CustomExplainer
 from gradsight.explain.settings import setting
 
+_ROUNDING = 1e-5
 _REPEATABLE = 0.5  # Below this, most of a map is noise, and dividing by it would amplify chance.
 
 
@@ -42,27 +42,33 @@ class Randomisation(Benchmark):
     def scores(self, trials: Sequence[Trial]) -> list[list[Score]]:
         lowest: list[str] = []
         found: list[list[list[float]]] = [[] for _ in trials]  # By trial, stage and row.
+        refusals: dict[int, str] = {}
         try:
             for stage, copies in self.copies(trials[0].batch):
                 lowest.append(stage.lowest)
-                maps = [randomised_maps(trial, stage, copies) for trial in trials]
-                alive = _responds(copies)
-                for trial, randomised, by_stage in zip(trials, maps, found, strict=True):
-                    pairs = zip(trial.maps, randomised, alive, strict=True)
-                    by_stage.append([similarity(a, b) if ok else torch.nan for a, b, ok in pairs])
+                for which, trial in enumerate(trials):
+                    try:
+                        found[which].append(_similarities(trial, stage, copies))
+                    except NotApplicableError as error:
+                        refusals[which] = str(error)
         except NotApplicableError as error:
-            reason = str(error)
-            return each_image(trials, lambda *_: Score.undefined(reason))
-        return [_scores(t, by_stage, lowest) for t, by_stage in zip(trials, found, strict=True)]
+            refusals = dict.fromkeys(range(len(trials)), str(error))
+        return [
+            [Score.undefined(refusals[which])] * len(trial.batch)
+            if which in refusals
+            else _scores(trial, found[which], lowest)
+            for which, trial in enumerate(trials)
+        ]
 
     def passes(self, size: Sequence[int], explainer: Explainer) -> int:
-        return (self.stages + _is_custom(explainer)) * explainer.passes(size) + 1
+        return (self.stages + _is_custom(explainer)) * max(1, explainer.passes(size))
 
     def copies(self, batch: Batch) -> Iterator[tuple[Stage, Batch]]:
         """Each stage, with the same images on its network. A random method keeps its noise."""
         batch.release()
         for stage in cascade(batch.runner, batch.inputs, self.stages, self.seed):
-            yield stage, Batch(stage.runner, batch.inputs, batch.keys)
+            yield stage, (copies := Batch(stage.runner, batch.inputs, batch.keys))
+            copies.release()
 
 
 def randomised_maps(trial: Trial, stage: Stage, copies: Batch) -> Tensor:
@@ -107,12 +113,14 @@ def _scores(trial: Trial, by_stage: list[list[float]], lowest: list[str]) -> lis
     return each_image([trial], score)[0]
 
 
-def _responds(copies: Batch) -> list[bool]:
-    """On a dead network every map changes, which would let any method through."""
+def _similarities(trial: Trial, stage: Stage, copies: Batch) -> list[float]:
+    """NaN where the copy is dead: there every map changes, which would let any method through."""
+    maps, runner = randomised_maps(trial, stage, copies), copies.runner
+    blank = runner.remember("blank", lambda: runner.logits(torch.zeros_like(copies.inputs[:1])))
     logits = copies.logits()
-    copies.release()
-    moved = (logits - blank_logits(copies)).abs().amax(1)
-    return (moved > 1e-5 * logits.abs().amax(1)).tolist()
+    alive = ((logits - blank).abs().amax(1) > _ROUNDING * logits.abs().amax(1)).tolist()
+    pairs = zip(trial.maps, maps, alive, strict=True)
+    return [similarity(a, b) if ok else torch.nan for a, b, ok in pairs]
 
 
 def _is_custom(explainer: Explainer) -> bool:

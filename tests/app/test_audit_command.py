@@ -9,7 +9,7 @@ from gradsight.app.cli import main
 from support.service import photo, tiny_manifest
 
 AUDIT = "audit photos --model tiny.toml --methods gradient --benchmarks sparseness"
-REPLAY = "audit photos --replay gradsight-out/audit.json"
+REPLAY = "audit photos --replay gradsight-out/audit.json --model tiny.toml"
 
 
 @pytest.fixture
@@ -53,7 +53,7 @@ def test_require_sets_the_exit_code(run, monkeypatch, verdict, code):
     assert (found, f"its verdict is {verdict}" in err) == (code, bool(code))
 
 
-def test_a_replay_needs_only_the_file_and_the_images(run):
+def test_a_replay_takes_settings_and_boxes_from_the_file(run):
     Path("boxes.csv").write_text("file,xmin,ymin,xmax,ymax\n1.png,0,0,30,40\n")
     assert run(f"{AUDIT},relevance_mass --boxes boxes.csv --seed 7 --target dog")[0] == 0
     Path("photos/1.png").rename("photos/renamed.png")
@@ -93,6 +93,7 @@ def test_a_replay_reports_what_differs(run, tmp_path):
         (lambda r: r["plan"].update(seed=-1), "damaged at plan.seed"),
         (lambda r: r["model"].update(source="memory"), "--model"),
         (lambda r: r["model"].update(source="weights.pt", arch="net.py:build"), "--arch"),
+        (lambda r: r["model"].update(arch="timm:resnet18"), "name it yourself with --model"),
         (lambda r: r.update(images=[]), "None of the audit's images"),
     ],
 )
@@ -101,7 +102,7 @@ def test_a_record_that_cannot_be_replayed_is_refused(run, change, message):
     frozen = Path(__file__).with_name("audit_format_1.json")
     Path("gradsight-out/audit.json").write_bytes(frozen.read_bytes())
     edit_record(change)
-    code, _, err = run(REPLAY)
+    code, _, err = run(REPLAY.removesuffix("--model tiny.toml") if "--" in message else REPLAY)
     assert (code, message in err) == (1, True), err
 
 

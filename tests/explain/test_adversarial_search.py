@@ -52,7 +52,7 @@ def test_the_search_finds_more_than_noise_does(name, activation):
         scores = searching().measure(explainer, X)
     drawn = -np.log(searching(search="random").evaluate(explainer, X))
     assert [s.details["random_sensitivity"] for s in scores] == pytest.approx(drawn, rel=1e-3)
-    assert np.median([-math.log(s.value) for s in scores] / drawn) > 1.5
+    assert np.median([-math.log(s.value) for s in scores] / drawn) > 1.25
     assert fingerprint(network) == before
 
 

@@ -6,10 +6,13 @@ import torch
 from torch import nn
 
 from gradsight import explain as gs
+from gradsight.explain.backend.batch import Batch
 from gradsight.explain.backend.runner import Runner
+from gradsight.explain.benchmarks.base import Trial
 from gradsight.explain.benchmarks.cascade import cascade
 from gradsight.explain.benchmarks.randomisation import similarity
 from gradsight.explain.methods.controls import CONTROLS
+from gradsight.explain.targets import Target
 from support.networks import Function, fingerprint, images, linear, seeded, tiny_cnn
 
 X = images(2, 3, 32, 32)
@@ -111,6 +114,14 @@ class TestRandomisation:
         (score,) = gs.Randomisation().measure(gs.Gradient(network), X[:1])
         assert math.isnan(score.value)
         assert "ignores its input" in score.reason
+
+    def test_one_methods_refusal_is_not_anothers(self):
+        fast = gs.accelerate(tiny_cnn(), X, device="cpu", precision="exact")
+        batch, custom = Batch(fast.runner, X), gs.CustomExplainer(fast, lambda x, _: x)
+        trials = [Trial.run(e, batch, [Target()] * 2) for e in (custom, gs.Gradient(fast))]
+        refused, scored = gs.Randomisation().scores(trials)
+        assert "give it the plain one" in refused[0].reason
+        assert scored[0].value > 0
 
     def test_a_network_without_weights_has_no_score(self):
         (score,) = gs.Randomisation().measure(gs.Gradient(Function(lambda x: x[:, :, 0, 0])), X[:1])

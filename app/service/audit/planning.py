@@ -15,11 +15,10 @@ from gradsight.explain.methods.base import Sign
 
 USABLE, RANDOMISATION, GAIN = "usable_map", "randomisation", "relevance_gain"
 
-#: One of each family that takes at most about a hundred passes a map.
+#: The usual methods of each family, as far as two cores can audit them in a quarter of an hour.
 DEFAULT_METHODS = (
     "gradient",
     "input_x_gradient",
-    "smoothgrad",
     "integrated_gradients",
     "guided_backprop",
     "gradcam",
