@@ -33,6 +33,9 @@ class Stage:
 def cascade(runner: Runner, like: Tensor, stages: int, seed: int) -> list[Stage]:
     """Up to `stages` copies, each with a further equal share of the weight matrices drawn anew.
 
+    The first always reaches below the head, to a layer that works on the image's grid. With the
+    head alone randomised, even an exact gradient still shows where the trained features are.
+
     The copies share their tensors with the original and with each other, so together they take the
     memory of one network. The runner keeps the last cascade that was asked for.
     """
@@ -70,14 +73,16 @@ def _build(
     seed: int,
 ) -> list[Stage]:
     with recording():  # Tensors that are made in inference mode could not be differentiated later.
-        learnt = _from_the_top(network, torch.zeros(1, *shape, dtype=dtype, device=device))
+        learnt, spatial = _from_the_top(network, torch.zeros(1, *shape, dtype=dtype, device=device))
         matrices = [place for place, (_, tensor) in enumerate(learnt) if tensor.ndim > 1]
         if not matrices:
             raise NotApplicableError("the network has no weight matrices to randomise")
         generator = torch.Generator().manual_seed(seed)
         fresh = [(id(tensor), _untrained(name, tensor, generator)) for name, tensor in learnt]
+        fewest = next((n for n, at in enumerate(matrices, 1) if id(learnt[at][1]) in spatial), 1)
+        shares = (math.ceil(len(matrices) * (n + 1) / stages) for n in range(stages))
         built = []
-        for count in sorted({math.ceil(len(matrices) * (n + 1) / stages) for n in range(stages)}):
+        for count in sorted({max(fewest, share) for share in shares}):
             lowest = matrices[count - 1]
             replaced = dict(fresh if count == len(matrices) else fresh[: lowest + 1])
             built.append(Stage(Runner(_copy(network, replaced)), learnt[lowest][0], replaced))
@@ -94,8 +99,11 @@ def _copy(network: nn.Module, replaced: dict[int, Tensor]) -> nn.Module:
         raise NotApplicableError(f"the network cannot be copied to randomise it: {error}") from None
 
 
-def _from_the_top(network: nn.Module, image: Tensor) -> list[tuple[str, Tensor]]:
-    """What training has set, last used first. The order of declaration says nothing about depth."""
+def _from_the_top(network: nn.Module, image: Tensor) -> tuple[list[tuple[str, Tensor]], set[int]]:
+    """What training has set, last used first, and the ids of those that work on a grid.
+
+    The order of declaration says nothing about depth.
+    """
     buffers = [(name, b) for name, b in network.named_buffers() if name.endswith(_STATISTICS)]
     learnt: dict[int, tuple[str, Tensor]] = {
         id(tensor): (name, tensor)
@@ -104,16 +112,17 @@ def _from_the_top(network: nn.Module, image: Tensor) -> list[tuple[str, Tensor]]
     }
     with evaluating(network), torch.no_grad(), _Uses(learnt) as uses:
         network(image)
-    return [learnt[key] for key in reversed(uses.order)]
+    return [learnt[key] for key in reversed(uses.order)], uses.spatial
 
 
 class _Uses(TorchFunctionMode):
-    """Notes the order in which some tensors first go into a computation."""
+    """Notes the order in which some tensors are first used, and which give more than a vector."""
 
     def __init__(self, watched: Iterable[int]) -> None:
         super().__init__()
         self._unseen = set(watched)
         self.order: list[int] = []
+        self.spatial: set[int] = set()
 
     def __torch_function__(
         self,
@@ -123,11 +132,13 @@ class _Uses(TorchFunctionMode):
         kwargs: dict[str, Any] | None = None,
     ) -> Any:
         result = func(*args, **(kwargs or {}))
-        if any(isinstance(leaf, Tensor) for leaf in tree_leaves(result)):
-            for key in map(id, tree_leaves((args, kwargs))):
-                if key in self._unseen:
-                    self._unseen.remove(key)
-                    self.order.append(key)
+        outputs = [leaf for leaf in tree_leaves(result) if isinstance(leaf, Tensor)]
+        for key in map(id, tree_leaves((args, kwargs)) if outputs else ()):
+            if key in self._unseen:
+                self._unseen.remove(key)
+                self.order.append(key)
+                if sum(side > 1 for side in outputs[0].shape) > 1:
+                    self.spatial.add(key)
         return result
 
 

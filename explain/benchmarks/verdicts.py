@@ -104,15 +104,17 @@ def _depends_on_model(stages: list[Estimate], total: int) -> Gate:
     def at(stage: Estimate) -> str:
         number = stages.index(stage) + 1
         return (
-            f"rank correlation {_figure(stage)} at stage {number} of {len(stages)}; "
-            f"the limit is {MAX_SIMILARITY:.2f}"
+            f"the rank correlation is {_figure(stage)} at stage {number} of {len(stages)}, "
+            f"against a limit of {MAX_SIMILARITY:.2f}"
         )
 
     surest, closest = max(stages, key=_low), max(stages, key=_high)
     if _low(surest) > MAX_SIMILARITY:
         return Gate("fail", f"Its maps stay much the same on randomised weights: {at(surest)}.")
     if _high(closest) < MAX_SIMILARITY:
-        return Gate("pass", f"Its maps change on randomised weights: at most {at(closest)}.")
+        return Gate(
+            "pass", f"Its maps change on randomised weights; at the closest, {at(closest)}."
+        )
     return Gate("inconclusive", f"Its maps may survive randomised weights: {at(closest)}.")
 
 
@@ -122,14 +124,14 @@ def _beats_controls(advantage: dict[str, Estimate], total: int) -> Gate:
         return _too_few(count, total, "The relevance gain")
 
     def against(control: str) -> str:
-        return f"its relevance gain differs from {control}'s by {_figure(advantage[control], '+')}"
+        return f"its lead in relevance gain over {control} is {_figure(advantage[control], '+')}"
 
     surest = min(advantage, key=lambda control: _high(advantage[control]))
     closest = min(advantage, key=lambda control: _low(advantage[control]))
     if _high(advantage[surest]) <= 0:
         return Gate("fail", f"It does no better than a control: {against(surest)}.")
     if _low(advantage[closest]) > 0:
-        return Gate("pass", f"It beats every control: at the closest, {against(closest)}.")
+        return Gate("pass", f"It beats every control; at the closest, {against(closest)}.")
     return Gate("inconclusive", f"It cannot be told from a control: {against(closest)}.")
 
 

@@ -34,17 +34,18 @@ class HeadFirst(nn.Module):
     def __init__(self):
         super().__init__()
         self.head, self.unused = nn.Linear(4, 3), nn.Linear(4, 3)
-        self.stem = nn.Conv2d(3, 4, 3)
+        self.top, self.neck, self.stem = nn.Conv2d(4, 4, 1), nn.Linear(4, 4), nn.Conv2d(3, 4, 3)
 
     def forward(self, x):
-        return self.head(self.stem(x.to(self.head.weight.dtype)).relu().mean((2, 3)))
+        features = self.top(self.stem(x.to(self.head.weight.dtype)).relu())
+        return self.head(self.neck(features.mean((2, 3))))
 
 
 class TestCascade:
-    def test_goes_by_the_order_of_use_not_of_declaration(self):
+    def test_goes_by_the_order_of_use_and_starts_below_the_head(self):
         network = HeadFirst()
         first, last = cascade(Runner(network), X, 4, 0)
-        assert changed(first, network) == {"head.weight", "head.bias"}
+        assert {name.split(".")[0] for name in changed(first, network)} == {"head", "neck", "top"}
         assert changed(last, network) - changed(first, network) == {"stem.weight", "stem.bias"}
 
     def test_reaches_attention_and_embeddings(self):
@@ -82,7 +83,7 @@ class TestRandomisation:
     @pytest.mark.parametrize("name", CONTROLS)
     def test_a_control_survives_every_stage(self, name):
         scores = gs.Randomisation().measure(CONTROLS[name].create(network=tiny_cnn()), X)
-        assert [(s.value, s.details["similarity"]) for s in scores] == [(0, [1, 1, 1])] * 2
+        assert [(s.value, s.details["similarity"]) for s in scores] == [(0, [1, 1])] * 2
         assert name not in gs.METHODS
 
     def test_a_function_that_holds_the_network_meets_the_randomised_weights(self):

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -14,7 +15,7 @@ from gradsight.app.service.audit.conclusion import Audit, conclude
 from gradsight.app.service.audit.planning import RANDOMISATION
 from gradsight.app.service.evaluation import Row
 from gradsight.app.service.results import as_csv
-from gradsight.explain import Gradient
+from gradsight.explain import Benchmark, Gradient, Robustness
 
 
 def run_audit(
@@ -56,17 +57,24 @@ def expected_seconds(auditor: Auditor, images: int) -> float:
     samples = served.samples()
     count = served.runner.batch_size(samples)
     batch = samples.repeat(count // len(samples) + 1, 1, 1, 1)[:count]
-    plain = sum(
-        auditor.benchmarks[RANDOMISATION].passes(size, explainer)
-        for explainer in auditor.explainers.values()
-    )
+    planned = plain = 0  # Randomised copies run as the plain network does.
+    for name, explainer in auditor.explainers.items():
+        costs = {n: _usual(b).passes(size, explainer) for n, b in auditor.benchmarks.items()}
+        randomised = costs.pop(RANDOMISATION)
+        plain += randomised if name in auditor.methods else 0
+        planned += explainer.passes(size) + sum(costs.values())
     an_image = served.call(
         lambda: (
-            (auditor.passes - plain) * _seconds_a_pass(served.network, batch)
+            planned * _seconds_a_pass(served.network, batch)
             + plain * _seconds_a_pass(served.runner.original, batch)
         )
     )
     return (images + 1) * an_image  # The report's pictures cost about as much as an image.
+
+
+def _usual(benchmark: Benchmark) -> Benchmark:
+    """Robustness's stated cost has every perturbation drawn again, as few are."""
+    return replace(benchmark, threshold=None) if isinstance(benchmark, Robustness) else benchmark
 
 
 def _seconds_a_pass(network: nn.Module, batch: Tensor) -> float:
