@@ -76,7 +76,7 @@ def megabytes(client, field="VmRSS"):
     return round(int(status.split(f"{field}:")[1].split()[0]) * 1024 / 1e6)
 
 
-def throughput(model, rounds=5):
+def throughput(model, rounds=3):
     with (
         server(["gradsight", "serve", model]) as ours,
         server(["uvicorn", "captum_server:app"], MODEL=model) as theirs,

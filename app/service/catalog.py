@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Self
 
 from gradsight.app.errors import NotFoundError, UserError
-from gradsight.app.service.device_thread import DeviceThread
+from gradsight.app.service.device_thread import DeviceThread, Task
 from gradsight.app.service.served import ServedModel
 from gradsight.app.settings import Settings
 from gradsight.explain import Gradient, accelerate
@@ -26,10 +26,13 @@ class Catalog:
         self.thread = DeviceThread(pick_device(settings.device), settings.max_queue)
         self._models: dict[str, ServedModel] = {}
         try:
+            # Loading runs there too. Each thread that calls torch gets an OpenMP team of its own,
+            # and with more such threads than cores, all of them sleep between operations.
             for source in sources:
-                self._add(as_model(source, settings))
+                served = self.thread.run(Task(lambda one: [self._load(one[0])], source))
+                self._models[served.name] = served
         except BaseException:
-            self.close()
+            self.thread.close(wait=False)  # Ctrl-C should not wait for a download.
             raise
 
     def __enter__(self) -> Self:
@@ -53,24 +56,22 @@ class Catalog:
     def close(self) -> None:
         self.thread.close()
 
-    def _add(self, model: Model) -> None:
+    def _load(self, source: ModelSource) -> ServedModel:
+        settings = self.settings
+        model = as_model(source, settings)
         if model.name in self._models:
             raise UserError(f"Two models are named {model.name}; give one a name in a manifest.")
-        settings = self.settings
-        plain = ServedModel(model, settings, run=self.thread.run)
-        samples = plain.samples()
-        network = plain.call(
-            lambda: accelerate(
-                model.network,
-                samples,
-                device=self.thread.device,
-                precision=settings.precision,
-                cache_dir=settings.cache_dir,
-                weights_id=f"{model.arch} {model.sha256}",
-            )
+        samples = ServedModel(model, settings).samples()
+        network = accelerate(
+            model.network,
+            samples,
+            device=self.thread.device,
+            precision=settings.precision,
+            cache_dir=settings.cache_dir,
+            weights_id=f"{model.arch} {model.sha256}",
         )
-        plain.call(lambda: Gradient(network).explain(samples[:1]))
-        self._models[model.name] = ServedModel(model, settings, network, self.thread.run)
+        Gradient(network).explain(samples[:1])
+        return ServedModel(model, settings, network, self.thread.run)
 
 
 def as_model(source: ModelSource, settings: Settings) -> Model:

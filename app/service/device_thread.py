@@ -77,12 +77,13 @@ class DeviceThread:
         finally:
             del task  # A failure's traceback would hold the task, and so itself, in a cycle.
 
-    def close(self) -> None:
+    def close(self, *, wait: bool = True) -> None:
         """Abandon all work at its next pass."""
         with self._changed:
             self._closed = True
             self._changed.notify()
-        self._thread.join()
+        if wait:
+            self._thread.join()
 
     def _serve(self) -> None:
         if self.device.type == "cuda":
