@@ -47,7 +47,7 @@ class Dispatcher:
             stack.callback(_SINGLETON.release)
             url = roster.url if roster else _embedded(worker.store.root, stack)
             stack.callback(self._stop)
-            self._launch(url)
+            self._launch(url, roster.timeout if roster else None)
             self._stack = stack.pop_all()
 
     def close(self) -> None:
@@ -78,6 +78,17 @@ class Dispatcher:
             DBOS.resume_workflows(sorted(stuck))
         self._idle = idle - stuck
 
+    def register_queues(self) -> None:
+        """They are rows in the database, and so have to be put back if it is emptied."""
+        for queue in self._queues:
+            DBOS.register_queue(
+                queue,
+                worker_concurrency=_SLOTS,
+                partition_worker_concurrency=_SLOTS,
+                polling_interval_sec=0.25,
+                on_conflict="always_update",
+            )
+
     def forget_finished(self) -> None:
         before = (now() - timedelta(minutes=10)).isoformat()
         if spans := _list(status=["SUCCESS", "ERROR"], end_time=before, limit=10_000):
@@ -86,7 +97,7 @@ class Dispatcher:
     def _queue(self, model_identity: str) -> str:
         return f"{self._worker.store.id[:8]}-{model_identity}"
 
-    def _launch(self, url: str) -> None:
+    def _launch(self, url: str, worker_timeout: float | None) -> None:
         BINDING.worker = self._worker
         DBOS(
             config={
@@ -96,6 +107,8 @@ class Dispatcher:
                 "executor_id": self._id,
                 "serializer": DBOSPortableJSONSerializer(),
                 "sys_db_pool_size": 4,
+                # A machine that vanishes in a transaction would keep its spans locked for longer.
+                "sys_db_idle_transaction_timeout_sec": worker_timeout,
                 "use_listen_notify": False,
                 "notification_listener_polling_interval_sec": 0.2,  # It delays the stop as long.
                 "log_level": "ERROR",
@@ -103,14 +116,8 @@ class Dispatcher:
         )
         DBOS.listen_queues(self._queues)
         DBOS.launch()
-        for queue in self._queues:
-            DBOS.register_queue(
-                queue,
-                worker_concurrency=_SLOTS,
-                partition_worker_concurrency=_SLOTS,
-                polling_interval_sec=0.25,
-                on_conflict="always_update",
-            )
+        self.register_queues()
+        self.forget_finished()
 
     def _stop(self) -> None:
         """Spans that are still held stay pending, for the next start or another worker."""

@@ -45,15 +45,16 @@ class Roster:
 
     def __init__(self, url: str, timeout: float, models: Iterable[str]) -> None:
         self.id = f"{socket.gethostname()}-{uuid.uuid4().hex[:8]}"
-        self.url, self.members = url, list[Member]()
-        self._timeout, self._models = timeout, list(models)
+        self.url, self.timeout, self.members = url, timeout, list[Member]()
+        self._models = list(models)
         self._connection: psycopg.Connection[tuple[Any, ...]] | None = None
         self._lock = threading.Lock()
 
     def look(self, folder: str) -> list[Member]:
         """Those who are alive. They must all have the data folder whose id is `folder`."""
-        self.members = [Member(*row) for row in self._execute(_ALIVE, [self._timeout])]
+        self.members = [Member(*row) for row in self._execute(_ALIVE, [self.timeout])]
         for stranger in (member for member in self.members if member.folder != folder):
+            self._close()
             raise UnavailableError(
                 f"{stranger.id} uses this database with another data folder; point "
                 "GRADSIGHT_DATA_DIR at one shared folder, or use a database for each."
@@ -67,8 +68,7 @@ class Roster:
         """Lets the others take over at once, and not only after the timeout."""
         with suppress(UnavailableError):
             self._execute("DELETE FROM gradsight_members WHERE id = %s", [self.id])
-        with self._lock:
-            self._disconnect()
+        self._close()
 
     def _execute(self, query: LiteralString, values: Sequence[Any]) -> list[tuple[Any, ...]]:
         with self._lock:
@@ -88,6 +88,10 @@ class Roster:
                     f"The database cannot be used ({_cause(error)}); check that it runs and that "
                     "GRADSIGHT_DATABASE_URL is right. Stored evaluations continue when it is back."
                 ) from None
+
+    def _close(self) -> None:
+        with self._lock:
+            self._disconnect()
 
     def _disconnect(self) -> None:
         if self._connection is not None:

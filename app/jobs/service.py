@@ -89,13 +89,14 @@ class Jobs:
         if trouble is not None:
             return str(trouble)
         others = self._roster.members if self._roster else []
-        at_hand = {*self.worker.models, *(name for member in others for name in member.models)}
-        if model.identity not in at_hand:
-            return (
-                f"No worker here has {model.name} with the weights {model.sha256[:12]} and the "
-                "same preprocessing and labels; start one that does, or cancel the evaluation."
-            )
-        return self.worker.fault if self._roster is None else None
+        if model.identity in self.worker.models:
+            return self.worker.fault
+        if any(model.identity in member.models for member in others):
+            return None
+        return (
+            f"No worker here has {model.name} with the weights {model.sha256[:12]} and the same "
+            "preprocessing and labels; start one that does, or cancel the evaluation."
+        )
 
     def _open_roster(self) -> "Roster | None":
         if (url := self.settings.database_url) is None:
@@ -133,8 +134,10 @@ class Jobs:
             self._next_tidy = time.monotonic() + _TIDY_SECONDS
             if self._serving:
                 self.store.tidy(self.settings.retention_days)
-            if self._dispatcher and leading:
-                self._dispatcher.forget_finished()
+            if self._dispatcher:
+                self._dispatcher.register_queues()
+                if leading:
+                    self._dispatcher.forget_finished()
 
     def _tend_embedded(self) -> None:
         own = [f for f in self.store.unfinished() if f.record.model.identity in self.worker.models]

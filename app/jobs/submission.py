@@ -1,15 +1,18 @@
 """From a checked request to its record."""
 
 import hashlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import astuple
 from importlib.metadata import version
+from typing import Any
 
 from gradsight.app.datasets import Item
 from gradsight.app.jobs.records import ModelRecord, Record, digest
 from gradsight.app.service.evaluation import Evaluator, Plan
 from gradsight.explain import BENCHMARKS, METHODS
+from gradsight.explain.registry import Registry
+from gradsight.explain.settings import Configurable
 
 
 def record_for(
@@ -37,14 +40,16 @@ def record_for(
 
 def _spelled_out(evaluator: Evaluator) -> Plan:
     """With today's defaults written down, a release with other ones continues on the same terms."""
-    parts = [(METHODS[name], part.settings) for name, part in evaluator.explainers.items()]
-    benchmarks = [(BENCHMARKS[name], part.settings) for name, part in evaluator.benchmarks.items()]
-    params = {
-        entry.name: {name: value for name, value in settings.items() if name not in entry.preset}
-        for entry, settings in [*parts, *benchmarks]
-    }
+    params = _settings(METHODS, evaluator.explainers) | _settings(BENCHMARKS, evaluator.benchmarks)
     named = {"methods": list(evaluator.explainers), "benchmarks": list(evaluator.benchmarks)}
     return evaluator.plan.model_copy(update={**named, "params": params})
+
+
+def _settings(registry: Registry[Any], parts: Mapping[str, Configurable]) -> dict[str, Any]:
+    return {
+        name: {k: value for k, value in part.settings.items() if k not in registry[name].preset}
+        for name, part in parts.items()
+    }
 
 
 def _contents(items: Iterable[Item]) -> str:
