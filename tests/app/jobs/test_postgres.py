@@ -1,0 +1,149 @@
+"""Real workers on a real Postgres. The server, in this process, takes no work itself."""
+
+import contextlib
+import os
+import signal
+import subprocess
+
+import psycopg
+import pytest
+
+from gradsight.app.cli import main
+from support.jobs import ENDLESS, assert_undisturbed, finished, photos, post, rows, submit, until
+from support.networks import tiny_cnn
+from support.postgres import find_postgres, running_postgres
+from support.rigged import RIGGED
+from support.service import photo, tiny_manifest, tiny_model, wait_for
+
+
+@pytest.fixture(scope="module")
+def postgres():
+    if find_postgres() is None:
+        stop = pytest.fail if os.environ.get("GRADSIGHT_TEST_POSTGRES") else pytest.skip
+        stop("Postgres is not installed; .ci/run installs it and runs these tests")
+    with running_postgres() as cluster:
+        yield cluster
+
+
+@pytest.fixture
+def query(postgres, monkeypatch, tmp_path):
+    """Runs SQL on a new database, which every process of the test is pointed at."""
+    url = postgres.new_database()
+    monkeypatch.setenv("GRADSIGHT_DATABASE_URL", url)
+    monkeypatch.setenv("GRADSIGHT_DATA_DIR", str(tmp_path / "data"))
+    monkeypatch.setenv("GRADSIGHT_WORKER_TIMEOUT_SECONDS", "4")
+
+    def run(sql):
+        with psycopg.connect(url, autocommit=True) as connection:
+            cursor = connection.execute(sql)
+            return cursor.fetchall() if cursor.description else None
+
+    return run
+
+
+@pytest.fixture
+def workers(query, gate, tmp_path):
+    """Starts workers, and gives them by process id once they have all reported."""
+    manifest = tiny_manifest(tmp_path / "model")
+    with contextlib.ExitStack() as stack:
+
+        def reported():
+            with contextlib.suppress(psycopg.errors.UndefinedTable):
+                return len(query("SELECT id FROM gradsight_members WHERE models <> '{}'"))
+
+        def start(count):
+            started = [subprocess.Popen([*RIGGED, "worker", manifest]) for _ in range(count)]
+            for process in started:
+                stack.enter_context(process)
+                stack.callback(process.kill)
+            wait_for(lambda: reported() == count, 600)
+            return {process.pid: process for process in started}
+
+        yield start
+
+
+def test_the_other_worker_finishes_when_the_one_with_the_parent_is_killed(workers, serve, gate):
+    client, pair = serve(embedded_worker=False), workers(2)
+    images = photos(120, gate_at=0)  # The first image is in the chunk that the root span keeps.
+    url = submit(client, images)
+    victim = pair.pop(gate.holder())
+    until(client, url, lambda status: status["progress"]["done"])
+    victim.kill()
+    gate.open()
+    finished(client, url)
+    assert {gate.holder()} == pair.keys()
+    assert_undisturbed(rows(client, url), images)
+
+
+def test_postgres_restarts_in_mid_job(postgres, workers, serve, gate):
+    client, pair = serve(embedded_worker=False), workers(2)
+    images = photos(200, gate_at=20)
+    url = submit(client, images)
+    gate.holder()
+    postgres.crash()
+    try:
+        gate.open()
+        refused = post(client, photos(1))
+        assert (refused.status_code, "secret" in refused.text) == (503, False)
+        assert "The database cannot be used (Connection refused)" in refused.json()["detail"]
+        assert client.post("/v1/saliency", files={"image": photo()}).status_code == 200
+        assert client.get(url).status_code == 200
+    finally:
+        postgres.start()
+    finished(client, url)
+    assert_undisturbed(rows(client, url), images)
+    finished(client, submit(client, photos(2)))
+    assert [process.poll() for process in pair.values()] == [None, None]
+
+
+def test_a_paused_worker_doubles_no_row_and_sigterm_drains(workers, serve, gate, query, tmp_path):
+    other = tiny_model(tiny_cnn(seed=1), name="other")
+    client, pair = serve(tiny_model(), other, embedded_worker=False), workers(2)
+    foreign = submit(client, photos(2), model="other")
+    images = photos(60, gate_at=30)
+    url = submit(client, images, model="tiny")
+    paused = pair.pop(gate.holder())
+    paused.send_signal(signal.SIGSTOP)
+    assert {gate.holder()} == pair.keys()
+    paused.send_signal(signal.SIGCONT)
+    gate.open()
+    finished(client, url)
+    assert_undisturbed(rows(client, url), images)
+    status = client.get(foreign).json()
+    assert (status["status"], "No worker here has other" in status["waiting"]) == ("queued", True)
+
+    endless = submit(client, photos(9), model="tiny", **ENDLESS)
+    attempts = tmp_path / "data/evaluations" / endless.rpartition("/")[2] / "attempts"
+    wait_for(lambda: len(list(attempts.glob("*"))) > 2)
+    for process in (paused, *pair.values()):
+        process.terminate()
+        assert process.wait(120) == 0
+    assert list(attempts.iterdir()) == []
+    assert query("SELECT id FROM gradsight_members WHERE models <> '{}'") == []
+    assert client.get(endless).json()["status"] == "running"
+
+
+def test_a_database_that_lost_its_tables_is_rebuilt(query, serve, gate):
+    client, images = serve(), photos(40, gate_at=20)
+    url = submit(client, images)
+    gate.holder()
+    query("DROP SCHEMA dbos CASCADE; DROP TABLE gradsight_members")
+    gate.open()
+    finished(client, url)
+    assert_undisturbed(rows(client, url), images)
+    finished(client, submit(client, photos(2)))
+
+
+def test_a_worker_with_another_data_folder_is_refused(query, serve, tmp_path, capsys, monkeypatch):
+    monkeypatch.setenv("GRADSIGHT_WORKER_TIMEOUT_SECONDS", "600")
+    client = serve()
+    finished(client, submit(client, photos(1)))
+    line = ["worker", str(tiny_manifest(tmp_path / "model")), "--data-dir", str(tmp_path / "own")]
+    assert (main(line), "another data folder" in capsys.readouterr().err) == (1, True)
+
+
+@pytest.mark.parametrize("url", ["", "mysql://me:secret@host/db"])
+def test_a_worker_needs_postgres(monkeypatch, capsys, url):
+    monkeypatch.setenv("GRADSIGHT_DATABASE_URL", url)
+    code, error = main(["worker"]), capsys.readouterr().err
+    assert (code, "GRADSIGHT_DATABASE_URL" in error, "secret" in error) == (1, True, False)

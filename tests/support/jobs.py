@@ -1,0 +1,70 @@
+"""Submitting evaluations and checking their rows, through any HTTP client."""
+
+import json
+import tempfile
+import time
+from pathlib import Path
+
+import pytest
+
+from gradsight import app
+from support.rigged import GATE
+from support.service import photo, tiny_model, wait_for
+
+ROUTE = "/v1/evaluations"
+ENDLESS = {"methods": "rise", "params": json.dumps({"robustness": {"num_perturbations": 1000}})}
+
+
+def photos(count, gate_at=None):
+    return {f"{n:04d}.png": photo(n) + (GATE if n == gate_at else b"") for n in range(count)}
+
+
+def write_all(folder, images):
+    for name, data in images.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_bytes(data)
+    return folder
+
+
+def post(client, images, *, key=None, **fields):
+    files = [("images", (name, data)) for name, data in images.items()]
+    headers = {"Idempotency-Key": key} if key else {}
+    return client.post(ROUTE, files=files, data=fields, headers=headers)
+
+
+def submit(client, images, **fields):
+    """The new evaluation's URL."""
+    answer = post(client, images, **fields)
+    assert answer.status_code == 202, answer.text
+    return answer.headers["Location"]
+
+
+def until(client, url, condition):
+    def reached():
+        time.sleep(0.03)
+        answer = client.get(url)
+        assert answer.status_code == 200, answer.text
+        return condition(answer.json()) and answer.json()
+
+    return wait_for(reached)
+
+
+def finished(client, url, expected="succeeded"):
+    status = until(client, url, lambda status: status["finished_at"])
+    assert status["status"] == expected, status
+    return status
+
+
+def rows(client, url):
+    return [json.loads(line) for line in client.get(f"{url}/results.jsonl").text.splitlines()]
+
+
+def assert_undisturbed(actual, images, model=None, **plan):
+    """Every row is there once and in order, with the score that a plain library run gives."""
+    with tempfile.TemporaryDirectory() as folder:
+        expected = app.evaluate(write_all(Path(folder), images), model or tiny_model(), **plan).rows
+    assert [(row["name"], row["method"], row["benchmark"]) for row in actual] == [
+        (row.name, row.method, row.benchmark) for row in expected
+    ]
+    scores = [None if row["score"] in (None, "") else float(row["score"]) for row in actual]
+    assert scores == pytest.approx([row.score for row in expected], abs=0.005)
