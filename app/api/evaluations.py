@@ -9,13 +9,13 @@ from typing import Annotated
 
 from anyio import CancelScope, to_thread
 from fastapi import APIRouter, Depends, Header, Query, Request, Response
-from fastapi.responses import StreamingResponse
+from fastapi.responses import HTMLResponse, StreamingResponse
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from gradsight.app.api.admission import Admitted
 from gradsight.app.api.options import Options, described
 from gradsight.app.api.uploads import BATCH_WITH_BOXES, BatchUpload, receive_batch
-from gradsight.app.errors import AbandonedError, UserError
+from gradsight.app.errors import AbandonedError, NotFoundError, UserError
 from gradsight.app.jobs.errors import ConflictError, explaining_the_disk
 from gradsight.app.jobs.folder import EvaluationFolder
 from gradsight.app.jobs.records import Outcome
@@ -23,6 +23,9 @@ from gradsight.app.jobs.service import Jobs
 from gradsight.app.jobs.status import EvaluationStatus
 from gradsight.app.jobs.store import not_found
 from gradsight.app.jobs.submission import record_for
+from gradsight.app.service.audit.conclusion import RECORD, REPORT
+from gradsight.app.service.audit.planning import AuditRequest, plan_audit
+from gradsight.app.service.audit.record import Record
 from gradsight.app.service.catalog import Catalog
 from gradsight.app.service.evaluation import Evaluator, Plan
 from gradsight.app.service.folders import evaluation_limits
@@ -33,7 +36,11 @@ router = APIRouter(prefix="/v1/evaluations", tags=["Evaluations"])
 
 
 class EvaluationOptions(Plan, Options):
-    pass
+    audit: bool = Field(
+        False,
+        description="Add controls and gates, and end with audit.json and report.html. "
+        "Methods and benchmarks then default to the audit's own.",
+    )
 
 
 class Paging(BaseModel):
@@ -96,9 +103,14 @@ def _store(
     abandoned: threading.Event,
 ) -> EvaluationStatus:
     served = catalog.get(upload.options.model)
-    evaluator = Evaluator(served, Plan(**upload.options.model_dump(include=set(Plan.model_fields))))
     items, warnings = upload.items(served)
-    draft.create(record_for(evaluator, items, warnings, with_digest=key is not None))
+    asked = upload.options.model_dump(include=set(Plan.model_fields), exclude_unset=True)
+    if audit := upload.options.audit:
+        plan, left_out = plan_audit(served, AuditRequest(**asked), items)
+    else:
+        plan, left_out = Plan(**asked), []
+    evaluator, warnings = Evaluator(served, plan), [*warnings, *left_out]
+    draft.create(record_for(evaluator, items, warnings, with_digest=key is not None, audit=audit))
     draft.save_items(items)
     if abandoned.is_set() and key is None:  # Nobody would ever learn its id.
         raise AbandonedError
@@ -150,6 +162,18 @@ def results_as_csv(evaluation_id: str, jobs: Evaluations) -> Response:
         return _Csv(_in_blocks(as_csv(folder.rows())))
 
 
+@router.get("/{evaluation_id}/audit.json", response_model=Record)
+def audit_record(evaluation_id: str, jobs: Evaluations) -> Response:
+    """An audit's verdicts, and all that is needed to run it again."""
+    return Response(_audit_file(jobs, evaluation_id, RECORD), media_type="application/json")
+
+
+@router.get("/{evaluation_id}/report.html", response_class=HTMLResponse)
+def audit_report(evaluation_id: str, jobs: Evaluations) -> Response:
+    """An audit's report, as one file that works offline."""
+    return HTMLResponse(_audit_file(jobs, evaluation_id, REPORT))
+
+
 @router.post("/{evaluation_id}/cancel")
 def cancel_evaluation(evaluation_id: str, jobs: Evaluations) -> EvaluationStatus:
     """Stop it at its next pass. The rows so far are kept."""
@@ -179,6 +203,19 @@ def _opened(jobs: Jobs, evaluation: str) -> Iterator[EvaluationFolder]:
             raise ConflictError(
                 "The evaluation's files are damaged; restore its folder, or DELETE it."
             ) from error
+
+
+def _audit_file(jobs: Jobs, evaluation: str, name: str) -> bytes:
+    with _opened(jobs, evaluation) as folder:
+        if not folder.record.audit:
+            raise NotFoundError(f"Only an audit has {name}; submit the images with audit=true.")
+        if (outcome := folder.outcome()) is None:
+            raise ConflictError(f"The audit has not finished; get {name} once it has succeeded.")
+        if outcome.status != "succeeded":
+            raise ConflictError(
+                f"The audit's status is {outcome.status}, so it has no verdicts; submit it again."
+            )
+        return (folder.path / name).read_bytes()
 
 
 def _in_blocks(lines: Iterable[str]) -> Iterator[str]:

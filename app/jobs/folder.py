@@ -4,12 +4,14 @@ evaluation.json     the request
 items.jsonl         a line for each image, whose files are under images/
 start.json          written once, by the first worker
 rows/A-B.jsonl      the rows of the images from A up to B
+sightings/A-B.jsonl an audit's digests and thumbnails of them, written before the rows
+audit.json          with report.html, an audit's results, written before the outcome
 attempts/           a mark for each chunk in progress, which only a crash leaves behind
 outcome.json        written once, by whoever ends the evaluation
 """
 
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import astuple
 from functools import cached_property
 from itertools import islice
@@ -22,9 +24,11 @@ from gradsight.app.datasets import Box, Item
 from gradsight.app.jobs import files
 from gradsight.app.jobs.records import ItemRecord, Outcome, Record, Start
 from gradsight.app.jobs.spans import gaps
+from gradsight.app.service.audit.auditor import Sighting
 from gradsight.app.service.evaluation import Row
 
 _Document = TypeVar("_Document", bound=BaseModel)
+_Line = TypeVar("_Line", Row, Sighting)
 _ROWS_FILE = re.compile(r"(\d+)-(\d+)\.jsonl")
 
 
@@ -32,7 +36,7 @@ class EvaluationFolder:
     def __init__(self, path: Path) -> None:
         self.path, self.id = path, path.name
         self.images, self.attempts = path / "images", path / "attempts"
-        self._rows = path / "rows"
+        self._rows, self._sightings = path / "rows", path / "sightings"
         self._request, self._outcome = path / "evaluation.json", path / "outcome.json"
 
     def create(self, record: Record) -> None:
@@ -57,7 +61,7 @@ class EvaluationFolder:
 
     def begin(self, start: Start) -> Start:
         """The start that counts: this one, or an earlier one."""
-        for folder in (self._rows, self.attempts):
+        for folder in (self._rows, self.attempts, self._sightings):
             folder.mkdir(exist_ok=True)
         return _first(self.path / "start.json", start)
 
@@ -98,19 +102,19 @@ class EvaluationFolder:
                 for r in records
             ]
 
-    def save_rows(self, rows: Sequence[Row]) -> None:
+    def save_rows(self, rows: Sequence[Row], sightings: Sequence[Sighting] = ()) -> None:
         """`rows` are all those of some consecutive images, in order."""
         span = range(rows[0].position, rows[-1].position + 1)
+        if sightings:
+            files.write(self._sightings_file(span), (s.model_dump_json() + "\n" for s in sightings))
         files.write(self._rows_file(span), (row.model_dump_json() + "\n" for row in rows))
 
     def rows(self) -> Iterator[Row]:
         """Every row so far, in order and once, even of images that two workers measured."""
-        reached = 0
-        for span in self.chunks():
-            with self._rows_file(span).open("rb") as file:
-                rows = map(Row.model_validate_json, file)
-                yield from (row for row in rows if row.position >= reached)
-            reached = max(reached, span.stop)
+        return self._once_each(Row, self._rows_file)
+
+    def sightings(self) -> Iterator[Sighting]:
+        return self._once_each(Sighting, self._sightings_file)
 
     def chunks(self) -> list[range]:
         """The spans that have rows, in order."""
@@ -125,6 +129,17 @@ class EvaluationFolder:
 
     def saved_at(self, chunk: range) -> float:
         return self._rows_file(chunk).stat().st_mtime
+
+    def _once_each(self, kind: type[_Line], path_of: Callable[[range], Path]) -> Iterator[_Line]:
+        reached = 0
+        for span in self.chunks():
+            with path_of(span).open("rb") as file:
+                lines = map(kind.model_validate_json, file)
+                yield from (line for line in lines if line.position >= reached)
+            reached = max(reached, span.stop)
+
+    def _sightings_file(self, span: range) -> Path:
+        return self._sightings / self._rows_file(span).name
 
     def _rows_file(self, span: range) -> Path:
         return self._rows / f"{span.start:06d}-{span.stop:06d}.jsonl"

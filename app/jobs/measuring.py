@@ -10,10 +10,13 @@ import torch
 
 from gradsight.app.datasets import Item
 from gradsight.app.errors import USER_ERRORS, AbandonedError, BusyError
+from gradsight.app.jobs import files
 from gradsight.app.jobs.attempts import Attempts, Floor
 from gradsight.app.jobs.errors import DeviceError
 from gradsight.app.jobs.folder import EvaluationFolder
 from gradsight.app.jobs.records import Outcome
+from gradsight.app.service.audit.auditor import Auditor, Sighting
+from gradsight.app.service.audit.conclusion import conclude
 from gradsight.app.service.device_thread import Priority
 from gradsight.app.service.evaluation import Evaluator, Row
 from gradsight.app.service.results import summarise
@@ -38,7 +41,9 @@ class Measurer:
         self, folder: EvaluationFolder, served: ServedModel, stopping: threading.Event
     ) -> None:
         self.folder = folder
-        self._evaluator = Evaluator(served, folder.record.plan)
+        self._evaluator = (Auditor if folder.record.audit else Evaluator)(
+            served, folder.record.plan
+        )
         self._attempts = Attempts(folder.attempts)
         self._abandoned = _Abandoned(lambda: stopping.is_set() or not folder.unfinished)
         self._seconds_an_image: float | None = None
@@ -63,13 +68,33 @@ class Measurer:
                     rows += part
         finally:
             if rows and self.folder.unfinished:
-                self.folder.save_rows(rows)
+                self.folder.save_rows(rows, self._sightings(rows, items, chunk.start))
 
     def finish(self) -> None:
         """End the evaluation if every image has its rows. Any number of workers may try."""
         if not self.folder.unfinished or self.folder.missing():
             return
+        if isinstance(self._evaluator, Auditor):
+            self._conclude(self._evaluator)
         self.folder.end(Outcome(status="succeeded", summary=summarise(self.folder.rows())))
+
+    def _sightings(self, rows: list[Row], items: Sequence[Item], first: int) -> list[Sighting]:
+        auditor = self._evaluator
+        return auditor.sightings(rows, items, first) if isinstance(auditor, Auditor) else []
+
+    def _conclude(self, auditor: Auditor) -> None:
+        folder = self.folder
+        audit = conclude(
+            auditor,
+            folder.items(range(folder.record.total)),
+            folder.rows(),
+            folder.sightings,
+            folder.record.warnings,
+            priority=Priority.BACKGROUND,
+            abandoned=self._abandoned,
+        )
+        for name, text in audit.files.items():
+            files.write_once(folder.path / name, text)
 
     def _rows(self, chunk: range, items: Sequence[Item]) -> Generator[list[Row]]:
         reached = chunk.start

@@ -61,6 +61,7 @@ class Record(BaseModel):
     model: ModelRecord
     precision: Precision
     plan: Plan
+    audit: bool = False
     max_image_bytes: int
     max_image_pixels: int
     total: int

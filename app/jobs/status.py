@@ -25,6 +25,7 @@ class Progress(BaseModel):
 
 
 class EvaluationStatus(Plan):
+    audit: bool = Field(description="Whether it ends with audit.json and report.html.")
     id: str
     status: Literal["queued", "running", "succeeded", "failed", "cancelled"]
     progress: Progress
@@ -60,6 +61,7 @@ class Reporter:
         waiting = None if outcome else hindrance
         left = _seconds_left(folder, start, done) if start and not (outcome or waiting) else None
         return EvaluationStatus(
+            audit=record.audit,
             id=folder.id,
             status=outcome.status if outcome else "running" if start else "queued",
             progress=Progress(done=done, total=record.total, seconds_left=left),

@@ -16,7 +16,12 @@ from gradsight.explain.settings import Configurable
 
 
 def record_for(
-    evaluator: Evaluator, items: Sequence[Item], warnings: list[str], *, with_digest: bool
+    evaluator: Evaluator,
+    items: Sequence[Item],
+    warnings: list[str],
+    *,
+    with_digest: bool,
+    audit: bool = False,
 ) -> Record:
     """Refuses what could only fail. The digest, which knows a request again, reads every image."""
     evaluator.check_items(items)
@@ -27,13 +32,14 @@ def record_for(
         model=ModelRecord.of(evaluator.served.model),
         precision=settings.precision,
         plan=_spelled_out(evaluator),
+        audit=audit,
         max_image_bytes=settings.max_image_bytes,
         max_image_pixels=settings.max_image_pixels,
         total=len(items),
         warnings=warnings,
     )
     if with_digest:
-        plan = record.plan.model_dump(mode="json")
+        plan = record.plan.model_dump(mode="json") | ({"audit": True} if audit else {})
         record.request_sha256 = digest([record.model.identity, plan, _contents(items)])
     return record
 

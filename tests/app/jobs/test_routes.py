@@ -22,7 +22,7 @@ from support.service import photo, tiny_model, wait_for
 
 
 def test_an_evaluation_gives_the_library_s_rows_and_their_summary(client):
-    images = photos(30) | {"bad.png": b"not a picture"}
+    images = photos(30) | {"bad.png": b"\0\1" * 200}
     url = submit(
         client, images, methods="gradient,gradcam", benchmarks="robustness,deletion", seed=3
     )

@@ -1,0 +1,45 @@
+import pytest
+
+from gradsight import app
+from gradsight.app.service.audit.planning import DEFAULT_METHODS
+from gradsight.app.service.audit.record import Record
+from gradsight.app.service.audit.replay import differences
+from support.jobs import ENDLESS, finished, photos, post, submit, write_all
+from support.service import photo, tiny_model
+
+
+def test_an_audit_in_chunks_gives_what_one_process_gives(serve, tmp_path):
+    client = serve(chunk_seconds=0.1)
+    images = photos(18) | {"bad.png": b"not a picture", "copy.png": photo(3)}
+    url = submit(client, images, audit="true", methods="gradient", benchmarks="sparseness", seed=2)
+    assert finished(client, url)["audit"] is True
+    assert len(list((tmp_path / "data").rglob("sightings/*.jsonl"))) > 1
+
+    record = Record.parse(client.get(f"{url}/audit.json").content)
+    asked = {"methods": ["gradient"], "benchmarks": ["sparseness"], "seed": 2}
+    local = app.audit(write_all(tmp_path / "photos", images), tiny_model(), **asked).record
+    assert differences(local, record).reproduced
+    assert (record.images, record.counted) == (local.images, 18)
+    report = client.get(f"{url}/report.html")
+    assert report.headers["content-type"] == "text/html; charset=utf-8"
+    assert record.summary in report.text
+
+
+def test_an_audit_has_its_own_defaults_and_its_own_identity(serve):
+    client = serve()
+    status = post(client, photos(1), audit="true", key="once").json()
+    assert status["methods"] == list(DEFAULT_METHODS)
+    same = {name: ",".join(status[name]) for name in ("methods", "benchmarks")}
+    assert post(client, photos(1), key="once", **same).is_client_error
+
+
+@pytest.mark.parametrize("name", ["audit.json", "report.html"])
+def test_only_a_finished_audit_has_the_files(serve, name):
+    client = serve()
+    plain = client.get(f"{submit(client, photos(1))}/{name}")
+    assert (plain.status_code, "audit=true" in plain.json()["detail"]) == (404, True)
+    url = submit(client, photos(1), audit="true", **ENDLESS)
+    assert "has not finished" in client.get(f"{url}/{name}").json()["detail"]
+    client.post(f"{url}/cancel")
+    cancelled = client.get(f"{url}/{name}")
+    assert (cancelled.status_code, "cancelled" in cancelled.json()["detail"]) == (409, True)
