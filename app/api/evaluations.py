@@ -30,12 +30,16 @@ from gradsight.app.service.catalog import Catalog
 from gradsight.app.service.evaluation import Evaluator, Plan
 from gradsight.app.service.folders import evaluation_limits
 from gradsight.app.service.results import as_csv
+from gradsight.app.service.validation import validated
 
 log = logging.getLogger("gradsight")
 router = APIRouter(prefix="/v1/evaluations", tags=["Evaluations"])
 
 
 class EvaluationOptions(Plan, Options):
+    benchmarks: list[str] = Field(
+        ["robustness"], description="Names from /v1/benchmarks. An audit may have `none`."
+    )
     audit: bool = Field(
         False,
         description="Add controls and gates, and end with audit.json and report.html. "
@@ -106,9 +110,9 @@ def _store(
     items, warnings = upload.items(served)
     asked = upload.options.model_dump(include=set(Plan.model_fields), exclude_unset=True)
     if audit := upload.options.audit:
-        plan, left_out = plan_audit(served, AuditRequest(**asked), items)
+        plan, left_out = plan_audit(served, validated(AuditRequest, asked), items)
     else:
-        plan, left_out = Plan(**asked), []
+        plan, left_out = validated(Plan, asked), []
     evaluator, warnings = Evaluator(served, plan), [*warnings, *left_out]
     draft.create(record_for(evaluator, items, warnings, with_digest=key is not None, audit=audit))
     draft.save_items(items)

@@ -82,7 +82,7 @@ class Form(Generic[_Options]):
             wanted = 'JSON, such as {"name": 1}' if dict in kinds else "UTF-8 text"
             raise UserError(f"{name} must be {wanted} ({error}).") from None
         if list in kinds:
-            return comma_separated(text)
+            return [] if text.lower() == "none" else comma_separated(text)
         return (
             None
             if kinds & {float, int} and str not in kinds and text.lower() in ("none", "null")

@@ -26,6 +26,7 @@ from gradsight.app.service.catalog import Catalog
 from gradsight.app.service.evaluation import Plan
 from gradsight.app.service.folders import local_batch
 from gradsight.app.settings import comma_separated, read_settings
+from gradsight.explain.benchmarks.statistics import shown
 from gradsight.explain.benchmarks.verdicts import MIN_IMAGES
 from gradsight.models.manifest import read_manifest
 
@@ -169,8 +170,8 @@ def _show(record: Record, out: Path) -> None:
     table = shared.table("method", "verdict", "rank", "relevance gain", "why")
     for name, finding in record.verdicts.items():
         gain = finding.scores[GAIN]
-        figure = "" if gain.mean is None else f"{gain.mean:z.2f}"
-        figure += "" if gain.ci95 is None else f" ({gain.ci95[0]:z.2f} to {gain.ci95[1]:z.2f})"
+        figure = "" if gain.mean is None else shown(gain.mean)
+        figure += "" if gain.ci95 is None else f" ({shown(gain.ci95[0])} to {shown(gain.ci95[1])})"
         rank = f"{finding.rank or ''}"
         rank += f", tied with {', '.join(finding.tied_with)}" if finding.tied_with else ""
         why = "" if finding.verdict == "pass" or finding.control else " ".join(finding.reasons)

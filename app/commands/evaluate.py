@@ -150,3 +150,5 @@ def _show(summaries: Sequence[Summary]) -> None:
             s.method, s.benchmark, mean, interval, *map(str, (s.count, s.failed, s.warned))
         )
     shared.console().print(table)
+    if not any(summary.count for summary in summaries):
+        raise UserError("No image could be scored; the error column of results.csv says why.")

@@ -14,6 +14,7 @@ from gradsight.app.service.audit.class_means import ClassMean
 from gradsight.app.service.audit.exhibits import Gallery, Mistake, Strip
 from gradsight.app.service.audit.planning import GAIN, RANDOMISATION, USABLE
 from gradsight.app.service.audit.record import Exclusion, Record
+from gradsight.explain.benchmarks.statistics import shown
 
 
 @dataclass(frozen=True)
@@ -81,4 +82,4 @@ def _data_url(picture: Image.Image) -> str:
 def _figure(value: float | None, sign: str = "") -> str:
     if value is None:
         return "\N{EN DASH}"
-    return f"{value:{sign}z.2f}".replace("-", "\N{MINUS SIGN}")
+    return shown(value, sign).replace("-", "\N{MINUS SIGN}")

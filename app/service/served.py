@@ -128,8 +128,8 @@ class ServedModel:
             raise TypeError(f"give a path, bytes or a PIL image, not a {type(source).__name__}")
         if 0 < len(source) < 256 and source.isascii() and source.decode().isprintable():
             raise UserError(
-                "The image is a line of text. A path or URL in a request is not opened; send the "
-                "file itself (with curl, put @ before its name, as in @cat.jpg)."
+                "The image is a line of text. If that is a path or URL, send the file itself "
+                "(with curl, as @cat.jpg)."
             )
         return decode(source, max_pixels=self.settings.max_image_pixels, color_management=managed)
 

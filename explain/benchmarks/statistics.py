@@ -30,6 +30,11 @@ def estimate(scores: Sequence[float | None]) -> Estimate:
     return Estimate(count, mean, (mean - margin, mean + margin))
 
 
+def shown(value: float, sign: str = "") -> str:
+    """To two decimals, or four where two would make a small value look like none."""
+    return f"{value:{sign}z.{4 if 5e-5 <= abs(value) < 5e-3 else 2}f}"
+
+
 def _student_975(freedom: int) -> float:
     """The 97.5% point of Student's t: tabulated, then by its series in 1 / freedom (to 0.1%)."""
     if freedom <= 4:

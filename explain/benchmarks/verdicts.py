@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gradsight.explain.benchmarks.bootstrap import bootstrap, least_share, paired
-from gradsight.explain.benchmarks.statistics import Estimate
+from gradsight.explain.benchmarks.statistics import Estimate, shown
 
 Verdict = Literal["pass", "fail", "inconclusive"]
 
@@ -162,6 +162,5 @@ def _high(found: Estimate) -> float:
 
 
 def _figure(found: Estimate, sign: str = "") -> str:
-    digits = 3 if min(abs(_low(found)), abs(_high(found))) < 0.005 else 2
-    mean, low, high = (f"{x:{sign}.{digits}f}" for x in (found.mean, _low(found), _high(found)))
+    mean, low, high = (shown(x, sign) for x in (found.mean or 0, _low(found), _high(found)))
     return f"{mean} ({low} to {high})"

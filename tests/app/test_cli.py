@@ -78,6 +78,12 @@ def test_evaluate_writes_a_row_for_each_image_method_and_benchmark(run, tmp_path
     assert result.summary[0].worst[0].score == pytest.approx(min(written))
 
 
+def test_evaluate_fails_when_nothing_could_be_scored(run, tmp_path):
+    (tmp_path / "photos/cat/a.png").write_bytes(b"")
+    code, _, err = run("evaluate photos/cat --model tiny.toml")
+    assert (code, "No image could be scored" in err) == (1, True)
+
+
 def test_check_reports_the_model(run):
     code, out, _ = run("check tiny.toml photos")
     predicted = [app.predict(photo(seed), tiny_model())[0].label for seed in range(3)]

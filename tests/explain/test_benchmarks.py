@@ -13,7 +13,7 @@ from gradsight import explain as gs
 from gradsight.explain.backend.batch import Batch
 from gradsight.explain.benchmarks.base import Trial
 from gradsight.explain.benchmarks.correlation import spearman
-from gradsight.explain.benchmarks.statistics import estimate
+from gradsight.explain.benchmarks.statistics import estimate, shown
 from gradsight.explain.targets import Target
 from support.networks import (
     SOFTMAX,
@@ -251,6 +251,10 @@ def test_the_interval_matches_scipy(count):
     expected = scipy.stats.ttest_1samp(sample, 0).confidence_interval()
     assert (low + high) / 2 == pytest.approx(sample.mean())
     assert high - low == pytest.approx(expected.high - expected.low, rel=1.5e-3)
+
+
+def test_a_small_value_is_not_shown_as_zero():
+    assert [shown(x) for x in (0.456, 0.0026, -1e-9)] == ["0.46", "0.0026", "0.00"]
 
 
 def test_estimates_of_too_few_scores():

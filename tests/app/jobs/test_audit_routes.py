@@ -33,6 +33,14 @@ def test_an_audit_has_its_own_defaults_and_its_own_identity(serve):
     assert post(client, photos(1), key="once", **same).is_client_error
 
 
+def test_only_an_audit_may_have_no_further_benchmarks(serve):
+    client = serve()
+    status = post(client, photos(1), audit="true", methods="gradient", benchmarks="none").json()
+    assert "relevance_gain" in status["benchmarks"]
+    assert "robustness" not in status["benchmarks"]
+    assert post(client, photos(1), benchmarks="none").status_code == 422
+
+
 @pytest.mark.parametrize("name", ["audit.json", "report.html"])
 def test_only_a_finished_audit_has_the_files(serve, name):
     client = serve()
