@@ -1,8 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
+LINTERS := .venv/linters
 
-.PHONY: install serve test bench lint format pin
+.PHONY: install serve test bench lint lint-container format pin
 
 install: $(INSTALLED)
 
@@ -29,6 +30,16 @@ lint: install
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# Apart from `lint`, since these linters are not Python packages and need micromamba.
+lint-container: $(LINTERS)/installed
+	PATH="$(abspath $(LINTERS))/bin:$$PATH" .ci/lint-container
+
+$(LINTERS)/installed: Makefile
+	rm -rf $(LINTERS)
+	micromamba create --quiet --yes --prefix $(abspath $(LINTERS)) --override-channels \
+		--channel conda-forge docker-compose=5.5 shellcheck=0.11 trivy=0.70
+	touch $@
 
 format: install
 	$(BIN)/ruff check --fix-only .
