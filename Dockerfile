@@ -22,16 +22,21 @@ ENV PATH=/opt/gradsight/bin:/opt/uv/bin:$PATH \
     UV_SYSTEM_CERTS=1
 WORKDIR /src
 
+# A mirror of PyTorch's index is asked for these two packages only. The last line takes whatever is
+# still missing from PyPI: their dependencies or, for `cuda`, everything.
 ARG TORCH=cpu
+ARG TORCH_INDEX_URL
 COPY constraints.txt ./
 RUN if [ "$TORCH" = cuda ]; then \
-        uv pip install torch torchvision; \
+        true; \
+    elif [ -n "$TORCH_INDEX_URL" ]; then \
+        uv pip install --no-deps --default-index "$TORCH_INDEX_URL" torch torchvision; \
     elif ! uv pip install --torch-backend "$TORCH" torch torchvision; then \
         [ "$TORCH" = cpu ] \
         && echo "######## WARNING: NO CPU BUILD OF TORCH COULD BE INSTALLED. Taking PyPI's instead," \
-            "which includes CUDA and makes the image several GB larger. ########" >&2 \
-        && uv pip install torch torchvision; \
-    fi
+            "which includes CUDA and makes the image several GB larger. ########" >&2; \
+    fi \
+    && uv pip install torch torchvision
 
 ARG EXTRAS=transformers,postgres,dicom,heic
 COPY pyproject.toml ./

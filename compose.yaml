@@ -12,7 +12,7 @@ x-gradsight: &gradsight
   <<: *service
   build:
     context: .
-    args: [BAKE_MODEL, BASE_IMAGE, EXTRAS, PIP_INDEX_URL, TORCH]
+    args: [BAKE_MODEL, BASE_IMAGE, EXTRAS, PIP_INDEX_URL, TORCH, TORCH_INDEX_URL]
   env_file:
     - path: .env
       required: false
