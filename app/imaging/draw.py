@@ -26,7 +26,7 @@ class Canvas:
     @classmethod
     def of(cls, photo: Image.Image, region: Region) -> "Canvas":
         gray = photo.convert("L")
-        gray.thumbnail((LONGEST_SIDE, LONGEST_SIDE), Image.Resampling.BILINEAR)
+        shrink(gray)
         x, y = gray.width / photo.width, gray.height / photo.height
         return cls(
             gray, Region(region.left * x, region.top * y, region.width * x, region.height * y)
@@ -57,6 +57,11 @@ class Canvas:
         size = (right - left, bottom - top)
         heat = Image.fromarray(grid).resize(size, Image.Resampling.BILINEAR, (x0, y0, x1, y1))
         return heat, (left, top, right, bottom)
+
+
+def shrink(picture: Image.Image) -> None:
+    """Bring a photo to the size of its overlay, in place."""
+    picture.thumbnail((LONGEST_SIDE, LONGEST_SIDE), Image.Resampling.BILINEAR)
 
 
 def _span(start: float, length: float, pixels: int, cells: int) -> tuple[int, int, float, float]:
@@ -96,6 +101,14 @@ def palette(*, signed: bool) -> bytes:
         colours = colormaps["inferno"](ramp)
         colours[:, 3] = 0.45 + 0.4 * strength
     return bytes((255 * colours).round().astype(np.uint8))
+
+
+def colour_scale(*, signed: bool) -> Image.Image:
+    """A legend: one pixel for each level, as an overlay shows it on a mid-gray photo."""
+    colours = Image.frombytes("RGBA", (256, 1), palette(signed=signed))
+    scale = Image.new("RGB", colours.size, "gray")
+    scale.paste(colours, mask=colours)
+    return scale
 
 
 def png_bytes(picture: Image.Image) -> bytes:
