@@ -10,10 +10,28 @@ class UserError(ValueError):
     status = 422
 
 
+class UnauthorizedError(UserError):
+    """A request without a key that the server knows."""
+
+    status = 401
+
+
+class ForbiddenError(UserError):
+    """A request that a server with no keys cannot trust."""
+
+    status = 403
+
+
 class NotFoundError(UserError):
     """A model or an evaluation that does not exist."""
 
     status = 404
+
+
+class TooSlowError(UserError):
+    """A request whose body stalls or trickles."""
+
+    status = 408
 
 
 class TooLargeError(UserError):

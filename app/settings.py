@@ -8,9 +8,13 @@ from pydantic import Field, PositiveInt, SecretStr, ValidationError, field_valid
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
 from gradsight.app.errors import UserError
+from gradsight.app.hosts import is_loopback
+from gradsight.app.keys import Keys
 
 DEFAULT_MODEL = "timm/resnet50.a1_in1k"
 Precision = Literal["auto", "exact", "fast"]
+LogFormat = Literal["auto", "json", "text"]
+_SECRETS = ("api_keys", "database_url")
 
 
 def _user_folder(variable: str, fallback: str) -> Path:
@@ -31,6 +35,11 @@ class Settings(BaseSettings):
     data_dir: Path = Field(default_factory=lambda: _user_folder("XDG_DATA_HOME", ".local/share"))
     cache_dir: Path = Field(default_factory=lambda: _user_folder("XDG_CACHE_HOME", ".cache"))
 
+    api_keys: SecretStr | None = None
+    no_auth: bool = False
+    allowed_hosts: Annotated[list[str], NoDecode] = []
+    log_format: LogFormat = "auto"
+
     max_image_bytes: PositiveInt = 64_000_000
     max_image_pixels: PositiveInt = 120_000_000
     max_robustness_images: PositiveInt = 64
@@ -38,6 +47,8 @@ class Settings(BaseSettings):
     max_evaluation_images: PositiveInt = 100_000
     max_unpacked_bytes: PositiveInt = 20_000_000_000
     max_queue: PositiveInt = 128
+    max_unfinished_evaluations: PositiveInt = 1000
+    client_timeout_seconds: float = Field(30, gt=0, le=3600)
 
     database_url: SecretStr | None = None
     embedded_worker: bool = True
@@ -45,10 +56,28 @@ class Settings(BaseSettings):
     chunk_seconds: float = Field(4, gt=0, le=3600)
     worker_timeout_seconds: float = Field(20, ge=1, le=3600)
 
-    @field_validator("models", mode="before")
+    @property
+    def asks_for_a_key(self) -> bool:
+        return self.api_keys is not None or not (self.no_auth or is_loopback(self.host))
+
+    @field_validator("models", "allowed_hosts", mode="before")
     @classmethod
     def _split(cls, value: Any) -> Any:
         return comma_separated(value) if isinstance(value, str) else value
+
+    @field_validator("allowed_hosts")
+    @classmethod
+    def _names(cls, hosts: list[str]) -> list[str]:
+        if any("/" in host or host.count(":") == 1 for host in hosts):
+            raise ValueError("give names such as gradsight.example.com, with no scheme or port")
+        return [host.lower() for host in hosts]
+
+    @field_validator("api_keys")
+    @classmethod
+    def _keys(cls, keys: SecretStr | None) -> SecretStr | None:
+        if keys is not None:
+            Keys(keys.get_secret_value())
+        return keys
 
     @field_validator("database_url")
     @classmethod
@@ -65,9 +94,10 @@ def read_settings(**given: Any) -> Settings:
     except ValidationError as error:
         first = error.errors()[0]
         name = str(first["loc"][0])
-        given_as = "unusable" if name == "database_url" else repr(first["input"])
+        given_as = "unusable" if name in _SECRETS else repr(first["input"])
+        reason = first["msg"].removeprefix("Value error, ")
         raise UserError(
-            f"The setting {name} (GRADSIGHT_{name.upper()}) is {given_as}: {first['msg']}."
+            f"The setting {name} (GRADSIGHT_{name.upper()}) is {given_as}: {reason}."
         ) from None
 
 

@@ -13,6 +13,7 @@ from gradsight.explain import BENCHMARKS, METHODS
 from gradsight.explain.methods.base import Sign
 
 router = APIRouter(tags=["Discovery"])
+health = APIRouter(tags=["Operation"])
 
 
 class Health(BaseModel):
@@ -51,16 +52,19 @@ class BenchmarkList(BaseModel):
     benchmarks: list[Benchmark]
 
 
-@router.get("/healthz")
+@health.head("/healthz", include_in_schema=False)
+@health.get("/healthz")
 async def alive() -> Health:
+    """200 while the process answers."""
     return Health()
 
 
-@router.get("/readyz")
+@health.head("/readyz", include_in_schema=False)
+@health.get("/readyz")
 async def ready(catalog: Models) -> Health:
-    """200 while the models are loaded and warm, and their thread runs."""
-    if not catalog.thread.alive:
-        raise BusyError("The thread that runs the models has stopped; restart the service.")
+    """200 while the models are loaded and warm, and neither their thread nor device has failed."""
+    if fault := catalog.fault():
+        raise BusyError(fault)
     return Health()
 
 
@@ -71,6 +75,9 @@ async def list_models(catalog: Models) -> ModelList:
 
 @router.get("/v1/models/{name}")
 def describe_model(name: str, catalog: Models) -> ModelCard:
+    """503 while the model cannot run."""
+    if fault := catalog.fault(name):
+        raise BusyError(fault)
     return card(catalog.get(name))
 
 

@@ -1,27 +1,25 @@
 """`/v1/evaluations`."""
 
-import logging
 import threading
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from itertools import islice
 from typing import Annotated
 
 from anyio import CancelScope, to_thread
-from fastapi import APIRouter, Depends, Header, Query, Request, Response
-from fastapi.responses import HTMLResponse, StreamingResponse
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from fastapi import APIRouter, Header, Path, Query, Response
+from fastapi.responses import FileResponse, HTMLResponse, StreamingResponse
+from pydantic import BaseModel, ConfigDict, Field
 
 from gradsight.app.api.admission import Admitted
 from gradsight.app.api.options import Options, described
+from gradsight.app.api.ownership import Mine
 from gradsight.app.api.uploads import BATCH_WITH_BOXES, BatchUpload, receive_batch
-from gradsight.app.errors import AbandonedError, NotFoundError, UserError
+from gradsight.app.errors import AbandonedError, NotFoundError
 from gradsight.app.jobs.errors import ConflictError, explaining_the_disk
 from gradsight.app.jobs.folder import EvaluationFolder
 from gradsight.app.jobs.records import Outcome
-from gradsight.app.jobs.service import Jobs
 from gradsight.app.jobs.status import EvaluationStatus
-from gradsight.app.jobs.store import not_found
 from gradsight.app.jobs.submission import record_for
 from gradsight.app.service.audit.conclusion import RECORD, REPORT
 from gradsight.app.service.audit.planning import AuditRequest, plan_audit
@@ -32,7 +30,6 @@ from gradsight.app.service.folders import evaluation_limits
 from gradsight.app.service.results import as_csv
 from gradsight.app.service.validation import validated
 
-log = logging.getLogger("gradsight")
 router = APIRouter(prefix="/v1/evaluations", tags=["Evaluations"])
 
 
@@ -61,12 +58,6 @@ class EvaluationList(BaseModel):
     next: str | None = Field(description="Give it as `after` for the next page.")
 
 
-async def _jobs(request: Request) -> Jobs:
-    jobs: Jobs = request.app.state.jobs
-    return jobs
-
-
-Evaluations = Annotated[Jobs, Depends(_jobs)]
 IdempotencyKey = Annotated[
     str | None,
     Header(min_length=1, max_length=255, description="A retry with it is the same evaluation."),
@@ -77,19 +68,25 @@ IdempotencyKey = Annotated[
     "", status_code=202, openapi_extra=described(EvaluationOptions, BATCH_WITH_BOXES, "archive")
 )
 async def submit_evaluation(
-    visit: Admitted, jobs: Evaluations, response: Response, idempotency_key: IdempotencyKey = None
+    visit: Admitted,
+    mine: Mine,
+    response: Response,
+    idempotency_key: IdempotencyKey = None,
 ) -> EvaluationStatus:
     """Score methods under benchmarks, in the background. After a 202 it survives any crash."""
+    jobs = mine.jobs
     limits, stack = evaluation_limits(jobs.settings), ExitStack()
     await to_thread.run_sync(jobs.check)
     try:
         with explaining_the_disk():
+            if idempotency_key is None:  # With one, this may be a retry, which adds nothing.
+                await to_thread.run_sync(mine.check_backlog)
             draft = await to_thread.run_sync(lambda: stack.enter_context(jobs.store.draft()))
             upload = await receive_batch(
                 visit.request, EvaluationOptions, BATCH_WITH_BOXES, draft.images, limits
             )
             status = await visit.run(
-                lambda gone: _store(visit.catalog, jobs, draft, upload, idempotency_key, gone)
+                lambda gone: _store(visit.catalog, mine, draft, upload, idempotency_key, gone)
             )
     finally:
         with CancelScope(shield=True):  # Removing a refused upload can take seconds.
@@ -100,7 +97,7 @@ async def submit_evaluation(
 
 def _store(
     catalog: Catalog,
-    jobs: Jobs,
+    mine: Mine,
     draft: EvaluationFolder,
     upload: BatchUpload[EvaluationOptions],
     key: str | None,
@@ -114,34 +111,31 @@ def _store(
     else:
         plan, left_out = validated(Plan, asked), []
     evaluator, warnings = Evaluator(served, plan), [*warnings, *left_out]
-    draft.create(record_for(evaluator, items, warnings, with_digest=key is not None, audit=audit))
+    keyed = key is not None
+    draft.create(
+        record_for(evaluator, items, warnings, with_digest=keyed, audit=audit, owner=mine.owner)
+    )
     draft.save_items(items)
-    if abandoned.is_set() and key is None:  # Nobody would ever learn its id.
+    if abandoned.is_set() and not keyed:  # Nobody would ever learn its id.
         raise AbandonedError
-    folder = jobs.store.commit(draft, key)
+    jobs = mine.jobs
+    folder = jobs.store.commit(draft, key, jobs.settings.max_unfinished_evaluations)
     jobs.submitted()
     return jobs.status(folder)
 
 
 @router.get("")
-def list_evaluations(jobs: Evaluations, paging: Annotated[Paging, Query()]) -> EvaluationList:
-    """Newest first."""
-    with explaining_the_disk():
-        ids = [name for name in jobs.store.ids() if paging.after is None or name < paging.after]
-    page, statuses = ids[: paging.limit], []
-    for evaluation in page:
-        try:
-            with _opened(jobs, evaluation) as folder:
-                statuses.append(jobs.status(folder))
-        except UserError as error:
-            log.warning("Not listing %s: %s", evaluation, error)
-    return EvaluationList(evaluations=statuses, next=page[-1] if len(ids) > len(page) else None)
+def list_evaluations(mine: Mine, paging: Annotated[Paging, Query()]) -> EvaluationList:
+    """Those of your key's name, newest first."""
+    page = list(islice(mine.statuses(paging.after), paging.limit + 1))
+    last = page[paging.limit - 1].id if len(page) > paging.limit else None
+    return EvaluationList(evaluations=page[: paging.limit], next=last)
 
 
 @router.get("/{evaluation_id}")
-def describe_evaluation(evaluation_id: str, jobs: Evaluations) -> EvaluationStatus:
-    with _opened(jobs, evaluation_id) as folder:
-        return jobs.status(folder)
+def describe_evaluation(evaluation_id: str, mine: Mine) -> EvaluationStatus:
+    with mine.opened(evaluation_id) as folder:
+        return mine.jobs.status(folder)
 
 
 class _JsonLines(StreamingResponse):
@@ -153,64 +147,66 @@ class _Csv(StreamingResponse):
 
 
 @router.get("/{evaluation_id}/results.jsonl", response_class=_JsonLines, status_code=200)
-def results_as_json_lines(evaluation_id: str, jobs: Evaluations) -> Response:
+def results_as_json_lines(evaluation_id: str, mine: Mine) -> Response:
     """The rows so far, in the upload's order: one for each image, method and benchmark."""
-    with _opened(jobs, evaluation_id) as folder:
+    with mine.opened(evaluation_id) as folder:
         return _JsonLines(_in_blocks(row.model_dump_json() + "\n" for row in folder.rows()))
 
 
 @router.get("/{evaluation_id}/results.csv", response_class=_Csv, status_code=200)
-def results_as_csv(evaluation_id: str, jobs: Evaluations) -> Response:
+def results_as_csv(evaluation_id: str, mine: Mine) -> Response:
     """The same rows, for a spreadsheet."""
-    with _opened(jobs, evaluation_id) as folder:
+    with mine.opened(evaluation_id) as folder:
         return _Csv(_in_blocks(as_csv(folder.rows())))
 
 
+class _Stored(FileResponse):
+    media_type = "application/octet-stream"  # Never a type that a browser would run.
+
+
+@router.get("/{evaluation_id}/images/{position}", response_class=_Stored, status_code=200)
+def uploaded_image(
+    evaluation_id: str, position: Annotated[int, Path(ge=0)], mine: Mine
+) -> Response:
+    """The file that a row's `position` stands for, as it was uploaded."""
+    with mine.opened(evaluation_id) as folder:
+        if position >= (total := folder.record.total):
+            raise NotFoundError(f"The evaluation's images have the positions 0 to {total - 1}.")
+        [item] = folder.items(range(position, position + 1))
+        if item.error is not None:
+            raise NotFoundError(f"That image was not kept. {item.error}")
+        return _Stored(item.path, media_type=_Stored.media_type, stat_result=item.path.stat())
+
+
 @router.get("/{evaluation_id}/audit.json", response_model=Record)
-def audit_record(evaluation_id: str, jobs: Evaluations) -> Response:
+def audit_record(evaluation_id: str, mine: Mine) -> Response:
     """An audit's verdicts, and all that is needed to run it again."""
-    return Response(_audit_file(jobs, evaluation_id, RECORD), media_type="application/json")
+    return Response(_audit_file(mine, evaluation_id, RECORD), media_type="application/json")
 
 
 @router.get("/{evaluation_id}/report.html", response_class=HTMLResponse)
-def audit_report(evaluation_id: str, jobs: Evaluations) -> Response:
+def audit_report(evaluation_id: str, mine: Mine) -> Response:
     """An audit's report, as one file that works offline."""
-    return HTMLResponse(_audit_file(jobs, evaluation_id, REPORT))
+    return HTMLResponse(_audit_file(mine, evaluation_id, REPORT))
 
 
 @router.post("/{evaluation_id}/cancel")
-def cancel_evaluation(evaluation_id: str, jobs: Evaluations) -> EvaluationStatus:
+def cancel_evaluation(evaluation_id: str, mine: Mine) -> EvaluationStatus:
     """Stop it at its next pass. The rows so far are kept."""
-    with _opened(jobs, evaluation_id) as folder:
+    with mine.opened(evaluation_id) as folder:
         if (status := folder.end(Outcome(status="cancelled")).status) != "cancelled":
             raise ConflictError(f"The evaluation has already {status}; DELETE removes it.")
-        return jobs.status(folder)
+        return mine.jobs.status(folder)
 
 
 @router.delete("/{evaluation_id}", status_code=204)
-def delete_evaluation(evaluation_id: str, jobs: Evaluations) -> None:
+def delete_evaluation(evaluation_id: str, mine: Mine) -> None:
     """Stop it, and remove its images and results."""
-    with _opened(jobs, evaluation_id) as folder:
-        jobs.store.delete(folder)
+    mine.delete(evaluation_id)
 
 
-@contextmanager
-def _opened(jobs: Jobs, evaluation: str) -> Iterator[EvaluationFolder]:
-    """It may be deleted at any moment, also by another process."""
-    with explaining_the_disk():
-        folder = jobs.store.get(evaluation)
-        try:
-            yield folder
-        except (FileNotFoundError, ValidationError) as error:
-            if not folder.exists:
-                raise not_found(evaluation) from None
-            raise ConflictError(
-                "The evaluation's files are damaged; restore its folder, or DELETE it."
-            ) from error
-
-
-def _audit_file(jobs: Jobs, evaluation: str, name: str) -> bytes:
-    with _opened(jobs, evaluation) as folder:
+def _audit_file(mine: Mine, evaluation: str, name: str) -> bytes:
+    with mine.opened(evaluation) as folder:
         if not folder.record.audit:
             raise NotFoundError(f"Only an audit has {name}; submit the images with audit=true.")
         if (outcome := folder.outcome()) is None:

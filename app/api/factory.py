@@ -6,13 +6,40 @@ from importlib.metadata import version
 from typing import Any
 
 from anyio import to_thread
-from fastapi import FastAPI
+from fastapi import Depends, FastAPI
+from fastapi.security import HTTPBearer
 
-from gradsight.app.api import discovery, evaluations, problems, robustness, saliency
+from gradsight.app.api import (
+    discovery,
+    evaluations,
+    metrics,
+    page,
+    preview,
+    problems,
+    robustness,
+    saliency,
+)
+from gradsight.app.api.access import Access
+from gradsight.app.api.adapters import kserve, torchserve
 from gradsight.app.api.admission import Admission
+from gradsight.app.api.observing import Observing
+from gradsight.app.api.own_key import keys_for
 from gradsight.app.jobs.service import Jobs
+from gradsight.app.keys import Keys
 from gradsight.app.service.catalog import Catalog, ModelSource
-from gradsight.app.settings import read_settings
+from gradsight.app.settings import Settings, read_settings
+
+_OPEN = (discovery.health, torchserve.health, page.router)
+_GUARDED = (
+    saliency.router,
+    robustness.router,
+    preview.router,
+    evaluations.router,
+    discovery.router,
+    metrics.router,
+    kserve.router,
+    torchserve.router,
+)
 
 
 def create_app(*models: ModelSource, **settings: Any) -> FastAPI:
@@ -21,16 +48,20 @@ def create_app(*models: ModelSource, **settings: Any) -> FastAPI:
     The keywords are settings, such as `device="cpu"`, and go before `GRADSIGHT_*` variables.
     """
     resolved = read_settings(**settings)
-    return app_for(lambda: Catalog(resolved, models))
+    return app_for(resolved, lambda: Catalog(resolved, models), lambda: keys_for(resolved))
 
 
-def app_for(open_catalog: Callable[[], Catalog]) -> FastAPI:
+def app_for(
+    settings: Settings, open_catalog: Callable[[], Catalog], open_keys: Callable[[], Keys | None]
+) -> FastAPI:
     @asynccontextmanager
     async def lifespan(app: FastAPI) -> AsyncIterator[None]:
-        with await to_thread.run_sync(open_catalog) as catalog:
-            app.state.catalog = catalog
-            app.state.admission = Admission(catalog.settings.max_queue)
-            with Jobs(catalog, serving=True) as app.state.jobs:
+        state = app.state
+        with await to_thread.run_sync(open_catalog) as state.catalog:
+            state.keys = open_keys()
+            state.admission = Admission(settings.max_queue)
+            with Jobs(state.catalog, serving=True) as state.jobs:
+                state.metrics = metrics.Metrics(state.catalog, state.admission, state.jobs.store)
                 yield
 
     app = FastAPI(
@@ -42,6 +73,12 @@ def app_for(open_catalog: Callable[[], Catalog]) -> FastAPI:
         redoc_url=None,
     )
     problems.install(app)
-    for module in (saliency, robustness, evaluations, discovery):
-        app.include_router(module.router)
+    app.add_middleware(Access, settings)
+    app.add_middleware(Observing)  # The later one is the outer one.
+    # This only tells the OpenAPI document. It is `Access` that asks for the key.
+    bearer = [Depends(HTTPBearer(auto_error=False))] if settings.asks_for_a_key else []
+    for router in _GUARDED:
+        app.include_router(router, dependencies=bearer)
+    for router in _OPEN:
+        app.include_router(router)
     return app

@@ -3,7 +3,9 @@
 Starlette's own form parser keeps every file open, and checks no file's size until it has it all.
 """
 
-from collections.abc import Callable
+import asyncio
+import time
+from collections.abc import AsyncIterator, Callable
 from typing import Protocol
 
 from anyio import to_thread
@@ -11,7 +13,9 @@ from fastapi import Request
 from python_multipart.exceptions import FormParserError
 from python_multipart.multipart import MultipartParser, parse_options_header
 
-from gradsight.app.errors import UserError
+from gradsight.app.errors import TooSlowError, UserError
+
+_SLOWEST_BYTES_A_SECOND = 1000
 
 
 class Sink(Protocol):
@@ -33,19 +37,13 @@ async def read_body(
     to_disk: bool = False,
 ) -> None:
     """Feed each part to its sink. A body that is not multipart is one part, named `raw_field`."""
-    length = request.headers.get("content-length", "")
-    if length.isdecimal() and int(length) > most_bytes:
-        raise too_large()
     kind, options = parse_options_header(request.headers.get("content-type", ""))
     multipart = kind.lower() == b"multipart/form-data"
     if multipart and not options.get(b"boundary"):
         raise UserError("The Content-Type has no boundary; let your HTTP client set that header.")
-    received = 0
     try:
         sink = _Parts(options[b"boundary"], open_part) if multipart else open_part(raw_field, None)
-        async for chunk in request.stream():
-            if (received := received + len(chunk)) > most_bytes:
-                raise too_large()
+        async for chunk in body_chunks(request, most_bytes, too_large):
             if to_disk:
                 await to_thread.run_sync(sink.write, chunk)
             else:
@@ -53,6 +51,34 @@ async def read_body(
         sink.close()
     except FormParserError as error:
         raise UserError(f"The multipart body is malformed ({error}); send it again.") from None
+
+
+async def body_chunks(
+    request: Request, most_bytes: int, too_large: Callable[[], UserError]
+) -> AsyncIterator[bytes]:
+    """The body, within its limits. Waiting uses up patience, and bytes that come restore it."""
+    length = request.headers.get("content-length", "")
+    if length.isdecimal() and int(length) > most_bytes:
+        raise too_large()
+    patience = most_patience = request.app.state.catalog.settings.client_timeout_seconds
+    chunks, received = request.stream(), 0
+    while True:
+        began = time.monotonic()
+        try:
+            async with asyncio.timeout(patience):
+                chunk = await anext(chunks, None)
+        except TimeoutError:
+            raise TooSlowError(
+                f"The body stalled for {most_patience:g} s (GRADSIGHT_CLIENT_TIMEOUT_SECONDS), or "
+                f"came at under {_SLOWEST_BYTES_A_SECOND:,} bytes a second; send it again."
+            ) from None
+        if chunk is None:
+            return
+        if (received := received + len(chunk)) > most_bytes:
+            raise too_large()
+        earned = len(chunk) / _SLOWEST_BYTES_A_SECOND - (time.monotonic() - began)
+        patience = min(most_patience, patience + earned)
+        yield chunk
 
 
 class _Parts:

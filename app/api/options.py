@@ -21,7 +21,7 @@ class Options(BaseModel):
     model: str | None = Field(None, description="May be left out when one model is loaded.")
 
 
-_Options = TypeVar("_Options", bound=Options)
+_Options = TypeVar("_Options", bound=BaseModel)
 
 
 class Buffer:
@@ -100,7 +100,7 @@ def field_too_large(name: str, most: int) -> TooLargeError:
     return TooLargeError(f"The field {name} is larger than {most:,} bytes; shorten it.")
 
 
-def described(options: type[Options], files: Mapping[str, Any], raw: str) -> dict[str, Any]:
+def described(options: type[BaseModel], files: Mapping[str, Any], raw: str) -> dict[str, Any]:
     """The OpenAPI of a route that takes a form, or the file `raw` as its body with a query."""
     fields = {name: _as_text(s) for name, s in options.model_json_schema()["properties"].items()}
     form = {"type": "object", "properties": {**files, **fields}, "additionalProperties": False}

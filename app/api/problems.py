@@ -1,8 +1,7 @@
-"""Every error as an RFC 9457 problem document."""
+"""Every error as an RFC 9457 problem document, except on the routes of another protocol."""
 
 from collections.abc import Mapping
 from http import HTTPStatus
-from typing import Any
 
 from fastapi import FastAPI, Request
 from fastapi.exceptions import RequestValidationError
@@ -10,8 +9,17 @@ from fastapi.responses import JSONResponse
 from pydantic import BaseModel, Field
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
+from starlette.types import Scope
 
-from gradsight.app.errors import USER_ERRORS, AbandonedError, BusyError
+from gradsight.app.api.dialects import error_responses, in_their_words
+from gradsight.app.api.routing import own_path
+from gradsight.app.errors import (
+    USER_ERRORS,
+    AbandonedError,
+    BusyError,
+    TooSlowError,
+    UnauthorizedError,
+)
 
 MEDIA_TYPE = "application/problem+json"
 
@@ -23,23 +31,30 @@ class Problem(BaseModel):
     detail: str = Field(description="The cause, and the cure.")
 
 
-RESPONSES: dict[int | str, dict[str, Any]] = {
-    statuses: {
-        "description": description,
-        "content": {MEDIA_TYPE: {"schema": Problem.model_json_schema()}},
-    }
-    for statuses, description in [
-        ("4XX", "The request cannot be used"),
-        ("5XX", "Busy, or a fault"),
-    ]
-}
+RESPONSES = error_responses(Problem, MEDIA_TYPE)
 
 
-def problem(status: int, detail: str, headers: Mapping[str, str] | None = None) -> JSONResponse:
+def problem(
+    scope: Scope, status: int, detail: str, headers: Mapping[str, str] | None = None
+) -> JSONResponse:
     detail = detail.encode(errors="replace").decode()  # JSON can carry lone surrogates in.
     detail = detail if len(detail) <= 2000 else f"{detail[:1000]} ... {detail[-900:]}"
+    if foreign := in_their_words(own_path(scope), status, detail):
+        return JSONResponse(foreign[1].model_dump(), foreign[0], headers)
     document = Problem(title=HTTPStatus(status).phrase, status=status, detail=detail)
     return JSONResponse(document.model_dump(), status, headers, MEDIA_TYPE)
+
+
+def refusal(scope: Scope, error: Exception) -> JSONResponse:
+    """The answer to one of `USER_ERRORS`."""
+    headers = {}
+    if isinstance(error, BusyError):
+        headers["Retry-After"] = str(error.retry_after)
+    elif isinstance(error, UnauthorizedError):
+        headers["WWW-Authenticate"] = "Bearer"
+    elif isinstance(error, TooSlowError):
+        headers["Connection"] = "close"
+    return problem(scope, getattr(error, "status", 422), str(error), headers)
 
 
 def install(app: FastAPI) -> None:
@@ -49,16 +64,14 @@ def install(app: FastAPI) -> None:
         app.add_exception_handler(gone, _abandoned)
     app.exception_handler(HTTPException)(_routing_error)
     app.exception_handler(RequestValidationError)(_invalid)
-    app.add_exception_handler(Exception, _fault)
 
 
 async def _user_error(request: Request, error: Exception) -> JSONResponse:
-    headers = {"Retry-After": str(error.retry_after)} if isinstance(error, BusyError) else None
-    return problem(getattr(error, "status", 422), str(error), headers)
+    return refusal(request.scope, error)
 
 
 async def _abandoned(request: Request, error: Exception) -> JSONResponse:
-    return problem(503, "The work was stopped before it finished; try again.", {"Retry-After": "2"})
+    return refusal(request.scope, BusyError("The work was stopped before it finished; try again."))
 
 
 async def _routing_error(request: Request, error: HTTPException) -> JSONResponse:
@@ -66,12 +79,10 @@ async def _routing_error(request: Request, error: HTTPException) -> JSONResponse
         404: "There is no such route; /docs lists them all.",
         405: f"This route does not take {request.method}; the Allow header says what it takes.",
     }
-    return problem(error.status_code, details.get(error.status_code, error.detail), error.headers)
+    detail = details.get(error.status_code, error.detail)
+    return problem(request.scope, error.status_code, detail, error.headers)
 
 
 async def _invalid(request: Request, error: RequestValidationError) -> JSONResponse:
-    return problem(422, " ".join(f"{e['loc'][-1]}: {e['msg']}." for e in error.errors()))
-
-
-async def _fault(request: Request, error: Exception) -> JSONResponse:
-    return problem(500, f"The server failed with {type(error).__name__}; its log has the details.")
+    detail = " ".join(f"{e['loc'][-1]}: {e['msg']}." for e in error.errors())
+    return problem(request.scope, 422, detail)

@@ -2,7 +2,6 @@
 
 import base64
 import io
-import json
 import threading
 from typing import Any, Literal
 
@@ -11,6 +10,7 @@ from fastapi import APIRouter, Response
 from pydantic import BaseModel, Field
 
 from gradsight.app.api.admission import Admitted, check_budget
+from gradsight.app.api.headers import warnings_header
 from gradsight.app.api.options import BINARY, Options, described
 from gradsight.app.api.uploads import IMAGE, receive_image
 from gradsight.app.errors import UserError
@@ -106,8 +106,7 @@ def _response(result: Saliency, form: Format) -> Response:
     if form == "json":
         return Response(_document(result).model_dump_json(), media_type="application/json")
     headers = {"Gradsight-Target": str(result.target.index), "Gradsight-Sign": result.sign}
-    if result.warnings:
-        headers["Gradsight-Warnings"] = json.dumps(result.warnings)
+    headers |= warnings_header(result.warnings)
     if form in ("png", "heatmap"):
         picture = result.overlay if form == "png" else result.heatmap
         return Response(png_bytes(picture), headers=headers, media_type="image/png")

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, Generic, TypeVar
 
 from fastapi import Request
+from pydantic import BaseModel
 
 from gradsight.app.api.multipart import Sink, read_body
 from gradsight.app.api.options import (
@@ -13,7 +14,6 @@ from gradsight.app.api.options import (
     MOST_OPTION_BYTES,
     Buffer,
     Form,
-    Options,
     field_too_large,
 )
 from gradsight.app.datasets import BatchLimits, Item, unpack
@@ -21,7 +21,7 @@ from gradsight.app.errors import TooLargeError, UserError
 from gradsight.app.service.served import ServedModel, image_too_large
 from gradsight.app.settings import Settings
 
-_Options = TypeVar("_Options", bound=Options)
+_Options = TypeVar("_Options", bound=BaseModel)
 _MOST_TABLE_BYTES = 64_000_000
 
 IMAGE: dict[str, Any] = {"image": BINARY}
@@ -34,24 +34,26 @@ BATCH_WITH_BOXES = BATCH | {"boxes": {**BINARY, "description": "A CSV file of ob
 
 
 async def receive_image(
-    request: Request, options: type[_Options], settings: Settings
+    request: Request, options: type[_Options], settings: Settings, files: dict[str, Any] = IMAGE
 ) -> tuple[bytes, _Options]:
-    form, too_large = (
-        Form(request, options, IMAGE),
-        partial(image_too_large, settings.max_image_bytes),
-    )
+    """`files` are the names that the image may come under, of which the first is the usual one."""
+    form, field = Form(request, options, files), next(iter(files))
+    too_large = partial(image_too_large, settings.max_image_bytes)
 
     def open_part(name: str, filename: str | None) -> Sink:
         return form.open(
-            name, Buffer(settings.max_image_bytes, too_large) if name in IMAGE else None
+            name, Buffer(settings.max_image_bytes, too_large) if name in files else None
         )
 
     most = settings.max_image_bytes + MOST_OPTION_BYTES
-    await read_body(request, open_part, raw_field="image", most_bytes=most, too_large=too_large)
-    image = form.data("image")
-    if image is None:
-        raise UserError("There is no image; send it as the field `image` (curl -F image=@cat.jpg).")
-    return image, form.options()
+    await read_body(request, open_part, raw_field=field, most_bytes=most, too_large=too_large)
+    images = [data for name in files if (data := form.data(name)) is not None]
+    if len(images) != 1:
+        raise UserError(
+            f"There is {'more than one' if images else 'no'} image; send it as the field "
+            f"`{field}` (curl -F {field}=@cat.jpg)."
+        )
+    return images[0], form.options()
 
 
 class _File:

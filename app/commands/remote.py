@@ -145,9 +145,17 @@ class Remote:
 def connect(server: str, out: Path) -> Iterator[Remote]:
     if not server.startswith(("http://", "https://")):
         raise UserError("--server must be a URL, such as http://localhost:8000.")
-    # The answer to an upload comes only when the service has unpacked it.
-    with httpx2.Client(base_url=server, timeout=httpx2.Timeout(3600, connect=10)) as client:
+    timeout = httpx2.Timeout(3600, connect=10)  # An upload is answered only once it is unpacked.
+    with httpx2.Client(base_url=server, headers=_authorization(), timeout=timeout) as client:
         yield Remote(client, out)
+
+
+def _authorization() -> dict[str, str]:
+    """The secret is no flag, since other users of the machine can read a command line."""
+    secret = os.environ.get("GRADSIGHT_API_KEY", "").strip()
+    if not (secret.isascii() and secret.isprintable()):
+        raise UserError("GRADSIGHT_API_KEY holds characters that no key has; copy it again.")
+    return {"Authorization": f"Bearer {secret}"} if secret else {}
 
 
 def as_field(value: Any) -> bytes:
@@ -157,6 +165,8 @@ def as_field(value: Any) -> bytes:
 
 
 def _detail(answer: httpx2.Response) -> str:
+    if answer.status_code == 401:
+        return "The server needs an API key that it knows; set GRADSIGHT_API_KEY to your secret."
     try:
         return str(answer.json()["detail"])
     except (ValueError, KeyError, TypeError):

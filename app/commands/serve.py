@@ -10,9 +10,12 @@ from typing import Annotated
 import typer
 import uvicorn
 
+from gradsight.app.api.connections import timing_out
 from gradsight.app.api.factory import app_for
+from gradsight.app.api.own_key import keys_for
 from gradsight.app.commands import shared
 from gradsight.app.errors import UserError
+from gradsight.app.logs import start_logging
 from gradsight.app.service.catalog import Catalog
 from gradsight.app.settings import read_settings
 
@@ -28,6 +31,9 @@ def serve(
     data_dir: Annotated[Path | None, typer.Option(help="Where evaluations are kept.")] = None,
     arch: shared.Arch = None,
     classes: shared.Classes = None,
+    no_auth: Annotated[
+        bool, typer.Option("--no-auth", help="Ask for no API key, whatever the host.")
+    ] = False,
 ) -> None:
     """Serve one or more models over HTTP."""
     settings = read_settings(
@@ -39,6 +45,7 @@ def serve(
         data_dir=data_dir,
         arch=arch,
         classes=classes,
+        no_auth=no_auth or None,
     )
     # The port and the models come first, so that a failure of either is one line and no log.
     with _bound(settings.host, settings.port) as listener:
@@ -46,14 +53,20 @@ def serve(
             catalog = Catalog(settings)
         with _naming_the_address(settings.host, settings.port):
             listener.listen()  # Two servers that load at once can both bind, but not both listen.
-        logging.basicConfig(format="%(levelname)s:     %(message)s")
-        log.setLevel(logging.INFO)
+        start_logging(settings.log_format)
+        keys = keys_for(settings)
         for served in catalog:
             for line in (f"ready on {catalog.thread.device}", *served.model.notes):
                 log.info("%s: %s", served.name, line)
         shown = f"[{settings.host}]" if ":" in settings.host else settings.host
-        log.info("Serving on http://%s:%d", shown, listener.getsockname()[1])
-        config = uvicorn.Config(app_for(lambda: catalog), timeout_graceful_shutdown=20)
+        log.info("Serving on http://%s:%d (Ctrl-C stops it)", shown, listener.getsockname()[1])
+        config = uvicorn.Config(
+            app_for(settings, lambda: catalog, lambda: keys),
+            http=timing_out(settings.client_timeout_seconds),
+            ws="none",
+            log_config=None,
+            timeout_graceful_shutdown=20,
+        )
         uvicorn.Server(config).run([listener])
 
 

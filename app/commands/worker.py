@@ -12,6 +12,7 @@ import typer
 from gradsight.app.commands import shared
 from gradsight.app.errors import UserError
 from gradsight.app.jobs.service import Jobs
+from gradsight.app.logs import start_logging
 from gradsight.app.service.catalog import Catalog
 from gradsight.app.settings import read_settings
 
@@ -47,8 +48,7 @@ def worker(
     with catalog:
         jobs = Jobs(catalog, serving=False)
         jobs.check()
-        logging.basicConfig(format="%(levelname)s:     %(message)s")
-        log.setLevel(logging.INFO)
+        start_logging(settings.log_format)
         signal.signal(signal.SIGTERM, signal.default_int_handler)
         try:
             with jobs:

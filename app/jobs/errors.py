@@ -15,6 +15,13 @@ class UnavailableError(BusyError):
     retry_after = 10
 
 
+class BacklogError(BusyError):
+    """One key has as many unfinished evaluations as it may."""
+
+    status = 429
+    retry_after = 30
+
+
 class DiskFullError(UserError):
     status = 507
 

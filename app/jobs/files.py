@@ -16,9 +16,9 @@ def write(path: Path, lines: Iterable[str]) -> None:
         draft.replace(path)
 
 
-def write_once(path: Path, text: str) -> None:
+def write_once(path: Path, text: str, *, mode: int = 0o666) -> None:
     """Of several writers the first wins, and the others change nothing."""
-    with _draft(path, [text]) as draft:
+    with _draft(path, [text], mode) as draft:
         try:
             path.hardlink_to(draft)
         except FileExistsError:
@@ -52,9 +52,10 @@ def sync_tree(folder: Path) -> None:
 
 
 @contextmanager
-def _draft(path: Path, lines: Iterable[str]) -> Iterator[Path]:
+def _draft(path: Path, lines: Iterable[str], mode: int = 0o666) -> Iterator[Path]:
     draft = path.with_name(f".{uuid.uuid4().hex}.tmp")
     try:
+        draft.touch(mode)
         with draft.open("w", encoding="utf-8", newline="") as file:
             file.writelines(lines)
             file.flush()

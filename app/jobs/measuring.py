@@ -150,11 +150,8 @@ class Measurer:
     def _check_device(self) -> None:
         """After some faults a GPU fails on everything, and that must not be put down to images."""
         served = self._evaluator.served
-        sample = torch.zeros(1, served.model.input.channels, *served.model.input.size)
         try:
-            served.call(
-                lambda: served.runner.logits(served.runner.place(sample)).cpu(), Priority.BACKGROUND
-            )
+            served.call(served.try_out, Priority.BACKGROUND)
         except (AbandonedError, BusyError):
             raise
         except Exception as error:

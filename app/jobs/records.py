@@ -12,6 +12,7 @@ from typing import Any, Literal, Self
 
 from pydantic import BaseModel, Field
 
+from gradsight.app.keys import DEFAULT_NAME
 from gradsight.app.service.evaluation import Plan
 from gradsight.app.service.results import Summary
 from gradsight.app.settings import Precision
@@ -57,6 +58,7 @@ class Record(BaseModel):
     """What was asked for. It never changes, and `plan.params` spells out every default."""
 
     created_at: datetime = Field(default_factory=now)
+    owner: str = DEFAULT_NAME  #: The name of the key that submitted it.
     release: str
     model: ModelRecord
     precision: Precision

@@ -16,7 +16,7 @@ from filelock import FileLock
 from gradsight.app.datasets.names import quoted
 from gradsight.app.errors import NotFoundError, UserError
 from gradsight.app.jobs import files
-from gradsight.app.jobs.errors import DISK_FULL, DiskFullError
+from gradsight.app.jobs.errors import DISK_FULL, BacklogError, DiskFullError
 from gradsight.app.jobs.folder import EvaluationFolder
 from gradsight.app.jobs.records import digest, now
 from gradsight.app.jobs.versions import open_format
@@ -64,6 +64,13 @@ class Store:
             raise not_found(evaluation)
         return self.folder(evaluation)
 
+    def check_backlog(self, owner: str, most: int) -> None:
+        if sum(folder.record.owner == owner for folder in self.unfinished()) >= most:
+            raise BacklogError(
+                f"You have {most:,} unfinished evaluations (GRADSIGHT_MAX_UNFINISHED_EVALUATIONS); "
+                "wait for one to end, or cancel one."
+            )
+
     def unfinished(self) -> list[EvaluationFolder]:
         """Oldest first. A damaged one is passed over, so that it cannot hold up the others."""
         found = []
@@ -92,11 +99,12 @@ class Store:
         finally:
             shutil.rmtree(draft.path, ignore_errors=True)
 
-    def commit(self, draft: EvaluationFolder, key: str | None) -> EvaluationFolder:
-        """Make the draft an evaluation, unless an earlier one has its idempotency key."""
+    def commit(self, draft: EvaluationFolder, key: str | None, backlog: int) -> EvaluationFolder:
+        """Make the draft an evaluation, unless an earlier one has its owner and idempotency key."""
         self._check_room()
         files.sync_tree(draft.path)
-        ending = digest([self.id, uuid.uuid4().hex if key is None else key])[:20]
+        owner = draft.record.owner
+        ending = digest([self.id, owner, uuid.uuid4().hex if key is None else key])[:20]
         with FileLock(self.root / "store.lock"):
             for earlier in (self.folder(name) for name in self.ids() if name.endswith(ending)):
                 if earlier.record.request_sha256 != draft.record.request_sha256:
@@ -105,6 +113,7 @@ class Store:
                         "other images or options; use a new key for a new evaluation."
                     )
                 return earlier
+            self.check_backlog(owner, backlog)
             folder = self.folder(f"{time.time_ns() // 1_000_000:012x}{ending}")
             draft.path.rename(folder.path)
             files.sync(self._evaluations)

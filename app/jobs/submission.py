@@ -9,6 +9,7 @@ from typing import Any
 
 from gradsight.app.datasets import Item
 from gradsight.app.jobs.records import ModelRecord, Record, digest
+from gradsight.app.keys import DEFAULT_NAME
 from gradsight.app.service.evaluation import Evaluator, Plan
 from gradsight.explain import BENCHMARKS, METHODS
 from gradsight.explain.registry import Registry
@@ -22,12 +23,14 @@ def record_for(
     *,
     with_digest: bool,
     audit: bool = False,
+    owner: str = DEFAULT_NAME,
 ) -> Record:
     """Refuses what could only fail. The digest, which knows a request again, reads every image."""
     evaluator.check_items(items)
     evaluator.check_methods()
     settings = evaluator.served.settings
     record = Record(
+        owner=owner,
         release=version("gradsight"),
         model=ModelRecord.of(evaluator.served.model),
         precision=settings.precision,

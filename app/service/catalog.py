@@ -1,16 +1,19 @@
 """The models that one process serves, loaded onto their device."""
 
+import logging
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Self
 
 from gradsight.app.errors import NotFoundError, UserError
-from gradsight.app.service.device_thread import DeviceThread, Task
+from gradsight.app.service.device_thread import STOPPED, DeviceThread, Task
 from gradsight.app.service.served import ServedModel
 from gradsight.app.settings import Settings
 from gradsight.explain import Gradient, accelerate
 from gradsight.explain.backend.devices import pick_device
 from gradsight.models import Model, load_model
+
+log = logging.getLogger("gradsight")
 
 ModelSource = Model | str | Path
 
@@ -23,8 +26,9 @@ class Catalog:
         sources = sources or settings.models
         if len(sources) > 1 and (settings.arch or settings.classes):
             raise UserError("--arch and --classes describe one model; give each model a manifest.")
-        self.thread = DeviceThread(pick_device(settings.device), settings.max_queue)
         self._models: dict[str, ServedModel] = {}
+        self._faults: dict[str, str] = {}
+        self.thread = DeviceThread(pick_device(settings.device), settings.max_queue, self._try_all)
         try:
             # Loading runs there too. Each thread that calls torch gets an OpenMP team of its own,
             # and with more such threads than cores, all of them sleep between operations.
@@ -53,8 +57,34 @@ class Catalog:
             raise NotFoundError(f"Unknown model {name[:200]!r}; use one of {names}.")
         return next(iter(self)) if name is None else self._models[name]
 
+    def fault(self, name: str | None = None) -> str | None:
+        """Why the named model, or any, cannot run. This never waits for the device."""
+        if not self.thread.alive:
+            return STOPPED
+        if self.thread.stuck:
+            return f"{self.thread.device} is stuck in one pass; restart the service."
+        faults = self._faults
+        return next(iter(faults.values()), None) if name is None else faults.get(name)
+
     def close(self) -> None:
         self.thread.close()
+
+    def _try_all(self) -> bool:
+        faults = {}
+        for served in list(self):
+            try:
+                served.try_out()
+            except BaseException as error:  # A user's network may even call `sys.exit`.
+                faults[served.name] = (
+                    f"A model no longer runs on {self.thread.device} ({type(error).__name__}); "
+                    "see the log, and restart the service."
+                )
+                if served.name not in self._faults:
+                    log.exception("%s no longer runs", served.name)
+        for name in self._faults.keys() - faults.keys():
+            log.warning("%s runs again", name)
+        self._faults = faults
+        return not faults
 
     def _load(self, source: ModelSource) -> ServedModel:
         settings = self.settings

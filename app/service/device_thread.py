@@ -1,6 +1,8 @@
 """The one thread that runs a device's models, and the queue in front of it."""
 
+import math
 import threading
+import time
 from collections.abc import Callable, Hashable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
@@ -10,11 +12,16 @@ from typing import Any, Generic, TypeVar
 
 import torch
 
-from gradsight.app.errors import AbandonedError, BusyError
+from gradsight.app.errors import USER_ERRORS, AbandonedError, BusyError
 from gradsight.explain.backend.interrupts import interruptible
 
 _In = TypeVar("_In")
 _Out = TypeVar("_Out")
+
+_RECHECK_SECONDS = 5
+_GPU_CHECK_SECONDS = 60  # Unlike a CPU, it can fail while nothing runs.
+_STUCK_SECONDS = 600
+STOPPED = "The thread that runs the models has stopped; try again once the service has restarted."
 
 
 class Priority(IntEnum):
@@ -48,11 +55,19 @@ class DeviceThread:
 
     Before each of its passes, a task lets the more urgent ones that are waiting go first. So a
     quick request waits for one pass of a long one, which still gains a pass each round.
+
+    `check` runs on this thread and says whether the device works. It is called after a task has
+    failed unexpectedly, and then every few seconds until it says yes.
     """
 
-    def __init__(self, device: torch.device, max_queue: int) -> None:
+    def __init__(
+        self, device: torch.device, max_queue: int, check: Callable[[], bool] = lambda: True
+    ) -> None:
         self.device = device
-        self._max_queue = max_queue
+        self.on_batch: Callable[[int], None] = lambda size: None
+        self._max_queue, self._check = max_queue, check
+        self._next_check = 0.0 if device.type == "cuda" else math.inf
+        self._pass_began = math.inf
         self._waiting: list[Task[Any, Any]] = []
         self._changed = threading.Condition()
         self._closed = False
@@ -63,11 +78,20 @@ class DeviceThread:
     def alive(self) -> bool:
         return self._thread.is_alive() and not self._closed
 
+    @property
+    def stuck(self) -> bool:
+        """Whether one pass has taken so long that it will hardly end."""
+        return time.monotonic() - self._pass_began > _STUCK_SECONDS
+
+    @property
+    def depth(self) -> int:
+        return len(self._waiting)
+
     def run(self, task: Task[_In, _Out]) -> _Out:
         """Wait for the task's result. Background work is never refused."""
         with self._changed:
             if not self.alive:
-                raise BusyError("The service is shutting down; try again when it is back.")
+                raise BusyError(STOPPED)
             if len(self._waiting) >= self._max_queue and task.priority < Priority.BACKGROUND:
                 raise BusyError("The model's queue is full (GRADSIGHT_MAX_QUEUE); try again soon.")
             self._waiting.append(task)
@@ -86,14 +110,29 @@ class DeviceThread:
             self._thread.join()
 
     def _serve(self) -> None:
-        if self.device.type == "cuda":
-            torch.cuda.set_device(self.device)
-        while True:
-            with self._changed:
-                self._changed.wait_for(lambda: self._waiting or self._closed)
-                if not self._waiting:
-                    return
-            self._execute(self._take(self._waiting[0]))
+        try:
+            if self.device.type == "cuda":
+                torch.cuda.set_device(self.device)
+            while self._waiting or not self._closed:
+                with self._changed:
+                    pause = min(self._next_check - time.monotonic(), threading.TIMEOUT_MAX)
+                    self._changed.wait_for(lambda: self._waiting or self._closed, pause)
+                if time.monotonic() >= self._next_check:
+                    self._check_device()
+                if self._waiting:
+                    self._execute(self._take(self._waiting[0]))
+                self._pass_began = math.inf
+        finally:  # If this thread dies, nobody may be left waiting for it.
+            self.close(wait=False)
+            while self._waiting:
+                self._waiting.pop().future.set_exception(BusyError(STOPPED))
+
+    def _check_device(self) -> None:
+        self._pass_began = time.monotonic()
+        with interruptible(None):
+            works = self._check()
+        usual = _GPU_CHECK_SECONDS if self.device.type == "cuda" else math.inf
+        self._next_check = time.monotonic() + (usual if works else _RECHECK_SECONDS)
 
     def _take(self, first: Task[Any, Any]) -> list[Task[Any, Any]]:
         """`first` and the tasks that go with it. Only this thread ever removes from the queue."""
@@ -101,15 +140,22 @@ class DeviceThread:
             alike = [t for t in self._waiting if first.group is not None and t.group == first.group]
             tasks = alike[: first.group_size] or [first]
             self._waiting = [task for task in self._waiting if task not in tasks]
+        if first.group is not None:
+            self.on_batch(len(tasks))
         return tasks
 
     def _execute(self, tasks: list[Task[Any, Any]]) -> None:
+        self._pass_began = time.monotonic()
         try:
             self._stop_if_abandoned(tasks)
             with interruptible(partial(self._before_pass, tasks)):
                 results = tasks[0].work([task.item for task in tasks])
+            if len(results) != len(tasks):
+                raise RuntimeError(f"{len(tasks)} tasks gave {len(results)} results")
         except BaseException as error:
             if len(tasks) == 1:
+                if not isinstance(error, (*USER_ERRORS, AbandonedError)):
+                    self._check_device()  # First, so that whoever sees the error finds it known.
                 tasks.pop().future.set_exception(error)
         else:
             for result in reversed(results):
@@ -118,6 +164,7 @@ class DeviceThread:
             self._execute([tasks.pop(0)])
 
     def _before_pass(self, running: list[Task[Any, Any]]) -> None:
+        self._pass_began = time.monotonic()
         self._stop_if_abandoned(running)
         with self._changed:
             urgent = [task for task in self._waiting if task.priority < running[0].priority]

@@ -95,23 +95,7 @@ class Inquiry:
     def answer(self, image: ImageSource, abandoned: threading.Event | None = None) -> Saliency:
         served, question = self.served, self.question
         prepared = served.prepare(image, to_draw=True)
-        task = Task(self._explain, (prepared.tensor, self.target), Priority.LONG, abandoned)
-        if self.passes <= _QUICK_PASSES:
-            task.priority, task.group_size = (
-                Priority.QUICK,
-                served.runner.batch_size(prepared.tensor),
-            )
-            settings = json.dumps(question.params, sort_keys=True, default=id)
-            task.group = (
-                served,
-                question.method,
-                settings,
-                question.sign,
-                question.seed,
-                self.target.contrastive,
-            )
-        result, row = served.run(task)
-
+        result, row = self.explain(prepared.tensor, abandoned)
         logits, weights = result.logits[row], result.weights[row]
         versus = self.target.versus
         if not weights.any():
@@ -146,6 +130,24 @@ class Inquiry:
             _canvas=prepared.canvas,
         )
 
+    def explain(self, tensor: Tensor, abandoned: threading.Event | None) -> tuple[Explanation, int]:
+        """For a preprocessed image: the batch that it was explained in, and its row there."""
+        served, question = self.served, self.question
+        task = Task(self._explain, (tensor, self.target), Priority.LONG, abandoned)
+        if self.passes <= _QUICK_PASSES:
+            task.priority, task.group_size = Priority.QUICK, served.runner.batch_size(tensor)
+            settings = json.dumps(question.params, sort_keys=True, default=id)
+            task.group = (
+                served,
+                question.method,
+                settings,
+                question.sign,
+                question.seed,
+                self.target.contrastive,
+            )
+        found: tuple[Explanation, int] = served.run(task)
+        return found
+
     def _explain(self, items: Sequence[tuple[Tensor, Target]]) -> list[tuple[Explanation, int]]:
         tensors, targets = zip(*items, strict=True)
         result = self.explainer.explain(torch.stack(tensors), targets)
@@ -165,15 +167,22 @@ def predict(
     served: ServedModel, image: ImageSource, abandoned: threading.Event | None = None
 ) -> tuple[list[Prediction], list[str]]:
     """The five likeliest classes, and what was assumed in decoding the image."""
+    prepared = served.prepare(image)
+    logits, doubts = classify(served, prepared.tensor, abandoned)
+    return served.predictions(logits), [*served.warnings, *prepared.warnings, *doubts]
+
+
+def classify(
+    served: ServedModel, tensor: Tensor, abandoned: threading.Event | None
+) -> tuple[Tensor, list[str]]:
+    """A preprocessed image's logits, and any warning about them."""
 
     def logits(tensors: Sequence[Tensor]) -> list[Tensor]:
         return list(served.runner.logits(served.runner.place(torch.stack(list(tensors)))).cpu())
 
-    prepared = served.prepare(image)
-    size = served.runner.batch_size(prepared.tensor)
-    found = served.run(Task(logits, prepared.tensor, Priority.QUICK, abandoned, served, size))
-    broken = [] if found.isfinite().all() else ["the model's output is not finite"]
-    return served.predictions(found), [*served.warnings, *prepared.warnings, *broken]
+    size = served.runner.batch_size(tensor)
+    found = served.run(Task(logits, tensor, Priority.QUICK, abandoned, served, size))
+    return found, [] if found.isfinite().all() else ["the model's output is not finite"]
 
 
 def _legend(explainer: Explainer, sign: Sign) -> str:

@@ -20,7 +20,7 @@ from gradsight.app.imaging.draw import Canvas
 from gradsight.app.samples import SAMPLES
 from gradsight.app.service.device_thread import Priority, Task, run_here
 from gradsight.app.settings import Settings
-from gradsight.explain import METHODS, Explainer
+from gradsight.explain import METHODS, Explainer, Gradient
 from gradsight.explain.backend.runner import Runner
 from gradsight.models import Model, Region
 
@@ -107,6 +107,11 @@ class ServedModel:
         """The pictures that ship with the package, as this model's inputs. No limit applies."""
         pictures = (decode(path.read_bytes()) for path in SAMPLES.values())
         return torch.stack([self.model.preprocess(picture.image)[0] for picture in pictures])
+
+    def try_out(self) -> None:
+        """One gradient, which fails only if the device has. Call it where the model may be used."""
+        spec = self.model.input
+        Gradient(self.network).explain(torch.zeros(1, spec.channels, *spec.size))
 
     def prediction(self, logits: Tensor, index: int) -> Prediction:
         probability = self.activation(logits.float())[index]

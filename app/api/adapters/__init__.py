@@ -1,0 +1,1 @@
+"""The routes that KServe's and TorchServe's clients know, over the same service."""

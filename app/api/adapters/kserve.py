@@ -1,0 +1,128 @@
+"""KServe's v1 protocol. Its GET routes are those of `/v1/models`."""
+
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+from fastapi import APIRouter, Response
+from fastapi.responses import JSONResponse, StreamingResponse
+from pydantic import BaseModel
+from pydantic_core import to_json
+
+from gradsight.app.api.adapters.answers import (
+    Answer,
+    Attribution,
+    TopClasses,
+    explained,
+    inquiry_for,
+    predicted,
+)
+from gradsight.app.api.adapters.instances import INSTANCE_SCHEMA, Instance, read_instance, read_json
+from gradsight.app.api.admission import Admitted, Visit, check_budget
+from gradsight.app.api.dialects import KServeError, error_responses
+from gradsight.app.api.headers import warnings_header
+from gradsight.app.api.multipart import body_chunks
+from gradsight.app.errors import USER_ERRORS, BusyError, TooLargeError, UserError
+from gradsight.app.service.served import ServedModel
+
+router = APIRouter(prefix="/v1/models", tags=["KServe"], responses=error_responses(KServeError))
+
+_SCHEMA = {
+    "type": "object",
+    "properties": {"instances": {"type": "array", "items": INSTANCE_SCHEMA}},
+    "required": ["instances"],
+}
+_BODY = {"requestBody": {"required": True, "content": {"application/json": {"schema": _SCHEMA}}}}
+
+
+class Predictions(BaseModel):
+    predictions: list[TopClasses]
+
+
+class Explanations(Predictions):
+    explanations: list[Attribution]
+
+
+@router.post("/{name}:predict", response_model=Predictions, openapi_extra=_BODY)
+async def kserve_predict(name: str, visit: Admitted) -> Response:
+    """Each instance's five likeliest classes."""
+    answers = await _answers(visit, visit.catalog.get(name), predicted, passes=1)
+    return JSONResponse({"predictions": [a.top for a in answers]}, headers=_headers(answers))
+
+
+@router.post("/{name}:explain", response_model=Explanations, openapi_extra=_BODY)
+async def kserve_explain(name: str, visit: Admitted) -> Response:
+    """Those, and each instance's signed integrated gradients (15 steps, zero baseline)."""
+    served = visit.catalog.get(name)
+    answers = await _answers(visit, served, explained, inquiry_for(served).passes)
+
+    def pieces() -> Iterator[bytes]:
+        """An attribution is 3 MB of text, so only one is spelled out at a time."""
+        yield b'{"predictions":%s,"explanations":[' % to_json([a.top for a in answers])
+        for position, answer in enumerate(answers):
+            yield (b"," if position else b"") + answer.attribution_json()
+        yield b"]}"
+
+    return StreamingResponse(pieces(), headers=_headers(answers), media_type="application/json")
+
+
+async def _answers(
+    visit: Visit,
+    served: ServedModel,
+    answer: Callable[[ServedModel, Instance, threading.Event], Answer],
+    passes: int,
+) -> list[Answer]:
+    """The body is JSON whatever its Content-Type says, since many clients set none."""
+    most = served.settings.max_image_bytes
+    too_large = partial(
+        TooLargeError,
+        f"The body is larger than {most:,} bytes (GRADSIGHT_MAX_IMAGE_BYTES); split it.",
+    )
+    body = b"".join([chunk async for chunk in body_chunks(visit.request, most, too_large)])
+
+    def work(abandoned: threading.Event) -> list[Answer]:
+        instances = _instances(body, served)
+        check_budget(passes * len(instances), served.settings, "send fewer instances")
+        answers = []
+        for position, instance in enumerate(instances):
+            with _naming(position):
+                answers.append(answer(served, instance, abandoned))
+        return answers
+
+    return await visit.run(work)
+
+
+def _instances(body: bytes, served: ServedModel) -> list[Instance]:
+    spec, most = served.model.input, served.settings.max_robustness_images
+    document = read_json(body, spec, most)
+    given: Any = isinstance(document, dict) and document.get("instances", document.get("inputs"))
+    if not isinstance(given, list):
+        raise UserError('The body has no list of instances; send {"instances": [{"data": ...}]}.')
+    if len(given) > most:
+        raise TooLargeError(
+            f"There are more than {most} instances (GRADSIGHT_MAX_ROBUSTNESS_IMAGES); send fewer."
+        )
+    instances = []
+    for position, one in enumerate(given):
+        with _naming(position):
+            instances.append(read_instance(one, spec))
+    return instances
+
+
+@contextmanager
+def _naming(position: int) -> Iterator[None]:
+    try:
+        yield
+    except BusyError:
+        raise
+    except USER_ERRORS as error:
+        kind = type(error) if isinstance(error, UserError) else UserError
+        raise kind(f"Instance {position}: {error}") from error
+
+
+def _headers(answers: list[Answer]) -> dict[str, str]:
+    return warnings_header(
+        [f"Instance {n}: {w}" for n, a in enumerate(answers) for w in a.warnings]
+    )

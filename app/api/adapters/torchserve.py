@@ -1,0 +1,93 @@
+"""TorchServe's inference API, as its image classifier handler answers it."""
+
+import re
+import threading
+from typing import Any, Literal
+
+from fastapi import APIRouter, Response
+from fastapi.responses import JSONResponse
+from pydantic import BaseModel, ConfigDict, Field
+
+from gradsight.app.api.adapters.answers import (
+    Attribution,
+    TopClasses,
+    explained,
+    inquiry_for,
+    predicted,
+)
+from gradsight.app.api.adapters.instances import INSTANCE_SCHEMA, Instance, read_instance, read_json
+from gradsight.app.api.admission import Admitted, Models, check_budget
+from gradsight.app.api.dialects import TorchServeError, error_responses
+from gradsight.app.api.headers import warnings_header
+from gradsight.app.api.options import BINARY, described
+from gradsight.app.api.uploads import receive_image
+from gradsight.app.errors import UserError
+from gradsight.app.service.served import ServedModel
+
+router = APIRouter(tags=["TorchServe"], responses=error_responses(TorchServeError))
+health = APIRouter(tags=["TorchServe"])
+
+_FILES = {"data": BINARY, "body": {**BINARY, "description": "Another name for `data`."}}
+_JSON_START = re.compile(rb"(\xef\xbb\xbf)?\s*[\[{]")  # No image format starts so.
+
+
+class Ping(BaseModel):
+    status: Literal["Healthy", "Unhealthy"]
+
+
+class _Fields(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+    target: str | None = Field(None, description="The class to explain; the prediction by default.")
+
+
+def _body() -> dict[str, Any]:
+    entry = described(_Fields, _FILES, "data")
+    entry["requestBody"]["content"]["application/json"] = {"schema": INSTANCE_SCHEMA}
+    return entry
+
+
+@health.get("/ping", response_model=Ping, responses={500: {"model": Ping}})
+async def ping(catalog: Models) -> Response:
+    """What /readyz says, with TorchServe's 500 in place of 503."""
+    if catalog.fault():
+        return JSONResponse({"status": "Unhealthy"}, 500)
+    return JSONResponse({"status": "Healthy"})
+
+
+@router.post("/predictions/{name}", response_model=TopClasses, openapi_extra=_body())
+@router.put("/predictions/{name}", response_model=TopClasses, openapi_extra=_body())
+async def torchserve_predict(name: str, visit: Admitted) -> Response:
+    """The five likeliest classes."""
+    served = visit.catalog.get(name)
+    data, fields = await receive_image(visit.request, _Fields, served.settings, _FILES)
+    answer = await visit.run(lambda gone: predicted(served, _instance(served, data, fields), gone))
+    return JSONResponse(answer.top, headers=warnings_header(answer.warnings))
+
+
+@router.post("/explanations/{name}", response_model=Attribution, openapi_extra=_body())
+@router.put("/explanations/{name}", response_model=Attribution, openapi_extra=_body())
+async def torchserve_explain(name: str, visit: Admitted) -> Response:
+    """Signed integrated gradients (15 steps, zero baseline) of the preprocessed image."""
+    served = visit.catalog.get(name)
+    check_budget(inquiry_for(served).passes, served.settings, "use /v1/saliency")
+    data, fields = await receive_image(visit.request, _Fields, served.settings, _FILES)
+
+    def work(abandoned: threading.Event) -> Response:
+        answer = explained(served, _instance(served, data, fields), abandoned)
+        headers = {"Gradsight-Target": str(answer.target), **warnings_header(answer.warnings)}
+        return Response(answer.attribution_json(), headers=headers, media_type="application/json")
+
+    return await visit.run(work)
+
+
+def _instance(served: ServedModel, data: bytes, fields: _Fields) -> Instance:
+    if not _JSON_START.match(data):
+        return Instance(data, fields.target)
+    spec = served.model.input
+    instance = read_instance(read_json(data, spec, 1), spec)
+    if fields.target is None:
+        return instance
+    if instance.target is not None:
+        raise UserError("The target is given twice; give it in the JSON or as a field.")
+    return Instance(instance.image, fields.target)

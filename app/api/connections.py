@@ -1,0 +1,53 @@
+"""The timeouts that uvicorn lacks. A slow request body is timed where it is read."""
+
+import asyncio
+from typing import Any
+
+from uvicorn.protocols.http.h11_impl import H11Protocol
+
+
+def timing_out(seconds: float) -> type[asyncio.Protocol]:
+    """An HTTP protocol that drops a client who keeps it waiting for `seconds`.
+
+    That is one who does not finish a request's headers, goes on sending a body that has been
+    refused, or takes nothing of an answer.
+    """
+
+    class Protocol(H11Protocol):
+        _timer: asyncio.TimerHandle | None = None
+
+        def connection_made(self, transport: Any) -> None:
+            super().connection_made(transport)
+            self._wait()
+
+        def on_response_complete(self) -> None:
+            super().on_response_complete()
+            self._wait()
+
+        def pause_writing(self) -> None:
+            super().pause_writing()
+            self._wait()
+
+        def connection_lost(self, exc: Exception | None) -> None:
+            super().connection_lost(exc)
+            self._stop_waiting()
+
+        def _wait(self) -> None:
+            self._stop_waiting()
+            if self in self.connections:  # An answer may end after its connection has.
+                unsent = self.transport.get_write_buffer_size()
+                self._timer = self.loop.call_later(seconds, self._check, unsent)
+
+        def _stop_waiting(self) -> None:
+            if self._timer is not None:
+                self._timer.cancel()
+
+        def _check(self, unsent_before: int) -> None:
+            unsent = self.transport.get_write_buffer_size()
+            working = self.cycle is not None and not self.cycle.response_complete
+            if unsent != unsent_before or (working and not unsent):
+                self._wait()
+            else:
+                self.transport.abort()
+
+    return Protocol

@@ -1,0 +1,51 @@
+"""The log of a server or worker: a line an event on standard error, as JSON or as text."""
+
+import json
+import logging
+import sys
+from contextvars import ContextVar
+from datetime import UTC, datetime
+from typing import Any
+
+from gradsight.app.settings import LogFormat
+
+REQUEST_ID: ContextVar[str | None] = ContextVar("request id", default=None)
+
+
+def start_logging(form: LogFormat) -> None:
+    """Take over the process's log, including that of the libraries that bring their own handler."""
+    handler = logging.StreamHandler()
+    as_text = form == "text" or (form == "auto" and sys.stderr.isatty())
+    handler.setFormatter(_Text() if as_text else _Json())
+    logging.basicConfig(handlers=[handler], force=True)
+    logging.captureWarnings(True)
+    logging.getLogger("gradsight").setLevel(logging.INFO)
+    for name in ("uvicorn", "dbos", "huggingface_hub"):
+        logging.getLogger(name).handlers, logging.getLogger(name).propagate = [handler], False
+    # Its lines hold the query, where a client may have put a secret. We log requests ourselves.
+    access = logging.getLogger("uvicorn.access")
+    access.handlers, access.propagate = [], False
+
+
+class _Json(logging.Formatter):
+    """A record's further fields are those of its `extra={"fields": ...}`."""
+
+    def format(self, record: logging.LogRecord) -> str:
+        line: dict[str, Any] = {
+            "time": datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds"),
+            "level": record.levelname.lower(),
+            "logger": record.name,
+            "message": record.getMessage(),
+            "request_id": REQUEST_ID.get(),
+            **getattr(record, "fields", {}),
+            "exception": self.formatException(record.exc_info) if record.exc_info else None,
+        }
+        return json.dumps({name: value for name, value in line.items() if value is not None})
+
+
+class _Text(logging.Formatter):
+    def formatMessage(self, record: logging.LogRecord) -> str:  # noqa: N802
+        """Users' text can neither forge a line nor steer the terminal."""
+        message = "".join(c if c.isprintable() else repr(c)[1:-1] for c in record.message.strip())
+        request = f" [{found}]" if (found := REQUEST_ID.get()) else ""
+        return f"{self.formatTime(record, '%H:%M:%S')} {record.levelname:<7} {message}{request}"
