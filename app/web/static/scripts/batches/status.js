@@ -1,0 +1,27 @@
+/** An evaluation's status: following it, and its short forms. */
+
+import { h } from "../lib/dom.js";
+import { counted } from "../lib/format.js";
+import { pause } from "../lib/tasks.js";
+
+const POLL_SECONDS = 1;
+
+export const isUnfinished = ({ status }) => status === "queued" || status === "running";
+
+export const badge = (word) => h("span.badge", { "data-state": word }, word);
+
+export function titleOf({ audit, progress }) {
+  return `${audit ? "Audit" : "Scores"} of ${counted(progress.total, "image")}`;
+}
+
+/** Calls `step` until it gives false. It goes on through failures that may pass, such as a restart. */
+export async function poll(step, onError, signal) {
+  for (let goesOn = true; goesOn && !signal.aborted; await pause(POLL_SECONDS)) {
+    try {
+      goesOn = await step();
+    } catch (error) {
+      if (!signal.aborted) onError(error);
+      goesOn = error.mayPass;
+    }
+  }
+}

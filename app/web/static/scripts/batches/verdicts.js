@@ -1,0 +1,36 @@
+/** A finished audit in short, and the way to its report. */
+
+import { fill, h } from "../lib/dom.js";
+import { link } from "../lib/route.js";
+import { unlessAborted } from "../lib/tasks.js";
+import { blob } from "../server/api.js";
+import { evaluationPath } from "../server/catalog.js";
+import { action, failure, loading } from "../widgets/notices.js";
+import { save } from "../widgets/save.js";
+import { badge } from "./status.js";
+
+export function verdicts(id, signal) {
+  const element = h("section.card.stack", { "aria-label": "Verdicts" });
+
+  async function content() {
+    const file = await blob(`${evaluationPath(id)}/audit.json`, { signal });
+    const record = JSON.parse(await file.text());
+    const methods = Object.entries(record.verdicts).filter(([, finding]) => !finding.control);
+    const errors = h("div");
+    const report = h("a.button.primary", { href: link(`/batches/${id}/report`) }, "Open the report");
+    return [
+      h("h2", {}, record.summary),
+      h("ul.row.verdicts", {}, methods.map(([name, { verdict }]) => h("li", {}, name, " ", badge(verdict)))),
+      h("div.row", {}, report, action("audit.json", () => save(file, "audit.json"), errors)),
+      errors,
+    ];
+  }
+
+  function load() {
+    fill(element, loading("Loading the verdicts…"));
+    unlessAborted(signal, content(), (parts) => fill(element, parts), (error) => fill(element, failure(error, load)));
+  }
+
+  load();
+  return element;
+}

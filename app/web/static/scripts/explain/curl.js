@@ -1,0 +1,71 @@
+/** The shell commands that give what is on screen. */
+
+import { fill, h } from "../lib/dom.js";
+import { entriesOf } from "../server/api.js";
+import { currentKey } from "../server/key.js";
+
+const WIDTH = 96;
+
+export function commandBox(image) {
+  const code = h("pre", { tabindex: 0, role: "region", "aria-label": "curl commands" });
+  const copied = h("span.soft", { role: "status" });
+  const where = !image.path && h("small", {}, "Run it in the image’s folder.");
+
+  async function copy() {
+    getSelection().selectAllChildren(code);
+    try {
+      await navigator.clipboard.writeText(code.textContent);
+      fill(copied, "Copied");
+    } catch {
+      // A page on plain HTTP has no `navigator.clipboard`.
+      fill(copied, document.execCommand("copy") ? "Copied" : "Selected; copy it with the keyboard");
+    }
+  }
+
+  const button = h("button", { type: "button", onclick: copy }, "Copy");
+  const element = h("section.card.stack.commands", {}, h("header", {}, h("h2", {}, "The same with curl"), copied, button), code, where);
+  return {
+    element,
+    show(calls) {
+      element.hidden = !calls.length;
+      fill(code, calls.map((call) => command(image, call)).join("\n\n"));
+      fill(copied);
+    },
+  };
+}
+
+/** An image that the server has is piped in, so that the command runs anywhere. */
+function command(image, { path, imageField, fields, output }) {
+  const authorization = currentKey() ? ['-H "Authorization: Bearer $GRADSIGHT_API_KEY"'] : [];
+  const curl = (flags, to) => [`curl ${flags} ${quoted(new URL(to, document.baseURI).href)}`, ...authorization];
+  const post = wrapped([
+    ...curl("-sS --fail-with-body", path),
+    `-F ${quoted(`${imageField}=@${image.path ? "-" : formFile(image.file.name)}`)}`,
+    ...entriesOf(fields).map(([name, value]) => formField(name, String(value))),
+    ...(output ? [`-o ${quoted(output)}`] : []),
+  ]);
+  return image.path ? `${wrapped(curl("-fsS", image.path))} |\n${post}` : post;
+}
+
+/** After the shell, `-F` has a syntax of its own, in which `@`, `<`, `;` and quotes mean things. */
+function formField(name, value) {
+  const isPlain = /^[\w.:-]+$/.test(name + value);
+  return `${isPlain ? "-F" : "--form-string"} ${quoted(`${name}=${value}`)}`;
+}
+
+function formFile(name) {
+  return /^\w[\w.-]*$/.test(name) ? name : `"./${name.replace(/["\\]/g, "\\$&")}"`;
+}
+
+function quoted(word) {
+  return /^[\w@%+=:,./-]+$/.test(word) ? word : `'${word.replaceAll("'", "'\\''")}'`;
+}
+
+function wrapped([first, ...rest]) {
+  const lines = [first];
+  for (const part of rest) {
+    if (lines.at(-1).length + part.length < WIDTH) lines[lines.length - 1] += ` ${part}`;
+    else lines.push(`  ${part}`);
+  }
+  return lines.join(" \\\n");
+}

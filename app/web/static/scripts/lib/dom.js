@@ -1,0 +1,29 @@
+/** Building elements. A string child is always text, never markup. */
+
+/** `h("a.link", {href, onclick}, "text")`. Attributes and children that are null or false are left out. */
+export function h(selector, attributes = {}, ...children) {
+  const [tag, ...classes] = selector.split(".");
+  const element = document.createElement(tag);
+  for (const [name, value] of Object.entries(attributes)) {
+    if (name.startsWith("on")) element.addEventListener(name.slice(2), value);
+    else if (isPresent(value)) element.setAttribute(name, value === true ? "" : value);
+  }
+  if (classes.length) element.classList.add(...classes);
+  element.append(...nodes(children));
+  return element;
+}
+
+/** Replaces the children. The focus passes to the new element with the same `data-key`. */
+export function fill(parent, ...children) {
+  const key = parent.contains(document.activeElement) && document.activeElement.dataset.key;
+  parent.replaceChildren(...nodes(children));
+  if (key) parent.querySelector(`[data-key="${CSS.escape(key)}"]`)?.focus({ preventScroll: true });
+}
+
+/** `crypto.randomUUID` is missing from pages that are served over plain HTTP. */
+export function uniqueId() {
+  return `id${crypto.getRandomValues(new BigUint64Array(1))[0].toString(36)}`;
+}
+
+const isPresent = (value) => value !== null && value !== undefined && value !== false;
+const nodes = (children) => children.flat(Infinity).filter(isPresent);

@@ -1,0 +1,35 @@
+/** Numbers and times as they are shown. */
+
+const MISSING = "–";
+
+export const count = (number) => number.toLocaleString("en");
+
+export const counted = (number, noun) => `${count(number)} ${noun}${number === 1 ? "" : "s"}`;
+
+/** Three decimals, or two digits where those would make a small value look like zero. */
+export function figure(value) {
+  if (value === null) return MISSING;
+  const isSmall = value !== 0 && Math.abs(value) < 0.001;
+  return (isSmall ? value.toPrecision(2) : value.toFixed(3)).replace(/^-/, "−");
+}
+
+export function percent(probability) {
+  if (probability === null) return MISSING;
+  if (probability < 0.001) return "<0.1%";
+  return probability > 0.999 ? ">99.9%" : `${(100 * probability).toFixed(1)}%`;
+}
+
+export function bytes(size) {
+  const power = Math.min(3, Math.floor(Math.log10(size || 1) / 3));
+  return `${Number((size / 1000 ** power).toFixed(1))} ${["bytes", "kB", "MB", "GB"][power]}`;
+}
+
+export function duration(seconds) {
+  if (seconds < 90) return counted(Math.ceil(seconds), "second");
+  if (seconds < 5400) return counted(Math.round(seconds / 60), "minute");
+  return counted(Math.round(seconds / 3600), "hour");
+}
+
+export function moment(timestamp) {
+  return new Date(timestamp).toLocaleString([], { dateStyle: "medium", timeStyle: "short" });
+}

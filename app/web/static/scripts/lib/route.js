@@ -1,0 +1,30 @@
+/** The address after the `#`. It holds all that decides what is on screen. */
+
+export function current() {
+  const [, path, query] = location.hash.match(/^#?([^?]*)\??(.*)$/s);
+  return { path: path || "/", params: Object.fromEntries(new URLSearchParams(query)) };
+}
+
+/** Parameters that are null or undefined are left out. */
+export function link(path, params = {}) {
+  const query = new URLSearchParams(Object.entries(params).filter(([, value]) => value != null));
+  return `#${path}${query.size ? `?${query}` : ""}`;
+}
+
+/** The current address, with some parameters changed. */
+export function linkWith(changes) {
+  const { path, params } = current();
+  return link(path, { ...params, ...changes });
+}
+
+/**
+ * Setting `location.hash` would tell the page only later. Until then a second change would build
+ * on an old view, and an old answer could arrive under the new choice.
+ */
+export function go(address, { replace = false } = {}) {
+  if (replace || address === location.hash) history.replaceState(null, "", address);
+  else history.pushState(null, "", address);
+  dispatchEvent(new HashChangeEvent("hashchange"));
+}
+
+export const change = (changes, options) => go(linkWith(changes), options);

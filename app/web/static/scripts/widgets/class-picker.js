@@ -1,0 +1,109 @@
+/** A search box over a model's labels, after ARIA's combobox pattern. */
+
+import { fill, h, uniqueId } from "../lib/dom.js";
+import { count } from "../lib/format.js";
+import { nameOf } from "../server/catalog.js";
+
+const MOST_SHOWN = 50;
+
+/** `onPick` gets a class's index, or null when the box is emptied. `first` lead the empty search. */
+export function classPicker({ label, placeholder, labels, first = [], onPick }) {
+  const list = h("ul.options", { id: uniqueId(), role: "listbox", "aria-label": label, tabindex: -1 });
+  const input = h("input", {
+    id: uniqueId(),
+    role: "combobox",
+    "aria-controls": list.id,
+    "aria-autocomplete": "list",
+    autocomplete: "off",
+    spellcheck: "false",
+    placeholder,
+    onfocus: () => input.select(),
+    onclick: () => list.hidden && open(""),
+    oninput: () => open(input.value),
+    onblur: () => (input.value.trim() || chosen === null ? close() : pick(null)),
+    onkeydown,
+  });
+  const folded = labels.map(fold);
+  let [chosen, excluded, matches, active] = [null, null, [], -1];
+
+  function open(text) {
+    const found = search(folded, fold(text), first).filter((index) => index !== excluded);
+    matches = found.slice(0, MOST_SHOWN);
+    const more = found.length - matches.length;
+    const remark = more ? `${count(more)} more; type to narrow them` : !found.length && "No such class";
+    fill(list, matches.map(option), remark && h("li.soft", { role: "presentation" }, remark));
+    setOpen(true);
+    activate(text.trim() ? 0 : -1);
+  }
+
+  function option(index) {
+    const attributes = { id: `${list.id}-${index}`, role: "option", onclick: () => pick(index) };
+    return h("li", attributes, h("span", {}, labels[index]), " ", h("small", {}, `#${index}`));
+  }
+
+  function activate(place) {
+    active = place < matches.length ? place : -1;
+    matches.forEach((_, each) => (list.children[each].ariaSelected = String(each === active)));
+    input.setAttribute("aria-activedescendant", list.children[active]?.id ?? "");
+    list.children[active]?.scrollIntoView({ block: "nearest" });
+  }
+
+  function onkeydown(event) {
+    const step = { ArrowDown: 1, ArrowUp: -1 }[event.key];
+    if (event.isComposing || !(step || ["Enter", "Escape"].includes(event.key))) return;
+    event.preventDefault();
+    if (step) {
+      if (list.hidden) open("");
+      activate(Math.min(Math.max(active + step, 0), matches.length - 1));
+    } else if (event.key === "Escape") close();
+    else if (active >= 0) pick(matches[active]);
+    else if (!input.value.trim()) pick(null);
+  }
+
+  function pick(index) {
+    chosen = index;
+    close();
+    onPick(index);
+  }
+
+  /** Half-typed text goes, since the box must name the class that the maps explain. */
+  function close() {
+    active = -1;
+    input.value = chosen === null ? "" : nameOf(labels, chosen);
+    input.removeAttribute("aria-activedescendant");
+    setOpen(false);
+  }
+
+  function setOpen(isOpen) {
+    list.hidden = !isOpen;
+    input.ariaExpanded = String(isOpen);
+  }
+
+  list.addEventListener("mousedown", (event) => event.preventDefault()); // Keeps the focus.
+  close();
+  return {
+    element: h("div.field.picker", {}, h("label", { for: input.id }, label), input, list),
+    show(index, butNot = null) {
+      [chosen, excluded] = [index, butNot];
+      close();
+    },
+  };
+}
+
+/** The whole name first, then the index, a word, a word's start, and any part. */
+function search(names, text, first) {
+  if (!text) return [...new Set([...first, ...names.keys()])];
+  const rank = (name, index) => {
+    if (name === text) return 0;
+    if (text.replace(/^#/, "") === String(index)) return 1;
+    if (` ${name} `.includes(` ${text} `)) return 2;
+    if (` ${name}`.includes(` ${text}`)) return 3;
+    return name.includes(text) ? 4 : Infinity;
+  };
+  const ranks = names.map(rank);
+  return [...names.keys()].filter((i) => ranks[i] < Infinity).sort((a, b) => ranks[a] - ranks[b]);
+}
+
+function fold(text) {
+  return text.normalize("NFD").replace(/\p{M}/gu, "").replaceAll("_", " ").toLowerCase().trim();
+}

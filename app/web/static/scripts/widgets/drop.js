@@ -1,0 +1,22 @@
+/** Dropping files anywhere on the page. */
+
+/** Until the signal is aborted, `onDrop` gets each drop's DataTransfer. */
+export function acceptDrops(onDrop, signal) {
+  const highlight = (isOn) => document.body.classList.toggle("dropping", isOn);
+  const on = (type, react) => {
+    const listener = (event) => event.dataTransfer?.types.includes("Files") && react(event);
+    document.addEventListener(type, listener, { signal });
+  };
+
+  on("dragleave", (event) => highlight(event.relatedTarget !== null));
+  on("dragover", (event) => {
+    event.preventDefault();
+    highlight(true);
+  });
+  on("drop", (event) => {
+    highlight(false);
+    if (event.target.matches?.("input[type=file]")) return;
+    event.preventDefault();
+    onDrop(event.dataTransfer);
+  });
+}

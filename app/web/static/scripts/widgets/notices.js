@@ -1,0 +1,37 @@
+/** Loading, warning and error states. */
+
+import { fill, h } from "../lib/dom.js";
+
+export function loading(text) {
+  return h("p.loading", { role: "status" }, h("span.spinner"), text);
+}
+
+export function warnings(texts) {
+  return texts.map((text) => h("p.notice.warning", {}, h("b", {}, "Warning: "), text));
+}
+
+/** `retry` is offered only where trying again can help. */
+export function failure(error, retry) {
+  const again = retry && error.mayPass && h("button", { type: "button", onclick: retry }, "Try again");
+  return h("div.notice.error", { role: "alert" }, h("p", {}, error.message), again);
+}
+
+/** A button that shows that `work` is under way, and puts its failure in `errors`. */
+export function action(label, work, errors, attributes = {}) {
+  const button = h("button", { type: "button", onclick: run, ...attributes }, label);
+
+  async function run() {
+    if (button.ariaBusy) return; // Not `disabled`, which would drop the keyboard's focus.
+    button.ariaBusy = "true";
+    fill(errors);
+    try {
+      await work();
+    } catch (error) {
+      if (error.name !== "AbortError") fill(errors, failure(error));
+    } finally {
+      button.ariaBusy = null;
+    }
+  }
+
+  return button;
+}
