@@ -22,8 +22,8 @@ ENV PATH=/opt/gradsight/bin:/opt/uv/bin:$PATH \
     UV_SYSTEM_CERTS=1
 WORKDIR /src
 
-# A mirror of PyTorch's index is asked for these two packages only. The last line takes whatever is
-# still missing from PyPI: their dependencies or, for `cuda`, everything.
+# A mirror of PyTorch's index is asked for these two packages only. PyPI then gives whatever is still
+# missing: their dependencies or, for `cuda`, everything. The CPU build ships its own C++ tests.
 ARG TORCH=cpu
 ARG TORCH_INDEX_URL
 COPY constraints.txt ./
@@ -36,7 +36,9 @@ RUN if [ "$TORCH" = cuda ]; then \
         && echo "######## WARNING: NO CPU BUILD OF TORCH COULD BE INSTALLED. Taking PyPI's instead," \
             "which includes CUDA and makes the image several GB larger. ########" >&2; \
     fi \
-    && uv pip install torch torchvision
+    && uv pip install torch torchvision \
+    && rm -rf /opt/gradsight/lib/*/site-packages/torch/test \
+        /opt/gradsight/lib/*/site-packages/torch/bin/test_*
 
 ARG EXTRAS=transformers,postgres,dicom,heic
 COPY pyproject.toml ./

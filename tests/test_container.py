@@ -26,6 +26,43 @@ def test_every_variable_is_a_setting(file):
     assert named <= {name.upper() for name in Settings.model_fields}
 
 
+FROM_PYPI = "pip install torch torchvision"
+MIRROR = "https://mirror.example/cpu"
+FROM_MIRROR = f"pip install --no-deps --default-index {MIRROR} torch torchvision"
+
+
+def from_pytorch(build):
+    return f"pip install --torch-backend {build} torch torchvision"
+
+
+@pytest.mark.parametrize(
+    ("torch", "mirror", "reachable", "calls", "outcome"),
+    [
+        ("cpu", "", True, [from_pytorch("cpu"), FROM_PYPI], "built"),
+        ("cpu", "", False, [from_pytorch("cpu"), FROM_PYPI], "warned"),
+        ("cpu", MIRROR, True, [FROM_MIRROR, FROM_PYPI], "built"),
+        ("cpu", MIRROR, False, [FROM_MIRROR], "failed"),
+        ("cu126", "", False, [from_pytorch("cu126")], "failed"),
+        ("cuda", "", False, [FROM_PYPI], "built"),
+    ],
+)
+def test_only_the_default_torch_falls_back_to_pypi(torch, mirror, reachable, calls, outcome):
+    step = re.search(r"^COPY constraints.txt .*\nRUN ((?:.*\\\n)*.*)", DOCKERFILE, re.M)[1]
+    fakes = f'''
+        uv() {{ echo "$*"; [ "$*" = "{FROM_PYPI}" ] || {str(reachable).lower()}; }}
+        rm() {{ :; }}
+    '''
+    ran = subprocess.run(
+        ["/bin/sh", "-c", fakes + step],
+        env={"PATH": "/nonexistent", "TORCH": torch, "TORCH_INDEX_URL": mirror},
+        capture_output=True,
+        text=True,
+    )
+    assert ran.stdout.splitlines() == calls
+    assert (ran.returncode != 0) == (outcome == "failed")
+    assert ("WARNING" in ran.stderr) == (outcome == "warned")
+
+
 def health_check(port):
     _, *arguments = json.loads(re.search(r"^HEALTHCHECK .*\n +CMD (.*)", DOCKERFILE, re.M)[1])
     environment = {**os.environ, "GRADSIGHT_PORT": str(port)}
@@ -84,6 +121,12 @@ def test_the_profile_puts_server_and_workers_on_one_private_database(services):
     for shared in ("environment", "volumes", "build"):
         assert worker[shared] == server[shared]
     assert found["postgres"]["network_mode"] == "none", "it trusts whoever reaches it"
+
+
+def test_every_build_argument_can_be_set_in_dot_env(services):
+    arguments = set(re.findall(r"^ARG (\w+)", DOCKERFILE, re.M))
+    server = services(*(f"{name}=x" for name in arguments))["server"]
+    assert server["build"]["args"] == dict.fromkeys(arguments, "x")
 
 
 def test_the_profile_as_a_flag_cannot_split_them(services):
