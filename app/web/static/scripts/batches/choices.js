@@ -11,10 +11,15 @@ export function choices({ title, hint, entries, ticked = [], ...options }) {
     const about = needsBoxes ? `${summary} It needs boxes.` : summary;
     const form = paramsForm(params, options);
     const hasParams = Object.keys(params.properties).length > 0;
-    const settings = hasParams && disclosure(["Parameters of ", h("code", {}, name)], form.element);
+    const settings = h(
+      "div",
+      { role: "group", "aria-label": `About ${name}` },
+      h("small", {}, h("b", {}, name), ": ", about),
+      hasParams && disclosure("Parameters", form.element),
+    );
     return { name, box, form, settings, chip: h("label.chip", { title: about }, box, name) };
   });
-  const settings = h("div");
+  const settings = h("div.ticked");
   const chosen = () => parts.filter(({ box }) => box.checked);
 
   function refresh() {

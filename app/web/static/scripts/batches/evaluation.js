@@ -16,6 +16,7 @@ export async function evaluationView({ id, signal }) {
   const head = overview(evaluation, show, signal);
   const results = resultsTable(evaluation, signal);
   const [trouble, audit, summary] = [h("div"), h("div"), h("div")];
+  const reveal = () => results.element.scrollIntoView({ block: "nearest" });
   let summarised;
 
   function show(next) {
@@ -24,7 +25,7 @@ export async function evaluationView({ id, signal }) {
     fill(trouble);
     head.show(evaluation);
     results.show(evaluation);
-    if (summarised !== JSON.stringify(evaluation.summary)) fill(summary, summaryTable(evaluation));
+    if (summarised !== JSON.stringify(evaluation.summary)) fill(summary, summaryTable(evaluation, reveal));
     summarised = JSON.stringify(evaluation.summary);
     if (evaluation.audit && evaluation.status === "succeeded") fill(audit, verdicts(id, signal));
   }

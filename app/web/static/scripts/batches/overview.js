@@ -5,6 +5,7 @@ import { count, counted, duration, moment } from "../lib/format.js";
 import { go, link } from "../lib/route.js";
 import { blob, json, request } from "../server/api.js";
 import { evaluationPath } from "../server/catalog.js";
+import { disclosure } from "../widgets/fields.js";
 import { action, failure, warnings } from "../widgets/notices.js";
 import { save } from "../widgets/save.js";
 import { badge, isUnfinished, titleOf } from "./status.js";
@@ -44,6 +45,14 @@ export function overview(evaluation, onCancelled, signal) {
 
   const actions = [cancelButton, download("results.csv"), download("results.jsonl"), action("Delete", remove, errors, { class: "danger" })];
   const title = h("div", {}, h("div.row", {}, heading, state), h("p.soft", {}, facts.filter(Boolean).join(" · ")));
-  const element = h("section.card.stack", {}, h("header", {}, title, h("div.row", {}, actions)), meter, pace, errors, notices);
+  const element = h("section.card.stack", {}, h("header", {}, title, h("div.row", {}, actions)), meter, pace, errors, notices, parameters(evaluation));
   return { element, show };
+}
+
+function parameters({ params }) {
+  const line = ([name, values]) => {
+    const pairs = Object.entries(values).map(([key, value]) => `${key}=${JSON.stringify(value)}`);
+    return h("small", {}, h("code", {}, name), " ", pairs.join(", ") || "has none");
+  };
+  return disclosure("Parameters", h("div", {}, Object.entries(params).map(line)));
 }

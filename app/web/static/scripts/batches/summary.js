@@ -5,7 +5,7 @@ import { count, figure } from "../lib/format.js";
 import { link } from "../lib/route.js";
 import { scrollingTable } from "../widgets/table.js";
 
-export function summaryTable({ id, summary }) {
+export function summaryTable({ id, summary }, onChosen) {
   if (!summary.length) return null;
   const [methods, benchmarks] = ["method", "benchmark"].map((key) => [...new Set(summary.map((each) => each[key]))]);
 
@@ -16,7 +16,7 @@ export function summaryTable({ id, summary }) {
     return h(
       "td",
       {},
-      h("a", { href, "data-key": href, title: "List these images" }, figure(mean)),
+      h("a", { href, "data-key": href, title: "List these images", onclick: onChosen }, figure(mean)),
       ci95 && h("small", {}, ci95.map(figure).join(" to ")),
       remarks.length > 0 && h("small.remark", {}, remarks.join(", ")),
     );

@@ -9,6 +9,9 @@ import { fromBase64 } from "./uploads.js";
 
 export async function loadMap({ image, model }, fields, signal) {
   const answer = await json("v1/saliency", { fields: { image: image.file, ...fields }, signal });
+  if (answer.target.label !== model.labels[answer.target.index]) {
+    throw new Error("The server now has other classes under this model’s name. Reload the page.");
+  }
   const png = new Blob([fromBase64(answer.overlay_png)], { type: "image/png" });
   const overlay = await decoded(png, signal);
   overlay.className = "overlay";
@@ -26,20 +29,17 @@ export function stage(preview, cover) {
 /** All of it comes from the answer, so it says what was drawn and not what was asked. */
 export function caption(answer, labels) {
   const named = ({ index, probability }) => [h("b", {}, nameOf(labels, index)), ` (${percent(probability)})`];
-  const details = Object.entries(answer.details).map(([name, value]) => `${name.replaceAll("_", " ")} ${toText(value)}`);
-  return [
-    legend(answer),
-    h(
-      "p.caption",
-      {},
-      named(answer.target),
-      answer.versus && [", not ", named(answer.versus)],
-      h("small", {}, [answer.sign, ...details].join(" · ")),
-    ),
-  ];
+  const details = Object.entries(answer.details).map(([name, value]) => `${name.replaceAll("_", " ")}: ${toText(value)}`);
+  return h(
+    "p.caption",
+    {},
+    named(answer.target),
+    answer.versus && [", not ", named(answer.versus)],
+    h("small", {}, [`sign: ${answer.sign}`, ...details].join(" · ")),
+  );
 }
 
-function legend({ sign, legend: text }) {
+export function legend({ sign, legend: text }) {
   const [scale, ticks] = sign === "signed" ? ["signed", ["−", "0", "+"]] : ["unsigned", ["least", "most"]];
   return h(
     "div.legend",

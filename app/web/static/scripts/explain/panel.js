@@ -8,7 +8,7 @@ import { disclosure, field, select } from "../widgets/fields.js";
 import { failure, loading, warnings } from "../widgets/notices.js";
 import { paramsForm } from "../widgets/params.js";
 import { downloads, fileName } from "./downloads.js";
-import { caption, loadMap, stage } from "./map.js";
+import { caption, legend, loadMap, stage } from "./map.js";
 import { mapOf, saliencyFields } from "./question.js";
 import { robustnessBox } from "./robustness.js";
 
@@ -73,7 +73,7 @@ export function panel({ catalog, subject, signal, onChange, onRemove, onCalls })
     function done({ answer, png, overlay }) {
       fill(picture, stage(subject.preview, overlay));
       const own = answer.warnings.filter((text) => !subject.warnings.includes(text));
-      fill(result, warnings(own), caption(answer, subject.model.labels));
+      fill(result, legend(answer), warnings(own), caption(answer, subject.model.labels));
       fill(saving, downloads(subject.image, fields, png, method));
     }
 

@@ -5,8 +5,6 @@ import { classPicker } from "../widgets/class-picker.js";
 import { field } from "../widgets/fields.js";
 import { ask, askWhy } from "./question.js";
 
-let opacity = 100; // Outlasts the image.
-
 export function toolbar({ model, predictions }, grid) {
   let question;
   const among = { labels: model.labels, first: predictions.map(({ index }) => index) };
@@ -29,10 +27,9 @@ export function toolbar({ model, predictions }, grid) {
   );
   swap.addEventListener("click", () => askWhy(question.versus, question));
 
-  const slider = h("input", { type: "range", min: 0, max: 100, step: 5, value: opacity, oninput: fade });
+  const slider = h("input", { type: "range", min: 0, max: 100, step: 5, value: 100, oninput: fade });
   function fade() {
-    opacity = slider.valueAsNumber;
-    grid.element.style.setProperty("--opacity", opacity / 100);
+    grid.element.style.setProperty("--opacity", slider.valueAsNumber / 100);
   }
   fade();
 
