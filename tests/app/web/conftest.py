@@ -1,0 +1,63 @@
+import os
+import re
+import shutil
+
+import pytest
+from playwright.sync_api import expect, sync_playwright
+
+from support.service import running_server
+
+from .driving import PATIENCE, manifest
+
+
+@pytest.fixture(scope="package")
+def browser():
+    if (chromium := shutil.which("chromium")) is None:
+        if os.environ.get("GRADSIGHT_TEST_CHROMIUM") == "required":
+            pytest.fail("GRADSIGHT_TEST_CHROMIUM=required, but there is no chromium on the PATH")
+        pytest.skip("needs chromium on the PATH")
+    expect.set_options(timeout=PATIENCE)
+    # Playwright keeps an event loop running in this thread, so it must not outlast these tests.
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=chromium)
+
+
+@pytest.fixture(scope="package")
+def server(browser, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("models")
+    models = manifest(folder, "tiny", seed=0), manifest(folder, "other", seed=1)
+    with running_server(*models, GRADSIGHT_PRECISION="exact") as client:
+        yield client
+
+
+@pytest.fixture
+def home(server):
+    return str(server.base_url.join("/"))
+
+
+@pytest.fixture
+def page(browser, home):
+    """Fails its test on any error in the console, and on any request that leaves `home`.
+
+    Chromium logs every refusal as an error, so a test names those it expects in `page.refusals`.
+    """
+    faults = []
+
+    def on_console(message):
+        refusal = re.match(r"Failed to load resource: .*?(\d{3}|ERR_\w+)", message.text)
+        if message.type == "error" and not (refusal and refusal[1] in page.refusals):
+            faults.append(message.text)
+
+    def on_request(request):
+        if not request.url.startswith((home, "blob:", "data:")):
+            faults.append(f"requested {request.url}")
+
+    with browser.new_context(base_url=home, reduced_motion="reduce") as context:
+        context.set_default_timeout(PATIENCE)
+        context.on("console", on_console)
+        context.on("weberror", lambda error: faults.append(error.error.stack))
+        context.on("request", on_request)
+        page = context.new_page()
+        page.refusals = set()
+        yield page
+    assert not faults

@@ -1,0 +1,106 @@
+"""Working the page as a user does, and reading what it shows."""
+
+import base64
+import io
+import os
+import subprocess
+
+import numpy as np
+from PIL import Image
+from playwright.sync_api import expect
+
+from support.service import photo, tiny_manifest, wait_for
+
+PATIENCE = 15_000  # In milliseconds. It only keeps a failure from hanging.
+MARKUP = "<img src=x onerror=alert(1)>"
+LABELS = ["crane", "crane", "0", MARKUP]
+NAMES = ["crane #0", "crane #1", "0", MARKUP]
+_PIXELS = """async (image) => {
+    await image.decode();
+    const size = { width: image.naturalWidth, height: image.naturalHeight };
+    const canvas = Object.assign(document.createElement("canvas"), size);
+    canvas.getContext("2d").drawImage(image, 0, 0);
+    return canvas.toDataURL().split(",")[1];
+}"""
+
+
+def manifest(folder, name, seed):
+    path = tiny_manifest(folder / name, seed)
+    path.with_name("labels.txt").write_text("\n".join(LABELS))
+    return path.rename(path.with_stem(name))
+
+
+def file(name, content):
+    return {"name": name, "mimeType": "application/octet-stream", "buffer": content}
+
+
+def upload(page, content=None, name="photo.png"):
+    if page.url == "about:blank":
+        page.goto("./")
+    with page.expect_file_chooser() as chooser:
+        button(page, "Choose an image").or_(button(page, "Change…")).click()
+    chooser.value.set_files(file(name, photo() if content is None else content))
+
+
+def button(within, name):
+    return within.get_by_role("button", name=name, exact=True)
+
+
+def panel(page, place=0):
+    return page.locator(".panel").nth(place)
+
+
+def pick_class(page, box, index):
+    page.get_by_role("combobox", name=box).fill(f"#{index}")
+    page.keyboard.press("Enter")
+
+
+def set_parameter(within, name, text):
+    control = within.get_by_label(name, exact=True)
+    if not control.is_visible():
+        within.get_by_text("Parameters", exact=True).click()
+    control.fill(text)
+    control.press("Enter")
+
+
+def pixels(png):
+    return np.asarray(Image.open(io.BytesIO(png)).convert("RGB"))
+
+
+def shown(image):
+    return pixels(base64.b64decode(image.evaluate(_PIXELS)))
+
+
+def shown_map(page, place=0):
+    return shown(panel(page, place).locator(".overlay"))
+
+
+def served_map(server, image, **fields):
+    fields = {"model": "tiny", "method": "gradcam", "format": "png"} | fields
+    return pixels(server.post("/v1/saliency", params=fields, content=image).raise_for_status().content)
+
+
+def downloaded(page, trigger):
+    with page.expect_download() as download:
+        trigger.click()
+    return download.value.suggested_filename, download.value.path().read_bytes()
+
+
+def run_commands(page, folder, **variables):
+    """Pastes the page's curl commands into a shell, and gives what they print."""
+    script = page.get_by_role("region", name="curl commands").text_content()
+    environment = os.environ | {"no_proxy": "*"} | variables
+    line = ["sh", "-ec", script]
+    return subprocess.run(line, cwd=folder, env=environment, check=True, capture_output=True).stdout
+
+
+def evaluated(server, images, **fields):
+    """The status of a new evaluation of these files, by name, once it has ended."""
+    files = [("images", each) for each in images.items()]
+    sent = server.post("/v1/evaluations", files=files, data={"model": "tiny"} | fields)
+    path = f"/v1/evaluations/{sent.raise_for_status().json()['id']}"
+    return wait_for(lambda: (status := server.get(path).json())["finished_at"] and status)
+
+
+def expect_status(page, status):
+    expect(page.locator(".evaluation header .badge")).to_have_text(status)

@@ -1,0 +1,108 @@
+"""The page on a server with keys, behind a proxy that serves it under a prefix."""
+
+import http.server
+import threading
+
+import numpy as np
+import pytest
+from playwright.sync_api import expect
+
+from support.service import photo, running_server
+
+from .driving import (
+    MARKUP,
+    button,
+    downloaded,
+    expect_status,
+    file,
+    manifest,
+    pixels,
+    run_commands,
+    shown_map,
+)
+
+SECRET = "s3cret-of-ann"
+PREFIX = "/tools/gradsight"
+
+
+@pytest.fixture(scope="module")
+def home(browser, tmp_path_factory):
+    class Proxy(http.server.BaseHTTPRequestHandler):
+        def relay(self):
+            body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+            path, headers = self.path.removeprefix(PREFIX), self.headers.items()
+            answer = server.request(self.command, path, headers=headers, content=body)
+            self.send_response_only(answer.status_code)
+            for name, value in answer.headers.items():
+                if name != "transfer-encoding":
+                    self.send_header(name, value)
+            self.end_headers()
+            self.wfile.write(answer.content)
+
+        do_GET = do_POST = relay  # noqa: N815
+
+    model = manifest(tmp_path_factory.mktemp("models"), "tiny", seed=0)
+    settings = {"GRADSIGHT_API_KEYS": f"ann:{SECRET}", "GRADSIGHT_PRECISION": "exact"}
+    with (
+        running_server(model, **settings) as server,
+        http.server.ThreadingHTTPServer(("127.0.0.1", 0), Proxy) as proxy,
+    ):
+        proxy.socket.listen(64)  # A browser asks for many modules at once.
+        threading.Thread(target=proxy.serve_forever).start()
+        yield f"http://127.0.0.1:{proxy.server_port}{PREFIX}/"
+        proxy.shutdown()
+
+
+def enter_key(page, key):
+    page.get_by_label("API key", exact=True).fill(key)
+    page.keyboard.press("Enter")
+
+
+def test_the_page_asks_for_a_key_until_it_is_right_and_can_forget_it(page):
+    page.refusals = {"401"}
+    page.goto("./#/?sample=cat.jpg")
+    expect(page.get_by_label("API key", exact=True)).to_be_focused()
+    page.keyboard.press("Escape")
+    enter_key(page, "wrong")
+    expect(page.get_by_role("alert")).to_contain_text("The API key is unknown")
+    enter_key(page, f" {SECRET} ")
+    expect(page.locator(".overlay")).to_have_count(2)
+    page.reload()
+    expect(page.locator(".overlay")).to_have_count(2)
+    assert (page.evaluate("localStorage.length"), page.context.cookies()) == (0, [])
+
+    button(page, "Forget key").click()
+    expect(page.get_by_role("dialog")).to_be_visible()
+    assert page.evaluate("sessionStorage.length") == 0
+
+
+def test_an_audit_from_upload_to_report_shows_the_secret_nowhere(page, tmp_path):
+    urls = []
+    page.on("request", lambda request: urls.append(request.url))
+    page.refusals = {"401"}
+    page.goto("./#/batches")
+    enter_key(page, SECRET)
+    page.locator("[multiple]").set_input_files([file("a.png", photo()), file(MARKUP, photo(1))])
+    page.get_by_role("radio", name="Audit").check()
+    page.get_by_role("checkbox", name="gradient", exact=True).check()
+    button(page, "Start").click()
+    expect_status(page, "succeeded")
+    expect(page.locator(".verdicts li")).to_have_text(["gradient inconclusive"])
+    assert downloaded(page, button(page, "results.csv"))[1].startswith(b"name,")
+
+    page.get_by_role("link", name=MARKUP).click()
+    on_screen = shown_map(page)
+    assert SECRET not in page.content()
+    run_commands(page, tmp_path, GRADSIGHT_API_KEY=SECRET)
+    [written] = tmp_path.iterdir()
+    assert np.array_equal(pixels(written.read_bytes()), on_screen)
+
+    page.go_back()
+    page.set_viewport_size({"width": 360, "height": 740})
+    page.get_by_role("link", name="Open the report").click()
+    report = page.frame_locator("iframe").frame_locator("iframe")
+    expect(report.locator(".badge").first).to_have_css("font-weight", "600")
+    report.get_by_role("link", name="exclusions and warnings").click()
+    expect(report.locator("#exclusions")).to_be_in_viewport()
+    assert report.locator("html").evaluate("(html) => [origin, html.scrollWidth <= innerWidth]") == ["null", True]
+    assert not [url for url in urls if SECRET in url]

@@ -1,0 +1,196 @@
+import io
+import json
+import zipfile
+
+import numpy as np
+import pytest
+from playwright.sync_api import expect
+
+from support.service import photo
+
+from .driving import (
+    MARKUP,
+    button,
+    downloaded,
+    evaluated,
+    expect_status,
+    file,
+    pick_class,
+    served_map,
+    set_parameter,
+    shown_map,
+)
+
+SEED = 2**63 - 1  # A JavaScript number cannot hold it.
+
+
+def choose(page, files):
+    page.goto("./#/batches")
+    with page.expect_file_chooser() as chooser:
+        button(page, "Choose files").click()
+    chooser.value.set_files([file(*each) for each in files.items()])
+
+
+def rows_of(server, evaluation):
+    lines = server.get(f"/v1/evaluations/{evaluation}/results.jsonl").text.splitlines()
+    return [json.loads(line) for line in lines]
+
+
+def names(page):
+    return page.locator(".results tbody th")
+
+
+@pytest.fixture(scope="module")
+def finished(server):
+    return evaluated(
+        server,
+        {"broken.png": b"\0", "a.png": photo(1), "b.png": photo(2)},
+        model="other",
+        methods="smoothgrad",
+        benchmarks="sparseness",
+        params='{"smoothgrad": {"samples": 3}}',
+        target="index:1",
+        sign="positive",
+        seed=SEED,
+    )
+
+
+def test_a_batch_is_scored_and_listed_worst_first(page, server):
+    choose(page, {f"{seed}.png": photo(seed) for seed in range(4)} | {MARKUP: b"\0", "x.csv": b","})
+    expect(page.get_by_text("Left out: 1 file")).to_be_visible()
+    page.get_by_role("checkbox", name="gradcam", exact=True).uncheck()
+    page.get_by_role("checkbox", name="sparseness").check()
+    page.get_by_role("group", name="About robustness").get_by_text("Parameters").click()
+    page.get_by_label("radius").fill("0.5")
+    button(page, "Start").click()
+    expect_status(page, "succeeded")
+
+    evaluation = page.url.rpartition("/")[2]
+    status = server.get(f"/v1/evaluations/{evaluation}").json()
+    assert (status["methods"], status["params"]["robustness"]["radius"]) == (["gradient"], 0.5)
+    for benchmark in ("robustness", "sparseness"):
+        rows = [row for row in rows_of(server, evaluation) if row["benchmark"] == benchmark]
+        ranked = [row["name"] for row in sorted(rows[:4], key=lambda row: row["score"])]
+        page.get_by_label("Benchmark").select_option(benchmark)
+        expect(names(page)).to_have_text([*ranked, MARKUP])
+    page.get_by_label("Show").select_option("best")
+    page.reload()
+    expect(names(page)).to_have_text([*reversed(ranked), MARKUP])
+    page.get_by_label("Show").select_option("unscored")
+    expect(page.locator(".results tbody tr")).to_contain_text(["not a known kind of image"])
+
+    csv = server.get(f"/v1/evaluations/{evaluation}/results.csv").content
+    assert downloaded(page, button(page, "results.csv")) == ("results.csv", csv)
+
+
+def test_a_folder_keeps_its_paths_which_serve_as_labels(page, tmp_path):
+    (folder := tmp_path / "val" / MARKUP).mkdir(parents=True)
+    for name in ("a.png", ".hidden.png"):
+        (folder / name).write_bytes(photo())
+    page.goto("./#/batches")
+    page.locator("[webkitdirectory]").set_input_files(tmp_path / "val")
+    page.get_by_text("Labels, boxes, class and seed").click()
+    page.get_by_label("Class to explain").select_option("truth")
+    button(page, "Start").click()
+    expect(names(page)).to_have_text([f"val/{MARKUP}/a.png"] * 2)
+    expect(page.locator(".results td.name").first).to_contain_text(MARKUP)
+
+
+def test_a_long_batch_is_watched_cancelled_and_deleted(page, server):
+    archive = io.BytesIO()
+    with zipfile.ZipFile(archive, "w") as zipped:
+        for seed in range(200):
+            zipped.writestr(f"{seed}.png", photo(seed))
+    choose(page, {"photos.zip": archive.getvalue()})
+    page.get_by_role("checkbox", name="rise").check()
+    button(page, "Start").click()
+    expect(page.get_by_role("progressbar", name="Progress")).to_have_attribute("max", "200")
+    expect_status(page, "running")
+    button(page, "Cancel").click()
+    expect_status(page, "cancelled")
+    evaluation = page.url.rpartition("/")[2]
+
+    page.get_by_role("link", name="Batches").click()
+    page.get_by_role("link", name="Scores of 200 images").click()
+    page.once("dialog", lambda dialog: dialog.accept())
+    button(page, "Delete").click()
+    expect(page.get_by_text("Your batches")).to_be_visible()
+    assert server.get(f"/v1/evaluations/{evaluation}").status_code == 404
+
+
+def test_a_refused_batch_says_why_and_keeps_the_form(page, server):
+    page.refusals = {"422"}
+    page.goto("./#/batches")
+    button(page, "Start").click()
+    expect(page.get_by_role("alert")).to_have_text("Choose the images first.")
+    choose(page, {"a.png": photo()})
+    page.get_by_role("checkbox", name="localization").check()
+    button(page, "Start").click()
+    expect(page.get_by_role("alert")).to_contain_text("localization needs boxes")
+
+    page.get_by_text("Labels, boxes, class and seed").click()
+    boxes = file("boxes.csv", b"file,xmin,ymin,xmax,ymax\na.png,10,10,40,30\n")
+    page.get_by_label("Boxes", exact=True).set_input_files(boxes)
+    page.get_by_label("Class to explain").select_option("class")
+    page.get_by_role("combobox", name="Class", exact=True).fill("#2")
+    page.keyboard.press("Enter")
+    set_parameter(page, "Seed", "7")
+    expect_status(page, "succeeded")
+    status = server.get(f"/v1/evaluations/{page.url.rpartition('/')[2]}").json()
+    assert (status["target"], status["seed"]) == ("index:2", 7)
+
+
+def test_an_image_opens_with_the_maps_that_were_scored(page, server, finished):
+    page.goto(f"./#/batches/{finished['id']}")
+    expect(names(page).get_by_role("link")).to_have_count(2)
+    page.get_by_role("link", name="b.png").click()
+    plan = {"model": "other", "method": "smoothgrad", "params": '{"samples": 3}', "sign": "positive"}
+    expected = served_map(server, photo(2), target="index:1", seed=SEED, **plan)
+    assert np.array_equal(shown_map(page), expected)
+    expect(page.locator(".info")).to_contain_text("These maps have the batch")
+
+    pick_class(page, "Why", 2)
+    expect(page.get_by_text("no longer the maps that the batch scored")).to_be_visible()
+    page.get_by_role("link", name="Show the scored maps").click()
+    page.reload()
+    assert np.array_equal(shown_map(page), expected)
+
+
+def test_no_map_is_drawn_with_other_weights_under_the_same_name(page, finished):
+    replaced = finished | {"sha256": "0" * 64}
+    page.route(f"**/v1/evaluations/{finished['id']}", lambda route: route.fulfill(json=replaced))
+    page.goto(f"./#/batches/{finished['id']}")
+    page.get_by_role("link", name="b.png").click()
+    expect(page.get_by_role("alert")).to_contain_text("no longer served")
+    expect(page.locator(".overlay")).to_have_count(0)
+
+
+def test_a_batch_is_followed_through_a_restart(page, finished):
+    page.refusals = {"502"}
+    running = finished | {"status": "running", "progress": {"done": 1, "total": 3, "seconds_left": 4}}
+    path = f"**/v1/evaluations/{finished['id']}"
+    page.route(path, lambda route: route.fulfill(status=502, body="<h1>Bad Gateway</h1>"))
+    page.route(path, lambda route: route.fulfill(json=running), times=1)
+    page.goto(f"./#/batches/{finished['id']}")
+    expect(page.get_by_text("1 of 3 images done, about 4 seconds left")).to_be_visible()
+    expect(page.get_by_role("alert")).to_contain_text("status 502. This page keeps trying.")
+    page.unroute_all()
+    expect_status(page, "succeeded")
+    expect(page.get_by_role("alert")).to_have_count(0)
+
+
+def test_100_000_rows_are_sorted_and_shown_a_page_at_a_time(page, server, finished):
+    row, total = rows_of(server, finished["id"])[1], 100_000
+    scores = np.random.default_rng(0).permutation(total).tolist()
+    body = "".join(
+        json.dumps(row | {"position": position, "name": f"é{score}", "score": score / total - 0.5}) + "\n"
+        for position, score in enumerate(scores)
+    )
+    page.route("**/results.jsonl", lambda route: route.fulfill(body=body))
+    page.goto(f"./#/batches/{finished['id']}")
+    expect(names(page)).to_have_text([f"é{score}" for score in range(25)])
+    button(page, "Last").click()
+    expect(page.get_by_text("99,976 to 100,000 of 100,000")).to_be_visible()
+    expect(button(page, "Last")).to_be_focused()
+    page.get_by_label("Search").fill("É77777")
+    expect(names(page)).to_have_text(["é77777"])
