@@ -6,8 +6,8 @@ from typing import Any
 
 from pydantic import BaseModel
 
-_KSERVE = re.compile(r"/v1/models/.+:(predict|explain)")
-_TORCHSERVE = re.compile(r"/(predictions|explanations)/.*")
+_KSERVE = re.compile(r"/v1/models/.+:(predict|explain)", re.DOTALL)
+_TORCHSERVE = re.compile(r"/(predictions|explanations)/.*", re.DOTALL)
 _TORCHSERVE_TYPES = {
     400: "BadRequestException",
     401: "InvalidKeyException",

@@ -7,6 +7,7 @@ from pydantic import BaseModel, Field
 from torch import nn
 
 from gradsight.app.api.admission import Models
+from gradsight.app.api.routing import MODEL_NAME
 from gradsight.app.errors import BusyError
 from gradsight.app.service.inspection import ModelCard, card
 from gradsight.explain import BENCHMARKS, METHODS
@@ -73,7 +74,7 @@ async def list_models(catalog: Models) -> ModelList:
     return ModelList(models=[served.name for served in catalog])
 
 
-@router.get("/v1/models/{name}")
+@router.get(f"/v1/models/{MODEL_NAME}")
 def describe_model(name: str, catalog: Models) -> ModelCard:
     """503 while the model cannot run."""
     if fault := catalog.fault(name):

@@ -77,7 +77,7 @@ class _Exchange:
         """The query and the headers stay out of the log, since they may hold a secret."""
         scope, seconds = self._scope, time.perf_counter() - self._began
         status, method = self._status or _CLIENT_LEFT, scope["method"]
-        route = getattr(scope.get("route"), "path", None)
+        route = getattr(scope.get("route"), "path_format", None)
         scope["app"].state.metrics.count_request(method, route, status, seconds)
         fields = {
             "method": self.redacted(method)[:20],

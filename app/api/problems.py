@@ -12,7 +12,7 @@ from starlette.requests import ClientDisconnect
 from starlette.types import Scope
 
 from gradsight.app.api.dialects import error_responses, in_their_words
-from gradsight.app.api.routing import own_path
+from gradsight.app.api.routing import allowed_methods, own_path
 from gradsight.app.errors import (
     USER_ERRORS,
     AbandonedError,
@@ -80,7 +80,10 @@ async def _routing_error(request: Request, error: HTTPException) -> JSONResponse
         405: f"This route does not take {request.method}; the Allow header says what it takes.",
     }
     detail = details.get(error.status_code, error.detail)
-    return problem(request.scope, error.status_code, detail, error.headers)
+    headers = dict(error.headers or {})
+    if error.status_code == 405 and (allowed := allowed_methods(request.scope)):
+        headers["Allow"] = ", ".join(allowed)
+    return problem(request.scope, error.status_code, detail, headers)
 
 
 async def _invalid(request: Request, error: RequestValidationError) -> JSONResponse:

@@ -1,6 +1,18 @@
-"""Where a request goes, for middleware, which sees it before the router has."""
+"""Where a request goes, for code that sees it before the router has, or after it has given up."""
 
+from http import HTTPMethod
+
+from starlette.convertors import StringConvertor, register_url_convertor
+from starlette.routing import Match
 from starlette.types import Scope
+
+
+class _ModelName(StringConvertor):
+    regex = "[^/]+(?<!:predict)(?<!:explain)"  # Those are KServe's routes.
+
+
+register_url_convertor("gradsight_model", _ModelName())
+MODEL_NAME = "{name:gradsight_model}"
 
 
 def own_path(scope: Scope) -> str:
@@ -8,3 +20,14 @@ def own_path(scope: Scope) -> str:
     path: str = scope["path"]
     root: str = scope.get("root_path", "")
     return path[len(root) :] if path.startswith(f"{root}/") else path
+
+
+def allowed_methods(scope: Scope) -> list[str]:
+    """Those of every route with this path. Starlette's own 405 names only the first route's."""
+    request = {"type": "http", "path": own_path(scope), "headers": []}
+    return [
+        method
+        for method in HTTPMethod
+        for route in scope["app"].routes
+        if route.matches({**request, "method": method})[0] == Match.FULL
+    ]

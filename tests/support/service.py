@@ -73,7 +73,7 @@ def wait_for(condition, seconds=120):
 
 @contextlib.contextmanager
 def running_server(*arguments, command=GRADSIGHT, cwd=None, **variables):
-    """`gradsight serve` on a free port. Gives a client, whose `process` is the server."""
+    """`gradsight serve` on a free port. Gives a client with the server's `process` and `log`."""
     with tempfile.TemporaryDirectory() as folder, (Path(folder) / "log").open("w") as log:
         environment = os.environ | {"GRADSIGHT_DATA_DIR": f"{folder}/data"} | variables
         line = [*command, "serve", *map(str, arguments), "--port", "0"]
@@ -90,7 +90,7 @@ def running_server(*arguments, command=GRADSIGHT, cwd=None, **variables):
 
         try:
             with httpx2.Client(base_url=wait_for(address, 600)[1], timeout=600) as client:
-                client.process = process
+                client.process, client.log = process, Path(log.name)
                 wait_for(ready)
                 yield client
         finally:
