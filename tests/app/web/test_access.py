@@ -104,5 +104,7 @@ def test_an_audit_from_upload_to_report_shows_the_secret_nowhere(page, tmp_path)
     expect(report.locator(".badge").first).to_have_css("font-weight", "600")
     report.get_by_role("link", name="exclusions and warnings").click()
     expect(report.locator("#exclusions")).to_be_in_viewport()
-    assert report.locator("html").evaluate("(html) => [origin, html.scrollWidth <= innerWidth]") == ["null", True]
+    assert report.locator("html").evaluate(
+        "(html) => [origin, html.scrollWidth <= innerWidth]"
+    ) == ["null", True]
     assert not [url for url in urls if SECRET in url]

@@ -22,6 +22,17 @@ from .driving import (
 )
 
 SEED = 2**63 - 1  # A JavaScript number cannot hold it.
+# Made in the browser, since handing it 30 MB takes Playwright many seconds.
+_MANY_ROWS = """(row) => {
+    const lines = Array.from({ length: 100_000 }, (_, position) => {
+        const rank = (position * 7919) % 100_000;
+        const score = rank / 100_000 - 0.5;
+        return `${JSON.stringify({ ...row, position, name: `é${rank}`, score })}\\n`;
+    });
+    const real = fetch;
+    window.fetch = async (url, options) =>
+        url.endsWith("results.jsonl") ? new Response(lines.join("")) : real(url, options);
+}"""
 
 
 def choose(page, files):
@@ -144,7 +155,12 @@ def test_an_image_opens_with_the_maps_that_were_scored(page, server, finished):
     page.goto(f"./#/batches/{finished['id']}")
     expect(names(page).get_by_role("link")).to_have_count(2)
     page.get_by_role("link", name="b.png").click()
-    plan = {"model": "other", "method": "smoothgrad", "params": '{"samples": 3}', "sign": "positive"}
+    plan = {
+        "model": "other",
+        "method": "smoothgrad",
+        "params": '{"samples": 3}',
+        "sign": "positive",
+    }
     expected = served_map(server, photo(2), target="index:1", seed=SEED, **plan)
     assert np.array_equal(shown_map(page), expected)
     expect(page.locator(".info")).to_contain_text("These maps have the batch")
@@ -167,7 +183,10 @@ def test_no_map_is_drawn_with_other_weights_under_the_same_name(page, finished):
 
 def test_a_batch_is_followed_through_a_restart(page, finished):
     page.refusals = {"502"}
-    running = finished | {"status": "running", "progress": {"done": 1, "total": 3, "seconds_left": 4}}
+    running = finished | {
+        "status": "running",
+        "progress": {"done": 1, "total": 3, "seconds_left": 4},
+    }
     path = f"**/v1/evaluations/{finished['id']}"
     page.route(path, lambda route: route.fulfill(status=502, body="<h1>Bad Gateway</h1>"))
     page.route(path, lambda route: route.fulfill(json=running), times=1)
@@ -180,15 +199,9 @@ def test_a_batch_is_followed_through_a_restart(page, finished):
 
 
 def test_100_000_rows_are_sorted_and_shown_a_page_at_a_time(page, server, finished):
-    row, total = rows_of(server, finished["id"])[1], 100_000
-    scores = np.random.default_rng(0).permutation(total).tolist()
-    body = "".join(
-        json.dumps(row | {"position": position, "name": f"é{score}", "score": score / total - 0.5}) + "\n"
-        for position, score in enumerate(scores)
-    )
-    page.route("**/results.jsonl", lambda route: route.fulfill(body=body))
+    page.add_init_script(f"({_MANY_ROWS})({json.dumps(rows_of(server, finished['id'])[1])})")
     page.goto(f"./#/batches/{finished['id']}")
-    expect(names(page)).to_have_text([f"é{score}" for score in range(25)])
+    expect(names(page)).to_have_text([f"é{rank}" for rank in range(25)])
     button(page, "Last").click()
     expect(page.get_by_text("99,976 to 100,000 of 100,000")).to_be_visible()
     expect(button(page, "Last")).to_be_focused()

@@ -43,7 +43,9 @@ def test_a_sample_gives_predictions_and_maps_side_by_side(page, server):
     button(page, "Sample: cat.jpg").click()
     cat = SAMPLES["cat"].read_bytes()
     predictions = server.post("/v1/predict?model=tiny", content=cat).json()["predictions"]
-    expect(page.locator(".predictions .name")).to_have_text([NAMES[p["index"]] for p in predictions])
+    expect(page.locator(".predictions .name")).to_have_text(
+        [NAMES[p["index"]] for p in predictions]
+    )
     assert np.array_equal(shown_map(page, 0), served_map(server, cat))
     assert np.array_equal(shown_map(page, 1), served_map(server, cat, method="gradient"))
 
@@ -54,7 +56,9 @@ def test_an_image_can_be_dropped_or_pasted(page, server):
     for seed, kind in enumerate(["drop", "paste"]):
         page.evaluate(_SEND_FILE, [kind, list(photo(seed))])
         expect(page.locator("h1")).to_have_text(f"{kind}.png")
-        assert np.array_equal(shown_map(page, 1), served_map(server, photo(seed), method="gradient"))
+        assert np.array_equal(
+            shown_map(page, 1), served_map(server, photo(seed), method="gradient")
+        )
 
 
 def test_labels_that_repeat_or_look_like_numbers_explain_their_own_class(page, server):
@@ -71,16 +75,22 @@ def test_why_this_and_not_that(page, server):
     pick_class(page, "Why", 1)
     page.get_by_role("combobox", name="and not").fill("ONERR")
     page.get_by_role("option", name=MARKUP).click()
-    assert np.array_equal(shown_map(page), served_map(server, photo(), target="index:1", versus="index:3"))
+    assert np.array_equal(
+        shown_map(page), served_map(server, photo(), target="index:1", versus="index:3")
+    )
     expect(panel(page).locator(".legend img")).to_have_attribute("src", "static/scales/signed.png")
     expect(button(panel(page), "Score robustness")).to_be_disabled()
 
     button(page, "Swap the classes").click()
-    assert np.array_equal(shown_map(page), served_map(server, photo(), target="index:3", versus="index:1"))
+    assert np.array_equal(
+        shown_map(page), served_map(server, photo(), target="index:3", versus="index:1")
+    )
 
     button(page, "And not crane #1").click()
     assert np.array_equal(shown_map(page), served_map(server, photo(), target="index:3"))
-    expect(panel(page).locator(".legend img")).to_have_attribute("src", "static/scales/unsigned.png")
+    expect(panel(page).locator(".legend img")).to_have_attribute(
+        "src", "static/scales/unsigned.png"
+    )
 
 
 def test_a_search_that_is_left_unfinished_changes_nothing(page):
@@ -109,7 +119,9 @@ def test_parameters_are_read_by_their_schema(page, server):
     upload(page)
     set_parameter(panel(page), "layer", "2")  # A name, though it looks like a number.
     panel(page).get_by_label("sign").select_option("signed")
-    assert np.array_equal(shown_map(page), served_map(server, photo(), params='{"layer": "2"}', sign="signed"))
+    assert np.array_equal(
+        shown_map(page), served_map(server, photo(), params='{"layer": "2"}', sign="signed")
+    )
 
     button(page, "Add a method").click()
     set_parameter(panel(page, 2), "steps", "1")
@@ -148,7 +160,9 @@ def test_downloads_are_the_map_on_screen(page, server):
         ("Values NPY", "npy", "npy"),
         ("Channels NPY", "npy_channels", "channels.npy"),
     ]:
-        expected = server.post(f"/v1/saliency?model=tiny&target=index:2&format={form}", content=photo())
+        expected = server.post(
+            f"/v1/saliency?model=tiny&target=index:2&format={form}", content=photo()
+        )
         saved = downloaded(page, button(panel(page, 1), label))
         assert saved == (f"photo.gradient.2.{suffix}", expected.content)
 
@@ -160,7 +174,9 @@ def test_robustness_is_that_of_the_map_on_screen(page, server, tmp_path):
     set_parameter(page, "threshold", "null")
     button(panel(page, 1), "Score robustness").click()
     fields = {"model": "tiny", "target": "index:1", "seed": 5, "radius": 0.7, "threshold": "null"}
-    answer = server.post("/v1/robustness", data=fields, files={"images": SAMPLES["cat"].read_bytes()})
+    answer = server.post(
+        "/v1/robustness", data=fields, files={"images": SAMPLES["cat"].read_bytes()}
+    )
     score = answer.json()["results"][0]["score"]
     expect(page.locator(".score b")).to_have_text(f"{score:.3f}")
     assert json.loads(run_commands(page, tmp_path))["results"][0]["score"] == score
@@ -169,7 +185,7 @@ def test_robustness_is_that_of_the_map_on_screen(page, server, tmp_path):
     expect(page.locator(".score")).to_have_count(0)
 
 
-@pytest.mark.parametrize("name", ["-", "it's a \"cat\"; $(touch x) `id`, é\\ !.png"])
+@pytest.mark.parametrize("name", ["-", 'it\'s a "cat"; $(touch x) `id`, é\\ !.png'])
 def test_the_curl_command_gives_the_same_map(page, tmp_path, name):
     (tmp_path / name).write_bytes(photo())
     upload(page, name=name)
@@ -195,7 +211,9 @@ def test_reload_and_back_restore_the_question(page, server):
     first = shown_map(page)
     pick_class(page, "Why", 2)
     page.reload()
-    assert np.array_equal(shown_map(page), served_map(server, photo(), target="index:2", params='{"layer": "2"}'))
+    assert np.array_equal(
+        shown_map(page), served_map(server, photo(), target="index:2", params='{"layer": "2"}')
+    )
     upload(page, photo(1), "second.png")
     expect(page.locator("h1")).to_have_text("second.png")
     page.go_back()
@@ -209,7 +227,9 @@ def test_another_model_starts_from_its_own_prediction(page, server):
     pick_class(page, "Why", 1)
     pick_class(page, "and not", 2)
     page.get_by_label("Model").select_option("other")
-    assert np.array_equal(shown_map(page, 1), served_map(server, photo(), model="other", method="gradient"))
+    assert np.array_equal(
+        shown_map(page, 1), served_map(server, photo(), model="other", method="gradient")
+    )
     assert not re.search("target|versus", page.url)
 
 

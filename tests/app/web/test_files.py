@@ -29,7 +29,9 @@ def test_an_unchanged_file_is_not_sent_again(client):
     assert (again.status_code, again.content) == (304, b"")
 
 
-@pytest.mark.parametrize("name", ["", "scripts", "%2e%2e/__init__.py", "samples/__init__.py", "%00"])
+@pytest.mark.parametrize(
+    "name", ["", "scripts", "%2e%2e/__init__.py", "samples/__init__.py", "%00"]
+)
 def test_only_the_pages_own_files_are_served(client, name):
     assert client.get(f"/static/{name}").status_code == 404
 
@@ -51,7 +53,9 @@ def test_a_legend_has_the_colours_of_an_overlay(name, low):
 @pytest.mark.parametrize("size", [(60, 40), (1501, 997), (333, 2049), (3000, 1)])
 def test_the_preview_has_the_size_of_the_overlay(client, size):
     image = photo(size=size)
-    preview, overlay = (client.post(p, content=image) for p in ("/v1/preview", "/v1/saliency?format=png"))
+    preview, overlay = (
+        client.post(p, content=image) for p in ("/v1/preview", "/v1/saliency?format=png")
+    )
     assert pixels(preview.content).shape == pixels(overlay.content).shape
 
 

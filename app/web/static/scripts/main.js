@@ -52,7 +52,8 @@ function open(key, route, context) {
     document.title = `${view.title} · Gradsight`;
     fill(main, view.element);
     view.update?.(context.params);
-    if (focused?.dataset.key) main.querySelector(`[data-key="${CSS.escape(focused.dataset.key)}"]`)?.focus();
+    if (focused?.dataset.key)
+      main.querySelector(`[data-key="${CSS.escape(focused.dataset.key)}"]`)?.focus();
   }
 
   function failed(error) {

@@ -23,13 +23,27 @@ export function choices({ title, hint, entries, ticked = [], ...options }) {
   const chosen = () => parts.filter(({ box }) => box.checked);
 
   function refresh() {
-    fill(settings, chosen().map((part) => part.settings));
+    fill(
+      settings,
+      chosen().map((part) => part.settings),
+    );
   }
 
   refresh();
-  const chips = h("div.row", {}, parts.map(({ chip }) => chip));
+  const chips = h(
+    "div.row",
+    {},
+    parts.map(({ chip }) => chip),
+  );
   return {
-    element: h("fieldset.stack", {}, h("legend", {}, title), hint && h("small", {}, hint), chips, settings),
+    element: h(
+      "fieldset.stack",
+      {},
+      h("legend", {}, title),
+      hint && h("small", {}, hint),
+      chips,
+      settings,
+    ),
     names: () => chosen().map(({ name }) => name),
     params: () => Object.fromEntries(chosen().map(({ name, form }) => [name, form.read()])),
   };

@@ -25,7 +25,8 @@ export async function evaluationView({ id, signal }) {
     fill(trouble);
     head.show(evaluation);
     results.show(evaluation);
-    if (summarised !== JSON.stringify(evaluation.summary)) fill(summary, summaryTable(evaluation, reveal));
+    if (summarised !== JSON.stringify(evaluation.summary))
+      fill(summary, summaryTable(evaluation, reveal));
     summarised = JSON.stringify(evaluation.summary);
     if (evaluation.audit && evaluation.status === "succeeded") fill(audit, verdicts(id, signal));
   }

@@ -32,7 +32,11 @@ export function extrasForm(catalog, modelName, onChange, signal) {
     unlessAborted(
       current,
       loadModel(modelName(), current),
-      ({ labels }) => fill(picker, classPicker({ label: "Class", placeholder: "Search", labels, onPick }).element),
+      ({ labels }) =>
+        fill(
+          picker,
+          classPicker({ label: "Class", placeholder: "Search", labels, onPick }).element,
+        ),
       (error) => fill(picker, failure(error, resetClass)),
     );
   }
@@ -43,7 +47,8 @@ export function extrasForm(catalog, modelName, onChange, signal) {
   }
 
   function read() {
-    if (target.value === "class" && chosen === null) throw new Error("Choose the class to explain.");
+    if (target.value === "class" && chosen === null)
+      throw new Error("Choose the class to explain.");
     return {
       labels: labels.files[0],
       boxes: boxes.files[0],

@@ -8,7 +8,8 @@ import { failure } from "../widgets/notices.js";
 
 const ARCHIVE = /\.(zip|tar|tgz|tar\.gz)$/i;
 // Only what is surely no image. Anything else that is unreadable gets a row that says so.
-const NO_IMAGE = /(^|\/)(\.|__MACOSX\/|@eaDir\/)|(^|\/)(Thumbs\.db|DICOMDIR)$|\.(csv|tsv|txt|md|json|xml|ini)$/i;
+const NO_IMAGE =
+  /(^|\/)(\.|__MACOSX\/|@eaDir\/)|(^|\/)(Thumbs\.db|DICOMDIR)$|\.(csv|tsv|txt|md|json|xml|ini)$/i;
 
 export function batchFiles(onChange, signal) {
   const status = h("div", { role: "status" }, "or drop images, a folder or an archive here");
@@ -34,7 +35,8 @@ export function batchFiles(onChange, signal) {
     Promise.all([...transfer.items].map(filesOf)).then((lists) => choose(lists.flat()), unreadable);
   }
 
-  const onFolder = (files) => choose(byName(files.map((file) => renamed(file, file.webkitRelativePath))));
+  const onFolder = (files) =>
+    choose(byName(files.map((file) => renamed(file, file.webkitRelativePath))));
   const buttons = [
     fileButton("button", "Choose files", choose, { multiple: true }),
     fileButton("button", "Choose a folder", onFolder, { webkitdirectory: true }),
@@ -52,13 +54,14 @@ async function filesOf(item) {
 async function walk(entry) {
   if (entry.isFile) return [renamed(await called(entry, "file"), entry.fullPath.slice(1))];
   const [reader, found] = [entry.createReader(), []];
-  for (let some; (some = await called(reader, "readEntries")).length; ) {
+  for (let some; (some = await called(reader, "readEntries")).length;) {
     found.push(await Promise.all(some.map(walk)));
   }
   return found.flat(2);
 }
 
-const called = (object, method) => new Promise((resolve, reject) => object[method](resolve, reject));
+const called = (object, method) =>
+  new Promise((resolve, reject) => object[method](resolve, reject));
 
 /** The path is kept, since folders that are named after classes serve as labels. */
 const renamed = (file, path) => new File([file], path);

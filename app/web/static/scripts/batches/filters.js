@@ -6,10 +6,16 @@ import { field, select } from "../widgets/fields.js";
 import { ORDERS } from "./rows.js";
 
 export function rowFilters(evaluation) {
-  const chooses = (name) => ({ onchange: ({ target }) => change({ [name]: target.value || null, page: null }) });
+  const chooses = (name) => ({
+    onchange: ({ target }) => change({ [name]: target.value || null, page: null }),
+  });
   const benchmark = select([], "", chooses("benchmark"));
   const method = select([], "", chooses("method"));
-  const order = select([...ORDERS].map(([name, { title }]) => [name, title]), "", chooses("order"));
+  const order = select(
+    [...ORDERS].map(([name, { title }]) => [name, title]),
+    "",
+    chooses("order"),
+  );
   const oninput = () => change({ search: search.value || null, page: null }, { replace: true });
   const search = h("input", { type: "search", placeholder: "File or class", oninput });
 
@@ -26,16 +32,31 @@ export function rowFilters(evaluation) {
       if (control.selectedIndex < 0) control.selectedIndex = 0;
     }
     if (search.value !== (params.search ?? "")) search.value = params.search ?? "";
-    return { benchmark: benchmark.value, method: method.value, order: order.value, search: search.value };
+    return {
+      benchmark: benchmark.value,
+      method: method.value,
+      order: order.value,
+      search: search.value,
+    };
   }
 
   offer(evaluation);
-  const fields = [field("Benchmark", benchmark), field("Method", method), field("Show", order), field("Search", search)];
+  const fields = [
+    field("Benchmark", benchmark),
+    field("Method", method),
+    field("Show", order),
+    field("Search", search),
+  ];
   return { element: h("div.params", {}, fields), offer, show };
 }
 
 function setOptions(control, values) {
   const [distinct, chosen] = [[...new Set(values)], control.value];
   if (distinct.length === control.length) return;
-  fill(control, distinct.map((value) => h("option", { value, selected: value === chosen }, value || "All methods")));
+  fill(
+    control,
+    distinct.map((value) =>
+      h("option", { value, selected: value === chosen }, value || "All methods"),
+    ),
+  );
 }

@@ -34,14 +34,22 @@ export function batchForm(catalog, signal) {
     if (!files.read()) throw new Error("Choose the images first.");
     const fields = { model, ...plan.read(), ...extras.read(), ...files.read() };
     const headers = { "Idempotency-Key": idempotencyKey };
-    return json("v1/evaluations", { fields, headers, transport: reportingTo(onProgress), signal: current });
+    return json("v1/evaluations", {
+      fields,
+      headers,
+      transport: reportingTo(onProgress),
+      signal: current,
+    });
   }
 
   function onsubmit(event) {
     event.preventDefault();
     if (start.hidden) return;
     const current = nextSignal();
-    const [meter, sent] = [h("progress", { "aria-label": "Upload" }), h("span.soft", {}, "Uploading…")];
+    const [meter, sent] = [
+      h("progress", { "aria-label": "Upload" }),
+      h("span.soft", {}, "Uploading…"),
+    ];
     const stop = h("button", { type: "button", onclick: () => end(null) }, "Stop the upload");
     start.hidden = true;
     fill(state, meter, h("div.row", {}, stop, sent));
@@ -49,7 +57,12 @@ export function batchForm(catalog, signal) {
 
     function onProgress(loaded, total) {
       meter.value = loaded / total;
-      fill(sent, loaded < total ? `Uploaded ${bytes(loaded)} of ${bytes(total)}` : "The server is checking the batch…");
+      fill(
+        sent,
+        loaded < total
+          ? `Uploaded ${bytes(loaded)} of ${bytes(total)}`
+          : "The server is checking the batch…",
+      );
     }
 
     unlessAborted(current, send(current, onProgress), ({ id }) => go(link(`/batches/${id}`)), end);

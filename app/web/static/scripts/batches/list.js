@@ -17,18 +17,31 @@ export function batchList(signal) {
   /** `trail` holds the `after` of each page that leads to this one. */
   function follow(trail) {
     const current = nextSignal();
-    const query = new URLSearchParams({ limit: PAGE, ...(trail.length && { after: trail.at(-1) }) });
-    const turn = (label, to) => h("button", { type: "button", "data-key": label, onclick: () => follow(to) }, label);
+    const query = new URLSearchParams({
+      limit: PAGE,
+      ...(trail.length && { after: trail.at(-1) }),
+    });
+    const turn = (label, to) =>
+      h("button", { type: "button", "data-key": label, onclick: () => follow(to) }, label);
     let drawn;
 
     async function step() {
       const { evaluations, next } = await json(`v1/evaluations?${query}`, { signal: current });
-      const state = JSON.stringify(evaluations.map(({ id, status, progress }) => [id, status, progress.done]));
+      const state = JSON.stringify(
+        evaluations.map(({ id, status, progress }) => [id, status, progress.done]),
+      );
       if (state !== drawn) {
         fill(
           body,
-          evaluations.length ? h("ul.history", {}, evaluations.map(item)) : h("p.empty", {}, "No batches yet."),
-          h("div.row", {}, trail.length > 0 && turn("Newer", trail.slice(0, -1)), next && turn("Older", [...trail, next])),
+          evaluations.length
+            ? h("ul.history", {}, evaluations.map(item))
+            : h("p.empty", {}, "No batches yet."),
+          h(
+            "div.row",
+            {},
+            trail.length > 0 && turn("Newer", trail.slice(0, -1)),
+            next && turn("Older", [...trail, next]),
+          ),
         );
       }
       drawn = state;
@@ -55,7 +68,8 @@ function item(evaluation) {
     h("header", {}, h("b", {}, titleOf(evaluation)), badge(status)),
     h("small", {}, `${moment(evaluation.created_at)} · ${model}`),
     h("small", {}, methods.join(", ")),
-    isUnfinished(evaluation) && h("progress", { value: progress.done, max: progress.total, "aria-label": "Progress" }),
+    isUnfinished(evaluation) &&
+      h("progress", { value: progress.done, max: progress.total, "aria-label": "Progress" }),
   );
   return h("li", {}, card);
 }

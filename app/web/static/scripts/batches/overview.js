@@ -13,7 +13,12 @@ import { badge, isUnfinished, titleOf } from "./status.js";
 export function overview(evaluation, onCancelled, signal) {
   const { id, model, seed, target, sign } = evaluation;
   const path = evaluationPath(id);
-  const [state, pace, notices, errors] = [h("span", { role: "status" }), h("p.soft"), h("div.stack"), h("div")];
+  const [state, pace, notices, errors] = [
+    h("span", { role: "status" }),
+    h("p.soft"),
+    h("div.stack"),
+    h("div"),
+  ];
   const meter = h("progress", { max: evaluation.progress.total, "aria-label": "Progress" });
   const heading = h("h1", { tabindex: -1 }, titleOf(evaluation));
 
@@ -28,9 +33,16 @@ export function overview(evaluation, onCancelled, signal) {
     go(link("/batches"), { replace: true });
   }
 
-  const download = (name) => action(name, async () => save(await blob(`${path}/${name}`), name), errors);
+  const download = (name) =>
+    action(name, async () => save(await blob(`${path}/${name}`), name), errors);
   const cancelButton = action("Cancel", cancel, errors);
-  const facts = [moment(evaluation.created_at), model, `seed ${seed}`, target !== null && `target ${target}`, sign];
+  const facts = [
+    moment(evaluation.created_at),
+    model,
+    `seed ${seed}`,
+    target !== null && `target ${target}`,
+    sign,
+  ];
 
   function show(next) {
     const { status, progress, waiting, error } = next;
@@ -40,12 +52,36 @@ export function overview(evaluation, onCancelled, signal) {
     meter.hidden = cancelButton.hidden = !isUnfinished(next);
     pace.hidden = status === "succeeded";
     fill(pace, `${count(progress.done)} of ${counted(progress.total, "image")} done${left}`);
-    fill(notices, error && failure(new Error(error)), waiting && h("p.notice.info", {}, waiting), warnings(next.warnings));
+    fill(
+      notices,
+      error && failure(new Error(error)),
+      waiting && h("p.notice.info", {}, waiting),
+      warnings(next.warnings),
+    );
   }
 
-  const actions = [cancelButton, download("results.csv"), download("results.jsonl"), action("Delete", remove, errors, { class: "danger" })];
-  const title = h("div", {}, h("div.row", {}, heading, state), h("p.soft", {}, facts.filter(Boolean).join(" · ")));
-  const element = h("section.card.stack", {}, h("header", {}, title, h("div.row", {}, actions)), meter, pace, errors, notices, parameters(evaluation));
+  const actions = [
+    cancelButton,
+    download("results.csv"),
+    download("results.jsonl"),
+    action("Delete", remove, errors, { class: "danger" }),
+  ];
+  const title = h(
+    "div",
+    {},
+    h("div.row", {}, heading, state),
+    h("p.soft", {}, facts.filter(Boolean).join(" · ")),
+  );
+  const element = h(
+    "section.card.stack",
+    {},
+    h("header", {}, title, h("div.row", {}, actions)),
+    meter,
+    pace,
+    errors,
+    notices,
+    parameters(evaluation),
+  );
   return { element, show };
 }
 

@@ -13,7 +13,10 @@ export function planForm(catalog) {
   const benchmarks = { title: "Benchmarks", entries: catalog.benchmarks };
   const hint = "With none ticked, the audit chooses.";
   const lists = {
-    scores: [choices({ ...methods, ticked: ["gradcam", "gradient"] }), choices({ ...benchmarks, ticked: ["robustness"] })],
+    scores: [
+      choices({ ...methods, ticked: ["gradcam", "gradient"] }),
+      choices({ ...benchmarks, ticked: ["robustness"] }),
+    ],
     // An audit has defaults of its own for some benchmarks, which the schemas do not show.
     audit: [choices({ ...methods, hint }), choices({ ...benchmarks, hint, showsDefaults: false })],
   };
@@ -22,11 +25,19 @@ export function planForm(catalog) {
 
   function setKind(next) {
     kind = next;
-    fill(shown, lists[kind].map((list) => list.element));
+    fill(
+      shown,
+      lists[kind].map((list) => list.element),
+    );
   }
 
   function kindOption([value, title, about]) {
-    const radio = h("input", { type: "radio", name: "kind", checked: value === kind, onchange: () => setKind(value) });
+    const radio = h("input", {
+      type: "radio",
+      name: "kind",
+      checked: value === kind,
+      onchange: () => setKind(value),
+    });
     return h("label.chip", {}, radio, h("span", {}, h("b", {}, title), " ", h("small", {}, about)));
   }
 
@@ -44,6 +55,10 @@ export function planForm(catalog) {
   }
 
   setKind("scores");
-  const kinds = h("div.kinds", { role: "radiogroup", "aria-label": "Kind of batch" }, KINDS.map(kindOption));
+  const kinds = h(
+    "div.kinds",
+    { role: "radiogroup", "aria-label": "Kind of batch" },
+    KINDS.map(kindOption),
+  );
   return { element: h("div.stack", {}, kinds, shown), read };
 }

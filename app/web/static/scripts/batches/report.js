@@ -11,13 +11,20 @@ export async function reportView({ id, signal }) {
   // Without a base, the report's links to its own sections would lead to the frame's address.
   const markup = (await file.text()).replace("<head>", '<head><base href="about:srcdoc">');
   const frame = h("iframe", { src: "static/report-frame.html", title: "Audit report" });
-  frame.addEventListener("load", () => (frame.contentDocument.querySelector("iframe").srcdoc = markup));
+  frame.addEventListener(
+    "load",
+    () => (frame.contentDocument.querySelector("iframe").srcdoc = markup),
+  );
 
   const header = h(
     "header",
     {},
     h("a", { href: link(`/batches/${id}`) }, "Back to the batch"),
-    h("button", { type: "button", onclick: () => save(file, "report.html") }, "Download the report"),
+    h(
+      "button",
+      { type: "button", onclick: () => save(file, "report.html") },
+      "Download the report",
+    ),
   );
   return { title: "Audit report", element: h("div.report.stack", {}, header, frame) };
 }

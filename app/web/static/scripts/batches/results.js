@@ -38,7 +38,12 @@ export function resultsTable(evaluation, signal) {
       show(evaluation); // It may have ended meanwhile, and then no poll follows.
     }
 
-    unlessAborted(signal, loadingRows, done, (error) => fill(errors, failure(error, () => show(evaluation))));
+    unlessAborted(signal, loadingRows, done, (error) =>
+      fill(
+        errors,
+        failure(error, () => show(evaluation)),
+      ),
+    );
   }
 
   function draw() {
@@ -48,7 +53,9 @@ export function resultsTable(evaluation, signal) {
     if (!found.length) return fill(body, h("p.empty", {}, whyEmpty(rows, evaluation)));
     const pages = Math.ceil(found.length / PAGE);
     const page = Math.min(Math.max(parseInt(params.page) || 1, 1), pages);
-    const shown = found.slice((page - 1) * PAGE, page * PAGE).map((row) => tableRow(row, evaluation));
+    const shown = found
+      .slice((page - 1) * PAGE, page * PAGE)
+      .map((row) => tableRow(row, evaluation));
     fill(body, scrollingTable("Results", HEADINGS, shown), pager(page, pages, found.length));
   }
 
@@ -57,13 +64,22 @@ export function resultsTable(evaluation, signal) {
     draw();
   }
 
-  const element = h("section.card.stack.results", {}, h("h2", {}, "Images"), filters.element, errors, body);
+  const element = h(
+    "section.card.stack.results",
+    {},
+    h("h2", {}, "Images"),
+    filters.element,
+    errors,
+    body,
+  );
   return { element, show, update };
 }
 
 function whyEmpty(rows, evaluation) {
   if (rows.length) return "No image fits these choices.";
-  return isUnfinished(evaluation) ? "Images appear here as they are scored." : "No image was scored.";
+  return isUnfinished(evaluation)
+    ? "Images appear here as they are scored."
+    : "No image was scored.";
 }
 
 function tableRow(row, evaluation) {
@@ -74,11 +90,20 @@ function tableRow(row, evaluation) {
   return h(
     "tr",
     {},
-    h("th.name", { scope: "row" }, hasMaps ? h("a", { href, "data-key": `${position} ${method}` }, name) : name),
+    h(
+      "th.name",
+      { scope: "row" },
+      hasMaps ? h("a", { href, "data-key": `${position} ${method}` }, name) : name,
+    ),
     h("td.name", {}, row.target_label, isMistaken && h("small.remark", {}, "misclassified")),
     h("td", {}, method),
     h("td.figure", {}, figure(row.score)),
-    h("td.notes", {}, row.error && h("small.fault", {}, row.error), row.warnings.map((text) => h("small", {}, text))),
+    h(
+      "td.notes",
+      {},
+      row.error && h("small.fault", {}, row.error),
+      row.warnings.map((text) => h("small", {}, text)),
+    ),
   );
 }
 
@@ -86,10 +111,19 @@ function pager(page, pages, total) {
   function turn(label, to) {
     const isPossible = to >= 1 && to <= pages && to !== page;
     const onclick = () => isPossible && change({ page: to });
-    return h("button", { type: "button", "data-key": label, "aria-disabled": String(!isPossible), onclick }, label);
+    return h(
+      "button",
+      { type: "button", "data-key": label, "aria-disabled": String(!isPossible), onclick },
+      label,
+    );
   }
 
   const span = `${count((page - 1) * PAGE + 1)} to ${count(Math.min(page * PAGE, total))} of ${count(total)}`;
-  const buttons = [turn("First", 1), turn("Previous", page - 1), turn("Next", page + 1), turn("Last", pages)];
+  const buttons = [
+    turn("First", 1),
+    turn("Previous", page - 1),
+    turn("Next", page + 1),
+    turn("Last", pages),
+  ];
   return h("footer", {}, h("span.soft", {}, span), pages > 1 && h("div.row", {}, buttons));
 }

@@ -7,7 +7,8 @@ import { evaluationPath } from "../server/catalog.js";
 const LINES_AT_ONCE = 2000;
 
 const hasScore = (row) => row.score !== null;
-const byScore = (direction) => (a, b) => hasScore(b) - hasScore(a) || direction * (a.score - b.score);
+const byScore = (direction) => (a, b) =>
+  hasScore(b) - hasScore(a) || direction * (a.score - b.score);
 
 /** Every benchmark scores higher for better, errors such as infidelity included. */
 export const ORDERS = new Map([
@@ -33,15 +34,18 @@ export function pickRows(rows, methods, { benchmark, method, order, search }) {
   const { keep = () => true, compare } = ORDERS.get(order);
   const wanted = new Set(method ? [method] : methods);
   const text = search.trim().toLowerCase();
-  const mentions = (row) => !text || `${row.name}\n${row.target_label ?? ""}`.toLowerCase().includes(text);
-  const found = rows.filter((row) => row.benchmark === benchmark && wanted.has(row.method) && keep(row) && mentions(row));
+  const mentions = (row) =>
+    !text || `${row.name}\n${row.target_label ?? ""}`.toLowerCase().includes(text);
+  const found = rows.filter(
+    (row) => row.benchmark === benchmark && wanted.has(row.method) && keep(row) && mentions(row),
+  );
   return compare ? found.sort(compare) : found;
 }
 
 async function* linesOf(response) {
   const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
   let rest = "";
-  for (let read; !(read = await reader.read().catch(unreachable)).done; ) {
+  for (let read; !(read = await reader.read().catch(unreachable)).done;) {
     const lines = (rest + read.value).split("\n");
     rest = lines.pop();
     yield* lines;

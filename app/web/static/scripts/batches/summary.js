@@ -7,28 +7,49 @@ import { scrollingTable } from "../widgets/table.js";
 
 export function summaryTable({ id, summary }, onChosen) {
   if (!summary.length) return null;
-  const [methods, benchmarks] = ["method", "benchmark"].map((key) => [...new Set(summary.map((each) => each[key]))]);
+  const [methods, benchmarks] = ["method", "benchmark"].map((key) => [
+    ...new Set(summary.map((each) => each[key])),
+  ]);
 
   function cell(method, benchmark) {
-    const { mean, ci95, failed, warned } = summary.find((s) => s.method === method && s.benchmark === benchmark);
+    const { mean, ci95, failed, warned } = summary.find(
+      (s) => s.method === method && s.benchmark === benchmark,
+    );
     const href = link(`/batches/${id}`, { benchmark, method });
-    const remarks = [failed && `${count(failed)} unscored`, warned && `${count(warned)} warned`].filter(Boolean);
+    const remarks = [
+      failed && `${count(failed)} unscored`,
+      warned && `${count(warned)} warned`,
+    ].filter(Boolean);
     return h(
       "td",
       {},
-      h("a", { href, "data-key": href, title: "List these images", onclick: onChosen }, figure(mean)),
+      h(
+        "a",
+        { href, "data-key": href, title: "List these images", onclick: onChosen },
+        figure(mean),
+      ),
       ci95 && h("small", {}, ci95.map(figure).join(" to ")),
       remarks.length > 0 && h("small.remark", {}, remarks.join(", ")),
     );
   }
 
   const rows = methods.map((method) =>
-    h("tr", {}, h("th", { scope: "row" }, method), benchmarks.map((benchmark) => cell(method, benchmark))),
+    h(
+      "tr",
+      {},
+      h("th", { scope: "row" }, method),
+      benchmarks.map((benchmark) => cell(method, benchmark)),
+    ),
   );
   return h(
     "section.card.stack.means",
     {},
-    h("header", {}, h("h2", {}, "Means"), h("small", {}, "Higher is better. Intervals are at 95%.")),
+    h(
+      "header",
+      {},
+      h("h2", {}, "Means"),
+      h("small", {}, "Higher is better. Intervals are at 95%."),
+    ),
     scrollingTable("Means", ["Method", ...benchmarks], rows),
   );
 }

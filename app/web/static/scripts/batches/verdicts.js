@@ -17,18 +17,36 @@ export function verdicts(id, signal) {
     const record = JSON.parse(await file.text());
     const methods = Object.entries(record.verdicts).filter(([, finding]) => !finding.control);
     const errors = h("div");
-    const report = h("a.button.primary", { href: link(`/batches/${id}/report`) }, "Open the report");
+    const report = h(
+      "a.button.primary",
+      { href: link(`/batches/${id}/report`) },
+      "Open the report",
+    );
     return [
       h("h2", {}, record.summary),
-      h("ul.row.verdicts", {}, methods.map(([name, { verdict }]) => h("li", {}, name, " ", badge(verdict)))),
-      h("div.row", {}, report, action("audit.json", () => save(file, "audit.json"), errors)),
+      h(
+        "ul.row.verdicts",
+        {},
+        methods.map(([name, { verdict }]) => h("li", {}, name, " ", badge(verdict))),
+      ),
+      h(
+        "div.row",
+        {},
+        report,
+        action("audit.json", () => save(file, "audit.json"), errors),
+      ),
       errors,
     ];
   }
 
   function load() {
     fill(element, loading("Loading the verdicts…"));
-    unlessAborted(signal, content(), (parts) => fill(element, parts), (error) => fill(element, failure(error, load)));
+    unlessAborted(
+      signal,
+      content(),
+      (parts) => fill(element, parts),
+      (error) => fill(element, failure(error, load)),
+    );
   }
 
   load();

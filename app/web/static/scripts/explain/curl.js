@@ -23,7 +23,13 @@ export function commandBox(image) {
   }
 
   const button = h("button", { type: "button", onclick: copy }, "Copy");
-  const element = h("section.card.stack.commands", {}, h("header", {}, h("h2", {}, "The same with curl"), copied, button), code, where);
+  const element = h(
+    "section.card.stack.commands",
+    {},
+    h("header", {}, h("h2", {}, "The same with curl"), copied, button),
+    code,
+    where,
+  );
   return {
     element,
     show(calls) {
@@ -37,7 +43,10 @@ export function commandBox(image) {
 /** An image that the server has is piped in, so that the command runs anywhere. */
 function command(image, { path, imageField, fields, output }) {
   const authorization = currentKey() ? ['-H "Authorization: Bearer $GRADSIGHT_API_KEY"'] : [];
-  const curl = (flags, to) => [`curl ${flags} ${quoted(new URL(to, document.baseURI).href)}`, ...authorization];
+  const curl = (flags, to) => [
+    `curl ${flags} ${quoted(new URL(to, document.baseURI).href)}`,
+    ...authorization,
+  ];
   const post = wrapped([
     ...curl("-sS --fail-with-body", path),
     `-F ${quoted(`${imageField}=@${image.path ? "-" : formFile(image.file.name)}`)}`,

@@ -10,7 +10,8 @@ export function originNotice(params, subject, question) {
   const back = h("a", { href: link(`/batches/${evaluation.id}`) }, "Back to the batch");
   const drawn = ({ target, versus, seed, maps }) => JSON.stringify([target, versus, seed, maps]);
   // Two served models may share their weights and differ in their preprocessing.
-  const isItsModel = model.sha256 === evaluation.sha256 && (params.model ?? evaluation.model) === evaluation.model;
+  const isItsModel =
+    model.sha256 === evaluation.sha256 && (params.model ?? evaluation.model) === evaluation.model;
 
   if (isItsModel && drawn(question) === drawn(usualQuestion(params, subject))) {
     const text = "These maps have the batch’s weights, parameters, seed and class.";
@@ -19,5 +20,12 @@ export function originNotice(params, subject, question) {
   const { position, name, scored } = params;
   const href = link("/", { evaluation: evaluation.id, position, name, scored });
   const restore = h("a", { href }, "Show the scored maps");
-  return h("p.notice.warning", {}, "These are no longer the maps that the batch scored. ", restore, " · ", back);
+  return h(
+    "p.notice.warning",
+    {},
+    "These are no longer the maps that the batch scored. ",
+    restore,
+    " · ",
+    back,
+  );
 }

@@ -65,16 +65,19 @@ export function panel({ catalog, subject, signal, onChange, onRemove, onCalls })
   /** The old map goes at once, and its request is aborted: it answers another question. */
   function draw() {
     const [current, method] = [nextSignal(), catalog.methods.get(map.method)];
-    const cost = method?.passes > SLOW_PASSES ? ` It takes ${count(method.passes)} passes at its defaults.` : "";
+    const cost =
+      method?.passes > SLOW_PASSES
+        ? ` It takes ${count(method.passes)} passes at its defaults.`
+        : "";
     fill(picture, stage(subject.preview, loading(`Drawing the map…${cost}`)));
     fill(result);
     fill(saving);
 
-    function done({ answer, png, overlay }) {
+    function done({ answer, overlay }) {
       fill(picture, stage(subject.preview, overlay));
       const own = answer.warnings.filter((text) => !subject.warnings.includes(text));
       fill(result, legend(answer), warnings(own), caption(answer, subject.model.labels));
-      fill(saving, downloads(subject.image, fields, png, method));
+      fill(saving, downloads(subject.image, fields, overlay, method));
     }
 
     function failed(error) {
@@ -87,7 +90,12 @@ export function panel({ catalog, subject, signal, onChange, onRemove, onCalls })
 
   function calls() {
     const output = fileName(subject.image, fields, "png");
-    const saliency = { path: "v1/saliency", imageField: "image", fields: { ...fields, format: "png" }, output };
+    const saliency = {
+      path: "v1/saliency",
+      imageField: "image",
+      fields: { ...fields, format: "png" },
+      output,
+    };
     return [saliency, ...robustness.calls()];
   }
 

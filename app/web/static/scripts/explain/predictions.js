@@ -11,17 +11,26 @@ export function predictionList({ predictions, model }) {
 
   const items = predictions.map(({ index, probability }) => {
     const name = nameOf(model.labels, index);
-    const why = h(
-      "button.why",
-      { type: "button", onclick: () => askWhy(index, question) },
-      [h("span.name", {}, name), " ", h("span.soft", {}, percent(probability)), bar(probability)],
-    );
+    const why = h("button.why", { type: "button", onclick: () => askWhy(index, question) }, [
+      h("span.name", {}, name),
+      " ",
+      h("span.soft", {}, percent(probability)),
+      bar(probability),
+    ]);
     const onclick = () => ask({ versus: index === question.versus ? null : index });
-    const not = h("button.not", { type: "button", "aria-label": `And not ${name}`, title: `And not ${name}`, onclick }, "not");
+    const not = h(
+      "button.not",
+      { type: "button", "aria-label": `And not ${name}`, title: `And not ${name}`, onclick },
+      "not",
+    );
     return { index, why, not };
   });
 
-  const list = h("ol.predictions", {}, items.map(({ why, not }) => h("li", {}, why, not)));
+  const list = h(
+    "ol.predictions",
+    {},
+    items.map(({ why, not }) => h("li", {}, why, not)),
+  );
   return {
     element: h("div", {}, h("h2.eyebrow", {}, "Predictions"), list),
     show(next) {

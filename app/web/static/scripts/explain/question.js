@@ -41,7 +41,11 @@ export function askWhy(target, question) {
   ask({ target, versus: target === question.versus ? question.target : question.versus });
 }
 
-export const mapOf = ({ method, params, sign }) => ({ method, params: params ?? {}, sign: sign ?? null });
+export const mapOf = ({ method, params, sign }) => ({
+  method,
+  params: params ?? {},
+  sign: sign ?? null,
+});
 
 export function saliencyFields(subject, question, map) {
   return {
@@ -56,7 +60,10 @@ export function saliencyFields(subject, question, map) {
 }
 
 export function robustnessFields(subject, question, map) {
-  const settings = Object.entries(question.robustness).map(([name, value]) => [name, String(value)]);
+  const settings = Object.entries(question.robustness).map(([name, value]) => [
+    name,
+    String(value),
+  ]);
   return { ...Object.fromEntries(settings), ...saliencyFields(subject, question, map) };
 }
 

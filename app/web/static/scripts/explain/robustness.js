@@ -23,7 +23,10 @@ export function robustnessBox(subject, signal, onCalls) {
     // The benchmark has no `versus`, and its score for the target alone is another map's.
     button.disabled = question.versus !== null;
     button.hidden = false;
-    fill(result, button.disabled && h("small", {}, "It is scored for one class. Clear “and not” first."));
+    fill(
+      result,
+      button.disabled && h("small", {}, "It is scored for one class. Clear “and not” first."),
+    );
   }
 
   function score() {

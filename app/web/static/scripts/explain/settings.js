@@ -6,7 +6,10 @@ import { paramsForm } from "../widgets/params.js";
 import { ask } from "./question.js";
 
 export function settingsBox(catalog) {
-  const seed = h("input", { inputmode: "numeric", onchange: () => ask({ seed: seed.value.trim() || null }) });
+  const seed = h("input", {
+    inputmode: "numeric",
+    onchange: () => ask({ seed: seed.value.trim() || null }),
+  });
   const robustness = paramsForm(catalog.benchmarks.get("robustness").params, {
     onChange: (values) => ask({ robustness: values }),
   });

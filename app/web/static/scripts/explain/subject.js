@@ -1,5 +1,6 @@
 /** The image and the model, and all that follows from those two alone. */
 
+import { loadedImage, toDataUrl } from "../lib/data.js";
 import { blob, json } from "../server/api.js";
 import { evaluationPath, loadModel } from "../server/catalog.js";
 import { findUpload } from "./uploads.js";
@@ -9,7 +10,9 @@ export const samplePath = (name) => `static/samples/${encodeURIComponent(name)}`
 export const hasImage = (params) => Boolean(params.sample || params.upload || params.evaluation);
 
 export async function loadSubject(catalog, params, signal) {
-  const evaluation = params.evaluation ? await json(evaluationPath(params.evaluation), { signal }) : null;
+  const evaluation = params.evaluation
+    ? await json(evaluationPath(params.evaluation), { signal })
+    : null;
   const [image, model] = await Promise.all([
     loadImage(params, signal),
     evaluation && !params.model
@@ -18,29 +21,18 @@ export async function loadSubject(catalog, params, signal) {
   ]);
   const fields = { image: image.file, model: model.name };
   const [preview, { predictions, warnings }] = await Promise.all([
-    blob("v1/preview", { fields, signal }).then((png) => decoded(png, signal)),
+    blob("v1/preview", { fields, signal }).then(toDataUrl).then(loadedImage),
     json("v1/predict", { fields, signal }),
   ]);
   return { image, model, evaluation, preview, predictions, warnings };
 }
 
-/** An `<img>` that is ready to be drawn. Its address lasts until the signal is aborted. */
-export async function decoded(png, signal) {
-  signal.throwIfAborted();
-  const picture = new Image();
-  picture.src = URL.createObjectURL(png);
-  signal.addEventListener("abort", () => URL.revokeObjectURL(picture.src));
-  await new Promise((resolve, reject) => {
-    picture.onload = resolve;
-    picture.onerror = () => reject(new Error("The browser could not show the server's picture."));
-  });
-  return picture;
-}
-
 /** `path` is where the server has the file, if it does. */
 async function loadImage({ sample, upload, evaluation, position, name }, signal) {
   if (upload) return { file: findUpload(upload), path: null };
-  const path = sample ? samplePath(sample) : `${evaluationPath(evaluation)}/images/${Number(position)}`;
+  const path = sample
+    ? samplePath(sample)
+    : `${evaluationPath(evaluation)}/images/${Number(position)}`;
   return { file: new File([await blob(path, { signal })], sample ?? name ?? "image"), path };
 }
 

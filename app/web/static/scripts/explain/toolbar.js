@@ -27,7 +27,14 @@ export function toolbar({ model, predictions }, grid) {
   );
   swap.addEventListener("click", () => askWhy(question.versus, question));
 
-  const slider = h("input", { type: "range", min: 0, max: 100, step: 5, value: 100, oninput: fade });
+  const slider = h("input", {
+    type: "range",
+    min: 0,
+    max: 100,
+    step: 5,
+    value: 100,
+    oninput: fade,
+  });
   function fade() {
     grid.element.style.setProperty("--opacity", slider.valueAsNumber / 100);
   }

@@ -1,5 +1,6 @@
 /** The user's own images, under ids that the address can hold. */
 
+import { bytesIn, toDataUrl } from "../lib/data.js";
 import { uniqueId } from "../lib/dom.js";
 
 const STORED_AS = "gradsight.upload";
@@ -19,23 +20,21 @@ export function findUpload(id) {
   if (files.has(id)) return files.get(id);
   const stored = JSON.parse(sessionStorage.getItem(STORED_AS));
   if (stored?.id !== id) {
-    throw new Error("This tab no longer has the image, and the server keeps none. Choose it again.");
+    throw new Error(
+      "This tab no longer has the image, and the server keeps none. Choose it again.",
+    );
   }
-  files.set(id, new File([fromBase64(stored.data)], stored.name));
+  files.set(id, new File([bytesIn(stored.url)], stored.name));
   return files.get(id);
 }
 
-export const fromBase64 = (text) => Uint8Array.from(atob(text), (letter) => letter.charCodeAt(0));
-
-function store(id, file) {
-  const reader = new FileReader();
-  reader.onload = () => {
-    const data = reader.result.slice(reader.result.lastIndexOf(",") + 1);
-    try {
-      sessionStorage.setItem(STORED_AS, JSON.stringify({ id, name: file.name, data }));
-    } catch {
-      // This browser allows less. After a reload, `findUpload` says what to do.
-    }
-  };
-  reader.readAsDataURL(file);
+async function store(id, file) {
+  try {
+    sessionStorage.setItem(
+      STORED_AS,
+      JSON.stringify({ id, name: file.name, url: await toDataUrl(file) }),
+    );
+  } catch {
+    // This browser allows less. After a reload, `findUpload` says what to do.
+  }
 }

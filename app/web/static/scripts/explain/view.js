@@ -47,8 +47,21 @@ function workspace(catalog, subject, signal) {
     h("div.row", {}, chooseButton("button", "Change…"), sampleButtons(catalog.samples)),
     warnings(subject.warnings),
   );
-  const classes = h("section.card.stack", {}, modelField(catalog.models, model.name, onModel), predictions.element);
-  const maps = h("div.stack", {}, origin, bar.element, grid.element, settings.element, commands.element);
+  const classes = h(
+    "section.card.stack",
+    {},
+    modelField(catalog.models, model.name, onModel),
+    predictions.element,
+  );
+  const maps = h(
+    "div.stack",
+    {},
+    origin,
+    bar.element,
+    grid.element,
+    settings.element,
+    commands.element,
+  );
 
   return {
     title: image.file.name,

@@ -24,7 +24,7 @@ export class Problem extends Error {
  */
 export async function request(path, { fields, headers, transport = fetch, ...options } = {}) {
   const form = fields && { method: "POST", body: formOf(fields) };
-  for (let retries = 0; ; ) {
+  for (let retries = 0; ;) {
     const key = currentKey();
     const all = { ...headers, ...(key && { Authorization: `Bearer ${key}` }) };
     const sent = transport(path, { cache: "no-store", headers: all, ...form, ...options });

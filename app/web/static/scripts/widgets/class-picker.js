@@ -8,7 +8,12 @@ const MOST_SHOWN = 50;
 
 /** `onPick` gets a class's index, or null when the box is emptied. `first` lead the empty search. */
 export function classPicker({ label, placeholder, labels, first = [], onPick }) {
-  const list = h("ul.options", { id: uniqueId(), role: "listbox", "aria-label": label, tabindex: -1 });
+  const list = h("ul.options", {
+    id: uniqueId(),
+    role: "listbox",
+    "aria-label": label,
+    tabindex: -1,
+  });
   const input = h("input", {
     id: uniqueId(),
     role: "combobox",
@@ -30,7 +35,9 @@ export function classPicker({ label, placeholder, labels, first = [], onPick }) 
     const found = search(folded, fold(text), first).filter((index) => index !== excluded);
     matches = found.slice(0, MOST_SHOWN);
     const more = found.length - matches.length;
-    const remark = more ? `${count(more)} more; type to narrow them` : !found.length && "No such class";
+    const remark = more
+      ? `${count(more)} more; type to narrow them`
+      : !found.length && "No such class";
     fill(list, matches.map(option), remark && h("li.soft", { role: "presentation" }, remark));
     setOpen(true);
     activate(text.trim() ? 0 : -1);

@@ -12,7 +12,11 @@ export function field(label, control, hint) {
 /** `options` are values, or `[value, text]`. */
 export function select(options, value, attributes = {}) {
   const pairs = options.map((option) => (Array.isArray(option) ? option : [option, option]));
-  const element = h("select", attributes, pairs.map(([v, text]) => h("option", { value: v }, text)));
+  const element = h(
+    "select",
+    attributes,
+    pairs.map(([v, text]) => h("option", { value: v }, text)),
+  );
   element.value = value;
   return element;
 }

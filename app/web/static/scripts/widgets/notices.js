@@ -12,7 +12,8 @@ export function warnings(texts) {
 
 /** `retry` is offered only where trying again can help. */
 export function failure(error, retry) {
-  const again = retry && error.mayPass && h("button", { type: "button", onclick: retry }, "Try again");
+  const again =
+    retry && error.mayPass && h("button", { type: "button", onclick: retry }, "Try again");
   return h("div.notice.error", { role: "alert" }, h("p", {}, error.message), again);
 }
 

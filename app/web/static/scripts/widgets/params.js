@@ -20,7 +20,9 @@ export function paramsForm(schema, { suggestions = {}, showsDefaults = true, onC
 
   function read() {
     const given = parts.filter(({ control }) => control.value.trim());
-    return Object.fromEntries(given.map((p) => [p.name, fromText(p.control.value.trim(), p.kinds)]));
+    return Object.fromEntries(
+      given.map((p) => [p.name, fromText(p.control.value.trim(), p.kinds)]),
+    );
   }
 
   function show(values) {
@@ -30,11 +32,21 @@ export function paramsForm(schema, { suggestions = {}, showsDefaults = true, onC
     }
   }
 
-  return { element: h("div.params", {}, parts.map((part) => part.element)), read, show };
+  return {
+    element: h(
+      "div.params",
+      {},
+      parts.map((part) => part.element),
+    ),
+    read,
+    show,
+  };
 }
 
 function controlFor(kinds, fallback, suggested = []) {
-  const words = kinds.flatMap((kind) => kind.enum ?? (kind.type === "boolean" ? ["true", "false"] : []));
+  const words = kinds.flatMap(
+    (kind) => kind.enum ?? (kind.type === "boolean" ? ["true", "false"] : []),
+  );
   if (kinds.length === 1 && words.length) {
     return { control: select([["", `default (${fallback})`], ...words], "") };
   }
@@ -55,7 +67,9 @@ function rangeOf(kinds) {
   if (!bounded) return "";
   const { minimum, exclusiveMinimum, maximum } = bounded;
   if (minimum !== undefined) return `From ${minimum} to ${maximum}.`;
-  return exclusiveMinimum === undefined ? `Up to ${maximum}.` : `Above ${exclusiveMinimum}, up to ${maximum}.`;
+  return exclusiveMinimum === undefined
+    ? `Up to ${maximum}.`
+    : `Above ${exclusiveMinimum}, up to ${maximum}.`;
 }
 
 function toText(value) {
