@@ -65,6 +65,14 @@ def test_max_sensitivity_agrees_with_captum_on_the_same_perturbations(server, re
     assert answer["results"][0]["max_sensitivity"] == pytest.approx(expected.item(), rel=0.01)
 
 
+def test_the_torchserve_route_agrees_with_captum(server, reference):
+    theirs, x = reference
+    integrated = captum.attr.IntegratedGradients(theirs.forward_func)
+    expected = integrated.attribute(x, target=285, n_steps=15)[0].detach().numpy()
+    answer = server.put("/explanations/resnet18.a1_in1k", content=CAT)
+    assert relative_error(np.array(answer.json()), expected) < 0.02
+
+
 def test_swapping_target_and_versus_negates_the_map(server):
     forward = saliency(server, target="tabby", versus="lynx")
     assert relative_error(-saliency(server, target="lynx", versus="tabby"), forward) < 1e-6
