@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from pydantic import BaseModel, ConfigDict, Field
 from torch import Tensor
@@ -222,8 +223,8 @@ def _mask(item: Item, prepared: Prepared) -> Tensor:
         first, end = (low - start) * scale, (high - start) * scale
         return slice(max(0, math.floor(first)), max(0, math.ceil(end)))
 
-    mask = torch.zeros(height, width, dtype=torch.bool)
+    mask = np.zeros((height, width), bool)  # torch.zeros would start an OpenMP team here.
     for box in item.boxes_on(prepared.size):
         rows = cells(box.top, box.bottom, region.top, height / region.height)
         mask[rows, cells(box.left, box.right, region.left, width / region.width)] = True
-    return mask
+    return torch.from_numpy(mask)

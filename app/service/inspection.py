@@ -56,10 +56,9 @@ class ModelCard(BaseModel):
 def card(served: ServedModel) -> ModelCard:
     model, network = served.model, served.network
     assert isinstance(network, Accelerated)
-    blank = torch.zeros(1, model.input.channels, *model.input.size)
 
     def look() -> tuple[str, Layers]:
-        placed = served.runner.place(blank)
+        placed = served.runner.place(torch.zeros(1, model.input.channels, *model.input.size))
         found = survey(served.runner, placed)
         default = found.main[-1].name if found.main else None
         return str(placed.device), Layers(default=default, usable=list(found.usable))

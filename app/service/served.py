@@ -8,6 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
 from PIL import Image
 from pydantic import BaseModel
@@ -106,7 +107,8 @@ class ServedModel:
     def samples(self) -> Tensor:
         """The pictures that ship with the package, as this model's inputs. No limit applies."""
         pictures = (decode(path.read_bytes()) for path in SAMPLES.values())
-        return torch.stack([self.model.preprocess(picture.image)[0] for picture in pictures])
+        tensors = [self.model.preprocess(picture.image)[0] for picture in pictures]
+        return torch.from_numpy(np.stack(tensors))  # torch.stack would start an OpenMP team here.
 
     def try_out(self) -> None:
         """One gradient, which fails only if the device has. Call it where the model may be used."""

@@ -3,6 +3,7 @@
 import threading
 from dataclasses import dataclass
 
+import numpy as np
 from pydantic_core import to_json
 from torch import Tensor
 
@@ -42,7 +43,7 @@ def explained(served: ServedModel, instance: Instance, abandoned: threading.Even
     tensor, assumed = _prepared(served, instance)
     result, row = inquiry_for(served, instance.target).explain(tensor, abandoned)
     assert result.attributions is not None
-    if not result.attributions[row].isfinite().all():  # JSON has no way to say it.
+    if not np.isfinite(result.attributions[row].numpy()).all():  # JSON has no way to say it.
         raise UserError("The attribution is not finite; run `gradsight check` on the model.")
     return Answer(
         _top(served, result.logits[row]),

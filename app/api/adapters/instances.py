@@ -91,7 +91,7 @@ def _tensor(given: list[Any], spec: InputSpec) -> Tensor:
             given, dtype=object
         )  # NumPy's own choice would pad strings to the longest.
         numeric = set(map(type, cells.flat)) <= {int, float}
-        values = torch.from_numpy(cells.astype(np.float64)) if numeric else None
+        values = cells.astype(np.float64) if numeric else None
     except (ValueError, OverflowError, RuntimeError):
         values = None
     if values is None:
@@ -102,12 +102,12 @@ def _tensor(given: list[Any], spec: InputSpec) -> Tensor:
             "preprocess the image, or send its file in base64."
         )
     usual = max(max(abs(m), abs(1 - m)) / s for m, s in zip(spec.mean, spec.std, strict=True))
-    if not math.isfinite(largest := float(values.abs().max())) or largest > _WIDEST * usual:
+    if not math.isfinite(largest := float(np.abs(values).max())) or largest > _WIDEST * usual:
         raise UserError(
             f"The array reaches {largest:g}, and a preprocessed image stays within ±{usual:.3g}; "
             "normalise it, or send the image's file in base64."
         )
-    return values.float()
+    return torch.from_numpy(values.astype(np.float32))
 
 
 def _shape(spec: InputSpec) -> list[int]:
