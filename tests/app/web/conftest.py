@@ -30,13 +30,22 @@ def server(browser, tmp_path_factory):
         yield client
 
 
-@pytest.fixture
+@pytest.fixture(scope="module")
 def home(server):
     return str(server.base_url.join("/"))
 
 
+@pytest.fixture(scope="module")
+def context(browser, home):
+    """Tests can share it, since all that the page stores belongs to one tab."""
+    with browser.new_context(base_url=home, reduced_motion="reduce") as context:
+        context.set_default_timeout(PATIENCE)
+        context.new_page()  # Keeps the window open, which is slow to make.
+        yield context
+
+
 @pytest.fixture
-def page(browser, home):
+def page(context, home):
     """Fails its test on any error in the console, and on any request that leaves `home`.
 
     Chromium logs every refusal as an error, so a test names those it expects in `page.refusals`.
@@ -52,12 +61,10 @@ def page(browser, home):
         if not request.url.startswith((home, "blob:", "data:")):
             faults.append(f"requested {request.url}")
 
-    with browser.new_context(base_url=home, reduced_motion="reduce") as context:
-        context.set_default_timeout(PATIENCE)
-        context.on("console", on_console)
-        context.on("weberror", lambda error: faults.append(error.error.stack))
-        context.on("request", on_request)
-        page = context.new_page()
+    with context.new_page() as page:
+        page.on("console", on_console)
+        page.on("pageerror", lambda error: faults.append(error.stack))
+        page.on("request", on_request)
         page.refusals = set()
         yield page
     assert not faults

@@ -11,7 +11,7 @@ from playwright.sync_api import expect
 
 from support.service import photo, tiny_manifest, wait_for
 
-PATIENCE = 15_000  # In milliseconds. It only keeps a failure from hanging.
+PATIENCE = 60_000  # In milliseconds. It only keeps a failure from hanging.
 MARKUP = "<img src=x onerror=alert(1)>"
 LABELS = ["crane", "crane", "0", MARKUP]
 NAMES = ["crane #0", "crane #1", "0", MARKUP]

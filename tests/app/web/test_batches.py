@@ -58,8 +58,8 @@ def finished(server):
         {"broken.png": b"\0", "a.png": photo(1), "b.png": photo(2)},
         model="other",
         methods="smoothgrad",
-        benchmarks="sparseness",
-        params='{"smoothgrad": {"samples": 3}}',
+        benchmarks="robustness",
+        params='{"smoothgrad": {"samples": 3}, "robustness": {"radius": 0.9}}',
         target="index:1",
         sign="positive",
         seed=SEED,
@@ -151,6 +151,19 @@ def test_a_refused_batch_says_why_and_keeps_the_form(page, server):
     assert (status["target"], status["seed"]) == ("index:2", 7)
 
 
+def test_an_upload_can_be_stopped_and_sent_again_as_the_same_batch(page):
+    page.route("**/v1/evaluations", lambda route: None, times=1)
+    choose(page, {"a.png": photo()})
+    with page.expect_request("**/v1/evaluations") as first:
+        button(page, "Start").click()
+    button(page, "Stop the upload").click()
+    expect(button(page, "Start")).to_be_focused()
+    with page.expect_request("**/v1/evaluations") as second:
+        page.keyboard.press("Enter")
+    assert first.value.headers["idempotency-key"] == second.value.headers["idempotency-key"]
+    expect(page.locator("h1")).to_have_text("Scores of 1 image")
+
+
 def test_an_image_opens_with_the_maps_that_were_scored(page, server, finished):
     page.goto(f"./#/batches/{finished['id']}")
     expect(names(page).get_by_role("link")).to_have_count(2)
@@ -164,6 +177,9 @@ def test_an_image_opens_with_the_maps_that_were_scored(page, server, finished):
     expected = served_map(server, photo(2), target="index:1", seed=SEED, **plan)
     assert np.array_equal(shown_map(page), expected)
     expect(page.locator(".info")).to_contain_text("These maps have the batch")
+    button(page, "Score robustness").click()
+    scored = rows_of(server, finished["id"])[2]["score"]
+    expect(page.locator(".score b")).to_have_text(f"{scored:.3f}")
 
     pick_class(page, "Why", 2)
     expect(page.get_by_text("no longer the maps that the batch scored")).to_be_visible()

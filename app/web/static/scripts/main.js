@@ -2,8 +2,8 @@
  * Shows the view that the address names.
  *
  * A view is `async ({catalog, params, id, signal}) => {element, title, update}`. It is thrown away
- * and its signal aborted when its path or one of its `identity` parameters changes. Any other change
- * goes to its `update(params)`.
+ * and its signal aborted when its path or one of its `identity` parameters changes. Any other
+ * change goes to its `update(params)`.
  */
 
 import { batchesView } from "./batches/view.js";

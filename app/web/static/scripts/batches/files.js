@@ -1,7 +1,7 @@
 /** Choosing a batch's images: files, a folder or one archive. */
 
 import { fill, h } from "../lib/dom.js";
-import { bytes, counted } from "../lib/format.js";
+import { bytes, count, counted } from "../lib/format.js";
 import { acceptDrops } from "../widgets/drop.js";
 import { fileButton } from "../widgets/fields.js";
 import { failure } from "../widgets/notices.js";
@@ -10,49 +10,68 @@ const ARCHIVE = /\.(zip|tar|tgz|tar\.gz)$/i;
 // Only what is surely no image. Anything else that is unreadable gets a row that says so.
 const NO_IMAGE =
   /(^|\/)(\.|__MACOSX\/|@eaDir\/)|(^|\/)(Thumbs\.db|DICOMDIR)$|\.(csv|tsv|txt|md|json|xml|ini)$/i;
+const MOST_FILES = 5000; // Chromium sends this many, and gives up on 20,000.
+const MOST_WEIGHED = 500; // Reading a file's size holds up the page.
 
+/** A file is `{file, name}`. Its name is its path, since folders named after classes are labels. */
 export function batchFiles(onChange, signal) {
   const status = h("div", { role: "status" }, "or drop images, a folder or an archive here");
   let fields = null;
 
   function choose(files) {
     const kept = files.filter(({ name }) => !NO_IMAGE.test(name));
+    if (kept.length > MOST_FILES) {
+      const limit = `The page takes up to ${count(MOST_FILES)} separate files.`;
+      return refuse(new Error(`${limit} Put these ${count(kept.length)} in a zip or tar archive.`));
+    }
     const isArchive = kept.length === 1 && ARCHIVE.test(kept[0].name);
-    const size = bytes(kept.reduce((sum, file) => sum + file.size, 0));
     const leftOut = files.length - kept.length;
+    kept.sort((a, b) => (a.name < b.name ? -1 : 1));
     fields = kept.length ? { [isArchive ? "archive" : "images"]: kept } : null;
     fill(
       status,
       h("b.name", {}, kept.length === 1 ? kept[0].name : counted(kept.length, "image")),
-      `, ${size}`,
+      kept.length <= MOST_WEIGHED &&
+        `, ${bytes(kept.reduce((sum, { file }) => sum + file.size, 0))}`,
       leftOut > 0 && h("small", {}, `Left out: ${counted(leftOut, "file")} of another kind.`),
     );
     onChange();
   }
 
-  function onDrop(transfer) {
-    const unreadable = (error) => fill(status, failure(error));
-    Promise.all([...transfer.items].map(filesOf)).then((lists) => choose(lists.flat()), unreadable);
+  async function onDrop(transfer) {
+    fields = null;
+    fill(status, "Reading…");
+    try {
+      choose((await Promise.all([...transfer.items].map(filesOf))).flat());
+    } catch (error) {
+      refuse(error);
+    }
   }
 
-  const onFolder = (files) =>
-    choose(byName(files.map((file) => renamed(file, file.webkitRelativePath))));
+  function refuse(error) {
+    fields = null;
+    fill(status, failure(error));
+  }
+
+  const onFiles = (files) => choose(files.map(named));
   const buttons = [
-    fileButton("button", "Choose files", choose, { multiple: true }),
-    fileButton("button", "Choose a folder", onFolder, { webkitdirectory: true }),
+    fileButton("button", "Choose files", onFiles, { multiple: true }),
+    fileButton("button", "Choose a folder", onFiles, { webkitdirectory: true }),
   ];
   acceptDrops(onDrop, signal);
   return { element: h("div.dropzone", {}, h("div.row", {}, buttons), status), read: () => fields };
 }
 
-async function filesOf(item) {
+const named = (file) => ({ file, name: file.webkitRelativePath || file.name });
+
+function filesOf(item) {
   const entry = item.webkitGetAsEntry();
-  if (entry?.isDirectory) return byName(await walk(entry));
-  return item.kind === "file" ? [item.getAsFile()] : [];
+  if (entry?.isDirectory) return walk(entry);
+  return item.kind === "file" ? [named(item.getAsFile())] : [];
 }
 
 async function walk(entry) {
-  if (entry.isFile) return [renamed(await called(entry, "file"), entry.fullPath.slice(1))];
+  if (entry.isFile) return [{ file: await called(entry, "file"), name: entry.fullPath.slice(1) }];
   const [reader, found] = [entry.createReader(), []];
   for (let some; (some = await called(reader, "readEntries")).length;) {
     found.push(await Promise.all(some.map(walk)));
@@ -62,8 +81,3 @@ async function walk(entry) {
 
 const called = (object, method) =>
   new Promise((resolve, reject) => object[method](resolve, reject));
-
-/** The path is kept, since folders that are named after classes serve as labels. */
-const renamed = (file, path) => new File([file], path);
-
-const byName = (files) => files.sort((a, b) => (a.name < b.name ? -1 : 1));

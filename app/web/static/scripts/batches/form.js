@@ -52,7 +52,12 @@ export function batchForm(catalog, signal) {
     ];
     const stop = h("button", { type: "button", onclick: () => end(null) }, "Stop the upload");
     start.hidden = true;
-    fill(state, meter, h("div.row", {}, stop, sent));
+    fill(
+      state,
+      meter,
+      h("div.row", {}, stop, sent),
+      h("small", {}, "Leaving this page stops it too."),
+    );
     stop.focus();
 
     function onProgress(loaded, total) {

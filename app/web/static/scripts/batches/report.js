@@ -19,12 +19,9 @@ export async function reportView({ id, signal }) {
   const header = h(
     "header",
     {},
+    h("h1", {}, "Audit report"),
     h("a", { href: link(`/batches/${id}`) }, "Back to the batch"),
-    h(
-      "button",
-      { type: "button", onclick: () => save(file, "report.html") },
-      "Download the report",
-    ),
+    h("button", { type: "button", onclick: () => save(file, "report.html") }, "Download"),
   );
   return { title: "Audit report", element: h("div.report.stack", {}, header, frame) };
 }

@@ -118,7 +118,8 @@ function pager(page, pages, total) {
     );
   }
 
-  const span = `${count((page - 1) * PAGE + 1)} to ${count(Math.min(page * PAGE, total))} of ${count(total)}`;
+  const [first, last] = [(page - 1) * PAGE + 1, Math.min(page * PAGE, total)];
+  const span = `${count(first)} to ${count(last)} of ${count(total)}`;
   const buttons = [
     turn("First", 1),
     turn("Previous", page - 1),

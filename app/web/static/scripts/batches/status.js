@@ -14,7 +14,7 @@ export function titleOf({ audit, progress }) {
   return `${audit ? "Audit" : "Scores"} of ${counted(progress.total, "image")}`;
 }
 
-/** Calls `step` until it gives false. It goes on through failures that may pass, such as a restart. */
+/** Calls `step` until it gives false, also through failures that may pass, such as a restart. */
 export async function poll(step, onError, signal) {
   for (let goesOn = true; goesOn && !signal.aborted; await pause(POLL_SECONDS)) {
     try {

@@ -12,7 +12,7 @@ export function listenForImages(signal) {
   document.addEventListener("paste", onPaste, { signal });
 }
 
-/** A spreadsheet's cell is copied as a picture too, and in a text box it is the text that is meant. */
+/** A spreadsheet's cell is copied as a picture too, but in a text box its text is meant. */
 function onPaste({ target, clipboardData }) {
   if (!(target.matches?.("input") && clipboardData.getData("text"))) openFirst(clipboardData.files);
 }
@@ -25,7 +25,7 @@ export function sampleButtons(names) {
     h(
       "button",
       { type: "button", "data-key": name, onclick: () => open({ sample: name }) },
-      h("img", { src: samplePath(name), alt: `Sample: ${name}`, draggable: "false" }),
+      h("img", { src: samplePath(name), alt: `Sample: ${name}` }),
     );
   return h("div.samples", { role: "group", "aria-label": "Samples" }, names.map(sample));
 }

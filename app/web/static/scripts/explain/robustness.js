@@ -58,8 +58,9 @@ function outcome({ results: [result], settings }, known) {
     h(
       "small",
       {},
-      `1 means that noise does not move the map. Max-sensitivity ${figure(result.max_sensitivity)} ` +
-        `at radius ${settings.radius}; ${result.accepted} of ${settings.num_perturbations} draws accepted.`,
+      "1 means that noise does not move the map. ",
+      `Max-sensitivity ${figure(result.max_sensitivity)} at radius ${settings.radius}; `,
+      `${result.accepted} of ${settings.num_perturbations} draws accepted.`,
     ),
     warnings(result.warnings.filter((text) => !known.includes(text))),
   ];

@@ -44,7 +44,7 @@ async function modelOf(evaluation, served, signal) {
     if (model.sha256 === evaluation.sha256) return model;
   }
   throw new Error(
-    `The weights that scored this batch (${evaluation.model}, SHA-256 ${evaluation.sha256.slice(0, 12)}…) ` +
+    `This batch’s weights (${evaluation.model}, ${evaluation.sha256.slice(0, 12)}) ` +
       "are no longer served, so its maps cannot be drawn. Serve that model again.",
   );
 }

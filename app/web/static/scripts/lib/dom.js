@@ -1,6 +1,6 @@
 /** Building elements. A string child is always text, never markup. */
 
-/** `h("a.link", {href, onclick}, "text")`. Attributes and children that are null or false are left out. */
+/** `h("a.link", {href, onclick}, "text")`. Null or false attributes and children are skipped. */
 export function h(selector, attributes = {}, ...children) {
   const [tag, ...classes] = selector.split(".");
   const element = document.createElement(tag);

@@ -19,8 +19,8 @@ export class Problem extends Error {
 }
 
 /**
- * Gives a successful response. With `fields` it posts them as a form. It asks for a key where one is
- * needed, and waits out a short Retry-After. `transport` takes the place of `fetch`.
+ * Gives a successful response. With `fields` it posts them as a form. It asks for a key where one
+ * is needed, and waits out a short Retry-After. `transport` takes the place of `fetch`.
  */
 export async function request(path, { fields, headers, transport = fetch, ...options } = {}) {
   const form = fields && { method: "POST", body: formOf(fields) };
@@ -62,14 +62,18 @@ export function entriesOf(fields) {
     .filter(([, value]) => value != null);
 }
 
+/** A value may be `{file, name}`, since making thousands of renamed Files is very slow. */
 function formOf(fields) {
   const form = new FormData();
-  for (const [name, value] of entriesOf(fields)) form.append(name, value);
+  for (const [name, value] of entriesOf(fields)) {
+    if (value.file) form.append(name, value.file, value.name);
+    else form.append(name, value);
+  }
   return form;
 }
 
 async function problemIn(response) {
   const body = await response.json().catch(() => null);
-  const fallback = `The server, or a proxy in front of it, answered with status ${response.status}.`;
+  const fallback = `The server, or a proxy before it, answered with status ${response.status}.`;
   return new Problem(response.status, typeof body?.detail === "string" ? body.detail : fallback);
 }

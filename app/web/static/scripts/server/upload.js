@@ -9,8 +9,7 @@ export function reportingTo(onProgress) {
       exchange.upload.onprogress = ({ loaded, total }) => onProgress(loaded, total);
       // Without its Retry-After, since gigabytes should not be sent again unasked.
       exchange.onload = () => resolve(new Response(exchange.response, { status: exchange.status }));
-      exchange.onerror = () => reject(new TypeError("The upload failed."));
-      exchange.onabort = () => reject(signal.reason);
+      exchange.onerror = exchange.onabort = () => reject(signal.reason ?? new Error("Not sent."));
       signal.addEventListener("abort", () => exchange.abort());
       exchange.send(body);
     });

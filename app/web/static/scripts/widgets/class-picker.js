@@ -6,7 +6,7 @@ import { nameOf } from "../server/catalog.js";
 
 const MOST_SHOWN = 50;
 
-/** `onPick` gets a class's index, or null when the box is emptied. `first` lead the empty search. */
+/** `onPick` gets an index, or null for an emptied box. `first` top the list before any typing. */
 export function classPicker({ label, placeholder, labels, first = [], onPick }) {
   const list = h("ul.options", {
     id: uniqueId(),

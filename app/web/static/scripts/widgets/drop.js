@@ -8,6 +8,8 @@ export function acceptDrops(onDrop, signal) {
     document.addEventListener(type, listener, { signal });
   };
 
+  // A map that is dragged by accident would otherwise land as the next image.
+  on("dragstart", (event) => event.preventDefault());
   on("dragleave", (event) => highlight(event.relatedTarget !== null));
   on("dragover", (event) => {
     event.preventDefault();

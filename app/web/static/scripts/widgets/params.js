@@ -4,8 +4,8 @@ import { h, uniqueId } from "../lib/dom.js";
 import { field, select } from "./fields.js";
 
 /**
- * An empty control leaves its parameter to the server. Nothing is checked here: what does not fit is
- * sent as typed and refused with a reason, so no map ever stands beside a value that it ignored.
+ * An empty control leaves its parameter to the server. Nothing is checked here: what does not fit
+ * is sent as typed and refused with a reason, so that no map stands beside a value that it ignored.
  */
 export function paramsForm(schema, { suggestions = {}, showsDefaults = true, onChange } = {}) {
   const parts = Object.entries(schema.properties).map(([name, about]) => {
