@@ -2,17 +2,21 @@
 
 import asyncio
 import threading
+from collections import Counter
 from collections.abc import AsyncIterator, Callable
 from typing import Annotated, TypeVar
 
 from anyio import CapacityLimiter, to_thread
 from fastapi import Depends, Request
 
+from gradsight.app.api.access import Caller
 from gradsight.app.errors import BusyError, UserError
+from gradsight.app.jobs.errors import BacklogError
 from gradsight.app.service.catalog import Catalog
 from gradsight.app.settings import Settings
 
 _T = TypeVar("_T")
+MOST_UPLOADS = 16
 
 
 class Admission:
@@ -21,6 +25,7 @@ class Admission:
     def __init__(self, most: int) -> None:
         self.free = most
         self.threads = CapacityLimiter(most)
+        self.uploads = Counter[str]()  #: Evaluations on their way in, by their key's name.
 
 
 class Visit:
@@ -59,12 +64,25 @@ async def _admit(request: Request) -> AsyncIterator[Visit]:
         admission.free += 1
 
 
+async def _admit_upload(request: Request, caller: Caller) -> AsyncIterator[Visit]:
+    """An evaluation's upload may take hours, so it takes no place from the requests."""
+    uploads = request.app.state.admission.uploads
+    if uploads[caller] >= MOST_UPLOADS:
+        raise BacklogError(f"You are uploading {MOST_UPLOADS} evaluations; wait for one of them.")
+    uploads[caller] += 1
+    try:
+        yield Visit(request)
+    finally:
+        uploads[caller] -= 1
+
+
 async def _catalog(request: Request) -> Catalog:
     catalog: Catalog = request.app.state.catalog
     return catalog
 
 
 Admitted = Annotated[Visit, Depends(_admit)]
+Uploading = Annotated[Visit, Depends(_admit_upload)]
 Models = Annotated[Catalog, Depends(_catalog)]
 
 

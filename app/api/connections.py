@@ -1,6 +1,8 @@
 """The timeouts that uvicorn lacks. A slow request body is timed where it is read."""
 
 import asyncio
+import socket
+from contextlib import suppress
 from typing import Any
 
 from uvicorn.protocols.http.h11_impl import H11Protocol
@@ -18,6 +20,10 @@ def timing_out(seconds: float) -> type[asyncio.Protocol]:
 
         def connection_made(self, transport: Any) -> None:
             super().connection_made(transport)
+            # Or the kernel would take megabytes, and a slow reader's progress would not show.
+            with suppress(AttributeError, OSError):
+                connection = transport.get_extra_info("socket")
+                connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, 2**15)
             self._wait()
 
         def on_response_complete(self) -> None:

@@ -11,7 +11,7 @@ from fastapi import APIRouter, Header, Path, Query, Response
 from fastapi.responses import FileResponse, HTMLResponse, StreamingResponse
 from pydantic import BaseModel, ConfigDict, Field
 
-from gradsight.app.api.admission import Admitted
+from gradsight.app.api.admission import Uploading
 from gradsight.app.api.options import Options, described
 from gradsight.app.api.ownership import Mine
 from gradsight.app.api.uploads import BATCH_WITH_BOXES, BatchUpload, receive_batch
@@ -68,7 +68,7 @@ IdempotencyKey = Annotated[
     "", status_code=202, openapi_extra=described(EvaluationOptions, BATCH_WITH_BOXES, "archive")
 )
 async def submit_evaluation(
-    visit: Admitted,
+    visit: Uploading,
     mine: Mine,
     response: Response,
     idempotency_key: IdempotencyKey = None,

@@ -22,6 +22,7 @@ from gradsight.app.api import (
 from gradsight.app.api.access import Access
 from gradsight.app.api.adapters import kserve, torchserve
 from gradsight.app.api.admission import Admission
+from gradsight.app.api.lingering import Lingering
 from gradsight.app.api.observing import Observing
 from gradsight.app.api.own_key import keys_for
 from gradsight.app.jobs.service import Jobs
@@ -71,10 +72,12 @@ def app_for(
         lifespan=lifespan,
         responses=problems.RESPONSES,
         redoc_url=None,
+        redirect_slashes=False,  # Behind a proxy, it would send an upload on to plain HTTP.
     )
     problems.install(app)
     app.add_middleware(Access, settings)
-    app.add_middleware(Observing)  # The later one is the outer one.
+    app.add_middleware(Observing)  # Each goes around the one before.
+    app.add_middleware(Lingering, settings.client_timeout_seconds)
     # This only tells the OpenAPI document. It is `Access` that asks for the key.
     bearer = [Depends(HTTPBearer(auto_error=False))] if settings.asks_for_a_key else []
     for router in _GUARDED:

@@ -1,5 +1,6 @@
 """Around every request: its id, its line in the log, its metrics, and an answer to any fault."""
 
+import asyncio
 import logging
 import re
 import time
@@ -10,8 +11,10 @@ from starlette.datastructures import Headers, MutableHeaders
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from gradsight.app.api.access import HEALTH_ROUTES
-from gradsight.app.api.problems import problem
+from gradsight.app.api.problems import problem, refusal
 from gradsight.app.api.routing import own_path
+from gradsight.app.errors import BusyError
+from gradsight.app.hosts import as_address
 from gradsight.app.logs import REQUEST_ID
 
 log = logging.getLogger("gradsight.requests")
@@ -33,6 +36,11 @@ class Observing:
         token = REQUEST_ID.set(exchange.redacted(exchange.id))
         try:
             await self._app(scope, exchange.receive, exchange.send)
+        except asyncio.CancelledError:
+            if not exchange.answered:
+                stopping = BusyError("The server stopped before the work finished; try again.")
+                await refusal(scope, stopping)(scope, receive, exchange.send)
+            raise
         except Exception as error:
             log.exception("The request failed")
             if exchange.answered:
@@ -79,13 +87,14 @@ class _Exchange:
         status, method = self._status or _CLIENT_LEFT, scope["method"]
         route = getattr(scope.get("route"), "path_format", None)
         scope["app"].state.metrics.count_request(method, route, status, seconds)
+        client = (scope.get("client") or ("",))[0]  # A trusted proxy may have passed on any text.
         fields = {
             "method": self.redacted(method)[:20],
             "path": quote(self.redacted(self._path)[:300], "/:[]", errors="replace"),
             "status": status,
             "duration_ms": round(1000 * seconds, 1),
             "key": scope.get("caller") if scope["app"].state.keys else None,
-            "client": (scope.get("client") or (None,))[0],
+            "client": self.redacted(client)[:64] if as_address(client) else None,
         }
         level = logging.DEBUG if self._path in _POLLED and status == 200 else logging.INFO
         line = "%(method)s %(path)s %(status)d in %(duration_ms).0f ms"

@@ -1,6 +1,7 @@
 """`gradsight serve`."""
 
 import logging
+import math
 import socket
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -65,6 +66,7 @@ def serve(
             http=timing_out(settings.client_timeout_seconds),
             ws="none",
             log_config=None,
+            timeout_keep_alive=math.ceil(settings.client_timeout_seconds),
             timeout_graceful_shutdown=20,
         )
         uvicorn.Server(config).run([listener])

@@ -16,7 +16,7 @@ class UnavailableError(BusyError):
 
 
 class BacklogError(BusyError):
-    """One key has as many unfinished evaluations as it may."""
+    """One key has as many unfinished evaluations, or uploads, as it may."""
 
     status = 429
     retry_after = 30

@@ -42,7 +42,7 @@ class Jobs:
         self.store = Store(settings.data_dir)
         works = not serving or settings.embedded_worker or settings.database_url is None
         self.worker = Worker(self.store, catalog if works else (), polite=serving)
-        self._serving = serving
+        self._catalog, self._serving = catalog, serving
         self._reporter = Reporter()
         self._roster = self._open_roster()
         self._dispatcher: Dispatcher | None = None
@@ -120,6 +120,9 @@ class Jobs:
                 self._submitted.wait(_ROUND_SECONDS)
         if self.worker.fault:
             log.error("Taking no more evaluations: %s", self.worker.fault)
+            self._catalog.lasting_fault = (
+                "A device fault has stopped evaluations; restart the service."
+            )
         self._close_dispatcher()
 
     def _round(self, submitted: bool) -> None:

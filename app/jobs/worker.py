@@ -2,6 +2,7 @@
 
 import logging
 import threading
+import time
 from collections.abc import Callable, Iterable
 from typing import TypeVar
 
@@ -18,7 +19,8 @@ from gradsight.app.service.served import ServedModel
 log = logging.getLogger("gradsight")
 
 _T = TypeVar("_T")
-_DISK_RETRY_SECONDS = 2
+_RETRY_SECONDS = 2
+_DEVICE_PATIENCE_SECONDS = 30  # Another program may have filled its memory for a moment.
 
 
 class HandBack(BaseException):
@@ -56,7 +58,7 @@ class Worker:
 
     def _attempt(self, evaluation: str, work: Callable[[Measurer], _T]) -> _T | None:
         """None if the evaluation has ended. Trouble with the disk is waited out."""
-        folder = self.store.folder(evaluation)
+        folder, give_up_at = self.store.folder(evaluation), None
         while not self.stopping.is_set():
             try:
                 return self._or_fail(folder, work) if folder.unfinished else None
@@ -65,11 +67,15 @@ class Worker:
             except BusyError:  # The device's thread has closed.
                 break
             except DeviceError as error:
-                self.fault = f"{error}; restart this process."
-                self.stopping.set()
+                log.warning("Waiting for the device, for %s: %s", evaluation, error)
+                give_up_at = give_up_at or time.monotonic() + _DEVICE_PATIENCE_SECONDS
+                if time.monotonic() >= give_up_at:
+                    self.fault = f"{error}; restart this process."
+                    self.stopping.set()
+                self.stopping.wait(_RETRY_SECONDS)
             except OSError as error:
                 log.warning("Waiting for the data folder, for %s: %s", evaluation, error)
-                self.stopping.wait(_DISK_RETRY_SECONDS)
+                self.stopping.wait(_RETRY_SECONDS)
         raise HandBack
 
     def _or_fail(self, folder: EvaluationFolder, work: Callable[[Measurer], _T]) -> _T | None:

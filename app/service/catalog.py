@@ -28,6 +28,7 @@ class Catalog:
             raise UserError("--arch and --classes describe one model; give each model a manifest.")
         self._models: dict[str, ServedModel] = {}
         self._faults: dict[str, str] = {}
+        self.lasting_fault: str | None = None  #: Keeps the process unready, even if its models run.
         self.thread = DeviceThread(pick_device(settings.device), settings.max_queue, self._try_all)
         try:
             # Loading runs there too. Each thread that calls torch gets an OpenMP team of its own,
@@ -63,8 +64,9 @@ class Catalog:
             return STOPPED
         if self.thread.stuck:
             return f"{self.thread.device} is stuck in one pass; restart the service."
-        faults = self._faults
-        return next(iter(faults.values()), None) if name is None else faults.get(name)
+        if name is not None:
+            return self._faults.get(name)
+        return next(iter(self._faults.values()), self.lasting_fault)
 
     def close(self) -> None:
         self.thread.close()

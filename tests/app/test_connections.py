@@ -1,5 +1,6 @@
 """A real server process, its log, and clients that misbehave on a socket."""
 
+import base64
 import contextlib
 import json
 import re
@@ -8,6 +9,7 @@ import time
 
 import pytest
 
+from gradsight.app.api.admission import MOST_UPLOADS
 from support.service import photo, running_server, tiny_manifest, wait_for
 
 SECRET = "s3cret-value"
@@ -132,6 +134,44 @@ def test_a_slow_but_steady_upload_is_served(server):
     assert answer.json() == server.post("/v1/predict", content=image).json()
 
 
+@pytest.mark.parametrize(("secret", "status"), [(SECRET, b"413"), ("wrong", b"401")])
+def test_a_client_that_sends_all_before_it_reads_gets_its_refusal(server, secret, status):
+    framing = "Connection: close\r\nContent-Length: 20000000"
+    with connected(server) as connection:
+        connection.sendall(head("/v1/saliency", framing, secret) + bytes(20_000_000))
+        assert until_closed(connection)[9:12] == status
+
+
+@pytest.mark.parametrize(("pause", "whole"), [(0, True), (4, False)])
+def test_a_slow_reader_is_served_unless_it_stops(server, pause, whole):
+    body = json.dumps({"instances": [base64.b64encode(photo()).decode()] * 32}).encode()
+    framing = f"Connection: close\r\nContent-Length: {len(body)}"
+    with connected(server) as connection, contextlib.suppress(ConnectionError):
+        connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 2**16)
+        connection.sendall(head("/v1/models/tiny:explain", framing) + body)
+        received = connection.recv(1)
+        time.sleep(pause)
+        while data := connection.recv(2**15):
+            received += data
+            time.sleep(0.04)
+    assert received.endswith(b"]}\r\n0\r\n\r\n") == whole
+
+
+def test_uploads_of_evaluations_have_a_limit_of_their_own(server):
+    start = head("/v1/evaluations", "Content-Length: 900000\r\nExpect: 100-continue")
+    with contextlib.ExitStack() as stack:
+        connections = []
+        for _ in range(MOST_UPLOADS):
+            connections.append(stack.enter_context(connected(server)))
+            connections[-1].sendall(start)
+            assert connections[-1].recv(12) == b"HTTP/1.1 100"
+            for connection in connections:
+                connection.sendall(bytes(2000))
+        assert server.post("/v1/evaluations").status_code == 429
+        assert in_progress(server) == 0
+    wait_for(lambda: server.post("/v1/evaluations").status_code == 422)
+
+
 def test_a_request_is_one_line_of_json(server):
     answer = server.post("/v1/predict", content=photo())
     line = logged(server, request_id=answer.headers["X-Request-ID"])
@@ -148,7 +188,7 @@ def test_a_client_that_leaves_is_logged_as_499(server):
 def test_no_secret_reaches_the_log(server):
     server.get(f"/v1/models/{SECRET}?key={SECRET}", headers={"X-Request-ID": SECRET})
     server.get("/v1/models?key=mistyped", headers={"Authorization": "Bearer mistyped"})
-    server.get("/%0Aforged")
+    server.get("/%0Aforged", headers={"X-Forwarded-For": "mistyped"})
     assert logged(server, path="/v1/models/[secret]")["request_id"] == "[secret]"
     assert logged(server, path="/%0Aforged")["status"] == 404
     assert not re.search(f"{SECRET}|mistyped", server.log.read_text())

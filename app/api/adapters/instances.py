@@ -53,7 +53,7 @@ def read_json(body: bytes, spec: InputSpec, most_instances: int) -> Any:
 def read_instance(given: Any, spec: InputSpec) -> Instance:
     if not isinstance(given, dict):
         return Instance(_image(given, spec))
-    if unknown := given.keys() - {*_IMAGE_KEYS, "target"}:
+    if unknown := given.keys() - {*_IMAGE_KEYS, "target", "key"}:
         raise UserError(f"Unknown key {min(unknown)[:100]!r}; {_FORMS}.")
     images = [given[key] for key in _IMAGE_KEYS if key in given]
     if len(images) != 1:

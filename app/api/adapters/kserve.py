@@ -29,6 +29,8 @@ from gradsight.app.service.served import ServedModel
 
 router = APIRouter(prefix="/v1/models", tags=["KServe"], responses=error_responses(KServeError))
 
+_KEYS = ("instances", "inputs", "id", "signature_name")
+_NO_OPTIONS = "a target goes in each instance, and /v1/saliency has the other options"
 _SCHEMA = {
     "type": "object",
     "properties": {"instances": {"type": "array", "items": INSTANCE_SCHEMA}},
@@ -65,7 +67,8 @@ async def kserve_explain(name: str, visit: Admitted) -> Response:
             yield (b"," if position else b"") + answer.attribution_json()
         yield b"]}"
 
-    return StreamingResponse(pieces(), headers=_headers(answers), media_type="application/json")
+    headers = _headers(answers) | {"Gradsight-Target": ",".join(str(a.target) for a in answers)}
+    return StreamingResponse(pieces(), headers=headers, media_type="application/json")
 
 
 async def _answers(
@@ -75,6 +78,8 @@ async def _answers(
     passes: int,
 ) -> list[Answer]:
     """The body is JSON whatever its Content-Type says, since many clients set none."""
+    if visit.request.query_params:
+        raise UserError(f"This route takes no query; {_NO_OPTIONS}.")
     most = served.settings.max_image_bytes
     too_large = partial(
         TooLargeError,
@@ -100,6 +105,8 @@ def _instances(body: bytes, served: ServedModel) -> list[Instance]:
     given: Any = isinstance(document, dict) and document.get("instances", document.get("inputs"))
     if not isinstance(given, list):
         raise UserError('The body has no list of instances; send {"instances": [{"data": ...}]}.')
+    if asked := [key for key, value in document.items() if key not in _KEYS and value != {}]:
+        raise UserError(f"Unknown key {asked[0][:100]!r}; {_NO_OPTIONS}.")
     if len(given) > most:
         raise TooLargeError(
             f"There are more than {most} instances (GRADSIGHT_MAX_ROBUSTNESS_IMAGES); send fewer."

@@ -21,14 +21,15 @@ from gradsight.app.api.dialects import TorchServeError, error_responses
 from gradsight.app.api.headers import warnings_header
 from gradsight.app.api.options import BINARY, described
 from gradsight.app.api.uploads import receive_image
-from gradsight.app.errors import UserError
+from gradsight.app.errors import NotFoundError, UserError
 from gradsight.app.service.served import ServedModel
 
 router = APIRouter(tags=["TorchServe"], responses=error_responses(TorchServeError))
 health = APIRouter(tags=["TorchServe"])
 
 _FILES = {"data": BINARY, "body": {**BINARY, "description": "Another name for `data`."}}
-_JSON_START = re.compile(rb"(\xef\xbb\xbf)?\s*[\[{]")  # No image format starts so.
+_JSON_START = re.compile(rb'(\xef\xbb\xbf)?\s*["\[{]')  # No image format starts so.
+_BASE64_START = re.compile(rb"[\w+/-]{60}")
 
 
 class Ping(BaseModel):
@@ -47,6 +48,7 @@ def _body() -> dict[str, Any]:
     return entry
 
 
+@health.head("/ping", include_in_schema=False)
 @health.get("/ping", response_model=Ping, responses={500: {"model": Ping}})
 async def ping(catalog: Models) -> Response:
     """What /readyz says, with TorchServe's 500 in place of 503."""
@@ -81,11 +83,22 @@ async def torchserve_explain(name: str, visit: Admitted) -> Response:
     return await visit.run(work)
 
 
+@router.api_route("/predictions/{name}/{version}", methods=["POST", "PUT"], include_in_schema=False)
+@router.api_route(
+    "/explanations/{name}/{version}", methods=["POST", "PUT"], include_in_schema=False
+)
+async def torchserve_version(name: str, version: str) -> None:
+    raise NotFoundError("Models have no versions here; end the path with the model's name.")
+
+
 def _instance(served: ServedModel, data: bytes, fields: _Fields) -> Instance:
-    if not _JSON_START.match(data):
-        return Instance(data, fields.target)
     spec = served.model.input
-    instance = read_instance(read_json(data, spec, 1), spec)
+    if _JSON_START.match(data):
+        instance = read_instance(read_json(data, spec, 1), spec)
+    elif _BASE64_START.match(data) and data.isascii():
+        instance = read_instance(data.decode(), spec)
+    else:
+        instance = Instance(data)
     if fields.target is None:
         return instance
     if instance.target is not None:

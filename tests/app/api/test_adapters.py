@@ -44,7 +44,7 @@ FORMS = {
     "body": {"body": b64(photo())},
     "bare": b64(photo()),
     "b64": {"b64": b64(photo())},
-    "image_bytes": {"image_bytes": {"b64": b64(photo())}},
+    "image_bytes": {"image_bytes": {"b64": b64(photo())}, "key": "1"},
     "lines": {"data": base64.encodebytes(photo()).decode()},
     "url-safe": {"data": base64.urlsafe_b64encode(photo()).decode().rstrip("=")},
     "data URL": {"data": f"data:image/png;base64,{b64(photo())}"},
@@ -67,7 +67,9 @@ def test_kserve_explains_each_instance_for_its_own_target(client):
         {"data": tensor(2).tolist(), "target": "dog"},
         {"data": b64(photo(3)), "target": 3},
     ]
-    answer = client.post(EXPLAIN, json={"instances": instances}).json()
+    response = client.post(EXPLAIN, json={"instances": instances, "id": "7", "parameters": {}})
+    assert response.headers["Gradsight-Target"].split(",")[1:] == ["0", "1", "3"]
+    answer = response.json()
     assert answer["predictions"] == [probabilities(seed) for seed in range(4)]
     for seed, target in enumerate([None, 0, 1, 3]):
         assert_is_captums(answer["explanations"][seed], seed, target)
@@ -114,6 +116,9 @@ def test_a_bad_instance_is_named(client, instance, words):
         (PREDICT, photo(), 400, "not JSON"),
         (PREDICT, b"[" * 5000, 400, "not JSON"),
         (PREDICT, b'{"instances": 1}', 400, "no list of instances"),
+        (EXPLAIN, b'{"instances": [], "target": 0}', 400, "goes in each instance"),
+        (EXPLAIN, b'{"instances": [], "parameters": {"target": 1}}', 400, "goes in each instance"),
+        (f"{EXPLAIN}?target=1", b'{"instances": []}', 400, "goes in each instance"),
         (PREDICT, b"[]", 400, "no list of instances"),
         (PREDICT, json.dumps({"instances": ["AA"] * 65}), 413, "more than 64 instances"),
         (PREDICT, b"[]," * 10_000, 413, "more values than"),
@@ -150,6 +155,8 @@ def test_what_kserve_asks_about_a_model(client):
         {"files": {"data": photo()}},
         {"files": {"body": photo()}},
         {"json": FORMS["array"]},
+        {"json": FORMS["bare"]},
+        {"content": FORMS["lines"]["data"]},
         {"files": {"data": json.dumps(FORMS["data"])}},
     ],
 )
@@ -180,6 +187,8 @@ def test_torchserve_errors(client):
         "type": "ModelNotFoundException",
         "message": "Unknown model 'other'; use one of tiny.",
     }
+    assert "no versions" in client.put("/predictions/tiny/1.0").json()["message"]
+    assert client.put("/predictions/tiny/", content=photo(), follow_redirects=False).is_error
     for body in [
         {"content": b"\0not an image"},
         {"files": {"image": photo()}},

@@ -1,5 +1,6 @@
 """Metrics, request ids and readiness."""
 
+import asyncio
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -147,6 +148,29 @@ def test_a_stopped_thread_makes_it_unready(rigged):
     rigged.app.state.catalog.thread.close()
     assert health(rigged) == ([200, 503, 500, 503], 0)
     assert rigged.post("/v1/predict", content=photo()).status_code == 503
+
+
+def test_a_request_that_outlasts_a_shutdown_gets_503(rigged, switch):
+    reached, go, sent = threading.Event(), threading.Event(), []
+    switch.action = lambda: (reached.set(), go.wait(60))
+    scope = {"type": "http", "http_version": "1.1", "method": "POST", "path": "/v1/predict"}
+
+    async def send(message):
+        sent.append(message)
+
+    async def cancel_as_uvicorn_does():
+        body = asyncio.Queue()
+        body.put_nowait({"type": "http.request", "body": photo()})
+        call = rigged.app(scope | {"headers": [], "query_string": b""}, body.get, send)
+        task = asyncio.create_task(call)
+        await asyncio.to_thread(reached.wait, 60)
+        task.cancel()
+        await asyncio.wait([task])
+
+    rigged.portal.call(cancel_as_uvicorn_does)
+    go.set()
+    assert sent[0]["status"] == 503
+    assert dict(sent[0]["headers"]).keys() >= {b"retry-after", b"x-request-id"}
 
 
 @pytest.mark.parametrize(("given", "kept"), [("trace-7", True), ("a b", False), ("a" * 129, False)])

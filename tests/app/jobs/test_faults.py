@@ -128,7 +128,21 @@ def test_an_unexpected_error_fails_only_its_image(serve, faulty_image):
     assert_undisturbed(found, {k: v for k, v in photos(12).items() if k != "0005.png"})
 
 
+def test_a_passing_fault_of_the_device_is_waited_out(serve, gate, monkeypatch, caplog):
+    client, images = serve(), photos(3, gate_at=0)
+    url = submit(client, images)
+    gate.holder()
+    with monkeypatch.context() as patch:
+        patch.setattr(Runner, "place", lambda *_: 1 / 0)
+        gate.open()
+        wait_for(lambda: "Waiting for the device" in caplog.text)
+    finished(client, url)
+    assert_undisturbed(rows(client, url), images)
+
+
 def test_a_broken_device_blames_no_image(serve, gate, monkeypatch):
+    monkeypatch.setattr("gradsight.app.jobs.worker._DEVICE_PATIENCE_SECONDS", 0)
+    monkeypatch.setattr("gradsight.app.service.device_thread._RECHECK_SECONDS", 0.05)
     client = serve()
     url = submit(client, photos(3, gate_at=0))
     gate.holder()
@@ -137,6 +151,7 @@ def test_a_broken_device_blames_no_image(serve, gate, monkeypatch):
         gate.open()
         status = until(client, url, lambda status: status["waiting"])
     assert ("no longer runs" in status["waiting"], rows(client, url)) == (True, [])
+    wait_for(lambda: "stopped evaluations" in client.get("/readyz").text)
     serve()
     assert finished(client, url)["summary"][0]["failed"] == 0
 
