@@ -7,7 +7,7 @@ from playwright.sync_api import expect, sync_playwright
 
 from support.service import running_server
 
-from .driving import PATIENCE, manifest
+from .driving import PATIENCE, SETTINGS, manifest
 
 
 @pytest.fixture(scope="package")
@@ -19,14 +19,14 @@ def browser():
     expect.set_options(timeout=PATIENCE)
     # Playwright keeps an event loop running in this thread, so it must not outlast these tests.
     with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=chromium)
+        yield playwright.chromium.launch(executable_path=chromium, args=["--disable-gpu"])
 
 
 @pytest.fixture(scope="package")
 def server(browser, tmp_path_factory):
     folder = tmp_path_factory.mktemp("models")
     models = manifest(folder, "tiny", seed=0), manifest(folder, "other", seed=1)
-    with running_server(*models, GRADSIGHT_PRECISION="exact") as client:
+    with running_server(*models, **SETTINGS) as client:
         yield client
 
 

@@ -12,6 +12,8 @@ from playwright.sync_api import expect
 from support.service import photo, tiny_manifest, wait_for
 
 PATIENCE = 60_000  # In milliseconds. It only keeps a failure from hanging.
+# A tiny model gains nothing from more threads, and the browser needs the cores.
+SETTINGS = {"GRADSIGHT_PRECISION": "exact", "OMP_NUM_THREADS": "1"}
 MARKUP = "<img src=x onerror=alert(1)>"
 LABELS = ["crane", "crane", "0", MARKUP]
 NAMES = ["crane #0", "crane #1", "0", MARKUP]

@@ -11,6 +11,7 @@ from support.service import photo, running_server
 
 from .driving import (
     MARKUP,
+    SETTINGS,
     button,
     downloaded,
     expect_status,
@@ -42,9 +43,8 @@ def home(browser, tmp_path_factory):
         do_GET = do_POST = relay  # noqa: N815
 
     model = manifest(tmp_path_factory.mktemp("models"), "tiny", seed=0)
-    settings = {"GRADSIGHT_API_KEYS": f"ann:{SECRET}", "GRADSIGHT_PRECISION": "exact"}
     with (
-        running_server(model, **settings) as server,
+        running_server(model, GRADSIGHT_API_KEYS=f"ann:{SECRET}", **SETTINGS) as server,
         http.server.ThreadingHTTPServer(("127.0.0.1", 0), Proxy) as proxy,
     ):
         proxy.socket.listen(64)  # A browser asks for many modules at once.
