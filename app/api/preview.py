@@ -5,8 +5,7 @@ from fastapi import APIRouter, Response
 from gradsight.app.api.admission import Admitted
 from gradsight.app.api.options import BINARY, Options, described
 from gradsight.app.api.uploads import IMAGE, receive_image
-from gradsight.app.imaging.draw import png_bytes, shrink
-from gradsight.app.service.served import _DECODING, ServedModel
+from gradsight.app.imaging.draw import png_bytes
 
 router = APIRouter(prefix="/v1", tags=["One image"])
 
@@ -21,11 +20,5 @@ async def preview_image(visit: Admitted) -> Response:
     """The upright sRGB picture as the model's decoder reads it, at the size of its overlays."""
     image, options = await receive_image(visit.request, Options, visit.catalog.settings)
     served = visit.catalog.get(options.model)
-    return Response(await visit.run(lambda _: _preview(served, image)), media_type="image/png")
-
-
-def _preview(served: ServedModel, image: bytes) -> bytes:
-    with _DECODING:
-        photo = served._picture(image).image
-        shrink(photo)
-    return png_bytes(photo)
+    picture = await visit.run(lambda _: png_bytes(served.preview(image)))
+    return Response(picture, media_type="image/png")

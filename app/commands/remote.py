@@ -19,7 +19,7 @@ from gradsight.app.commands import shared
 from gradsight.app.datasets import Item, read_folder
 from gradsight.app.errors import NotFoundError, UserError
 from gradsight.app.jobs import files
-from gradsight.app.jobs.records import digest
+from gradsight.app.service.identity import digest
 
 _BLOCK = 2**20
 _POLL_SECONDS = 0.5

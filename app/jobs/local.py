@@ -8,9 +8,10 @@ from gradsight.app.datasets import Item
 from gradsight.app.jobs.fitting import fitted
 from gradsight.app.jobs.folder import EvaluationFolder
 from gradsight.app.jobs.measuring import Measurer
-from gradsight.app.jobs.records import Record, digest
+from gradsight.app.jobs.records import Record
 from gradsight.app.jobs.spans import cut
 from gradsight.app.jobs.versions import VERSION
+from gradsight.app.service.identity import digest
 from gradsight.app.service.served import ServedModel
 
 

@@ -4,54 +4,20 @@ Every later release has to read these. A new field needs a default; any other ch
 migration in `versions`.
 """
 
-import hashlib
-import json
-from dataclasses import asdict
 from datetime import UTC, datetime
-from typing import Any, Literal, Self
+from typing import Literal
 
 from pydantic import BaseModel, Field
 
 from gradsight.app.keys import DEFAULT_NAME
 from gradsight.app.service.evaluation import Plan
+from gradsight.app.service.identity import ModelRecord
 from gradsight.app.service.results import Summary
 from gradsight.app.settings import Precision
-from gradsight.models import Model
 
 
 def now() -> datetime:
     return datetime.now(UTC)
-
-
-def digest(value: Any) -> str:
-    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
-
-
-class ModelRecord(BaseModel):
-    """All about a model that can change a row, and the name that it had."""
-
-    name: str
-    sha256: str
-    input: dict[str, Any]
-    activation: str
-    labels_sha256: str
-
-    @classmethod
-    def of(cls, model: Model) -> Self:
-        spec = asdict(model.input)
-        del spec["guessed"]
-        return cls(
-            name=model.name,
-            sha256=model.sha256,
-            input=json.loads(json.dumps(spec)),
-            activation=model.activation,
-            labels_sha256=digest(list(model.labels)),
-        )
-
-    @property
-    def identity(self) -> str:
-        """Equal for two models that give the same rows."""
-        return digest(self.model_dump(exclude={"name"}))[:32]
 
 
 class Record(BaseModel):

@@ -36,6 +36,7 @@ class EvaluationStatus(Plan):
     finished_at: datetime | None
     model: str
     sha256: str = Field(description="Of the model's weights.")
+    identity: str = Field(description="The model's, as on its card.")
     precision: PrecisionPlan | None = Field(description="That of the worker that began it.")
     warnings: list[str]
     summary: list[Summary] = Field(description="Of the rows so far.")
@@ -72,6 +73,7 @@ class Reporter:
             finished_at=outcome.at if outcome else None,
             model=record.model.name,
             sha256=record.model.sha256,
+            identity=record.model.identity,
             precision=None
             if start is None
             else PrecisionPlan(requested=record.precision, plan=start.plan, error=start.error),

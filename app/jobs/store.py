@@ -18,8 +18,9 @@ from gradsight.app.errors import NotFoundError, UserError
 from gradsight.app.jobs import files
 from gradsight.app.jobs.errors import DISK_FULL, BacklogError, DiskFullError
 from gradsight.app.jobs.folder import EvaluationFolder
-from gradsight.app.jobs.records import digest, now
+from gradsight.app.jobs.records import now
 from gradsight.app.jobs.versions import open_format
+from gradsight.app.service.identity import digest
 
 log = logging.getLogger("gradsight")
 

@@ -8,9 +8,10 @@ from importlib.metadata import version
 from typing import Any
 
 from gradsight.app.datasets import Item
-from gradsight.app.jobs.records import ModelRecord, Record, digest
+from gradsight.app.jobs.records import Record
 from gradsight.app.keys import DEFAULT_NAME
 from gradsight.app.service.evaluation import Evaluator, Plan
+from gradsight.app.service.identity import ModelRecord, digest
 from gradsight.explain import BENCHMARKS, METHODS
 from gradsight.explain.registry import Registry
 from gradsight.explain.settings import Configurable

@@ -11,9 +11,10 @@ from gradsight.app.jobs.errors import DeviceError
 from gradsight.app.jobs.fitting import fitted
 from gradsight.app.jobs.folder import EvaluationFolder
 from gradsight.app.jobs.measuring import Measurer, describe
-from gradsight.app.jobs.records import ModelRecord, Outcome
+from gradsight.app.jobs.records import Outcome
 from gradsight.app.jobs.spans import cut
 from gradsight.app.jobs.store import Store
+from gradsight.app.service.identity import ModelRecord
 from gradsight.app.service.served import ServedModel
 
 log = logging.getLogger("gradsight")

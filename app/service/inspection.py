@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from gradsight.app.datasets import Item
 from gradsight.app.errors import UserError
 from gradsight.app.service.device_thread import Priority
+from gradsight.app.service.identity import ModelRecord
 from gradsight.app.service.saliency import predict
 from gradsight.app.service.served import ServedModel
 from gradsight.explain import (
@@ -44,6 +45,7 @@ class ModelCard(BaseModel):
     ready: bool
     arch: str | None
     sha256: str = Field(description="Of the weights' names, shapes and values.")
+    identity: str = Field(description="Of the weights, preprocessing, activation and labels.")
     input: InputSpec
     activation: str
     labels: list[str]
@@ -70,6 +72,7 @@ def card(served: ServedModel) -> ModelCard:
         ready=True,
         arch=model.arch,
         sha256=model.sha256,
+        identity=ModelRecord.of(model).identity,
         input=model.input,
         activation=model.activation,
         labels=list(model.labels),

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from gradsight.app.datasets import Item, annotate
 from gradsight.app.errors import TooLargeError, UserError
 from gradsight.app.imaging.decode import Picture, decode, from_pillow
-from gradsight.app.imaging.draw import Canvas
+from gradsight.app.imaging.draw import Canvas, shrink
 from gradsight.app.samples import SAMPLES
 from gradsight.app.service.device_thread import Priority, Task, run_here
 from gradsight.app.settings import Settings
@@ -103,6 +103,13 @@ class ServedModel:
             tensor, region = self.model.preprocess(picture.image)
             canvas = Canvas.of(picture.image, region) if to_draw else None
             return Prepared(tensor, picture.image.size, region, picture.warnings, canvas)
+
+    def preview(self, source: ImageSource) -> Image.Image:
+        """The upright picture in colour, at the size of its overlays."""
+        with _DECODING:
+            photo = self._picture(source).image
+            shrink(photo)
+            return photo
 
     def samples(self) -> Tensor:
         """The pictures that ship with the package, as this model's inputs. No limit applies."""

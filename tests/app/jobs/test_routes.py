@@ -186,3 +186,11 @@ def test_openapi_describes_the_routes(client):
         "text/csv"
         in paths[ROUTE + "/{evaluation_id}/results.csv"]["get"]["responses"]["200"]["content"]
     )
+
+
+def test_identity_tells_which_served_model_an_evaluation_had(serve):
+    client = serve(tiny_model(), tiny_model(name="renamed"), tiny_model(name="other", mean=0.4))
+    status = client.get(submit(client, photos(1), model="tiny")).json()
+    cards = [client.get(f"/v1/models/{name}").json() for name in ("tiny", "renamed", "other")]
+    assert [card["identity"] == status["identity"] for card in cards] == [True, True, False]
+    assert {card["sha256"] for card in cards} == {status["sha256"]}

@@ -188,8 +188,8 @@ def test_an_image_opens_with_the_maps_that_were_scored(page, server, finished):
     assert np.array_equal(shown_map(page), expected)
 
 
-def test_no_map_is_drawn_with_other_weights_under_the_same_name(page, finished):
-    replaced = finished | {"sha256": "0" * 64}
+def test_no_map_is_drawn_with_another_model_under_the_same_name(page, finished):
+    replaced = finished | {"identity": "0" * 32}
     page.route(f"**/v1/evaluations/{finished['id']}", lambda route: route.fulfill(json=replaced))
     page.goto(f"./#/batches/{finished['id']}")
     page.get_by_role("link", name="b.png").click()

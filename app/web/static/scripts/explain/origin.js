@@ -9,12 +9,10 @@ export function originNotice(params, subject, question) {
   if (!evaluation) return null;
   const back = h("a", { href: link(`/batches/${evaluation.id}`) }, "Back to the batch");
   const drawn = ({ target, versus, seed, maps }) => JSON.stringify([target, versus, seed, maps]);
-  // Two served models may share their weights and differ in their preprocessing.
-  const isItsModel =
-    model.sha256 === evaluation.sha256 && (params.model ?? evaluation.model) === evaluation.model;
+  const isItsModel = model.identity === evaluation.identity;
 
   if (isItsModel && drawn(question) === drawn(usualQuestion(params, subject))) {
-    const text = "These maps have the batch’s weights, parameters, seed and class.";
+    const text = "These maps have the batch’s model, parameters, seed and class.";
     return h("p.notice.info", {}, text, " ", back);
   }
   const { position, name, scored } = params;

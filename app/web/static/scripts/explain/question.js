@@ -19,7 +19,7 @@ export function readQuestion(params, subject) {
 
 /** Without changes: what the evaluation measured, or else quick maps of the prediction. */
 export function usualQuestion(params, { evaluation, model, predictions }) {
-  const isItsModel = evaluation?.sha256 === model.sha256;
+  const isItsModel = evaluation?.identity === model.identity;
   return {
     target: (isItsModel ? toIndex(params.scored) : null) ?? predictions[0].index,
     versus: null,

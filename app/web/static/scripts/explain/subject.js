@@ -36,15 +36,15 @@ async function loadImage({ sample, upload, evaluation, position, name }, signal)
   return { file: new File([await blob(path, { signal })], sample ?? name ?? "image"), path };
 }
 
-/** By its weights, since a name may have passed to another model. */
+/** By its identity, since a name may have passed to another model. */
 async function modelOf(evaluation, served, signal) {
   const names = served.toSorted((a, b) => (b === evaluation.model) - (a === evaluation.model));
   for (const name of names) {
     const model = await loadModel(name, signal);
-    if (model.sha256 === evaluation.sha256) return model;
+    if (model.identity === evaluation.identity) return model;
   }
   throw new Error(
-    `This batch’s weights (${evaluation.model}, ${evaluation.sha256.slice(0, 12)}) ` +
-      "are no longer served, so its maps cannot be drawn. Serve that model again.",
+    `This batch’s model (${evaluation.model}, ${evaluation.sha256.slice(0, 12)}) is no longer ` +
+      "served with the same weights, preprocessing and labels, so its maps cannot be drawn.",
   );
 }
