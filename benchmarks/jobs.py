@@ -97,13 +97,14 @@ def throughput(arguments):
 
     with server(["gradsight", "serve", arguments.model]) as client:
         library_seconds(images[:2]), job_seconds(client, images[:2])
-        bare, job = [library_seconds(images)], [job_seconds(client, images)]
-        job.append(job_seconds(client, images))
-        bare.append(library_seconds(images))
+        bare, job = [], []
+        for _ in range(2):  # In this order, a drift in the machine's speed cancels.
+            bare.append(library_seconds(images))
+            job += [job_seconds(client, images), job_seconds(client, images)]
+            bare.append(library_seconds(images))
     for name, times in (("library", bare), ("job", job)):
-        print(f"{name}: {' and '.join(f'{len(images) / t:.2f}' for t in times)} images/s")
-    # Other load only ever slows a round, so each side's faster one is the less disturbed.
-    print(f"throughput: {min(bare) / min(job):.0%} of the library's (target: 90% at least)")
+        print(f"{name}: {', '.join(f'{len(images) / t:.2f}' for t in times)} images/s")
+    print(f"throughput: {sum(bare) / sum(job):.0%} of the library's (target: 90% at least)")
 
 
 def latency(arguments):

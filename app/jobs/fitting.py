@@ -17,7 +17,7 @@ log = logging.getLogger("gradsight")
 
 _COARSEST_FIRST = ("fast", "auto", "exact")
 _FLOAT32_ERROR = 1e-5  # Plans with less error than this differ only in their order of operations.
-_POLITE_PIXELS = 2 * 224 * 224
+_POLITE_PIXELS = 3 * 224 * 224
 
 
 def fitted(served: ServedModel, folder: EvaluationFolder, *, polite: bool) -> ServedModel:

@@ -54,8 +54,10 @@ class Measurer:
         if self._seconds_an_image is None:
             return max(1, min(8, _FIRST_PASSES // self._evaluator.passes))
         size = min(_MOST_IMAGES, int(served.settings.chunk_seconds / self._seconds_an_image))
-        left = self.folder.record.total - self.folder.done()
-        size = max(1, size // 4, min(size, left // 8))  # Short last chunks end together.
+        if served.settings.database_url:  # With short last chunks, several workers end together.
+            left = self.folder.record.total - self.folder.done()
+            size = max(size // 4, min(size, left // 8))
+        size = max(1, size)
         batch = served.runner.batch_size(torch.empty(served.model.input.size))
         return size - size % batch or size
 

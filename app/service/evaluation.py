@@ -24,6 +24,7 @@ from gradsight.explain.methods.base import Sign
 from gradsight.explain.targets import Target
 
 TRUTH = "truth"
+_BATCHES_A_TASK = 64  # Enough for the default plan to start on a full batch of images.
 
 
 class Plan(BaseModel):
@@ -137,7 +138,8 @@ class Evaluator:
     ) -> Iterator[list[Row]]:
         """The rows in order, a few images at a time. `first` is the first item's position."""
         full = self.served.runner.batch_size(torch.empty(self.served.model.input.size))
-        size = max(1, min(full, 50 * full // self.passes))  # Costly images fill batches alone.
+        # Costly images fill batches alone.
+        size = max(1, min(full, _BATCHES_A_TASK * full // self.passes))
         for start in range(0, len(items), size):
             rows: list[Row] = []
             cases: list[Case] = []

@@ -102,7 +102,7 @@ def test_a_server_on_a_cpu_keeps_only_its_jobs_batches_small(tmp_path):
         record = record_for(Evaluator(served, Plan()), [], [], with_digest=False)
         polite = fitted(served, resumable_folder(tmp_path, record), polite=True)
         image = served.samples()[0]
-        assert polite.explainer("gradient", None, None, 0).runner.batch_size(image) == 2
+        assert polite.explainer("gradient", None, None, 0).runner.batch_size(image) == 3
         assert served.runner.batch_size(image) == 8
 
 
