@@ -163,6 +163,12 @@ def workers(arguments):
         print(f"one of two killed in a job of 12 images: finished {took:.0f} s after the kill")
 
 
+def ticks():
+    """All cores' time so far, and the part that a virtual machine's host gave to others."""
+    counts = [int(count) for count in Path("/proc/stat").read_text().split()[1:9]]
+    return sum(counts), counts[-1]
+
+
 PARTS = {part.__name__: part for part in (memory, throughput, latency, workers)}
 
 if __name__ == "__main__":
@@ -175,4 +181,7 @@ if __name__ == "__main__":
     os.environ["GRADSIGHT_PRECISION"] = "exact"
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # Or Postgres would be left running.
     for name in arguments.parts or PARTS:
+        before = ticks()
         PARTS[name](arguments)
+        passed, stolen = (now - then for now, then in zip(ticks(), before, strict=True))
+        print(f"CPU time taken by the host: {stolen / passed:.0%}")
