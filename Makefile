@@ -17,8 +17,9 @@ $(INSTALLED): pyproject.toml constraints.txt
 serve: install
 	$(BIN)/gradsight serve $(ARGS)
 
+# One torch thread each, or the two workers' threads would spin while they wait for a core.
 test: lint
-	$(BIN)/pytest $(ARGS)
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
 
 bench: install
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[bench]'

@@ -22,9 +22,16 @@ def native_threads():
     return running - before - {thread.native_id for thread in threading.enumerate()}
 
 
-@pytest.mark.skipif(
-    not TASKS.exists() or torch.get_num_threads() == 1, reason="needs Linux and two cores"
-)
+@pytest.fixture(autouse=True)
+def _two_threads():
+    """With one, torch starts no team anywhere."""
+    usual = torch.get_num_threads()
+    torch.set_num_threads(2)
+    yield
+    torch.set_num_threads(usual)
+
+
+@pytest.mark.skipif(not TASKS.exists(), reason="needs Linux")
 def test_no_route_starts_a_second_team(serve):
     client = serve(tiny_model(size=(224, 224)))
     array = {"instances": [[[[0.5] * 224] * 224] * 3]}
