@@ -123,7 +123,7 @@ class Client:
         images: Images,
         model: str | None = None,
         *,
-        methods: Sequence[str] = ("gradient",),
+        methods: Sequence[str] = ("auto",),
         benchmarks: Sequence[str] = ("robustness",),
         labels: str | Path | None = None,
         boxes: str | Path | None = None,

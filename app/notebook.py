@@ -103,7 +103,7 @@ def evaluate(
     images: Images,
     model: ModelSource = DEFAULT_MODEL,
     *,
-    methods: Sequence[str] = ("gradient",),
+    methods: Sequence[str] = ("auto",),
     benchmarks: Sequence[str] = ("robustness",),
     labels: str | Path | None = None,
     boxes: str | Path | None = None,

@@ -73,7 +73,7 @@ class MapOptions(AnalysisOptions, TaskQuestion):
 
 
 class ScoresOptions(MapOptions):
-    methods: list[str] = Field(["gradient"], min_length=1, description="Names from /v1/methods.")
+    methods: list[str] = Field(["auto"], min_length=1, description="Names from /v1/methods.")
     benchmarks: list[str] = Field(
         ["robustness"], min_length=1, description="Names from /v1/benchmarks."
     )

@@ -78,6 +78,14 @@ class Loading:
             "detection. [default: the model's own, or classification]"
         ),
     ] = None
+    input: Annotated[
+        str | None,
+        Option(
+            help="The preprocessing, with the keys of a manifest's [input], as in "
+            "size=224,mean=0.5,std=0.5,resize=squash. [default: the model's own]",
+            metavar="KEY=VALUE,...",
+        ),
+    ] = None
     plugin: Annotated[
         list[str] | None,
         Option(
@@ -130,7 +138,7 @@ class ExplainFlags(Asking):
         list[Path], Argument(help="Image files and folders of them, or one archive.", exists=True)
     ]
     model: Model = None
-    method: Annotated[str, Option(help=f"One of {_METHODS}.")] = "gradient"
+    method: Annotated[str, Option(help=f"One of {_METHODS}.")] = "auto"
     params: Annotated[str | None, Option(help="The method's parameters, as JSON.")] = None
     target: Annotated[
         str | None,
@@ -163,7 +171,7 @@ class EvaluateFlags(Asking):
     context: Context
     folder: Folder
     model: Model = None
-    methods: Annotated[str, Option(help=f"Comma-separated, of {_METHODS}.")] = "gradient"
+    methods: Annotated[str, Option(help=f"Comma-separated, of {_METHODS}.")] = "auto"
     benchmarks: Annotated[str, Option(help=f"Comma-separated, of {_BENCHMARKS}.")] = "robustness"
     params: Params = None
     labels: Labels = None

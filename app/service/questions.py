@@ -94,7 +94,7 @@ class Question(TaskQuestion):
 
     model_config = ConfigDict(extra="forbid", frozen=True)
 
-    method: str = Field("gradient", description="A name from /v1/methods; `auto` picks one.")
+    method: str = Field("auto", description="A name from /v1/methods; `auto` picks one.")
     params: dict[str, Any] | None = Field(None, description="The method's parameters, as JSON.")
     target: str | int | None = Field(
         None, description="The class or the output to explain; the prediction if left out."

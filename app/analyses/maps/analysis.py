@@ -48,7 +48,7 @@ from gradsight.explain.methods.base import map_faults
 
 
 class MapsOptions(MapOptions):
-    methods: list[str] = Field(["gradient"], min_length=1)
+    methods: list[str] = Field(["auto"], min_length=1)
     versus: str | int | None = Field(
         None, description="For maps: explain the target minus this class."
     )

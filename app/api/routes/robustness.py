@@ -27,7 +27,7 @@ _SETTINGS = settings_of(Robustness)
 
 
 class _BatchOptions(TaskQuestion, EraseOptions, BatchOptions):
-    method: str = Field("gradient", description=Question.model_fields["method"].description)
+    method: str = Field("auto", description=Question.model_fields["method"].description)
     params: dict[str, Any] = Field({}, description=Question.model_fields["params"].description)
     target: str | None = Field(None, description=ScoresOptions.model_fields["target"].description)
     sign: Sign | None = None
