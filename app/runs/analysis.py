@@ -79,6 +79,17 @@ class StageOutput:
     warnings: Sequence[str] = field(default=())
 
 
+class LostImagesError(Exception):
+    """A stage can no longer read these images as they were measured.
+
+    Each then fails alone, with its reason, and the stages start again without it.
+    """
+
+    def __init__(self, reasons: Mapping[int, str]) -> None:
+        super().__init__(reasons)
+        self.reasons = reasons  #: By position.
+
+
 class Analysis(ABC):
     """Options that have been checked against their model.
 

@@ -183,6 +183,18 @@ class RunFolder:
             _write_lines(self._chunk_file(_ARTEFACTS, span), artefacts)
         _write_lines(self._chunk_file(_ROWS, span), rows)
 
+    def replace_image(self, position: int, rows: Sequence[str], artefact: str | None) -> None:
+        """Store these in place of one image's rows and artefact, and forget the finished stages."""
+        with suppress(FileNotFoundError):
+            shutil.rmtree(self._stages)
+        replacements = {_ROWS: rows, _ARTEFACTS: [artefact]} if artefact else {_ROWS: rows}
+        for span in (span for span in self.chunks() if position in span):
+            for kind, new in replacements.items():
+                lines = [line.decode().removesuffix("\n") for line in self._whole_chunk(kind, span)]
+                start = (position - span.start) * len(new)
+                lines[start : start + len(new)] = new
+                _write_lines(self._chunk_file(kind, span), lines)
+
     def rows(self) -> Iterator[bytes]:
         """Each row so far as a line of JSON: in order, and once even if two workers made it."""
         return self._lines(_ROWS)

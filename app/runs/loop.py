@@ -23,7 +23,14 @@ from gradsight.app.errors import (
     UserError,
     describe,
 )
-from gradsight.app.runs.analysis import Analysis, Case, Deferred, ImageResult, StageInput
+from gradsight.app.runs.analysis import (
+    Analysis,
+    Case,
+    Deferred,
+    ImageResult,
+    LostImagesError,
+    StageInput,
+)
 from gradsight.app.runs.crashes import CrashIsolationLock, CrashMarks
 from gradsight.app.runs.folder import RunFolder
 from gradsight.app.runs.progress import log_pace
@@ -134,11 +141,10 @@ class Run:
                     folder.add_round(analysis.next_round(self.stage_input()))
                 if folder.missing():
                     return
-            for stage in analysis.stages[len(folder.finished_stages()) :]:
+            while stages := analysis.stages[len(folder.finished_stages()) :]:
                 on_stage()
-                with self._vital_step(f"{stage} stage"):
-                    output = analysis.run_stage(stage, self.stage_input())
-                    folder.save_stage(stage, output.files, output.warnings)
+                with self._vital_step(f"{stages[0]} stage"):
+                    self._run_stage(stages[0])
             with self._vital_step("summary"):
                 summary = analysis.summarise(folder.record.plan, self.rows())
                 failed = folder.count_failed()
@@ -166,6 +172,17 @@ class Run:
 
         items = self._items(range(self.folder.record.total))
         return StageInput(self.folder, items, self.rows, artefacts, self._on_device, attachments)
+
+    def _run_stage(self, stage: str) -> None:
+        run = self.stage_input()
+        try:
+            output = self._analysis.run_stage(stage, run)
+        except LostImagesError as lost:
+            for position, reason in lost.reasons.items():
+                lines = self._failed(position, run.items[position], reason)
+                self.folder.replace_image(position, lines.rows, lines.artefact)
+        else:
+            self.folder.save_stage(stage, output.files, output.warnings)
 
     def _measure_some(self, chunk: range) -> int:
         """Store the chunk's first images, which are usually all of them, and say how many."""
