@@ -30,6 +30,8 @@ class Settings(BaseSettings):
     arch: str | None = None
     classes: Path | None = None
     task: Task | None = None
+    #: `KEY=VALUE,...`, a dict or an `InputSpec`. It is checked where the model is loaded.
+    input: Annotated[Any, NoDecode] = None
     device: str = "auto"
     precision: Precision = "auto"
     cuda_graphs: bool = True

@@ -19,6 +19,7 @@ from .manifest import Manifest
 from .parts import Caveat, ModelParts
 from .preprocessing import InputSpec, for_channels
 from .starter import starter
+from .stated_input import ESSENTIAL_KEYS
 from .timm_config import stem_channels
 
 # The architecture of a pickled network that is all standard layers, and so needs no other.
@@ -74,7 +75,9 @@ def load(path: Path, manifest: Manifest, adapter: Adapter | None = None) -> Mode
         notes.append("The labels are the ones saved in the checkpoint.")
     task, about = architectures.task_of(arch, manifest)
     spec = replace(usual, guessed=True)
-    return ModelParts(network, spec, arch, labels, notes=[*notes, *about], task=task)
+    unknown = ESSENTIAL_KEYS if own_code or manifest.arch is None else ()
+    notes += about
+    return ModelParts(network, spec, arch, labels, notes=notes, task=task, unknown_input=unknown)
 
 
 def _build(path: Path, checkpoint: Checkpoint, manifest: Manifest) -> tuple[nn.Module, InputSpec]:

@@ -1,6 +1,6 @@
 """The failures that a user can cause, and the wording their messages share."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 from difflib import get_close_matches
 
@@ -46,6 +46,12 @@ def suggestion(text: str, known: Iterable[str]) -> str:
     """A sentence to append that offers what `text` may be a misspelling of, or nothing."""
     close = get_close_matches(shorten(text), list(known))
     return f" Did you mean {' or '.join(map(repr, close))}?" if close else ""
+
+
+def require_known(key: str, known: Collection[str]) -> None:
+    if key not in known:
+        hint = suggestion(str(key), known) or f" Use {', '.join(known)}."
+        raise ModelError(f"The key {key!r} is unknown.{hint}")
 
 
 def reason(error: BaseException) -> str:

@@ -4,7 +4,8 @@ import re
 import threading
 import unicodedata
 from collections.abc import Sequence
-from dataclasses import replace
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
@@ -15,13 +16,96 @@ from .hub import HubId
 from .label_files import as_labels
 from .manifest import Manifest, read_manifest
 from .model import Model, checked_name
-from .parts import Caveat, ModelParts, TaskName
+from .parts import Caveat, Guess, ModelParts, TaskName
+from .stated_input import (
+    ESSENTIAL_KEYS,
+    StatedInput,
+    adjusted,
+    guess_of,
+    how_to_state,
+    input_keys,
+    unstated,
+)
 from .tasks import task_named
 
 _FILE_SUFFIXES = (".toml", ".safetensors", ".pt", ".pth", ".pt2", ".bin", ".ckpt", ".tar", ".onnx")
+_FOLDER_SUFFIXES = (".json", ".safetensors", ".bin")
 # Loading changes process-wide state for a while (the random generator, sys.path and the libraries'
 # logging), so only one thread loads at a time.
 _LOADING = threading.RLock()
+
+
+@dataclass(frozen=True)
+class Description:
+    """All that a user states about a model, which are the arguments of `load_model`.
+
+    Whoever loads a model more than once keeps this, so that every load is told the same.
+    """
+
+    source: str | Path
+    arch: str | None = None
+    labels: str | Path | Sequence[str] | None = None
+    name: str | None = None
+    task: TaskName | None = None
+    input: StatedInput | None = None
+
+    def load(self) -> Model:
+        manifest = self._manifest()
+        # Read the labels first, so that a mistake in them is reported before a download or a large
+        # file.
+        if manifest.labels is not None:
+            manifest = replace(manifest, labels=as_labels(manifest.labels))
+        task_named(manifest.task)
+        location = _locate(manifest)
+        named_after = Path(self.source) if self._is_manifest else location
+        name = _default_name(named_after) if manifest.name is None else checked_name(manifest.name)
+        with _LOADING, torch.random.fork_rng(devices=[]), torch.inference_mode(False):
+            return _assembled(_load(location, manifest), manifest, name, str(self.source))
+
+    def files(self) -> list[Path]:
+        """List the paths that `load` reads, whether they exist or not, and a folder's files.
+
+        Modules that a net.py imports are left out, as is a base that only an adapter names.
+        """
+        paths, labels = [Path(self.source).expanduser()], self.labels
+        with suppress(ModelError):  # An unreadable manifest names no further files.
+            manifest = self._manifest()
+            labels = manifest.labels
+            named = [manifest.checkpoint, manifest.adapter, _code_file(manifest.arch)]
+            paths += [manifest.folder / Path(name).expanduser() for name in named if name]
+        if isinstance(labels, str | Path):
+            paths.append(Path(labels).expanduser())
+        for path in list(paths):
+            if path.is_dir():
+                paths += sorted(file for file in path.glob("*") if file.suffix in _FOLDER_SUFFIXES)
+            elif (beside := path.parent / hub.ADAPTER_CONFIG).is_file():
+                paths.append(beside)
+        return list(dict.fromkeys(paths))
+
+    @property
+    def _is_manifest(self) -> bool:
+        return str(self.source).lower().endswith(".toml")
+
+    def _manifest(self) -> Manifest:
+        """Lay the other fields over the manifest that `source` is, or over an empty one."""
+        if not str(self.source).strip():
+            raise ModelError(
+                "No model was named. Give a Hub id, a folder, a checkpoint or a manifest."
+            )
+        manifest, arch = Manifest(str(self.source)), self.arch
+        if self._is_manifest:
+            manifest = read_manifest(Path(self.source).expanduser())
+            if arch and _code_file(arch):
+                # An argument is relative to the working directory, and not to the manifest.
+                arch = str(Path(arch).expanduser().absolute())
+        return replace(
+            manifest,
+            arch=arch or manifest.arch,
+            labels=manifest.labels if self.labels is None else self.labels,
+            name=manifest.name if self.name is None else self.name,
+            task=self.task or manifest.task,
+            input={**manifest.input, **input_keys(self.input or {})},
+        )
 
 
 def load_model(
@@ -31,6 +115,7 @@ def load_model(
     labels: str | Path | Sequence[str] | None = None,
     name: str | None = None,
     task: TaskName | None = None,
+    input: StatedInput | None = None,  # noqa: A002
 ) -> Model:
     """Load an image model on the CPU, in float32 and in evaluation mode.
 
@@ -38,67 +123,55 @@ def load_model(
     whose architecture `arch` names, a `torch.export` `.pt2`, or a `.toml` manifest. A path that
     exists comes before a Hub id. The other arguments override a manifest's.
 
+    `input` is the preprocessing: an `InputSpec`, or a dict of only the keys to override. A source
+    that says nothing of its input, such as a `net.py`, needs it or a manifest's `[input]`.
+
     Every weight comes from the source, or this raises `ModelError`. The model's `notes` say what
     was chosen or assumed. A `.pt2` file and a `net.py` are code, and are run.
     """
-    manifest = manifest_for(source, arch)
-    labels = manifest.labels if labels is None else labels
-    # Read the labels first, so that a mistake in them is reported before a download or a large
-    # file.
-    manifest = replace(manifest, labels=None if labels is None else as_labels(labels))
-    manifest = replace(manifest, task=task or manifest.task)
-    task_named(manifest.task)
-    location = _locate(manifest)
-    name = manifest.name if name is None else name
-    named_after = Path(source) if _is_manifest(source) else location
-    name = _default_name(named_after) if name is None else checked_name(name)
+    return Description(source, arch=arch, labels=labels, name=name, task=task, input=input).load()
 
-    with _LOADING, torch.random.fork_rng(devices=[]), torch.inference_mode(False):
-        parts = _load(location, manifest)
-        task = manifest.task or parts.task
-        meaning = task_named(task)
-        spec = manifest.adjusted(meaning.usual_input(parts.network, parts.input))
-        # What a source says of its classes does not hold when it is read for another task.
-        activation = parts.activation if meaning is task_named(parts.task) else None
-        own_labels = None if task == "embedding" else parts.labels
-        if spec.guessed:
-            parts.notes.append(
-                f"The preprocessing is a guess. State its {', '.join(manifest.unstated)} "
-                "under [input] in a manifest."
-            )
-        return Model(
-            parts.network.eval(),
-            manifest.labels or own_labels,
-            name=name,
-            input=spec,
-            activation=manifest.activation or activation,
-            source=str(source),
-            arch=parts.arch,
-            arch_args=manifest.arch_args,
-            notes=parts.notes,
-            output=manifest.output,
-            returns=manifest.returns,
-            channels_last=manifest.channels_last,
-            task=task,
-            threshold=manifest.threshold,
+
+def _assembled(parts: ModelParts, manifest: Manifest, name: str, source: str) -> Model:
+    """Make the model of what its source says, with what the manifest states laid over that."""
+    task = manifest.task or parts.task
+    meaning = task_named(task)
+    usual = meaning.usual_input(parts.network, parts.input)
+    doubtful = (
+        unstated(manifest.input, parts.unknown_input or ESSENTIAL_KEYS) if usual.guessed else []
+    )
+    if doubtful and parts.unknown_input:
+        raise ModelError(
+            f"{source} does not say how its images are prepared. {how_to_state(doubtful)}"
         )
+    if doubtful:
+        parts.notes.append(guess_of(doubtful))
+    is_guess = any(isinstance(note, Guess) for note in parts.notes)
+    spec = adjusted(replace(usual, guessed=is_guess), manifest.input)
+    # What a source says of its classes does not hold when it is read for another task.
+    activation = parts.activation if meaning is task_named(parts.task) else None
+    own_labels = None if task == "embedding" else parts.labels
+    return Model(
+        parts.network.eval(),
+        manifest.labels or own_labels,
+        name=name,
+        input=spec,
+        activation=manifest.activation or activation,
+        source=source,
+        arch=parts.arch,
+        arch_args=manifest.arch_args,
+        notes=parts.notes,
+        output=manifest.output,
+        returns=manifest.returns,
+        channels_last=manifest.channels_last,
+        task=task,
+        threshold=manifest.threshold,
+    )
 
 
-def _is_manifest(source: str | Path) -> bool:
-    return str(source).lower().endswith(".toml")
-
-
-def manifest_for(source: str | Path, arch: str | None) -> Manifest:
-    """The manifest that `source` is, or else one that names only `source` and `arch`."""
-    if not str(source).strip():
-        raise ModelError("No model was named. Give a Hub id, a folder, a checkpoint or a manifest.")
-    if not _is_manifest(source):
-        return Manifest(str(source), arch=arch)
-    manifest = read_manifest(Path(source).expanduser())
-    if arch and arch.rpartition(":")[0].endswith(".py"):
-        # Given as an argument, it is relative to the working directory and not to the manifest.
-        arch = str(Path(arch).expanduser().absolute())
-    return replace(manifest, arch=arch or manifest.arch)
+def _code_file(arch: str | None) -> str | None:
+    file = (arch or "").rpartition(":")[0]
+    return file if file.endswith(".py") else None
 
 
 def _load(location: Path | HubId, manifest: Manifest) -> ModelParts:

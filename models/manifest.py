@@ -1,14 +1,15 @@
 """The TOML file that says what a checkpoint cannot: its architecture, labels and preprocessing."""
 
 import tomllib
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, fields, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from .errors import ModelError, as_model_error, suggestion
+from .errors import ModelError, as_model_error, require_known
 from .parts import Activation, Returns, TaskName
-from .preprocessing import InputSpec, for_channels
+from .preprocessing import InputSpec
+from .stated_input import INPUT_KEYS, input_keys
 from .tables import decode
 from .weights import WeightSelection
 
@@ -32,9 +33,6 @@ _KEYS: dict[str, tuple[type | tuple[type, ...], str]] = {
 }
 # The first release let any other name be an argument of an architecture, so those stay free.
 _NEVER_ARGUMENTS = {"name", "arch", "checkpoint", "labels", "activation", "weights", "ignore"}
-_INPUT_KEYS = [each.name for each in fields(InputSpec) if each.name != "guessed"]
-# The preprocessing is no longer a guess once these are given.
-_ESSENTIAL_INPUT_KEYS = ("size", "mean", "std", "resize")
 
 
 @dataclass(frozen=True)
@@ -62,23 +60,6 @@ class Manifest:
     def size(self) -> tuple[int, int] | None:
         return InputSpec(size=self.input["size"]).size if "size" in self.input else None
 
-    @property
-    def unstated(self) -> list[str]:
-        return [key for key in _ESSENTIAL_INPUT_KEYS if key not in self.input]
-
-    def adjusted(self, base: InputSpec) -> InputSpec:
-        """`base` with the manifest's `[input]` laid over it."""
-        channels = InputSpec(channels=self.input.get("channels", base.channels)).channels
-        implied: dict[str, Any] = {
-            "mean": for_channels(base.mean, channels),
-            "std": for_channels(base.std, channels),
-            "guessed": base.guessed and bool(self.unstated),
-        }
-        # Whoever asks for "squash" means the whole picture, not the architecture's crop of it.
-        if self.input.get("resize", "crop") != "crop":
-            implied["crop_fraction"] = 1.0
-        return replace(base, **{**implied, **self.input})
-
     def refuse_architecture(self, what: str) -> None:
         """Raise if an architecture is named for a source that has its own, and would ignore it."""
         if self.arch or self.arch_args:
@@ -103,9 +84,9 @@ def read_manifest(path: Path) -> Manifest:
 
 def _check(data: dict[str, Any]) -> None:
     for key, value in data.items():
-        if key in _INPUT_KEYS:
+        if key in INPUT_KEYS:
             raise ModelError(f"The key {key!r} is out of place. Move it below [input].")
-        _require_known(key, _KEYS)
+        require_known(key, _KEYS)
         kind, wanted = _KEYS[key]
         if not isinstance(value, kind):
             raise ModelError(f"The key {key!r} is {value!r}. Make it {wanted}.")
@@ -118,14 +99,4 @@ def _check(data: dict[str, Any]) -> None:
             raise ModelError(
                 f"The key {min(misplaced)!r} is out of place. Move it above [{table}]."
             )
-    for key in data.get("input", {}):
-        _require_known(key, _INPUT_KEYS)
-    mean = data.get("input", {}).get("mean")
-    if any(isinstance(n, int | float) and n > 1 for n in (mean if type(mean) is list else [mean])):
-        raise ModelError("The mean applies to values from 0 to 1. Divide mean and std by 255.")
-
-
-def _require_known(key: str, known: Iterable[str]) -> None:
-    if key not in known:
-        hint = suggestion(key, known) or f" Use {', '.join(known)}."
-        raise ModelError(f"The key {key!r} is unknown.{hint}")
+    input_keys(data.get("input", {}))

@@ -3,6 +3,7 @@
 import hashlib
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -16,8 +17,9 @@ from .errors import ModelError
 from .label_files import as_labels
 from .labels import Labels
 from .normalisation import in_unit_scale
-from .parts import Activation, Returns, TaskName
+from .parts import Activation, Guess, Returns, TaskName
 from .preprocessing import InputSpec, Region, preprocess
+from .stated_input import ESSENTIAL_KEYS, StatedInput, adjusted, guess_of, input_keys, unstated
 from .tasks import Task, task_named
 from .tasks.asked import Asked, ask
 from .timm_config import is_timm, stem_channels, timm_input
@@ -38,9 +40,12 @@ class Model:
     then it is a thin wrapper with the same layers under the same names. A trial run finds that out,
     unless `output`, `returns` and `channels_last` state it, as they do in a manifest.
 
-    `labels` is the names or a file of them, and `input` the preprocessing. A timm module tells
-    both; otherwise they are guessed, and `notes` says so. A network with a single logit has the
-    activation "sigmoid" and two labels: class 0 is the negative and class 1 the positive.
+    `labels` is the names or a file of them, and `input` the preprocessing: an `InputSpec`, or a
+    dict of its keys. Without it, a timm or torchvision network gets its library's usual one, marked
+    as guessed, and any other network refuses pictures.
+
+    A single output needs its `task`, unless two labels or a sigmoid show it to be a logit. It then
+    has the activation "sigmoid": class 0 is the negative and class 1 the positive.
     """
 
     def __init__(
@@ -49,7 +54,7 @@ class Model:
         labels: str | Path | Sequence[str] | None = None,
         *,
         name: str = "model",
-        input: InputSpec | None = None,  # noqa: A002
+        input: StatedInput | None = None,  # noqa: A002
         activation: Activation | None = None,
         source: str = "memory",
         arch: str | None = None,
@@ -72,8 +77,15 @@ class Model:
         self.arch_args: dict[str, Any] = dict(arch_args or {})
         self.notes: tuple[str, ...] = tuple(notes)
         meaning = task_named(task)
-        spec, scale_notes = in_unit_scale(input or self._default_input(network, meaning))
+        usual = input if isinstance(input, InputSpec) else _usual(network, meaning)
+        keys = input_keys(input or {})
+        doubtful = unstated(keys) if usual.guessed else []
+        spec = adjusted(replace(usual, guessed=bool(doubtful)), keys)
+        spec, scale_notes = in_unit_scale(spec)
         self.input: InputSpec = spec
+        self._unknown_input = [] if _is_stock(network) else doubtful
+        if spec.guessed and not any(isinstance(note, Guess) for note in self.notes):
+            self.notes += (guess_of(doubtful or ESSENTIAL_KEYS),)
         given = None if labels is None else as_labels(labels)
         count = None if given is None else len(given)
         stated = Stated(output, returns, channels_last, activation, count, task, threshold)
@@ -90,7 +102,17 @@ class Model:
 
     def preprocess(self, image: Image.Image | NDArray[Any]) -> tuple[torch.Tensor, Region]:
         """The network's (C, H, W) input for an upright image, and the region it shows."""
+        self.require_input()
         return preprocess(image, self.input)
+
+    def require_input(self) -> None:
+        """Raise unless there is some ground for `input`. Work on tensors needs none."""
+        if self._unknown_input:
+            raise ModelError(
+                "The network does not say how its images are prepared. Give Model the "
+                f"{', '.join(self._unknown_input)} that it was trained with, as in "
+                'input=InputSpec(size=224, mean=0.5, std=0.5, resize="squash").'
+            )
 
     def ask(self, image: torch.Tensor, **question: Any) -> Asked:
         """One question about a preprocessed (C, H, W) image, as a network of one output.
@@ -111,14 +133,18 @@ class Model:
             digest.update(part)
         return digest.hexdigest()
 
-    def _default_input(self, network: nn.Module, task: type[Task]) -> InputSpec:
-        guess = InputSpec(channels=stem_channels(network) or 3, guessed=True)
-        spec = task.usual_input(network, timm_input(network) if is_timm(network) else guess)
-        if spec.guessed and not spec.varies and not is_timm(network):
-            self.notes += (
-                "The preprocessing is a guess: 224 by 224 with ImageNet's mean and std.",
-            )
-        return spec
+
+def _usual(network: nn.Module, task: type[Task]) -> InputSpec:
+    """Guess the preprocessing. timm's configuration is of published weights, maybe not of these."""
+    spec = (
+        timm_input(network) if is_timm(network) else InputSpec(channels=stem_channels(network) or 3)
+    )
+    return task.usual_input(network, replace(spec, guessed=True))
+
+
+def _is_stock(network: nn.Module) -> bool:
+    """Tell whether the network is from a library that has a usual preprocessing."""
+    return is_timm(network) or type(network).__module__.startswith("torchvision.models.")
 
 
 def weights_as_bytes(network: nn.Module) -> Iterator[bytes | memoryview]:

@@ -19,6 +19,10 @@ class Caveat(str):
     """A note that casts doubt on the model's answers. Other notes only say how it was loaded."""
 
 
+class Guess(Caveat):
+    """The caveat that says which part of the preprocessing is a guess, and how to state it."""
+
+
 @dataclass
 class ModelParts:
     """A loaded network and what its source says about it, before the user's overrides apply."""
@@ -30,3 +34,5 @@ class ModelParts:
     activation: Activation | None = None
     notes: list[str] = field(default_factory=list)
     task: TaskName | None = None
+    #: The keys of `input` for which the source gives no ground even for a guess.
+    unknown_input: tuple[str, ...] = ()

@@ -57,7 +57,7 @@ def starter(path: Path, checkpoint: Checkpoint, manifest: Manifest) -> str | Non
         'arch = "net.py:build"',
         *([f"weights = {json.dumps(prefix.rstrip('.'))}"] if prefix else []),
         "",
-        "[input]  # As in training. Until all four are given, they are marked as guessed.",
+        "[input]  # All four are required. Give the values that training used.",
         "# size = [224, 224]",
         "# mean = [0.485, 0.456, 0.406]",
         "# std = [0.229, 0.224, 0.225]",

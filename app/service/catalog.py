@@ -18,7 +18,8 @@ from gradsight.app.service.served import ServedModel
 from gradsight.app.settings import Settings
 from gradsight.explain import Accelerated, Gradient, accelerate
 from gradsight.explain.accelerate.optimise import UncopyableError
-from gradsight.models import Model, load_model
+from gradsight.models import Model
+from gradsight.models.loading import Description
 
 log = logging.getLogger("gradsight")
 
@@ -40,9 +41,9 @@ class Catalog:
         self.settings = settings
         load_plugins(settings.plugins)
         sources = sources or settings.models
-        if len(sources) > 1 and (settings.arch or settings.classes or settings.task):
+        if len(sources) > 1 and _described("", settings) != Description(""):
             raise UserError(
-                "--arch, --classes and --task describe one model; give each a manifest."
+                "--arch, --classes, --task and --input describe one model; give each a manifest."
             )
         self._models: dict[str, ServedModel] = {}
         self.files: dict[str, ModelFiles] = {}  #: Of the models that were not given in memory.
@@ -55,7 +56,8 @@ class Catalog:
             # Models load on the device's thread too. Each thread that calls torch gets an OpenMP
             # team of its own, and with more teams' threads than cores, every operation is slower.
             for source in sources:
-                files = ModelFiles(source, settings) if isinstance(source, str | Path) else None
+                is_named = isinstance(source, str | Path)
+                files = ModelFiles(_described(str(source), settings)) if is_named else None
                 served = self.thread.run(Task(lambda one: [self._load(one[0], plain)], source))
                 self.put(served)
                 if files:
@@ -165,9 +167,21 @@ class Catalog:
 
 def as_model(source: ModelSource, settings: Settings) -> Model:
     if isinstance(source, Model):
+        source.require_input()
         current = copy.copy(source)  # It may have been trained since its hash was cached.
         vars(current).pop("sha256", None)
         return current
     if not isinstance(source, str | Path):
         raise TypeError("give a path, a Hub id or a Model; wrap a network as Model(network)")
-    return load_model(source, arch=settings.arch, labels=settings.classes, task=settings.task)
+    return _described(source, settings).load()
+
+
+def _described(source: str | Path, settings: Settings) -> Description:
+    """Gather all that the settings state about a model. Nothing else reads those settings."""
+    return Description(
+        source,
+        arch=settings.arch,
+        labels=settings.classes,
+        task=settings.task,
+        input=settings.input,
+    )

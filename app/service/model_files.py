@@ -5,8 +5,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from gradsight.app.errors import USER_ERRORS, UserError, in_one_line
-from gradsight.app.settings import Settings
-from gradsight.models.source_files import source_files
+from gradsight.models.loading import Description
 
 _Stamps = dict[Path, tuple[int, ...]]
 
@@ -17,8 +16,8 @@ class ModelFiles:
     They are polled, because notifications miss a swapped symlink and a network file system.
     """
 
-    def __init__(self, source: str | Path, settings: Settings) -> None:
-        self.source, self._settings = source, settings
+    def __init__(self, description: Description) -> None:
+        self.description = description
         self._seen = self._tried = self._stamps()
         self._once_present = set(self._seen)
 
@@ -43,22 +42,23 @@ class ModelFiles:
     def public_message(self, error: BaseException) -> str:
         """The error without its folders, since a server's paths are not its users' business."""
         text = str(error) if isinstance(error, USER_ERRORS) else in_one_line(error)
-        paths = (form for path in self._paths() for form in (path, os.path.realpath(path)))
+        paths = (
+            form for path in self.description.files() for form in (path, os.path.realpath(path))
+        )
         folders = {Path(path).parent for path in paths}
         for folder in sorted(folders, key=lambda each: -len(each.parts)):
             text = text.replace(f"{folder}{os.sep}", "") if folder.name else text
         return text
 
-    def _paths(self) -> list[Path]:
-        return source_files(self.source, arch=self._settings.arch, labels=self._settings.classes)
-
     def _missing(self) -> list[Path]:
-        return [p for p in self._paths() if p in self._once_present and p not in self._seen]
+        return [
+            p for p in self.description.files() if p in self._once_present and p not in self._seen
+        ]
 
     def _stamps(self) -> _Stamps:
         """The change time shows a copy that keeps the size and the modification time."""
         stamps: _Stamps = {}
-        for path in self._paths():
+        for path in self.description.files():
             with suppress(OSError):
                 found = path.stat()
                 times = found.st_size, found.st_mtime_ns, found.st_ctime_ns

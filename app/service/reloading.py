@@ -4,6 +4,7 @@ import itertools
 import logging
 import threading
 import weakref
+from dataclasses import replace
 from functools import partial
 from typing import Self
 
@@ -17,7 +18,7 @@ from gradsight.app.service.device_thread import Priority
 from gradsight.app.service.model_files import ModelFiles
 from gradsight.app.service.served import ServedModel
 from gradsight.explain.state import allow_interrupt, interruptible
-from gradsight.models import Model, load_model
+from gradsight.models import Model
 from gradsight.models.errors import some
 
 log = logging.getLogger("gradsight")
@@ -86,9 +87,8 @@ class Reloader:
 
     def _load(self, old: ServedModel, files: ModelFiles) -> ServedModel:
         """This runs on the device's thread, which answers requests between its steps."""
-        arch, labels = self._settings.arch, self._settings.classes
         with interruptible(None):  # Loading and the screen each borrow torch's random generator.
-            model = load_model(files.source, arch=arch, labels=labels, name=old.name)
+            model = replace(files.description, name=old.name).load()
         if files.changed():
             raise AbandonedError
         allow_interrupt()
@@ -100,6 +100,11 @@ class Reloader:
 
 def _check_replacement(new: ServedModel, old: Model) -> None:
     """Refuse what a start would serve with a warning, since here a sound model is at hand."""
+    if new.model.task != old.task:
+        raise UserError(
+            f"The new files are for {new.model.task}, but the served model is for {old.task}. "
+            "To change a model's task, restart the service."
+        )
     tensors = new.model.network.state_dict().items()
     if broken := [
         name for name, value in tensors if torch.is_tensor(value) and value.isnan().any()

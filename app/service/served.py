@@ -138,9 +138,7 @@ class ServedModel:
 
     def warnings_for(self, explainer: Explainer | None) -> list[str]:
         """Those of `warnings` that affect one method's maps."""
-        guessed = "The model's preprocessing is a guess; state it under [input] in a manifest."
         return [
-            *([guessed] if self.model.input.guessed else []),
             *(str(note) for note in self.model.notes if isinstance(note, Caveat)),
             *(f.message for f in self.findings if not explainer or explainer.is_misled_by(f)),
         ]

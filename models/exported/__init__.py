@@ -12,6 +12,7 @@ from torch.export import ExportedProgram
 from ..errors import ModelError, as_model_error
 from ..parts import ModelParts
 from ..preprocessing import InputSpec
+from ..stated_input import ESSENTIAL_KEYS
 from . import graphs
 from .network import ExportedNetwork
 
@@ -51,7 +52,9 @@ def load(path: Path, size: tuple[int, int] | None) -> ModelParts:
                 f"The program only runs {batch} at a time, which is slow and hides its layers. "
                 "Export it with a dynamic batch size."
             )
-    return ModelParts(network, spec, notes=notes)
+    has_size = isinstance(height, int) and isinstance(width, int)
+    unknown = tuple(key for key in ESSENTIAL_KEYS if key != "size" or not has_size)
+    return ModelParts(network, spec, notes=notes, unknown_input=unknown)
 
 
 def _input_shape(program: ExportedProgram, path: Path) -> tuple[int | torch.SymInt, ...]:

@@ -14,17 +14,17 @@ from ..errors import LabelError, ModelError, QuestionError, some
 from ..frame import Frame
 from ..labels import Labels
 from ..logits import dry_run
-from ..parts import Activation, Caveat
+from ..parts import Activation
 from ..preprocessing import InputSpec
 from ..timm_config import is_timm, timm_labels
 from ..trial import Stated
 from .base import Answer, Ask, Found, Outcome, Subject, Task, finite
 
 _SHOWN = 5
-_SINGLE_OUTPUT = Caveat(
-    "The network's single output is read as a binary classifier's logit, so a negative one is "
-    'explained as the class "negative". If it is a quantity, set task = "regression" (--task '
-    'regression); task = "classification" confirms this reading.'
+_SINGLE_OUTPUT = (
+    "The network has a single output, and nothing says what it means. For a quantity, give --task "
+    'regression, or task = "regression" in a manifest or in Python. For the logit of a binary '
+    'classifier, give --task classification, or task = "classification", or two labels.'
 )
 
 
@@ -48,7 +48,7 @@ class Classification(Task):
         self.activation = activation_for(stated.activation, run.activation, run.outputs)
         clues = stated.task, stated.activation, stated.returns, run.activation, stated.labels == 2
         if run.outputs == 1 and not any(clues):
-            self.notes.append(_SINGLE_OUTPUT)
+            raise ModelError(_SINGLE_OUTPUT)
         self.labels = labels_for(
             self._default_labels(network, run.outputs) if labels is None else labels, run.outputs
         )

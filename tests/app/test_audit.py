@@ -189,7 +189,12 @@ def test_too_few_images_give_a_report_without_verdicts(tmp_path, readable):
 
 def test_a_default_method_that_does_not_apply_is_left_out(tmp_path):
     (tmp_path / "a.png").write_bytes(photo())
-    model = tiny_model(tiny_cnn(classes=1, channels=1, activation=nn.GELU), ["ill"], channels=1)
+    model = tiny_model(
+        tiny_cnn(classes=1, channels=1, activation=nn.GELU),
+        ["ill"],
+        activation="sigmoid",
+        channels=1,
+    )
     record = app.audit(tmp_path, model, benchmarks=[]).record
     assert "gradcam" in record.verdicts
     assert "guided_backprop" not in record.verdicts

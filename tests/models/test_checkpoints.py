@@ -16,6 +16,7 @@ from safetensors.torch import save_file, save_model
 from torch import nn
 
 from gradsight.models import Model, ModelError, load_checkpoint, load_model
+from support.loading import load_stated
 
 
 def prefixed(prefix, state):
@@ -59,28 +60,28 @@ FORMS = {
 def test_each_form_gives_the_logits_of_the_network_that_wrote_it(
     form, net, arch, saved, same_logits
 ):
-    model = load_model(saved(FORMS[form](net), "best.ckpt"), arch=arch)
+    model = load_stated(saved(FORMS[form](net), "best.ckpt"), arch=arch)
     same_logits(model, net)
     assert (model.name, model.sha256) == ("best", Model(net).sha256)
 
 
 @pytest.mark.parametrize("name", ["a.safetensors", "a.pt", "a.ckpt", "a.pt2", "a.pth.tar", "a"])
 def test_the_format_is_told_by_content(name, net, arch, saved, tmp_path, same_logits):
-    same_logits(load_model(saved(net.state_dict(), name), arch=arch), net)
+    same_logits(load_stated(saved(net.state_dict(), name), arch=arch), net)
     save_file(net.state_dict(), tmp_path / name)
-    same_logits(load_model(tmp_path / name, arch=arch), net)
+    same_logits(load_stated(tmp_path / name, arch=arch), net)
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float64])
 def test_other_precisions_become_float32(dtype, net, arch, saved, same_logits):
-    model = load_model(saved(net.to(dtype).state_dict()), arch=arch)
+    model = load_stated(saved(net.to(dtype).state_dict()), arch=arch)
     same_logits(model, net.float())
     assert any("converted to float32" in note for note in model.notes)
 
 
 def test_loading_leaves_the_generator_alone_and_the_network_ready(net, arch, saved):
     path, before = saved(net.state_dict()), torch.get_rng_state()
-    network = load_model(path, arch=arch).network
+    network = load_stated(path, arch=arch).network
     assert torch.equal(torch.get_rng_state(), before)
     assert not any(layer.training for layer in network.modules())
 
@@ -92,25 +93,25 @@ def test_the_average_is_preferred_and_a_manifest_can_choose(
     path = saved(
         {"model": raw.state_dict(), "model_ema": prefixed("module.", average.state_dict())}
     )
-    model = load_model(path, arch=arch)
+    model = load_stated(path, arch=arch)
     same_logits(model, average)
     assert any("EMA" in note for note in model.notes)
     text = 'checkpoint = "best.pt"\narch = "net.py:build"\nweights = "{}"'
-    same_logits(load_model(manifest(text.format("model"))), raw)
+    same_logits(load_stated(manifest(text.format("model"))), raw)
     with pytest.raises(ModelError, match=r"No weights are under 'net'.*'model'"):
-        load_model(manifest(text.format("net")))
+        load_stated(manifest(text.format("net")))
 
 
 def test_an_average_without_statistics_is_not_mixed_in(make_net, arch, saved, same_logits):
     raw, average = make_net(), make_net()
     path = saved({"model": raw.state_dict(), "ema": dict(average.named_parameters())})
-    same_logits(load_model(path, arch=arch), raw)
+    same_logits(load_stated(path, arch=arch), raw)
 
 
 def test_two_different_networks_need_a_choice(make_net, arch, saved):
     path = saved({"student": make_net().state_dict(), "teacher": make_net().state_dict()})
     with pytest.raises(ModelError, match=r"'student', 'teacher'.*`weights`"):
-        load_model(path, arch=arch)
+        load_stated(path, arch=arch)
 
 
 def test_load_checkpoint_unwraps_the_state(net, make_net, saved):
@@ -134,7 +135,7 @@ def test_load_checkpoint_unwraps_the_state(net, make_net, saved):
 )
 def test_weights_that_do_not_fit_are_named(change, message, net, arch, saved):
     with pytest.raises(ModelError, match=message):
-        load_model(saved(net.state_dict() | change), arch=arch)
+        load_stated(saved(net.state_dict() | change), arch=arch)
 
 
 @pytest.mark.parametrize("place", ["state_dict", "ema"])
@@ -143,9 +144,9 @@ def test_a_head_beside_the_backbone_is_not_dropped_unasked(
 ):
     state = prefixed("backbone.", net.state_dict()) | {"head.weight": torch.ones(2, 4)}
     with pytest.raises(ModelError, match=rf"extra: {place}\.head\.weight.*`ignore`"):
-        load_model(saved({place: state}), arch=arch)
+        load_stated(saved({place: state}), arch=arch)
     text = f'checkpoint = "best.pt"\narch = "net.py:build"\nignore = ["{place}.head"]'
-    same_logits(load_model(manifest(text)), net)
+    same_logits(load_stated(manifest(text)), net)
 
 
 def test_a_deeper_networks_weights_are_refused(saved):
@@ -173,7 +174,7 @@ def test_timm_heads_and_stems_follow_the_checkpoint(
     name, classes, channels, trained, saved, same_logits
 ):
     network = trained(timm.create_model(name, num_classes=classes, in_chans=channels))
-    model = load_model(saved(network.state_dict()), arch=f"timm:{name}")
+    model = load_model(saved(network.state_dict()), arch=f"timm:{name}", task="classification")
     same_logits(model, network)
     assert (len(model.labels), model.input.guessed) == (max(classes, 2), True)
 
@@ -225,14 +226,14 @@ def test_a_wrong_architecture_says_what_to_write(given, message, net, saved):
 
 def test_labels_saved_in_the_checkpoint_are_used_unless_others_are_given(net, arch, saved):
     path = saved({"model": net.state_dict(), "class_to_idx": {"d": 3, "a": 0, "b": 1, "c": 2}})
-    assert list(load_model(path, arch=arch).labels) == list("abcd")
-    assert list(load_model(path, arch=arch, labels=list("wxyz")).labels) == list("wxyz")
+    assert list(load_stated(path, arch=arch).labels) == list("abcd")
+    assert list(load_stated(path, arch=arch, labels=list("wxyz")).labels) == list("wxyz")
 
 
 @pytest.mark.parametrize(("given", "noted"), [("BAcd", True), ("ABcd", False), ("wxyz", False)])
 def test_labels_in_another_order_than_the_checkpoints_are_noted(given, noted, net, arch, saved):
     path = saved({"model": net.state_dict(), "classes": list("abcd")})
-    notes = load_model(path, arch=arch, labels=list(given)).notes
+    notes = load_stated(path, arch=arch, labels=list(given)).notes
     assert any("another order" in note for note in notes) == noted
 
 
@@ -249,7 +250,7 @@ def test_a_trainers_state_does_not_crowd_out_the_tensors_that_were_left(net, arc
         "optimizer_states": [optimizer_state(net)],
         "state_dict": prefixed("model.", net.state_dict()) | {"temperature": torch.ones(())},
     }
-    notes = load_model(saved(content, "last.ckpt"), arch=arch).notes
+    notes = load_stated(saved(content, "last.ckpt"), arch=arch).notes
     assert any(note.endswith("were left: state_dict.temperature.") for note in notes)
 
 
@@ -289,7 +290,7 @@ def test_pickled_objects_are_skipped_and_never_run(
         "extra": Toucher(tmp_path / "touched"),
     }
     content["loop"] = content
-    model = load_model(saved(content, "last.ckpt", **options), arch=arch)
+    model = load_stated(saved(content, "last.ckpt", **options), arch=arch)
     same_logits(model, net)
     assert not (tmp_path / "touched").exists()
     assert any("argparse.Namespace" in note for note in model.notes)
@@ -368,7 +369,7 @@ def test_each_net_py_gets_the_modules_beside_it(tmp_path, saved, monkeypatch):
             "from torch.nn import *\nfrom blocks.last import Last\n"
             "def build(): return Sequential(AdaptiveAvgPool2d(1), Flatten(), Linear(3, 2), Last())"
         )
-        model = load_model(path, arch=f"{tmp_path / activation / 'net.py'}:build")
+        model = load_stated(path, arch=f"{tmp_path / activation / 'net.py'}:build")
         assert type(model.network[-1]).__name__ == activation
     assert (sys.modules["blocks"], sys.path) == (hosts, search_path)
     assert not {"net", "blocks.last"} & sys.modules.keys()
@@ -400,7 +401,7 @@ def test_forward_imports_its_own_siblings(tmp_path, saved, monkeypatch):
         (parts / "first.py").write_text(
             "def finish(z):\n from .second import FACTOR\n return z * FACTOR"
         )
-        networks[factor] = load_model(path, arch=f"{parts.parent / 'net.py'}:build").network
+        networks[factor] = load_stated(path, arch=f"{parts.parent / 'net.py'}:build").network
     for factor, network in networks.items():
         assert copy.deepcopy(network)(torch.ones(1, 3, 2, 2)).tolist() == [[3 * factor] * 2]
     assert (sys.modules["parts"], sys.path, sys.meta_path) == (hosts, *before)
@@ -419,7 +420,7 @@ def test_modules_from_a_projects_root_are_not_shared_either(tmp_path, saved):
             "from torch.nn import *\nfrom src.layers.last import Last\n"
             "build = lambda: Sequential(AdaptiveAvgPool2d(1), Flatten(), Linear(3, 2, 0), Last())"
         )
-        model = load_model(path, arch=f"{root / 'nets/net.py'}:build")
+        model = load_stated(path, arch=f"{root / 'nets/net.py'}:build")
         assert type(model.network[-1]).__name__ == activation
 
 

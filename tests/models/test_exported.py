@@ -6,6 +6,7 @@ import torch
 from torch import nn
 
 from gradsight.models import ModelError, load_checkpoint, load_model
+from support.loading import SIZELESS, load_sized
 
 
 @pytest.fixture
@@ -40,7 +41,8 @@ def layer_outputs(network, images):
 
 @pytest.mark.parametrize(("batch", "dynamic"), [(1, ()), (3, ()), (2, (0,)), (2, (0, 2, 3))])
 def test_any_batch_size_works(net, exported, batch, dynamic):
-    model = load_model(exported(net, (batch, 3, 16, 20), dynamic))
+    size = {"size": (16, 20)} if 2 in dynamic else {}
+    model = load_model(exported(net, (batch, 3, 16, 20), dynamic), input=SIZELESS | size)
     assert (model.input.size, len(model.labels), model.arch) == ((16, 20), 4, None)
     assert_same_logits_and_gradients(model.network, net, (3, 16, 20))
     assert isinstance(model.network.relu, nn.ReLU)
@@ -48,7 +50,7 @@ def test_any_batch_size_works(net, exported, batch, dynamic):
 
 def test_hooks_see_what_they_see_in_the_original(trained, exported):
     network = trained(timm.create_model("test_resnet", num_classes=3))
-    model = load_model(exported(network, (1, 3, 32, 32)))
+    model = load_sized(exported(network, (1, 3, 32, 32)))
     images = torch.randn(3, 3, 32, 32)
     actual, expected = layer_outputs(model.network, images), layer_outputs(network, images)
     assert [name for name, _ in actual] == [name for name, _ in expected]
@@ -57,7 +59,7 @@ def test_hooks_see_what_they_see_in_the_original(trained, exported):
 
 def test_a_transformer_exported_for_one_image_takes_a_batch_in_one_pass(exported):
     network = timm.create_model("test_vit", img_size=32, num_classes=3, depth=1).eval()
-    model = load_model(exported(network, (1, 3, 32, 32)))
+    model = load_sized(exported(network, (1, 3, 32, 32)))
     assert_same_logits_and_gradients(model.network, network, (3, 32, 32))
     assert len(dict(layer_outputs(model.network, torch.zeros(4, 3, 32, 32)))["blocks.0"]) == 4
 
@@ -78,7 +80,7 @@ class Awkward(nn.Module):
 
 def test_a_graph_tied_to_its_batch_size_runs_in_chunks(net, exported):
     network = Awkward(net).eval()
-    model = load_model(exported(network))
+    model = load_sized(exported(network))
     assert_same_logits_and_gradients(model.network, network, (3, 16, 16))
     assert any("2 at a time" in note for note in model.notes)
 
@@ -90,14 +92,14 @@ def test_a_graph_tied_to_its_batch_size_runs_in_chunks(net, exported):
 
 
 def test_a_copy_in_float64_is_exact_and_independent(net, exported):
-    network = load_model(exported(net, dynamic=(0,))).network
+    network = load_sized(exported(net, dynamic=(0,))).network
     twin = copy.deepcopy(network).double()
     assert_same_logits_and_gradients(twin, net.double(), (3, 16, 16), torch.float64)
     assert network.conv.weight.dtype == torch.float32
 
 
 def test_a_view_in_the_graph_survives_another_memory_layout(net, exported):
-    network = load_model(exported(net)).network.to(memory_format=torch.channels_last)
+    network = load_sized(exported(net)).network.to(memory_format=torch.channels_last)
     assert_same_logits_and_gradients(network, net, (3, 16, 16))
 
 

@@ -11,6 +11,7 @@ from torch import nn
 from gradsight.models import InputSpec, Model, load_model
 from gradsight.models.code_digest import contents
 from gradsight.models.fingerprint import architecture_digest
+from support.loading import load_sized
 from support.networks import fingerprint, seeded, tiny_cnn
 from support.service import tiny_manifest, tiny_model
 
@@ -74,7 +75,7 @@ def saved(folder, old="", new="", arguments=""):
     (folder / "m.toml").write_text(
         f'arch = "net.py:Net"\ncheckpoint = "w.pt"\n[arch_args]\n{arguments}\n[input]\nsize = 8\n'
     )
-    return load_model(folder / "m.toml")
+    return load_sized(folder / "m.toml")
 
 
 CHANGES = {

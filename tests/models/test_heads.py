@@ -117,11 +117,11 @@ def test_chexnets_form_loads_and_its_last_layer_is_asked_about(trained, saved, m
     assert any(isinstance(note, Caveat) and "classifier.1" in note for note in notes)
     model, images = load_model(manifest(text + 'activation = "sigmoid"')), torch.randn(2, 3, 32, 32)
     assert torch.equal(model.network(images).sigmoid(), network(images))
-    assert not any(isinstance(note, Caveat) for note in model.notes)
+    assert not any(type(note) is Caveat for note in model.notes)
 
 
 def caveats(source, **options):
-    return " ".join(n for n in load_model(source, **options).notes if isinstance(n, Caveat))
+    return " ".join(n for n in load_model(source, **options).notes if type(n) is Caveat)
 
 
 def test_a_layer_after_a_leading_norm_is_asked_about(with_head, same_logits):

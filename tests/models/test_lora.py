@@ -136,7 +136,7 @@ def test_an_adapter_beside_a_checkpoint_needs_a_choice(base, load, tmp_path, sam
 
 def test_a_loose_adapter_beside_a_checkpoint_gets_a_warning(base, load, saved, tmp_path):
     def caveats(model):
-        return [note for note in model.notes if isinstance(note, Caveat)]
+        return [note for note in model.notes if type(note) is Caveat]
 
     saved({"fc.lora_A": torch.ones(2, 8)}, "pets-lora.pt")
     assert "(pets-lora.pt)" in caveats(load_model(tmp_path / "best.pt", arch=ARCH))[0]

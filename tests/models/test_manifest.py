@@ -2,6 +2,7 @@ import pytest
 import timm
 
 from gradsight.models import InputSpec, ModelError, load_model
+from support.loading import load_stated
 
 BASE = 'checkpoint = "best.pt"\narch = "net.py:build"\n'
 
@@ -36,11 +37,12 @@ def test_a_full_manifest_from_another_directory(make_net, saved, manifest, tmp_p
     assert (other.name, list(other.labels)) == ("other", ["a", "b"])
 
 
-def test_what_is_left_out_is_reported_as_guessed(net, saved, manifest):
-    saved(net.state_dict())
-    model = load_model(manifest(BASE + "[input]\nsize = 16\nmean = 0.5"))
+def test_what_is_left_out_is_reported_as_guessed(saved, manifest):
+    saved(timm.create_model("test_resnet").state_dict())
+    text = 'checkpoint = "best.pt"\narch = "timm:test_resnet"\n[input]\nsize = 16\nmean = 0.5'
+    model = load_model(manifest(text))
     assert (model.name, model.input.size, model.input.guessed) == ("model", (16, 16), True)
-    assert any("State its std, resize" in note for note in model.notes)
+    assert any("state its std, resize" in note for note in model.notes)
 
 
 def test_squash_shows_the_whole_picture_whatever_the_architecture_crops(saved, manifest):
@@ -62,7 +64,7 @@ def test_squash_shows_the_whole_picture_whatever_the_architecture_crops(saved, m
         (BASE + '[input]\nlabels = "a.txt"', r"above \[input\]"),
         (BASE + "[input]\nguessed = false", "unknown"),
         (BASE + "[input]\nmean = [123.7, 116.3, 103.5]", "Divide mean and std by 255"),
-        (BASE + "[input]\nstd = [1, 1]", "std"),
+        (BASE + "[input]\ncrop_fraction = 9", "crop_fraction"),
         (BASE + "[input]\nchannels = 1", "size and channels"),
         (BASE + "name = 3", "Make it text"),
         (BASE + 'name = "a/b"', "cannot name"),
@@ -73,7 +75,7 @@ def test_squash_shows_the_whole_picture_whatever_the_architecture_crops(saved, m
 def test_mistakes_are_named(text, message, net, saved, manifest):
     saved(net.state_dict())
     with pytest.raises(ModelError, match=message):
-        load_model(manifest(text))
+        load_stated(manifest(text))
 
 
 @pytest.mark.parametrize(
@@ -81,7 +83,7 @@ def test_mistakes_are_named(text, message, net, saved, manifest):
     [("epoch=3 step=9.ckpt", "epoch-3-step-9"), ("modèle.pth.tar", "modele"), ("模型.pt", "model")],
 )
 def test_a_files_name_is_made_safe(file, name, net, arch, saved):
-    assert load_model(saved(net.state_dict(), file), arch=arch).name == name
+    assert load_stated(saved(net.state_dict(), file), arch=arch).name == name
 
 
 @pytest.mark.parametrize(

@@ -43,9 +43,9 @@ def test_the_module_and_the_generator_are_left_as_found(net):
     assert torch.equal(torch.get_rng_state(), generator)
 
 
-def test_a_timm_module_tells_its_preprocessing():
+def test_a_timm_modules_preprocessing_is_a_guess_from_its_configuration():
     model = Model(timm.create_model("test_vit", img_size=(32, 48), in_chans=1, num_classes=3))
-    assert (model.input.size, model.input.mean, model.input.guessed) == ((32, 48), (0.5,), False)
+    assert (model.input.size, model.input.mean, model.input.guessed) == ((32, 48), (0.5,), True)
     assert len(model.labels) == 3
 
 
@@ -87,7 +87,9 @@ def test_outputs_that_are_not_logits_are_refused(net, finish, message):
     [(None, ["negative", "positive"]), (["ill"], ["not ill", "ill"]), (["a", "b"], ["a", "b"])],
 )
 def test_a_single_logit_has_two_labels_and_a_sigmoid(make_net, given, labels):
-    model = Model(Then(make_net(classes=1), lambda z: z[:, 0]), given, input=SMALL)
+    model = Model(
+        Then(make_net(classes=1), lambda z: z[:, 0]), given, input=SMALL, task="classification"
+    )
     assert (list(model.labels), model.activation) == (labels, "sigmoid")
     assert model.network(torch.zeros(3, 3, 8, 8)).shape == (3, 1)
 
@@ -113,7 +115,10 @@ def test_the_digest_is_a_fixed_function_of_the_weights():
     network = nn.Sequential(nn.Flatten(), nn.Linear(3, 1, bias=False))
     network[1].weight.data = torch.tensor([[1.0, 2.0, 3.0]])
     expected = hashlib.sha256(b"1.weight torch.float32 [1, 3]\n" + struct.pack("<3f", 1, 2, 3))
-    assert Model(network, input=InputSpec((1, 1))).sha256 == expected.hexdigest()
+    assert (
+        Model(network, input=InputSpec((1, 1)), task="classification").sha256
+        == expected.hexdigest()
+    )
 
 
 def test_the_digest_ignores_memory_layout_but_not_statistics():

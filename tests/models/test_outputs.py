@@ -12,8 +12,9 @@ from PIL import Image
 
 from gradsight.explain import GradCAM, Gradient, accelerate, compute_gradients
 from gradsight.explain.screen.verification import verify_gradient
-from gradsight.models import InputSpec, Model, ModelError, load_model
+from gradsight.models import InputSpec, Model, ModelError
 from gradsight.models.parts import Caveat
+from support.loading import load_stated
 from support.networks import images
 from support.quirks import Quirky, autograd_gradient, ending_in, frozen, inferred
 
@@ -255,7 +256,7 @@ def test_a_manifest_states_the_same_things(tmp_path, net, saved, manifest, same_
             "        return {'a': -z, 'b': (z.tanh() + 1) / 2}\n"
         )
     saved(net.state_dict())
-    model = load_model(
+    model = load_stated(
         manifest(
             'arch = "net.py:Heads"\ncheckpoint = "best.pt"\n'
             'output = "b"\nreturns = "probabilities"\nchannels_last = true\n'

@@ -16,6 +16,7 @@ from gradsight.models import InputSpec, ModelError, load_model
 from gradsight.models.preprocessing import preprocess
 from gradsight.models.pretrained.processors import measured_input
 from support import RESNET18, ROOT
+from support.loading import load_stated
 
 CAT = ROOT / "app" / "samples" / "cat.jpg"
 
@@ -141,9 +142,9 @@ def test_a_sharded_half_precision_folder_without_a_processor(tmp_path, trained, 
     )
     network = trained(transformers.ResNetForImageClassification(config)).half()
     network.save_pretrained(tmp_path, max_shard_size=1000)
-    model = load_model(tmp_path)
+    model = load_stated(tmp_path, task="classification")
     same_logits(model, lambda images: network.float()(images).logits)
-    assert (list(model.labels), model.input.guessed) == (["negative", "positive"], True)
+    assert list(model.labels) == ["negative", "positive"]
 
 
 @pytest.mark.parametrize(
@@ -169,7 +170,7 @@ def test_a_pickled_network_is_held_to_its_configuration(tmp_path, saved, same_lo
     )
     runpy.run_path(str(tmp_path / "net.py"))["build"]().save_pretrained(tmp_path / "model")
     network = transformers.ResNetForImageClassification.from_pretrained(tmp_path / "model")
-    model = load_model(saved(network), arch=f"{tmp_path / 'net.py'}:build")
+    model = load_stated(saved(network), arch=f"{tmp_path / 'net.py'}:build")
     same_logits(model, lambda images: network(images).logits)
     network.config.hidden_act = "tanh"
     with pytest.raises(ModelError, match="has another config"):

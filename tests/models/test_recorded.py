@@ -17,6 +17,7 @@ from torch.nn.utils import parametrizations, parametrize, prune
 
 from gradsight.models import ModelError, load_model
 from gradsight.models.parts import Caveat
+from support.loading import load_stated
 
 TINY = "timm:test_resnet"
 
@@ -174,7 +175,7 @@ def test_a_head_pickled_beside_the_state_dict_is_used(tiny, saved, same_logits):
 def test_standard_layers_alone_need_no_architecture(trained, saved, same_logits):
     layers = nn.Conv2d(1, 4, 3, 2), nn.BatchNorm2d(4), nn.ELU(0.5), nn.AdaptiveAvgPool2d(2)
     network = trained(nn.Sequential(*layers, nn.Flatten(), nn.Linear(16, 2)))
-    model = load_model(saved(network))
+    model = load_stated(saved(network))
     same_logits(model, network)
     assert model.input.channels == 1
 
@@ -249,12 +250,12 @@ def test_a_network_inside_the_users_class_must_be_chosen(tiny, saved, manifest, 
 def test_a_net_py_is_held_to_the_record_too(net, arch, saved, same_logits, monkeypatch):
     monkeypatch.setattr(type(net), "__module__", "training")
     monkeypatch.setattr(sys.modules["training"], "Net", type(net), raising=False)
-    model = load_model(saved(put(net, "relu", nn.Tanh())), arch=arch)
+    model = load_stated(saved(put(net, "relu", nn.Tanh())), arch=arch)
     same_logits(model, net)
     assert not any(isinstance(note, Caveat) for note in model.notes)
     type(net).__qualname__ = "Other"
     monkeypatch.setattr(sys.modules["training"], "Other", type(net), raising=False)
-    notes = load_model(saved(net), arch=arch).notes
+    notes = load_stated(saved(net), arch=arch).notes
     assert any(isinstance(note, Caveat) and "was a Other" in note for note in notes)
 
 

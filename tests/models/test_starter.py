@@ -12,6 +12,7 @@ from torch import nn
 
 from gradsight.app.cli import main
 from gradsight.models import ModelError, load_model
+from support.loading import load_stated
 
 GAP = re.compile(r'(?<!def )todo\(".*?"\)')
 TINY = "timm:test_resnet"
@@ -50,7 +51,7 @@ def check(tmp_path, same_logits):
                 return gap[0] if index == left_open else filling
 
             (folder / "net.py").write_text(GAP.sub(filled, code))
-            return load_model(folder / "model.toml")
+            return load_stated(folder / "model.toml")
 
         for index in range(len(fillings)):
             with pytest.raises(ModelError, match="replace this todo"):

@@ -68,7 +68,7 @@ def test_a_hub_detector_equals_its_processors_detections(family, tmp_path):
 
     (own,) = processor.post_process_object_detection(network(image), 0.001, [(97, 150)])
     order = own["scores"].argsort(descending=True)[:6]
-    found = app.explain(PHOTO, model, detection=1)
+    found = app.explain(PHOTO, model, detection=1, method="gradient")
     assert [each.index for each in found.predictions] == own["labels"][order].tolist()
     boxes = own["boxes"][order].detach().numpy().clip(0, [150, 97, 150, 97])
     np.testing.assert_allclose([each.box for each in found.predictions], boxes, atol=0.01)

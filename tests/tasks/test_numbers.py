@@ -45,7 +45,7 @@ def assert_is_autograd(found, model, number, picture=PICTURE):
 
 @pytest.mark.parametrize(("target", "index"), [(None, 0), ("depth", 1), (1, 1)])
 def test_a_regression_explains_its_output_whatever_the_sign(target, index):
-    found = app.explain(PICTURE, model := regressor(), target=target)
+    found = app.explain(PICTURE, model := regressor(), target=target, method="gradient")
     assert_is_autograd(found, model, lambda output: output[0, index])
     assert [each.label for each in found.predictions] == ["age", "depth"]
     assert found.predictions[1].value < 0
@@ -57,18 +57,19 @@ def test_a_single_negative_output_is_not_flipped_or_undone(ending):
     network = nn.Sequential(*regressor().network.wrapped, seeded(lambda: nn.Linear(2, 1)), ending)
     network[-2].weight.data, network[-2].bias.data = torch.tensor([[0, 0.05]]), torch.zeros(1)
     model = Model(network, input=SPEC, task="regression")
-    found = app.explain(PICTURE, model)
+    found = app.explain(PICTURE, model, method="gradient")
     assert_is_autograd(found, model, lambda output: output.sum())
     on_tensors = Gradient(model.network).explain(model.preprocess(PICTURE)[0][None])
     np.testing.assert_allclose(on_tensors.attributions[0], found.channels, atol=1e-7)
     assert not found.warnings
 
 
-def test_a_bare_single_output_says_how_it_was_read():
+def test_a_bare_single_output_is_refused_until_something_settles_it():
     network = nn.Sequential(*regressor().network.wrapped, nn.Linear(2, 1))
-    (warning,) = app.predict(PICTURE, Model(network, input=SPEC)).warnings
-    assert "binary classifier" in warning
-    assert 'task = "regression"' in warning
+    for labels in (None, ["age"]):
+        with pytest.raises(ModelError, match=r"--task regression.*--task classification"):
+            Model(network, labels, input=SPEC)
+    assert Model(nn.Sequential(network, nn.Sigmoid()), input=SPEC).activation == "sigmoid"
     for said in ({"task": "classification"}, {"activation": "sigmoid"}, {"labels": ["no", "yes"]}):
         assert not app.predict(PICTURE, Model(network, input=SPEC, **said)).warnings
 
@@ -90,18 +91,18 @@ def test_an_embedding_explains_the_cosine_with_an_image_or_its_vector():
     np.testing.assert_allclose(predicted.vector, vector[0], atol=1e-6)
     forms = (other, np.asarray(other), predicted, predicted.vector, 1e30 * vector.double())
     for reference in forms:
-        found = app.explain(PICTURE, model, reference=reference)
+        found = app.explain(PICTURE, model, reference=reference, method="gradient")
         assert_is_autograd(found, model, lambda own: F.cosine_similarity(own, vector)[0])
-    swapped = app.explain(other, model, reference=PICTURE)
+    swapped = app.explain(other, model, reference=PICTURE, method="gradient")
     assert swapped.target.value == pytest.approx(found.target.value, abs=1e-6)
 
 
 def test_a_segmentation_explains_a_class_over_a_box_or_its_own_pixels():
     model = segmenter()
-    boxed = app.explain(PICTURE, model, target="wall", box=[12, 8, 60, 48])
+    boxed = app.explain(PICTURE, model, target="wall", box=[12, 8, 60, 48], method="gradient")
     assert_is_autograd(boxed, model, lambda logits: logits[0, 2, 4:24, 4:20].mean())
     assert boxed.target.box == (12, 8, 60, 48)
-    found = app.explain(PICTURE, model)
+    found = app.explain(PICTURE, model, method="gradient")
     index = found.target.index
     assert index == next(each.index for each in found.predictions if each.label != "background")
     assert_is_autograd(found, model, lambda z: z[0, index][z[0].argmax(0) == index].mean())
@@ -135,7 +136,7 @@ def coarse(logits):
 )
 def test_segmenters_as_people_end_them(classes, ending, before):
     model = Model(network := Reshaped(ending, classes), input=SPEC, task="segmentation")
-    found = app.explain(PICTURE, model, target=1, box=[12, 8, 60, 48])
+    found = app.explain(PICTURE, model, target=1, box=[12, 8, 60, 48], method="gradient")
     network.ending = before or (lambda z: z)
     assert_is_autograd(found, model, lambda z: z[0, int(classes > 1), 4:24, 4:20].mean())
     assert not found.warnings
@@ -156,7 +157,7 @@ def test_torchvisions_detectors(kind):
     np.testing.assert_allclose([each.box for each in predicted], own["boxes"], atol=1e-3)
     assert not predicted.warnings
     for place in (0, len(predicted) // 2):
-        found = app.explain(PICTURE, model, detection=place)
+        found = app.explain(PICTURE, model, detection=place, method="gradient")
         assert_is_autograd(found, model, lambda output, n=place: output[0]["scores"][n])
     auto = app.explain(PICTURE, model, method="auto")
     assert (auto.method, auto.warnings) == ("libragrad", [])
@@ -225,7 +226,7 @@ def test_boxes_and_masks_are_in_the_upright_uploads_pixels(resize, orientation, 
         path := tmp_path / "turned.png", exif=exif
     )
     spec = {"size": (70, 120) if resize in ("fit", "limit") else (70, 70), "resize": resize}
-    found = app.explain(path, detector(**spec))
+    found = app.explain(path, detector(**spec), method="gradient")
     np.testing.assert_allclose(found.target.box, box, atol=5.2)
     green = np.argwhere((np.asarray(found.overlay) == (0, 255, 135)).all(-1))
     np.testing.assert_allclose([*green.min(0)[::-1], *green.max(0)[::-1] + 1], box, atol=5.7)
@@ -236,7 +237,7 @@ def test_boxes_and_masks_are_in_the_upright_uploads_pixels(resize, orientation, 
     assert predicted[1].area == pytest.approx(wanted.sum(), rel=0.1)
     assert (predicted.mask == 255).any() == (resize == "crop")
     assert sum(each.area for each in predicted) == pytest.approx((predicted.mask < 255).sum(), 0.03)
-    boxed = app.explain(path, model, box=box)
+    boxed = app.explain(path, model, box=box, method="gradient")
     assert boxed.target.index == 2
     lit = np.argwhere(boxed.aligned > np.nanmax(boxed.aligned) / 2)
     np.testing.assert_allclose([*lit.min(0)[::-1], *lit.max(0)[::-1] + 1], box, atol=3.1)

@@ -157,9 +157,12 @@ def test_rise_does_not_depend_on_where_a_numbers_zero_is(sign):
 
 def test_a_torchvision_detector_is_normalised_once_even_inside_a_wrapper():
     network = seeded(lambda: torchvision_detector("RetinaNet"))
-    bare, wrapped = (Model(each, task="detection") for each in (network, Ending(network)))
+    bare = Model(network, task="detection")
+    with pytest.raises(ModelError, match="does not say how its images are prepared"):
+        app.predict(PICTURE, Model(Ending(network), task="detection"))
+    wrapped = Model(Ending(network), task="detection", input=bare.input)
     assert app.predict(PICTURE, wrapped) == app.predict(PICTURE, bare)
-    assert (len(wrapped.labels), wrapped.input.guessed) == (3, True)
+    assert len(wrapped.labels) == 3
     twice = Model(network, task="detection", input=InputSpec((64, 96)))
     assert "normalised twice" in app.predict(PICTURE, twice).warnings[0]
 
