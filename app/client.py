@@ -6,7 +6,6 @@ import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any, Self
 
 from gradsight.app import remote
@@ -22,6 +21,8 @@ from gradsight.app.imaging.arrays import as_file
 from gradsight.app.imaging.erase import EraseSource, Erasure
 from gradsight.app.remote.service import PATIENCE_SECONDS
 from gradsight.app.runs.analysis import AnalysisOptions
+from gradsight.app.runs.output import OutputFolder
+from gradsight.app.runs.signals import clean_stop
 from gradsight.app.service.inspection import ModelCard
 from gradsight.app.service.predictions import Predictions
 from gradsight.app.service.questions import Question
@@ -95,10 +96,12 @@ class Client:
         columns: ColumnNames = None,
         npy: bool = True,
         out: str | Path | None = None,
+        overwrite: bool = False,
         **question: Any,
     ) -> Maps:
         """The evaluation is removed from the server once its maps are here."""
-        asked, folder = validated(Question, question), MapFolder(out)
+        asked = validated(Question, question)
+        folder = MapFolder(OutputFolder.of(out, overwrite, labels, question.get("reference")))
         fields = _fields(
             "maps",
             MapsOptions.of(asked, npy=npy),
@@ -112,9 +115,9 @@ class Client:
                 items = without_overlays(found.images, folder.path, asked.method)
                 listing = Listing(items, found.sidecars)
             listing = listing and without_masks(listing)
-            with self._ended(remote.Upload.of(source, given, listing), model, out) as run:
-                with run.results(within=folder.path) as results:
-                    maps = folder.collect(results, listing.images if listing else ())
+            upload = remote.Upload.of(source, given, listing)
+            with self._ended(upload, model, folder.path if out else None) as run:
+                maps = folder.collect(run, listing.images if listing else (), asked)
                 run.delete()
         return maps
 
@@ -123,20 +126,23 @@ class Client:
         images: Images,
         model: str | None = None,
         *,
-        methods: Sequence[str] = ("auto",),
+        methods: Sequence[str] | None = None,
         benchmarks: Sequence[str] = ("robustness",),
         labels: str | Path | None = None,
         boxes: str | Path | None = None,
         columns: ColumnNames = None,
         out: str | Path | None = None,
+        overwrite: bool = False,
         name: str | None = None,
         **plan: Any,
     ) -> Evaluation:
         """The evaluation stays on the server, under `name` if one is given."""
-        options = validated(ScoresOptions, {"methods": methods, "benchmarks": benchmarks, **plan})
+        named = {} if methods is None else {"methods": methods}
+        options = validated(ScoresOptions, {**named, "benchmarks": benchmarks, **plan})
         fields = _fields("scores", options, model, name, Annotations.at(labels, boxes, columns))
-        with self._finished(images, fields, out) as run, run.results() as results:
-            return Evaluation.of(results, run.summary(), run.status["sha256"])
+        output = OutputFolder.of(out, overwrite, labels, boxes)
+        with self._finished(images, fields, output) as run:
+            return Evaluation.of(run, run.summary(), run.status["sha256"])
 
     def audit(
         self,
@@ -147,6 +153,7 @@ class Client:
         boxes: str | Path | None = None,
         columns: ColumnNames = None,
         out: str | Path | None = None,
+        overwrite: bool = False,
         name: str | None = None,
         **request: Any,
     ) -> Audit:
@@ -158,8 +165,9 @@ class Client:
             name,
             Annotations.at(labels, boxes, columns),
         )
-        with self._finished(images, fields, out) as run, run.results() as results:
-            return Audit.of(results)
+        output = OutputFolder.of(out, overwrite, labels, boxes)
+        with self._finished(images, fields, output) as run:
+            return Audit.of(run)
 
     def discover(
         self,
@@ -173,24 +181,23 @@ class Client:
         recheck: Discovery | str | Path | None = None,
         seed: int = 0,
         out: str | Path | None = None,
+        overwrite: bool = False,
         name: str | None = None,
     ) -> Discovery:
         options = DiscoverOptions.of(only, recheck, seed, out)
         fields = _fields("discover", options, model, name, Annotations.at(labels, boxes, columns))
-        with self._finished(images, fields, out) as run, run.results() as results:
-            return Discovery.of(results)
+        output = OutputFolder.of(out, overwrite, labels, boxes, recheck)
+        with self._finished(images, fields, output) as run:
+            return Discovery.of(run)
 
     @contextmanager
     def _finished(
-        self, images: Images, fields: dict[str, Any], out: str | Path | None
+        self, images: Images, fields: dict[str, Any], out: OutputFolder | None
     ) -> Iterator[remote.RemoteRun]:
-        with (
-            self._batch(images, fields) as (source, listing, given),
-            self._ended(remote.Upload.of(source, given, listing), fields["model"], out) as run,
-        ):
-            if out:
-                run.save_results(Path(out))
-            yield run
+        with self._batch(images, fields) as (source, listing, given):
+            upload = remote.Upload.of(source, given, listing)
+            with self._ended(upload, fields["model"], out.path if out else None, out) as run:
+                yield run
 
     @contextmanager
     def _batch(
@@ -198,10 +205,12 @@ class Client:
     ) -> Iterator[tuple[Path | None, Listing | None, dict[str, Any]]]:
         """A folder or an archive, or else items; and the fields, with any labels that those had."""
         if isinstance(images, str | os.PathLike):
-            yield Path(images), None, fields
+            with clean_stop():
+                yield Path(images), None, fields
             return
         most = read_settings().max_evaluation_images
-        with spooled(images, self._labels(fields["model"]), max_images=most) as (items, warnings):
+        labels = self._labels(fields["model"])
+        with clean_stop(), spooled(images, labels, max_images=most) as (items, warnings):
             for warning in warnings:
                 log.warning("%s", warning)
             own = {} if "labels" in fields else Annotations.of_items(items).as_fields()
@@ -209,16 +218,23 @@ class Client:
 
     @contextmanager
     def _ended(
-        self, upload: remote.Upload, model: str | None, out: str | Path | None
+        self,
+        upload: remote.Upload,
+        model: str | None,
+        keep_in: Path | None,
+        out: OutputFolder | None = None,
     ) -> Iterator[remote.RemoteRun]:
-        with TemporaryDirectory(prefix="gradsight-") as scratch:
-            run = remote.RemoteRun.submit(self._service, upload, model, Path(out or scratch))
+        """Give an evaluation that has succeeded, and whose results are saved in any `out`."""
+        with remote.RemoteRun.submitted(self._service, upload, model, keep_in, out) as run:
             try:
                 run.wait()
-            except KeyboardInterrupt:
-                if not out:  # No later call could find it again, so it would run for nobody.
+            except (KeyboardInterrupt, SystemExit):
+                if not keep_in:  # No later call could find it again, so it would run for nobody.
                     run.delete()
                 raise
+            if out:
+                run.save_results(out)
+            run.check_success()
             yield run
 
     def _labels(self, model: str | None) -> Labels | None:

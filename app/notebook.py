@@ -4,12 +4,13 @@ A `Model` is used as it is at that moment, on whatever device it is on, so it ma
 between calls. A Hub id or a path is loaded for the one call, onto the GPU if there is one.
 
 The calls on many images take a folder, an archive, or a list, a `Dataset` or a `DataLoader` of
-images or of (image, label).
+images or of (image, label). Their `out` replaces another run's results only with `overwrite`, and
+never a file of the user's.
 """
 
 import os
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -24,8 +25,10 @@ from gradsight.app.errors import validated
 from gradsight.app.imaging.erase import EraseSource, Erasure
 from gradsight.app.plugins import load_plugins
 from gradsight.app.runs.analysis import Analysis
-from gradsight.app.runs.local import local_images, run_locally, save_results
+from gradsight.app.runs.local import local_images, plan_run, run_locally
 from gradsight.app.runs.loop import Run
+from gradsight.app.runs.output import OutputFolder
+from gradsight.app.runs.signals import clean_stop
 from gradsight.app.service import predictions
 from gradsight.app.service.catalog import ModelSource, as_model
 from gradsight.app.service.predictions import Predictions
@@ -83,6 +86,7 @@ def explain_many(
     columns: ColumnNames = None,
     npy: bool = True,
     out: str | Path | None = None,
+    overwrite: bool = False,
     **question: Any,
 ) -> Maps:
     """Every image's map, with the keywords of `explain`. `target="truth"` explains each label.
@@ -90,38 +94,41 @@ def explain_many(
     `out` gets the files of `gradsight explain`, and `npy=False` leaves out the raw values. With
     `out`, a call that was interrupted continues when it is repeated.
     """
-    asked, served, folder = validated(Question, question), _served(model), MapFolder(out)
+    asked, served = validated(Question, question), _served(model)
+    folder = MapFolder(OutputFolder.of(out, overwrite, labels, question.get("reference")))
+    keep_in = folder.path if out else None
     with _batch(served, images, Annotations.at(labels, None, columns)) as (found, warnings):
         items = without_overlays(found, folder.path, asked.method)
-        analysis = MapsAnalysis.plan(served, MapsOptions.of(asked, npy=npy), items)
+        analysis = plan_run(MapsAnalysis, served, MapsOptions.of(asked, npy=npy), items, keep_in)
         is_archive = isinstance(images, str | os.PathLike) and Path(images).is_file()
-        with run_locally(analysis, items, warnings, keep_in=folder.path if out else None) as run:
-            return folder.collect(run.folder, () if is_archive else items)
+        with run_locally(analysis, items, warnings, keep_in=keep_in) as run:
+            return folder.collect(run.folder, () if is_archive else items, asked)
 
 
 def evaluate(
     images: Images,
     model: ModelSource = DEFAULT_MODEL,
     *,
-    methods: Sequence[str] = ("auto",),
+    methods: Sequence[str] | None = None,
     benchmarks: Sequence[str] = ("robustness",),
     labels: str | Path | None = None,
     boxes: str | Path | None = None,
     columns: ColumnNames = None,
     out: str | Path | None = None,
+    overwrite: bool = False,
     **plan: Any,
 ) -> Evaluation:
-    """Score methods on many images. Other keywords: params, target, sign, seed.
+    """Score methods, by default `auto`, on many images. Other keywords: params, target, sign, seed.
 
     `out` gets `results.csv`. With it, a call that was interrupted continues when it is repeated.
     """
-    options = validated(ScoresOptions, {"methods": methods, "benchmarks": benchmarks, **plan})
-    served = _served(model)
-    with (
-        _batch(served, images, Annotations.at(labels, boxes, columns)) as (items, warnings),
-        _finished(Scores.plan(served, options, items), items, warnings, out) as run,
-    ):
-        return Evaluation.of(run.folder, run.summary(), served.model.sha256)
+    named = {} if methods is None else {"methods": methods}
+    options = validated(ScoresOptions, {**named, "benchmarks": benchmarks, **plan})
+    served, output = _served(model), OutputFolder.of(out, overwrite, labels, boxes)
+    with _batch(served, images, Annotations.at(labels, boxes, columns)) as (items, warnings):
+        analysis = plan_run(Scores, served, options, items, output.path if output else None)
+        with _finished(analysis, items, warnings, output) as run:
+            return Evaluation.of(run.folder, run.summary(), served.model.sha256)
 
 
 def audit(
@@ -133,6 +140,7 @@ def audit(
     boxes: str | Path | None = None,
     columns: ColumnNames = None,
     out: str | Path | None = None,
+    overwrite: bool = False,
     **request: Any,
 ) -> Audit:
     """A verdict for each method, and the report. `out` gets the files of `gradsight audit`.
@@ -143,9 +151,10 @@ def audit(
     is repeated.
     """
     options, served = validated(AuditOptions, request), _served(model)
+    output = OutputFolder.of(out, overwrite, labels, boxes)
     with _batch(served, images, Annotations.at(labels, boxes, columns)) as (items, warnings):
         analysis = AuditAnalysis.plan(served, options, items, custom)
-        with _finished(analysis, items, warnings, out) as run:
+        with _finished(analysis, items, warnings, output) as run:
             return analysis.conclusion(run.stage_input())
 
 
@@ -160,6 +169,7 @@ def discover(
     recheck: Discovery | str | Path | None = None,
     seed: int = 0,
     out: str | Path | None = None,
+    overwrite: bool = False,
 ) -> Discovery:
     """What the model relies on in these images, each finding tested by intervention.
 
@@ -168,9 +178,10 @@ def discover(
     interrupted continues when it is repeated.
     """
     options, served = DiscoverOptions.of(only, recheck, seed, out), _served(model)
+    output = OutputFolder.of(out, overwrite, labels, boxes, recheck)
     with (
         _batch(served, images, Annotations.at(labels, boxes, columns)) as (items, warnings),
-        _finished(Discover.plan(served, options, items), items, warnings, out) as run,
+        _finished(Discover.plan(served, options, items), items, warnings, output) as run,
     ):
         return Discovery.of(run.folder)
 
@@ -190,20 +201,16 @@ def _batch(
     served: ServedModel, images: Images, given: Annotations
 ) -> Iterator[tuple[list[Item], list[str]]]:
     if isinstance(images, str | os.PathLike):
-        with local_images(Path(images), served.settings) as listing:
+        with clean_stop(), local_images(Path(images), served.settings) as listing:
             yield served.annotated(listing, given)
         return
     most = served.settings.max_evaluation_images
-    with spooled(images, served.true_classes, max_images=most) as (found, doubts):
+    with clean_stop(), spooled(images, served.true_classes, max_images=most) as (found, doubts):
         items, warnings = served.annotated(Listing(found), given)
         yield items, [*warnings, *doubts]
 
 
-@contextmanager
 def _finished(
-    analysis: Analysis, items: list[Item], warnings: list[str], out: str | Path | None
-) -> Iterator[Run]:
-    with run_locally(analysis, items, warnings, keep_in=Path(out) if out else None) as run:
-        if out:
-            save_results(run.folder, Path(out))
-        yield run
+    analysis: Analysis, items: list[Item], warnings: list[str], out: OutputFolder | None
+) -> AbstractContextManager[Run]:
+    return run_locally(analysis, items, warnings, keep_in=out.path if out else None, out=out)

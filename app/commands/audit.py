@@ -14,7 +14,7 @@ from gradsight.app.analyses.audit import replay as replaying
 from gradsight.app.analyses.audit.conclusion import RECORD, REPORT
 from gradsight.app.analyses.audit.duration import expected_seconds
 from gradsight.app.analyses.audit.options import GAIN
-from gradsight.app.analyses.audit.record import AuditRecord, settings_text
+from gradsight.app.analyses.audit.record import UNUSED, AuditRecord, settings_text
 from gradsight.app.analyses.provenance import ModelRecord
 from gradsight.app.commands import shared
 from gradsight.app.commands.flags import NOT_PASSED, NOT_REPRODUCED, AuditFlags
@@ -25,7 +25,7 @@ from gradsight.app.service.catalog import Catalog
 from gradsight.app.settings import comma_separated
 from gradsight.explain import METHODS
 from gradsight.explain.benchmarks.statistics import shown
-from gradsight.explain.benchmarks.verdicts import MIN_IMAGES
+from gradsight.explain.benchmarks.verdicts import MAX_UNUSABLE, MIN_IMAGES
 from gradsight.explain.methods.auto import AUTO
 from gradsight.models.manifest import read_manifest
 
@@ -42,8 +42,10 @@ def run(flags: AuditFlags) -> None:
         "quick": flags.quick or None,
         **shared.task_question(flags),
     }
-    out = flags.out or (flags.replay.parent / "replay" if flags.replay else Path("gradsight-out"))
+    out = flags.out or (flags.replay.parent / "replay" if flags.replay else None)
     required = [each for names in flags.require or () for each in comma_separated(names)]
+    if not all(map(comma_separated, flags.require or ())):
+        raise UserError("--require names no method; name one, or leave it out.")
     given = {key: value for key, value in asked.items() if value is not None}
     if (
         AUTO in required
@@ -57,6 +59,8 @@ def run(flags: AuditFlags) -> None:
         flags.folder,
         out,
         Annotations.at(flags.labels, flags.boxes, flags.columns),
+        overwrite=flags.overwrite,
+        reads=[flags.replay, flags.labels, flags.boxes],
         check=partial(_check_has, required),
     )
     folder_run.check_options()
@@ -75,29 +79,46 @@ def run(flags: AuditFlags) -> None:
                 model, arch = _recorded_model(then.model, flags.arch)
                 flags = replace(flags, arch=arch, task=flags.task or _recorded_task(then.model))
         with Catalog(shared.settings(flags, model)) as catalog:
-            _as_recorded(folder_run, then, METHODS).here(catalog.get(), _announce)
+            folder_run = _as_recorded(folder_run, then, METHODS)
+            folder_run.here(catalog.get(), _announce)
     else:
         shared.refuse_with_server(flags)
         with remote.connect(flags.server) as service:
             offered = [each["name"] for each in service.get("v1/methods")["methods"]]
             if then and model is None and then.model.name in service.get("v1/models")["models"]:
                 model = then.model.name
-            _as_recorded(folder_run, then, offered).on_server(service, model, flags.name)
+            folder_run = _as_recorded(folder_run, then, offered)
+            folder_run.on_server(service, model, flags.name)
+    out = folder_run.output.path
     now = AuditRecord.parse((out / RECORD).read_bytes())
     _show(now, out)
     reproduced = then is None or _compare(then, now)
-    unmet = [each for each in required if now.verdicts[each].verdict != "pass"]
-    shared.warn(
-        (f"{n} is required, but its verdict is {now.verdicts[n].verdict}" for n in unmet),
-        "gradsight",
-    )
+    shared.warn(unmet := _unmet(required, now), "gradsight")
     raise typer.Exit(NOT_PASSED if unmet else 0 if reproduced else NOT_REPRODUCED)
 
 
-def _check_replay(replay: Path, out: Path, given: dict[str, object]) -> None:
+def _unmet(required: list[str], record: AuditRecord) -> list[str]:
+    """Say why `--require` fails. A pass on the few images that could be measured is not enough."""
+    reasons = [
+        f"{name} is required, but its verdict is {record.verdicts[name].verdict}"
+        for name in required
+        if record.verdicts[name].verdict != "pass"
+    ]
+    taken = [image for image in record.images if image.excluded != UNUSED]
+    # An image that is excluded although it has a prediction is a copy of another.
+    failed = [image for image in taken if image.excluded and image.predicted is None]
+    if required and len(failed) > MAX_UNUSABLE * len(taken):
+        reasons.append(
+            f"--require needs {1 - MAX_UNUSABLE:.0%} of the images measured, but {len(failed):,} "
+            f"of {len(taken):,} failed, such as {failed[0].name}: {failed[0].excluded}"
+        )
+    return reasons
+
+
+def _check_replay(replay: Path, out: Path | None, given: dict[str, object]) -> None:
     for name in (name for name, value in given.items() if value is not None):
         raise UserError(f"--replay takes its settings from the file; leave out --{name}.")
-    if (out / RECORD).resolve() == replay.resolve():
+    if out and (out / RECORD).resolve() == replay.resolve():
         raise UserError("The replay would overwrite the file that it replays; give another --out.")
 
 

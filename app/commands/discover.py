@@ -24,7 +24,8 @@ from gradsight.models.errors import some
 
 def run(flags: DiscoverFlags) -> None:
     shared.check_name(flags.name, flags.server)
-    earlier = read_record(flags.recheck, flags.out)
+    out = flags.out or (flags.recheck.parent / "recheck" if flags.recheck else None)
+    earlier = read_record(flags.recheck, out)
     _check_forbidden(flags.forbid or [], None if earlier is None else Earlier.of(earlier))
     asked = {"only": flags.only or None, "recheck": earlier, "seed": flags.seed}
     given = {key: value for key, value in asked.items() if value is not None}
@@ -32,8 +33,10 @@ def run(flags: DiscoverFlags) -> None:
         "discover",
         given,
         flags.folder,
-        flags.out,
+        out,
         Annotations.at(flags.labels, flags.boxes, flags.columns),
+        overwrite=flags.overwrite,
+        reads=[flags.recheck, flags.labels, flags.boxes],
     )
     folder_run.check_options()
     if flags.server is None:
@@ -43,10 +46,10 @@ def run(flags: DiscoverFlags) -> None:
         shared.refuse_with_server(flags)
         with remote.connect(flags.server) as service:
             folder_run.on_server(service, flags.model, flags.name)
-    record = DiscoveryRecord.model_validate_json((flags.out / RECORD).read_bytes())
+    record = DiscoveryRecord.model_validate_json((folder_run.output.path / RECORD).read_bytes())
     if all(image.error for image in record.images):
         raise UserError("No image could be measured; the error column of results.csv says why.")
-    _show(record, flags.out)
+    _show(record, folder_run.output.path)
     relied = [cue.id for cue in record.recheck or () if cue.verdict == "relied_on"]
     unmet = [cue for cue in relied if cue in (flags.forbid or ())]
     shared.warn((f"{cue} is forbidden, but is still relied on" for cue in unmet), "gradsight")

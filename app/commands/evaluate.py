@@ -31,6 +31,8 @@ def run(flags: EvaluateFlags) -> None:
         flags.folder,
         flags.out,
         Annotations.at(flags.labels, flags.boxes, flags.columns),
+        overwrite=flags.overwrite,
+        reads=[flags.labels, flags.boxes],
     )
     if flags.server is None:
         settings = shared.settings(flags, flags.model)
@@ -44,7 +46,7 @@ def run(flags: EvaluateFlags) -> None:
     if summaries:
         _show(summaries)
     else:
-        shared.console().print(f"The results are in {flags.out}", soft_wrap=True)
+        shared.console().print(f"The results are in {folder_run.output.path}", soft_wrap=True)
 
 
 def _show(summaries: Sequence[Summary]) -> None:

@@ -1,6 +1,6 @@
 """`gradsight explain`."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -10,7 +10,7 @@ import typer
 
 from gradsight.app import remote
 from gradsight.app.analyses.maps import MapsAnalysis, MapsOptions, without_overlays
-from gradsight.app.analyses.maps.index import Drawn, MapRow
+from gradsight.app.analyses.maps.index import Drawn, MapRow, question_cells
 from gradsight.app.analyses.maps.saving import save_maps, unpacked
 from gradsight.app.analyses.provenance import file_digest
 from gradsight.app.analyses.scores import TRUTH
@@ -21,7 +21,9 @@ from gradsight.app.datasets import Annotations, Item, Listing, list_folder, with
 from gradsight.app.errors import NOT_FINITE, SEE_THE_LOG, UserError
 from gradsight.app.imaging.arrays import as_file
 from gradsight.app.imaging.erase import Erasure
-from gradsight.app.runs.local import local_images
+from gradsight.app.runs.local import local_images, plan_run
+from gradsight.app.runs.output import OutputFolder
+from gradsight.app.runs.signals import clean_stop
 from gradsight.app.service.catalog import Catalog
 from gradsight.app.service.questions import Question
 from gradsight.app.service.saliency import Saliency
@@ -45,22 +47,23 @@ def run(flags: ExplainFlags) -> None:
         seed=flags.seed,
         **shared.task_question(flags),
     )
+    reads = [Path(each) for each in (flags.labels, flags.reference, flags.erase) if each]
     request = ExplainRequest(
         flags.images,
         question,
         Annotations.at(flags.labels, None, flags.columns),
         flags.npy,
-        flags.out,
+        OutputFolder(flags.out, flags.overwrite, reads),
         Erasure.of(flags.erase, flags.fill),
     )
     if flags.server is None:
         settings = shared.settings(flags, flags.model)
-        METHODS[flags.method]  # An unknown name is refused before a model is loaded for it.
-        with Catalog(settings, plain=True) as catalog:
+        METHODS[question.method]  # An unknown name is refused before a model is loaded for it.
+        with clean_stop(), Catalog(settings, plain=True) as catalog:
             report = request.here(catalog)
     else:
         shared.refuse_with_server(flags)
-        with remote.connect(flags.server) as service:
+        with clean_stop(), remote.connect(flags.server) as service:
             report = request.on_server(service, flags.model)
     report.show()
     raise typer.Exit(int(report.failed > 0))
@@ -115,7 +118,7 @@ class ExplainRequest:
     question: Question
     annotations: Annotations
     npy: bool
-    out: Path
+    out: OutputFolder
     erasure: Erasure | None = None
 
     def here(self, catalog: Catalog) -> _Report:
@@ -129,14 +132,15 @@ class ExplainRequest:
             warnings = served.warnings
             if self._is_batch:
                 items, warnings = served.annotated(listing, self.annotations)
-            analysis = MapsAnalysis.plan(served, self._options, items)
+            keep_in = None if self.erasure else self.out.path
+            analysis = plan_run(MapsAnalysis, served, self._options, items, keep_in)
             if (faster := catalog.suited_to(served, analysis.passes * len(items))) is not served:
-                analysis = MapsAnalysis.plan(faster, self._options, items)
+                analysis = plan_run(MapsAnalysis, faster, self._options, items, keep_in)
             analysis.erasure = self.erasure
             shared.warn(warnings)
             with_bar = len(items) > 1 and shared.console(stderr=True).is_terminal
-            with run_here(analysis, items, warnings, self.out, with_bar=with_bar) as run:
-                report.index = save_maps(unpacked(run.folder), self.out, files, report.add)
+            with run_here(analysis, items, warnings, self.out.path, with_bar=with_bar) as run:
+                self._save(unpacked(run.folder), files, report)
         return report
 
     def on_server(self, service: remote.Service, model: str | None) -> _Report:
@@ -149,21 +153,24 @@ class ExplainRequest:
             for start in range(0, len(files), _SAVED_TOGETHER):
                 some = files[start : start + _SAVED_TOGETHER]
                 maps = list(self._asked_singly(service, model, some))
-                report.index = save_maps(maps, self.out, some, report.add)
+                self._save(maps, some, report)
             return report
         if self.erasure:
             raise UserError(
                 "A job cannot erase; with --server and --erase, name the image files themselves."
             )
-        fields = dict(self._options) | {"analysis": "maps", "model": model}
-        fields |= self.annotations.as_fields()
-        run = run_on_server(
-            service, remote.Upload.of(self._archive, fields, listing), model, self.out
-        )
-        with run.results(within=self.out) as results:
-            report.index = save_maps(unpacked(results), self.out, files, report.add)
-        run.delete()
+        fields = self._options.model_dump(exclude_unset=True) | self.annotations.as_fields()
+        fields |= {"analysis": "maps", "model": model}
+        upload = remote.Upload.of(self._archive, fields, listing)
+        with run_on_server(service, upload, model, self.out.path) as run:
+            run.check_success()
+            self._save(unpacked(run), files, report)
+            run.delete()
         return report
+
+    def _save(self, maps: Iterable[Drawn], items: Sequence[Item], report: _Report) -> None:
+        asked = question_cells(self.question, self.erasure)
+        report.index = save_maps(maps, self.out, items, asked, report.add)
 
     def _asked_singly(
         self, service: remote.Service, model: str | None, items: Sequence[Item]
@@ -205,7 +212,9 @@ class ExplainRequest:
                 listing.images.append(Item(str(path), path))
                 continue
             found = list_folder(path)
-            listing.images.extend(without_overlays(found.images, self.out, self.question.method))
+            listing.images.extend(
+                without_overlays(found.images, self.out.path, self.question.method)
+            )
             if len(self.paths) == 1:  # One folder's labels must not reach another's namesakes.
                 listing.sidecars.extend(found.sidecars)
         return without_masks(listing) if self._is_batch else listing

@@ -26,7 +26,7 @@ _BENCHMARKS = (
 _ANALYSES = "accuracy, audit, discover, maps, scores"
 _MODEL_FORMS = "A Hub id, a folder, a checkpoint or a manifest."
 _MODEL = f"{_MODEL_FORMS} [default: timm/resnet50.a1_in1k]"
-_OUT = Path("gradsight-out")
+DEFAULT_OUT = Path("gradsight-out")
 
 Model = Annotated[str | None, Option("--model", help=f"With --server, a served name. {_MODEL}")]
 Models = Annotated[list[str] | None, Argument(help=_MODEL)]
@@ -34,6 +34,14 @@ Sign = Annotated[str | None, Option(help="absolute, positive or signed.")]
 Seed = Annotated[int, Option(help="With an image's content, fixes all randomness.")]
 Server = Annotated[str | None, Option(help="A service's URL, to run there and not here.")]
 Name = Annotated[str | None, Option(help="With --server, a name for the evaluation.")]
+Overwrite = Annotated[
+    bool,
+    Option(
+        "--overwrite",
+        help="Replace another run's results in --out. A file of your own, or one that you have "
+        "changed, is never replaced.",
+    ),
+]
 Folder = Annotated[Path, Argument(help="A folder or an archive of images.", exists=True)]
 Labels = Annotated[Path | None, Option(help="A CSV or JSON table of true classes.")]
 Boxes = Annotated[
@@ -138,7 +146,7 @@ class ExplainFlags(Asking):
         list[Path], Argument(help="Image files and folders of them, or one archive.", exists=True)
     ]
     model: Model = None
-    method: Annotated[str, Option(help=f"One of {_METHODS}.")] = "auto"
+    method: Annotated[str | None, Option(help=f"One of {_METHODS}. [default: auto]")] = None
     params: Annotated[str | None, Option(help="The method's parameters, as JSON.")] = None
     target: Annotated[
         str | None,
@@ -156,8 +164,12 @@ class ExplainFlags(Asking):
     sign: Sign = None
     seed: Seed = 0
     out: Annotated[Path, Option(help="The folder for the maps and index.csv.", file_okay=False)] = (
-        _OUT
+        DEFAULT_OUT
     )
+    overwrite: Annotated[
+        bool,
+        Option("--overwrite", help="Replace an image's earlier map by the same method in --out."),
+    ] = False
     npy: Annotated[bool, Option("--npy", help="Also save each raw map.")] = False
     labels: Labels = None
     columns: Columns = None
@@ -181,11 +193,14 @@ class EvaluateFlags(Asking):
     sign: Sign = None
     seed: Seed = 0
     out: Annotated[
-        Path,
+        Path | None,
         Option(
-            help="The folder for results.csv, and for the analysis's other files.", file_okay=False
+            help="The folder for results.csv, and for the analysis's other files. "
+            f"[default: {DEFAULT_OUT}]",
+            file_okay=False,
         ),
-    ] = _OUT
+    ] = None
+    overwrite: Overwrite = False
     analysis: Annotated[str, Option(help=f"One of {_ANALYSES}.")] = "scores"
     server: Server = None
     name: Name = None
@@ -246,9 +261,10 @@ class AuditFlags(Asking):
         Option(
             file_okay=False,
             help="The folder for results.csv, audit.json and report.html. "
-            "[default: gradsight-out, or replay beside the replayed file]",
+            f"[default: {DEFAULT_OUT}, or replay beside the replayed file]",
         ),
     ] = None
+    overwrite: Overwrite = False
     server: Server = None
     name: Name = None
 
@@ -280,19 +296,21 @@ class DiscoverFlags(Loading):
     forbid: Annotated[
         list[str] | None,
         Option(
-            help=f"Exit with {STILL_RELIED_ON} if this cue of --recheck is relied on. May be "
-            "repeated.",
+            help=f"Exit with {NOT_PASSED} unless this cue of --recheck is shown to have next to no "
+            "effect, and the accuracy has not fallen. May be repeated.",
             metavar="CUE_ID",
         ),
     ] = None
     seed: Seed = 0
     out: Annotated[
-        Path,
+        Path | None,
         Option(
-            help="The folder for report.html, discovery.json, cues.csv and results.csv.",
+            help="The folder for report.html, discovery.json, cues.csv and results.csv. "
+            f"[default: {DEFAULT_OUT}, or recheck beside the rechecked file]",
             file_okay=False,
         ),
-    ] = _OUT
+    ] = None
+    overwrite: Overwrite = False
     server: Server = None
     name: Name = None
 

@@ -1,23 +1,27 @@
 """One evaluation on a server: submitted once, followed to its end, and fetched."""
 
 import logging
+import shutil
 import time
 import uuid
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, Self
 
+from filelock import FileLock, Timeout
 from pydantic import BaseModel, ValidationError
 
 from gradsight.app.errors import ConflictError, NotFoundError, UserError
-from gradsight.app.remote.service import Service
+from gradsight.app.remote.service import Service, UnreachableError
 from gradsight.app.remote.upload import Upload
 from gradsight.app.runs import files
-from gradsight.app.runs.local import RESULTS, warn_of_older_files
+from gradsight.app.runs.analysis import ANALYSES
+from gradsight.app.runs.local import FORMER_DEFAULT
+from gradsight.app.runs.output import BOOKKEEPING, RESULTS, OutputFolder
 from gradsight.app.runs.summary import Summary
 from gradsight.app.service.identity import digest
 
@@ -25,6 +29,7 @@ log = logging.getLogger("gradsight")
 
 _ROUTE = "v1/evaluations"
 _FIRST_POLL_SECONDS, _POLL_SECONDS = 0.05, 0.5
+_RECEIPT, _OLDER_RECEIPT = "receipt.json", ".submitted.json"
 
 
 class _Receipt(BaseModel):
@@ -37,47 +42,57 @@ class _Receipt(BaseModel):
 
 @dataclass
 class RemoteRun:
-    """`status` is the latest that the server gave."""
+    """`status` is the latest that the server gave. It is also the `Results` of one that succeeded.
+
+    Its receipt and its downloads lie in a folder that no other process uses meanwhile.
+    """
 
     status: dict[str, Any]
     _service: Service
-    _receipt: Path
+    _folder: Path
+    _request: str
 
     @classmethod
-    def submit(cls, service: Service, upload: Upload, model: str | None, keep_in: Path) -> Self:
-        """After an interruption it is the same evaluation, with no new upload.
+    @contextmanager
+    def submitted(
+        cls,
+        service: Service,
+        upload: Upload,
+        model: str | None,
+        keep_in: Path | None,
+        out: OutputFolder | None = None,
+    ) -> Iterator[Self]:
+        """Submit an evaluation, unless a file in `out` is in the way of its results.
 
-        It is a new one if the service has meanwhile got another model or plugin under that name.
+        Until the block ends well, the same request finds it again by a receipt in `keep_in`, with
+        no new upload. It is a new one if the service has meanwhile got another model or plugin
+        under that name.
         """
         identity = service.card(model)["identity"]  # A wrong URL or key shows before the upload.
-        request = digest([service.url, identity, upload.signature()])
-        keep_in.mkdir(parents=True, exist_ok=True)
-        path, earlier = keep_in / ".submitted.json", None
-        with suppress(FileNotFoundError, ValidationError):
-            earlier = _Receipt.model_validate_json(path.read_bytes())
-        receipt = _Receipt(request=request, key=uuid.uuid4().hex)
-        if earlier and earlier.id:
-            why = "is of another model, or of other images or options"
-            if earlier.request == request:
-                try:
-                    if not (found := service.get(f"{_ROUTE}/{earlier.id}")).get("changed_plugins"):
-                        return cls(found, service, path)
-                    why = "is of other plugin code"
-                except (NotFoundError, ConflictError):
-                    why = "is gone or damaged"
-            log.warning("Starting afresh, since the earlier evaluation %s %s.", earlier.id, why)
-        elif earlier and earlier.request == request:
-            receipt = earlier  # The upload may have arrived, although its answer did not.
-        files.write(path, [receipt.model_dump_json()])
-        boundary = uuid.uuid4().hex
-        headers = {
-            "Content-Type": f"multipart/form-data; boundary={boundary}",
-            "Idempotency-Key": receipt.key,
-        }
-        status = service.post(_ROUTE, partial(upload.body, boundary), headers)
-        receipt.id = status["id"]
-        files.write(path, [receipt.model_dump_json()])
-        return cls(status, service, path)
+        watch = upload.watch()
+        request = digest([identity, upload.signature()])
+        if out:
+            analysis = upload.fields["analysis"].decode()
+            known = ANALYSES[analysis].cls.files if analysis in ANALYSES else ()
+            out.check([RESULTS, *known], request)
+        with _own_folder(keep_in, digest([service.url, request])[:16]) as folder:
+            receipt = folder / _RECEIPT
+            if keep_in:
+                _take_older_receipt(keep_in / _OLDER_RECEIPT, receipt, service, identity, upload)
+            try:
+                status = _earlier_status(service, receipt) or _post(service, upload, receipt)
+            finally:
+                if watch.changed():  # What was sent may not be what a repeated request has.
+                    receipt.unlink(missing_ok=True)
+            run = cls(status, service, folder, request)
+            try:
+                if out:  # Only the server knows the files of its plugins' analyses.
+                    out.check([name for name in status["files"] if name not in known], request)
+            except UserError:
+                run.delete()
+                raise
+            yield run
+            receipt.unlink(missing_ok=True)
 
     def wait(self, on_status: Callable[[dict[str, Any]], object] = lambda status: None) -> None:
         """Return once the evaluation has ended, in whatever way."""
@@ -95,62 +110,150 @@ class RemoteRun:
     def summary(self) -> list[Summary]:
         return [Summary.model_validate(summary) for summary in self.status["summary"]]
 
-    def save_results(self, out: Path) -> None:
+    def save_results(self, out: OutputFolder) -> None:
         """Write its rows and files for the user. If it has not succeeded, the rows, and raise."""
         succeeded = self.status["status"] == "succeeded"
-        names = [RESULTS, *(self.status["files"] if succeeded else ())]
-        for name in names:
-            self._download(name, out)
-        self._receipt.unlink(missing_ok=True)
-        warn_of_older_files(out, names)
-        self._check_success(f" {RESULTS} has the rows that it got to.")
+        if not succeeded and (out.path / RESULTS).exists():
+            self.check_success()  # A part of the rows must not replace an earlier run's.
+        contents = {RESULTS: files.for_excel(files.blocks(self.file(RESULTS)))}
+        for path in map(self.file, self.status["files"] if succeeded else ()):
+            contents[path.name] = files.blocks(path)
+        out.save(self.status["analysis"], self._request, contents)
+        self.check_success(f" {RESULTS} has the rows that it got to.")
 
-    @contextmanager
-    def results(self, *, within: Path | None = None) -> Iterator["_Downloads"]:
-        """For one block, the results of an evaluation that has succeeded, in a temporary folder."""
-        self._check_success()
-        with TemporaryDirectory(prefix=".gradsight-", dir=within) as scratch:
-            yield _Downloads(partial(self._download, into=Path(scratch)), self.status)
-
-    def delete(self) -> None:
-        self._service.delete(self._route)
-        self._receipt.unlink(missing_ok=True)
-
-    @property
-    def _route(self) -> str:
-        return f"{_ROUTE}/{self.status['id']}"
-
-    def _download(self, name: str, into: Path) -> Path:
-        try:
-            self._service.download(f"{self._route}/{name}", path := into / Path(name).name)
-        except ConflictError:  # Its files are damaged, so a repeated request has to start afresh.
-            self._receipt.unlink(missing_ok=True)
-            raise
-        return path
-
-    def _check_success(self, advice: str = "") -> None:
+    def check_success(self, advice: str = "") -> None:
         if self.status["status"] != "succeeded":
-            self._receipt.unlink(missing_ok=True)
+            self._forget()
             cause = f"failed: {error}" if (error := self.status["error"]) else "was cancelled."
             raise UserError(f"The evaluation {cause}{advice}")
-
-
-@dataclass(frozen=True)
-class _Downloads:
-    """A server's `Results`, each file of which is fetched when it is asked for."""
-
-    _download: Callable[[str], Path]
-    _status: dict[str, Any]
 
     def rows(self) -> Iterator[bytes]:
         with self.file("results.jsonl").open("rb") as file:
             yield from file
 
     def file(self, name: str) -> Path:
-        return self._download(name)
+        path = self._folder / "downloads" / Path(name).name
+        path.parent.mkdir(exist_ok=True)
+        try:
+            self._service.download(f"{self._route}/{name}", path)
+        except ConflictError:  # Its files are damaged, so a repeated request has to start afresh.
+            self._forget()
+            raise
+        return path
 
     def warnings(self) -> list[str]:
-        return list(self._status["warnings"])
+        return list(self.status["warnings"])
 
     def notes(self) -> list[str]:
-        return list(self._status.get("notes", ()))
+        return list(self.status.get("notes", ()))
+
+    def delete(self) -> None:
+        self._service.delete(self._route)
+        self._forget()
+
+    @property
+    def _route(self) -> str:
+        return f"{_ROUTE}/{self.status['id']}"
+
+    def _forget(self) -> None:
+        (self._folder / _RECEIPT).unlink(missing_ok=True)
+
+
+@contextmanager
+def _own_folder(keep_in: Path | None, request: str) -> Iterator[Path]:
+    """Give the request's folder, which lasts for as long as it has a receipt.
+
+    While another process has it, this one gets a temporary folder, and so an evaluation of its
+    own, which the other cannot delete.
+    """
+    with ExitStack() as stack:
+        folder = None
+        if keep_in:
+            folder = keep_in / BOOKKEEPING / f"submitted-{request}"
+            folder.parent.mkdir(parents=True, exist_ok=True)
+            try:
+                stack.enter_context(FileLock(folder.with_suffix(".lock"), timeout=0))
+            except Timeout:
+                folder = None
+            else:
+                _mention_others(folder)
+        folder = folder or Path(stack.enter_context(TemporaryDirectory(prefix="gradsight-")))
+        folder.mkdir(mode=0o700, exist_ok=True)
+        try:
+            yield folder
+        finally:
+            is_kept = (folder / _RECEIPT).exists()
+            shutil.rmtree(folder / "downloads" if is_kept else folder, ignore_errors=True)
+
+
+def _mention_others(own: Path) -> None:
+    for path in sorted(own.parent.glob(f"submitted-*/{_RECEIPT}")):
+        if path.parent != own and (other := _read(path)) and other.id:
+            log.warning(
+                "%sThe evaluation %s, of another model or of other images or options, is not yet "
+                "fetched; repeat its request, or delete %s.",
+                *("" if own.exists() else "Starting afresh. ", other.id, path.parent),
+            )
+
+
+def _take_older_receipt(
+    older: Path, own: Path, service: Service, identity: str, upload: Upload
+) -> None:
+    """Move an earlier release's receipt to `own`, if it is of this request."""
+    if not (receipt := _read(older)) or not receipt.id or own.exists():
+        return
+    as_begun = [upload]
+    if "methods" not in upload.fields:
+        fields = {**upload.fields, "methods": FORMER_DEFAULT.encode()}
+        if "params" in fields:
+            fields["params"] = fields["params"].replace(b'{"auto":', b'{"gradient":', 1)
+        as_begun.append(replace(upload, fields=fields))
+    if any(
+        receipt.request == digest([service.url, identity, u.older_signature()]) for u in as_begun
+    ):
+        shutil.move(older, own)
+
+
+def _earlier_status(service: Service, path: Path) -> dict[str, Any] | None:
+    """Get the status of the receipt's evaluation, if there is one that can still be used."""
+    if not (receipt := _read(path)) or not receipt.id:
+        return None
+    try:
+        if not (status := service.get(f"{_ROUTE}/{receipt.id}")).get("changed_plugins"):
+            return status
+        why = "is of other plugin code"
+    except (NotFoundError, ConflictError):
+        why = "is gone or damaged"
+    log.warning("Starting afresh, since the earlier evaluation %s %s.", receipt.id, why)
+    path.unlink()
+    return None
+
+
+def _post(service: Service, upload: Upload, path: Path) -> dict[str, Any]:
+    """Upload under the receipt's key, since an earlier try may have arrived without its answer."""
+    earlier = _read(path)
+    receipt = earlier or _Receipt(request=path.parent.name, key=uuid.uuid4().hex)
+    files.write(path, [receipt.model_dump_json()])
+    boundary = uuid.uuid4().hex
+    headers = {
+        "Content-Type": f"multipart/form-data; boundary={boundary}",
+        "Idempotency-Key": receipt.key,
+    }
+    try:
+        status = service.post(_ROUTE, partial(upload.body, boundary), headers)
+    except UserError as error:
+        if isinstance(error, UnreachableError):
+            raise
+        path.unlink()
+        if not earlier:
+            raise
+        return _post(service, upload, path)  # The earlier try may have sent other contents.
+    receipt.id = status["id"]
+    files.write(path, [receipt.model_dump_json()])
+    return status
+
+
+def _read(path: Path) -> _Receipt | None:
+    with suppress(OSError, ValidationError):
+        return _Receipt.model_validate_json(path.read_bytes())
+    return None

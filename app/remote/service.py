@@ -79,9 +79,19 @@ class Service:
     def post(
         self, route: str, body: Callable[[], Iterable[bytes]], headers: Mapping[str, str]
     ) -> dict[str, Any]:
-        """`body` is called anew for each try."""
-        answer = self._patiently(lambda: self._client.post(route, content=body(), headers=headers))
-        return dict(answer.json())
+        """Create something under `route`. `body` is called anew for each try."""
+        tries = 0
+
+        def send() -> httpx2.Response:
+            nonlocal tries
+            tries += 1
+            answer = self._client.post(route, content=body(), headers=headers)
+            if tries > 1 and answer.status_code == 422 and "Location" in answer.headers:
+                # An earlier try did arrive, and the model has been replaced since.
+                return self._client.get(f"{route}/{answer.headers['Location'].rpartition('/')[2]}")
+            return answer
+
+        return dict(self._patiently(send).json())
 
     def download(self, route: str, to: Path) -> None:
         def fetch() -> httpx2.Response:
@@ -191,12 +201,10 @@ def _timestamp(date: str) -> float:
 
 
 def _detail(answer: httpx2.Response) -> str:
-    if answer.status_code == 401:
-        return (
-            "The server needs an API key that it knows; set GRADSIGHT_API_KEY to your secret, or "
-            "give it to Client."
-        )
     try:
-        return str(answer.json()["detail"])
+        detail = str(answer.json()["detail"])
     except (ValueError, KeyError, TypeError):
-        return f"The server answered {answer.status_code}; check that the URL is Gradsight's."
+        detail = f"The server answered {answer.status_code}; check that the URL is Gradsight's."
+    if answer.status_code == 401:
+        return f"{detail} Set GRADSIGHT_API_KEY to your secret, or give it to Client as its key."
+    return detail

@@ -4,16 +4,15 @@ import os
 import tarfile
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
 from gradsight.app.analyses.provenance import file_digest
 from gradsight.app.datasets import Item, Listing, list_folder
 from gradsight.app.remote.service import as_fields
+from gradsight.app.runs.changes import FileWatch
+from gradsight.app.runs.files import blocks
 from gradsight.app.service.identity import digest
-
-_BLOCK = 2**20
 
 
 @dataclass(frozen=True)
@@ -38,8 +37,16 @@ class Upload:
             listing = list_folder(source) if source and not source.is_file() else Listing([])
         return cls(source, listing.images, as_fields(fields), listing.sidecars_on_disk())
 
+    def watch(self) -> FileWatch:
+        return FileWatch(self._on_disk)
+
     def signature(self) -> str:
-        """The same for the same request. Items with no source may lie in temporary files."""
+        """Digest the fields, and the files' names and contents."""
+        fields = {name: value.hex() for name, value in self.fields.items()}
+        return digest([[(item.name, file_digest(item)) for item in self._on_disk], fields])
+
+    def older_signature(self) -> str:
+        """Digest the request as it is in the receipts of earlier releases."""
         stamps: list[object]
         if self.source is None:
             stamps = [file_digest(item) for item in self._files]
@@ -54,9 +61,9 @@ class Upload:
         def opening(name: str, filename: str | None = None) -> bytes:
             named = f'name="{name}"'
             if filename is not None:
-                named += '; filename="{}"'.format(
-                    filename.replace("\\", "\\\\").replace('"', '\\"')
-                )
+                escaped = filename.replace("\\", "\\\\").replace('"', '\\"')
+                # Without `verbatim`, the server reads %22 as a quotation mark, as forms mean it.
+                named += f'; filename="{escaped}"; verbatim=true'
             return f"--{boundary}\r\nContent-Disposition: form-data; {named}\r\n\r\n".encode()
 
         for name, value in self.fields.items():
@@ -65,11 +72,11 @@ class Upload:
             for field, items in ("images", self.items), ("sidecars", self.sidecars):
                 for item in items:
                     yield opening(field, item.name)
-                    yield from _blocks(item.path) if _is_readable(item) else ()
+                    yield from blocks(item.path) if _is_readable(item) else ()
                     yield b"\r\n"
         else:
             yield opening("archive")
-            yield from _tar(self._files) if self.items else _blocks(self.source)
+            yield from _tar(self._files) if self.items else blocks(self.source)
             yield b"\r\n"
         yield f"--{boundary}--\r\n".encode()
 
@@ -77,15 +84,14 @@ class Upload:
     def _files(self) -> list[Item]:
         return [*self.items, *self.sidecars]
 
+    @property
+    def _on_disk(self) -> list[Item]:
+        return [Item("archive", self.source)] if self.source and not self.items else self._files
+
 
 def _is_readable(item: Item) -> bool:
     """A file that is not is sent empty, so that it fails its own rows."""
     return item.error is None and item.path.is_file() and os.access(item.path, os.R_OK)
-
-
-def _blocks(path: Path) -> Iterator[bytes]:
-    with path.open("rb") as file:
-        yield from iter(partial(file.read, _BLOCK), b"")
 
 
 def _tar(items: Sequence[Item]) -> Iterator[bytes]:
@@ -95,6 +101,6 @@ def _tar(items: Sequence[Item]) -> Iterator[bytes]:
             entry.size = item.path.stat().st_size
         yield entry.tobuf(tarfile.PAX_FORMAT, "utf-8")
         if entry.size:
-            yield from _blocks(item.path)
+            yield from blocks(item.path)
             yield bytes(-entry.size % tarfile.BLOCKSIZE)
     yield bytes(2 * tarfile.BLOCKSIZE)

@@ -7,5 +7,6 @@ A run applies one analysis to a batch. A run that a server keeps is called an ev
     loop        chunks of images to stored rows, then the stages; `crashes` finds a killer image
     folder      one run on disk; `records` are its documents
     reuse       an earlier run's images and labels, for a new run
-    local       a whole run in the calling process
+    local       a whole run in the calling process; `changes` watches its files, `signals` stops it
+    output      the user's folder for its results, and what may be replaced there
 """

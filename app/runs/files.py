@@ -1,11 +1,14 @@
 """Writing so that a crash leaves a whole file or none."""
 
+import codecs
 import os
 import uuid
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
+from tempfile import TemporaryFile
 from typing import BinaryIO
 
 _SYNC_THREADS = 16
@@ -29,6 +32,35 @@ def write_once(path: Path, text: str, *, mode: int = 0o666) -> None:
         except OSError:  # On a file system without hard links, two writers could both win.
             if not path.exists():
                 draft.replace(path)
+
+
+def blocks(path: Path) -> Iterator[bytes]:
+    """Read a file a piece at a time."""
+    with path.open("rb") as file:
+        yield from iter(partial(file.read, 2**20), b"")
+
+
+def remove_drafts(folder: Path) -> None:
+    """Remove what killed writers have left in a folder of Gradsight's own."""
+    for draft in folder.glob(".*.tmp"):
+        draft.unlink(missing_ok=True)
+
+
+def for_excel(table: Iterable[str | bytes]) -> Iterator[bytes]:
+    """Encode a CSV file as UTF-8, with a byte-order mark unless it is all ASCII.
+
+    Without the mark, Excel reads a file in the system's code page. For ASCII that does no harm,
+    whereas the mark would become part of the first heading in a program that does not expect it.
+    """
+    is_ascii = True
+    with TemporaryFile() as spool:
+        for part in table:
+            is_ascii &= part.isascii()
+            spool.write(part.encode() if isinstance(part, str) else part)
+        if not is_ascii:
+            yield codecs.BOM_UTF8
+        spool.seek(0)
+        yield from spool
 
 
 def sync(path: Path) -> None:

@@ -10,6 +10,7 @@ sightings/A-B.jsonl  the same images' artefacts, written before their rows
 attachments/A-B.zip  their attachments as POSITION/NAME, likewise; removed when the run succeeds
 pace.log             when each chunk began and ended, for the time that is left
 attempts/            a mark for each step in progress, which only a crash leaves behind
+changed/N            in a local run, a mark for each image whose file has changed since the start
 stages/NAME.json     written after that stage's files, which lie beside evaluation.json
 outcome.json         written once, by whoever ends the run
 name.txt             its name, if that has changed since the request
@@ -64,6 +65,7 @@ class RunFolder:
         self.images, self.attempts = path / "images", path / "attempts"
         self._request, self._outcome = path / "evaluation.json", path / "outcome.json"
         self._stages, self.cache = path / "stages", path / "cache"
+        self._changed = path / "changed"
 
     def create(self, record: RunRecord) -> None:
         self.path.mkdir(parents=True, exist_ok=True)
@@ -109,11 +111,36 @@ class RunFolder:
 
     def start_over(self) -> None:
         """Forget the request and all results. Only for a run that no other process is using."""
-        for name in (_ROWS, _ARTEFACTS, _ATTACHMENTS, _ROUNDS, self._stages.name):
+        for name in (
+            _ROWS,
+            _ARTEFACTS,
+            _ATTACHMENTS,
+            _ROUNDS,
+            self._stages.name,
+            self._changed.name,
+        ):
             with suppress(FileNotFoundError):
                 shutil.rmtree(self.path / name)
         for path in (self.path / "start.json", self._request):
             path.unlink(missing_ok=True)
+
+    def mark_changed(self, positions: Iterable[int]) -> None:
+        for position in positions:
+            self._changed.mkdir(exist_ok=True)
+            (self._changed / str(position)).touch()
+
+    def changed(self) -> set[int]:
+        return {int(mark.name) for mark in self._changed.glob("*") if mark.name.isdecimal()}
+
+    def forget_changed(self) -> None:
+        """Discard the chunks of the marked images, and the stages, which may have read them too."""
+        if changed := self.changed():
+            with suppress(FileNotFoundError):
+                shutil.rmtree(self._stages)
+            for span in self.chunks():
+                if not changed.isdisjoint(span):
+                    self._chunk_file(_ROWS, span).unlink()
+            shutil.rmtree(self._changed)
 
     def begin(self, start: Start) -> Start:
         """Record the start, unless another worker has. Gives whichever start came first."""
@@ -228,8 +255,11 @@ class RunFolder:
                     yield {name: archive.read(f"{n}/{name}") for name in names[n]}
             reached = max(reached, span.stop)
 
-    def discard_attachments(self) -> None:
+    def tidy(self) -> None:
+        """Remove what a run that has succeeded no longer needs."""
         shutil.rmtree(self.path / _ATTACHMENTS, ignore_errors=True)
+        for name in (".", _ROWS, _ARTEFACTS, _ROUNDS, self._stages.name):
+            files.remove_drafts(self.path / name)
 
     def csv(self) -> Iterator[str]:
         return _csv(self.record.layout.columns, map(json.loads, self.rows()))

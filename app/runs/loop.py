@@ -31,6 +31,7 @@ from gradsight.app.runs.analysis import (
     LostImagesError,
     StageInput,
 )
+from gradsight.app.runs.changes import FileWatch
 from gradsight.app.runs.crashes import CrashIsolationLock, CrashMarks
 from gradsight.app.runs.folder import RunFolder
 from gradsight.app.runs.progress import log_pace
@@ -68,9 +69,9 @@ class _Lines(NamedTuple):
 class Run:
     """One run in one process. Several threads may use it, and other processes have their own.
 
-    `items` are for a local run, whose images stay where they are. Once `stopping` is set, or the
-    run is cancelled, its work raises `AbandonedError` at the next pass. Runs that share a process
-    share its `isolation`.
+    `items` are for a local run, whose images stay where they are, under a `watch` if it may be
+    resumed. Once `stopping` is set, or the run is cancelled, its work raises `AbandonedError` at
+    the next pass. Runs that share a process share its `isolation`.
     """
 
     def __init__(
@@ -79,12 +80,13 @@ class Run:
         analysis: Analysis,
         *,
         items: Sequence[Item] | None = None,
+        watch: FileWatch | None = None,
         priority: Priority = Priority.BACKGROUND,
         stopping: threading.Event | None = None,
         isolation: CrashIsolationLock | None = None,
     ) -> None:
         self.folder, self._analysis, self._served = folder, analysis, analysis.served
-        self._given_items, self._priority = items, priority
+        self._given_items, self._watch, self._priority = items, watch, priority
         self._marks, self._isolation = (
             CrashMarks(folder.attempts),
             isolation or CrashIsolationLock(),
@@ -149,7 +151,7 @@ class Run:
                 summary = analysis.summarise(folder.record.plan, self.rows())
                 failed = folder.count_failed()
             folder.end(Outcome(status="succeeded", summary=summary, failed_images=failed))
-            folder.discard_attachments()
+            folder.tidy()
 
     def rows(self) -> Iterator[Any]:
         return map(self._analysis.Row.model_validate_json, self.folder.rows())
@@ -178,10 +180,12 @@ class Run:
         try:
             output = self._analysis.run_stage(stage, run)
         except LostImagesError as lost:
+            self._mark_changes()
             for position, reason in lost.reasons.items():
                 lines = self._failed(position, run.items[position], reason)
                 self.folder.replace_image(position, lines.rows, lines.artefact)
         else:
+            self._mark_changes()
             self.folder.save_stage(stage, output.files, output.warnings)
 
     def _measure_some(self, chunk: range) -> int:
@@ -211,6 +215,7 @@ class Run:
                     if not (item := items[position]).error:
                         with suppress(UserError):  # The image's own rows will say why.
                             cases.append(Case(position, item, self._served.prepare(item.path)))
+            self._mark_changes(self._references)
             self._analysis.take_references(cases)
             self._references = ()
 
@@ -235,8 +240,10 @@ class Run:
     def _batch(self, images: Sequence[tuple[int, Item]]) -> list[_Lines]:
         self._stop_if_abandoned()
         loaded = self._each(self._loaded, images)
+        self._mark_changes(position for position, _ in images)
         cases = [each for each in loaded if isinstance(each, Case)]
         measured = iter(self._measured(cases) if cases else ())
+        self._mark_changes(case.position for case in cases)  # Measuring may read a file again.
         return [next(measured) if isinstance(each, Case) else each for each in loaded]
 
     def _loaded(self, image: tuple[int, Item]) -> Case | _Lines:
@@ -250,6 +257,11 @@ class Run:
         rounds = self.folder.rounds() if self._analysis.in_rounds else ()
         own = next((each for each in rounds if position in each.positions), None)
         return replace(case, needs=own.needs) if own else case
+
+    def _mark_changes(self, positions: Iterable[int] | None = None) -> None:
+        """Mark the files just read that have changed, before anything made of them is stored."""
+        if self._watch:
+            self.folder.mark_changed(self._watch.changed(positions))
 
     def _measured(self, cases: list[Case]) -> list[_Lines]:
         """If the batch raises, each of its images is tried alone, and only the faulty ones fail."""

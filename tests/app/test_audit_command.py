@@ -53,6 +53,15 @@ def test_require_sets_the_exit_code(run, monkeypatch, verdict, code):
     assert (found, f"its verdict is {verdict}" in err) == (code, bool(code))
 
 
+@pytest.mark.parametrize(("extra", "code"), [(photo(0), 0), (b"", 3)], ids=["copy", "unreadable"])
+def test_require_needs_most_images_measured(run, monkeypatch, extra, code):
+    monkeypatch.setattr("gradsight.explain.benchmarks.verdicts.Judgement.verdict", "pass")
+    Path("photos/extra.png").write_bytes(extra)
+    found, _, err = run(f"{AUDIT} --require gradient")
+    assert found == code
+    assert ("1 of 4 failed, such as extra.png" in err) == bool(code)
+
+
 def test_a_replay_takes_settings_and_boxes_from_the_file(run):
     Path("boxes.csv").write_text("file,xmin,ymin,xmax,ymax\n1.png,0,0,30,40\n")
     assert run(f"{AUDIT},relevance_mass --boxes boxes.csv --seed 7 --target dog")[0] == 0
@@ -112,6 +121,7 @@ def test_a_record_that_cannot_be_replayed_is_refused(run, change, message):
         (f"{AUDIT} --require gradcam", "not among the methods"),
         (f'{AUDIT} --params {{"randomisation":{{"stages":1}}}}', "4 or more stages"),
         ("audit photos --model tiny.toml --methods control_edge", "unknown method"),
+        (f"{AUDIT} --require=", "names no method"),
         ("audit photos --replay tiny.toml", "not JSON"),
         ("audit photos --replay tiny.toml --seed 0", "leave out --seed"),
         ("audit photos --replay audit.json --out .", "would overwrite"),

@@ -29,8 +29,8 @@ def test_explain_gives_what_the_notebook_call_gives(run, tmp_path):
     assert code == 0
     assert "[bold]b.png" in out
     expected = app.explain(photo(1), tiny_model(), target="dog")
-    np.testing.assert_allclose(np.load(tmp_path / "o/a.gradient-2.npy"), expected.map, atol=1e-8)
-    with Image.open(tmp_path / "o/a.gradient-2.png") as overlay:
+    np.testing.assert_allclose(np.load(tmp_path / "o/a.auto-2.npy"), expected.map, atol=1e-8)
+    with Image.open(tmp_path / "o/a.auto-2.png") as overlay:
         assert np.abs(np.asarray(overlay, int) - np.asarray(expected.overlay)).max() <= 3
 
 
@@ -38,7 +38,7 @@ def test_explain_does_not_read_its_own_overlays(run, tmp_path):
     for _ in range(2):
         assert run("explain photos/cat --model tiny.toml --out photos/cat/maps")[0] == 0
     written = {path.name for path in (tmp_path / "photos/cat/maps").iterdir()}
-    assert written == {"a.gradient.png", "index.csv"}
+    assert written == {".gradsight", "a.auto.png", "index.csv"}
 
 
 def test_version(run):
@@ -54,7 +54,7 @@ def test_a_bad_image_fails_the_command_but_not_the_others(run, tmp_path):
     code, out, err = run("explain labels.txt photos/cat/a.png --model tiny.toml")
     assert (code, err.count("\n")) == (1, 1)
     assert "labels.txt: The file is not a known kind of image" in err
-    assert "gradsight-out/a.gradient.png" in out
+    assert "gradsight-out/a.auto.png" in out
 
 
 def test_evaluate_writes_a_row_for_each_image_method_and_benchmark(run, tmp_path):
@@ -72,7 +72,9 @@ def test_evaluate_writes_a_row_for_each_image_method_and_benchmark(run, tmp_path
     assert "no part of the object" in rows["dog/a.png", "gradient", "relevance_mass"]["error"]
     assert rows["cat/a.png", "gradient", "deletion"]["target_label"] == "'=sum(1)"
 
-    result = app.evaluate("photos", tiny_model(), benchmarks=["deletion"], target="index:3")
+    result = app.evaluate(
+        "photos", tiny_model(), methods=["gradient"], benchmarks=["deletion"], target="index:3"
+    )
     written = [float(rows[row.name, "gradient", "deletion"]["score"]) for row in result.rows]
     assert written == pytest.approx([row.score for row in result.rows], abs=1e-5)
     assert result.summary[0].mean == pytest.approx(np.mean(written))

@@ -101,7 +101,7 @@ def test_evaluate_a_dataset_whose_classes_are_aliases(client, tmp_path):
     here = app.evaluate(dataset, MODEL, **asked)
     assert [(row.truth_label, row.target) for row in there.rows] == [("dog", 2)]
     assert there.summary[0].mean == pytest.approx(here.summary[0].mean, abs=1e-5)
-    assert [path.name for path in (tmp_path / "o").iterdir()] == ["results.csv"]
+    assert [path.name for path in (tmp_path / "o").glob("[!.]*")] == ["results.csv"]
 
 
 def test_audit_and_discover(client, tmp_path):

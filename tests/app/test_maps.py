@@ -1,6 +1,8 @@
 """Many images' maps, by command, Python call and job."""
 
+import codecs
 import csv
+import hashlib
 import io
 import json
 import random
@@ -39,7 +41,7 @@ def assert_map_of(data, file, target=None):
 
 
 def index_of(folder):
-    with Path(folder, "index.csv").open(encoding="utf-8", newline="") as file:
+    with Path(folder, "index.csv").open(encoding="utf-8-sig", newline="") as file:
         return list(csv.DictReader(file))
 
 
@@ -54,7 +56,7 @@ def explain(request, client, tmp_path, monkeypatch):
 
     def command(line, code=0):
         with redirect_stderr(io.StringIO()) as err:
-            ended = main(["explain", *line.split(), *where, "--out", "o"])
+            ended = main(["explain", *line.split(), *where, "--method", "gradient", "--out", "o"])
         assert ended == code, err.getvalue()
         return err.getvalue()
 
@@ -77,15 +79,15 @@ def test_the_index_says_whose_map_each_file_is(explain, client):
         assert line["sha256"] == tiny_model().sha256
     assert (broken["files"], bool(broken["error"])) == ("[]", True)
     listed = {name for line in drawn for name in json.loads(line["files"])}
-    assert {path.name for path in Path("o").iterdir()} == {"index.csv", *listed}
+    assert {path.name for path in Path("o").iterdir()} == {".gradsight", "index.csv", *listed}
     assert client.get(ROUTE).json()["evaluations"] == []
 
 
-def test_a_later_run_replaces_only_the_same_images_map(explain):
+def test_overwrite_replaces_only_the_same_images_map(explain):
     write_all(Path("photos"), CLASS_FOLDERS)
     explain("photos/dog --npy")
     explain("photos/cat/000.png --npy")
-    explain("photos/dog/000.png --npy --target index:2")
+    explain("photos/dog/000.png --npy --target index:2 --overwrite")
     assert_map_of(photo(1), "o/000.gradient.npy", 2)
     assert_map_of(photo(0), "o/000.gradient-2.npy")
     assert len(index_of("o")) == 3
@@ -96,7 +98,7 @@ def test_files_that_the_index_does_not_list_are_kept(explain):
     write_all(Path("o"), own := {"a.gradient.png": b"mine", "index.csv": b"id,notes\n"})
     err = explain("photos")
     assert {name: Path("o", name).read_bytes() for name in own} == own
-    assert ("index-2.csv" in err, "got other names" in err) == (True, True)
+    assert "index-2.csv" in err
     assert Path("o/a.gradient-2.png").exists()
 
 
@@ -116,7 +118,8 @@ def test_any_series_of_runs_leaves_each_image_its_own_map(tmp_path):
     folder, seen = write_all(tmp_path / "photos", images), set()
     for _ in range(5):
         seen.update(some := chance.sample(names, 4))
-        app.explain_many([folder / name for name in some], model, out=tmp_path / "o")
+        paths = [folder / name for name in some]
+        app.explain_many(paths, model, method="gradient", out=tmp_path / "o", overwrite=True)
         lines = index_of(tmp_path / "o")
         assert len(lines) == len(seen)
         assert len({line["files"].casefold() for line in lines}) == len(seen)
@@ -135,16 +138,16 @@ def test_an_interrupted_call_draws_only_the_rest(tmp_path, monkeypatch, damaged)
     with monkeypatch.context() as patch:
         patch.setattr(Run, "finish", ctrl_c)
         with pytest.raises(KeyboardInterrupt):
-            app.explain_many(folder, tiny_model(), out=out)
+            app.explain_many(folder, tiny_model(), method="gradient", out=out)
     if damaged:
         next(out.glob(".unfinished-*/attachments/*")).write_bytes(b"PK")
     read, original = [], ServedModel._read
     monkeypatch.setattr(ServedModel, "_read", lambda *a: read.append(a) or original(*a))
-    maps = app.explain_many(folder, tiny_model(), out=out)
+    maps = app.explain_many(folder, tiny_model(), method="gradient", out=out)
     assert len(read) == (20 if damaged else 12)
     for found, data in zip(maps, images.values(), strict=True):
         assert_map_of(data, found.files[1])
-    assert not list(out.glob(".*"))
+    assert not list(out.glob(".unfinished-*"))
 
 
 def test_chunks_that_are_cut_short_for_memory_lose_no_image(monkeypatch):
@@ -152,7 +155,9 @@ def test_chunks_that_are_cut_short_for_memory_lose_no_image(monkeypatch):
     monkeypatch.setattr(Run, "_full_batch", lambda run: 3)
     monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
     images = list(photos(8).values())
-    for found, data in zip(app.explain_many(images, tiny_model()), images, strict=True):
+    for found, data in zip(
+        app.explain_many(images, tiny_model(), method="gradient"), images, strict=True
+    ):
         assert_map_of(data, found.files[1])
 
 
@@ -175,7 +180,7 @@ def test_each_map_is_that_of_one_call(question):
 
 
 def test_with_no_folder_given_the_files_last_as_long_as_a_map_does():
-    (found,) = app.explain_many([photo()], tiny_model())
+    (found,) = app.explain_many([photo()], tiny_model(), method="gradient")
     assert_map_of(photo(), file := found.files[1])
     del found
     assert not file.parent.exists()
@@ -216,5 +221,45 @@ def test_erasing_is_never_answered_from_a_run_without_it(explain, tmp_path):
     Image.fromarray(mask).save(tmp_path / "m.png")
     for flag, erase in [("[]", None), ("[[9,9,30,30]]", [[9, 9, 30, 30]]), ("m.png", mask)]:
         explain(f"a.png --npy --out o --fill red --erase {flag}")
-        expected = app.explain(photo(), tiny_model(), erase=erase, fill="red").map
-        np.testing.assert_allclose(np.load(tmp_path / "o/a.gradient.npy"), expected, atol=1e-8)
+        expected = app.explain(photo(), tiny_model(), method="gradient", erase=erase, fill="red")
+        values = np.load(Path("o", index_of("o")[0]["values"]))
+        np.testing.assert_allclose(values, expected.map, atol=1e-8)
+    masked, boxed, whole = index_of("o")
+    assert masked["erase"] == f"mask {hashlib.sha256(Path('m.png').read_bytes()).hexdigest()}"
+    assert json.loads(boxed["erase"]) == [[9, 9, 30, 30]]
+    assert [line["fill"] for line in (masked, boxed, whole)] == ["red", "red", ""]
+
+
+def test_a_later_question_leaves_an_earlier_results_map_as_it_was(tmp_path):
+    def call(**question):
+        (found,) = app.explain_many(
+            [photo()], tiny_model(), method="gradient", out=tmp_path, **question
+        )
+        return found
+
+    cat, dog = call(target="cat"), call(target="dog")
+    once, twice = call(weights={"cat": 1, "dog": -1}), call(weights={"cat": 2, "dog": -2})
+    assert_map_of(photo(), cat.files[1], 0)
+    assert_map_of(photo(), dog.files[1], 1)
+    np.testing.assert_allclose(2 * once.map, twice.map, atol=1e-7)
+    assert call(target="dog").files == dog.files
+    assert len(index_of(tmp_path)) == 4
+
+
+def test_an_edited_index_or_overlay_is_kept_even_with_overwrite(explain):
+    write_all(Path("photos"), {"a.png": photo()})
+    explain("photos")
+    Path("o/a.gradient.png").write_bytes(b"annotated")
+    explain("photos --overwrite")
+    Path("o/index.csv").write_bytes(notes := Path("o/index.csv").read_bytes() + b"my notes")
+    explain("photos --overwrite")
+    assert Path("o/a.gradient.png").read_bytes() == b"annotated"
+    assert Path("o/index.csv").read_bytes() == notes
+    assert "a.gradient-2.png" in Path("o/index-2.csv").read_text()
+
+
+def test_the_index_has_names_as_they_are_and_excel_reads_them(explain):
+    write_all(Path("photos"), dict.fromkeys(names := ["100%22.png", "кошка.png"], photo()))
+    explain("photos")
+    assert [line["source"] for line in index_of("o")] == names
+    assert Path("o/index.csv").read_bytes().startswith(codecs.BOM_UTF8)

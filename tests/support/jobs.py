@@ -75,7 +75,7 @@ def assert_undisturbed(actual, images, model=None, **plan):
 
 
 def csv_rows(out):
-    with (out / "results.csv").open(encoding="utf-8", newline="") as file:
+    with (out / "results.csv").open(encoding="utf-8-sig", newline="") as file:
         return list(csv.DictReader(file))
 
 

@@ -17,6 +17,7 @@ from gradsight.app.analyses.maps.index import (
     MapRow,
     in_archive,
     index_line,
+    question_cells,
 )
 from gradsight.app.analyses.provenance import file_digest
 from gradsight.app.analyses.scores import (
@@ -40,6 +41,7 @@ from gradsight.app.runs.analysis import (
     StageInput,
     StageOutput,
 )
+from gradsight.app.runs.files import for_excel
 from gradsight.app.service.questions import Question, Weight, spelled_reference
 from gradsight.app.service.saliency import SaliencyRequest
 from gradsight.app.service.served import ServedModel
@@ -60,8 +62,9 @@ class MapsOptions(MapOptions):
     @classmethod
     def of(cls, question: Question, *, npy: bool) -> Self:
         """The options that put one question to every image."""
+        is_named = "method" in question.model_fields_set
         return cls(
-            methods=[question.method],
+            **({"methods": [question.method]} if is_named else {}),
             params={question.method: question.params} if question.params else {},
             npy=npy,
             **{name: value for name, value in question if name not in ("method", "params")},
@@ -87,12 +90,12 @@ class MapsAnalysis(Analysis):
             served.require_classifier(NEEDS_CLASSES)
         asked = options.model_dump(include=Question.model_fields.keys() - {"params"})
         asked |= {"target": None} if self._by_truth else {}
-        self._requests = {
-            name: SaliencyRequest(
-                served, Question(method=name, params=options.params.get(name), **asked)
-            )
+        questions = {
+            name: Question(method=name, params=options.params.get(name), **asked)
             for name in options.methods
         }
+        self._requests = {name: SaliencyRequest(served, each) for name, each in questions.items()}
+        self._cells = {name: question_cells(each) for name, each in questions.items()}
         self._explainers = {name: request.explainer for name, request in self._requests.items()}
         first = next(iter(self._requests.values()))
         self._ask, weights = first.ask, first.ask.weights
@@ -184,9 +187,10 @@ class MapsAnalysis(Analysis):
             for (row, names), found in zip(in_archive(run.rows(), npy=npy), each_row, strict=True):
                 for name in names:
                     archive.writestr(entry(name), found[row.method + name[name.rindex(".") :]])
-            lines = (index_line(row, names) for row, names in in_archive(run.rows(), npy=npy))
+            listed = in_archive(run.rows(), npy=npy)
+            lines = (index_line(row, names, self._cells[row.method]) for row, names in listed)
             with archive.open(entry(INDEX), "w") as index:
-                index.writelines(line.encode() for line in csv_lines(COLUMNS, lines))
+                index.writelines(for_excel(csv_lines(COLUMNS, lines)))
 
 
 def _on_the_host(explained: ExplainedBatch) -> Explanation:

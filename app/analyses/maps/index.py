@@ -1,8 +1,9 @@
 """A map's row, the names of its files, and its line in `index.csv`."""
 
+import hashlib
 import json
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict
 from pathlib import PurePosixPath
 from typing import Any, NamedTuple, Self
@@ -11,8 +12,10 @@ from pydantic import Field
 
 from gradsight.app.datasets.names import split_path
 from gradsight.app.imaging.draw import npy_bytes
+from gradsight.app.imaging.erase import Erasure
 from gradsight.app.imaging.png import png_bytes
 from gradsight.app.runs.analysis import ImageRow
+from gradsight.app.service.questions import Question
 from gradsight.app.service.saliency import Saliency
 from gradsight.explain.methods.base import Sign
 from gradsight.models import Region
@@ -25,6 +28,7 @@ COLUMNS = (
     *("overlay", "values", "method", "sign", "probability", "target_probability"),
     *("prediction_index", "target_index", "truth", "width", "height"),
     *("path", "image_sha256", "sha256", "value", "box"),
+    *("params", "versus", "weights", "seed", "erase", "fill"),
 )
 
 
@@ -117,9 +121,21 @@ def in_archive(rows: Iterable[MapRow], *, npy: bool) -> Iterator[tuple[MapRow, l
         yield row, [name + suffix for suffix in suffixes] if name else []
 
 
-def index_line(row: MapRow, files: Sequence[str], path: str | None = None) -> dict[str, object]:
+def question_cells(question: Question, erasure: Erasure | None = None) -> dict[str, object]:
+    """Give the cells that tell a map from others of the same image, class and method."""
+    cells = question.model_dump(include={"params", "versus", "weights", "seed"})
+    if erasure:
+        mask = erasure.mask and f"mask {hashlib.sha256(erasure.mask).hexdigest()}"
+        cells |= {"erase": mask or erasure.boxes, "fill": erasure.fill}
+    return cells
+
+
+def index_line(
+    row: MapRow, files: Sequence[str], asked: Mapping[str, object], path: str | None = None
+) -> dict[str, object]:
     """The guard against formulas may add an apostrophe to any other cell, but never to `files`."""
     return dict(row) | {
+        **asked,
         "source": row.name,
         "path": path,
         "files": json.dumps(files).replace(";", "\\u003b"),

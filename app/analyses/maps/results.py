@@ -4,7 +4,7 @@ import shutil
 import tempfile
 import weakref
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, overload
 
@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from gradsight.app.analyses.maps.index import MapRow
+from gradsight.app.analyses.maps.index import MapRow, question_cells
 from gradsight.app.analyses.maps.saving import save_maps, unpacked
 from gradsight.app.datasets import Item
 from gradsight.app.datasets.names import quoted
@@ -20,6 +20,8 @@ from gradsight.app.errors import UserError
 from gradsight.app.imaging.draw import aligned
 from gradsight.app.plain import plain
 from gradsight.app.runs.folder import Results
+from gradsight.app.runs.output import OutputFolder
+from gradsight.app.service.questions import Question
 
 
 class SavedMap(MapRow):
@@ -85,12 +87,13 @@ class Maps(Sequence[SavedMap]):
 class MapFolder:
     """Where a call's maps go: `out`, or else a temporary folder that lasts as long as they do."""
 
-    def __init__(self, out: str | Path | None) -> None:
-        self.path = Path(out or tempfile.mkdtemp(prefix="gradsight-")).absolute()
+    def __init__(self, out: OutputFolder | None) -> None:
+        self.path = Path(out.path if out else tempfile.mkdtemp(prefix="gradsight-")).absolute()
+        self._out = replace(out, path=self.path) if out else OutputFolder(self.path)
         if not out:
             weakref.finalize(self, shutil.rmtree, self.path, ignore_errors=True)
 
-    def collect(self, results: Results, items: Sequence[Item]) -> Maps:
+    def collect(self, results: Results, items: Sequence[Item], question: Question) -> Maps:
         """`items` are the run's, or none if they came from an archive."""
         maps = []
 
@@ -98,5 +101,5 @@ class MapFolder:
             maps.append(SavedMap(**dict(row), files=files))
             maps[-1]._folder = self
 
-        index = save_maps(unpacked(results), self.path, items, keep)
+        index = save_maps(unpacked(results), self._out, items, question_cells(question), keep)
         return Maps(index, results.warnings(), maps, results.notes())

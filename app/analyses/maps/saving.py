@@ -1,30 +1,28 @@
-"""From `maps.zip` into the user's folder, where one image's map never replaces another's.
+"""From `maps.zip` into the user's folder, where a map replaces no file unless it is told to.
 
-`index.csv` says whose map each file is, so it also keeps the lines of earlier runs. A file that it
-does not list is never replaced.
+`index.csv` says whose map each file is, so it also keeps the lines of earlier runs.
 """
 
 import csv
+import hashlib
 import json
 import logging
+import os
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from itertools import chain, count
 from pathlib import Path
-from typing import TextIO
 from zipfile import ZipFile
-
-from filelock import FileLock
 
 from gradsight.app.analyses.maps.index import (
     ARCHIVE,
     COLUMNS,
     INDEX,
+    SUFFIXES,
     Drawn,
     FileNames,
     MapRow,
-    first_name,
     in_archive,
     index_line,
 )
@@ -33,8 +31,8 @@ from gradsight.app.datasets.in_memory import SpooledItem
 from gradsight.app.datasets.names import presentable
 from gradsight.app.runs import files
 from gradsight.app.runs.folder import Results
+from gradsight.app.runs.output import Ledger, OutputFolder, Written
 from gradsight.explain import METHODS
-from gradsight.models.errors import some
 
 log = logging.getLogger("gradsight")
 
@@ -59,28 +57,28 @@ def unpacked(results: Results) -> Iterator[Drawn]:
 
 def save_maps(
     maps: Iterable[Drawn],
-    out: Path,
+    out: OutputFolder,
     items: Sequence[Item],
+    asked: Mapping[str, object],
     on_map: Callable[[MapRow, list[Path]], object],
 ) -> Path:
     """Write the maps into `out`, and give the path of their index.
 
-    `items` are the images by the rows' `position`, or none if they came from an archive.
+    `items` are the images by the rows' `position`, or none if they came from an archive. `asked`
+    has the `question_cells`.
     """
-    out.mkdir(parents=True, exist_ok=True)
-    with _alone_in(out):
-        folder = _Destination(out, (item.path for item in items))
+    out = replace(out, reads=[*out.reads, *(item.path for item in items)])
+    with out.saving() as ledger:
+        folder = _Destination(out, ledger)
 
         def new_lines() -> Iterator[dict[str, object]]:
             for row, contents in maps:
                 path = _lasting_path(items[row.position]) if items else None
                 names = folder.put(row, path, contents)
-                on_map(row, [out / name for name in names])
-                yield index_line(row, names, path)
+                on_map(row, [out.path / name for name in names])
+                yield index_line(row, names, asked, path)
 
-        files.write(folder.index, csv_lines(COLUMNS, chain(new_lines(), folder.earlier_lines())))
-        folder.warn()
-    return folder.index
+        return folder.write_index(new_lines())
 
 
 def _lasting_path(item: Item) -> str | None:
@@ -90,113 +88,98 @@ def _lasting_path(item: Item) -> str | None:
 class _Destination:
     """The user's folder, and what its index says of the files that are there already."""
 
-    def __init__(self, out: Path, inputs: Iterable[Path]) -> None:
-        self._out, self._names = out, FileNames()
-        others = (out / f"index-{number}.csv" for number in count(2))
-        self.index = next(path for path in chain([out / INDEX], others) if _may_write(path))
-        self._present = {path.name.casefold() for path in out.iterdir()}
-        #: Earlier maps' names with no suffix, by method and by the image's path or content.
-        self._earlier: dict[tuple[str, ...], str] = {}
+    def __init__(self, out: OutputFolder, ledger: Ledger) -> None:
+        self._out, self._ledger, self._names = out, ledger, FileNames()
+        self._present = {path.name.casefold() for path in out.path.iterdir()}
+        indexes = chain([INDEX], (f"index-{number}.csv" for number in count(2)))
+        self._index = next(n for n in indexes if not self._exists(n) or self._is_replaceable(n))
+        #: The lines of the earlier maps that stay, by their files' name with no suffix.
+        self._earlier = dict(self._listed())
         self._taken: set[str] = set()
-        self._replaced: set[str] = set()
-        self._strangers: list[str] = []
-        self._stale: list[str] = []
-        real = out.resolve()
-        self._inputs = {p.stem.casefold() for p in map(Path.resolve, inputs) if p.parent == real}
-        for line, name in self._listed():
-            self._taken.add(name.casefold())
-            if line["path"] and Path(line["path"]).exists():
-                self._earlier[line["method"], str(Path(line["path"]).resolve())] = name
-            else:  # It has moved, or it never was a file.
-                self._earlier[line["method"], line["image_sha256"], _unnumbered(name)] = name
+        self._written = Written(analysis="maps")
 
     def put(self, row: MapRow, path: str | None, contents: Sequence[bytes]) -> list[str]:
         """Write the overlay and any raw values, and give their names."""
         if not contents:
             return []
-        name = self._own_name(row, path) or self._names.take(
-            row, lambda name: self._is_free(name, contents[0])
-        )
+        name = self._names.take(row, lambda name: self._is_free(name, row, path, contents))
         self._taken.add(name.casefold())
-        names = [f"{name}.png", f"{name}.npy"]
+        self._earlier.pop(name, None)
+        names = [name + suffix for suffix in SUFFIXES]
+        is_same_map = self._holds(names[0], contents[0])
         for file, data in zip(names, contents, strict=False):
-            (draft := self._out / ".map.tmp").write_bytes(data)
-            draft.replace(self._out / file)
-        if len(contents) == 1 and names[1].casefold() in self._present:
-            self._stale.append(names[1])
+            if not self._holds(file, data):
+                (draft := self._ledger.drafts / "map").write_bytes(data)
+                draft.replace(self._out.path / file)
+                self._written.sha256[file] = hashlib.sha256(data).hexdigest()
+        if len(contents) == 1 and self._exists(names[1]):
+            if is_same_map:
+                return names
+            (self._out.path / names[1]).unlink()  # They were the values of the overwritten map.
         return names[: len(contents)]
 
-    def earlier_lines(self) -> Iterator[dict[str, str]]:
-        return (line for line, name in self._listed() if name not in self._replaced)
+    def write_index(self, new_lines: Iterable[Mapping[str, object]]) -> Path:
+        def lines() -> Iterator[Mapping[str, object]]:
+            yield from new_lines
+            yield from self._earlier.values()
 
-    def warn(self) -> None:
-        if self.index.name != INDEX:
-            log.warning("%s is another file, so the index is %s.", self._out / INDEX, self.index)
-        if self._strangers:
-            log.warning(
-                "%s already has %s, which its index does not list and which may be of other "
-                "images. The new maps got other names.",
-                *(self._out, some(self._strangers, 3)),
-            )
-        if self._stale:
-            log.warning("%s still has %s from an earlier run.", self._out, some(self._stale, 3))
+        table = files.for_excel(csv_lines(COLUMNS, lines()))
+        self._written.sha256[self._index] = self._ledger.draft(self._index, table)
+        self._ledger.record(self._written)
+        index = (self._ledger.drafts / self._index).replace(self._out.path / self._index)
+        if self._index != INDEX:
+            log.warning("%s is left as it is, so the index is %s.", index.with_name(INDEX), index)
+        return index
 
-    def _own_name(self, row: MapRow, path: str | None) -> str | None:
-        """That of this image's earlier map, which the new one replaces."""
-        first = first_name(row)
-        keys = [(row.method, str(Path(path).resolve()))] if path else []
-        for key in (*keys, (row.method, row.image_sha256 or "", first)):
-            name = self._earlier.get(key, "")
-            if _unnumbered(name) == first and name.casefold() not in self._inputs:
-                self._replaced.add(self._earlier.pop(key))
-                return name
-        return None
-
-    def _is_free(self, name: str, overlay: bytes) -> bool:
-        if (folded := name.casefold()) in self._taken or folded in self._inputs:
+    def _is_free(self, name: str, row: MapRow, path: str | None, contents: Sequence[bytes]) -> bool:
+        """Whether no file has this name, or those that do are this map, or may give way to it."""
+        if name.casefold() in self._taken:
             return False
-        if not {f"{folded}.png", f"{folded}.npy"} & self._present:
-            return True
-        with suppress(OSError):  # A run that was killed while saving has left this very map.
-            if (self._out / f"{name}.png").read_bytes() == overlay:
+        new = dict(zip((name + suffix for suffix in SUFFIXES), contents, strict=False))
+        present = [name + suffix for suffix in SUFFIXES if self._exists(name + suffix)]
+        if line := self._earlier.get(name):
+            if not _is_of_image(line, row, path):
+                return False
+            if self._out.overwrite and all(map(self._is_replaceable, present)):
                 return True
-        self._strangers.append(f"{name}.png")
-        return False
+            about = {"target_index": row.target, "value": row.value, "sha256": row.sha256}
+            if any(line[column] != _cell(value) for column, value in about.items()):
+                return False
+            # Raw values that this run leaves out stay beside the same overlay.
+            present = [file for file in present if file in new or f"{name}.png" not in present]
+        # With no line, these may be from a run that was killed while it saved this very map.
+        return all(file in new and self._holds(file, new[file]) for file in present)
 
-    def _listed(self) -> Iterator[tuple[dict[str, str], str]]:
-        """Each line of the index that still has a file, and that file's name with no suffix."""
-        with suppress(FileNotFoundError), _opened(self.index) as file:
-            for line in csv.DictReader(file, restval=""):
-                with suppress(ValueError, TypeError, AttributeError):
-                    names = json.loads(line["files"])
-                    if any(name.casefold() in self._present for name in names):
-                        yield line, names[0].removesuffix(".png")
+    def _exists(self, name: str) -> bool:
+        """Names that differ only in letter case count as one, as they do on some file systems."""
+        return name.casefold() in self._present or os.path.lexists(self._out.path / name)
 
-
-def _unnumbered(name: str) -> str:
-    return re.sub(r"-[0-9]+\Z", "", name)
-
-
-def _may_write(index: Path) -> bool:
-    """Whether there is no such file, or it is an index of maps."""
-    try:
-        with _opened(index) as file:
-            headings = file.readline(10_000).rstrip().split(",")
-    except FileNotFoundError:
-        return True
-    return {"source", "files", "method", "path", "image_sha256"} <= set(headings)
-
-
-def _opened(index: Path) -> TextIO:
-    return index.open(encoding="utf-8-sig", errors="replace", newline="")
-
-
-@contextmanager
-def _alone_in(out: Path) -> Iterator[None]:
-    """Commands that run side by side take turns, or they would pick the same names."""
-    with FileLock(path := out / ".index.lock"):
+    def _holds(self, name: str, data: bytes) -> bool:
+        path = self._out.path / name
         try:
-            yield
-        finally:
-            with suppress(OSError):
-                path.unlink()
+            is_regular = path.is_file() and not path.is_symlink()
+            return is_regular and path.stat().st_size == len(data) and path.read_bytes() == data
+        except OSError:
+            return False
+
+    def _is_replaceable(self, name: str) -> bool:
+        return bool(self._ledger.runs(name)) and not self._out.is_read(name)
+
+    def _listed(self) -> Iterator[tuple[str, dict[str, str]]]:
+        """Read each line of the index that still has a file, with that file's name."""
+        if self._exists(self._index):
+            with (self._out.path / self._index).open(encoding="utf-8-sig", newline="") as file:
+                for line in csv.DictReader(file):
+                    if any(map(self._exists, names := json.loads(line["files"]))):
+                        yield names[0].removesuffix(".png"), line
+
+
+def _is_of_image(line: Mapping[str, str], row: MapRow, path: str | None) -> bool:
+    """An image is known by its path, or by its content if it has moved or never was a file."""
+    if line["path"] and Path(line["path"]).exists():
+        return path is not None and Path(path).resolve() == Path(line["path"]).resolve()
+    return line["image_sha256"] == row.image_sha256
+
+
+def _cell(value: object) -> str:
+    return "" if value is None else str(value)

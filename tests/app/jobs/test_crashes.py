@@ -80,10 +80,10 @@ def test_evaluate_resumes_after_kill_9(gate, tmp_path, capsys, loaded):
     assert main([*line, "--seed", "1"]) == 0
     assert loaded == list(range(40))
     loaded.clear()
-    assert main(line) == 0
+    assert main([*line, "--overwrite"]) == 0
     assert 0 < done == 40 - len(loaded)
     assert f"resuming: {done} of 40" in capsys.readouterr().err
-    assert [path.name for path in out.iterdir()] == ["results.csv"]
+    assert [path.name for path in out.iterdir() if path.name != ".gradsight"] == ["results.csv"]
     assert_undisturbed(csv_rows(out), images)
 
 

@@ -49,7 +49,10 @@ def test_it_runs_locally_and_resumes_after_a_kill(command, gate, tmp_path, capsy
     found = [float(row["brightness"]) for row in csv_rows(tmp_path / "out")]
     assert found == pytest.approx(brightness(images), abs=1e-5)
     assert (tmp_path / "out/brightest.txt").read_text() == brightest(images)
-    assert {path.name for path in (tmp_path / "out").iterdir()} == {"results.csv", "brightest.txt"}
+    assert {path.name for path in (tmp_path / "out").glob("[!.]*")} == {
+        "results.csv",
+        "brightest.txt",
+    }
 
 
 def test_it_runs_as_a_job_with_its_own_options_and_files(serve):
