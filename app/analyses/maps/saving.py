@@ -9,6 +9,7 @@ import json
 import logging
 import os
 import re
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import chain, count
@@ -23,6 +24,7 @@ from gradsight.app.analyses.maps.index import (
     Drawn,
     FileNames,
     MapRow,
+    first_name,
     in_archive,
     index_line,
 )
@@ -95,24 +97,32 @@ class _Destination:
         self._index = next(n for n in indexes if not self._exists(n) or self._is_replaceable(n))
         #: The lines of the earlier maps that stay, by their files' name with no suffix.
         self._earlier = dict(self._listed())
-        self._taken: set[str] = set()
+        #: Their names by their first name and the image's path, or else the image's content.
+        self._of_image: dict[tuple[str, str], list[str]] = defaultdict(list)
+        for name, line in self._earlier.items():
+            is_in_place = line["path"] and Path(line["path"]).exists()
+            image = str(Path(line["path"]).resolve()) if is_in_place else line["image_sha256"]
+            self._of_image[re.sub(r"-[0-9]+\Z", "", name), image].append(name)
+        self._taken = {name.casefold() for name in self._earlier}
         self._written = Written(analysis="maps")
 
     def put(self, row: MapRow, path: str | None, contents: Sequence[bytes]) -> list[str]:
         """Write the overlay and any raw values, and give their names."""
         if not contents:
             return []
-        name = self._names.take(row, lambda name: self._is_free(name, row, path, contents))
+        name = self._own_name(row, path, contents) or self._names.take(
+            row, lambda name: self._is_free(name, contents)
+        )
         self._taken.add(name.casefold())
-        self._earlier.pop(name, None)
+        line = self._earlier.pop(name, None)
         names = [name + suffix for suffix in SUFFIXES]
-        is_same_map = self._holds(names[0], contents[0])
+        is_same_map = line is not None and self._is_same(name, line, row, contents)
         for file, data in zip(names, contents, strict=False):
             if not self._holds(file, data):
                 (draft := self._ledger.drafts / "map").write_bytes(data)
                 draft.replace(self._out.path / file)
                 self._written.sha256[file] = hashlib.sha256(data).hexdigest()
-        if len(contents) == 1 and self._exists(names[1]):
+        if len(contents) == 1 and (self._out.path / names[1]).exists():
             if is_same_map:
                 return names
             (self._out.path / names[1]).unlink()  # They were the values of the overwritten map.
@@ -131,24 +141,39 @@ class _Destination:
             log.warning("%s is left as it is, so the index is %s.", index.with_name(INDEX), index)
         return index
 
-    def _is_free(self, name: str, row: MapRow, path: str | None, contents: Sequence[bytes]) -> bool:
-        """Whether no file has this name, or those that do are this map, or may give way to it."""
-        if name.casefold() in self._taken:
-            return False
-        new = dict(zip((name + suffix for suffix in SUFFIXES), contents, strict=False))
-        present = [name + suffix for suffix in SUFFIXES if self._exists(name + suffix)]
-        if line := self._earlier.get(name):
-            if not _is_of_image(line, row, path):
-                return False
-            if self._out.overwrite and all(map(self._is_replaceable, present)):
-                return True
-            about = {"target_index": row.target, "value": row.value, "sha256": row.sha256}
-            if any(line[column] != _cell(value) for column, value in about.items()):
-                return False
-            # Raw values that this run leaves out stay beside the same overlay.
-            present = [file for file in present if file in new or f"{name}.png" not in present]
-        # With no line, these may be from a run that was killed while it saved this very map.
-        return all(file in new and self._holds(file, new[file]) for file in present)
+    def _own_name(self, row: MapRow, path: str | None, contents: Sequence[bytes]) -> str | None:
+        """Find an earlier map of this image that is the same as the new one, or gives way to it."""
+        images = [str(Path(path).resolve()) if path else "", row.image_sha256 or ""]
+        listed = (name for image in images for name in self._of_image[first_name(row), image])
+        names = [name for name in listed if name in self._earlier]
+        for name in names:
+            if self._is_same(name, self._earlier[name], row, contents):
+                return name
+        for name in names if self._out.overwrite else ():
+            if all(map(self._is_replaceable, self._files_of(name))):
+                return name
+        return None
+
+    def _is_same(
+        self, name: str, line: Mapping[str, str], row: MapRow, contents: Sequence[bytes]
+    ) -> bool:
+        """Equal overlays are not enough, since an overlay does not show its map's scale."""
+        about = {"target_index": row.target, "value": row.value, "sha256": row.sha256}
+        is_alike = all(line[column] == _cell(value) for column, value in about.items())
+        return is_alike and self._holds(f"{name}.png", contents[0]) and self._fits(name, contents)
+
+    def _is_free(self, name: str, contents: Sequence[bytes]) -> bool:
+        """Whether no file has this name but this very map, as a kill while saving leaves it."""
+        has_no_more = len(contents) > 1 or not self._exists(f"{name}.npy")
+        return name.casefold() not in self._taken and has_no_more and self._fits(name, contents)
+
+    def _fits(self, name: str, contents: Sequence[bytes]) -> bool:
+        """Whether writing the map under this name would change no file."""
+        new = zip((name + suffix for suffix in SUFFIXES), contents, strict=False)
+        return all(self._holds(file, data) for file, data in new if self._exists(file))
+
+    def _files_of(self, name: str) -> list[str]:
+        return [name + suffix for suffix in SUFFIXES if self._exists(name + suffix)]
 
     def _exists(self, name: str) -> bool:
         """Names that differ only in letter case count as one, as they do on some file systems."""
@@ -172,13 +197,6 @@ class _Destination:
                 for line in csv.DictReader(file):
                     if any(map(self._exists, names := json.loads(line["files"]))):
                         yield names[0].removesuffix(".png"), line
-
-
-def _is_of_image(line: Mapping[str, str], row: MapRow, path: str | None) -> bool:
-    """An image is known by its path, or by its content if it has moved or never was a file."""
-    if line["path"] and Path(line["path"]).exists():
-        return path is not None and Path(path).resolve() == Path(line["path"]).resolve()
-    return line["image_sha256"] == row.image_sha256
 
 
 def _cell(value: object) -> str:
