@@ -1,20 +1,19 @@
 """A model from a checkpoint file and the name of its architecture."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from dataclasses import replace
 from pathlib import Path
 
 from torch import nn
 
-from . import adapters, architectures, exported, recorded
+from . import adapters, architectures, averages, exported, recorded
 from .adapters import Adapter
-from .errors import ModelError, NeedsCodeError, shorten, some
+from .architectures import libraries
+from .errors import ModelError, NeedsCodeError, shorten
 from .filling import fill, ordinary
 from .formats import Checkpoint, Format, detect, read_checkpoint
 from .hub import ADAPTER_CONFIG
 from .imagenet import readable_labels
-from .label_files import as_labels
-from .labels import fold
 from .manifest import Manifest
 from .parts import Caveat, ModelParts
 from .preprocessing import InputSpec, for_channels
@@ -36,7 +35,7 @@ def load(path: Path, manifest: Manifest, adapter: Adapter | None = None) -> Mode
             raise ModelError(f"{path} is a torch.export program. Merge its adapter before export.")
         return exported.load(path, manifest.size)
 
-    checkpoint = read_checkpoint(path, kind)
+    checkpoint = averages.as_meant(read_checkpoint(path, kind), manifest.selection)
     config = path.with_name(ADAPTER_CONFIG)
     if manifest.adapter is None and config.is_file() and adapters.split(checkpoint.tensors)[1]:
         adapter = adapter or adapters.read(config)
@@ -48,6 +47,7 @@ def load(path: Path, manifest: Manifest, adapter: Adapter | None = None) -> Mode
             f"give wrong maps. {_advice(checkpoint)}"
         )
     built, usual = _build(path, checkpoint, manifest)
+    doubts = _check_architecture(path, checkpoint, manifest)
     own_code = arch.rpartition(":")[0].endswith(".py")
     try:
         network, filled = fill(
@@ -60,20 +60,15 @@ def load(path: Path, manifest: Manifest, adapter: Adapter | None = None) -> Mode
     if checkpoint.networks and (channels := stem_channels(network) or usual.channels):
         mean, std = for_channels(usual.mean, channels), for_channels(usual.std, channels)
         usual = replace(usual, channels=channels, mean=mean, std=std)
-    notes = [f"Read {path.name} as a {kind} file.", *checkpoint.notes, *filled]
+    notes = [f"Read {path.name} as a {kind} file.", *checkpoint.notes, *filled, *doubts]
     if from_mindspore and not arch.startswith("mindspore:"):
         notes.append(
             Caveat("The weights are MindSpore's: the network must match its padding and eps.")
         )
-    notes += map(Caveat, _contradictions(checkpoint, manifest))
-    labels = (
-        readable_labels(checkpoint.labels)
-        if checkpoint.labels and manifest.labels is None
-        else None
-    )
-    if labels:
+    labels = readable_labels(checkpoint.labels) if checkpoint.labels else None
+    if labels and manifest.labels is None:
         notes.append("The labels are the ones saved in the checkpoint.")
-    task, about = architectures.task_of(arch, manifest)
+    task, about = architectures.task_of(arch, manifest, recorded=bool(checkpoint.networks))
     spec = replace(usual, guessed=True)
     unknown = ESSENTIAL_KEYS if own_code or manifest.arch is None else ()
     notes += about
@@ -92,23 +87,23 @@ def _build(path: Path, checkpoint: Checkpoint, manifest: Manifest) -> tuple[nn.M
     )
 
 
-def _contradictions(checkpoint: Checkpoint, manifest: Manifest) -> Iterator[str]:
-    """Warnings where the checkpoint contradicts the manifest in ways that shapes cannot reveal."""
+def _check_architecture(path: Path, checkpoint: Checkpoint, manifest: Manifest) -> list[str]:
+    """Raise if the file names another of the library's architectures. Any other name is a doubt."""
     family, _, name = (manifest.arch or "").rpartition(":")
     said = checkpoint.strings.get("arch", "").partition(".")[0]  # timm adds its weights' tag.
-    if family in ("timm", "torchvision") and said and said != name.partition(".")[0]:
-        yield (
-            f"The checkpoint says that its architecture is {shorten(said)!r}, not {name!r}. "
-            "Networks with the same weights can differ in padding, stride or activation."
+    agrees = said in ("", name.partition(".")[0]) or manifest.selection.ignores("arch")
+    if agrees or family not in ("timm", "torchvision"):
+        return []
+    doubt = (
+        f"The checkpoint says that its architecture is {shorten(said)!r}, not {name!r}. "
+        "Networks with the same weights can differ in padding, stride or activation."
+    )
+    if libraries.has_architecture(family, said):
+        raise ModelError(
+            f"{path}: {doubt} Give --arch {family}:{said}; or, if it is wrong, add "
+            'ignore = ["arch"] to a manifest.'
         )
-    if checkpoint.labels and manifest.labels is not None:
-        own, given = checkpoint.labels, as_labels(manifest.labels)
-        first, second = ([fold(label) for label in labels] for labels in (own, given))
-        if first != second and sorted(first) == sorted(second):
-            yield (
-                "The labels given are in another order than the checkpoint's own "
-                f"({some(map(repr, own))}). Leave them out to use that order."
-            )
+    return [Caveat(doubt)]
 
 
 def _is_from_mindspore(names: Collection[str]) -> bool:

@@ -5,13 +5,13 @@ from dataclasses import replace
 
 from torch import Tensor, nn
 
-from . import adapters, left_out, recorded, reparametrised
+from . import adapters, averages, left_out, recorded, reparametrised, scaling
 from .adapters import Adapter
 from .architectures import heads
 from .errors import ModelError
 from .formats import Checkpoint
 from .manifest import Manifest
-from .matching import network_tensors
+from .matching import find_copies, network_tensors
 from .weights import choose_copy, load_weights
 
 
@@ -44,13 +44,22 @@ def fill(
     elif not own_head:
         notes += heads.fit(network, tensors, manifest)
     notes += load_weights(network, tensors, selection)
-    prefix = choose_copy(network, tensors, selection).prefix
+    chosen = choose_copy(network, tensors, selection)
+    copies = [copy for copy in find_copies(network_tensors(network), tensors) if not copy.missing]
+    prefix = chosen.prefix
+    averages.refuse_unclear(tensors, copies, chosen, selection)
+    scaling.refuse_dropped(network, replace(checkpoint, tensors=tensors), copies, chosen, manifest)
     if selection.weights is None:
-        notes += left_out.around(prefix, checkpoint.layer_names)
+        left_out.refuse_around(prefix, checkpoint.layer_names)
     if not restored and not own_head:
-        notes += left_out.within(network, prefix, checkpoint.layer_names, manifest)
+        left_out.refuse_within(network, prefix, checkpoint.layer_names, manifest)
     if lora:
         # Another copy of the weights, such as a moving average, has an adapter of its own.
         own = {k.removeprefix(prefix): value for k, value in lora.items() if k.startswith(prefix)}
         lora = own or {k: value for k, value in lora.items() if not selection.ignores(k)}
-    return network, notes + adapters.apply(network, adapter, lora, manifest)
+    notes += adapters.apply(network, adapter, lora, manifest)
+    if manifest.final_activation is not None:
+        if restored or own_head:
+            raise ModelError("The network's own last layer is known. Leave final_activation out.")
+        heads.end_with(network, manifest.final_activation)
+    return network, notes

@@ -11,9 +11,10 @@ from pathlib import Path
 import torch
 
 from . import adapters, checkpoints, hub, pretrained
-from .errors import ModelError, as_model_error, shorten, suggestion
+from .errors import LabelError, ModelError, as_model_error, shorten, some, suggestion
 from .hub import HubId
 from .label_files import as_labels
+from .labels import Labels, fold
 from .manifest import Manifest, read_manifest
 from .model import Model, checked_name
 from .parts import Caveat, Guess, ModelParts, TaskName
@@ -27,6 +28,7 @@ from .stated_input import (
     unstated,
 )
 from .tasks import task_named
+from .timm_config import is_timm, timm_labels
 
 _FILE_SUFFIXES = (".toml", ".safetensors", ".pt", ".pth", ".pt2", ".bin", ".ckpt", ".tar", ".onnx")
 _FOLDER_SUFFIXES = (".json", ".safetensors", ".bin")
@@ -151,6 +153,11 @@ def _assembled(parts: ModelParts, manifest: Manifest, name: str, source: str) ->
     # What a source says of its classes does not hold when it is read for another task.
     activation = parts.activation if meaning is task_named(parts.task) else None
     own_labels = None if task == "embedding" else parts.labels
+    if manifest.labels is not None and not manifest.selection.ignores("labels"):
+        # A timm folder's labels are in its network. With a checkpoint, those are other weights'.
+        is_timm_folder = is_timm(parts.network) and not parts.input.guessed
+        known = timm_labels(parts.network) if is_timm_folder else own_labels
+        _refuse_reordered(as_labels(manifest.labels), known)
     return Model(
         parts.network.eval(),
         manifest.labels or own_labels,
@@ -167,6 +174,22 @@ def _assembled(parts: ModelParts, manifest: Manifest, name: str, source: str) ->
         task=task,
         threshold=manifest.threshold,
     )
+
+
+def _refuse_reordered(given: Labels, own: Labels | None) -> None:
+    """Raise if a name is given to another class than the model's own labels give it to."""
+    if own is None or len(own) != len(given):
+        return
+    pairs = [(fold(old), fold(new)) for old, new in zip(own, given, strict=True)]
+    moved = {old for old, _ in pairs} - {old for old, new in pairs if old == new}
+    for index, (_, new) in enumerate(pairs):
+        if new in moved:
+            raise LabelError(
+                f"The labels given are in another order than the model's own "
+                f"({some(map(repr, own))}): its class {index} is {own[index]!r}, not "
+                f"{given[index]!r}. Leave them out; or, if its own are wrong, add "
+                'ignore = ["labels"] to a manifest.'
+            )
 
 
 def _code_file(arch: str | None) -> str | None:

@@ -25,6 +25,7 @@ _KEYS: dict[str, tuple[type | tuple[type, ...], str]] = {
     "returns": (str, "logits, probabilities or log_probabilities"),
     "channels_last": (bool, "true or false"),
     "head_activation": (str, "the name of an activation, such as 'relu'"),
+    "final_activation": (str, "the name of an activation, such as 'sigmoid'"),
     "adapter": (str, "a path"),
     "weights": (str, "a prefix, such as 'state_dict'"),
     "ignore": (list, "a list of prefixes"),
@@ -52,6 +53,7 @@ class Manifest:
     returns: Returns | None = None
     channels_last: bool | None = None
     head_activation: str | None = None
+    final_activation: str | None = None
     adapter: str | None = None
     selection: WeightSelection = field(default_factory=WeightSelection)
     input: Mapping[str, Any] = field(default_factory=dict)

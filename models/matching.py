@@ -35,6 +35,10 @@ _OPTIMIZER = re.compile(
     r"|exp_avg\w*|velocity|grads?|gradients|prev|step_size|(\w+_)?opt(im(i[sz]ers?)?)?(_\w+)?)\.",
     re.IGNORECASE,
 )
+_AVERAGE = re.compile(
+    r"(^|[._])(ema|swa|polyak|averaged|avg_model|model_avg|shadow_params)([._]|$)|(^|\.)shadow\.",
+    re.IGNORECASE,
+)
 
 
 @dataclass(frozen=True)
@@ -77,6 +81,10 @@ def is_under(name: str, prefix: str) -> bool:
 
 def is_optimizer_state(name: str) -> bool:
     return bool(_OPTIMIZER.search(name))
+
+
+def is_average(name: str) -> bool:
+    return bool(_AVERAGE.search(name))
 
 
 def is_counter(name: str) -> bool:

@@ -14,25 +14,22 @@ from torch import Tensor, nn
 from . import matching
 from .errors import ModelError, NeedsCodeError, some
 from .matching import Copy, is_under
-from .parts import Caveat
 
 # Parts of a training run that take no part in a prediction.
 _TRAINING_ONLY = re.compile(
-    r"(^|[._])(ema|aux\d*|auxlogits|criterion|loss(es)?|metrics?|acc(uracy)?|scaler|scheduler"
-    r"|class_weights?|pos_weight)([._]|$)",
+    r"(^|[._])(aux\d*|auxlogits|criterion|loss(es)?|metrics?|acc(uracy)?|scaler|scheduler"
+    r"|learning_rate|class_weights?|pos_weight)([._]|$)",
     re.IGNORECASE,
 )
 # Tensors that are computed and not learnt: Swin's window masks, and the counters that the thop
 # profiler leaves on every layer.
-_DERIVED = (".attn_mask", "total_ops", "total_params")
+DERIVED = (".attn_mask", "total_ops", "total_params")
 _LAYER_WEIGHTS = (".weight", ".bias", ".gamma", ".beta")
 # The names that PEFT, loralib, LyCORIS and their like give to weights that adapt a frozen network.
 _ADAPTER = re.compile(
     r"(^|[._])(loras?|dora|adapters?|ia3|hada|lokr|b?oft|vera|ssf|prompts?)([._\d]|$)",
     re.IGNORECASE,
 )
-# A wrapper around the network may have applied these to its input or its output.
-_SCALING = re.compile(r"(^|[._])(temperature|logit_scale|mean|std)$")
 _ADVICE = "Name the architecture that was trained, or build it in a net.py"
 
 
@@ -50,7 +47,8 @@ class WeightSelection:
 
 
 def is_training_only(name: str) -> bool:
-    return matching.is_optimizer_state(name) or bool(_TRAINING_ONLY.search(name))
+    is_state = matching.is_optimizer_state(name) or matching.is_average(name)
+    return is_state or bool(_TRAINING_ONLY.search(name))
 
 
 def is_adapter_weight(name: str) -> bool:
@@ -119,7 +117,7 @@ def _may_matter(key: str, value: Tensor, network: nn.Module, prefix: str) -> boo
     under_prefix = key.startswith(prefix)
     name = matching.plain_name(_without_shared_levels(key, prefix))
     # Other integers are indices and counters, but a pruning mask may be of any type.
-    if not (value.is_floating_point() or "mask" in name) or key.endswith(_DERIVED):
+    if not (value.is_floating_point() or "mask" in name) or key.endswith(DERIVED):
         return False
     if under_prefix and name.split(".")[0] in dict(network.named_children()):
         # Older releases of a library saved buffers that the network now computes for itself.
@@ -188,13 +186,8 @@ def _notes(
     dtypes = {tensors[key].dtype for key in copy.keys.values() if tensors[key].is_floating_point()}
     if cast := sorted(str(dtype).removeprefix("torch.") for dtype in dtypes - {torch.float32}):
         notes.append(f"Weights saved as {' and '.join(cast)} were converted to float32.")
-    # Leave optimizers' and callbacks' tensors out of the note, so that it has room for ones that
-    # may matter, such as a `mean` or a `temperature`.
+    # Optimizers' and callbacks' tensors are left out of the note, so that it has room for others.
     left = [key for key in unused if not matching.is_optimizer_state(key)]
     if left := [key for key in left if not is_under(key, "callbacks")]:
-        beside = [key for key in left if key.startswith(copy.prefix.partition(".")[0])]
-        scaling = [key for key in beside if _SCALING.search(key) and not is_training_only(key)]
-        listed = some(dict.fromkeys([*scaling, *left]), 3)
-        note = f"Tensors that are not part of the network were left: {listed}."
-        notes.append(Caveat(note) if scaling else note)
+        notes.append(f"Tensors that are not part of the network were left: {some(left, 3)}.")
     return notes

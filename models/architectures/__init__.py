@@ -50,12 +50,12 @@ def build(
     return network, spec
 
 
-def task_of(arch: str, manifest: Manifest) -> tuple[TaskName | None, list[str]]:
-    """The task that an architecture's name implies, and notes on such a network."""
+def task_of(arch: str, manifest: Manifest, *, recorded: bool) -> tuple[TaskName | None, list[str]]:
+    """The task that an architecture's name implies, and notes unless the network was `recorded`."""
     family, _, name = arch.rpartition(":")
     if family != "torchvision":
         return None, []
-    return located.names().get(name), located.notes(name, manifest.arch_args)
+    return located.names().get(name), [] if recorded else located.notes(name, manifest.arch_args)
 
 
 def as_source(

@@ -15,7 +15,6 @@ from torch import Tensor, nn
 from ..errors import ModelError, some, suggestion
 from ..manifest import Manifest
 from ..matching import is_counter, is_under, network_tensors, plain_name
-from ..parts import Caveat
 from ..weights import choose_copy
 
 _ACTIVATIONS: dict[str, Callable[[], nn.Module]] = {
@@ -31,6 +30,7 @@ _ACTIVATIONS: dict[str, Callable[[], nn.Module]] = {
     "hardswish": nn.Hardswish,
     "tanh": nn.Tanh,
     "sigmoid": nn.Sigmoid,
+    "softplus": nn.Softplus,
     "none": nn.Identity,
 }
 _SLOPE = re.compile(r"leaky_relu\((\d*\.?\d+)\)")
@@ -60,7 +60,7 @@ def fit(network: nn.Module, tensors: Mapping[str, Tensor], manifest: Manifest) -
     layers = _weighted_layers(_below(saved, path), kept or ())
     if kept is None or not layers or not _takes_the_features(stock, layers):
         return []
-    activations, doubts = _activations(path, layers, manifest.head_activation)
+    activations = _activations(path, layers, manifest.head_activation)
     network.set_submodule(path, head := _assembled(kept, layers, activations))
 
     shown = ", ".join(type(layer).__name__ for layer in head.modules() if not [*layer.children()])
@@ -69,7 +69,26 @@ def fit(network: nn.Module, tensors: Mapping[str, Tensor], manifest: Manifest) -
         notes[0] += (
             " Any other layers in it are taken to be dropout, and any settings the defaults."
         )
-    return notes + doubts
+    return notes
+
+
+def last_layer(network: nn.Module) -> str | None:
+    """Name the last linear layer or convolution."""
+    layers = network.named_modules(remove_duplicate=False)
+    names = [name for name, layer in layers if isinstance(layer, nn.Linear | nn.Conv2d)]
+    return names[-1] if names else None
+
+
+def end_with(network: nn.Module, activation: str) -> None:
+    """Put the named activation at the end of the head."""
+    layer, last = _activation(activation.strip().lower()), last_layer(network)
+    if last is None or isinstance(layer, nn.Identity):
+        return
+    parent = network.get_submodule(last.rpartition(".")[0])
+    if type(parent) is nn.Sequential:
+        parent.add_module("final_activation", layer)
+    else:
+        network.set_submodule(last, nn.Sequential(network.get_submodule(last), layer))
 
 
 def _below(tensors: Mapping[str, Tensor], path: str) -> dict[str, Tensor]:
@@ -163,8 +182,8 @@ def _following(name: str) -> str:
 
 def _activations(
     path: str, layers: Mapping[str, nn.Module], stated: str | None
-) -> tuple[dict[str, nn.Module], list[str]]:
-    """The activation that follows each layer, for those that may have had one, and caveats."""
+) -> dict[str, nn.Module]:
+    """The activation that follows each layer, for those that may have had one."""
     names = list(layers)
     open_after = [name for name, after in pairwise(names) if _following(name) != after]
     # For each hidden Linear, the places between it and the next where its activation may have been.
@@ -173,7 +192,7 @@ def _activations(
     unsure = [name for each in places for name in each]
     given = [name.strip().lower() for name in stated.split(",")] if stated else []
     if len(given) == len(open_after) > 0:
-        return dict(zip(open_after, map(_activation, given), strict=True)), []
+        return dict(zip(open_after, map(_activation, given), strict=True))
     if not given and unsure:
         raise ModelError(
             f"The head {path!r} has hidden layers, and a state dict does not say what is "
@@ -184,12 +203,11 @@ def _activations(
             f"The head {path!r} may be a module with a forward of its own. If it only applies "
             'its layers in order, add head_activation = "none" to a manifest.'
         )
-    doubts = []
     if len(given) == 1 and all(len(each) <= 1 for each in places):
         if not unsure and not isinstance(_activation(given[0]), nn.Identity):
-            doubts.append(
-                f"head_activation was not used, since {path!r} has no place for it between layers "
-                "with weights. Build a head that starts with an activation in a net.py."
+            raise ModelError(
+                f"{path!r} has no place for head_activation between layers with weights. For the "
+                "head's last layer, state final_activation; for its first, build it in a net.py."
             )
         given *= len(unsure)
     if len(given) != len(unsure):
@@ -197,14 +215,13 @@ def _activations(
             f"head_activation does not settle the {len(unsure)} places in {path!r} where "
             f"an activation may be. {_advice(path, places)}"
         )
-    # What follows a norm at the head's start is usually dropout, so it is not worth a refusal.
     if early := [f"{path}.{name}" for name in open_after if name not in unsure]:
         settled = ", ".join(["none"] * len(early) + given)
-        doubts.append(
-            f"The layer without weights after {some(early)} is taken to be dropout. If it was, add "
+        raise ModelError(
+            f"A layer without weights follows {some(early)}. If it was dropout, add "
             f'head_activation = "{settled}" to a manifest; if not, name it in place of "none".'
         )
-    return dict(zip(unsure, map(_activation, given), strict=True)), [*map(Caveat, doubts)]
+    return dict(zip(unsure, map(_activation, given), strict=True))
 
 
 def _advice(path: str, places: list[list[str]]) -> str:
@@ -222,7 +239,7 @@ def _activation(name: str) -> nn.Module:
         return nn.LeakyReLU(float(slope[1]))
     if name not in _ACTIVATIONS:
         hint = suggestion(name, _ACTIVATIONS) or f" Use {', '.join(_ACTIVATIONS)}."
-        raise ModelError(f"The head_activation {name!r} is unknown.{hint}")
+        raise ModelError(f"The activation {name!r} is unknown.{hint}")
     return _ACTIVATIONS[name]()
 
 

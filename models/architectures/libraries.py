@@ -52,6 +52,13 @@ def from_torchvision(request: BuildRequest) -> tuple[nn.Module, InputSpec]:
     return network, spec
 
 
+def has_architecture(family: str, name: str) -> bool:
+    import timm
+    from torchvision import models
+
+    return bool(timm.is_model(name)) if family == "timm" else name in models.list_models()
+
+
 def call_for(family: str, request: BuildRequest) -> str:
     """The Python expression that builds the same network, but for torchvision's other channels."""
     if family == "timm":

@@ -7,7 +7,7 @@ from typing import Any
 from torch import nn
 
 from ..errors import as_model_error
-from ..parts import TaskName
+from ..parts import Guess, TaskName
 from ..preprocessing import InputSpec
 from .request import BuildRequest
 
@@ -55,9 +55,20 @@ def implied_options(name: str, tensors: Collection[str]) -> dict[str, Any]:
 
 
 def notes(name: str, arguments: Collection[str]) -> list[str]:
-    if name not in _EPS_OF_ZERO or _EPS in arguments:
+    """Say which of a detector's settings are the stock ones, since a state dict records none."""
+    if names().get(name) != "detection":
         return []
-    return [
-        "The batch norms have an eps of 1e-5. If this network began as torchvision's COCO weights, "
-        f"theirs is 0, which a checkpoint does not record: put {_EPS} = 0 under [arch_args]."
-    ]
+    # An SSD's size is part of its architecture.
+    sizes = [] if name.startswith("ssd") else ["min_size", "max_size"]
+    keys = [*sizes, "image_mean", "image_std", *([_EPS] if name in _EPS_OF_ZERO else [])]
+    anchors = "The anchors are guessed to be the stock ones; build any others in a net.py."
+    missing = [key for key in keys if key not in arguments]
+    if not missing:
+        return [anchors]
+    doubt = (
+        f"The detector's preprocessing is a guess: its {', '.join(missing)} are the stock ones, "
+        "since a checkpoint does not record them. State them under [arch_args] in a manifest."
+    )
+    if _EPS in missing:
+        doubt += f" {_EPS} is 0 if it began as torchvision's COCO weights, and otherwise 1e-5."
+    return [Guess(f"{doubt} {anchors}")]

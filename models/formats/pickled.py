@@ -18,6 +18,7 @@ import torch
 
 from ..errors import ModelError, some
 from ..label_files import embedded_names
+from ..matching import is_average
 from .checkpoint import Checkpoint
 from .records import Layer, StandIn, is_module, name_of, read_layer, stand_in
 
@@ -65,6 +66,12 @@ def read(path: Path) -> Checkpoint:
             raise ModelError(
                 f"{path} holds two tensors called {name}. Save one state_dict() alone."
             )
+    of_tensors = {name.partition(".")[0] for name in checkpoint.tensors}
+    checkpoint.other_keys = [
+        key
+        for key, child in _children(content)
+        if isinstance(key, str) and key not in of_tensors and not isinstance(child, str | None)
+    ]
     if skipped and not checkpoint.tensors:
         raise ModelError(
             f"{path} keeps its weights in objects that are not safe to unpickle "
@@ -114,7 +121,10 @@ def _leaves(
             return
         if isinstance(listed := getattr(node, "_metadata", None), dict):
             yield prefix, list(map(str, listed))
-        for key, child in _children(node):
+        children = _children(node)
+        if isinstance(node, list | tuple) and is_average(name):  # As torch-ema's `shadow_params`.
+            children = list(enumerate(node))
+        for key, child in children:
             if isinstance(key, str | int) and key not in _HYPERPARAMETERS:
                 yield from _leaves(child, f"{prefix}{key}", seen)
 

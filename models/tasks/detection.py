@@ -50,8 +50,7 @@ class Detection(NumberTask):
             call, usual, count = Listed(trial.reading), 0.0, detectors.torchvision_classes(network)
         elif parts := Queried.parts(trial.output):
             width = parts[0].shape[-1]
-            self.activation, doubts = _query_activation(network, stated, width)
-            self.notes += doubts
+            self.activation = _query_activation(network, stated, width)
             call, usual = Queried(trial.reading, self.activation), _QUERY_THRESHOLD
             count = width - (self.activation == "softmax")
         else:
@@ -183,21 +182,19 @@ def _overlaps(boxes: Tensor, others: Tensor) -> Tensor:
     return overlaps.masked_fill((boxes[:, None] == others).all(-1), 1)
 
 
-def _query_activation(
-    network: nn.Module, stated: Stated, width: int
-) -> tuple[Activation, list[str]]:
+def _query_activation(network: nn.Module, stated: Stated, width: int) -> Activation:
     """A network with no logit for "no object" has a sigmoid, as Deformable DETR and RT-DETR do."""
     if stated.activation is not None:
-        return activation_for(stated.activation, None, width), []
+        return activation_for(stated.activation, None, width)
     configs = (getattr(layer, "config", None) for layer in network.modules())
     configured = next(filter(None, (getattr(each, "num_labels", None) for each in configs)), None)
     classes = configured or stated.labels
     activation: Activation = "sigmoid" if width in (classes, 1) else "softmax"
     # As many labels as logits prove nothing, since the last label may be "no object".
     if classes == width - 1 or width in (configured, 1):
-        return activation, []
-    doubt = (
-        f"Each query's {width} logits are guessed to be a {activation}'s. State the activation: "
-        '"softmax" if the last logit is "no object", as in DETR, and otherwise "sigmoid".'
+        return activation
+    raise ModelError(
+        f"Nothing says how to read each query's {width} logits. In a manifest or to Model, state "
+        'activation = "softmax" if the last logit is "no object", as in DETR, and otherwise '
+        'activation = "sigmoid".'
     )
-    return activation, [Caveat(doubt)]

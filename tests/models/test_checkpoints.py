@@ -102,12 +102,6 @@ def test_the_average_is_preferred_and_a_manifest_can_choose(
         load_stated(manifest(text.format("net")))
 
 
-def test_an_average_without_statistics_is_not_mixed_in(make_net, arch, saved, same_logits):
-    raw, average = make_net(), make_net()
-    path = saved({"model": raw.state_dict(), "ema": dict(average.named_parameters())})
-    same_logits(load_stated(path, arch=arch), raw)
-
-
 def test_two_different_networks_need_a_choice(make_net, arch, saved):
     path = saved({"student": make_net().state_dict(), "teacher": make_net().state_dict()})
     with pytest.raises(ModelError, match=r"'student', 'teacher'.*`weights`"):
@@ -230,13 +224,6 @@ def test_labels_saved_in_the_checkpoint_are_used_unless_others_are_given(net, ar
     assert list(load_stated(path, arch=arch, labels=list("wxyz")).labels) == list("wxyz")
 
 
-@pytest.mark.parametrize(("given", "noted"), [("BAcd", True), ("ABcd", False), ("wxyz", False)])
-def test_labels_in_another_order_than_the_checkpoints_are_noted(given, noted, net, arch, saved):
-    path = saved({"model": net.state_dict(), "classes": list("abcd")})
-    notes = load_stated(path, arch=arch, labels=list(given)).notes
-    assert any("another order" in note for note in notes) == noted
-
-
 @pytest.mark.parametrize(("said", "noted"), [("other_net", True), ("test_resnet.r160", False)])
 def test_an_architecture_that_the_checkpoint_contradicts_is_noted(said, noted, saved):
     path = saved({"arch": said, "state_dict": timm.create_model("test_resnet").state_dict()})
@@ -248,10 +235,10 @@ def test_a_trainers_state_does_not_crowd_out_the_tensors_that_were_left(net, arc
     content = {
         "callbacks": {"ModelCheckpoint{'monitor': 'loss'}": {"best_model_score": torch.ones(())}},
         "optimizer_states": [optimizer_state(net)],
-        "state_dict": prefixed("model.", net.state_dict()) | {"temperature": torch.ones(())},
+        "state_dict": prefixed("model.", net.state_dict()) | {"threshold": torch.ones(())},
     }
     notes = load_stated(saved(content, "last.ckpt"), arch=arch).notes
-    assert any(note.endswith("were left: state_dict.temperature.") for note in notes)
+    assert any(note.endswith("were left: state_dict.threshold.") for note in notes)
 
 
 class Mode(enum.Enum):

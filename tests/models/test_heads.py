@@ -113,8 +113,7 @@ def test_chexnets_form_loads_and_its_last_layer_is_asked_about(trained, saved, m
         state[re.sub(r"(denselayer\d+\.[a-z]+)(\d)", r"\1.\2", key)] = state.pop(key)
     saved({"state_dict": state})
     text = 'checkpoint = "best.pt"\narch = "timm:densenet121"\narch_args.block_config = [2, 2]\n'
-    notes = load_model(manifest(text)).notes
-    assert any(isinstance(note, Caveat) and "classifier.1" in note for note in notes)
+    assert "classifier.1" in refusal(manifest(text))
     model, images = load_model(manifest(text + 'activation = "sigmoid"')), torch.randn(2, 3, 32, 32)
     assert torch.equal(model.network(images).sigmoid(), network(images))
     assert not any(type(note) is Caveat for note in model.notes)
@@ -124,20 +123,26 @@ def caveats(source, **options):
     return " ".join(n for n in load_model(source, **options).notes if type(n) is Caveat)
 
 
+def refusal(source):
+    with pytest.raises(ModelError) as refused:
+        load_model(source)
+    return str(refused.value)
+
+
 def test_a_layer_after_a_leading_norm_is_asked_about(with_head, same_logits):
     def head(n):
         return Sequential(BatchNorm1d(n), nn.Tanh(), Linear(n, 8), ReLU(), Linear(8, 3))
 
-    assert '"none, relu"' in caveats(with_head(head, 'head_activation = "relu"')[1])
+    assert '"none, relu"' in refusal(with_head(head, 'head_activation = "relu"')[1])
     network, source = with_head(head, 'head_activation = "tanh, relu"')
     same_logits(load_model(source), network)
     assert not caveats(source)
 
 
-def test_a_stated_activation_is_used_or_reported(with_head, same_logits):
+def test_a_stated_activation_is_used_or_refused(with_head, same_logits):
     line = 'head_activation = "tanh"'
     _, source = with_head(lambda n: Sequential(nn.Tanh(), Linear(n, 3)), line)
-    assert "head_activation was not used" in caveats(source)
+    assert "no place for head_activation" in refusal(source)
     network, source = with_head(  # Its shapes are the stock head's, which has a Hardswish.
         lambda n: Sequential(Linear(n, 1024), nn.Tanh(), Dropout(), Linear(1024, 3)),
         line,
@@ -183,7 +188,7 @@ def changed(**layers):
 def test_a_listed_layer_that_is_left_out_is_asked_about(make, name, line, saved, manifest):
     saved(make().state_dict())
     text = 'checkpoint = "best.pt"\narch = "timm:test_resnet"\nhead_activation = "none"\n'
-    assert f"({name}" in caveats(manifest(text))
+    assert f"({name}" in refusal(manifest(text))
     assert not caveats(manifest(text + line))
 
 

@@ -162,8 +162,8 @@ def test_a_network_may_be_regrouped_in_a_sequential(tiny, saved, same_logits):
 
 def test_a_state_dict_of_such_a_sequential_is_not_taken_for_its_part(tiny, saved):
     path = saved(nn.Sequential(tiny(), nn.Tanh()).state_dict())
-    notes = load_model(path, arch=TINY).notes
-    assert any(isinstance(note, Caveat) and "other layers (1)" in note for note in notes)
+    with pytest.raises(ModelError, match=r'other layers \(1\).*weights = "0"'):
+        load_model(path, arch=TINY)
 
 
 def test_a_head_pickled_beside_the_state_dict_is_used(tiny, saved, same_logits):

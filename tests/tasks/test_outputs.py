@@ -168,19 +168,22 @@ def test_a_torchvision_detector_is_normalised_once_even_inside_a_wrapper():
 
 
 @pytest.mark.parametrize(
-    ("stated", "activation", "is_guess"),
+    ("stated", "activation"),
     [
-        ({}, "softmax", True),
-        ({"labels": ["cat", "dog", "no object"]}, "sigmoid", True),
-        ({"labels": ["cat", "dog"]}, "softmax", False),
-        ({"activation": "sigmoid"}, "sigmoid", False),
+        ({}, None),
+        ({"labels": ["cat", "dog", "no object"]}, None),
+        ({"labels": ["cat", "dog"]}, "softmax"),
+        ({"activation": "sigmoid"}, "sigmoid"),
     ],
 )
-def test_a_guess_at_the_queries_activation_is_said(stated, activation, is_guess):
+def test_the_queries_activation_is_never_guessed(stated, activation):
     def queries(rows):
         logits, boxes = rows.view(len(rows), 2, 7).split([3, 4], 2)
         return {"pred_logits": logits, "pred_boxes": F.sigmoid(boxes)}
 
-    model = Model(Ending(pooled_cnn(14), queries), input=SPEC, task="detection", **stated)
-    warnings = app.predict(PICTURE, model).warnings
-    assert (model.activation, any("guessed" in each for each in warnings)) == (activation, is_guess)
+    network = Ending(pooled_cnn(14), queries)
+    if activation is None:
+        with pytest.raises(ModelError, match='activation = "softmax"'):
+            Model(network, input=SPEC, task="detection", **stated)
+    else:
+        assert Model(network, input=SPEC, task="detection", **stated).activation == activation
