@@ -1,9 +1,12 @@
-"""Lists of class names, as text or JSON, in the forms that training code and people write."""
+"""Lists of class names, as text, JSON or YAML, in the forms that training code and people write."""
 
 import re
+import reprlib
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
+
+import yaml
 
 from .errors import LabelError, reason, shorten, some
 from .imagenet import readable_labels
@@ -38,6 +41,17 @@ _NUMBERED_LINES = (
     re.compile(r"(?P<name>.*?[^\s:=|])(?:\s?[:=|]\s*|\s+)(?P<index>[0-9]{1,9})"),
 )
 _LONGEST_NUMBERED_LINE = 1000
+_COLOUR_HEADING = re.compile(r".*colou?rs?(rgb|hex|code|[rgb])?|rgba?(values?)?|hex(code)?|palette")
+_CHANNEL_HEADINGS = ({"r", "g", "b"}, {"red", "green", "blue"})
+_COLOUR = re.compile(r"(#|0x)[0-9a-fA-F]{6}|(?<![\w.])(?:[0-9]{1,3}(?:\.[0-9]+)?[,;\s]+){2}[0-9]")
+# The labelmap.txt of CVAT's masks, whose lines are label:color_rgb:parts:actions.
+_LABEL_MAP_LINE = re.compile(r"([^:]+):(?:[0-9]+,[0-9]+,[0-9]+)?:[^:]*:[^:]*")
+# A line of YAML, TOML, Python, XML or TensorFlow's label map, or of Darknet's obj.data.
+_SETTINGS_LINE = re.compile(
+    rf"nc\s*[:=]\s*[0-9]+$|({'|'.join(_LIST_KEYS)})\s*[:=]\s*[^\s0-9]"
+    r"|\w+\s*[:=]\s*[\[{(]|\w+ ?\{|\{\S+:|<\?xml|<(\w+)>.*</\2>",
+    re.IGNORECASE,
+)
 
 
 def as_labels(labels: str | Path | Sequence[str]) -> Labels:
@@ -69,6 +83,8 @@ def read_labels(path: Path) -> Labels:
 def names_in(data: bytes, file_name: str) -> list[str]:
     """The class names in a file's bytes. It raises a `LabelError` or a `TableError`."""
     text = decode(data)
+    if file_name.lower().endswith((".yaml", ".yml")):
+        return _names_in_yaml(text)
     if file_name.lower().endswith(".json") or is_json(text):
         return names_from(parse_json(text))
     return _names_in_text(text)
@@ -100,7 +116,9 @@ def embedded_names(content: object) -> list[str] | None:
 
 def _index_first(data: Mapping[object, object]) -> list[tuple[object, object]]:
     """Pairs of index and name. `{"10": 0, "2": 1}` is a `class_to_idx` of numbered folders."""
-    if all(type(value) is int for value in data.values()):
+    as_text = all(isinstance(value, str) and _is_number(value) for value in data.values())
+    has_named_keys = not all(_is_number(str(key)) for key in data)
+    if all(type(value) is int for value in data.values()) or (as_text and has_named_keys):
         return [(value, key) for key, value in data.items()]
     return list(data.items())
 
@@ -114,30 +132,72 @@ def _name(value: object) -> str:
         case [str(synset), str(name)] if re.fullmatch(r"n[0-9]{8}", synset):
             return f"{synset} {name}"  # Keras's imagenet_class_index.json
     raise LabelError(
-        f"{shorten(repr(value))} is not a class name. "
+        f"{shorten(reprlib.repr(value))} is not a class name. "
         "Give a list of names, or a map from index to name."
     )
 
 
+def _names_in_yaml(text: str) -> list[str]:
+    """Read a list or a map, alone or under a key such as the `names` of YOLO's data.yaml."""
+    try:
+        # Every value stays text, so that a class called "no" does not become False.
+        content = yaml.load(text, yaml.BaseLoader)
+        names = names_from(content)
+    except (yaml.YAMLError, RecursionError, LabelError) as error:
+        problem = " ".join(str(error).split())[:200]
+        raise LabelError(f"The YAML does not list classes under `names`: {problem}") from None
+    count = content.get("nc") if isinstance(content, dict) and "names" in content else None
+    if isinstance(count, str) and whole_number(count) != len(names):
+        raise LabelError(f"The YAML has {len(names)} names, but nc is {shorten(count)}. Mend one.")
+    return names
+
+
 def _names_in_text(text: str) -> list[str]:
-    """Read plain text: one name a line, numbered lines, or a table with a column of indices."""
+    """Read plain text: one name a line, numbered lines, or a table."""
     lines = [line.strip("\n ") for line in lines_of(text)]
     lines = [line for line in lines if line.strip(',;\t" ') and not line.startswith(("# ", "```"))]
+    _refuse_settings(lines)
+    if lines and all(map(_LABEL_MAP_LINE.fullmatch, lines)):
+        return [line.partition(":")[0].strip() for line in lines]
     if len(lines) == 1:  # All the names on one line.
         lines = [name for row in _split(lines[0]) for name in row.cells if name]
     elif names := _from_table(lines):
+        _refuse_colours(names)
         return names
     lines = [line.strip() for line in lines]
     if lines and _NAME_HEADING.fullmatch(heading(lines[0])):
         del lines[0]
     if not lines:
         raise LabelError("There are no labels. Write one class name a line.")
+    _refuse_colours(lines)
+    if all(line.startswith("- ") for line in lines):
+        lines = [line.removeprefix("- ").strip() for line in lines]
     names = [_unquoted(line) for line in lines]
     return _from_numbered(names) or names
 
 
+def _refuse_settings(lines: list[str]) -> None:
+    for number, line in enumerate(map(str.strip, lines)):
+        opens_a_list = number > 0 and line.endswith(":") and line[:-1] in _LIST_KEYS
+        if opens_a_list or _SETTINGS_LINE.match(line[:_LONGEST_NUMBERED_LINE]):
+            raise LabelError(
+                f"The line {shorten(line)!r} is a setting or code, and not a class name. If the "
+                "file is YAML, end its name in .yaml. Otherwise write one name a line, or a JSON "
+                "list."
+            )
+
+
+def _refuse_colours(names: list[str]) -> None:
+    coloured = [name for name in names if _COLOUR.search(name[:_LONGEST_NUMBERED_LINE])]
+    if 2 * len(coloured) > len(names):
+        raise LabelError(
+            f"{shorten(coloured[0])!r} holds a colour. Remove the colours, or make a table with "
+            "headings such as index,name,color. Give a JSON list if they are part of the names."
+        )
+
+
 def _split(line: str) -> list[Row]:
-    rows = Table.of_text(line, bool, "\t;,", "\t", longest_line=len(line)).rows
+    rows = Table.of_text(line, bool, "\t;,", "\t").rows
     if any(_INDEX_HEADING.fullmatch(heading(cell)) for cell in rows[0].cells[:2]):
         return [] if len(rows[0].cells) == 2 else rows  # A header with nothing below it.
     return rows
@@ -166,21 +226,57 @@ def _is_number(cell: str) -> bool:
     return whole_number(cell) is not None
 
 
-def _is_index(cell: str) -> bool:
-    return _is_number(cell) or _INDEX_HEADING.fullmatch(heading(cell)) is not None
+def _is_index_or_heading(cell: str) -> bool:
+    kinds = (_INDEX_HEADING, _NAME_HEADING, _COLOUR_HEADING)
+    return _is_number(cell) or any(kind.fullmatch(heading(cell)) for kind in kinds)
+
+
+def _without_colours(rows: list[Row]) -> list[Row]:
+    """The rows from a header on, less the columns that it gives as colours, if there are any."""
+    start = next((n for n, row in enumerate(rows) if len(row.cells) > 1), None)
+    if start is None or any(map(_is_number, rows[start].cells)):
+        return rows
+    headings = [heading(cell) for cell in rows[start].cells]
+    colours = {text for text in headings if _COLOUR_HEADING.fullmatch(text)}
+    for channels in _CHANNEL_HEADINGS:
+        if channels <= set(headings):
+            colours |= {*channels, "a", "alpha"}
+    kept = [n for n, text in enumerate(headings) if text not in colours]
+    # A column headed "color" may hold the names themselves, as in `index,color` and `0,red`.
+    others = [n for n in kept if not _is_number(rows[-1].cell(n))]
+    if not colours or not others:
+        return rows
+    if any(len(row.cells) > len(headings) for row in rows[start:]):
+        raise LabelError("A row has more values than the header. Put each colour in quotes.")
+    header = [rows[start].cells[n] for n in kept] if len(kept) > 1 else ["name"]
+    body = [Row(row.line, [row.cell(n) for n in kept]) for row in rows[start + 1 :]]
+    return [Row(rows[start].line, header), *body]
+
+
+def _in_row_order(rows: list[Row]) -> list[str] | None:
+    """The names under a heading such as `name`, in a table that has no indices."""
+    named = [n for n, cell in enumerate(rows[0].cells) if _NAME_HEADING.fullmatch(heading(cell))]
+    if len(named) > 1:
+        raise LabelError(
+            f"The names could be under {' or '.join(repr(rows[0].cells[n]) for n in named[:3])}. "
+            "Keep one of those columns."
+        )
+    return [row.cell(named[0]) for row in rows[1:]] if named else None
 
 
 def _from_table(lines: list[str]) -> list[str] | None:
-    """The names in a table with a column of indices, below any title and header."""
-    rows: list[Row] = []
+    """The names in a table with a column of indices or a header, below any title."""
+    written: list[Row] = []
     with suppress(TableError):  # Plain names may hold any quotation marks.
-        rows = Table.of_text("\n".join(lines), _is_index, "\t;,", "\t").rows
+        written = Table.of_text("\n".join(lines), _is_index_or_heading, "\t;,", "\t").rows
+    rows = _without_colours(written)
     numbered = [len(row.cells) > 1 and any(map(_is_number, row.cells)) for row in rows]
     if not any(numbered):
         is_headed = len(rows) > 1 and _INDEX_HEADING.fullmatch(heading(rows[0].cells[0]))
         if is_headed and all(_is_number(row.cells[0]) for row in rows[1:]):
             raise LabelError("The classes have indices but no names. Add a column headed name.")
-        return None
+        has_columns = bool(rows) and (rows is not written or len(rows[0].cells) > 1)
+        return _in_row_order(rows) if has_columns else None
     start = numbered.index(True)
     start += rows[start].cells == ["", "0"]  # pandas' header for a list that has no name.
     body = rows[start:]

@@ -14,17 +14,18 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import Any, NamedTuple
 
-import chardet
-
 from .errors import shorten
 
 MAX_LINES = 2_000_000
+MAX_LINE_LENGTH = 5_000_000
 SAMPLE_ROWS = 100
 """How far into a file its delimiter and header are looked for."""
 
-_MAX_JSON_COLUMNS = 100
-# Among all the encodings that it knows, a detector would take a short Western text for another.
-_ENCODINGS = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
+_MAX_LATER_KEYS = 100  # Of those that a JSON file's first record lacks.
+_NOT_UNICODE = (
+    "is not text in Unicode. It is a workbook, or is in a code page that it does not name; save it "
+    'as "CSV UTF-8" in Excel, or with the encoding UTF-8 in Notepad'
+)
 _INVISIBLE = re.compile("[\ufeff\u200b\x1a]")
 _PADDED_QUOTE = re.compile(r'" +(?=[,;\t|\r\n]|\Z)')
 _JSON_START = re.compile(r'\s*(\{\s*["\'}]|\[\s*(["\'\[\]{]|[0-9]+\s*,|$))')
@@ -41,11 +42,11 @@ class TableError(ValueError):
 
 
 class NotTextError(TableError):
-    """A workbook, or another binary file."""
+    """A workbook, another binary file, or text that is not Unicode."""
 
 
 class TooLongError(TableError):
-    """A file with more than `MAX_LINES` lines."""
+    """A file past `MAX_LINES` or `MAX_LINE_LENGTH`."""
 
 
 class Row(NamedTuple):
@@ -72,7 +73,6 @@ class Table:
         evidence: Callable[[str], int],
         delimiters: str = ",;\t|",
         last: str = " ",
-        longest_line: int = 100_000,
     ) -> "Table":
         """Delimited text. `evidence` is above 0 for a cell that is a known heading or value.
 
@@ -85,13 +85,13 @@ class Table:
         def score(delimiter: str) -> int:
             fitting = 0
             with suppress(TableError):
-                for row in islice(_rows(lines, delimiter, longest_line), SAMPLE_ROWS):
+                for row in islice(_rows(lines, delimiter), SAMPLE_ROWS):
                     fitting += max(map(evidence, row.cells[:100])) if len(row.cells) > 1 else 0
             return fitting
 
         scores = {mark: score(mark) for mark in delimiters}
         delimiter = max(scores, key=scores.__getitem__) if any(scores.values()) else last
-        return cls(list(_rows(lines, delimiter, longest_line)), delimiter)
+        return cls(list(_rows(lines, delimiter)), delimiter)
 
     @classmethod
     def of_json(
@@ -109,7 +109,7 @@ class Table:
                 return cls._of_values(rows if has_header else [pair, *rows])
             case [*records] if _all(records, dict):
                 keys = list(dict.fromkeys(k for record in records[:SAMPLE_ROWS] for k in record))
-                keys = keys[:_MAX_JSON_COLUMNS]
+                keys = keys[: len(records[0]) + _MAX_LATER_KEYS]
                 values = ([record.get(key) for key in keys] for record in records)
                 return cls._of_values([keys, *values])
             case dict() if len(lists := [v for v in data.values() if _all(v, dict)]) == 1:
@@ -134,21 +134,25 @@ class Table:
 
 
 def decode(data: bytes) -> str:
-    """The text of a file in UTF-8, UTF-16, UTF-32 or Windows-1252."""
-    # In a short file, the mark that DOS ends text with would count as a sign of binary data.
-    plain = data.replace(b"\x1a", b" ")
-    found = chardet.detect(plain, include_encodings=_ENCODINGS, max_bytes=len(data) + 1)
-    with suppress(UnicodeDecodeError):
-        if found["encoding"] and "\0" not in (text := data.decode(found["encoding"])):
-            return _INVISIBLE.sub("", text)
-    raise NotTextError("is a workbook or is not text; save it as CSV (UTF-8)")
+    """The text of a file in UTF-8, UTF-16 or UTF-32.
+
+    Code pages are refused. A file does not say which one it is in, and on a list of a few names
+    detectors often take one for another.
+    """
+    try:
+        text = data.decode(json.detect_encoding(data))
+    except UnicodeDecodeError:
+        raise NotTextError(_NOT_UNICODE) from None
+    if "\0" in text:
+        raise NotTextError(_NOT_UNICODE)
+    return text
 
 
 def lines_of(text: str) -> list[str]:
     """The lines, each with its end. Unlike `splitlines`, this leaves form feeds in their cells."""
     if max(text.count("\n"), text.count("\r")) > MAX_LINES:
         raise TooLongError(f"has more than {MAX_LINES:,} lines; keep only the rows that are needed")
-    return io.StringIO(text, newline=None).readlines()
+    return io.StringIO(_INVISIBLE.sub("", text), newline=None).readlines()
 
 
 def is_json(text: str) -> bool:
@@ -181,11 +185,14 @@ def whole_number(cell: str) -> int | None:
     return int(match[1]) if match else None
 
 
-def _rows(lines: list[str], delimiter: str, longest_line: int) -> Iterator[Row]:
+def _rows(lines: list[str], delimiter: str) -> Iterator[Row]:
     def tidied() -> Iterator[str]:
         for number, line in enumerate(lines, 1):
-            if len(line) > longest_line:
-                raise TableError("it is too long to be a row; send CSV, a row a line", number)
+            if len(line) > MAX_LINE_LENGTH:
+                raise TooLongError(
+                    f"it has more than {MAX_LINE_LENGTH:,} characters; send CSV, a row a line",
+                    number,
+                )
             yield _PADDED_QUOTE.sub('"', line) if '" ' in line else line
 
     # Without `strict`, a quote that is never closed swallows the rest of the file.
@@ -197,7 +204,10 @@ def _rows(lines: list[str], delimiter: str, longest_line: int) -> Iterator[Row]:
                 yield Row(line, cells)
             line = reader.line_num + 1
     except csv.Error as error:
-        raise TableError("a quotation mark is unpaired; close or remove it", line) from error
+        problem = "a quotation mark is unpaired; close or remove it"
+        if "field limit" in str(error):
+            problem = f"a cell has more than {csv.field_size_limit():,} characters, or {problem}"
+        raise TableError(problem, line) from error
 
 
 def _trimmed(cells: list[str]) -> list[str]:
