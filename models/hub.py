@@ -1,6 +1,7 @@
-"""Fetch a model's folder from the Hugging Face Hub, or from its cache without the network."""
+"""Fetch a model's folder from the Hugging Face Hub, or from its cache if there is no network."""
 
 import json
+import logging
 import re
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -13,6 +14,8 @@ from torch import Tensor
 from .errors import ModelError, as_model_error, reason
 from .formats import read_checkpoint
 
+log = logging.getLogger("gradsight")
+
 # In order of preference. Only one is fetched, since repositories hold the same weights many times.
 _WEIGHT_FILES = (
     "model.safetensors",
@@ -22,7 +25,9 @@ _WEIGHT_FILES = (
 )
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
+PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
 
+_SECONDS_TO_ANSWER = 3
 _ID = re.compile(r"(?:hf[-_]hub:)?(\w[\w.-]*/\w[\w.-]*)(?:@(\w[\w./-]*))?", re.ASCII)
 
 
@@ -38,31 +43,17 @@ class HubId(NamedTuple):
 
 
 def fetch(model: HubId) -> Path:
-    """The folder of a model. A cached copy is used as it is, with no check for a newer one."""
-    from huggingface_hub import errors, get_hf_file_metadata, hf_hub_download, hf_hub_url
-
-    repository, revision = model
-
-    def cached(name: str) -> Path:
-        return Path(hf_hub_download(repository, name, revision=revision, local_files_only=True))
-
-    def downloaded(name: str) -> Path:
-        return Path(hf_hub_download(repository, name, revision=revision))
-
+    """The folder of a model as it is on the Hub now, or as it is cached if the Hub does not say."""
     try:
-        return _gather(cached)
-    except (OSError, ValueError):
-        pass
+        commit = _current_commit(model)
+    except Exception as unanswered:
+        return _from_cache(model, unanswered)
     try:
-        # Fail fast with one request that is not retried. Without a network, a download would retry
-        # for 23 seconds and log each attempt.
-        with suppress(errors.RemoteEntryNotFoundError):  # An adapter has no config.json.
-            get_hf_file_metadata(hf_hub_url(repository, "config.json", revision=revision))
-        return _gather(downloaded)
+        return _gather(partial(_file, model, commit))
     except ModelError:
         raise
     except Exception as error:
-        raise ModelError(_failure(repository, error)) from error
+        raise ModelError(_failure(model.repository, error)) from error
 
 
 def read_config(folder: Path) -> dict[str, object]:
@@ -95,6 +86,53 @@ def _shards(path: Path) -> list[str]:
         return sorted(set(json.loads(path.read_bytes())["weight_map"].values()))
 
 
+def _current_commit(model: HubId) -> str | None:
+    """Ask the Hub with one request. Without a network, a download would retry for 23 seconds."""
+    from huggingface_hub import constants, errors, get_hf_file_metadata, hf_hub_url
+
+    url = hf_hub_url(model.repository, "config.json", revision=model.revision)
+    try:
+        return get_hf_file_metadata(url, timeout=_SECONDS_TO_ANSWER).commit_hash
+    except errors.RemoteEntryNotFoundError as error:  # An adapter has no config.json.
+        commit: str | None = error.response.headers.get(constants.HUGGINGFACE_HEADER_X_REPO_COMMIT)
+        return commit
+
+
+def _file(model: HubId, commit: str | None, name: str) -> Path:
+    """One file of `commit`. The Hub is asked unless the cache holds it, or knows it is absent."""
+    from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache
+
+    repository, revision = model
+    known = try_to_load_from_cache(repository, name, revision=revision)
+    if isinstance(known, str):
+        if Path(known).parent.name == commit:
+            return Path(known)
+    elif commit and known is not None and try_to_load_from_cache(repository, name, revision=commit):
+        raise errors.EntryNotFoundError(name)
+    # Downloading by the revision's name moves that name in the cache, for later use offline.
+    path = Path(hf_hub_download(repository, name, revision=revision))
+    if commit and commit not in path.parts:
+        raise ModelError(f"{repository} changed on the Hub while it was fetched. Load it again.")
+    return path
+
+
+def _from_cache(model: HubId, unanswered: Exception) -> Path:
+    from huggingface_hub import errors, hf_hub_download
+
+    repository, revision = model
+
+    def cached(name: str) -> Path:
+        return Path(hf_hub_download(repository, name, revision=revision, local_files_only=True))
+
+    try:
+        folder = _gather(cached)
+    except (OSError, ValueError):
+        raise ModelError(_failure(repository, unanswered)) from unanswered
+    if not isinstance(unanswered, errors.OfflineModeIsEnabled):
+        log.warning("Using %s as it is cached, since: %s", repository, reason(unanswered))
+    return folder
+
+
 def _gather(get: Callable[[str], Path]) -> Path:
     from huggingface_hub.errors import EntryNotFoundError
 
@@ -104,9 +142,9 @@ def _gather(get: Callable[[str], Path]) -> Path:
         return _gather_model(get)
     _first(get, ADAPTER_WEIGHTS)
     # An adapter's repository may hold its own preprocessing and labels, or the whole base.
-    for optional in (partial(get, "preprocessor_config.json"), partial(_gather_model, get)):
-        with suppress(EntryNotFoundError):
-            optional()
+    _gather_processor(get)
+    with suppress(EntryNotFoundError):
+        _gather_model(get)
     return adapter.parent
 
 
@@ -116,8 +154,18 @@ def _gather_model(get: Callable[[str], Path]) -> Path:
         get(shard)
     # A timm config.json includes the preprocessing, but transformers keeps it in another file.
     if "architecture" not in read_config(folder):
-        _first(get, ("preprocessor_config.json", "processor_config.json"))
+        _first(get, PROCESSOR_FILES)
+        _gather_processor(get)
     return folder
+
+
+def _gather_processor(get: Callable[[str], Path]) -> None:
+    """Fetch each of the files, so that which one is read does not depend on what was cached."""
+    from huggingface_hub.errors import EntryNotFoundError
+
+    for name in PROCESSOR_FILES:
+        with suppress(EntryNotFoundError):
+            get(name)
 
 
 def _first(get: Callable[[str], Path], names: Sequence[str]) -> Path:
@@ -142,7 +190,8 @@ def _failure(repository: str, error: Exception) -> str:
             f"{repository} is neither a path here nor a model (or revision) on the Hugging Face "
             "Hub. Check the spelling; for a private model, set HF_TOKEN."
         )
-    if isinstance(error, errors.RemoteEntryNotFoundError):
+    is_unreached = isinstance(error, errors.LocalEntryNotFoundError)
+    if isinstance(error, errors.EntryNotFoundError) and not is_unreached:
         return (
             f"{repository} lacks a file that timm and transformers classifiers have "
             f"({reason(error)}). Download its checkpoint and give that with --arch."

@@ -12,10 +12,11 @@ from ..adapters import Adapter
 from ..errors import ModelError, NeedsCodeError, as_model_error
 from ..filling import fill
 from ..formats import Checkpoint
-from ..hub import read_weights
+from ..hub import read_config, read_weights
 from ..manifest import Manifest
 from ..parts import WITHOUT_HEAD, ModelParts, TaskName
 from ..timm_config import timm_input
+from .problem_type import with_problem_type
 
 
 def load(
@@ -24,10 +25,14 @@ def load(
     import timm
 
     arch = f"timm:{config['architecture']}"
+    # transformers saves a backbone with the number of classes of the head that it left out.
+    headless: dict[str, Any] = {}
+    if config.get("architectures") == ["TimmWrapperModel"]:
+        headless = {"num_classes": 0}
     with as_model_error(
         f"Cannot build {arch} from {folder}", "Check its config.json, or upgrade timm."
     ):
-        network = timm.create_model(f"local-dir:{folder}", pretrained=False)
+        network = timm.create_model(f"local-dir:{folder}", pretrained=False, **headless)
     is_backbone = not getattr(network, "num_classes", None) and not adapters.replaced(adapter)
     if is_backbone and manifest.task not in (None, "embedding"):
         raise ModelError(
@@ -38,14 +43,18 @@ def load(
         notes = _load(network.float(), tensors, manifest, adapter)
     except ModelError as error:
         raise ModelError(f"{folder} as {arch}: {error}") from None
+    problem_type = config.get("problem_type")
     if adapter and adapter.folder != folder and adapters.new_outputs(adapter, network):
         vars(network)["pretrained_cfg"].pop("label_names", None)  # They were the old head's.
+        has_config = (adapter.folder / "config.json").is_file()
+        problem_type = read_config(adapter.folder).get("problem_type") if has_config else None
     if manifest.task == "embedding" and not is_backbone:
         cast(Any, network).reset_classifier(0)
         notes.append(WITHOUT_HEAD)
     notes.insert(0, "Read a timm model.")
     task: TaskName | None = "embedding" if is_backbone else None
-    return ModelParts(network, timm_input(network), arch, notes=notes, task=task)
+    parts = ModelParts(network, timm_input(network), arch, notes=notes, task=task)
+    return with_problem_type(parts, problem_type, manifest)
 
 
 def _load(

@@ -13,17 +13,16 @@ from torch import Tensor, nn
 from .. import adapters
 from ..adapters import Adapter
 from ..errors import ModelError, as_model_error, some
-from ..hub import read_config, read_weights, weight_files
+from ..hub import PROCESSOR_FILES, read_config, read_weights, weight_files
 from ..imagenet import readable_labels
 from ..label_files import names_from
 from ..labels import Labels
 from ..manifest import Manifest
-from ..parts import WITHOUT_HEAD, Caveat, ModelParts
+from ..parts import WITHOUT_HEAD, ModelParts
 from ..preprocessing import InputSpec
+from .problem_type import with_problem_type
 from .processors import measured_input
-from .transformers_kinds import ImageTower, Kind, kind_of
-
-_PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
+from .transformers_kinds import ImageTower, Kind, kind_of, without_head
 
 
 def load(
@@ -46,26 +45,14 @@ def load(
         source = next(filter(_has_processor, folders), folder)
         spec, notes = _input(source, config, may_vary=kind.task is not None)
     arch, task = f"transformers:{type(network).__name__}", kind.task
-    if task is None and config.problem_type == "regression":
-        task = "regression"
-        if manifest.task == "classification":
-            doubt = "The model was trained for regression, so its probabilities mean little."
-            notes.append(Caveat(doubt))
-    elif task is None and manifest.task == "embedding":
-        network = network.base_model
+    if task is None and manifest.task == "embedding":
+        network = without_head(network)
         notes.append(WITHOUT_HEAD)
     elif task == "embedding" and network.main_input_name != "pixel_values":
         network = ImageTower(network)
-    is_multi_label = task is None and config.problem_type == "multi_label_classification"
-    return ModelParts(
-        network,
-        spec,
-        arch=arch,
-        labels=_labels(config),
-        activation="sigmoid" if is_multi_label else None,
-        notes=["Read a transformers model.", *merged, *notes],
-        task=task,
-    )
+    notes = ["Read a transformers model.", *merged, *notes]
+    parts = ModelParts(network, spec, arch=arch, labels=_labels(config), notes=notes, task=task)
+    return with_problem_type(parts, config.problem_type, manifest)
 
 
 def _adapted(
@@ -166,7 +153,7 @@ def _is_unused(key: str) -> bool:
 
 
 def _has_processor(folder: Path) -> bool:
-    return any((folder / name).is_file() for name in _PROCESSOR_FILES)
+    return any((folder / name).is_file() for name in PROCESSOR_FILES)
 
 
 def _input(folder: Path, config: Any, *, may_vary: bool) -> tuple[InputSpec, list[str]]:

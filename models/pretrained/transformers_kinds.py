@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from gradsight.explain.backend.wrapper import Wrapper
 
@@ -88,7 +88,30 @@ def kind_of(manifest: Manifest, stated: Mapping[str, object], *, new_head: bool)
             f"{source} is a {shorten(saved or f'{model_type} model')}, which is not an image "
             "classifier, a detector, a semantic segmenter or an image backbone. Use one of those."
         )
+    if manifest.task == "embedding" and named.task not in (None, "embedding"):
+        raise ModelError(
+            f"{source} is {named.noun}, which has no one vector for an image. Leave out the task, "
+            "or give its backbone."
+        )
     return named
+
+
+def without_head(classifier: Any) -> nn.Module:
+    """A classifier's backbone, or else the classifier with its last linear layer taken out."""
+    backbone: nn.Module = classifier.base_model
+    if backbone is not classifier:  # CLIP's and SigLIP's, among others, name no backbone.
+        return backbone
+    if classifier.config.num_labels:
+        linear = [name for name, layer in backbone.named_modules() if isinstance(layer, nn.Linear)]
+        backbone.set_submodule(linear[-1], nn.Identity())
+    return _HeadInput(backbone)
+
+
+class _HeadInput(Wrapper):
+    """The features that a classifier whose head was taken out returns in place of logits."""
+
+    def forward(self, images: Tensor) -> Any:
+        return self.wrapped(images).logits
 
 
 class ImageTower(Wrapper):

@@ -48,6 +48,12 @@ class Embedding(NumberTask):
         self.refuse_keys(stated, "activation", "returns", "threshold", "labels")
         trial, self.notes = first_trial(network, spec, stated.channels_last)
         part = only_part(trial.output, stated.output, _USUAL_PARTS, lambda t: is_rows(t, 2))
+        if part == "logits" and stated.output is None:
+            raise ModelError(
+                "The network gives class logits, and an embedding is the features before them. "
+                'Give its backbone, or its folder to load_model; or state output = "logits" if '
+                "the head was trained as the embedding."
+            )
         values = parts_of(trial.output)[part]
         if values.ndim not in (2, 3, 4) or len(values) != 2 or not values.is_floating_point():
             raise ModelError(
