@@ -26,6 +26,12 @@ from gradsight.models.tasks.segmentation import Segmentation
 NOT_FINITE_OUTPUT = "the model's output is not finite"
 
 
+class Vector(list[float]):
+    """An embedding that knows its model's weights, so that another model can refuse it."""
+
+    sha256: str = ""
+
+
 class Predictions(list[Prediction]):
     """A list that also says which model gave it.
 
@@ -46,7 +52,10 @@ class Predictions(list[Prediction]):
     ) -> None:
         super().__init__(predictions)
         self.model, self.sha256, self.warnings = model, sha256, warnings
-        self.task, self.vector, self.mask = task, vector, mask
+        self.task, self.mask = task, mask
+        self.vector = None if vector is None else Vector(vector)
+        if self.vector is not None:
+            self.vector.sha256 = sha256
 
     @classmethod
     def from_dict(cls, answer: Mapping[str, Any]) -> Self:

@@ -11,10 +11,11 @@ import torch
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, WithJsonSchema
 from pydantic_core import from_json
 from torch import Tensor
+from typing_extensions import TypedDict  # pydantic refuses typing's own before Python 3.12.
 
 from gradsight.app.errors import UserError
 from gradsight.app.imaging.arrays import as_file
-from gradsight.app.service.predictions import Predictions, output_for
+from gradsight.app.service.predictions import Predictions, Vector, output_for
 from gradsight.app.service.served import ServedModel
 from gradsight.explain import Sign
 from gradsight.models import Labels
@@ -38,25 +39,35 @@ def _box(given: Any) -> Box | None:
 OptionalBox = Annotated[Annotated[Box, _TEXT] | None, BeforeValidator(_box)]
 
 
-def _reference(given: Any) -> bytes | list[float] | None:
+class SavedVector(TypedDict):
+    """A vector, with the digest of the weights that gave it."""
+
+    vector: list[float]
+    sha256: str
+
+
+def _reference(given: Any) -> bytes | list[float] | SavedVector | None:
     """A vector, or else the bytes of an image file."""
     if isinstance(given, Path) or (isinstance(given, str) and not given.lstrip().startswith("[")):
         given = as_file(given)  # It may hold an image or JSON.
     if isinstance(given, Predictions):
-        given = {"vector": given.vector}
+        given = given.vector or ()
     elif isinstance(given, str) or (
         isinstance(given, bytes) and given.lstrip().startswith((b"[", b"{"))
     ):
         given = from_json(given)
+    sha256 = given.sha256 if isinstance(given, Vector) else None
     if isinstance(given, Mapping):  # A saved answer of /v1/predict.
-        given = given.get("vector") or ()
+        sha256, given = given.get("sha256"), given.get("vector")
+        given = () if given is None else given
     if isinstance(given, np.ndarray | Tensor) and given.squeeze().ndim == 1:
         given = given.flatten().tolist()
     if not isinstance(given, list | tuple):
         return None if given is None else as_file(given)
     if not given or not all(map(_is_finite_number, given)):
         raise ValueError("give an image, or a vector as a flat list of finite numbers")
-    return [float(n) for n in given]
+    vector = [float(n) for n in given]
+    return SavedVector(vector=vector, sha256=sha256) if sha256 else vector
 
 
 def _is_finite_number(value: Any) -> bool:
@@ -82,10 +93,13 @@ class TaskQuestion(BaseModel):
         description="For a detector: a place in its predictions, from 0. The best if left out.",
         exclude_if=_is_unset,
     )
-    reference: Annotated[bytes | list[float] | None, BeforeValidator(_reference)] = Field(
-        None,
-        description="For an embedding: the image to compare with, or its vector as JSON.",
-        exclude_if=_is_unset,
+    reference: Annotated[bytes | list[float] | SavedVector | None, BeforeValidator(_reference)] = (
+        Field(
+            None,
+            description="For an embedding: the image to compare with, or as JSON its vector or "
+            "its answer from /v1/predict.",
+            exclude_if=_is_unset,
+        )
     )
 
 
@@ -124,7 +138,7 @@ def resolved(served: ServedModel, question: TaskQuestion) -> tuple[Ask, list[str
     if isinstance(question.reference, bytes):
         given["reference"], warnings = _vector_of(served, question.reference)
     elif question.reference is not None:
-        given["reference"] = torch.tensor(question.reference, dtype=torch.float64)
+        given["reference"] = torch.tensor(_numbers(served, question.reference), dtype=torch.float64)
     task.check(ask := Ask(**given))
     return ask, warnings
 
@@ -132,6 +146,17 @@ def resolved(served: ServedModel, question: TaskQuestion) -> tuple[Ask, list[str
 def spelled_reference(ask: Ask) -> dict[str, list[float]]:
     """A run stores its reference as a vector, so that any process can continue it."""
     return {} if ask.reference is None else {"reference": ask.reference.tolist()}
+
+
+def _numbers(served: ServedModel, reference: list[float] | SavedVector) -> list[float]:
+    if isinstance(reference, list):
+        return reference
+    if reference["sha256"] != served.model.sha256:
+        raise UserError(
+            f"reference is a vector of another model than {served.name}, whose sha256 differs. "
+            "Give the image itself, or predict it again with this model."
+        )
+    return reference["vector"]
 
 
 def _vector_of(served: ServedModel, image: bytes) -> tuple[Tensor, list[str]]:

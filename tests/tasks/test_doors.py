@@ -1,9 +1,11 @@
 """Every task through HTTP, jobs, the client and the commands, against the plain Python call."""
 
 import base64
+import copy
 import csv
 import io
 import json
+from functools import partial
 from types import SimpleNamespace
 
 import httpx2
@@ -95,6 +97,26 @@ def test_areas_within_a_box_are_those_of_the_mask_there(client):
         client.predict(PICTURE, model.name, box=box),
     ):
         assert {each.index: each.area for each in found} == dict(zip(classes, areas, strict=True))
+
+
+def test_a_vector_of_another_model_is_refused_at_every_door(server, client, tmp_path):
+    other = copy.deepcopy(model := asked("embedding")[0])
+    with torch.no_grad():
+        next(other.network.parameters()).add_(0.1)
+    found = app.predict(OTHER, other)
+    (saved := tmp_path / "saved.json").write_text(json.dumps(found.to_dict()))
+    for reference in (found, found.vector, found.to_dict(), saved, saved.read_bytes()):
+        for call in (
+            partial(app.explain, PICTURE, model),
+            partial(app.explain_many, [PICTURE], model),
+            partial(app.evaluate, [PICTURE], model),
+            partial(client.explain, PICTURE, model.name),
+        ):
+            with pytest.raises(app.UserError, match="another model"):
+                call(reference=reference)
+    fields = {"model": model.name, "reference": saved.read_text()}
+    job = server.post("/v1/evaluations", data=fields, files={"images": ("a.png", PICTURE)})
+    assert "another model" in job.json()["detail"]
 
 
 def test_a_reference_is_a_file_a_vector_or_a_saved_prediction(server):

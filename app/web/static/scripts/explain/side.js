@@ -8,7 +8,7 @@ import { clipped, totalArea } from "./erasing/boxes.js";
 
 /**
  * `frame` is the upright image's box, and `seen` the part of it that the model is given. An erasure
- * is the API's `{erase, fill}`, or `{}`. `reference` is a vector.
+ * is the API's `{erase, fill}`, or `{}`. `reference` is a `{vector, sha256}`.
  */
 export async function loadSide(image, model, signal) {
   const verbs = { post, send, predict, photo, mask, compareWith, turnTo };
@@ -68,7 +68,7 @@ export async function loadSide(image, model, signal) {
     const { predictions, vector } = await answer(fields);
     const counted = fields.box ? clipped([JSON.parse(fields.box)], side.seen) : [side.seen];
     const likeness = () => [
-      { index: 0, label: model.labels[0], value: cosine(vector, side.reference) },
+      { index: 0, label: model.labels[0], value: cosine(vector, side.reference.vector) },
     ];
     return (side.reference ? likeness() : predictions).map((found, place) => ({
       ...found,
@@ -89,8 +89,8 @@ export async function loadSide(image, model, signal) {
     return `data:image/png;base64,${(await answer(erasure)).mask_png}`;
   }
 
-  async function compareWith(vector) {
-    side.reference = vector;
+  async function compareWith({ vector, sha256 }) {
+    side.reference = { vector, sha256 };
     side.predictions = await predict({});
   }
 

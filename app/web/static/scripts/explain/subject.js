@@ -100,7 +100,7 @@ async function loadReference({ task, sides, evaluation }, params, catalog, signa
     // A batch keeps only the vector, which means nothing to another model.
     const vector = evaluation?.options.reference;
     if (!vector || evaluation.identity !== sides[0].model.identity) return null;
-    await sides[0].compareWith(vector);
+    await sides[0].compareWith({ vector, sha256: sides[0].model.sha256 });
     return { name: "the batch’s reference", url: null, warnings: [] };
   }
   if (!task.asks("reference")) throw new Error("Only an embedding has one.");
@@ -109,7 +109,7 @@ async function loadReference({ task, sides, evaluation }, params, catalog, signa
     sides[0].send("v1/preview", fields),
     ...sides.map((side) => side.post("v1/predict", fields)),
   ]);
-  await Promise.all(sides.map((side, place) => side.compareWith(answers[place].vector)));
+  await Promise.all(sides.map((side, place) => side.compareWith(answers[place])));
   storeUpload(source.upload);
   const warnings = answers[0].warnings.filter((text) => !sides[0].model.warnings.includes(text));
   return { name: fields.image.name, url: await addressOf(preview), warnings };
