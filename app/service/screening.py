@@ -16,7 +16,7 @@ from gradsight.models.fingerprint import definition_digest
 
 log = logging.getLogger("gradsight")
 
-_VERSION = 2  # Increase this when the screen's tests, its messages or the file's format change.
+_VERSION = 3  # Increase this when the screen's tests, its messages or the file's format change.
 _FILE = TypeAdapter(tuple[Finding, ...])
 
 

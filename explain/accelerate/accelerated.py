@@ -2,6 +2,7 @@
 
 import copy
 import logging
+import weakref
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -16,8 +17,10 @@ from gradsight.explain.accelerate.plans import PLAIN, Plan
 from gradsight.explain.autodiff.bprop import custom_derivatives
 from gradsight.explain.autodiff.class_gradients import logits_of
 from gradsight.explain.autodiff.reverse import pull_back
+from gradsight.explain.backend.changes import are_equal, state_of
 from gradsight.explain.backend.devices import is_out_of_memory
 from gradsight.explain.backend.runner import Runner
+from gradsight.explain.errors import NotApplicableError
 from gradsight.explain.state import (
     evaluating,
     exact_arithmetic,
@@ -36,11 +39,20 @@ class Accelerated(nn.Module):
 
     This module lists no layers or parameters. They are in `original`, the plain network on the same
     device, which must not be changed. A deep copy is a plain network that may be changed.
+
+    Once the network that it was made from has changed, as in a training step, it refuses to run.
     """
 
     original: nn.Module
 
-    def __init__(self, original: nn.Module, build: Build, plan: Plan, like: Tensor) -> None:
+    def __init__(
+        self,
+        original: nn.Module,
+        build: Build,
+        plan: Plan,
+        like: Tensor,
+        source: nn.Module | None = None,
+    ) -> None:
         super().__init__()
         # Not registered as a child module, because each pass walks the children to set their mode.
         vars(self)["original"] = original
@@ -49,9 +61,26 @@ class Accelerated(nn.Module):
         self.runner.rounds_recordings = build.recipe.forward != "float32"
         self._build, self._shape, self._device = build, like.shape[1:], like.device
         self._reported: set[str] = set()
+        self._source = None if source is None or source is original else weakref.ref(source)
+        self._source_state = None if source is None else state_of(source)
         self.eval()
 
+    def check_source(self) -> None:
+        """Raise if the network of which `original` is a copy now differs from it."""
+        source = self._source() if self._source and self.runner.may_change else None
+        if source is None or (state := state_of(source)) == self._source_state:
+            return
+        # Moving the network, or loading the same weights again, changes its state but no value.
+        if not are_equal(source, self.original):
+            raise NotApplicableError(
+                "the network has changed since it was accelerated, so this copy would explain the "
+                "old one; call accelerate again, or accelerate(copy.deepcopy(network), ...) to "
+                "keep a snapshot"
+            )
+        self._source_state = state
+
     def forward(self, images: Tensor) -> Tensor:
+        self.check_source()
         images = images.to(self._device)
         if self._plan_covers(images):
             with exact_arithmetic():
@@ -138,6 +167,9 @@ class _Planned(torch.autograd.Function):
 
 class _Runner(Runner):
     network: Accelerated
+
+    def notice_changes(self) -> None:
+        self.network.check_source()
 
     def with_layer(self, name: str, inputs: Tensor) -> nn.Module:
         build = self.network._build

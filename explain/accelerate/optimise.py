@@ -52,14 +52,16 @@ def accelerate(
     check_images(samples)
     if precision not in get_args(Precision):
         raise SettingError(f"precision must be auto, exact or fast, not {precision!r}")
+    Runner.of(network).notice_changes()
+    source = Runner.of(network).original
     with recording():
         with exact_arithmetic():
-            original = _own_copy(Runner.of(network).original, place := pick_device(str(device)))
+            original = _own_copy(source, place := pick_device(str(device)))
         samples = Runner(original).place(samples).to(place).clone()
         if isinstance(original, Readout):
             # Plans are checked on class logits, which say nothing of this network's questions.
             plain, plan = Build(PLAIN, Eager(original), original), Plan(PLAIN.name, precision, None)
-            return Accelerated(original, plain, plan, samples)
+            return Accelerated(original, plain, plan, samples, source)
         calibration = Calibration(original, samples, precision, cuda_graphs)
         cache = None
         if cache_dir is not None and weights_id is not None:
@@ -77,7 +79,7 @@ def accelerate(
         torch.cuda.empty_cache()  # The runner sizes its batches by the memory that is free.
     plan = Plan(choice.recipe.name, precision, choice.error)
     logger.info("Running %s on %s by %s", type(original).__name__, place, plan)
-    accelerated = Accelerated(original, build, plan, samples)
+    accelerated = Accelerated(original, build, plan, samples, source)
     if choice.batch_size is not None:
         accelerated.runner.max_pixels = choice.batch_size * math.prod(samples.shape[2:])
     return accelerated

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from gradsight.explain.autodiff.class_gradients import logits_of
+from gradsight.explain.backend.changes import state_of
 from gradsight.explain.backend.devices import is_out_of_memory
 from gradsight.explain.backend.readout import Quantity, Readout, Traits
 from gradsight.explain.state import allow_interrupt, evaluating
@@ -48,6 +49,9 @@ class Runner:
         #: For a partly randomised copy, the original's layers whose outputs it can reuse.
         self.reused_layers: list[nn.Module] = []
         self._asked_of: Runner | None = None
+        #: Set to False by whoever knows that the network stays as it is, to spare the checks.
+        self.may_change = True
+        self._state: list[object] | None = None  # The network's, when the first fact was found.
 
     @staticmethod
     def of(network: nn.Module) -> "Runner":
@@ -108,10 +112,19 @@ class Runner:
             return pinned.to(weight.device, non_blocking=True)
         return inputs.to(weight.device, weight.dtype)
 
+    def notice_changes(self) -> None:
+        """Forget what was found about the network, if it has changed since."""
+        whole = self.whole
+        if whole.may_change and whole._state and whole._state != state_of(whole.original):
+            whole._state = None
+            for known in (self._facts, whole._facts, whole.studies):
+                known.clear()
+
     def remember(self, key: Hashable, find: Callable[[], _T]) -> _T:
         """Call `find` once for `key`, and cache the result. It is for facts about the network."""
         if key not in self._facts:
             self._facts[key] = find()
+            self.whole._note_state()
         fact: _T = self._facts[key]
         return fact
 
@@ -123,6 +136,7 @@ class Runner:
         whole, like = self.whole, self.trial_input(like)
         if (key := (key, like.shape[1:])) not in whole.studies:
             whole.studies[key] = find(whole, like)
+            whole._note_state()
         fact: _T = whole.studies[key]
         return fact
 
@@ -173,6 +187,10 @@ class Runner:
                 self._grow()
             yield result
             start += size
+
+    def _note_state(self) -> None:
+        if self.may_change and self._state is None:
+            self._state = state_of(self.original)
 
     def _usual_pixels(self) -> int:
         self._pixels_that_fit = self._pixels_that_fit or _IMAGE * self._images_that_fit()

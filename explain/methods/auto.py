@@ -18,9 +18,9 @@ from gradsight.explain.targets import Target
 
 AUTO = "auto"
 _ONLY_THE_GRADIENT = (
-    "the map is the plain gradient, which auto takes when no layer has both the image's grid and "
-    "all of the gradient, and it may say little about the class; use occlusion, or gradcam with a "
-    "layer to see one branch"
+    "the map is the plain gradient, which auto takes when no layer that it can read has features "
+    "on the image's grid and all of the gradient, and it may say little about the class; use "
+    "occlusion, or give the method gradient by name"
 )
 
 
@@ -71,7 +71,7 @@ class Auto(Explainer):
                     "the network branches early, so the map is from the layers before that and "
                     "may say little about the class; use gradcam with a layer to see one branch"
                 )
-            elif self.method == "gradient" and found.usable:
+            elif self.method == "gradient":
                 entry.warnings.append(_ONLY_THE_GRADIENT)
         return remarks
 

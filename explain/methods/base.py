@@ -137,6 +137,7 @@ class Explainer(Configurable, ABC):
 
     def caveats(self, inputs: Tensor) -> list[str]:
         """Warnings for every map of this network. The first call for a network screens it."""
+        self.runner.notice_changes()
         findings = findings_for(self.runner.whole.original, self.runner.place(inputs[:1]))
         # The scale is left to the service, which screens on photos. A tensor may be anything.
         return [f.message for f in findings if f.kind != "scale" and self.is_misled_by(f)]

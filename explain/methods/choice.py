@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from gradsight.explain.backend.runner import Runner
-from gradsight.explain.layers.survey import survey
+from gradsight.explain.layers.fixed_layers import has_fixed_layers
+from gradsight.explain.layers.survey import Survey, survey
 from gradsight.explain.methods.libragrad import summed_blocks
 from gradsight.explain.rules.calls import Call
 from gradsight.explain.rules.operations import names
@@ -35,6 +36,11 @@ def _choose(runner: Runner, like: Tensor) -> Choice:
     found = survey(runner, like)
     if not found.main:  # No one layer has a grid and all of the gradient, as in an ensemble.
         return Choice("gradient", {})
+    if _has_only_pixels(found, runner):
+        return Choice("gradient", {})
+    # A detector or a segmenter resizes its input and picks among its results as a matter of course.
+    if not (runner.traits.located or has_fixed_layers(runner.original, like)):
+        return Choice("gradient", {})
     last = found.main[-1]
     is_transformer = not found.scripted and (last.grid.of_tokens or _has_attention(runner, like))
     # Grad-CAM averages the gradient over the grid, which suits a class, but not a place or a value.
@@ -45,6 +51,12 @@ def _choose(runner: Runner, like: Tensor) -> Choice:
         views = _VIEWS if is_transformer and not runner.traits.located else 1
         return Choice("libragrad", {"layer": blocks[0].name, "views": views})
     return Choice("gradient", {})  # The tokens are not in the order of the image's patches.
+
+
+def _has_only_pixels(found: Survey, runner: Runner) -> bool:
+    """Whether the last main layer only prepares the image, as a normalisation ahead of an MLP."""
+    convolves = any(weight.ndim == 4 for weight in runner.original.parameters())
+    return found.main[-1].grid.cell == (1, 1) and (found.scripted or found.early or not convolves)
 
 
 def _has_attention(runner: Runner, like: Tensor) -> bool:

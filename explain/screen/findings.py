@@ -14,6 +14,7 @@ from torch.autograd.function import BackwardCFunction
 from gradsight.explain.autodiff.bprop import custom_derivatives
 from gradsight.explain.autodiff.class_gradients import logits_of
 from gradsight.explain.autodiff.reverse import graph_of
+from gradsight.explain.backend.changes import structure_of
 from gradsight.explain.screen.differences import missing_share, seeded
 from gradsight.explain.screen.outputs import feeds_a_layer, is_linear, may_be_scores, output_kind
 from gradsight.explain.screen.watcher import SWITCHES, Cut, Watcher
@@ -46,7 +47,7 @@ class Finding:
 
 @dataclass(frozen=True)
 class _Screened:
-    layers: tuple[int, ...]
+    structure: Hashable
     purpose: Hashable
     findings: tuple[Finding, ...]
 
@@ -71,13 +72,15 @@ def findings_for(network: nn.Module, inputs: Tensor) -> tuple[Finding, ...]:
 def recall(network: nn.Module, purpose: Hashable = None) -> tuple[Finding, ...] | None:
     """The findings that were remembered, for this `purpose` if one is given."""
     known = _SCREENED.get(network)
-    current = known and known.layers == _layers(network) and purpose in (None, known.purpose)
+    current = (
+        known and known.structure == structure_of(network) and purpose in (None, known.purpose)
+    )
     return known.findings if known and current else None
 
 
 def remember(network: nn.Module, findings: Sequence[Finding], purpose: Hashable = None) -> None:
-    """Keep findings for as long as `network` lives and none of its layers is replaced."""
-    _SCREENED[network] = _Screened(_layers(network), purpose, tuple(findings))
+    """Keep findings for as long as `network` lives and its layers and their settings stay."""
+    _SCREENED[network] = _Screened(structure_of(network), purpose, tuple(findings))
 
 
 def screen(network: nn.Module, images: Tensor) -> tuple[Finding, ...]:
@@ -240,10 +243,6 @@ def _cut(cuts: dict[Cut, str], share: float | None) -> Finding:
         f"do maps made from it. Look at {causes}, or use occlusion or rise, which need no "
         "gradient.",
     )
-
-
-def _layers(network: nn.Module) -> tuple[int, ...]:
-    return tuple(map(id, network.modules()))
 
 
 def _noise(like: Tensor) -> Tensor:

@@ -1,8 +1,10 @@
 """Watching one forward pass for cuts in its gradient, random draws and inputs out of scale."""
 
+import inspect
 import traceback
 from collections.abc import Callable, Iterable
 from pathlib import Path
+from types import FrameType
 from typing import Any, Literal
 
 import torch
@@ -21,7 +23,7 @@ _ROUNDING = {"round", "floor", "ceil", "trunc", "fix", "floor_divide", "floordiv
 _CASTS = {"to", "type", "byte", "char", "short", "int", "long"}
 _TO_PYTHON = {"item", "tolist", "numpy", "float", "array"}
 _RANDOM = ("dropout", "rand", "bernoulli", "normal", "uniform", "gumbel", "multinomial", "rrelu")
-_NOT_THE_USERS = (Path(torch.__file__).parent, Path(__file__).parents[1])
+_NOT_THE_USERS = ("torch", "gradsight")
 
 
 class Watcher(TorchFunctionMode):
@@ -34,7 +36,7 @@ class Watcher(TorchFunctionMode):
         #: The spread of the first batch norm's input over the spread that it had in training.
         self.scale: float | None = None
         self._images = images
-        self._switched_off = False
+        self._switch: str | None = None  # The line that has switched recording off.
 
     def __torch_function__(
         self,
@@ -44,8 +46,10 @@ class Watcher(TorchFunctionMode):
         kwargs: dict[str, Any] | None = None,
     ) -> Any:
         name = _name(func)
-        if name == "set_grad_enabled":
-            self._switched_off = not args[0]
+        if name == "set_grad_enabled" and args[0]:
+            self._switch = None
+        elif name == "set_grad_enabled" and torch.is_grad_enabled():
+            self._switch = _switching_line()
         if func is F.batch_norm and self.scale is None:
             self.scale = _scale(args[0], args[2])
         may_draw = self.draw is None and any(word in name for word in _RANDOM)
@@ -56,8 +60,15 @@ class Watcher(TorchFunctionMode):
             self.draw = f"{name} at {_users_line()}"
         cut = self._cut(name, args, result) if tracked else None
         if cut and cut not in self.cuts and self._depend_on_images(tracked):
-            self.cuts[cut] = _users_line()
+            self.cuts[cut] = self._line_of(cut)
         return result
+
+    def _line_of(self, cut: Cut) -> str:
+        if cut == "inference_mode":  # Entering that mode makes no call that can be watched.
+            stack = traceback.walk_stack(inspect.currentframe())
+            decorated = (_decorated(frame) for frame, _ in stack)
+            return next(filter(None, decorated), None) or _users_line()
+        return self._switch if cut == "no_grad" and self._switch else _users_line()
 
     def _cut(self, name: str, args: tuple[Any, ...], result: Any) -> Cut | None:
         if _rounds(name, args, result):
@@ -76,7 +87,7 @@ class Watcher(TorchFunctionMode):
         if torch.is_grad_enabled():
             return "detach"
         # Autograd also stops recording inside a custom Function.
-        return "no_grad" if self._switched_off else "custom"
+        return "no_grad" if self._switch else "custom"
 
     def _depend_on_images(self, tensors: list[Tensor]) -> bool:
         return any(getattr(node, "variable", None) is self._images for node in graph_of(tensors))
@@ -146,9 +157,34 @@ def _random_state(like: Tensor) -> Tensor:
 
 
 def _users_line() -> str:
-    """The innermost line outside torch and Gradsight. Its folder is private, and is left out."""
-    for frame, line in traceback.walk_stack(None):
-        path = Path(frame.f_code.co_filename)
-        if not any(path.is_relative_to(folder) for folder in _NOT_THE_USERS):
-            return f"{path.name}:{line}"
+    """The innermost line of the network's own code. Its folder is private, and is left out."""
+    # Given None in place of a frame, `walk_stack` would leave out the innermost ones.
+    for frame, line in traceback.walk_stack(inspect.currentframe()):
+        if _is_the_users(frame):
+            return f"{Path(frame.f_code.co_filename).name}:{line}"
     return "an unknown line"
+
+
+def _switching_line() -> str:
+    """The `with` statement that is being entered, or the function that it decorates."""
+    for frame, _ in traceback.walk_stack(inspect.currentframe()):
+        if decorated := _decorated(frame):
+            return decorated
+        if _is_the_users(frame):
+            break
+    return _users_line()
+
+
+def _decorated(frame: FrameType) -> str | None:
+    """The function that this frame calls, if it is that of a decorator such as `no_grad()`."""
+    if frame.f_code.co_name != "decorate_context":
+        return None
+    code = getattr(inspect.unwrap(frame.f_locals["func"]), "__code__", None)
+    if code is None:
+        return None
+    return f"{Path(code.co_filename).name}:{code.co_firstlineno} (on {code.co_qualname})"
+
+
+def _is_the_users(frame: FrameType) -> bool:
+    package = str(frame.f_globals.get("__name__")).partition(".")[0]
+    return package not in _NOT_THE_USERS and frame.f_code.co_name != "__torch_function__"

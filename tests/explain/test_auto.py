@@ -62,7 +62,7 @@ def test_one_class_against_another_is_signed():
 
 def test_a_network_that_branches_early_gets_a_warning():
     with pytest.warns(gs.ExplanationWarning, match="branches early"):
-        gs.Auto(Ensemble(nn.Conv2d(3, 3, 1)), sign="signed")(X)
+        gs.Auto(Ensemble(nn.Conv2d(3, 3, 2, 2)), sign="signed")(X)
 
 
 def test_a_product_with_weights_is_not_taken_for_attention():
@@ -80,3 +80,48 @@ def test_falling_back_to_the_gradient_gets_a_warning():
 def test_smoothgrad_takes_the_sign_of_the_pick_from_its_first_map_on():
     smooth = gs.SmoothGrad(linear(3, SIDE, SIDE)[0], method="auto", samples=2)
     assert smooth.explain(X).sign == "absolute"
+
+
+class Routed(nn.Module):
+    def __init__(self, route):
+        super().__init__()
+        self.route, self.first, self.second = route, tiny_cnn(), tiny_cnn(seed=1)
+
+    def forward(self, x):
+        return self.route(x, self.first, self.second)
+
+
+def exits_early(x, network, _):
+    features = network[0](x)
+    return features.mean((2, 3))[:, :3] if features.mean() > 100 else network[1:](features)
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda: linear(3, SIDE, SIDE)[0],
+        lambda: nn.Sequential(nn.BatchNorm2d(3), linear(3, SIDE, SIDE)[0]),
+        lambda: Ensemble(nn.BatchNorm2d(3)),
+        lambda: nn.Sequential(Function(lambda x: x[:, :, 8:-8, 8:-8]), tiny_cnn()),
+        lambda: Routed(lambda x, network, _: network(x.flip(-1))),
+        lambda: Routed(lambda x, network, _: network(x.mT)),
+        lambda: Routed(lambda x, first, second: first(x) if x.max() > 2 else second(x)),
+        lambda: Routed(exits_early),
+    ],
+    ids=["mlp", "norm", "ensemble", "crop", "mirror", "turn", "experts", "early exit"],
+)
+def test_where_no_layer_stands_for_the_image_it_is_the_gradient_and_says_so(build):
+    network = build().eval()
+    result = gs.Auto(network).explain(X[:1] / 10)
+    assert torch.equal(result.maps, gs.Gradient(network).explain(X[:1] / 10).maps)
+    assert any("the plain gradient" in warning for warning in result.remarks[0].warnings)
+
+
+@pytest.mark.parametrize(
+    "prepare",
+    [lambda x: x / 255 if x.max() > 100 else x, lambda x: nn.functional.interpolate(x, 48)],
+    ids=["range", "resize"],
+)
+def test_preparing_the_whole_image_keeps_the_layer(prepare):
+    auto = gs.Auto(nn.Sequential(Function(prepare), tiny_cnn()))
+    assert auto.explain(X).remarks[0].details["method"] == "gradcam"

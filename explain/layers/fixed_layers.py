@@ -1,0 +1,92 @@
+"""Whether a network's layers can stand for any image: each one runs, and lies over the picture."""
+
+import math
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves
+
+from gradsight.explain.autodiff.reverse import graph_of, pull_back
+from gradsight.explain.state import allow_interrupt, evaluating, hooked, recording
+
+_DECIDING = {"gt", "ge", "lt", "le", "argmax", "argmin", "max", "min", "topk"}
+_TO_PYTHON = {"bool", "int", "index", "float", "item", "tolist"}
+_CORNER = 0.03  # Of the image's side. A corner cell may lie this far in, beyond its own size.
+
+
+def has_fixed_layers(network: nn.Module, like: Tensor) -> bool:
+    """False if the image decides which layers run, or `forward` crops, mirrors or turns it."""
+    allow_interrupt()
+    convolutions = [layer for layer in network.modules() if isinstance(layer, nn.Conv2d)]
+    called: list[nn.Module] = []
+    first: list[Tensor] = []
+
+    def note(layer: nn.Module, args: Any, output: Tensor) -> None:
+        if not called:
+            first.append(output.clone())  # The next layer may work in place.
+        called.append(layer)
+
+    generator = torch.Generator().manual_seed(0)
+    with evaluating(network), recording():
+        image = torch.randn(1, *like.shape[1:], generator=generator).to(like).requires_grad_()
+        decisions = _Decisions(image, called)
+        with hooked(dict.fromkeys(convolutions, note)), decisions:
+            network(image.clone())
+        if first and not _lies_over(first[0], image):
+            return False
+    # A test of the pixels' range ahead of all layers, as in `if x.max() > 1`, picks no layer.
+    chooses_a_branch = bool(decisions.places) and set(called) != set(convolutions)
+    may_exit_early = any(0 < place < len(called) for place in decisions.places)
+    return not (chooses_a_branch or may_exit_early)
+
+
+def _lies_over(features: Tensor, image: Tensor) -> bool:
+    """Whether each of two corner cells depends on its own corner, if on the image at all."""
+    if features.ndim != 4 or not features.requires_grad:
+        return True
+    height, width = (
+        math.ceil(pixels / cells + _CORNER * pixels)
+        for pixels, cells in zip(image.shape[2:], features.shape[2:], strict=True)
+    )
+    for column, columns in ((0, slice(width)), (-1, slice(-2 * width, None))):
+        cell = features[0, :, 0, column]
+        (gradient,) = pull_back([cell], [image], [torch.ones_like(cell)])
+        if gradient.any() and not gradient[:, :, :height, columns].any():
+            return False
+    return True
+
+
+class _Decisions(TorchFunctionMode):
+    """Notes how many layers had been `called` whenever Python read a result of the image."""
+
+    def __init__(self, image: Tensor, called: list[nn.Module]) -> None:
+        super().__init__()
+        self.places: list[int] = []
+        self._image, self._called = image, called
+        self._decided: dict[int, Tensor] = {}  # Comparisons and ranks, which autograd loses.
+
+    def __torch_function__(
+        self,
+        func: Callable[..., Any],
+        types: Iterable[type],
+        args: tuple[Any, ...] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> Any:
+        name = getattr(func, "__name__", "").strip("_")
+        given = [value for value in args if isinstance(value, Tensor)]
+        is_recorded = name in _DECIDING | _TO_PYTHON and self._depend_on_image(given)
+        is_decided = any(id(value) in self._decided for value in given)
+        result = func(*args, **(kwargs or {}))
+        tensors = [value for value in tree_leaves(result) if isinstance(value, Tensor)]
+        if name in _TO_PYTHON and not tensors and (is_recorded or is_decided):
+            self.places.append(len(self._called))
+        elif is_decided or (is_recorded and name in _DECIDING):
+            self._decided |= {id(each): each for each in tensors if not each.is_floating_point()}
+        return result
+
+    def _depend_on_image(self, tensors: list[Tensor]) -> bool:
+        nodes = graph_of([tensor for tensor in tensors if tensor.requires_grad])
+        return any(getattr(node, "variable", None) is self._image for node in nodes)
