@@ -12,7 +12,7 @@ _LEAST_SAMPLES = 1024
 
 
 def structure_of(network: nn.Module) -> tuple[Hashable, ...]:
-    """Each layer, with its flags, floats and texts. Its mode is left out, and so are its counters."""
+    """Each layer, with its flags, floats and texts. Its mode and its counters are left out."""
     found: list[Hashable] = []
     for layer in network.modules():
         found.append(id(layer))
