@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
+from gradsight.app.datasets.boxes.pictures import split_masks
 from gradsight.app.datasets.boxes.shapes import with_shapes
 from gradsight.app.datasets.class_folders import truths_from_folders
 from gradsight.app.datasets.context import Context, Note
@@ -12,7 +13,7 @@ from gradsight.app.datasets.items import Item
 from gradsight.app.datasets.labels import Truths
 from gradsight.app.datasets.matching import NameIndex
 from gradsight.app.datasets.names import quoted, some
-from gradsight.app.datasets.sidecars import Sidecars, split_masks
+from gradsight.app.datasets.sidecars import Sidecars
 from gradsight.app.datasets.sources import Annotations
 from gradsight.app.errors import UserError
 from gradsight.models.labels import Labels
@@ -27,15 +28,18 @@ def annotate(
     A given file that could be misread raises a `UserError` that names the place. The images of a
     model that is no classifier are not `labelled`, and get only their boxes.
     """
-    items, masks = split_masks(listing.images)
     remarks: list[str] = []
+    items, masks = split_masks(listing.images, remarks)
     if not items:
         return items, remarks
+    if listing.overlays:
+        examples = _some_of(listing.overlays)
+        remarks.append(Note(f"Gradsight's own output, such as overlays, is left out: {examples}."))
     if masks:
         remarks.append(Note(f"Masks are not among the images: {_some_of(masks)}."))
     index = NameIndex(dict(enumerate(item.name for item in items)))
     context = Context(index, classes, given.columns, remarks)
-    sidecars = Sidecars.of(listing.sidecars, masks, context)
+    sidecars = Sidecars.of([f for f in listing.sidecars if not f.is_own_output], masks, context)
 
     truths: Truths = {}
     if not labelled:
@@ -62,20 +66,29 @@ def annotate(
     items = with_shapes(items, drawings, remarks)
     if (given.boxes or drawings) and (bare := [item for item in items if not item.boxes]):
         remarks.append(f"There is no box for {_some_of(bare)}.")
-    if given.columns and not (given.labels or given.boxes or truths or drawings):
+    if given.columns.keys() - {"folders"} and not (
+        given.labels or given.boxes or truths or drawings
+    ):
         remarks.append("columns has no effect, since there is no label or box file.")
-    return items, remarks + sidecars.warnings(has_labels=bool(truths) or not labelled)
+    has_labels = bool(truths) or not labelled
+    return items, remarks + sidecars.warnings(has_labels=has_labels, has_boxes=bool(drawings))
 
 
 def without_masks(listing: Listing) -> Listing:
     """The images that `annotate` keeps, for a caller who has to know each one's position."""
-    return replace(listing, images=split_masks(listing.images)[0])
+    return replace(listing, images=split_masks(listing.images, [])[0])
 
 
 def _with_folders(from_files: Truths, items: Sequence[Item], context: Context) -> Truths:
     """Class folders label the images that no sidecar does, unless a sidecar contradicts them."""
     remarks: list[str] = []
-    folders = {n: (c,) for n, c in truths_from_folders(items, context.classes, remarks).items()}
+    try:
+        found = truths_from_folders(items, replace(context, remarks=remarks))
+    except UserError:
+        if not from_files:
+            raise
+        return from_files  # The label file settles what the folders' numbers leave open.
+    folders = {position: (truth,) for position, truth in found.items()}
     if differing := [
         items[n] for n, truths in from_files.items() if n in folders and folders[n][0] not in truths
     ]:

@@ -18,6 +18,7 @@ from gradsight.app.datasets.files import (
 )
 from gradsight.app.datasets.items import Item
 from gradsight.app.datasets.names import is_junk, quoted, split_path
+from gradsight.app.datasets.own_output import without_own_output
 from gradsight.app.errors import TooLargeError, UserError
 from gradsight.app.imaging.formats import READABLE, has_image_signature, has_image_suffix
 
@@ -78,7 +79,7 @@ def _unpack(archive: Path, folder: Path, limits: BatchLimits) -> Listing:
                 found.sidecars.append(stored)
     if not found.images:
         raise UserError(f"The archive holds no images; pack {READABLE} files.")
-    return found
+    return without_own_output(found)
 
 
 def annotation_files(archive: bytes) -> list[AnnotationFile]:

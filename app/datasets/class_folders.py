@@ -1,75 +1,155 @@
 """True classes from the names of the folders that images are in."""
 
-from collections.abc import Sequence
+import re
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
-from gradsight.app.datasets.context import Note
+from gradsight.app.datasets.context import Context, Note
 from gradsight.app.datasets.items import Item
 from gradsight.app.datasets.names import quoted, some
+from gradsight.app.errors import UserError
 from gradsight.models.labels import Labels
 
-_DEPTHS = (-1, 0, 1, 2, 3)
-"""Where class folders may be: next to the image, or at a fixed depth below the root."""
-
+_PARENT = -1
+"""The depth that stands for the folder next to each image, however deep that lies."""
+_MAX_DEPTH = 12
 _MAX_UNKNOWN_NAMES = 20
 """A level is given up when unknown names outnumber classes by this many."""
+_NUMBER = re.compile(r"[0-9]{1,18}")
+_SYNSET = re.compile(r"n[0-9]{8}")
 
 
 @dataclass(frozen=True)
 class _Level:
     """One level of folders: each item's folder there, and what the model makes of their names."""
 
+    depth: int
     folders: dict[int, str]
     classes: dict[str, int]
     refusals: list[str]
 
-    def preference(self) -> tuple[bool, int, int]:
-        """A sort key that prefers a level with several classes, and with names over numbers.
+    def preference(self) -> tuple[bool, bool, int, bool, int, int]:
+        """Give a sort key that prefers several classes, names over numbers, and many images.
 
-        A lone folder may only wrap the data set, and numbers may be folds or dates.
+        A lone folder may only wrap the data set, and numbers may be folds or dates. A fixed depth
+        comes before `_PARENT`, which takes a subfolder of a class folder for a class.
         """
-        return len(self.classes) > 1, sum(not n.isdigit() for n in self.classes), len(self.classes)
+        return (
+            len(self.classes) > 1,
+            not all(map(is_number, self.classes)),
+            sum(name in self.classes for name in self.folders.values()),
+            self.depth != _PARENT,
+            len(self.classes),
+            self.depth,
+        )
 
     def first_refusal(self, labels: Labels) -> str:
-        return f"Folder {quoted(self.refusals[0])}: {labels.refusal(self.refusals[0])}"
+        name = self.refusals[0]
+        return f"Folder {quoted(name)}: {labels.refusal(name) or labels.refusal(f'label:{name}')}"
 
 
-def truths_from_folders(
-    items: Sequence[Item], labels: Labels, warnings: list[str]
-) -> dict[int, int]:
-    """Each item's class by its position, from the level of folders that names the most classes.
+def truths_from_folders(items: Sequence[Item], context: Context) -> dict[int, int]:
+    """Give each item's class by its position, from the level of folders that names classes best.
 
     A level counts only if at least half of its names are classes. So `train/cat/1.jpg` and
     `cat/images/1.jpg` both work, and one folder of many that happens to be called "castle" labels
     nothing.
     """
+    labels, stated = context.classes, context.columns.get("folders")
+    if stated == "none":
+        return {}
     paths = [item.name.split("/")[:-1] for item in items]
-    levels = [_read_level(paths, depth, labels) for depth in _DEPTHS]
+    depths = range(_PARENT, min(max(map(len, paths)), _MAX_DEPTH))
+    # Where the model has a class that is called by a folder's number, all numbers are names.
+    numbers = filter(is_number, {name for path in paths for name in path})
+    by_name = stated != "indices" and any(
+        class_of_folder(number, labels, by_name=True) is not None for number in numbers
+    )
+    levels = [_read_level(paths, depth, labels, by_name=by_name) for depth in depths]
     usable = [level for level in levels if len(level.classes) >= max(len(level.refusals), 1)]
     if not usable:
         if len(levels[0].refusals) > 1:
-            warnings.append(
-                f"The folders are not used as labels. {levels[0].first_refusal(labels)}"
-            )
+            reason = levels[0].first_refusal(labels)
+            context.remarks.append(f"The folders are not used as labels. {reason}")
         return {}
 
     level = max(usable, key=_Level.preference)
     classes = level.classes
-    if level.refusals:
-        warnings.append(f"Not every folder names a class. {level.first_refusal(labels)}")
-    if len(classes) == 1 or any(name.isdigit() for name in classes):
+    is_by_number = not by_name and any(map(is_number, classes))
+    if is_by_number:
+        classes = _numbered(level, labels, stated)
+    if level.refusals and level.refusals[0] not in classes:
+        context.remarks.append(f"Not every folder names a class. {level.first_refusal(labels)}")
+    if (len(classes) == 1 or is_by_number) and not stated:
         examples = some([f"{quoted(name)} as class {index}" for name, index in classes.items()])
-        warnings.append(f"Folder names were read as labels: {examples}.")
+        context.remarks.append(f"Folder names were read as labels: {examples}.")
     else:
-        warnings.append(Note(f"Folder names gave the labels: {some([*map(quoted, classes)])}."))
-    return {position: classes[name] for position, name in level.folders.items() if name in classes}
+        examples = some([*map(quoted, classes)])
+        context.remarks.append(Note(f"Folder names gave the labels: {examples}."))
+
+    truths = {n: classes[name] for n, name in level.folders.items() if name in classes}
+    if len(classes) > 1 and not any(map(is_number, classes)):
+        # Some class folders may lie at another depth than the rest.
+        for position, path in enumerate(paths):
+            if position not in truths and (named := [name for name in path if name in classes]):
+                truths[position] = classes[named[0]]
+    return truths
 
 
-def _read_level(paths: list[list[str]], depth: int, labels: Labels) -> _Level:
+def is_number(name: str) -> bool:
+    return _NUMBER.fullmatch(name) is not None
+
+
+def class_of_folder(name: str, labels: Labels, *, by_name: bool) -> int | None:
+    """Find a folder's class. With `by_name`, a number is a class's name and not an index."""
+    if not is_number(name):
+        return labels.find(name)
+    if not by_name:
+        return labels.find(f"index:{name}")
+    found = labels.find(f"label:{name}")
+    return labels.find(f"label:{int(name)}") if found is None else found
+
+
+def is_imagenet(labels: Labels) -> bool:
+    """Tell whether the classes are WordNet's, whose order never comes from numbered folders."""
+    return any(_SYNSET.fullmatch(alias) for aliases in labels.aliases[:1] for alias in aliases)
+
+
+def _numbered(level: _Level, labels: Labels, stated: str | None) -> dict[str, int]:
+    """Read numbered folders as indices or in sorted order. With neither `stated`, both agree."""
+    if stated == "indices" or (not stated and is_imagenet(labels)):
+        return level.classes
+    in_order = _sorted_places(set(level.folders.values()), level.classes, len(labels))
+    differing = [name for name, index in level.classes.items() if in_order[name] != index]
+    if differing and not stated:
+        name = differing[0]
+        raise UserError(
+            f"The folder {quoted(name)} is class {level.classes[name]} by its number, but class "
+            f"{in_order[name]} to a model that was trained on folders sorted as text, as "
+            "ImageFolder and Keras sort them. Set columns to folders=sorted or folders=indices "
+            "(--columns folders=sorted), or to folders=none if the folders are not classes."
+        )
+    return in_order
+
+
+def _sorted_places(names: Collection[str], indices: dict[str, int], count: int) -> dict[str, int]:
+    """Give each folder's place among all `count` class folders, sorted as text.
+
+    Where some are missing, those of the training set are taken to run from 0.
+    """
+    if len(names) == count and all(map(is_number, names)):
+        return {name: place for place, name in enumerate(sorted(names))}
+    if any(name != "0" and name.startswith("0") for name in indices):  # Padded numbers sort well.
+        return indices
+    places = {name: place for place, name in enumerate(sorted(map(str, range(count))))}
+    return {name: places.get(name, index) for name, index in indices.items()}
+
+
+def _read_level(paths: list[list[str]], depth: int, labels: Labels, *, by_name: bool) -> _Level:
     folders = {n: path[depth] for n, path in enumerate(paths) if len(path) > max(depth, 0)}
-    level = _Level(folders, {}, [])
+    level = _Level(depth, folders, {}, [])
     for name in sorted(set(folders.values())):
-        if (index := labels.find(name)) is not None:
+        if (index := class_of_folder(name, labels, by_name=by_name)) is not None:
             level.classes[name] = index
         else:
             level.refusals.append(name)

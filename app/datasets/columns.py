@@ -51,7 +51,7 @@ def image_columns(sheet: Sheet, context: Context, taken: Collection[int] = ()) -
 
     `taken` are those that hold something else.
     """
-    free = [column for column in range(sheet.width) if column not in taken]
+    free = sorted(set(range(sheet.width)) - set(taken))
     if not free:
         raise UserError(f"The {sheet.title} has no column for the images' names; add one.")
     everything = [_weigh(sheet, column, context) for column in free]

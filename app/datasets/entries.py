@@ -3,10 +3,8 @@
 import gzip
 import io
 import stat
-import struct
 import tarfile
 import zipfile
-import zlib
 from collections.abc import Callable, Generator, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -14,13 +12,14 @@ from functools import partial
 from pathlib import Path
 from typing import IO, Literal, cast
 
+import chardet
+
 from gradsight.app.datasets.names import presentable
 from gradsight.app.errors import TooLargeError, UnsupportedFormatError, UserError
 
 CHUNK_BYTES = 2**20
 
 _ZIP_ENCRYPTED, _ZIP_UTF8 = 0x1, 0x800
-_ZIP_UNICODE_PATH = 0x7075
 _GZIP = b"\x1f\x8b"
 _ZIP_RECORD = b"PK\x01\x02"
 
@@ -186,23 +185,12 @@ def _zip_chunks(archive: zipfile.ZipFile, info: zipfile.ZipInfo) -> Generator[by
 
 
 def _zip_name(info: zipfile.ZipInfo) -> str:
-    """An entry's name, which zipfile reads as code page 437 unless it is flagged as UTF-8.
-
-    macOS writes UTF-8 without the flag. Windows writes its local code page, and some tools there
-    add the UTF-8 name in an extra field.
-    """
-    if info.flag_bits & _ZIP_UTF8:
+    """Give an entry's name. Unless it says so, it is macOS's UTF-8 or Windows' code page 437."""
+    if info.flag_bits & _ZIP_UTF8 or info.filename != info.orig_filename:  # zipfile has read it.
         return info.filename
-    raw, extra = info.orig_filename.encode("cp437"), info.extra
-    while len(extra) >= 4:
-        kind, length = struct.unpack_from("<HH", extra)
-        field, extra = extra[4 : 4 + length], extra[4 + length :]
-        if kind == _ZIP_UNICODE_PATH and field[:5] == struct.pack("<BL", 1, zlib.crc32(raw)):
-            return field[5:].decode(errors="replace")
-    try:
-        return raw.decode()
-    except UnicodeDecodeError:
-        return info.orig_filename
+    raw = info.filename.encode("cp437")
+    found = chardet.detect(raw, include_encodings=("utf-8", "cp437"), no_match_encoding="cp437")
+    return raw.decode(found["encoding"] or "cp437")
 
 
 @contextmanager

@@ -1,5 +1,6 @@
 """Label and box files: those that a user gives, and those that lie among the images."""
 
+import re
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -12,8 +13,12 @@ MAX_FILE_BYTES = 64_000_000
 MAX_TOTAL_BYTES = 256_000_000
 """The limit on all that `labels` or `boxes` names on this machine, or unpacks to."""
 
-_SUFFIXES = (".csv", ".tsv", ".txt", ".json", ".jsonl", ".xml", ".yaml", ".yml", ".names")
-_WORKBOOKS = (".xlsx", ".xls", ".ods")
+SIDECAR = re.compile(
+    r"\.(csv|tsv|txt|jsonl?|xml|ya?ml|names|cls|xlsx?|ods)$"
+    r"|(label|annot|truth|meta)[^/]*\.(mat|np[yz]|parquet|feather|arrow|pkl|h5|ndjson)$",
+    re.IGNORECASE,
+)
+"""Workbooks and labels in binary files are not read, but their owner should hear of that."""
 
 
 @dataclass(frozen=True)
@@ -23,6 +28,7 @@ class AnnotationFile:
     name: str
     content: Path | bytes | None
     max_bytes: int = MAX_FILE_BYTES
+    is_own_output: bool = False  #: A picture that Gradsight wrote, which is never read.
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "name", presentable(self.name))
@@ -65,10 +71,14 @@ class Listing:
     images: list[Item]
     sidecars: list[AnnotationFile] = field(default_factory=list)
 
+    @property
+    def overlays(self) -> list[AnnotationFile]:
+        """Gradsight's own pictures, which were found among the images and are not part of them."""
+        return [file for file in self.sidecars if file.is_own_output]
+
     def sidecars_on_disk(self) -> list[Item]:
         return [Item(f.name, f.content) for f in self.sidecars if isinstance(f.content, Path)]
 
 
 def is_sidecar(name: str) -> bool:
-    """Workbooks count too: they are not read, but their owner should hear of that."""
-    return name.lower().endswith(_SUFFIXES + _WORKBOOKS)
+    return SIDECAR.search(name) is not None

@@ -4,12 +4,15 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
-from gradsight.app.datasets.files import AnnotationFile, Listing, is_sidecar
+from gradsight.app.datasets.files import SIDECAR, AnnotationFile, Listing, is_sidecar
 from gradsight.app.datasets.items import Item
-from gradsight.app.datasets.names import is_junk, quoted
+from gradsight.app.datasets.names import JUNK, is_junk, quoted
+from gradsight.app.datasets.own_output import without_own_output
 from gradsight.app.errors import TooLargeError, UserError
 from gradsight.app.imaging.formats import (
     HEAD_BYTES,
+    IMAGE_SIGNATURES,
+    IMAGE_SUFFIX,
     READABLE,
     has_image_signature,
     has_image_suffix,
@@ -23,7 +26,7 @@ def read_folder(folder: Path, *, max_images: int | None = None) -> list[Item]:
 
 
 def list_folder(folder: Path, *, max_images: int | None = None) -> Listing:
-    """Every image and sidecar under `folder`, sorted by name.
+    """Every image and sidecar under `folder`, sorted by name, but for Gradsight's own output.
 
     A file is an image if its suffix or its first bytes say so. Links are followed, since data sets
     are often split by linking to one copy.
@@ -44,7 +47,18 @@ def list_folder(folder: Path, *, max_images: int | None = None) -> Listing:
     if not items:
         raise UserError(f"The folder {quoted(str(folder))} holds no images; add {READABLE} files.")
     items.sort(key=lambda item: (item.name, item.path))
-    return Listing(items, sorted(sidecars, key=lambda file: file.name))
+    return without_own_output(Listing(items, sorted(sidecars, key=lambda file: file.name)))
+
+
+def rules_for_page() -> dict[str, object]:
+    """Give the patterns by which `list_folder` sorts files, in a form that JavaScript can run."""
+    return {
+        "junk": JUNK.pattern,
+        "image": IMAGE_SUFFIX.pattern,
+        "sidecar": SIDECAR.pattern,
+        "signature": b"|".join(IMAGE_SIGNATURES.values()).decode(),
+        "head_bytes": HEAD_BYTES,
+    }
 
 
 def walk(folder: Path) -> Iterator[tuple[str, Path]]:

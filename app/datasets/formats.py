@@ -8,26 +8,28 @@ from typing import Literal, TypeVar
 from gradsight.app.datasets.archive import annotation_files
 from gradsight.app.datasets.boxes import layout
 from gradsight.app.datasets.boxes.coco import is_coco, read_coco, read_coco_boxes
-from gradsight.app.datasets.boxes.png import read_masks
+from gradsight.app.datasets.boxes.pictures import read_masks
 from gradsight.app.datasets.boxes.shapes import Drawings, truths_of
 from gradsight.app.datasets.boxes.table import read_box_table
 from gradsight.app.datasets.boxes.voc import read_voc
 from gradsight.app.datasets.boxes.yolo import is_name_file, is_yolo, read_yolo
 from gradsight.app.datasets.context import Context, reporting_on
 from gradsight.app.datasets.entries import is_archive
+from gradsight.app.datasets.fiftyone import as_records, is_fiftyone
 from gradsight.app.datasets.files import AnnotationFile, is_sidecar
 from gradsight.app.datasets.items import Item
 from gradsight.app.datasets.labels import Truths, truths_from_sheet
 from gradsight.app.datasets.names import quoted, some
+from gradsight.app.datasets.shards import read_class_files
 from gradsight.app.datasets.sheet import Sheet, read_sheet
 from gradsight.app.errors import UserError
-from gradsight.app.imaging.formats import identify
+from gradsight.app.imaging.formats import has_image_signature, has_image_suffix
 from gradsight.models.tables import decode, is_json, parse_json
 
-Format = Literal["table", "Pascal VOC", "YOLO", "PNG mask", "class names"]
+Format = Literal["table", "Pascal VOC", "YOLO", "mask", "WebDataset", "class names"]
 _Value = TypeVar("_Value")
 MAX_TABLES = 20
-_PER_IMAGE: dict[str, Format] = {".xml": "Pascal VOC", ".png": "PNG mask"}
+_PER_IMAGE: dict[str, Format] = {".xml": "Pascal VOC", ".png": "mask", ".cls": "WebDataset"}
 
 
 @dataclass
@@ -51,8 +53,10 @@ def read_labels(
 ) -> Truths:
     """`near` are the batch's sidecars, which may have the names of YOLO's classes."""
     files, kind = _sorted(given, near, "labels")
-    if kind == "PNG mask":
-        raise UserError("The labels are PNG masks, which name no class; give them as boxes.")
+    if kind == "mask":
+        raise UserError("The labels are masks, which name no class; give them as boxes.")
+    if kind == "WebDataset":
+        return read_class_files(files.by_format[kind], context)
     if kind != "table":
         return truths_of(files.read_each_image(kind, items, context, given=True))
     parts = {}
@@ -68,6 +72,8 @@ def read_boxes(
     given: Sequence[AnnotationFile], near: Files, items: Sequence[Item], context: Context
 ) -> Drawings:
     files, kind = _sorted(given, near, "boxes")
+    if kind == "WebDataset":
+        raise UserError("The boxes are .cls files, which have only classes; give them as labels.")
     if kind != "table":
         return files.read_each_image(kind, items, context, given=True)
     parts = {}
@@ -90,7 +96,8 @@ def parsed(file: AnnotationFile, title: str) -> object:
     """A table's text, or its content if it is JSON."""
     with reporting_on(title):
         text = decode(file.read())
-        return parse_json(text) if is_json(text) else text
+        content = parse_json(text) if is_json(text) else text
+    return as_records(content, title) if is_fiftyone(content) else content
 
 
 def sheet_of(content: object, title: str, context: Context) -> Sheet:
@@ -114,8 +121,12 @@ def merged(parts: dict[str, dict[int, _Value]], context: Context) -> dict[int, _
 def format_of(file: AnnotationFile) -> Format:
     """By the content, since an upload may have no name."""
     data = file.read()
-    if identify(data) == "PNG":
-        return "PNG mask"
+    if has_image_signature(data):
+        return "mask"
+    if file.suffix == ".cls":
+        return "WebDataset"
+    if data.startswith(b"<"):  # XML may declare any encoding.
+        return "Pascal VOC"
     with reporting_on(file.title):
         text = decode(data)
     if text.lstrip().startswith("<"):
@@ -123,25 +134,37 @@ def format_of(file: AnnotationFile) -> Format:
     return "YOLO" if is_yolo(text) or (file.suffix == ".txt" and not text.strip()) else "table"
 
 
+def annotations_among(files: Sequence[AnnotationFile]) -> list[AnnotationFile]:
+    """Pick the labels, boxes or masks from a folder or an archive that may hold photos too."""
+    found = [file for file in files if is_sidecar(file.name) or file.suffix == ".png"]
+    if all(_is_readme(file) or is_name_file(file) for file in found):
+        found += [file for file in files if has_image_suffix(file.name)]
+    return found
+
+
+def _is_readme(file: AnnotationFile) -> bool:
+    return file.stem.lower().startswith(("readme", "licen"))
+
+
 def _sorted(given: Sequence[AnnotationFile], near: Files, noun: str) -> tuple[Files, Format]:
     """The files by format, and the one format that they are in."""
     if len(given) == 1 and is_archive(data := given[0].read()):
-        given = [f for f in annotation_files(data) if is_sidecar(f.name) or f.suffix == ".png"]
+        given = annotations_among(annotation_files(data))
     files = Files()
     for file in given:
         if len(given) > 1 and is_name_file(file):
             files.by_format["class names"].append(file)
-        elif len(given) == 1 or not file.stem.lower().startswith(("readme", "licen")):
+        elif len(given) == 1 or not _is_readme(file):
             by_suffix = _PER_IMAGE.get(file.suffix) if len(given) > 1 else None
             files.by_format[by_suffix or format_of(file)].append(file)
     kinds = [kind for kind in files.by_format if kind != "class names"]
     # A YOLO export has lists of its images beside the labels, and may have the images too.
-    kinds = [kind for kind in kinds if kind in ("YOLO", "Pascal VOC")] or kinds
+    kinds = [kind for kind in kinds if kind in ("YOLO", "Pascal VOC", "WebDataset")] or kinds
     if len(kinds) != 1 or (kinds == ["table"] and len(files.by_format["table"]) > MAX_TABLES):
         examples = some([f"{kind} ({quoted(files.by_format[kind][0].name)})" for kind in kinds])
         raise UserError(
             f"The {noun} are in {examples or 'no known format'}; give up to {MAX_TABLES} tables or "
-            "COCO files, or else files of Pascal VOC, of YOLO or of PNG masks alone."
+            "COCO files, or else files of Pascal VOC, of YOLO or of masks alone."
         )
     files.by_format["class names"] = files.by_format["class names"] or near.by_format["class names"]
     return files, kinds[0]

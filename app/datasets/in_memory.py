@@ -4,6 +4,8 @@ They are read once, one at a time, and each is written to a file. So memory does
 number, and every later look at an image sees the same pixels, whatever shuffles or augments them.
 """
 
+import io
+import operator
 import os
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -29,6 +31,7 @@ from torch.utils.data import (
     default_collate,
 )
 
+from gradsight.app.datasets.class_folders import class_of_folder, is_imagenet
 from gradsight.app.datasets.items import Item
 from gradsight.app.errors import TooLargeError, UserError
 from gradsight.app.imaging.arrays import as_file
@@ -62,13 +65,11 @@ def spooled(
     warnings = [_SHUFFLED] * isinstance(getattr(images, "sampler", None), _RANDOM_SAMPLERS)
     truth_of = _label_reader(images, labels, warnings) if labels else lambda label: None
     items, names = list[Item](), Counter[str]()
+    samples = _samples(images)
+    _check_count(_known_count(images), max_images)
     with TemporaryDirectory(prefix="gradsight-") as scratch:
-        for position, sample in enumerate(_samples(images)):
-            if position == max_images:
-                raise TooLargeError(
-                    f"There are more than {max_images:,} images; give fewer, or raise "
-                    "GRADSIGHT_MAX_EVALUATION_IMAGES."
-                )
+        for position, sample in enumerate(samples):
+            _check_count(position + 1, max_images)
             try:
                 image, label = _image_and_label(sample)
                 if isinstance(image, str | os.PathLike):
@@ -85,6 +86,30 @@ def spooled(
         yield items, warnings
 
 
+def _known_count(images: InMemory) -> int:
+    """Count the images without reading any. It gives 0 where only reading them would tell."""
+    counted: object = images
+    if isinstance(images, DataLoader):
+        if isinstance(images.dataset, IterableDataset):
+            counted = images.dataset
+        else:
+            counted = getattr(
+                images.batch_sampler, "sampler", images.batch_sampler or images.sampler
+            )
+    try:
+        return operator.length_hint(counted)
+    except NotImplementedError:
+        return 0
+
+
+def _check_count(count: int, max_images: int) -> None:
+    if count > max_images:
+        raise TooLargeError(
+            f"There are more than {max_images:,} images; give fewer, or raise "
+            "GRADSIGHT_MAX_EVALUATION_IMAGES."
+        )
+
+
 def _samples(images: InMemory) -> Iterator[Any]:
     if isinstance(images, DataLoader) and images.batch_sampler is not None:
         stacks = images.collate_fn is default_collate
@@ -98,7 +123,17 @@ def _samples(images: InMemory) -> Iterator[Any]:
             f"An array of shape {tuple(images.shape)} may be one image or several gray ones; "
             "give a list of images, or stack them in four dimensions."
         )
-    if isinstance(images, Mapping | bytes) or not isinstance(images, Iterable):
+    if hasattr(images, "columns") and not hasattr(images, "features"):  # Unlike Hugging Face's.
+        raise UserError(
+            f"A {type(images).__name__} does not say which column has the images; give that "
+            'column, as in table["path"], or zip(table["path"], table["label"]).'
+        )
+    if isinstance(images, Mapping):
+        raise UserError(
+            f"A {type(images).__name__} does not say where its images are; give its values() if "
+            "they are images, its items() if it maps paths to labels, or one of its splits."
+        )
+    if isinstance(images, bytes | bytearray | io.IOBase) or not isinstance(images, Iterable):
         raise TypeError(
             "give a folder, an archive, a list of images, a Dataset or a DataLoader, "
             f"not a {type(images).__name__}"
@@ -160,9 +195,12 @@ def _label_reader(images: Any, labels: Labels, warnings: list[str]) -> Callable[
         return lambda label: None
     if names is None:
         return partial(_truth, labels, None)
-    try:
-        classes = [labels.resolve(name) for name in names]
-    except LabelError:
+    # A numbered folder is an index only where the model cannot have learnt the folders' order.
+    found = (class_of_folder(name, labels, by_name=not is_imagenet(labels)) for name in names)
+    classes = [index for index in found if index is not None]
+    if names == [str(index) for index in range(min(len(names), len(labels)))] and not classes:
+        return partial(_truth, labels, None)
+    if len(classes) < len(names):
         unknown = f"The dataset's classes ({some(names, 3)}) are not all the model's, so"
         if len(names) != len(labels):
             warnings.append(f"{unknown} its labels are not used.")

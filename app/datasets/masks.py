@@ -2,17 +2,21 @@
 
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 from pycocotools import mask as coco
 
-from gradsight.app.errors import UserError
+from gradsight.app.errors import TooLargeError, UserError
 
 MAX_PIXELS = 120_000_000
 _MAX_OUTLINE = 1_000_000  # Pixels. Filling a polygon takes memory for each step along its outline.
+_MAX_IMAGE_OUTLINES = 5_000_000
+_MAX_BATCH_OUTLINES = 20_000_000
+_MORE_FOR_EACH_IMAGE = 200_000
+_MERGED_AT_ONCE = 16
 _RUN = re.compile(r"[P-o]{0,6}[0-O]")
 
 
@@ -43,7 +47,7 @@ class Mask(NamedTuple):
             if not outline < _MAX_OUTLINE:
                 raise UserError("a polygon is far too long; give its corners in pixels")
             codes += coco.frPyObjects([points.ravel().tolist()], height, width)
-        return cls._of(coco.merge(codes))
+        return cls._of(_merged(codes))
 
     @classmethod
     def of_runs(cls, counts: str | Sequence[int], size: tuple[int, int]) -> "Mask":
@@ -56,7 +60,7 @@ class Mask(NamedTuple):
     def union(cls, masks: Sequence["Mask"]) -> "Mask":
         if len({(mask.width, mask.height) for mask in masks}) > 1:
             raise UserError("The masks of one image have different sizes; export them again.")
-        return cls._of(coco.merge([mask.as_coco() for mask in masks]))
+        return cls._of(_merged([mask.as_coco() for mask in masks]))
 
     def as_coco(self) -> dict[str, Any]:
         return {"size": [self.height, self.width], "counts": self.counts}
@@ -74,6 +78,34 @@ class Mask(NamedTuple):
     def _of(cls, code: dict[str, Any]) -> "Mask":
         height, width = code["size"]
         return cls(width, height, code["counts"].decode())
+
+
+def check_outlines(images: Iterable[Iterable[Sequence[float]]], subject: str) -> None:
+    """Refuse polygons that would take long to fill, before any is filled.
+
+    `images` has each image's polygons. The time and the memory grow with their lengths.
+    """
+    lengths = [sum(map(_length, polygons)) for polygons in images]
+    most = _MAX_BATCH_OUTLINES + _MORE_FOR_EACH_IMAGE * len(lengths)
+    if max(lengths, default=0) > _MAX_IMAGE_OUTLINES or sum(lengths) > most:
+        raise TooLargeError(
+            f"{subject} are longer than the limit of {_MAX_IMAGE_OUTLINES:,} pixels for one "
+            f"image, or {most:,} for this batch; give masks or plain boxes. For COCO's boxes "
+            "alone, set columns to xywh=bbox."
+        )
+
+
+def _length(polygon: Sequence[float]) -> float:
+    points = list(zip(polygon[::2], polygon[1::2], strict=False))
+    return sum(map(math.dist, points, points[1:] + points[:1]))
+
+
+def _merged(codes: list[dict[str, Any]]) -> dict[str, Any]:
+    """Unite masks in rounds, since pycocotools goes over all earlier runs for each further one."""
+    while len(codes) > 1:
+        starts = range(0, len(codes), _MERGED_AT_ONCE)
+        codes = [coco.merge(codes[start : start + _MERGED_AT_ONCE]) for start in starts]
+    return dict(coco.merge(codes))
 
 
 def checked_size(size: tuple[int, int]) -> tuple[int, int]:

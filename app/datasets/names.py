@@ -5,8 +5,10 @@ import unicodedata
 from collections.abc import Collection
 from itertools import islice
 
-_JUNK = frozenset(
-    {"__macosx", "$recycle.bin", "system volume information", "@eadir", "thumbs.db", "dicomdir"}
+JUNK = re.compile(
+    r"(^|/)(\.|(__macosx|\$recycle\.bin|system volume information"
+    r"|@eadir|thumbs\.db|dicomdir)(/|$))",
+    re.IGNORECASE,
 )
 _SPLIT = re.compile(
     r"(?:(?<![a-z])|(?<=train))(train|val|test)(?:ing|id|idation)?"
@@ -14,20 +16,16 @@ _SPLIT = re.compile(
 )
 _WORD_START = re.compile("(?<=[a-z])(?=[A-Z])")
 _UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\ud800-\udfff]")
-_UNDECODED_BYTE = re.compile("[\udc80-\udcff]")
 
 
 def presentable(name: str) -> str:
     """`name` as NFC text that is safe in JSON, a database and a terminal.
 
     macOS stores accents decomposed. Bytes that were not UTF-8, which Python holds as surrogates,
-    are read as Windows-1252.
+    become replacement characters.
     """
     if name.isascii() and name.isprintable():
         return name
-    name = _UNDECODED_BYTE.sub(
-        lambda byte: byte[0].encode(errors="surrogateescape").decode("cp1252", "replace"), name
-    )
     return unicodedata.normalize("NFC", _UNPRINTABLE.sub("\N{REPLACEMENT CHARACTER}", name))
 
 
@@ -38,7 +36,7 @@ def split_path(name: str) -> list[str]:
 
 def is_junk(part: str) -> bool:
     """Whether a file or folder is hidden, or is a system's bookkeeping."""
-    return part.startswith(".") or part.lower() in _JUNK
+    return JUNK.search(part) is not None
 
 
 def quoted(text: str) -> str:

@@ -13,9 +13,14 @@ BOX_ROLES = ("left", "top", "right", "bottom", "width", "height", "center_x", "c
 PACKED_ROLES = ("xywh", "xyxy", "cxcywh")
 _ROLES = (
     *("image", "label", "box_image", "box_label", *BOX_ROLES, *PACKED_ROLES),
-    *("image_width", "image_height", "units"),
+    *("image_width", "image_height", "units", "folders", "yolo"),
 )
-UNITS = ("pixels", "percent", "fractions")
+_CHOICES = {
+    "units": ("pixels", "percent", "fractions"),
+    "folders": ("indices", "sorted", "none"),
+    "yolo": ("boxes", "polygons"),
+}
+"""The roles that name no column, but say how to read what could be read in several ways."""
 COLUMNS_HELP = (
     "Names the columns of the label and box files, by heading or by number from 1, as in "
     f"image=id,label=dx. The roles are {', '.join(_ROLES)}."
@@ -41,6 +46,7 @@ def parse_columns(given: str | Mapping[str, str | int] | None) -> Columns:
                 f"image=id,label=dx. The roles are {', '.join(_ROLES)}."
             )
         columns[role] = column
-    if columns.get("units", "pixels") not in UNITS:
-        raise UserError(f"In columns, units must be one of {', '.join(UNITS)}.")
+    for role, choices in _CHOICES.items():
+        if role in columns and columns[role] not in choices:
+            raise UserError(f"In columns, {role} must be one of {', '.join(choices)}.")
     return columns

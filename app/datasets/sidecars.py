@@ -12,12 +12,10 @@ from typing import TypeVar
 
 from gradsight.app.datasets.boxes.coco import is_coco, read_coco_boxes
 from gradsight.app.datasets.boxes.layout import find_layout
-from gradsight.app.datasets.boxes.pairing import MASK_ENDING, MASK_FOLDER, pair
-from gradsight.app.datasets.boxes.png import read_mask
 from gradsight.app.datasets.boxes.shapes import Drawings
 from gradsight.app.datasets.boxes.table import read_box_table
 from gradsight.app.datasets.boxes.yolo import is_name_file
-from gradsight.app.datasets.context import Context, IndexNote
+from gradsight.app.datasets.context import Context, IndexNote, Note
 from gradsight.app.datasets.files import AnnotationFile
 from gradsight.app.datasets.formats import MAX_TABLES, Files, format_of, merged, parsed, sheet_of
 from gradsight.app.datasets.headings import PREDICTION, Claim, claim
@@ -25,12 +23,15 @@ from gradsight.app.datasets.items import Item
 from gradsight.app.datasets.labels import Truths, truths_from_sheet
 from gradsight.app.datasets.matching import NameIndex
 from gradsight.app.datasets.names import may_be_in, quoted, some, splits_in
+from gradsight.app.datasets.own_output import is_index_of_maps
+from gradsight.app.datasets.shards import read_class_files
 from gradsight.app.datasets.sheet import Sheet
 from gradsight.app.errors import UserError
+from gradsight.app.imaging.formats import has_image_suffix
 from gradsight.models.errors import LabelError
 from gradsight.models.label_files import names_in
 from gradsight.models.labels import Labels
-from gradsight.models.tables import TableError, whole_number
+from gradsight.models.tables import TableError, decode, whole_number
 
 _Value = TypeVar("_Value")
 _SAYS_LABELS = re.compile(r"label|truth|classes|(?<![a-z])gt(?![a-z])")
@@ -40,39 +41,17 @@ _SAYS_EITHER = re.compile(r"annot")
 _SAYS_DATA = re.compile(r"meta|^data|dataset|target")
 # Gradsight's own results, which may have been written into the folder, and other bookkeeping.
 _IGNORED = re.compile(
-    r"(.*/)?(results\.(csv|jsonl)|cues\.csv|(audit|discovery)\.json|(readme|licen)[^/]*"
-    r"|imagesets/.*)|.*\.ya?ml",
+    r"(.*/)?(results[^/]*\.(csv|jsonl)|cues[^/]*\.csv|(audit|discovery)[^/]*\.json"
+    r"|(readme|licen)[^/]*|imagesets/.*)",
     re.IGNORECASE,
 )
-
-
-def split_masks(items: Sequence[Item]) -> tuple[list[Item], list[AnnotationFile]]:
-    """The images, and the PNG files among them that are the other images' masks.
-
-    Their names must say so, most must have an image, and the first must look like a mask: a folder
-    called `mask` may also hold photos of people who wear one.
-    """
-
-    def is_named_a_mask(item: Item) -> bool:
-        *folders, name = item.name.split("/")
-        return name.lower().endswith(".png") and bool(
-            MASK_ENDING.search(name[:-4]) or any(MASK_FOLDER.fullmatch(each) for each in folders)
-        )
-
-    images, masks = [], []
-    for item in items:
-        if is_named_a_mask(item):
-            masks.append(AnnotationFile(item.name, item.path))
-        else:
-            images.append(item)
-    if images and masks:
-        index = NameIndex(dict(enumerate(item.name for item in images)))
-        with suppress(UserError):
-            pairs, strays = pair(masks, index)
-            if len(pairs) > len(strays):
-                read_mask(next(iter(pairs.values())))
-                return images, masks
-    return list(items), []
+# JSON's keys, XML's elements and text's runs of numbers, as annotation tools write them.
+_ANNOTATION = re.compile(
+    rb'"(shapes|objects|annotations?|labels?|cls|class\w{0,5}|categor\w{1,4}|b?box\w{0,2})"\s*:'
+    rb"|<(object|box|polygon|label)[ >]|(?<![\w.])([0-9]{1,9}(\.[0-9]+)?[ ,\t]+){3}[0-9]"
+)
+_SAMPLE = 100
+_WORD = re.compile(r"[^\s\"'<>,;:=|\[\]{}()]+")
 
 
 @dataclass(frozen=True)
@@ -90,6 +69,7 @@ class Sidecars:
     files: Files = field(default_factory=Files)
     _tables: list[_Table] | None = None
     _of_other_splits: list[AnnotationFile] = field(default_factory=list)
+    _unread: list[AnnotationFile] = field(default_factory=list)
     _warnings: dict[str, str] = field(default_factory=dict)
     _used: set[str] = field(default_factory=set)
 
@@ -97,55 +77,74 @@ class Sidecars:
     def of(
         cls, sidecars: Sequence[AnnotationFile], masks: list[AnnotationFile], context: Context
     ) -> "Sidecars":
-        """Sorts them by their names alone. None is read until its labels or boxes are wanted."""
+        """Sort the files by their names. None is parsed until its labels or boxes are wanted."""
         found = cls(context)
-        found.files.by_format["PNG mask"] = masks
+        found.files.by_format["mask"] = masks
         stems = {name.rpartition("/")[2].rsplit(".", 1)[0] for name in context.index.names.values()}
         for file in sidecars:
             if is_name_file(file):
                 found.files.by_format["class names"].append(file)
+            elif file.suffix == ".cls":
+                found.files.by_format["WebDataset"].append(file)
             elif file.suffix == ".xml":
                 found.files.by_format["Pascal VOC"].append(file)
             elif file.suffix == ".txt" and (file.stem in stems or context.index.find(file.stem)[0]):
                 found.files.by_format["YOLO"].append(file)
-            elif not _IGNORED.fullmatch(file.name) and (file.stem not in stems or _rank(file) == 0):
+            elif _IGNORED.fullmatch(file.name) or is_index_of_maps(file):
+                continue
+            elif file.suffix in (".yaml", ".yml") or (file.stem in stems and _rank(file) > 0):
+                found._unread.append(file)
+            else:
                 found.files.by_format["table"].append(file)
         return found
 
     def labels(self) -> Truths:
-        return self._from_tables(self._labels_in)
+        truths = self._from_tables(self._labels_in)
+        if not truths and (files := self.files.by_format["WebDataset"]):
+            with self._attempt("The .cls files", "WebDataset") as context:
+                truths = read_class_files(files, context)
+        return truths
 
     def boxes(self, items: Sequence[Item]) -> Drawings:
         """From the first format that the batch has. Masks are the most exact."""
         drawings: Drawings = {}
-        for kind in ("PNG mask", "table", "Pascal VOC", "YOLO"):
+        for kind in ("mask", "table", "Pascal VOC", "YOLO"):
             files = self.files.by_format[kind]
             if kind == "table":
                 drawings = self._from_tables(self._boxes_in)
             elif files:
                 with self._attempt(f"The {kind} files", kind) as context:
-                    if any(_is_in_format(file, kind) for file in files[:100]):
+                    if any(_is_in_format(file, kind) for file in files[:_SAMPLE]):
                         drawings = self.files.read_each_image(kind, items, context, given=False)
+                    else:
+                        self._unread += files
             if drawings:
                 break
         return drawings
 
-    def warnings(self, *, has_labels: bool) -> list[str]:
+    def warnings(self, *, has_labels: bool, has_boxes: bool) -> list[str]:
         """What could not be used and why, and which other tables are about these images."""
-        warnings = [text for name, text in self._warnings.items() if name not in self._used][:3]
-        unused = [
-            quoted(table.file.name)
-            for table in self._tables or ()
-            if table.file.name not in self._used | self._warnings.keys()
-            if _rank(table.file) == 2 and not _is_index_of_maps(table) and _names_images(table)
-        ]
-        if unused and not has_labels:
+        warnings = [text for name, text in self._warnings.items() if name not in self._used]
+        if len(warnings) > 3:
+            others = some([quoted(name) for name in self._warnings if name not in self._used][3:])
+            warnings[3:] = [f"Other files among the images could not be used either: {others}."]
+        doubtful = [f for f in self._unread[:_SAMPLE] if _looks_like_annotation(f, self.context)]
+        spare = []
+        for table in self._tables or ():
+            if table.file.name in self._used | self._warnings.keys() or not _is_about_images(table):
+                continue
+            is_missed = not has_boxes if _has_boxes(table) else not has_labels
+            (doubtful if is_missed else spare).append(table.file)
+        if doubtful:
             warnings.append(
-                f"The batch has tables about its images that were not used: {some(unused)}. If "
-                "one holds true classes or boxes, give it as labels or as boxes."
+                f"The batch has files about its images that were not used: {_some_of(doubtful)}. "
+                "If they hold true classes or boxes, give them as labels or as boxes, in a table, "
+                "COCO, Pascal VOC or YOLO."
             )
+        if spare:
+            warnings.append(Note(f"Other tables about the images are not used: {_some_of(spare)}."))
         if self._of_other_splits and not (has_labels or self._used):
-            names = some([quoted(file.name) for file in self._of_other_splits])
+            names = _some_of(self._of_other_splits)
             warnings.append(
                 f"Tables named after another split than the images' were not used: {names}. "
                 "If one is about these images, give it as labels or as boxes."
@@ -300,7 +299,8 @@ def _listed_classes(file: AnnotationFile, classes: Labels) -> list[int]:
 def _lists_classes(table: _Table) -> bool:
     """Whether it lists the model's classes. `0 cat` must not make a cat of `0.jpg`."""
     classes = table.context.classes
-    if 2 * len(_listed_classes(table.file, classes)) <= len(classes):
+    is_records = isinstance(table.content, list) and any(isinstance(e, dict) for e in table.content)
+    if is_records or 2 * len(_listed_classes(table.file, classes)) <= len(classes):
         return False
     with suppress(UserError):
         sheet = sheet_of(table.content, table.file.title, table.context)
@@ -313,11 +313,56 @@ def _lists_classes(table: _Table) -> bool:
     return True
 
 
-def _is_index_of_maps(table: _Table) -> bool:
-    return isinstance(table.content, str) and table.content.startswith("source,files,")
+def _some_of(files: Sequence[AnnotationFile]) -> str:
+    return some([quoted(file.name) for file in files[:3]], len(files))
+
+
+def _is_about_images(table: _Table) -> bool:
+    """Tell whether a table says something of the images, unlike a list of them or of classes."""
+    if isinstance(table.content, str) and _listed_classes(table.file, table.context.classes):
+        return False
+    is_named_labels = _rank(table.file) == 0 and _mentions_images(table.file, table.context)
+    return is_named_labels or _names_images(table)
+
+
+def _has_boxes(table: _Table) -> bool:
+    with suppress(UserError):
+        return is_coco(table.content) or bool(
+            find_layout(sheet_of(table.content, table.file.title, table.context), {})
+        )
+    return False
+
+
+def _mentions_images(file: AnnotationFile, context: Context) -> bool:
+    """Tell whether an image's name occurs near the start of a file, whatever its format."""
+    with suppress(UserError, TableError):
+        words = set(_WORD.findall(decode(file.read())[:200_000]))
+        names = (word for word in words if whole_number(word) is None)
+        return any(
+            has_image_suffix(name) or (context.index.find(name)[0] and not _is_class(name, context))
+            for name in names
+        )
+    return False
+
+
+def _is_class(text: str, context: Context) -> bool:
+    return context.classes.find(text) is not None
+
+
+def _looks_like_annotation(file: AnnotationFile, context: Context) -> bool:
+    """Tell an annotation in a format that is not read from a caption, or a camera's data."""
+    if file.suffix in (".yaml", ".yml"):
+        return _rank(file) == 0 and _mentions_images(file, context)
+    with suppress(UserError, TableError):
+        data = file.read()
+        is_a_class = len(data) < 200 and _is_class(decode(data), context)
+        return is_a_class or _ANNOTATION.search(data[:100_000]) is not None
+    return False
 
 
 def _names_images(table: _Table) -> bool:
+    if not isinstance(table.content, str) and _mentions_images(table.file, table.context):
+        return True
     with suppress(UserError):
         sheet: Sheet = sheet_of(table.content, table.file.title, table.context)
         return any(

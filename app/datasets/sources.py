@@ -11,13 +11,15 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from gradsight.app.datasets.boxes.coco import as_coco
-from gradsight.app.datasets.boxes.yolo import NAME_FILES, is_yolo
-from gradsight.app.datasets.files import MAX_TOTAL_BYTES, AnnotationFile, is_sidecar
+from gradsight.app.datasets.boxes.yolo import NAME_FILES, is_name_file
+from gradsight.app.datasets.files import MAX_TOTAL_BYTES, AnnotationFile
 from gradsight.app.datasets.folder import walk
+from gradsight.app.datasets.formats import annotations_among, format_of
 from gradsight.app.datasets.items import Item
 from gradsight.app.datasets.names import quoted
 from gradsight.app.datasets.roles import Columns, parse_columns
 from gradsight.app.errors import UserError
+from gradsight.app.imaging.formats import has_image_suffix
 
 ColumnNames = str | Mapping[str, str | int] | None
 
@@ -66,42 +68,44 @@ def _files_at(given: str | Path | None) -> list[AnnotationFile]:
             "images as zip(images, labels)"
         )
     if (path := Path(given)).is_dir():
-        files = [
-            AnnotationFile(f"{path.resolve().name}/{name}", file)
-            for name, file in sorted(walk(path))
-            if (is_sidecar(name) or name.lower().endswith(".png")) and file.is_file()
-        ]
+        top = path.resolve().name
+        walked = [(name, file) for name, file in sorted(walk(path)) if file.is_file()]
+        files = annotations_among([AnnotationFile(f"{top}/{name}", file) for name, file in walked])
         if not files:
             raise UserError(
-                f"The folder {quoted(str(path))} has no table, COCO, Pascal VOC, YOLO or PNG file."
+                f"The folder {quoted(str(path))} has no table, COCO, Pascal VOC, YOLO or mask."
             )
         folder, has_yolo = path, any(file.suffix == ".txt" for file in files)
     else:
         data = AnnotationFile(path.name, path, MAX_TOTAL_BYTES).read()
         files = [AnnotationFile(path.name, data, MAX_TOTAL_BYTES)]
-        folder, has_yolo = path.parent, is_yolo(data[:100_000].decode("ascii", "ignore"))
+        folder, has_yolo = path.parent, _is_yolo(files[0])
     return files + (_yolo_names_near(folder, files) if has_yolo else [])
+
+
+def _is_yolo(file: AnnotationFile) -> bool:
+    return file.suffix == ".txt" and format_of(file) == "YOLO"
 
 
 def _yolo_names_near(folder: Path, known: list[AnnotationFile]) -> list[AnnotationFile]:
     """`data.yaml` lies at the top of a data set, as far as two levels above `labels/val`."""
     folder = folder.absolute()
+    listed = {file.name.rpartition("/")[2] for file in known}
     for place in (folder, *folder.parents[:2]):
-        for path in (place / name for name in NAME_FILES if (place / name).is_file()):
-            listed = any(file.name.rpartition("/")[2] == path.name for file in known)
-            return [] if listed else [AnnotationFile(path.name, path)]
+        usual = [place / name for name in NAME_FILES if (place / name).is_file()][:1]
+        paths = dict.fromkeys([*usual, *sorted(place.glob("*.y*ml"))])
+        files = (AnnotationFile(path.name, path) for path in paths if path.is_file())
+        if found := list(filter(is_name_file, files)):
+            return [file for file in found if file.name not in listed]
     return []
 
 
 def _packed(files: Sequence[AnnotationFile]) -> bytes:
     """A field has no file name, so files whose names tell their images go in an archive."""
     if len(files) == 1:
-        data = files[0].read()
-        named = files[0].suffix in (".xml", ".png") or is_yolo(
-            data[:1000].decode("ascii", "ignore")
-        )
-        if not named:
-            return data
+        [only] = files
+        if not (only.suffix in (".xml", ".cls") or has_image_suffix(only.name) or _is_yolo(only)):
+            return only.read()
     with tarfile.open(fileobj=(packed := io.BytesIO()), mode="w") as archive:
         for file in files:
             entry = tarfile.TarInfo(file.name)

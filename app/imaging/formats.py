@@ -8,7 +8,7 @@ HEAD_BYTES = 132
 READABLE = "JPEG, PNG, WebP, AVIF, TIFF, BMP, GIF, HEIC or DICOM"
 
 # The first match wins. DICOM leads because its 128-byte preamble may hold a TIFF header.
-_IMAGES = {
+IMAGE_SIGNATURES = {
     "DICOM": rb".{128}DICM|\x08\0(?:[\x05\x08\x16]\0(?:CS|UI|.\0\0\0)|\0\0\x04\0\0\0.{4}\x08\0)",
     "JPEG": rb"\xff\xd8\xff",
     "PNG": rb"\x89PNG\r\n\x1a\n",
@@ -36,12 +36,14 @@ _DOCUMENTS = {
     "NumPy": rb"\x93NUMPY",
     "Git LFS pointer": rb"version https://git-lfs",
 }
-_SIGNATURES = {name: re.compile(mark, re.DOTALL) for name, mark in (_IMAGES | _DOCUMENTS).items()}
+_SIGNATURES = {
+    name: re.compile(mark, re.DOTALL) for name, mark in (IMAGE_SIGNATURES | _DOCUMENTS).items()
+}
 
 # Formats that are not read are here too, so that a batch reports them instead of skipping them.
-_SUFFIX = re.compile(
+IMAGE_SUFFIX = re.compile(
     r"\.(?:jpe?g|jpe|jfif|mpo|a?png|webp|avif|tiff?|bmp|gif|hei[cf]|hif|dcm|dicom"
-    r"|jp2|j2k|jxl|p[bgnp]m|exr|psd|tga|dng|cr[23]|nef|arw|orf|raf|rw2)\Z",
+    r"|jp2|j2k|jxl|p[bgnp]m|exr|psd|tga|dng|cr[23]|nef|arw|orf|raf|rw2)$",
     re.IGNORECASE,
 )
 
@@ -54,9 +56,9 @@ def identify(data: bytes) -> str | None:
 
 def has_image_signature(head: bytes) -> bool:
     """Whether a file's first `HEAD_BYTES` are those of a raster image."""
-    return identify(head) in _IMAGES
+    return identify(head) in IMAGE_SIGNATURES
 
 
 def has_image_suffix(name: str) -> bool:
     """Whether a file's name promises a raster image."""
-    return _SUFFIX.search(name) is not None
+    return IMAGE_SUFFIX.search(name) is not None

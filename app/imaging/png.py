@@ -12,18 +12,27 @@ from PIL import Image
 
 _SIGNATURE = b"\x89PNG\r\n\x1a\n"
 _COLOUR_TYPES = {"L": 0, "RGB": 2}
+_MARK = b"tEXtSoftware\0Gradsight"
+_MARK_OFFSET = 37  # After the signature, the header chunk and the next chunk's length.
 _UP = 2  # The filter that stores each byte's difference from the one above it.
 
 
-def png_bytes(picture: Image.Image) -> bytes:
-    """The picture is 8-bit gray or RGB."""
+def png_bytes(picture: Image.Image, *, is_map: bool = True) -> bytes:
+    """Encode an 8-bit gray or RGB picture. A map is marked, so that no batch takes it in."""
     rows = np.asarray(picture).reshape(picture.height, -1)
     filtered = np.empty((len(rows), 1 + rows.shape[1]), np.uint8)
     filtered[:, 0], filtered[0, 1:] = _UP, rows[0]
     np.subtract(rows[1:], rows[:-1], out=filtered[1:, 1:])
     header = struct.pack(">IIBBBBB", *picture.size, 8, _COLOUR_TYPES[picture.mode], 0, 0, 0)
     pixels = isal_zlib.compress(filtered.tobytes(), 1)
-    return _SIGNATURE + _chunk(b"IHDR", header) + _chunk(b"IDAT", pixels) + _chunk(b"IEND", b"")
+    mark = _chunk(_MARK[:4], _MARK[4:]) if is_map else b""
+    chunks = [_chunk(b"IHDR", header), mark, _chunk(b"IDAT", pixels), _chunk(b"IEND", b"")]
+    return b"".join([_SIGNATURE, *chunks])
+
+
+def is_marked_as_map(head: bytes) -> bool:
+    """Tell from a file's first bytes whether `png_bytes` wrote it as a map."""
+    return head.startswith(_SIGNATURE) and head.startswith(_MARK, _MARK_OFFSET)
 
 
 def _chunk(kind: bytes, data: bytes) -> bytes:

@@ -1,1 +1,1 @@
-"""Where the objects are: from a table, COCO, Pascal VOC, YOLO or PNG masks. A module for each."""
+"""Where the objects are: from a table, COCO, Pascal VOC, YOLO or masks. A module for each."""

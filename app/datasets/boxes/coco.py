@@ -2,7 +2,8 @@
 
 import json
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, Literal
 
 from pydantic import BaseModel, Field, FiniteFloat, ValidationError, field_validator
@@ -17,7 +18,7 @@ from gradsight.app.datasets.boxes.shapes import (
 )
 from gradsight.app.datasets.context import Context, Note
 from gradsight.app.datasets.items import Box, Item
-from gradsight.app.datasets.masks import Mask
+from gradsight.app.datasets.masks import Mask, check_outlines
 from gradsight.app.datasets.matching import group_by_image
 from gradsight.app.datasets.names import presentable, quoted, some
 from gradsight.app.datasets.roles import PACKED_ROLES
@@ -48,6 +49,11 @@ class _Annotation(BaseModel):
         """Some tools write a lone polygon with no list around it, or `{}` for no outline."""
         is_lone = isinstance(given, list) and given and isinstance(given[0], int | float)
         return [given] if is_lone else given or None
+
+    @property
+    def polygons(self) -> list[list[float]]:
+        outlines = self.segmentation if isinstance(self.segmentation, list) else []
+        return [points for points in outlines if len(points) >= 6]
 
 
 class _Category(BaseModel):
@@ -89,15 +95,28 @@ def read_coco(data: Any, title: str, context: Context) -> Drawings:
         lambda _, problem: UserError(f"In the {title}, {problem}."),
     )
 
-    def shape(number: int, size: tuple[int, int] | None) -> Shape | None:
-        place = f"annotation {number + 1}"
+    @contextmanager
+    def reporting(number: int) -> Iterator[None]:
         try:
-            annotation = _Annotation.model_validate(data["annotations"][number])
-            mask = None if form else _mask(annotation.segmentation, size)
-            box = _box(annotation, mask, form or ("xywh" if annotation.bbox_mode else "xyxy"))
+            yield
         except (ValidationError, UserError) as error:
             problem = _first_of(error) if isinstance(error, ValidationError) else error
-            raise UserError(f"In {place} of the {title}, {problem}.") from None
+            raise UserError(f"In annotation {number + 1} of the {title}, {problem}.") from None
+
+    objects: dict[int, dict[int, _Annotation]] = {position: {} for position in groups}
+    for position, images in groups.items():
+        for number in (number for image in images for number in numbers[str(image.id)]):
+            with reporting(number):
+                objects[position][number] = _Annotation.model_validate(data["annotations"][number])
+    if not form:
+        polygons = ([p for one in each.values() for p in one.polygons] for each in objects.values())
+        check_outlines(polygons, f"The outlines in the {title}")
+
+    def shape(number: int, annotation: _Annotation, size: tuple[int, int] | None) -> Shape | None:
+        place = f"annotation {number + 1}"
+        with reporting(number):
+            mask = None if form else _mask(annotation, size)
+            box = _box(annotation, mask, form or ("xywh" if annotation.bbox_mode else "xyxy"))
         category = "" if annotation.category_id is None else str(annotation.category_id)
         # A category's id is the file's own, and says nothing about the model's indices.
         truth = context.classes.find(f"label:{names[category]}") if category in names else None
@@ -107,7 +126,7 @@ def read_coco(data: Any, title: str, context: Context) -> Drawings:
     for position, images in groups.items():
         width, height = images[0].width, images[0].height
         size = (width, height) if width and height else None
-        shapes = (shape(number, size) for image in images for number in numbers[str(image.id)])
+        shapes = (shape(number, each, size) for number, each in objects[position].items())
         drawings[position] = Drawing([each for each in shapes if each], size)
     outlined = any(shape.mask for drawing in drawings.values() for shape in drawing.shapes)
     context.remarks.append(
@@ -142,11 +161,11 @@ def as_coco(items: Sequence[Item]) -> bytes:
     return json.dumps({"images": images, "annotations": annotations}).encode()
 
 
-def _mask(given: list[list[float]] | _Runs | None, size: tuple[int, int] | None) -> Mask | None:
-    if isinstance(given, _Runs):
-        mask = Mask.of_runs(given.counts, given.size[::-1])
-    elif size and (polygons := [points for points in given or () if len(points) >= 6]):
-        mask = Mask.of_polygons(polygons, size)
+def _mask(annotation: _Annotation, size: tuple[int, int] | None) -> Mask | None:
+    if isinstance(runs := annotation.segmentation, _Runs):
+        mask = Mask.of_runs(runs.counts, runs.size[::-1])
+    elif size and annotation.polygons:
+        mask = Mask.of_polygons(annotation.polygons, size)
     else:
         return None
     return mask if any(mask.bounds()) else None

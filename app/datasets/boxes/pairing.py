@@ -1,7 +1,7 @@
 """Pairs the files of a format that has one for each image with the images."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from itertools import takewhile
 
 from gradsight.app.datasets.context import Context, Note
@@ -9,10 +9,17 @@ from gradsight.app.datasets.files import AnnotationFile
 from gradsight.app.datasets.matching import NameIndex, group_by_image
 from gradsight.app.datasets.names import may_be_in, quoted, some, splits_in
 from gradsight.app.errors import UserError
+from gradsight.app.imaging.formats import has_image_suffix
 
 # `images/val/1.jpg` goes with `labels/val/1.txt`: these folders tell a file's kind, not its image.
-MASK_FOLDER = re.compile(r"(.*[_ -])?masks?|segmentations?|segmentationclass", re.IGNORECASE)
-MASK_ENDING = re.compile(r"[_.-](mask|seg|segmentation|gt)\Z", re.IGNORECASE)
+MASK_FOLDER = re.compile(
+    r"(.*[_ -])?(masks?|gt|ground[_ -]?truths?)|segmentations?|segmentationclass"
+    r"|labels?|annotations?",
+    re.IGNORECASE,
+)
+MASK_AFFIX = re.compile(
+    r"[_.-](mask([_-][0-9])?|seg|segmentation|gt|label)\Z|(?<![^/])mask[_-]", re.IGNORECASE
+)
 _KIND_FOLDER = re.compile(
     r"(jpeg|png|(train|val|valid|test)[_ -]?)?(images?|imgs?|photos|labels?|annotations?|masks?)"
     rf"|{MASK_FOLDER.pattern}",
@@ -25,18 +32,48 @@ def pair(
     index: NameIndex,
     stated: Callable[[AnnotationFile], str] = lambda file: "",
 ) -> tuple[dict[int, AnnotationFile], list[AnnotationFile]]:
-    """Each image's file by its position, and the files with no image.
+    """Give each image's file by its position, and the files with no image."""
+    images = images_named_by(files, index, stated)
+    groups, strays = group_by_image(
+        files,
+        lambda file: images[file.name],
+        index_without_kinds(index),
+        lambda file, problem: UserError(f"The {file.title} has no clear image: {problem}."),
+    )
+    for first, second, *_ in (group for group in groups.values() if len(group) > 1):
+        raise UserError(
+            f"Both {quoted(first.name)} and {quoted(second.name)} are about "
+            f"{quoted(images[first.name])}; keep one file for each image."
+        )
+    return {position: group[0] for position, group in groups.items()}, strays
+
+
+def shared_folders(paths: Iterable[str]) -> list[str]:
+    """Give the leading folders that all the paths have in common."""
+    levels = zip(*(path.split("/")[:-1] for path in paths), strict=False)
+    return [folders[0] for folders in takewhile(lambda folders: len(set(folders)) == 1, levels)]
+
+
+def index_without_kinds(index: NameIndex) -> NameIndex:
+    return NameIndex({n: _without_kinds(name) for n, name in index.names.items()})
+
+
+def images_named_by(
+    files: Sequence[AnnotationFile],
+    index: NameIndex,
+    stated: Callable[[AnnotationFile], str] = lambda file: "",
+) -> dict[str, str]:
+    """Give, by each file's name, its image's name as `index_without_kinds` would look it up.
 
     A file is named after its image. `stated` gives the image that it names inside, which counts
     only where its own name fits none: after renaming or copying, that one is often out of date.
     """
     originals = index.names
-    index = NameIndex({n: _without_kinds(name) for n, name in originals.items()})
+    index = index_without_kinds(index)
     paths = {
         file.name: _without_kinds(file.name[: len(file.name) - len(file.suffix)]) for file in files
     }
-    levels = zip(*(path.split("/")[:-1] for path in paths.values()), strict=False)
-    shared = list(takewhile(lambda folders: len(set(folders)) == 1, levels))
+    shared = shared_folders(paths.values())
 
     def image_of(file: AnnotationFile) -> str:
         parts = paths[file.name].split("/")
@@ -44,7 +81,7 @@ def pair(
         inner = [part for n, part in enumerate(parts) if n >= len(shared) or splits_in(part)]
         bare = [*(folder for folder in inner[:-1] if not splits_in(folder)), parts[-1]]
         names = ["/".join(each) for each in (parts, inner, bare)]
-        names += [MASK_ENDING.sub("", name) for name in names if file.suffix == ".png"]
+        names += [MASK_AFFIX.sub("", name) for name in names if has_image_suffix(file.name)]
         # Ids start again in each split, so `train_masks/1.png` is never about `test/1.jpg`.
         splits = splits_in(file.name.rpartition("/")[0])
         fitting = (
@@ -54,19 +91,7 @@ def pair(
         )
         return next(fitting, None) or stated(file) or names[0]
 
-    images = {file.name: image_of(file) for file in files}
-    groups, strays = group_by_image(
-        files,
-        lambda file: images[file.name],
-        index,
-        lambda file, problem: UserError(f"The {file.title} has no clear image: {problem}."),
-    )
-    for first, second, *_ in (group for group in groups.values() if len(group) > 1):
-        raise UserError(
-            f"Both {quoted(first.name)} and {quoted(second.name)} are about "
-            f"{quoted(images[first.name])}; keep one file for each image."
-        )
-    return {position: group[0] for position, group in groups.items()}, strays
+    return {file.name: image_of(file) for file in files}
 
 
 def paired(

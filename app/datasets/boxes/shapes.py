@@ -3,9 +3,11 @@
 from collections.abc import Sequence
 from dataclasses import astuple, dataclass, replace
 
+import numpy as np
+
 from gradsight.app.datasets.classes import Classes
 from gradsight.app.datasets.items import FRACTIONS, Box, Item
-from gradsight.app.datasets.masks import Mask
+from gradsight.app.datasets.masks import Mask, check_outlines
 from gradsight.app.datasets.names import quoted, some
 from gradsight.app.errors import UserError
 
@@ -23,6 +25,11 @@ class Shape:
     truth: int | None = None
     mask: Mask | None = None
 
+    @property
+    def is_flat(self) -> bool:
+        """Whether it has no width or no height, as a slip of the mouse leaves in many data sets."""
+        return self.box.left == self.box.right or self.box.top == self.box.bottom
+
 
 @dataclass(frozen=True)
 class Drawing:
@@ -38,7 +45,7 @@ Drawings = dict[int, Drawing]
 
 def checked_box(left: float, top: float, right: float, bottom: float) -> Box:
     """The message of its `UserError` continues a sentence that names the place."""
-    if not (-1e9 < left < right < 1e9 and -1e9 < top < bottom < 1e9):
+    if not (-1e9 < left <= right < 1e9 and -1e9 < top <= bottom < 1e9):
         raise UserError(
             f"the box from ({left:g}, {top:g}) to ({right:g}, {bottom:g}) is empty; "
             "its right must be past its left, and its bottom below its top"
@@ -74,6 +81,7 @@ def in_pixels(drawings: Drawings, subject: str) -> Drawings:
         for drawing in drawings.values()
         if drawing.size != FRACTIONS
         for shape in drawing.shapes
+        if not shape.is_flat
     ]
     if edges and max(edges) <= 1.5:
         raise UserError(
@@ -95,18 +103,25 @@ def with_shapes(items: Sequence[Item], drawings: Drawings, remarks: list[str]) -
         )
     boxed = list(items)
     left_out: list[Shape] = []
+    flat: list[Shape] = []
     for position, drawing in drawings.items():
         truth = items[position].truth
         kept: list[Shape] = []
         for shape in drawing.shapes:
             is_wanted = foreign or truth is None or shape.truth in (None, truth)
-            (kept if is_wanted else left_out).append(shape)
+            if shape.is_flat:
+                flat.append(shape)
+            else:
+                (kept if is_wanted else left_out).append(shape)
         boxed[position] = replace(
             items[position],
             boxes=tuple(shape.box for shape in kept),
             drawn_on=drawing.size,
             mask=_union(kept, drawing.size),
         )
+    if flat:
+        places = some([shape.place for shape in flat[:3]], len(flat))
+        remarks.append(f"Boxes with no width or no height were left out: {places}.")
     if left_out:
         places = some([shape.place for shape in left_out[:3]], len(left_out))
         remarks.append(f"Boxes of another class than their image's were left out: {places}.")
@@ -135,16 +150,11 @@ def _union(shapes: list[Shape], size: tuple[int, int] | None) -> Mask | None:
         return None
     grid = masks[0].width, masks[0].height
     x, y = grid if size == FRACTIONS else (1, 1)
-    for left, top, right, bottom in (astuple(shape.box) for shape in shapes if not shape.mask):
-        corners = [
-            left * x,
-            top * y,
-            right * x,
-            top * y,
-            right * x,
-            bottom * y,
-            left * x,
-            bottom * y,
-        ]
-        masks.append(Mask.of_polygons([corners], grid))
+    edges = (np.multiply(astuple(s.box), (x, y, x, y)).tolist() for s in shapes if not s.mask)
+    outlines = [
+        [left, top, right, top, right, bottom, left, bottom] for left, top, right, bottom in edges
+    ]
+    if outlines:
+        check_outlines([outlines], "The boxes beside an image's outlines")
+        masks.append(Mask.of_polygons(outlines, grid))
     return Mask.union(masks)

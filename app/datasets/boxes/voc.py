@@ -8,11 +8,10 @@ from defusedxml import DefusedXmlException, ElementTree
 
 from gradsight.app.datasets.boxes.pairing import paired
 from gradsight.app.datasets.boxes.shapes import Drawing, Drawings, Shape, checked_box, in_pixels
-from gradsight.app.datasets.context import Context, reporting_on
+from gradsight.app.datasets.context import Context
 from gradsight.app.datasets.files import AnnotationFile
 from gradsight.app.datasets.names import presentable, quoted
 from gradsight.app.errors import TooLargeError, UserError
-from gradsight.models.tables import decode
 
 _MAX_BYTES = 4_000_000
 
@@ -33,13 +32,12 @@ def _parsed(file: AnnotationFile) -> Any:
             "Pascal VOC has a file for each image."
         )
     try:
-        with reporting_on(file.title):
-            root = ElementTree.fromstring(decode(data).lstrip())
+        root = ElementTree.fromstring(data.lstrip())
     except DefusedXmlException:
         raise UserError(
             f"The {file.title} declares XML entities, which are not read; remove its DOCTYPE."
         ) from None
-    except ParseError as error:
+    except (ParseError, ValueError, LookupError) as error:
         raise UserError(f"The {file.title} is not valid XML ({error}); export it again.") from None
     if root.tag != "annotation":
         raise UserError(

@@ -6,16 +6,18 @@ of a polygon. The classes' names are in another file.
 
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
 import yaml
 
 from gradsight.app.datasets.boxes.pairing import paired
 from gradsight.app.datasets.boxes.shapes import Drawing, Drawings, Shape, edges_of, fractional_box
+from gradsight.app.datasets.boxes.yolo_lines import Numbers, are_fractions, shapes_in
 from gradsight.app.datasets.context import Context, Note, reporting_on
 from gradsight.app.datasets.files import AnnotationFile
 from gradsight.app.datasets.items import FRACTIONS, Item
-from gradsight.app.datasets.masks import Mask
+from gradsight.app.datasets.masks import Mask, check_outlines
 from gradsight.app.datasets.names import quoted
 from gradsight.app.errors import UserError
 from gradsight.models.errors import LabelError
@@ -24,7 +26,14 @@ from gradsight.models.tables import decode, lines_of, whole_number
 
 NAME_FILES = ("data.yaml", "data.yml", "dataset.yaml", "classes.txt", "obj.names", "classes.names")
 _FIRST_LINE = re.compile(r"\s*[0-9]+(\.0+)?([ \t]+[-+0-9.eE]+){4,}[ \t]*(\r|\n|\Z)")
+_YAML = (".yaml", ".yml")
+_NAMES_KEY = re.compile(rb"^(\xef\xbb\xbf)?names *:", re.MULTILINE)
 _MAX_NAMES_BYTES = 200_000
+_LAYOUT = (
+    "YOLO has a class's number, then a box's centre and size or a polygon's corners, in fractions "
+    "of the image. If keypoints follow the box, set columns to yolo=boxes; for other boxes, send a "
+    "table with a header"
+)
 _GRID = 1024  # Polygons are filled at this resolution, since the image's is not known yet.
 
 
@@ -37,11 +46,30 @@ class _Dataset:
     has_keypoints: bool = False
 
 
+@dataclass(frozen=True)
+class _Line:
+    file: AnnotationFile
+    number: int
+    index: int
+    numbers: Numbers
+
+    def error(self, problem: object) -> UserError:
+        return UserError(f"Line {self.number} of the {self.file.title}: {problem}.")
+
+
 def is_yolo(text: str) -> bool:
     return _FIRST_LINE.match(text[:100_000]) is not None
 
 
 def is_name_file(file: AnnotationFile) -> bool:
+    """Tell whether a file lists classes. Ultralytics names its YAML files after the data set."""
+    if file.suffix in _YAML and not _has_usual_name(file):
+        with suppress(UserError):
+            return _NAMES_KEY.search(replace(file, max_bytes=_MAX_NAMES_BYTES).read()) is not None
+    return _has_usual_name(file)
+
+
+def _has_usual_name(file: AnnotationFile) -> bool:
     return file.name.rpartition("/")[2].lower() in NAME_FILES or file.suffix == ".names"
 
 
@@ -54,18 +82,40 @@ def read_yolo(
     given: bool,
 ) -> Drawings:
     pairs = paired(files, "YOLO", context, given=given)
-    datasets = [found for file in name_files[:10] if (found := _dataset(file))]
-    for other in (each for each in datasets if each.names != datasets[0].names):
-        raise UserError(
-            f"{quoted(datasets[0].file.name)} and {quoted(other.file.name)} list other classes "
-            "for the YOLO files; keep one."
-        )
-    dataset = max(datasets, key=lambda each: each.has_keypoints, default=None)
-    drawings = {n: Drawing(_shapes(file, dataset, context), FRACTIONS) for n, file in pairs.items()}
+    dataset = _only_dataset(name_files)
+    lines = {position: _lines(file) for position, file in pairs.items()}
+    stated = context.columns.get("yolo") or ("boxes" if dataset and dataset.has_keypoints else None)
+    # The YAML file of a pose data set always has `kpt_shape`.
+    may_be_pose = not dataset or dataset.file.suffix not in _YAML
+    every = [line.numbers for each in lines.values() for line in each]
+    cut = iter(shapes_in(every, stated, may_be_pose=may_be_pose))
+    lines = {n: [replace(line, numbers=next(cut)) for line in each] for n, each in lines.items()}
+    for line in (line for each in lines.values() for line in each):
+        if not are_fractions(line.numbers):
+            raise line.error(_LAYOUT)
+    check_outlines((map(_polygon, each) for each in lines.values()), "The outlines in YOLO's files")
+    drawings = {
+        position: Drawing([_shape(line, dataset, context) for line in each], FRACTIONS)
+        for position, each in lines.items()
+    }
     if dataset:
         context.remarks.append(Note(f"YOLO's classes are named by the {dataset.file.title}."))
         return drawings
     return _with_model_indices(drawings, items, context)
+
+
+def _only_dataset(name_files: Sequence[AnnotationFile]) -> _Dataset | None:
+    """Read the files of class names. Beside one with a usual name, another counts if it agrees."""
+    files = sorted(name_files, key=_has_usual_name, reverse=True)[:10]
+    datasets = [found for file in files if (found := _dataset(file))]
+    for other in (each for each in datasets if each.names != datasets[0].names):
+        if _has_usual_name(other.file) == _has_usual_name(datasets[0].file):
+            raise UserError(
+                f"{quoted(datasets[0].file.name)} and {quoted(other.file.name)} list other classes "
+                "for the YOLO files; keep one."
+            )
+    agreeing = (each for each in datasets if each.names == datasets[0].names)
+    return max(agreeing, key=lambda d: (d.has_keypoints, d.file.suffix in _YAML), default=None)
 
 
 def _dataset(file: AnnotationFile) -> _Dataset | None:
@@ -73,7 +123,7 @@ def _dataset(file: AnnotationFile) -> _Dataset | None:
         raise UserError(f"The {file.title} is too large to be a list of classes; remove it.")
     try:
         with reporting_on(file.title):
-            if file.suffix not in (".yaml", ".yml"):
+            if file.suffix not in _YAML:
                 return _Dataset(file, names_in(data, file.name))
             # Every value stays text, so that a class called "no" does not become False.
             content = yaml.load(decode(data), yaml.BaseLoader)
@@ -87,49 +137,44 @@ def _dataset(file: AnnotationFile) -> _Dataset | None:
         raise UserError(f"The {file.title} does not list YOLO's classes: {problem}.") from None
 
 
-def _shapes(file: AnnotationFile, dataset: _Dataset | None, context: Context) -> list[Shape]:
+def _lines(file: AnnotationFile) -> list[_Line]:
     with reporting_on(file.title):
-        lines = lines_of(decode(file.read()))
-    shapes = []
-    for number, line in enumerate(lines, 1):
-        if words := line.split():
-            place = f"line {number} of {quoted(file.name)}"
+        texts = lines_of(decode(file.read()))
+    lines = []
+    for number, text in enumerate(texts, 1):
+        if words := text.split():
             try:
-                shapes.append(_shape(words, place, dataset, context))
-            except UserError as error:
-                raise UserError(f"Line {number} of the {file.title}: {error}.") from None
-    return shapes
+                index, numbers = whole_number(words[0]), [float(word) for word in words[1:]]
+            except ValueError:
+                index, numbers = None, []
+            lines.append(_Line(file, number, index or 0, numbers))
+            if index is None or len(numbers) < 4:
+                raise lines[-1].error(_LAYOUT)
+    return lines
 
 
-def _shape(words: list[str], place: str, dataset: _Dataset | None, context: Context) -> Shape:
-    try:
-        index, values = whole_number(words[0]), [float(word) for word in words[1:]]
-    except ValueError:
-        index, values = None, []
-    if len(values) == 5 or (dataset and dataset.has_keypoints):  # A confidence, or keypoints.
-        values = values[:4]
-    if (
-        index is None
-        or len(values) < 4
-        or len(values) % 2
-        or not all(-0.1 <= v <= 1.1 for v in values)
-    ):
-        raise UserError(
-            "YOLO has a class's number, then a box's centre and size or a polygon's corners, in "
-            "fractions of the image; for other boxes, send a table with a header"
-        )
-    label, truth = str(index), None
+def _polygon(line: _Line) -> Numbers:
+    """Give a line's corners in pixels of the grid, and none for a box."""
+    return [number * _GRID for number in line.numbers] if len(line.numbers) > 4 else []
+
+
+def _shape(line: _Line, dataset: _Dataset | None, context: Context) -> Shape:
+    label, truth = str(line.index), None
     if dataset:
-        if index >= len(dataset.names):
-            raise UserError(f"there is no class {index} in the {dataset.file.title}")
-        label = dataset.names[index]
+        if line.index >= len(dataset.names):
+            raise line.error(f"there is no class {line.index} in the {dataset.file.title}")
+        label = dataset.names[line.index]
         truth = context.classes.find(f"label:{label}")
-    if len(values) == 4:
-        edges = edges_of(values, "cxcywh")
-        return Shape(fractional_box(*(min(max(e, 0), 1) for e in edges)), place, label, truth)
-    xs, ys = values[::2], values[1::2]
-    mask = Mask.of_polygons([[value * _GRID for value in values]], (_GRID, _GRID))
-    return Shape(fractional_box(min(xs), min(ys), max(xs), max(ys)), place, label, truth, mask)
+    place = f"line {line.number} of {quoted(line.file.name)}"
+    try:
+        if not (polygon := _polygon(line)):
+            edges = edges_of(line.numbers, "cxcywh")
+            return Shape(fractional_box(*(min(max(e, 0), 1) for e in edges)), place, label, truth)
+        xs, ys = line.numbers[::2], line.numbers[1::2]
+        mask = Mask.of_polygons([polygon], (_GRID, _GRID))
+        return Shape(fractional_box(min(xs), min(ys), max(xs), max(ys)), place, label, truth, mask)
+    except UserError as error:
+        raise line.error(error) from None
 
 
 def _with_model_indices(drawings: Drawings, items: Sequence[Item], context: Context) -> Drawings:

@@ -3,6 +3,7 @@ import io
 import random
 import stat
 import struct
+import sys
 import tarfile
 import tracemalloc
 import zipfile
@@ -86,13 +87,20 @@ def test_backslashes_dots_and_decomposed_accents(read, pack):
     assert [item.name for item in items] == ["cats/a.jpg", "caf\xe9.jpg"]
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "cp437"], ids=["macOS", "Windows"])
-def test_zip_names_without_the_utf8_flag(read, encoding):
-    raw = "Müll.jpg".encode(encoding)
+@pytest.mark.parametrize(
+    ("name", "encoding"),
+    [
+        *((name, "utf-8") for name in ("Müll.jpg", "猫/1.jpg", "кошка/é.jpg", "ñ.png", "🐈.jpg")),
+        *((name, "cp437") for name in ("Müll.jpg", "café/Größe.jpg", "ñ.png")),
+    ],
+)
+def test_zip_names_without_the_utf8_flag(read, name, encoding):
+    raw = name.encode(encoding)
     stand_in = "x" * len(raw)
-    assert read(as_zip({stand_in: JPEG}).replace(stand_in.encode(), raw))[0].name == "Müll.jpg"
+    assert read(as_zip({stand_in: JPEG}).replace(stand_in.encode(), raw))[0].name == name
 
 
+@pytest.mark.skipif(sys.version_info < (3, 12), reason="zipfile reads the field from 3.12 on")
 def test_a_zip_name_in_the_unicode_path_field(read):
     info = zipfile.ZipInfo("___.jpg")
     field = struct.pack("<BL", 1, zlib.crc32(b"___.jpg")) + "кот.jpg".encode()

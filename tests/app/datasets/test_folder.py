@@ -62,7 +62,7 @@ def test_a_decomposed_name_is_shown_composed_and_still_opens(tmp_path):
 
 
 def test_any_name_becomes_printable_unicode(tmp_path):
-    assert Item("caf\udce9\n\ud800.jpg", tmp_path).name == "caf\xe9\ufffd\ufffd.jpg"
+    assert Item("caf\udce9\n\ud800.jpg", tmp_path).name == "caf\ufffd\ufffd\ufffd.jpg"
 
 
 def test_links_are_followed_but_not_in_circles(tmp_path):
