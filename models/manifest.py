@@ -10,7 +10,6 @@ from .errors import ModelError, as_model_error, require_known
 from .parts import Activation, Returns, TaskName
 from .preprocessing import InputSpec
 from .stated_input import INPUT_KEYS, input_keys
-from .tables import decode
 from .weights import WeightSelection
 
 _KEYS: dict[str, tuple[type | tuple[type, ...], str]] = {
@@ -73,7 +72,7 @@ def read_manifest(path: Path) -> Manifest:
         f"Cannot read the manifest {path}",
         "Write it as TOML in UTF-8, with forward slashes in paths.",
     ):
-        data = tomllib.loads(decode(path.read_bytes()))
+        data = tomllib.loads(path.read_text("utf-8-sig"))
     try:
         _check(data)
     except ModelError as error:

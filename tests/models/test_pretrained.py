@@ -48,7 +48,7 @@ def test_a_hub_model_equals_timms_own_pipeline(resnet18, offline):
     assert not resnet18.input.guessed
 
 
-def test_a_cached_model_never_asks_the_network(resnet18, monkeypatch, manifest):
+def test_offline_a_cached_model_serves(resnet18, offline, monkeypatch, manifest):
     download = huggingface_hub.hf_hub_download
 
     def cache_only(*args, local_files_only=False, **options):

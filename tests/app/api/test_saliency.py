@@ -23,7 +23,7 @@ def ask(client, image=None, route="saliency", **fields):
 
 
 def array(client, image=None, format="npy", **fields):  # noqa: A002
-    response = ask(client, image, format=format, **fields)
+    response = ask(client, image, format=format, **{"method": "gradient"} | fields)
     assert response.status_code == 200, response.text
     return np.load(io.BytesIO(response.content))
 
@@ -44,7 +44,7 @@ def test_the_answer_is_what_plain_torch_gives(client):
     logits = model.network(x)[0]
     (gradient,) = torch.autograd.grad(logits.max(), x)
 
-    answer = ask(client).json()
+    answer = ask(client, method="gradient").json()
     assert [p["index"] for p in answer["predictions"]] == logits.argsort(descending=True).tolist()
     assert answer["target"]["probability"] == pytest.approx(logits.softmax(0).max().item())
     assert answer["image"] == {"width": 60, "height": 40}

@@ -13,10 +13,9 @@ import torch
 from PIL import Image
 
 from gradsight.app.api.routes import evaluations
-from gradsight.app.service import reloading
 from gradsight.app.service.model_files import ModelFiles
-from gradsight.app.settings import read_settings
 from gradsight.models import hub
+from gradsight.models.loading import Description
 from support.jobs import assert_undisturbed, finished, photos, rows, submit, until
 from support.networks import tiny_cnn
 from support.service import LABELS, photo, tiny_manifest, tiny_model, wait_for
@@ -190,7 +189,7 @@ def test_a_bad_file_leaves_the_old_model_serving_until_a_good_one_comes(serve, m
         ("weights.pt", None, "weights.pt is gone"),
         ("labels.txt", b"cat\ndog\n", "There are 2 labels"),
         ("tiny.toml", text[:30], "Cannot read the manifest tiny.toml"),
-        ("tiny.toml", text.partition(b"[input]")[0], "no longer state the preprocessing"),
+        ("tiny.toml", text.partition(b"[input]")[0], "does not say how its images are prepared"),
         ("net.py", b"raise SystemExit", "net.py failed on import"),
     ]
     for name, content, message in faults:
@@ -208,7 +207,7 @@ def test_a_bad_file_leaves_the_old_model_serving_until_a_good_one_comes(serve, m
 
 
 def test_files_are_read_only_once_they_stop_changing_and_only_once(manifest):
-    files = ModelFiles(manifest, read_settings())
+    files = ModelFiles(Description(manifest))
     assert not files.have_settled()
     with manifest.with_name("weights.pt").open("wb", buffering=0) as file:
         for _ in range(3):
@@ -222,16 +221,16 @@ def test_files_are_read_only_once_they_stop_changing_and_only_once(manifest):
 
 
 def test_a_model_whose_files_changed_during_its_load_never_serves(serve, manifest, monkeypatch):
-    client, load, served = serve(manifest), reloading.load_model, []
+    client, load, served = serve(manifest), Description.load, []
     catalog = client.app.state.catalog
 
     def overtaken(*arguments, **options):
-        monkeypatch.setattr(reloading, "load_model", load)
+        monkeypatch.setattr(Description, "load", load)
         loaded = load(*arguments, **options)
         retrain(manifest, 2)
         return loaded
 
-    monkeypatch.setattr(reloading, "load_model", overtaken)
+    monkeypatch.setattr(Description, "load", overtaken)
     monkeypatch.setattr(catalog, "put", lambda new: served.append(new.model.sha256))
     retrain(manifest, 1)
     assert wait_for(lambda: served) == [model(2).sha256]
