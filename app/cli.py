@@ -16,6 +16,7 @@ from typing import Annotated
 import typer
 
 from gradsight.app.commands.flags import COMMANDS, Loading
+from gradsight.app.terminal import escaped
 
 
 def _run(flags: Loading, **_: object) -> None:
@@ -82,9 +83,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except Exception as error:
         if _is_debugging():
             raise
-        print("gradsight:", " ".join(_message(error).split()), file=sys.stderr)
+        print("gradsight:", escaped(" ".join(_message(error).split())), file=sys.stderr)
         if starter := getattr(error, "starter", None):
-            print(f"\n{starter}", file=sys.stderr)
+            print(escaped(f"\n{starter}"), file=sys.stderr)
         return getattr(error, "exit_code", 1)
 
 

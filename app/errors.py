@@ -95,6 +95,17 @@ class DamagedError(ConflictError):
     """Files of an evaluation that were whole when it wrote them, and no longer are."""
 
 
+class KeyTakenError(UserError):
+    """An idempotency key that another request has used. A retry meets it after a reload."""
+
+    def __init__(self, evaluation: str) -> None:
+        super().__init__(
+            f"This Idempotency-Key belongs to the evaluation {evaluation}, which has other images, "
+            "options or weights; follow that one, or use a new key for a new evaluation."
+        )
+        self.evaluation = evaluation
+
+
 class QueueInUseError(Exception):
     """Another application has the queue, and lets go of it when it has no more work."""
 

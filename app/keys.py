@@ -36,6 +36,10 @@ class Keys:
     def names(self) -> set[str]:
         return set(self._names.values())
 
+    @property
+    def first_secret(self) -> str:
+        return next(iter(self._names))
+
     def name_of(self, token: str) -> str | None:
         """Takes the same time for any secret's length, and whichever key matches."""
         given = _digest(token)

@@ -11,6 +11,7 @@ from typing import Any
 
 from gradsight.app.errors import in_one_line
 from gradsight.app.settings import LogFormat
+from gradsight.app.terminal import escaped
 
 DEBUG_HINT = "(set GRADSIGHT_DEBUG=1 for the traceback)"
 REQUEST_ID: ContextVar[str | None] = ContextVar("request id", default=None)
@@ -88,7 +89,7 @@ class _Terminal(logging.Handler):
         else:
             text = f"{record.getMessage()}: {in_one_line(error)} {DEBUG_HINT}"
         # A progress bar replaces `sys.stderr` while it shows, so look it up each time.
-        print("gradsight:" if error else "warning:", text, file=sys.stderr)
+        print("gradsight:" if error else "warning:", escaped(text), file=sys.stderr)
 
 
 class _Json(logging.Formatter):
@@ -108,8 +109,11 @@ class _Json(logging.Formatter):
 
 
 class _Text(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        return escaped(super().format(record))  # A traceback quotes users' text too.
+
     def formatMessage(self, record: logging.LogRecord) -> str:  # noqa: N802
         """Users' text can neither forge a line nor steer the terminal."""
-        message = "".join(c if c.isprintable() else repr(c)[1:-1] for c in record.message.strip())
+        message = record.message.strip().replace("\n", "\\n")
         request = f" [{found}]" if (found := REQUEST_ID.get()) else ""
         return f"{self.formatTime(record, '%H:%M:%S')} {record.levelname:<7} {message}{request}"

@@ -27,19 +27,26 @@ class CallerJobs:
 
     @contextmanager
     def opened(self, evaluation: str) -> Iterator[RunFolder]:
-        """The caller's evaluation, which any process may delete at any moment in the block."""
+        """The caller's evaluation, which any process may delete at any moment in the block.
+
+        What was read of a deleted evaluation may be only a part, so that always gives 404.
+        """
         with disk_errors_explained():
             folder = self.jobs.store.get(evaluation)
             try:
                 if folder.record.owner != self.owner:
                     raise not_found(evaluation)
                 yield folder
-            except (FileNotFoundError, ValidationError) as error:
+            except Exception as error:
                 if not folder.exists:
                     raise not_found(evaluation) from None
-                raise ConflictError(
-                    "The evaluation's files are damaged; restore its folder, or delete it."
-                ) from error
+                if isinstance(error, FileNotFoundError | ValidationError):
+                    raise ConflictError(
+                        "The evaluation's files are damaged; restore its folder, or delete it."
+                    ) from error
+                raise
+            if not folder.exists:
+                raise not_found(evaluation)
 
     def statuses(self, after: str | None) -> Iterator[EvaluationStatus | str]:
         """Newest first. One that is too damaged to have a status is given by its id."""
@@ -47,8 +54,11 @@ class CallerJobs:
             ids = [name for name in self.jobs.store.ids() if after is None or name < after]
         for evaluation in ids:
             try:
-                with suppress(NotFoundError), self.opened(evaluation) as folder:
-                    yield self.jobs.status(folder)
+                with self.opened(evaluation) as folder:
+                    status = self.jobs.status(folder)
+                yield status
+            except NotFoundError:
+                continue
             except UserError as error:
                 log.warning("%s has no status: %s", evaluation, error)
                 if isinstance(error, ConflictError) and self._is_surely_own(evaluation):

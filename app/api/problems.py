@@ -17,6 +17,7 @@ from gradsight.app.errors import (
     USER_ERRORS,
     AbandonedError,
     BusyError,
+    KeyTakenError,
     TooSlowError,
     UnauthorizedError,
 )
@@ -54,6 +55,8 @@ def refusal(scope: Scope, error: Exception) -> JSONResponse:
         headers["WWW-Authenticate"] = "Bearer"
     elif isinstance(error, TooSlowError):
         headers["Connection"] = "close"
+    elif isinstance(error, KeyTakenError):
+        headers["Location"] = f"{Request(scope).url.path}/{error.evaluation}"
     return problem(scope, getattr(error, "status", 422), str(error), headers)
 
 

@@ -3,8 +3,10 @@
 import logging
 import math
 import socket
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from urllib.parse import urlencode
 
 import uvicorn
 
@@ -14,9 +16,10 @@ from gradsight.app.api.own_key import keys_for
 from gradsight.app.commands import shared
 from gradsight.app.commands.flags import ServeFlags
 from gradsight.app.errors import UserError
+from gradsight.app.keys import Keys
 from gradsight.app.logs import log_after_loading
 from gradsight.app.service.catalog import Catalog
-from gradsight.app.settings import read_settings
+from gradsight.app.settings import Settings, read_settings
 
 log = logging.getLogger("gradsight")
 
@@ -41,8 +44,9 @@ def run(flags: ServeFlags) -> None:
         for served in catalog:
             for line in (f"ready on {catalog.thread.device}", *served.model.notes):
                 log.info("%s: %s", served.name, line)
-        shown = f"[{settings.host}]" if ":" in settings.host else settings.host
-        log.info("Serving on http://%s:%d (Ctrl-C stops it)", shown, listener.getsockname()[1])
+        port = listener.getsockname()[1]
+        log.info("Serving on %s (Ctrl-C stops it)", _url(settings.host, port))
+        print(f"Open {_page_link(settings, port, keys)}", flush=True)
         config = uvicorn.Config(
             app_for(settings, lambda: catalog, lambda: keys),
             http=timing_out(settings.client_timeout_seconds),
@@ -52,6 +56,19 @@ def run(flags: ServeFlags) -> None:
             timeout_graceful_shutdown=20,
         )
         uvicorn.Server(config).run([listener])
+
+
+def _url(host: str, port: int) -> str:
+    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+
+
+def _page_link(settings: Settings, port: int, keys: Keys | None) -> str:
+    """It holds the server's own key only in a terminal, since others may read a log."""
+    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(settings.host, settings.host)
+    link = f"{_url(host, port)}/"
+    if keys and settings.api_keys is None and sys.stdout.isatty():
+        return f"{link}#/?{urlencode({'key': keys.first_secret})}"
+    return link
 
 
 @contextmanager

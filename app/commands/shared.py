@@ -10,6 +10,7 @@ import typer
 from pydantic import BaseModel
 from rich.console import Console
 from rich.table import Table
+from rich.text import Text
 
 from gradsight.app import errors
 from gradsight.app.commands.flags import Asking, Loading
@@ -19,6 +20,7 @@ from gradsight.app.imaging.arrays import as_file
 from gradsight.app.plugins import load_plugins
 from gradsight.app.service.questions import TaskQuestion
 from gradsight.app.settings import Settings, read_settings
+from gradsight.app.terminal import escaped
 
 _Model = TypeVar("_Model", bound=BaseModel)
 
@@ -60,11 +62,17 @@ def was_given(context: typer.Context, option: str) -> bool:
     return source is not None and source.name != "DEFAULT"
 
 
+class _Console(Console):
+    def render_str(self, text: str, **options: Any) -> Text:
+        """Every printed string and every cell of a table passes through here."""
+        return super().render_str(escaped(text), **options)
+
+
 def console(*, stderr: bool = False) -> Console:
     """File names and labels are printed as they are, never read as markup."""
     plain = Console(stderr=stderr)
     width = None if plain.is_terminal else 200
-    return Console(stderr=stderr, width=width, markup=False, emoji=False, highlight=False)
+    return _Console(stderr=stderr, width=width, markup=False, emoji=False, highlight=False)
 
 
 def warn(messages: Iterable[str], about: str = "warning") -> None:

@@ -170,10 +170,11 @@ def _embedded(root: Path, stack: ExitStack) -> str:
     except Timeout:
         raise QueueInUseError("Another server is running this data folder's evaluations.") from None
     path = root / "queue.sqlite"
-    if _is_damaged(path):
+    if path.exists() and _is_damaged(path):
         log.warning("%s is damaged; rebuilding it from the evaluations' folders", path)
         for part in root.glob(f"{path.name}*"):
             part.unlink()
+    path.touch(0o600)
     with closing(sqlite3.connect(path)) as database:
         database.execute("PRAGMA journal_mode=WAL")
     return f"sqlite:///{path}"

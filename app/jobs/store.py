@@ -14,7 +14,13 @@ from pathlib import Path
 from filelock import FileLock
 
 from gradsight.app.datasets.names import quoted
-from gradsight.app.errors import DISK_FULL, BacklogError, DiskFullError, NotFoundError, UserError
+from gradsight.app.errors import (
+    DISK_FULL,
+    BacklogError,
+    DiskFullError,
+    KeyTakenError,
+    NotFoundError,
+)
 from gradsight.app.jobs.versions import open_format
 from gradsight.app.runs import files
 from gradsight.app.runs.folder import RunFolder
@@ -24,6 +30,7 @@ from gradsight.app.service.identity import digest
 log = logging.getLogger("gradsight")
 
 _ID = re.compile(r"[0-9a-f]{32}")
+_PRIVATE = 0o700
 _RESERVE_BYTES = 32_000_000  # Kept from uploads, for the rows of the evaluations that are running.
 _UPLOAD_SILENCE_SECONDS = 6 * 3600
 
@@ -35,12 +42,20 @@ class Store:
         self.root = root.expanduser().absolute()
         self._evaluations = self.root / "evaluations"
         self._incoming, self._trash = self.root / "incoming", self.root / "trash"
+        # The root may be any folder of the user's, so it keeps the mode that it has.
+        self._private_folders = (self._evaluations, self._incoming, self._trash)
         self._ended: set[str] = set()
 
     @cached_property
     def id(self) -> str:
         """Reading the id opens the folder, which is created, migrated, or refused as too new."""
-        return open_format(self.root).id
+        found = open_format(self.root)
+        for folder in self._private_folders:
+            folder.mkdir(_PRIVATE, exist_ok=True)
+            # This fails on a file system that is read-only or has no modes.
+            with suppress(OSError):
+                folder.chmod(_PRIVATE)
+        return found.id
 
     @property
     def nearly_full(self) -> bool:
@@ -90,6 +105,7 @@ class Store:
         """A place for an upload, which is removed unless it is committed."""
         draft = RunFolder(self._incoming / f"{self.id}-{uuid.uuid4().hex}")
         self._check_room()
+        self._opened()
         try:
             draft.images.mkdir(parents=True)
             yield draft
@@ -101,20 +117,22 @@ class Store:
         self._check_room()
         files.sync_tree(draft.path)
         owner = draft.record.owner
-        ending = digest([self.id, owner, uuid.uuid4().hex if key is None else key])[:20]
+        key = uuid.uuid4().hex if key is None else key
         with FileLock(self.root / "store.lock"):
-            for earlier in (self.folder(name) for name in self.ids() if name.endswith(ending)):
+            if earlier := self.with_key(owner, key):
                 if not earlier.record.is_the_request_of(draft.record):
-                    raise UserError(
-                        f"This Idempotency-Key belongs to the evaluation {earlier.id}, which has "
-                        "other images, options or weights; use a new key for a new evaluation."
-                    )
+                    raise KeyTakenError(earlier.id)
                 return earlier
             self.check_backlog(owner, backlog)
-            folder = self.folder(f"{time.time_ns() // 1_000_000:012x}{ending}")
+            folder = self.folder(f"{time.time_ns() // 1_000_000:012x}{self._id_ending(owner, key)}")
             draft.path.rename(folder.path)
             files.sync(self._evaluations)
         return folder
+
+    def with_key(self, owner: str, key: str) -> RunFolder | None:
+        """The evaluation that its owner submitted under this idempotency key."""
+        ending = self._id_ending(owner, key)
+        return next((self.folder(name) for name in self.ids() if name.endswith(ending)), None)
 
     def delete(self, folder: RunFolder) -> None:
         with suppress(FileNotFoundError):
@@ -136,12 +154,15 @@ class Store:
                 if outcome and outcome.at < oldest:
                     self.delete(folder)
 
+    def _id_ending(self, owner: str, key: str) -> str:
+        return digest([self.id, owner, key])[:20]
+
     def _opened(self) -> bool:
         """Also puts back the folders that a backup tool has dropped because they were empty."""
         if not ((self.root / "format.json").exists() and self.id):
             return False
-        for folder in (self._evaluations, self._incoming, self._trash):
-            folder.mkdir(exist_ok=True)
+        for folder in self._private_folders:
+            folder.mkdir(_PRIVATE, exist_ok=True)
         return True
 
     def _check_room(self) -> None:

@@ -33,7 +33,7 @@ def open_format(root: Path) -> Format:
     """Mark a new data folder, or bring an old one up to date."""
     path = root / "format.json"
     if not path.exists():
-        root.mkdir(parents=True, exist_ok=True)
+        root.mkdir(0o700, parents=True, exist_ok=True)
         files.write_once(path, Format(version=VERSION, id=uuid.uuid4().hex).model_dump_json())
     if _read(path).version < VERSION:
         with FileLock(root / "store.lock"):

@@ -64,7 +64,7 @@ def explained(served: ServedModel, instance: Instance, abandoned: threading.Even
 def _prepared(served: ServedModel, instance: Instance) -> tuple[Tensor, list[str]]:
     served.require_classifier(_PROTOCOLS)
     if isinstance(instance.image, Tensor):
-        return instance.image, []
+        return instance.image, list(served.warnings)
     prepared = served.prepare(instance.image)
     return prepared.tensor, [*served.warnings, *prepared.warnings]
 

@@ -2,6 +2,7 @@
 
 A browser sends a key only when our own page adds it. With no key, any site that the user visits
 could post here (its Origin gives it away), or point its own name at this machine (its Host does).
+Any account of the machine can reach loopback too, so evaluations are kept to the server's own.
 """
 
 import socket
@@ -9,10 +10,12 @@ from fnmatch import fnmatchcase
 from typing import Annotated
 from urllib.parse import urlsplit
 
+from anyio import to_thread
 from fastapi import Depends, Request
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from gradsight.app.api.accounts import is_own_connection
 from gradsight.app.api.problems import refusal
 from gradsight.app.api.routing import own_path
 from gradsight.app.errors import ForbiddenError, UnauthorizedError
@@ -22,6 +25,7 @@ from gradsight.app.settings import Settings
 
 HEALTH_ROUTES = ("/healthz", "/readyz", "/ping")
 _PAGES = ("/", "/docs", "/openapi.json")  # Like their static files, they hold nobody's data.
+_EVALUATIONS = "/v1/evaluations"
 
 
 class Access:
@@ -34,12 +38,14 @@ class Access:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         app = self._app
         if scope["type"] == "http" and (path := own_path(scope)) not in HEALTH_ROUTES:
+            keys = scope["app"].state.keys
             try:
-                if (keys := scope["app"].state.keys) is None:
+                if not self._settings.asks_for_a_key:
                     self._refuse_the_foreign(scope)
-                    scope["caller"] = DEFAULT_NAME
+                    if path.startswith(_EVALUATIONS) and not self._settings.no_auth:
+                        await _refuse_other_accounts(scope, keys)
                 elif not (path in _PAGES or path.startswith("/static/")):
-                    scope["caller"] = _key_holder(keys, Headers(scope=scope))
+                    scope["key"] = _key_holder(keys, Headers(scope=scope))
             except (UnauthorizedError, ForbiddenError) as error:
                 app = refusal(scope, error)
         await app(scope, receive, send)
@@ -81,11 +87,31 @@ class Access:
         return same or _name_in(origin) in set(self._settings.allowed_hosts) - {"*"}
 
 
-def _key_holder(keys: Keys, headers: Headers) -> str:
+async def _refuse_other_accounts(scope: Scope, own_key: Keys | None) -> None:
+    headers = Headers(scope=scope)
+    if own_key and own_key.name_of(_bearer_token(headers)):
+        return
+    # With this header the client's address is whatever the sender wrote, and proves nothing.
+    if (client := scope.get("client")) and "x-forwarded-for" not in headers:
+        is_in_process = as_address(client[0]) is None  # As Starlette's TestClient is.
+        if is_in_process or await to_thread.run_sync(is_own_connection, client, scope["server"]):
+            return
+    raise UnauthorizedError(
+        "Evaluations are private to the account that runs this server, and this request is not "
+        "known to come from it. Open the link that the server printed, or send its key as "
+        "Authorization: Bearer SECRET; the secret follows the colon in its data folder's api-key."
+    )
+
+
+def _bearer_token(headers: Headers) -> str:
     scheme, _, token = headers.get("authorization", "").partition(" ")
-    if scheme.lower() != "bearer" or not token.strip():
+    return token.strip() if scheme.lower() == "bearer" else ""
+
+
+def _key_holder(keys: Keys, headers: Headers) -> str:
+    if not (token := _bearer_token(headers)):
         raise UnauthorizedError("This server needs an API key; send Authorization: Bearer SECRET.")
-    if (name := keys.name_of(token.strip())) is None:
+    if (name := keys.name_of(token)) is None:
         raise UnauthorizedError(
             "The API key is unknown; send the part of name:secret after the colon."
         )
@@ -100,7 +126,7 @@ def _name_in(url: str) -> str:
 
 
 async def _caller(request: Request) -> str:
-    name: str = request.scope["caller"]
+    name: str = request.scope.get("key", DEFAULT_NAME)
     return name
 
 

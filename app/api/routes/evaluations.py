@@ -1,16 +1,13 @@
 """`/v1/evaluations`."""
 
-import pathlib
 import threading
-from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
 from functools import cache
-from itertools import islice
-from typing import Annotated, Any
+from typing import Annotated, Any, BinaryIO
 
 from anyio import CancelScope, to_thread
 from fastapi import APIRouter, Header, Path, Query, Response
-from fastapi.responses import FileResponse, HTMLResponse, StreamingResponse
+from fastapi.responses import HTMLResponse
 from pydantic import BaseModel, ConfigDict, Field, create_model
 
 from gradsight.app.analyses import ANALYSES
@@ -18,6 +15,7 @@ from gradsight.app.analyses.audit.conclusion import RECORD, REPORT
 from gradsight.app.analyses.audit.record import AuditRecord
 from gradsight.app.analyses.scores import ScoresOptions
 from gradsight.app.api.admission import Models, Uploading
+from gradsight.app.api.downloads import Download, spooled
 from gradsight.app.api.options import described
 from gradsight.app.api.ownership import CallerJobs, OwnJobs
 from gradsight.app.api.results import result_file_of, stored_item
@@ -26,8 +24,11 @@ from gradsight.app.api.uploads import BATCH_WITH_BOXES, BatchOptions, BatchUploa
 from gradsight.app.datasets import Item
 from gradsight.app.datasets.names import presentable
 from gradsight.app.errors import (
+    USER_ERRORS,
     AbandonedError,
+    BusyError,
     ConflictError,
+    KeyTakenError,
     UserError,
     disk_errors_explained,
     validated,
@@ -151,8 +152,15 @@ async def submit_evaluation(
             )
 
             def store(abandoned: threading.Event) -> EvaluationStatus:
-                with jobs.submitting(upload.options.model) as served:
-                    folder = _store(served, own, draft, upload, idempotency_key, abandoned)
+                try:
+                    with jobs.submitting(upload.options.model) as served:
+                        folder = _store(served, own, draft, upload, idempotency_key, abandoned)
+                except USER_ERRORS as error:
+                    # A model that has been replaced may refuse what the first try was accepted for.
+                    earlier = idempotency_key and jobs.store.with_key(own.owner, idempotency_key)
+                    if earlier and not isinstance(error, BusyError):
+                        raise KeyTakenError(earlier.id) from error
+                    raise
                 return jobs.status(folder)
 
             status = await admitted.run(store)
@@ -228,11 +236,11 @@ def rename_evaluation(evaluation_id: str, renaming: Renaming, own: OwnJobs) -> E
         return own.jobs.status(folder)
 
 
-class _JsonLines(StreamingResponse):
+class _JsonLines(Download):
     media_type = "application/x-ndjson"
 
 
-class _Csv(StreamingResponse):
+class _Csv(Download):
     media_type = "text/csv"
 
 
@@ -241,7 +249,7 @@ def results_as_json_lines(evaluation_id: str, own: OwnJobs) -> Response:
     """The rows so far, in the upload's order. Scores have one an image, method and benchmark."""
     with own.opened(evaluation_id) as folder:
         folder.check_rows()
-        return _JsonLines(_in_blocks(line.decode() for line in folder.rows()))
+        return _JsonLines(spooled(folder.rows()))
 
 
 @router.get("/{evaluation_id}/results.csv", response_class=_Csv, status_code=200)
@@ -252,13 +260,13 @@ def results_as_csv(
     with own.opened(evaluation_id) as folder:
         folder.check_rows()
         if not excel:
-            return _Csv(_in_blocks(folder.csv()))
+            return _Csv(spooled(map(str.encode, folder.csv())))
         wanted = folder.record.model.labels_sha256
         fitting = (each.labels for each in catalog if each.identity.labels_sha256 == wanted)
-        return _Csv(_in_blocks(folder.csv_for_excel(next(fitting, None))))
+        return _Csv(spooled(map(str.encode, folder.csv_for_excel(next(fitting, None)))))
 
 
-class _Stored(FileResponse):
+class _Stored(Download):
     media_type = "application/octet-stream"  # Never a type that a browser would run.
 
 
@@ -268,22 +276,19 @@ def uploaded_image(
 ) -> Response:
     """The file that a row's `position` stands for, as it was uploaded."""
     with own.opened(evaluation_id) as folder:
-        item = stored_item(folder, position)
-        return _Stored(item.path, media_type=_Stored.media_type, stat_result=item.path.stat())
+        return _Stored(stored_item(folder, position).path.open("rb"))
 
 
 @router.get("/{evaluation_id}/audit.json", response_model=AuditRecord)
 def audit_record(evaluation_id: str, own: OwnJobs) -> Response:
     """An audit's verdicts, and all that is needed to run it again."""
-    return Response(
-        _result_file(own, evaluation_id, RECORD).read_bytes(), media_type="application/json"
-    )
+    return Download(_result_file(own, evaluation_id, RECORD), media_type="application/json")
 
 
 @router.get("/{evaluation_id}/report.html", response_class=HTMLResponse)
 def audit_report(evaluation_id: str, own: OwnJobs) -> Response:
     """An audit's report, as one file that works offline."""
-    return HTMLResponse(_result_file(own, evaluation_id, REPORT).read_bytes())
+    return Download(_result_file(own, evaluation_id, REPORT), media_type=HTMLResponse.media_type)
 
 
 @router.get(
@@ -294,7 +299,7 @@ def audit_report(evaluation_id: str, own: OwnJobs) -> Response:
 )
 def result_file(evaluation_id: str, file: str, own: OwnJobs) -> Response:
     """Any of the `files` in the status, once the evaluation has succeeded."""
-    return _Stored(_result_file(own, evaluation_id, file), media_type=_Stored.media_type)
+    return _Stored(_result_file(own, evaluation_id, file))
 
 
 @router.post("/{evaluation_id}/cancel")
@@ -314,13 +319,6 @@ def delete_evaluation(evaluation_id: str, own: OwnJobs) -> None:
     own.delete(evaluation_id)
 
 
-def _result_file(own: CallerJobs, evaluation: str, name: str) -> pathlib.Path:
+def _result_file(own: CallerJobs, evaluation: str, name: str) -> BinaryIO:
     with own.opened(evaluation) as folder:
-        return result_file_of(folder, name)
-
-
-def _in_blocks(lines: Iterable[str]) -> Iterator[str]:
-    """Joins lines, since each piece of a streamed response costs a change of threads."""
-    remaining = iter(lines)
-    while block := "".join(islice(remaining, 500)):
-        yield block
+        return result_file_of(folder, name).open("rb")

@@ -223,3 +223,13 @@ def test_warnings_travel_in_a_header_that_proxies_accept(serve):
     assert len(header) <= 3000
     assert shown[1].startswith("Instance 1: The model's preprocessing is a guess")
     assert rest == f"and {64 - len(shown)} more"
+
+
+@pytest.mark.parametrize("verb", ["predict", "explain"])
+def test_an_array_gets_the_models_warnings_as_a_file_does(serve, verb):
+    client = serve(tiny_model(guessed=True))
+    file, array = (
+        client.post(f"/v1/models/tiny:{verb}", json={"instances": [instance]})
+        for instance in (FORMS["data"], np.zeros((3, 32, 32)).tolist())
+    )
+    assert json.loads(array.headers["Gradsight-Warnings"])[0] in file.headers["Gradsight-Warnings"]

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from playwright.sync_api import expect
 
+from support.jobs import ENDLESS, submit
 from support.service import photo
 
 from .driving import (
@@ -95,3 +96,25 @@ def test_another_key_in_the_same_tab_sees_no_thumbnail(page, guarded):
     page.go_back()
     expect(page.get_by_role("alert")).to_contain_text("no such batch")
     expect(page.locator("main img")).to_have_count(0)
+
+
+def test_the_printed_link_gives_the_key_which_leaves_the_address(page):
+    page.goto(f"./#/?key={SECRET}&sample=cat.jpg")
+    expect(page.locator(".overlay")).to_have_count(2)
+    assert SECRET not in page.url
+
+
+def test_deleting_a_batch_that_is_seen_to_be_gone_meanwhile_leads_to_the_list(page, guarded):
+    page.refusals = {"404"}
+    url = submit(guarded, {"a.png": photo()}, **ENDLESS)
+    page.goto(f"./#/batches/{url.rpartition('/')[2]}?key={SECRET}")
+    held = []
+    page.route(
+        f"**{url}", lambda r: held.append(r) if r.request.method == "DELETE" else r.continue_()
+    )
+    page.once("dialog", lambda dialog: dialog.accept())
+    button(page, "Delete").click()
+    with page.expect_response(lambda response: response.status == 404):
+        guarded.delete(url)
+    held[0].continue_()
+    expect(page.get_by_role("heading", name="Your batches")).to_be_visible()

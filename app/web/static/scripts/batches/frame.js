@@ -1,9 +1,9 @@
 /** What every view of one evaluation has: its overview, and its status, followed until it ends. */
 
 import { fill, h } from "../lib/dom.js";
-import { link } from "../lib/route.js";
+import { go, link } from "../lib/route.js";
 import { successive } from "../lib/tasks.js";
-import { json } from "../server/api.js";
+import { json, request } from "../server/api.js";
 import { evaluationPath } from "../server/catalog.js";
 import { failure } from "../widgets/notices.js";
 import { overview } from "./overview.js";
@@ -25,10 +25,11 @@ export async function loadEvaluation(id, signal) {
  */
 export async function framed({ catalog, id, signal: viewSignal }, makeBody) {
   let evaluation = await loadEvaluation(id, viewSignal);
+  let isDeleting = false;
   const gone = new AbortController();
   const signal = AbortSignal.any([viewSignal, gone.signal]);
   const nextSignal = successive(signal);
-  const head = overview(evaluation, { onChange: show, recheckStatus: follow, signal });
+  const head = overview(evaluation, { onChange: show, recheckStatus: follow, deleteBatch, signal });
   const body = makeBody({ catalog, evaluation, signal, recheckStatus: follow });
   const trouble = h("div");
   const element = h("div.evaluation.stack", {}, head.element, trouble, body.element);
@@ -48,7 +49,20 @@ export async function framed({ catalog, id, signal: viewSignal }, makeBody) {
     poll(step, onError, current);
   }
 
+  /** A poll that finds the batch gone meanwhile is no failure, and nor is an earlier deletion. */
+  async function deleteBatch() {
+    isDeleting = true;
+    try {
+      await request(evaluationPath(id), { method: "DELETE", signal });
+    } catch (error) {
+      isDeleting = error.status === 404;
+      if (!isDeleting) throw error;
+    }
+    go(link("/batches"), { replace: true });
+  }
+
   function onError(error) {
+    if (isDeleting) return;
     if (error.isGone) {
       gone.abort();
       fill(element, failure(error), h("p", {}, h("a", { href: link("/batches") }, "Your batches")));

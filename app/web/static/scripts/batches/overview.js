@@ -2,8 +2,8 @@
 
 import { fill, h } from "../lib/dom.js";
 import { moment } from "../lib/format.js";
-import { go, link } from "../lib/route.js";
-import { blob, json, request } from "../server/api.js";
+import { link } from "../lib/route.js";
+import { blob, json } from "../server/api.js";
 import { evaluationPath } from "../server/catalog.js";
 import { disclosure } from "../widgets/fields.js";
 import { action, failure, warnings } from "../widgets/notices.js";
@@ -11,7 +11,7 @@ import { save } from "../widgets/save.js";
 import { renaming } from "./renaming.js";
 import { activityOf, isUnfinished, kindOf, statusBadge, titleOf } from "./status.js";
 
-export function overview(evaluation, { onChange, recheckStatus, signal }) {
+export function overview(evaluation, { onChange, recheckStatus, deleteBatch, signal }) {
   const { id, model, options } = evaluation;
   const path = evaluationPath(id);
   const state = h("span", { role: "status" });
@@ -34,8 +34,7 @@ export function overview(evaluation, { onChange, recheckStatus, signal }) {
 
   async function remove() {
     if (!confirm("Delete this batch, with its images and results?")) return;
-    await request(path, { method: "DELETE", signal });
-    go(link("/batches"), { replace: true });
+    await deleteBatch();
   }
 
   function download(name, query = "") {

@@ -1,5 +1,7 @@
 /** The API key, which lives in this tab and travels only in a header. */
 
+import { current, record } from "../lib/route.js";
+
 const STORED_AS = "gradsight.key";
 const dialog = document.querySelector("#key-dialog");
 const input = dialog.querySelector("input");
@@ -29,7 +31,18 @@ async function ask(reason) {
   forget.hidden = false;
 }
 
-forget.hidden = !currentKey();
+/** The link that the server prints has its key, which must not stay in an address to be shared. */
+function takeKeyFromAddress() {
+  const { key } = current().params;
+  if (key) {
+    sessionStorage.setItem(STORED_AS, key);
+    record({ key: null });
+  }
+  forget.hidden = !currentKey();
+}
+
+takeKeyFromAddress();
+addEventListener("hashchange", takeKeyFromAddress);
 forget.addEventListener("click", () => {
   sessionStorage.clear();
   history.replaceState(null, "", "#/");
