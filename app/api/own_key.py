@@ -1,7 +1,8 @@
-"""The key that a server makes for itself when it is given none."""
+"""The key that a server makes for itself when it is given none, once one is needed."""
 
 import logging
 import secrets
+from pathlib import Path
 
 from gradsight.app.errors import UserError
 from gradsight.app.keys import DEFAULT_NAME, Keys
@@ -12,35 +13,37 @@ log = logging.getLogger("gradsight")
 
 
 def keys_for(settings: Settings) -> Keys | None:
-    """The keys that this server takes.
-
-    On loopback its own key is needed only for evaluations, and only by other accounts. On any
-    other host every request needs it, so a new one goes to standard output, once.
-    """
+    """The keys that every request needs. One that it makes goes to standard output, once."""
     if settings.api_keys is not None:
         if settings.no_auth:
             log.warning("Ignoring --no-auth, since GRADSIGHT_API_KEYS is set")
         return Keys(settings.api_keys.get_secret_value())
-    if settings.no_auth:
+    if not settings.asks_for_a_key:
         return None
-    path = settings.data_dir.expanduser().absolute() / "api-key"
-    secret = secrets.token_hex(24)
+    is_new = not _path(settings).exists()
+    keys = own_key(settings)
+    if is_new:
+        print(f"API key, shown only this once: {keys.first_secret}", flush=True)
+    log.info("Requests need the API key in %s", _path(settings))
+    return keys
+
+
+def own_key(settings: Settings) -> Keys:
+    """Read the key in the data folder, which is made if there is none."""
+    path = _path(settings)
     try:
         if not path.exists():
             path.parent.mkdir(0o700, parents=True, exist_ok=True)
-            files.write_once(path, f"{DEFAULT_NAME}:{secret}\n", mode=0o600)
-        keys = Keys(path.read_text(encoding="utf-8-sig"))
+            files.write_once(path, f"{DEFAULT_NAME}:{secrets.token_hex(24)}\n", mode=0o600)
+        return Keys(path.read_text(encoding="utf-8-sig"))
     except OSError as error:
-        if not settings.asks_for_a_key:
-            return None  # Maps need no data folder, and no other account can then get in.
         raise UserError(
             f"Cannot keep an API key in {path} ({error.strerror}); change --data-dir, or set "
             "GRADSIGHT_API_KEYS."
         ) from None
     except ValueError as error:
         raise UserError(f"{path} is damaged ({error}); delete it to get a new key.") from None
-    if settings.asks_for_a_key:
-        if keys.name_of(secret):  # Of two servers that start at once, the one whose key was kept.
-            print(f"API key, shown only this once: {secret}", flush=True)
-        log.info("Requests need the API key in %s", path)
-    return keys
+
+
+def _path(settings: Settings) -> Path:
+    return settings.data_dir.expanduser().absolute() / "api-key"

@@ -5,18 +5,17 @@ import math
 import socket
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from urllib.parse import urlencode
 
 import uvicorn
 
 from gradsight.app.api.factory import app_for
 from gradsight.app.api.middleware.timeouts import timing_out
-from gradsight.app.api.own_key import keys_for
+from gradsight.app.api.own_key import keys_for, own_key
 from gradsight.app.commands import shared
 from gradsight.app.commands.flags import ServeFlags
 from gradsight.app.errors import UserError
-from gradsight.app.keys import Keys
 from gradsight.app.logs import log_after_loading
 from gradsight.app.service.catalog import Catalog
 from gradsight.app.settings import Settings, read_settings
@@ -46,7 +45,7 @@ def run(flags: ServeFlags) -> None:
                 log.info("%s: %s", served.name, line)
         port = listener.getsockname()[1]
         log.info("Serving on %s (Ctrl-C stops it)", _url(settings.host, port))
-        print(f"Open {_page_link(settings, port, keys)}", flush=True)
+        print(f"Open {_page_link(settings, port)}", flush=True)
         config = uvicorn.Config(
             app_for(settings, lambda: catalog, lambda: keys),
             http=timing_out(settings.client_timeout_seconds),
@@ -62,12 +61,13 @@ def _url(host: str, port: int) -> str:
     return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
 
 
-def _page_link(settings: Settings, port: int, keys: Keys | None) -> str:
+def _page_link(settings: Settings, port: int) -> str:
     """It holds the server's own key only in a terminal, since others may read a log."""
     host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(settings.host, settings.host)
     link = f"{_url(host, port)}/"
-    if keys and settings.api_keys is None and sys.stdout.isatty():
-        return f"{link}#/?{urlencode({'key': keys.first_secret})}"
+    if settings.api_keys is None and not settings.no_auth and sys.stdout.isatty():
+        with suppress(UserError):  # Maps are served even if the data folder cannot be used.
+            link += "#/?" + urlencode({"key": own_key(settings).first_secret})
     return link
 
 

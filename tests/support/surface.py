@@ -1,6 +1,7 @@
-"""The public surface as lines of text. `python tests/support/surface.py` prints them.
+"""The public surface as lines of text.
 
-A release's lines are kept in `tests/promises`, and every later release has to offer them all.
+`tests/promises` keeps those lines of a release that its user docs show, and every later release
+has to offer them all.
 """
 
 import dataclasses
@@ -32,7 +33,6 @@ def _python():
             value, path = getattr(importlib.import_module(module), name), f"{module}.{name}"
             yield f"name {path}"
             if inspect.isclass(value) or inspect.isfunction(value):
-                yield f"import {value.__module__} {name}"
                 yield from _parameters(path, value)
             if inspect.isclass(value):
                 yield from _members(path, value)
@@ -123,7 +123,3 @@ def _http():
                 yield f"route {route} {status}"
                 for kind, content in body.get("content", {}).items():
                     yield from fields(content.get("schema", {}), f"route {route} {status} {kind} ")
-
-
-if __name__ == "__main__":
-    print(*surface(), sep="\n")

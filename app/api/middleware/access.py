@@ -6,6 +6,7 @@ Any account of the machine can reach loopback too, so evaluations are kept to th
 """
 
 import socket
+from contextlib import suppress
 from fnmatch import fnmatchcase
 from typing import Annotated
 from urllib.parse import urlsplit
@@ -16,9 +17,10 @@ from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from gradsight.app.api.accounts import is_own_connection
+from gradsight.app.api.own_key import own_key
 from gradsight.app.api.problems import refusal
 from gradsight.app.api.routing import own_path
-from gradsight.app.errors import ForbiddenError, UnauthorizedError
+from gradsight.app.errors import ForbiddenError, UnauthorizedError, UserError
 from gradsight.app.hosts import as_address, is_loopback
 from gradsight.app.keys import DEFAULT_NAME, Keys
 from gradsight.app.settings import Settings
@@ -38,14 +40,14 @@ class Access:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         app = self._app
         if scope["type"] == "http" and (path := own_path(scope)) not in HEALTH_ROUTES:
-            keys = scope["app"].state.keys
             try:
-                if not self._settings.asks_for_a_key:
+                if (keys := scope["app"].state.keys) is None:
                     self._refuse_the_foreign(scope)
                     if path.startswith(_EVALUATIONS) and not self._settings.no_auth:
-                        await _refuse_other_accounts(scope, keys)
+                        await to_thread.run_sync(self._refuse_other_accounts, scope)
+                    scope["caller"] = DEFAULT_NAME
                 elif not (path in _PAGES or path.startswith("/static/")):
-                    scope["key"] = _key_holder(keys, Headers(scope=scope))
+                    scope["caller"] = _key_holder(keys, Headers(scope=scope))
             except (UnauthorizedError, ForbiddenError) as error:
                 app = refusal(scope, error)
         await app(scope, receive, send)
@@ -71,6 +73,22 @@ class Access:
                 "use its own page, or add a proxy's name to GRADSIGHT_ALLOWED_HOSTS."
             )
 
+    def _refuse_other_accounts(self, scope: Scope) -> None:
+        headers = Headers(scope=scope)
+        # With this header the client's address is whatever the sender wrote, and proves nothing.
+        if (client := scope.get("client")) and "x-forwarded-for" not in headers:
+            is_in_process = as_address(client[0]) is None  # As Starlette's TestClient is.
+            if is_in_process or is_own_connection(client, scope["server"]):
+                return
+        with suppress(UserError):  # A key that cannot be read lets nobody in.
+            if own_key(self._settings).name_of(_bearer_token(headers)):
+                return
+        raise UnauthorizedError(
+            "Evaluations are private to the account that runs this server, and this request is "
+            "not known to come from it. Open the link that the server printed, or send the secret "
+            "in its data folder's api-key as Authorization: Bearer SECRET."
+        )
+
     def _is_ours(self, name: str, reached: str) -> bool:
         """An address is safe, since nobody can point it elsewhere; ports get forwarded to us."""
         return (
@@ -85,22 +103,6 @@ class Access:
         """A proxy may rewrite the Host, and then the page's Origin is the proxy's name."""
         same = origin in (f"http://{host}", f"https://{host}")
         return same or _name_in(origin) in set(self._settings.allowed_hosts) - {"*"}
-
-
-async def _refuse_other_accounts(scope: Scope, own_key: Keys | None) -> None:
-    headers = Headers(scope=scope)
-    if own_key and own_key.name_of(_bearer_token(headers)):
-        return
-    # With this header the client's address is whatever the sender wrote, and proves nothing.
-    if (client := scope.get("client")) and "x-forwarded-for" not in headers:
-        is_in_process = as_address(client[0]) is None  # As Starlette's TestClient is.
-        if is_in_process or await to_thread.run_sync(is_own_connection, client, scope["server"]):
-            return
-    raise UnauthorizedError(
-        "Evaluations are private to the account that runs this server, and this request is not "
-        "known to come from it. Open the link that the server printed, or send its key as "
-        "Authorization: Bearer SECRET; the secret follows the colon in its data folder's api-key."
-    )
 
 
 def _bearer_token(headers: Headers) -> str:
@@ -126,7 +128,7 @@ def _name_in(url: str) -> str:
 
 
 async def _caller(request: Request) -> str:
-    name: str = request.scope.get("key", DEFAULT_NAME)
+    name: str = request.scope["caller"]
     return name
 
 

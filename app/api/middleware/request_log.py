@@ -93,7 +93,7 @@ class _Exchange:
             "path": quote(self.redacted(self._path)[:300], "/:[]", errors="replace"),
             "status": status,
             "duration_ms": round(1000 * seconds, 1),
-            "key": scope.get("key"),
+            "key": scope.get("caller") if scope["app"].state.keys else None,
             "client": self.redacted(client)[:64] if as_address(client) else None,
         }
         level = logging.DEBUG if self._path in _POLLED and status == 200 else logging.INFO

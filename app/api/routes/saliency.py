@@ -139,7 +139,10 @@ async def explain_image(admitted: Admitted) -> Response:
             asked.passes, settings, "lower the method's parameters, or use gradsight explain"
         )
         if options.format == "npy_channels" and not asked.explainer.per_channel:
-            raise UserError(f"{options.method} gives no values for each channel; use format=npy.")
+            raise UserError(
+                f"{options.method} gives no values for each channel here; add method=gradient, or "
+                "use format=npy."
+            )
         return _response(asked.answer(image, abandoned, options.erasure()), options.format)
 
     return await admitted.run(answer)

@@ -230,6 +230,6 @@ def test_an_array_gets_the_models_warnings_as_a_file_does(serve, verb):
     client = serve(tiny_model(guessed=True))
     file, array = (
         client.post(f"/v1/models/tiny:{verb}", json={"instances": [instance]})
-        for instance in (FORMS["data"], np.zeros((3, 32, 32)).tolist())
+        for instance in (FORMS["data"], torch.zeros((3, 32, 32)).tolist())
     )
     assert json.loads(array.headers["Gradsight-Warnings"])[0] in file.headers["Gradsight-Warnings"]

@@ -16,8 +16,8 @@ from support.jobs import finished, submit
 from support.service import encoded, photo, tiny_model
 
 
-def ask(client, image, form):
-    return client.post("/v1/saliency", content=image, params={"format": form})
+def ask(client, image, form, **fields):
+    return client.post("/v1/saliency", content=image, params={"format": form, **fields})
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -58,7 +58,8 @@ def test_npy_aligned_is_in_the_upright_uploads_pixels(client):
 
 @pytest.mark.parametrize("form", ["png", "heatmap", "npy", "npy_aligned", "npy_channels", "npz"])
 def test_a_binary_answer_has_in_headers_what_json_has_in_fields(client, form):
-    headers, fields = ask(client, photo(), form).headers, ask(client, photo(), "json").json()
+    headers = ask(client, photo(), form, method="gradient").headers
+    fields = ask(client, photo(), "json", method="gradient").json()
     assert headers["Gradsight-Sha256"] == fields["sha256"] == tiny_model().sha256
     assert json.loads(headers["Gradsight-Region"]) == fields["region"]
     assert int(headers["Gradsight-Prediction"]) == fields["predictions"][0]["index"]

@@ -12,8 +12,8 @@ from contextlib import closing, redirect_stdout
 import pytest
 
 from gradsight.app.api.accounts import is_own_connection
+from gradsight.app.api.own_key import own_key
 from gradsight.app.commands.serve import _page_link
-from gradsight.app.keys import Keys
 from gradsight.app.settings import Settings
 from support.jobs import ROUTE, finished, photos, submit
 from support.service import photo, running_server, tiny_manifest
@@ -45,7 +45,7 @@ def as_stranger(server, method, path, body=None, **headers):
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
     with running_server(tiny_manifest(tmp_path_factory.mktemp("model"))) as client:
-        client.secret = (client.log.parent / "data/api-key").read_text().strip().split(":")[1]
+        client.secret = own_key(Settings(data_dir=client.log.parent / "data")).first_secret
         yield client
 
 
@@ -101,12 +101,12 @@ def test_a_log_gets_the_link_without_the_key(server):
     assert server.secret not in log
 
 
-def test_a_terminal_gets_the_link_with_only_the_servers_own_key():
-    keys = Keys("default:abc")
+def test_a_terminal_gets_the_link_with_only_the_servers_own_key(tmp_path):
+    (tmp_path / "api-key").write_text("default:abc")
     main, other = pty.openpty()
     with os.fdopen(main), os.fdopen(other, "w") as terminal, redirect_stdout(terminal):
-        own = _page_link(Settings(), 81, keys)
-        given = _page_link(Settings(host="0.0.0.0", api_keys="default:abc"), 81, keys)
+        own = _page_link(Settings(data_dir=tmp_path), 81)
+        given = _page_link(Settings(host="0.0.0.0", api_keys="ana:xyz"), 81)
     assert own == "http://127.0.0.1:81/#/?key=abc"
     assert given == "http://127.0.0.1:81/"
 

@@ -31,7 +31,7 @@ def test_scores_are_the_library_s_in_any_batch_and_order(client):
     x = model.preprocess(Image.open(io.BytesIO(photo(3))))[0][None]
     (expected,) = Robustness(4, SOFTMAX, radius=0.1, seed=5).evaluate(Gradient(model.network), x)
     for files in (PHOTOS, dict(reversed(PHOTOS.items())), {"3.png": photo(3)}):
-        results = score(client, files, radius="0.1", seed="5").json()["results"]
+        results = score(client, files, method="gradient", radius="0.1", seed="5").json()["results"]
         assert [result["name"] for result in results] == list(files)
         (result,) = [result for result in results if result["name"] == "3.png"]
         assert result["score"] == pytest.approx(expected, abs=1e-5)

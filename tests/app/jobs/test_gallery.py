@@ -233,7 +233,7 @@ def test_a_batch_outlives_its_model_and_gets_no_map_from_another(serve):
 
     assert listed(client, scores)["images"][1]["predicted_label"] in LABELS
     assert distance(thumbnail(client, scores, 1), photo(1)) < 5
-    refused = client.get(f"{scores}/images/1/thumbnail?method=gradient")
+    refused = client.get(f"{scores}/images/1/thumbnail?method=auto")
     assert (refused.status_code, "no longer served" in refused.text) == (409, True)
 
 
@@ -245,8 +245,8 @@ def test_one_key_never_sees_anothers_thumbnails(serve, tmp_path):
         finished(client, urls[secret])
         for _ in ("drawn", "stored"):
             assert distance(thumbnail(client, urls[secret], 0), photo(seed)) < 5
-            thumbnail(client, urls[secret], 0, method="gradient")
-    for query in ("", "?method=gradient", "?box=0,0,9,9"):
+            thumbnail(client, urls[secret], 0, method="auto")
+    for query in ("", "?method=auto", "?box=0,0,9,9"):
         own, other = (client.get(f"{urls[s]}/images/0/thumbnail{query}") for s in ("two", "one"))
         assert (own.headers["Cache-Control"], other.status_code) == ("no-store", 404)
     assert post(client, {}, source=urls["one"].rpartition("/")[2]).status_code == 404
@@ -260,7 +260,7 @@ def test_the_gallery_follows_a_run_and_mends_its_index(serve, gate):
     gate.holder()
     until(client, url, lambda status: status["progress"]["done"])
     assert 0 < listed(client, url)["total"] < 40
-    assert client.get(f"{url}/images/39/thumbnail?method=gradient").status_code == 409
+    assert client.get(f"{url}/images/39/thumbnail?method=auto").status_code == 409
     gate.open()
     finished(client, url)
     assert (whole := listed(client, url))["total"] == 40

@@ -85,7 +85,7 @@ def test_every_method_and_benchmark_runs_from_an_archive_with_boxes(client):
     [
         ({"methods": "lime"}, 422, "unknown method"),
         ({"benchmarks": "localization"}, 422, "needs boxes"),
-        ({"params": '{"gradient": {"steps": 1}}'}, 422, "no parameter"),
+        ({"params": '{"auto": {"steps": 1}}'}, 422, "no parameter"),
         ({"target": "truth"}, 422, "needs labels"),
         ({"analysis": "guess"}, 422, "use one of accuracy, audit"),
         ({"analysis": "scores", "audit": "true"}, 422, "contradicts"),
