@@ -29,9 +29,10 @@ _, *SECTIONS = re.split(r"(?m)^@ (\S+)$", (RELEASE / "programs.txt").read_text()
 PAGES = dict(zip(SECTIONS[::2], SECTIONS[1::2], strict=True))
 # These install or start something, train what the project below holds already, or are fragments.
 NOT_RUN = re.compile(
-    r"^(make|docker|cp|key=|echo|export|createdb|python|GRADSIGHT_API_KEYS=|gradsight (serve|worker))"
-    r"|from kserve|todo\(|FOLDER|\$key"
+    r"^(make|docker|cp|key=|echo|export|createdb|python|GRADSIGHT_API_KEYS=)"
+    r"|^gradsight (serve|worker)|from kserve|todo\(|FOLDER|\$key"
 )
+pytestmark = pytest.mark.filterwarnings("ignore::gradsight.explain.ExplanationWarning")
 TINY = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}
 
 
@@ -78,7 +79,8 @@ def save_shape_models():
         ("meter", "regression", ["area"]),
     ):
         state = builders[name]().state_dict()
-        state.get("2.bias", torch.zeros(3))[1] = 5  # Every pixel is a disc's.
+        if task == "segmentation":
+            state["2.bias"][1] = 5  # Every pixel is a disc's.
         torch.save(state, f"{name}.pt")
         Path(f"{name}.toml").write_text(
             f'arch = "shapes.py:{name}"\ncheckpoint = "{name}.pt"\ntask = "{task}"\n'
@@ -157,6 +159,9 @@ def run(project, server, tmp_path, monkeypatch, capsys, own_registries):
                 if NOT_RUN.search(program):
                     continue
                 count += 1
+                if out := re.search(r'--out (results|audit)/|out="(audit)"', program):
+                    # Such examples are alternatives, and a run never replaces another's results.
+                    shutil.rmtree(out[1] or out[2], ignore_errors=True)
                 if language == "python":
                     exec(program, names)
                 else:

@@ -3,6 +3,7 @@
 import csv
 import io
 import json
+import shutil
 import tarfile
 from pathlib import Path
 
@@ -63,7 +64,8 @@ def test_an_ended_evaluation_answers_as_it_did(client, recorded, name):
     assert_holds(table(client.get(f"{url}/results.csv").text), table(then["results.csv"]))
     assert_holds(client.get(f"{url}/images").json(), then["images"])
     assert client.get(f"{url}/images/0").content == min(Path().glob("photos/*/*")).read_bytes()
-    assert client.get(f"{url}/images/0/thumbnail?method=auto").is_success
+    method = [*then["status"]["methods"], "auto"][0]
+    assert client.get(f"{url}/images/0/thumbnail?method={method}").is_success
 
 
 def test_the_files_of_results_are_unchanged(client, recorded):
@@ -109,5 +111,7 @@ def test_its_discovery_is_rechecked_and_gated(recorded, capsys, model, code):
 @pytest.mark.parametrize("name", ["audit", "quick"])
 def test_its_audit_replays(recorded, capsys, name):
     folder = Path("data/evaluations", recorded["urls"][name].rpartition("/")[2])
-    line = ["audit", folder / "images", "--replay", folder / "audit.json", "--model", "first.toml"]
+    images = shutil.copytree(folder / "images", f"images-{name}")
+    (Path(images) / "000004").rename(Path(images) / "bad.png")
+    line = ["audit", images, "--replay", folder / "audit.json", "--model", "first.toml"]
     assert main([*map(str, line), "--out", f"replayed-{name}"]) == 0, capsys.readouterr()
