@@ -125,9 +125,10 @@ class _Parts:
         texts = {key: value.decode(errors="replace") for key, value in options.items()}
         filename = texts.get(b"filename")
         # HTML's form encoding, which curl and most clients follow, writes a quotation mark as %22.
-        self._sink = self._open_part(
-            texts.get(b"name", ""), filename and filename.replace("%22", '"')
-        )
+        # Our own client escapes it instead, and says so, since a name may really hold %22.
+        if filename and b"verbatim" not in texts:
+            filename = filename.replace("%22", '"')
+        self._sink = self._open_part(texts.get(b"name", ""), filename)
 
     def _on_part_data(self, data: bytes, start: int, end: int) -> None:
         if self._sink is not None:

@@ -20,6 +20,7 @@ from gradsight.app.api.options import (
 )
 from gradsight.app.datasets import AnnotationFile, Annotations, BatchLimits, Item, Listing, unpack
 from gradsight.app.datasets.files import MAX_FILE_BYTES
+from gradsight.app.datasets.own_output import without_own_output
 from gradsight.app.datasets.roles import COLUMNS_HELP, parse_columns
 from gradsight.app.errors import TooLargeError, UserError
 from gradsight.app.service.served import ServedModel, image_too_large
@@ -40,12 +41,17 @@ BATCH: dict[str, Any] = {
         "`images` are. They are treated as those inside an archive.",
     },
 }
-_BOXES = "A table, COCO, Pascal VOC, YOLO or a PNG mask, or an archive of such files."
+_BOXES = "A table, COCO, Pascal VOC, YOLO or a mask, or an archive of such files."
 BATCH_WITH_BOXES = BATCH | {"boxes": {**BINARY, "description": _BOXES}}
 
 
 class BatchOptions(Options):
     columns: str | None = Field(None, description=COLUMNS_HELP)
+    keep_overlays: bool = Field(
+        False,
+        description="Gradsight's own overlays are left out of `images` that have folders in their "
+        "names or come with `sidecars`. This keeps them.",
+    )
 
     @property
     def reuses_images(self) -> bool:
@@ -124,6 +130,9 @@ class BatchUpload(Generic[_BatchOptions]):
             unpacked = unpack(self._archive, self._archive.parent, limits=self._limits)
             listing = Listing(unpacked.images, unpacked.sidecars + listing.sidecars)
             self._archive.unlink()
+        elif not (self.options.keep_overlays or self.options.reuses_images):
+            is_folder = listing.sidecars or any("/" in item.name for item in listing.images)
+            listing = without_own_output(listing) if is_folder else listing
         items, remarks = served.annotated(listing, self._annotations)
         # What the sidecars and masks said is in the items now, so a job need not keep them.
         stored = {each.path for each in (*listing.images, *listing.sidecars_on_disk())}

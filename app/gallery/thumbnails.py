@@ -18,6 +18,7 @@ from gradsight.app.errors import ConflictError, NotFoundError, UserError
 from gradsight.app.gallery.index import opened_index
 from gradsight.app.imaging import arrays
 from gradsight.app.imaging.decode import decode
+from gradsight.app.imaging.depth import UnstatedRangeError
 from gradsight.app.runs import files
 from gradsight.app.runs.folder import RunFolder
 from gradsight.app.service.identity import digest
@@ -117,12 +118,13 @@ def _photo(
     data = item.path.read_bytes()
     if (preprocessed := arrays.preprocessed_in(data)) is not None:
         return reduce(arrays.from_preprocessed(preprocessed, spec).image)
-    picture = decode(
-        data,
-        max_pixels=record.max_image_pixels,
-        color_management=spec.color_management,
-        value_range=spec.value_range,
+    read = partial(
+        decode, data, max_pixels=record.max_image_pixels, color_management=spec.color_management
     )
+    try:
+        picture = read(value_range=spec.value_range)
+    except UnstatedRangeError as error:  # People can look at an image that no model is given.
+        picture = read(value_range=error.used)
     return reduce(picture.image)
 
 

@@ -150,18 +150,17 @@ def run(project, server, tmp_path, monkeypatch, capsys, own_registries):
         else:
             assert main(arguments) == 0, (line, capsys.readouterr().err)
 
-    def run_page(page, **names):
+    def run_page(page, languages="sh|python", **names):
         text = re.sub("(localhost|gpu-box):8000", server.base_url.netloc.decode(), PAGES[page])
         count = 0
-        for language, code in re.findall(r"^```(\w+)\n(.*?)^```$", text, re.S | re.M):
+        for language, code in re.findall(rf"(?ms)^```({languages})\n(.*?)^```$", text):
             programs = [code] if language == "python" else code.replace("\\\n", " ").splitlines()
             for program in programs:
                 if NOT_RUN.search(program):
                     continue
                 count += 1
-                if out := re.search(r'--out (results|audit)/|out="(audit)"', program):
-                    # Such examples are alternatives, and a run never replaces another's results.
-                    shutil.rmtree(out[1] or out[2], ignore_errors=True)
+                # The examples that write there are alternatives, and no run replaces another's.
+                shutil.rmtree("results", ignore_errors=True)
                 if language == "python":
                     exec(program, names)
                 else:
@@ -198,9 +197,10 @@ def test_models(run):
     assert run("models.md", network=network) == 1
 
 
-def test_audit(run):
+@pytest.mark.parametrize(("language", "count"), [("sh", 4), ("python", 1)])
+def test_audit(run, language, count):
     model = load_model("timm/resnet18.a1_in1k")
-    assert run("audit.md", model=model, fn=lambda inputs, classes: inputs) == 5
+    assert run("audit.md", language, model=model, fn=lambda inputs, classes: inputs) == count
 
 
 def test_tasks(run):

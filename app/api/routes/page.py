@@ -10,6 +10,7 @@ from pathlib import Path, PurePosixPath
 
 from fastapi import APIRouter, Request, Response
 
+from gradsight.app.datasets.folder import rules_for_page
 from gradsight.app.errors import NotFoundError
 from gradsight.app.imaging.draw import colour_scale
 from gradsight.app.imaging.png import png_bytes
@@ -76,6 +77,7 @@ def assets() -> dict[str, Asset]:
     files |= {f"static/samples/{path.name}": path for path in SAMPLES.values()}
     contents = {name: path.read_bytes() for name, path in files.items()} | {
         "static/samples.json": json.dumps([path.name for path in SAMPLES.values()]).encode(),
+        "static/file-kinds.json": json.dumps(rules_for_page()).encode(),
         "static/scales/signed.png": png_bytes(colour_scale(signed=True)),
         "static/scales/unsigned.png": png_bytes(colour_scale(signed=False)),
     }

@@ -208,6 +208,6 @@ async def preview_image(admitted: Admitted) -> Response:
         headers = sha256_header(served.model.sha256)
         headers["Gradsight-Image"] = json.dumps({"width": width, "height": height})
         headers["Gradsight-Region"] = json.dumps(asdict(region))
-        return Response(png_bytes(picture), headers=headers, media_type="image/png")
+        return Response(png_bytes(picture, is_map=False), headers=headers, media_type="image/png")
 
     return await admitted.run(answer)
