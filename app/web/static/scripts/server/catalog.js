@@ -5,10 +5,11 @@ import { json } from "./api.js";
 /** `methods` and `benchmarks` are maps by name. */
 export async function loadCatalog(signal) {
   const { models } = await json("v1/models", { signal }); // First, since it may ask for the key.
-  const [{ methods }, { benchmarks }, samples] = await Promise.all(
-    ["v1/methods", "v1/benchmarks", "static/samples.json"].map((path) => json(path, { signal })),
+  const paths = ["v1/methods", "v1/benchmarks", "static/samples.json", "static/file-kinds.json"];
+  const [{ methods }, { benchmarks }, samples, fileKinds] = await Promise.all(
+    paths.map((path) => json(path, { signal })),
   );
-  return { models, samples, methods: byName(methods), benchmarks: byName(benchmarks) };
+  return { models, samples, fileKinds, methods: byName(methods), benchmarks: byName(benchmarks) };
 }
 
 /** Never kept, since a restart may have put other weights and labels under the name. */

@@ -3,32 +3,29 @@
 import { fill, h } from "../../lib/dom.js";
 import { bytes, count, counted } from "../../lib/format.js";
 import { link } from "../../lib/route.js";
+import { successive, unlessAborted } from "../../lib/tasks.js";
 import { fileButton } from "../../widgets/fields.js";
 import { failure } from "../../widgets/notices.js";
 import { titleOf } from "../status.js";
+import { byKind } from "./kinds.js";
 
-const ARCHIVE = /\.(zip|tar|tgz|tar\.gz)$/i;
-const SIDECAR = /\.(csv|tsv|txt|jsonl?|xml|ya?ml|names|xlsx?|ods)$/i; // May hold labels or boxes.
-// Only what is surely neither. Anything else that is unreadable gets a row that says so.
-const HIDDEN = /(^|\/)(\.|__MACOSX\/|@eaDir\/)|(^|\/)(Thumbs\.db|DICOMDIR)$/i;
-const OTHER_KIND =
-  /\.(md|ini|log|html?|pdf|docx?|pptx?|py|ipynb|sh|toml|pth?|ckpt|safetensors|mp4|mov|7z|rar)$/i;
 const MOST_FILES = 5000; // Chromium sends this many, and gives up on 20,000.
 const MOST_WEIGHED = 500; // Reading a file's size holds up the page.
 const MOST_NAMED = 3;
 
 /** A file is `{file, name}`. Its name is its path, since folders named after classes are labels. */
-export function batchFiles(onChange) {
+export function batchFiles(fileKinds, onChange) {
   const status = h("div", { role: "status" });
+  const nextSignal = successive();
   let fields = null;
 
   function show(chosen, ...text) {
+    nextSignal();
     fields = chosen;
     fill(status, text);
   }
 
-  function choose(files) {
-    const { image = [], archive = [], sidecar = [], other = [] } = byKind(files);
+  function choose({ image = [], archive = [], sidecar = [], other = [] }) {
     const isArchive = !image.length && archive.length > 0;
     const [sent, leftOut] = isArchive ? [archive, other] : [image, [...archive, ...other]];
     const refusal = refusalOf(sent.length, sidecar.length, isArchive);
@@ -43,16 +40,18 @@ export function batchFiles(onChange) {
         leftOut.length > 0 && h("small", {}, `Left out: ${namesOf(leftOut)}.`),
       );
     }
-    onChange();
   }
 
-  async function onDrop(transfer) {
+  /** `files` may be a promise. Whatever is shown in the meantime overtakes it. */
+  function sort(files) {
     show(null, "Reading…");
-    try {
-      choose((await Promise.all([...transfer.items].map(filesOf))).flat());
-    } catch (error) {
-      show(null, failure(error));
-    }
+    onChange();
+    const sorted = Promise.resolve(files).then((found) => byKind(found, fileKinds));
+    unlessAborted(nextSignal(), sorted, choose, clear);
+  }
+
+  function onDrop(transfer) {
+    sort(Promise.all([...transfer.items].map(filesOf)).then((found) => found.flat()));
   }
 
   /** Takes an earlier batch's images in place of an upload. */
@@ -64,7 +63,7 @@ export function batchFiles(onChange) {
 
   const clear = (error) =>
     show(null, error ? failure(error) : "or drop images, a folder or an archive here");
-  const onFiles = (files) => choose(files.map(named));
+  const onFiles = (files) => sort(files.map(named));
   const buttons = [
     fileButton("button", "Choose files", onFiles, { multiple: true }),
     fileButton("button", "Choose a folder", onFiles, { webkitdirectory: true }),
@@ -72,19 +71,6 @@ export function batchFiles(onChange) {
   clear();
   const element = h("div.dropzone", {}, h("div.row", {}, buttons), status);
   return { element, onDrop, reuse, clear, read: () => fields };
-}
-
-function byKind(files) {
-  const kinds = {};
-  for (const each of files.toSorted((a, b) => (a.name < b.name ? -1 : 1)))
-    (kinds[kindOf(each.name)] ??= []).push(each);
-  return kinds;
-}
-
-function kindOf(name) {
-  if (HIDDEN.test(name) || OTHER_KIND.test(name)) return "other";
-  if (ARCHIVE.test(name)) return "archive";
-  return SIDECAR.test(name) ? "sidecar" : "image";
 }
 
 function refusalOf(sent, sidecars, isArchive) {

@@ -29,7 +29,7 @@ export function batchForm({ catalog, params, signal }) {
 
 function newForm(catalog) {
   const sending = submission(read, onSent);
-  const files = batchFiles(() => (nextSource(), record({ source: null })));
+  const files = batchFiles(catalog.fileKinds, () => (nextSource(), record({ source: null })));
   const name = h("input", {
     maxlength: LONGEST_NAME,
     placeholder: "Optional",
