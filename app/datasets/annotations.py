@@ -46,9 +46,9 @@ def annotate(
         if given.labels:
             raise UserError("labels are true classes, which only a classifier has; leave them out.")
     elif given.labels:
-        truths = read_labels(given.labels, sidecars.files, items, context)
+        truths = sidecars.renumbered(read_labels(given.labels, sidecars.files, items, context))
     elif not (truths := {n: item.truths for n, item in enumerate(items) if item.truths}):
-        truths = _with_folders(sidecars.labels(), items, context)
+        truths = _with_folders(sidecars.renumbered(sidecars.labels()), items, context)
     for position, (truth, *others) in truths.items():
         items[position] = replace(items[position], truth=truth, other_truths=tuple(others))
     if several := [item for item in items if item.other_truths]:

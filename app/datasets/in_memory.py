@@ -196,13 +196,14 @@ def _label_reader(images: Any, labels: Labels, warnings: list[str]) -> Callable[
     if names is None:
         return partial(_truth, labels, None)
     # A numbered folder is an index only where the model cannot have learnt the folders' order.
-    found = (class_of_folder(name, labels, by_name=not is_imagenet(labels)) for name in names)
+    found = [class_of_folder(name, labels, by_name=not is_imagenet(labels)) for name in names]
     classes = [index for index in found if index is not None]
-    if names == [str(index) for index in range(min(len(names), len(labels)))] and not classes:
+    if not classes and len(names) <= len(labels) and names == list(map(str, range(len(names)))):
         return partial(_truth, labels, None)
     if len(classes) < len(names):
         unknown = f"The dataset's classes ({some(names, 3)}) are not all the model's, so"
-        if len(names) != len(labels):
+        is_in_order = all(index in (None, place) for place, index in enumerate(found))
+        if len(names) != len(labels) or not is_in_order:
             warnings.append(f"{unknown} its labels are not used.")
             return lambda label: None
         warnings.append(f"{unknown} they are taken to be in the order of its outputs.")

@@ -13,11 +13,12 @@ BOX_ROLES = ("left", "top", "right", "bottom", "width", "height", "center_x", "c
 PACKED_ROLES = ("xywh", "xyxy", "cxcywh")
 _ROLES = (
     *("image", "label", "box_image", "box_label", *BOX_ROLES, *PACKED_ROLES),
-    *("image_width", "image_height", "units", "folders", "yolo"),
+    *("image_width", "image_height", "units", "folders", "numbers", "yolo"),
 )
 _CHOICES = {
     "units": ("pixels", "percent", "fractions"),
     "folders": ("indices", "sorted", "none"),
+    "numbers": ("model", "list"),
     "yolo": ("boxes", "polygons"),
 }
 """The roles that name no column, but say how to read what could be read in several ways."""

@@ -18,7 +18,8 @@ def read_class_files(files: Sequence[AnnotationFile], context: Context) -> Truth
     images = defaultdict(list)
     for position, name in context.index.names.items():
         images[_key(name)].append(position)
-    truths, matched = {}, 0
+    truths: Truths = {}
+    matched = 0
     for file in files:
         positions = images.get(_key(file.name)) or context.index.find(_key(file.name))[0]
         if len({_key(context.index.names[position]) for position in positions}) == 1:

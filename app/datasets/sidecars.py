@@ -129,7 +129,7 @@ class Sidecars:
             others = some([quoted(name) for name in self._warnings if name not in self._used][3:])
             warnings[3:] = [f"Other files among the images could not be used either: {others}."]
         doubtful = [f for f in self._unread[:_SAMPLE] if _looks_like_annotation(f, self.context)]
-        spare = []
+        spare: list[AnnotationFile] = []
         for table in self._tables or ():
             if table.file.name in self._used | self._warnings.keys() or not _is_about_images(table):
                 continue
@@ -149,22 +149,38 @@ class Sidecars:
                 f"Tables named after another split than the images' were not used: {names}. "
                 "If one is about these images, give it as labels or as boxes."
             )
-        if any(isinstance(remark, IndexNote) for remark in self.context.remarks):
-            warnings += self._other_numberings()[:1]
         return warnings
 
-    def _other_numberings(self) -> list[str]:
-        """A data set that lists its classes probably numbers its labels by that list."""
-        classes, tables = self.context.classes, self.files.by_format["table"]
-        lists = [f for f in tables if _SAYS_CLASSES.search(f.stem.lower())]
-        return [
-            f"The labels' numbers were read as the model's indices, but in the {file.title} class "
-            f"{number} is {quoted(classes[index])}, not {quoted(classes[number])}. If the labels "
-            "follow that file, give them as names."
-            for file in (self.files.by_format["class names"] + lists)[:MAX_TABLES]
-            for number, index in enumerate(_listed_classes(file, classes))
-            if number != index
-        ]
+    def renumbered(self, truths: Truths) -> Truths:
+        """Settle whether labels that are only numbers follow the model or a list of classes.
+
+        A data set that lists its classes may well number its labels by that list.
+        """
+        classes, stated = self.context.classes, self.context.columns.get("numbers")
+        if stated == "model" or not any(isinstance(r, IndexNote) for r in self.context.remarks):
+            return truths
+        numbers = sorted({number for each in truths.values() for number in each})
+        lists = [f for f in self.files.by_format["table"] if _SAYS_CLASSES.search(f.stem.lower())]
+        for file in (self.files.by_format["class names"] + lists)[:MAX_TABLES]:
+            listed = _listed_classes(file, classes)
+            if not numbers or numbers[-1] >= len(listed):
+                continue
+            if stated:
+                self.context.remarks.append(Note(f"The labels' numbers follow the {file.title}."))
+                return {n: tuple(listed[number] for number in each) for n, each in truths.items()}
+            if differing := [number for number in numbers if listed[number] != number]:
+                number = differing[0]
+                raise UserError(
+                    f"The label {number} is {quoted(classes[number])} to the model, but "
+                    f"{quoted(classes[listed[number]])} in the {file.title}; set columns to "
+                    "numbers=list or numbers=model (--columns numbers=list)."
+                )
+        if stated:
+            raise UserError(
+                "columns has numbers=list, but no file among the images lists the labels' classes "
+                "by the model's names; add a classes.txt."
+            )
+        return truths
 
     def _from_tables(
         self, read: Callable[[_Table, Context], dict[int, _Value]]
@@ -319,10 +335,9 @@ def _some_of(files: Sequence[AnnotationFile]) -> str:
 
 def _is_about_images(table: _Table) -> bool:
     """Tell whether a table says something of the images, unlike a list of them or of classes."""
-    if isinstance(table.content, str) and _listed_classes(table.file, table.context.classes):
-        return False
-    is_named_labels = _rank(table.file) == 0 and _mentions_images(table.file, table.context)
-    return is_named_labels or _names_images(table)
+    if _rank(table.file) == 0:
+        return _mentions_images(table.file, table.context)
+    return _names_images(table)
 
 
 def _has_boxes(table: _Table) -> bool:

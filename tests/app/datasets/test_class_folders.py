@@ -76,3 +76,9 @@ def test_numbers_that_sort_as_they_count_need_nothing(folders):
 def test_a_subfolder_keeps_its_class(image_folder, subfolder, root):
     names = ["cat/1.png", f"cat/{subfolder}/2.png", "dog/3.png"]
     assert annotated([root + name for name in names]).truths == image_folder(names).targets
+
+
+def test_a_dataset_whose_known_names_contradict_the_models_order_gives_no_labels(image_folder):
+    dataset = image_folder(paths(["cat", "dog", "other"]))
+    with spooled(dataset, Labels(["dog", "cat", "rest"]), max_images=9) as (items, _):
+        assert [item.truth for item in items] == [None] * 3

@@ -7,6 +7,7 @@ import pytest
 from PIL import Image
 
 from gradsight.app.datasets import Annotations, BatchLimits, annotate, list_folder, unpack
+from gradsight.app.errors import UserError
 from support.datasets import ANIMALS, annotated, every_box_format, write_files
 
 NAMES = ["0.png", "1.png"]
@@ -110,9 +111,12 @@ def test_photos_of_masks_stay_in_the_batch(tmp_path):
 @pytest.mark.parametrize(
     "listed", [{"classes.txt": "dog\ncat"}, {"label_map.json": '{"dog": 0, "cat": 1, "bird": 2}'}]
 )
-def test_numbers_are_doubted_beside_a_list_of_classes_in_another_order(listed):
-    found = annotated(["a.jpg"], sidecars=listed | {"train.csv": "file,label\na,0"})
-    assert "class 0 is 'dog', not 'cat'" in found.warnings
+def test_numbers_are_refused_beside_a_list_of_classes_in_another_order(listed):
+    files = listed | {"train.csv": "file,label\na,0"}
+    with pytest.raises(UserError, match="numbers=list or numbers=model"):
+        annotated(["a.jpg"], sidecars=files)
+    assert annotated(["a.jpg"], sidecars=files, columns="numbers=list").truths == [1]
+    assert annotated(["a.jpg"], sidecars=files, columns="numbers=model").truths == [0]
     assert not annotated(["a.jpg"], labels="file,label\na,cat", sidecars=listed).warnings
 
 

@@ -63,10 +63,10 @@ def test_a_finished_evaluation_offers_each_of_its_files(page, server, analysis, 
 
 
 def test_a_batch_is_scored_and_listed_worst_first(page, server):
-    others = dict.fromkeys([MARKUP, "x.md", "old.zip", "sheet.xlsx"], b"\0")
+    others = dict.fromkeys([MARKUP, "x.md", "old.zip", "0.xmp", "sheet.xlsx"], b"\0")
     choose(page, {f"{seed}.png": photo(seed) for seed in range(4)} | others)
     expect(page.locator(".dropzone b")).to_have_text("5 images")
-    expect(page.get_by_text("Left out: old.zip, x.md.")).to_be_visible()
+    expect(page.get_by_text("Left out: old.zip, 0.xmp, x.md.")).to_be_visible()
     page.get_by_role("checkbox", name="auto", exact=True).uncheck()
     page.get_by_role("checkbox", name="sparseness").check()
     page.get_by_role("group", name="About robustness").get_by_text("Parameters").click()
@@ -116,6 +116,18 @@ def test_a_folder_keeps_its_paths_which_serve_as_labels(page, server, tmp_path):
     expect(names(page)).to_have_text([f"val/{MARKUP}/a.png"])
     [row] = rows_of(server, batch_in(page))
     assert (row["truth_label"], row["target_label"]) == (MARKUP, MARKUP)
+
+
+def test_a_folder_is_sorted_as_the_server_would_sort_it(page, server, tmp_path):
+    overlay = server.post("/v1/saliency", files={"image": photo()}, data={"format": "png"}).content
+    files = {"a.png": photo(), "IM1": photo(1), "out/a.auto.png": overlay, "LICENSE": b"MIT"}
+    write_all(tmp_path / "set", files | {"clip.avi": b"RIFF\0\0\0\0AVI "})
+    page.goto("./#/batches")
+    page.locator("[webkitdirectory]").set_input_files(tmp_path / "set")
+    expect(page.get_by_text("Left out: LICENSE, clip.avi.")).to_be_visible()
+    button(page, "Start").click()
+    expect(page.locator(".overview")).to_contain_text("is left out: 'set/out/a.auto.png'")
+    expect(names(page)).to_have_count(2)
 
 
 def test_a_table_among_the_files_gives_the_labels(page, server):
