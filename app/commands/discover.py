@@ -1,6 +1,5 @@
 """`gradsight discover`."""
 
-from collections.abc import Sequence
 from pathlib import Path
 
 import typer
@@ -9,25 +8,28 @@ from gradsight.app import remote
 from gradsight.app.analyses.discover import Discover
 from gradsight.app.analyses.discover.analysis import REPORT
 from gradsight.app.analyses.discover.probes import with_mirrors
-from gradsight.app.analyses.discover.recheck import Earlier, read_record
-from gradsight.app.analyses.discover.record import RECORD, DiscoveryRecord, Effect, Probe
+from gradsight.app.analyses.discover.recheck import Earlier, check_forbidden, read_record
+from gradsight.app.analyses.discover.record import RECORD, DiscoveryRecord, Effect, Gate, Probe
 from gradsight.app.analyses.timing import seconds_a_pass
 from gradsight.app.commands import shared
-from gradsight.app.commands.flags import STILL_RELIED_ON, DiscoverFlags
+from gradsight.app.commands.flags import NOT_PASSED, DiscoverFlags
 from gradsight.app.commands.folder_runs import FolderRun
 from gradsight.app.datasets import Annotations
 from gradsight.app.errors import UserError
 from gradsight.app.service.catalog import Catalog
-from gradsight.explain.cues.evidence import FEWEST_SOURCES
-from gradsight.models.errors import some
 
 
 def run(flags: DiscoverFlags) -> None:
     shared.check_name(flags.name, flags.server)
     out = flags.out or (flags.recheck.parent / "recheck" if flags.recheck else None)
     earlier = read_record(flags.recheck, out)
-    _check_forbidden(flags.forbid or [], None if earlier is None else Earlier.of(earlier))
-    asked = {"only": flags.only or None, "recheck": earlier, "seed": flags.seed}
+    check_forbidden(flags.forbid or [], None if earlier is None else Earlier.of(earlier))
+    asked = {
+        "only": flags.only or None,
+        "recheck": earlier,
+        "forbid": flags.forbid or None,
+        "seed": flags.seed,
+    }
     given = {key: value for key, value in asked.items() if value is not None}
     folder_run = FolderRun(
         "discover",
@@ -50,40 +52,17 @@ def run(flags: DiscoverFlags) -> None:
     if all(image.error for image in record.images):
         raise UserError("No image could be measured; the error column of results.csv says why.")
     _show(record, folder_run.output.path)
-    relied = [cue.id for cue in record.recheck or () if cue.verdict == "relied_on"]
-    unmet = [cue for cue in relied if cue in (flags.forbid or ())]
-    shared.warn((f"{cue} is forbidden, but is still relied on" for cue in unmet), "gradsight")
-    _warn_of_doubtful_cures(record, flags.forbid or [])
-    raise typer.Exit(STILL_RELIED_ON if unmet else 0)
+    if record.gate:
+        _show_gate(record.gate)
+    if flags.forbid and not (record.gate and record.gate.passed):
+        raise typer.Exit(NOT_PASSED)
 
 
-def _warn_of_doubtful_cures(record: DiscoveryRecord, forbidden: Sequence[str]) -> None:
-    """A cue also becomes unconfirmed when its effect only grows noisier."""
-    for cue in record.recheck or ():
-        passed = (cue.verdict_before, cue.verdict) == ("relied_on", "unconfirmed")
-        change = cue.difference.paste.ci95
-        if cue.id in forbidden and passed and change and change[1] >= 0:
-            shared.warn([f"{cue.id} passes as unconfirmed, but its effect has not surely fallen"])
-
-
-def _check_forbidden(forbidden: Sequence[str], earlier: Earlier | None) -> None:
-    """A gate that could never close is refused."""
-    for name in forbidden:
-        if earlier is None:
-            raise UserError(
-                f"--forbid names a cue of an earlier run; give its {RECORD} as --recheck."
-            )
-        cues = {cue.id: cue for cue in earlier.cues}
-        if name not in cues:
-            raise UserError(
-                f"--forbid {name} is not among that file's cues: {some(cues, 12) or 'none'}."
-            )
-        if cues[name].paste.images < FEWEST_SOURCES:
-            raise UserError(f"--forbid {name} could never fail, because too few images test it.")
-        if cues[name].verdict != "relied_on":
-            shared.warn(
-                [f"{name} was already unconfirmed in that file; is it the cue that you mean?"]
-            )
+def _show_gate(gate: Gate) -> None:
+    if gate.passed:
+        shared.console().print("\n".join(["The gate passed.", *gate.reasons]), soft_wrap=True)
+    else:
+        shared.warn(["The gate failed.", *gate.reasons], "gradsight")
 
 
 def _announce(analysis: Discover, images: int) -> None:

@@ -87,7 +87,12 @@ class Outcome:
 
     with_cue: float
     without: float
-    flipped: bool  #: Whether the class is predicted with the cue, and not without it.
+    wins_with_cue: bool  #: Whether the class is predicted.
+    wins_without: bool
+
+    @property
+    def flipped(self) -> bool:
+        return self.wins_with_cue and not self.wins_without
 
     @property
     def effect(self) -> float:
@@ -107,9 +112,7 @@ def run_trials(
         margins, wins = (
             each.view(-1, 2).tolist() for each in (score.margins(logits), score.wins(logits))
         )
-        outcomes += [
-            Outcome(m[0], m[1], w == [True, False]) for m, w in zip(margins, wins, strict=True)
-        ]
+        outcomes += [Outcome(m[0], m[1], w[0], w[1]) for m, w in zip(margins, wins, strict=True)]
     return outcomes
 
 

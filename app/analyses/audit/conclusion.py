@@ -28,6 +28,7 @@ from gradsight.explain.benchmarks.verdicts import (
     judge,
 )
 from gradsight.explain.methods.controls import CONTROLS
+from gradsight.models.errors import some
 
 RECORD, REPORT = "audit.json", "report.html"
 
@@ -114,6 +115,11 @@ def conclude(analysis: Scores, limits: GateLimits, run: StageInput) -> Audit:
             mistakes=pictures.mistakes(methods[0]),
         )
     )
+    if pictures.changed:
+        record.warnings.append(
+            "Some files were changed or removed after they were measured, so the report does not "
+            f"picture them: {some(sorted(pictures.changed))}."
+        )
     return Audit(record, render(record, exhibits), exhibits)
 
 

@@ -14,6 +14,7 @@ from torch import Tensor
 from gradsight.app.analyses.audit.class_means import ClassMean
 from gradsight.app.analyses.audit.options import GAIN, RANDOMISATION
 from gradsight.app.analyses.audit.tally import Tally
+from gradsight.app.analyses.provenance import file_digest
 from gradsight.app.analyses.scores import Scores, answers_of, subject_of
 from gradsight.app.datasets import Item
 from gradsight.app.errors import AbandonedError
@@ -85,6 +86,7 @@ class ReportPictures:
     def __init__(self, analysis: Scores, items: Sequence[Item], tally: Tally) -> None:
         self._analysis, self._served = analysis, analysis.served
         self._items, self._tally = items, tally
+        self.changed: set[str] = set()  #: The images that were left out, as their files changed.
 
     def gallery(self, method: str) -> Gallery:
         gains = self._tally.scores[method, GAIN]
@@ -145,6 +147,9 @@ class ReportPictures:
         """A picture that can no longer be made is left out, since no verdict depends on it."""
         drawn: list[_T] = []
         for position in positions:
+            if file_digest(self._items[position]) != self._tally.images[position].sha256:
+                self.changed.add(self._items[position].name)
+                continue
             try:
                 case = self._analysis.load(position, self._items[position])
                 drawn.append(

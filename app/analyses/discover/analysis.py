@@ -13,7 +13,14 @@ from gradsight.app.analyses.discover import finding, sweep
 from gradsight.app.analyses.discover.conclusion import conclude, image_list
 from gradsight.app.analyses.discover.probes import PROBE_IMAGES, probe
 from gradsight.app.analyses.discover.proof import TRIALS, prove
-from gradsight.app.analyses.discover.recheck import Earlier, out_of_view, read_record, recheck
+from gradsight.app.analyses.discover.recheck import (
+    Earlier,
+    check_forbidden,
+    gate_of,
+    out_of_view,
+    read_record,
+    recheck,
+)
 from gradsight.app.analyses.discover.record import (
     RECORD,
     Cue,
@@ -66,6 +73,13 @@ class DiscoverOptions(AnalysisOptions):
         None,
         description=f"For discover: an earlier {RECORD}, whose cues are tested again.",
         json_schema_extra={"maxLength": 64_000_000},
+    )
+    forbid: list[str] | None = Field(
+        None,
+        min_length=1,
+        description="For discover: cues of `recheck`. The `gate` of the result passes if they are "
+        "shown to be gone, and the accuracy has not fallen.",
+        exclude_if=lambda cues: cues is None,
     )
     seed: Seed = 0
 
@@ -136,11 +150,15 @@ class Discover(Analysis):
         )
         self._only = list(dict.fromkeys(map(served.labels.resolve, options.only or ())))
         self._earlier = None if options.recheck is None else Earlier.of(options.recheck)
+        doubts = check_forbidden(options.forbid or (), self._earlier)
+        if self._earlier and not options.forbid:
+            self._earlier = self._earlier.without_predictions()
         spelled = {
             "only": [f"index:{index}" for index in self._only] or None,
             "recheck": self._earlier and self._earlier.model_dump(mode="json"),
         }
         super().__init__(served, options.model_copy(update=spelled))
+        self.warnings += doubts
         self._depths: Depths | None = None
         sample = served.samples()[:1]
         try:
@@ -162,7 +180,7 @@ class Discover(Analysis):
         if earlier := analysis._earlier:
             for cue in earlier.cues:
                 earlier.class_of(cue, served.labels)
-            earlier.repeatable(set(map(file_digest, items)))
+            earlier.check_repeatable(set(map(file_digest, items)))
         if all(item.truth is None for item in items):
             analysis.warnings.append("No image has a label, so they are grouped by prediction.")
         elif any(item.truth is None for item in items):
@@ -218,13 +236,19 @@ class Discover(Analysis):
             seed=self.options.seed,
             layers=[layer.name for layer in self._depths.layers] if self._depths else [],
         )
+        rechecked, gate = None, None
+        if self._earlier:
+            rechecked = _RECHECKED.validate_json(_read(bench, "rechecked.json"))
+            if forbidden := [cue for cue in rechecked if cue.id in (self.options.forbid or ())]:
+                gate = gate_of(bench, self._earlier, forbidden)
         record = conclude(
             bench,
             plan,
             self._classes(bench)[0],
             _CUES.validate_json(_read(bench, "tested.json")),
             _PROBES.validate_json(_read(bench, "probed.json")),
-            _RECHECKED.validate_json(_read(bench, "rechecked.json")) if self._earlier else None,
+            rechecked,
+            gate,
         )
         return StageOutput(
             {
@@ -256,9 +280,10 @@ class Discover(Analysis):
                 f"A cue is easily missed in classes with under {_ENOUGH_IMAGES} different images: "
                 f"{some(few)}."
             )
-        if failed := len(bench.run.items) - len(bench.photos):
+        if failed := [row.name for row in bench.run.rows() if row.error]:
             warnings.append(
-                f"{failed:,} of {len(bench.run.items):,} images failed; their rows say why."
+                f"{len(failed):,} of {len(bench.run.items):,} images failed; their rows say why: "
+                f"{some(failed)}."
             )
         return sorted(classes), warnings
 

@@ -11,6 +11,7 @@ from gradsight.app.analyses.discover.record import (
     DiscoveryRecord,
     Errors,
     ExaminedClass,
+    Gate,
     ImageRecord,
     Mistake,
     PlanRecord,
@@ -31,6 +32,7 @@ def conclude(
     cues: list[Cue],
     probes: list[Probe],
     rechecked: list[Recheck] | None,
+    gate: Gate | None,
 ) -> DiscoveryRecord:
     served, run = bench.served, bench.run
     members = by_class(bench.photos)
@@ -58,6 +60,7 @@ def conclude(
         cues=cues,
         probes=probes,
         recheck=rechecked,
+        gate=gate,
         warnings=run.folder.warnings(),
         notes=run.folder.record.notes,
         images=images,

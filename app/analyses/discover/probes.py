@@ -12,7 +12,7 @@ from torch import Tensor
 
 from gradsight.app.analyses.discover.proof import MIN_SHARE
 from gradsight.app.analyses.discover.record import Probe
-from gradsight.app.analyses.discover.sweep import input_pixels, picture_pixels, score_of
+from gradsight.app.analyses.discover.sweep import input_pixels, score_of
 from gradsight.app.analyses.discover.workbench import Photo, Workbench, distinct
 from gradsight.explain.cues.evidence import ALPHA, FEWEST_SOURCES, Estimate, class_gap, holm
 from gradsight.explain.cues.properties import PROPERTIES, Pixels, Property
@@ -147,5 +147,5 @@ def _amount(bench: Workbench, about: Property, photos: Sequence[Photo], gap: flo
 
 def _pixels(bench: Workbench, photo: Photo, about: Property) -> Pixels:
     if about.lost_in_resizing:
-        return picture_pixels(bench.served, photo.item)
+        return bench.picture(photo)
     return input_pixels(bench.served, bench.load(photo.position))

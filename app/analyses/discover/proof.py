@@ -57,11 +57,15 @@ class Tested:
         return Estimate.of((trial.source, outcome.effect) for trial, outcome in self.results)
 
     @property
-    def min_effect(self) -> float:
+    def gap(self) -> float:
         """The control arms show the margins of images with the cue and of others."""
         sources = [outcome.with_cue for _, outcome in self.of_kind(pasted=False)]
         hosts = [outcome.without for _, outcome in self.of_kind(pasted=True)]
-        return MIN_SHARE * class_gap(sources, hosts)
+        return class_gap(sources, hosts)
+
+    @property
+    def min_effect(self) -> float:
+        return MIN_SHARE * self.gap
 
     def verdict(self, p: float) -> tuple[Verdict, str]:
         paste, removal = self.estimate(pasted=True), self.estimate(pasted=False)

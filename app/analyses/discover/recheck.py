@@ -1,17 +1,19 @@
 """Repeating an earlier discovery's trials on another model."""
 
-from collections.abc import Container, Iterable, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
 from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, ValidationError
 
+from gradsight.app.analyses.discover import gate
 from gradsight.app.analyses.discover.proof import Tested, as_effect
 from gradsight.app.analyses.discover.record import (
     FORMAT_VERSION,
     RECORD,
     Effect,
     Effects,
+    Gate,
     Recheck,
     TrialRecord,
     Verdict,
@@ -35,15 +37,23 @@ class EarlierCue(BaseModel):
     removal: Effect
     trials: list[TrialRecord] = Field(max_length=200)
 
-    def needs_more_than(self, trials: int, sources: Iterable[object]) -> bool:
-        """Whether so few of its trials, with these sources of pastes, could not confirm it."""
-        too_few = len(set(sources)) < FEWEST_SOURCES <= self.paste.images
-        return too_few or trials < 0.8 * len(self.trials)
+    def trials_on(self, names: Container[str | None]) -> list[TrialRecord]:
+        """Give the trials whose images are among these, where None is the host of a removal."""
+        return [trial for trial in self.trials if trial.source in names and trial.host in names]
+
+    def needs_more_than(self, trials: Sequence[TrialRecord]) -> bool:
+        """Whether so few of its trials could not confirm it."""
+        sources = {trial.source for trial in trials if trial.host}
+        too_few = len(sources) < FEWEST_SOURCES <= self.paste.images
+        return too_few or len(trials) < 0.8 * len(self.trials)
 
 
 class EarlierImage(BaseModel):
     name: str
     sha256: str | None
+    # Only a gate reads these two.
+    truth: str | None = Field(None, exclude_if=lambda label: label is None)
+    predicted: str | None = Field(None, exclude_if=lambda label: label is None)
 
 
 class Earlier(BaseModel):
@@ -59,14 +69,17 @@ class Earlier(BaseModel):
         if isinstance(version, int) and version > FORMAT_VERSION:
             raise UserError(f"That {RECORD} has format {version}; upgrade Gradsight to read it.")
         try:
-            earlier = cls.model_validate(document)
+            return cls.model_validate(document)
         except ValidationError as error:
             first = error.errors()[0]
             where = ".".join(map(str, first["loc"]))
             raise UserError(f"recheck must be a {RECORD} ({where}: {first['msg']}).") from None
-        used = {name for cue in earlier.cues for t in cue.trials for name in (t.source, t.host)}
-        earlier.images = [image for image in earlier.images if image.name in used]
-        return earlier
+
+    def without_predictions(self) -> Self:
+        """Keep only the trials' images, which are all that a run with no gate has to store."""
+        used = {name for cue in self.cues for t in cue.trials for name in (t.source, t.host)}
+        images = [EarlierImage(name=i.name, sha256=i.sha256) for i in self.images if i.name in used]
+        return self.model_copy(update={"images": images})
 
     def class_of(self, cue: EarlierCue, labels: Labels) -> int:
         """By name, since retraining may reorder the classes. The index settles a shared name."""
@@ -81,21 +94,16 @@ class Earlier(BaseModel):
             )
         return cue.class_index
 
-    def repeatable(self, digests: Container[str | None]) -> list[list[TrialRecord]]:
-        """For each cue, the trials whose images are among these.
-
-        Too few would leave the cue unconfirmed, which would read as cured, so that is refused.
-        """
+    def check_repeatable(self, digests: Container[str | None]) -> None:
+        """Refuse images among which too few of a cue's trials could be repeated."""
         present = {None, *(i.name for i in self.images if i.sha256 and i.sha256 in digests)}
-        kept = [[t for t in cue.trials if {t.source, t.host} <= present] for cue in self.cues]
-        for cue, trials in zip(self.cues, kept, strict=True):
-            if cue.needs_more_than(len(trials), (t.source for t in trials if t.host)):
+        for cue in self.cues:
+            if cue.needs_more_than(cue.trials_on(present)):
                 names = (n for t in cue.trials for n in (t.source, t.host) if n not in present)
                 raise UserError(
                     f"The cue {cue.id} was tested on images that are missing or changed here, "
                     f"such as {next(names)!r}; recheck on the folder in which it was found."
                 )
-        return kept
 
     def photos(self, bench: Workbench) -> dict[str, Photo]:
         """This run's images, by the names that they had then."""
@@ -118,10 +126,33 @@ def read_record(path: str | Path | None, out: str | Path | None = None) -> dict[
     return Earlier.of(document).model_dump(mode="json")
 
 
+def check_forbidden(forbidden: Sequence[str], earlier: Earlier | None) -> list[str]:
+    """Refuse a gate that cannot be decided, and warn of a cue that may be the wrong one."""
+    if not forbidden:
+        return []
+    if earlier is None:
+        raise UserError(f"--forbid names a cue of an earlier run; give its {RECORD} as --recheck.")
+    cues = {cue.id: cue for cue in earlier.cues}
+    for name in forbidden:
+        if name not in cues:
+            raise UserError(
+                f"--forbid {name} is not among that file's cues: {some(cues, 12) or 'none'}."
+            )
+        if cues[name].paste.images < FEWEST_SOURCES:
+            raise UserError(f"--forbid {name} could never pass, because too few images test it.")
+    if not any(image.predicted is not None for image in earlier.images):
+        raise UserError(f"--forbid needs the earlier model's predictions; give the whole {RECORD}.")
+    return [
+        f"{name} was already unconfirmed in that file; is it the cue that you mean?"
+        for name in forbidden
+        if cues[name].verdict != "relied_on"
+    ]
+
+
 def recheck(bench: Workbench, earlier: Earlier) -> list[Recheck]:
     photos, found = earlier.photos(bench), []
-    digests = {photo.sha256 for photo in photos.values()}
-    for cue, records in zip(earlier.cues, earlier.repeatable(digests), strict=True):
+    for cue in earlier.cues:
+        records = cue.trials_on({None, *photos})
         before = {
             Trial(
                 (source := photos[each.source]).position,
@@ -133,11 +164,14 @@ def recheck(bench: Workbench, earlier: Earlier) -> list[Recheck]:
         }
         group = earlier.class_of(cue, bench.served.labels)
         tested = Tested.run(bench, group, list(before))
-        sources = (trial.source for trial, _ in tested.of_kind(pasted=True))
-        if cue.needs_more_than(len(tested.results), sources):
-            raise UserError(f"The model gives no answer on many of the trials of the cue {cue.id}.")
         # Each cue is judged alone, because a correction would make a gate easier to pass.
         verdict, reason = tested.verdict(tested.both.p)
+        unanswered = len(before) - len(tested.results)
+        if obstacle := _obstacle(cue, photos, unanswered):
+            small = gate.Check(False, obstacle)
+            reason = reason if verdict == "relied_on" else obstacle
+        else:
+            small = _no_effect(tested, verdict)
         changes: list[Sequence[tuple[int, float]]] = [
             [(t.source, o.effect - before[t]) for t, o in tested.of_kind(pasted=pasted)]
             for pasted in (True, False)
@@ -154,19 +188,78 @@ def recheck(bench: Workbench, earlier: Earlier) -> list[Recheck]:
                 before=Effects(paste=cue.paste, removal=cue.removal),
                 now=Effects(paste=tested.effect(pasted=True), removal=tested.effect(pasted=False)),
                 difference=Effects(paste=paste, removal=removal),
+                no_effect=small.passed,
+                no_effect_reason=small.reason,
             )
         )
     return found
 
 
+def _obstacle(cue: EarlierCue, photos: Mapping[str, Photo], unanswered: int) -> str | None:
+    """Say why the repeated trials cannot show that a cue is gone, whatever their figures."""
+    records = cue.trials_on({None, *photos})
+    if cue.needs_more_than(records):
+        return f"Only {len(records)} of its {len(cue.trials)} trials have their images here."
+    if unanswered:
+        return f"The model gives no finite answer on {unanswered} of its {len(records)} trials."
+    if _is_out_of_view(cue, photos):
+        return "It often lies outside this model's crop of the photos, where it cannot be tested."
+    return None
+
+
+def _no_effect(tested: Tested, verdict: Verdict) -> gate.Check:
+    def intervention(name: str, *, pasted: bool) -> gate.Intervention:
+        outcomes = [outcome for _, outcome in tested.of_kind(pasted=pasted)]
+        return gate.Intervention(name, tested.estimate(pasted=pasted), outcomes)
+
+    paste = intervention("Pasting it", pasted=True)
+    small = gate.no_effect(paste, intervention("Removing it", pasted=False), tested.gap)
+    if small.passed and verdict == "relied_on":
+        return gate.Check(
+            False,
+            f"Its mean effect of {tested.both.mean:.2f} is surely above 0, and reaches the "
+            f"{tested.min_effect:.2f} from which a cue counts.",
+        )
+    return small
+
+
+def gate_of(bench: Workbench, earlier: Earlier, forbidden: Sequence[Recheck]) -> Gate:
+    failed_before = {image.name for image in earlier.images if image.predicted is None}
+    failed = [row.name for row in bench.run.rows() if row.error and row.name not in failed_before]
+    return gate.decide(forbidden, list(_paired(bench, earlier)), failed)
+
+
+def _paired(bench: Workbench, earlier: Earlier) -> Iterator[gate.PairedImage]:
+    """Pair the two models' answers on each different image. Today's labels judge both."""
+    labels, photos = bench.served.labels, earlier.photos(bench)
+    known = set(labels)
+    for image in {image.sha256: image for image in earlier.images}.values():
+        if image.predicted is None:
+            continue
+        photo = photos.get(image.name)
+        truths = tuple(labels[index] for index in photo.item.truths) if photo else ()
+        then = image.predicted if image.truth is None else image.truth
+        # An answer under a name that this model lacks can only be judged by its own run's label.
+        judges = truths if truths and image.predicted in known else (then,)
+        yield gate.PairedImage(
+            name=image.name,
+            classes=truths or (then,),
+            labelled=bool(truths) or image.truth is not None,
+            was_right=image.predicted in judges,
+            predicted=labels[photo.predicted] if photo else None,
+        )
+
+
+def _is_out_of_view(cue: EarlierCue, photos: Mapping[str, Photo]) -> bool:
+    boxes = [photos[t.source].shares(t.box) for t in cue.trials if t.source in photos]
+    centres = [((box[0] + box[2]) / 2, (box[1] + box[3]) / 2) for box in boxes]
+    return sum(min(centre) < 0 or max(centre) > 1 for centre in centres) > 0.1 * len(boxes)
+
+
 def out_of_view(bench: Workbench, earlier: Earlier) -> list[str]:
     """A warning if this model's crop is tighter, and leaves out cues that the earlier one saw."""
-    photos, hidden = earlier.photos(bench), []
-    for cue in earlier.cues:
-        boxes = [photos[t.source].shares(t.box) for t in cue.trials if t.source in photos]
-        centres = [((box[0] + box[2]) / 2, (box[1] + box[3]) / 2) for box in boxes]
-        if sum(min(centre) < 0 or max(centre) > 1 for centre in centres) > 0.1 * len(boxes):
-            hidden.append(cue.id)
+    photos = earlier.photos(bench)
+    hidden = [cue.id for cue in earlier.cues if _is_out_of_view(cue, photos)]
     if not hidden:
         return []
     return [

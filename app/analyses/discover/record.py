@@ -103,6 +103,13 @@ class Recheck(_OfAClass):
     before: Effects
     now: Effects
     difference: Effects
+    no_effect: bool = Field(False, description="Whether its effect is shown to be small.")
+    no_effect_reason: str = Field("", description="The figures that show it, or why none do.")
+
+
+class Gate(BaseModel):
+    passed: bool
+    reasons: list[str] = Field(description="Why it failed, or else what it passed on.")
 
 
 class ClassAccuracy(_OfAClass):
@@ -161,6 +168,7 @@ class DiscoveryRecord(BaseModel):
     cues: list[Cue]
     probes: list[Probe] = Field(description="The properties that differ between the classes.")
     recheck: list[Recheck] | None
+    gate: Gate | None = Field(None, description="Only if cues were forbidden.")
     warnings: list[str]
     notes: list[str] = Field([], description="How the labels and boxes were read.")
     images: list[ImageRecord]

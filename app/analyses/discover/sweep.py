@@ -54,11 +54,12 @@ class MeasuredCase(Case):
 
 
 def load(served: ServedModel, position: int, item: Item) -> MeasuredCase:
+    sha256 = file_digest(item)  # It comes first, so that a stage notices any change from here on.
     prepared = served.prepare(item.path)
     item.boxes_on(prepared.size)  # Boxes that do not fit fail this image now, and not a stage.
     pixels = {False: input_pixels(served, prepared.tensor), True: picture_pixels(served, item)}
     properties = {each.name: each.measure(pixels[each.lost_in_resizing]) for each in PROPERTIES}
-    return MeasuredCase(position, item, prepared, file_digest(item), properties)
+    return MeasuredCase(position, item, prepared, sha256, properties)
 
 
 def measure(

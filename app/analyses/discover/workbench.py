@@ -4,6 +4,7 @@ import hashlib
 import logging
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import lru_cache
 
@@ -11,19 +12,22 @@ import torch
 from torch import Tensor
 
 from gradsight.app.analyses.discover.record import Box
-from gradsight.app.analyses.discover.sweep import DiscoveryRow, Seen
+from gradsight.app.analyses.discover.sweep import DiscoveryRow, Seen, picture_pixels
+from gradsight.app.analyses.provenance import file_digest
 from gradsight.app.datasets import Item
 from gradsight.app.errors import AbandonedError, BusyError
-from gradsight.app.runs.analysis import StageInput
+from gradsight.app.runs.analysis import LostImagesError, StageInput
 from gradsight.app.service.served import ServedModel
 from gradsight.explain.cues.features import Depths
 from gradsight.explain.cues.grouping import FEWEST_IMAGES
+from gradsight.explain.cues.properties import Pixels
 from gradsight.models import Region
 
 log = logging.getLogger("gradsight")
 
 _MOST_FORMING = 48  # Of a class. Bounding this bounds the memory and the time of finding cues.
 _CACHED_PIXELS = 100 * 224 * 224
+_CHANGED = "The file was changed or removed during the discovery."
 
 
 @dataclass(frozen=True, slots=True)
@@ -51,6 +55,9 @@ class Photo:
     @property
     def mistaken(self) -> bool:
         return self.predicted not in self.groups
+
+    def has_changed(self) -> bool:
+        return file_digest(self.item) != self.sha256
 
     def upright(self, box: Box) -> Box:
         """A box in shares of the network's input, in the upright image's pixels."""
@@ -127,8 +134,28 @@ class Workbench:
             log.warning("The model raised on an altered image, whose trial is left out: %s", error)
             return torch.full((1, len(self.served.labels)), torch.nan)
 
+    def picture(self, photo: Photo) -> Pixels:
+        """Read a photo at the size of its overlays."""
+        with self._unchanged(photo):
+            return picture_pixels(self.served, photo.item)
+
     def _load(self, position: int) -> Tensor:
-        return self.served.prepare(self.by_position[position].item.path).tensor
+        photo = self.by_position[position]
+        with self._unchanged(photo):
+            return self.served.prepare(photo.item.path).tensor
+
+    @contextmanager
+    def _unchanged(self, photo: Photo) -> Iterator[None]:
+        """Raise after a read of a file that has changed since the sweep, whatever the read gave.
+
+        All such files are reported at once, since each report makes the stages start again.
+        """
+        try:
+            yield
+        finally:
+            if photo.has_changed():
+                lost = [photo, *(p for p in self.photos if p.has_changed())]
+                raise LostImagesError({each.position: _CHANGED for each in lost})
 
 
 def by_class(photos: Iterable[Photo]) -> dict[int, list[Photo]]:

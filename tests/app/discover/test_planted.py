@@ -96,17 +96,19 @@ def test_the_walkthroughs_commands_run_and_its_gate_can_close(project, monkeypat
     assert re.findall("^python (.*)$", page, re.M) == ["pets.py", "pets.py --fixed"]  # As run.
     first, second = re.findall("^gradsight (.*)$", page, re.M)
     assert [main(shlex.split(line)) for line in (first, second)] == [0, 0]
-    said = capsys.readouterr().err
-    assert ("Discovery will take" in said, "not surely fallen" in said) == (True, False)
+    said = capsys.readouterr()
+    assert "Discovery will take" in said.err
+    assert "The gate passed." in said.out
     cured = json.loads((project / "second/discovery.json").read_text())["recheck"][0]
     assert [cured[key] for key in ("id", "verdict_before", "verdict")] == [
         *("c0-1", "relied_on", "unconfirmed")
     ]
     assert cured["difference"]["paste"]["ci95"][1] < 0
 
-    assert main([*shlex.split(second.replace("second.toml", "first.toml")), "--only", "cat"]) == 3
+    uncured = second.replace("second.toml", "first.toml").replace("--out second", "--out same")
+    assert main([*shlex.split(uncured), "--only", "cat"]) == 3
     assert "c0-1 is forbidden, but is still relied on" in capsys.readouterr().err
-    same = json.loads((project / "second/discovery.json").read_text())["recheck"][0]
+    same = json.loads((project / "same/discovery.json").read_text())["recheck"][0]
     assert [each["effect"] for each in same["difference"].values()] == pytest.approx(
         [0, 0], abs=0.01
     )

@@ -70,7 +70,10 @@ def test_after_a_kill_and_then_rechecked_on_a_server(project, gate, tmp_path):
     with running_server(manifest) as client:
         there = [*line, str(tmp_path / "there"), "--server", str(client.base_url)]
         assert main([*there, *recheck]) == 3
-    again = findings(json.loads((tmp_path / "there/discovery.json").read_text()))
+    document = json.loads((tmp_path / "there/discovery.json").read_text())
+    (reason,) = document["gate"]["reasons"]
+    assert reason.startswith("c0-1 is forbidden, but is still relied on.")
+    again = findings(document)
     assert "of the earlier cues" in again["summary"]
     assert_same(again | {"summary": expected["summary"]}, expected)
 

@@ -150,12 +150,14 @@ def test_a_cue_that_only_grew_noisier_does_not_pass_for_cured(page, pets, batch)
     findings = pets.get(f"{ROUTE}/{batch}/cues").json()
     cue = findings["cues"][0]
 
-    def rechecked(name, upper):
-        change = {key: {"effect": -1, "ci95": [-3, upper]} for key in ["paste", "removal"]}
-        verdicts = {"id": name, "verdict": "unconfirmed", "verdict_before": "relied_on"}
-        return cue | verdicts | {"before": cue, "now": cue, "difference": change}
+    def rechecked(name, no_effect):
+        verdicts = {"verdict": "unconfirmed", "verdict_before": "relied_on", "no_effect": no_effect}
+        return cue | verdicts | {"id": name, "before": cue, "now": cue, "difference": cue}
 
-    findings["recheck"] = [rechecked("cured", -0.1), rechecked("noisier", 0.1)]
+    findings["recheck"] = [
+        rechecked("cured", no_effect=True),
+        rechecked("noisier", no_effect=False),
+    ]
     page.route("**/cues", lambda route: route.fulfill(json=findings))
     page.goto(f"./#/batches/{batch}")
-    expect(page.locator("tr", has_text="with no sure fall")).to_contain_text("noisier")
+    expect(page.locator("tr", has_text="not shown to be gone")).to_contain_text("noisier")

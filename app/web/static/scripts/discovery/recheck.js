@@ -93,9 +93,9 @@ function rows(cue, shared) {
     [cue.before, cue.now, cue.difference].map((each) => h("td", {}, effectOf(each[kind])));
   const was = h("small", {}, `was ${cue.verdict_before.replace("_", " ")}`);
   // A cue also becomes unconfirmed when its effect only grows noisier.
-  const hasFallen = cue.difference.paste.ci95?.[1] < 0;
-  const isDoubtful = wasReliedOn(cue) && !isReliedOn(cue) && !hasFallen;
-  const doubt = isDoubtful && h("small.remark", {}, "with no sure fall");
+  const isDoubtful = wasReliedOn(cue) && !isReliedOn(cue) && !cue.no_effect;
+  const doubt =
+    isDoubtful && h("small.remark", { title: cue.no_effect_reason }, "not shown to be gone");
   return [
     h(
       "tr",

@@ -1,0 +1,169 @@
+"""Whether a model may replace an earlier one: the cues are gone, and the accuracy has not fallen.
+
+The rules see figures and names alone. What the images cannot show is a failure.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from statistics import fmean
+
+import scipy
+
+from gradsight.app.analyses.discover.record import Gate, Recheck
+from gradsight.explain.cues.evidence import ALPHA, FEWEST_SOURCES, Estimate, holm
+from gradsight.explain.cues.interventions import Outcome
+from gradsight.models.errors import some
+
+#: A small effect's 95% interval ends under this share of the gap between the classes' margins.
+SMALL_SHARE = 0.1
+# Larger shares of flips, and larger falls in accuracy, fail even where they could be chance.
+MOST_FLIPS, MOST_FALL, MOST_CLASS_FALL = 0.2, 0.05, 0.2
+_FEWEST_LOST = 3  # In a small class, one or two images are a large fall by themselves.
+
+
+@dataclass(frozen=True)
+class Check:
+    passed: bool
+    reason: str
+
+
+@dataclass(frozen=True)
+class Intervention:
+    """A cue's trials of one kind."""
+
+    name: str  #: To begin a sentence with, such as "Pasting it".
+    estimate: Estimate
+    outcomes: Sequence[Outcome]
+
+
+@dataclass(frozen=True)
+class PairedImage:
+    """An image that the earlier model answered. With no label, that answer counts as its class."""
+
+    name: str
+    classes: tuple[str, ...]
+    labelled: bool
+    was_right: bool
+    predicted: str | None  #: By the new model, or None if the image is missing.
+
+    @property
+    def is_right(self) -> bool:
+        return self.predicted in self.classes
+
+
+def no_effect(paste: Intervention, removal: Intervention, gap: float) -> Check:
+    """Check that a cue's effect is shown to be small, by an equivalence bound and by its flips.
+
+    The bound is from above only. A control is another patch of an image of the class, so a cue that
+    means nothing to the model often does less than its control.
+    """
+    limit, findings = SMALL_SHARE * gap, []
+    for each in (paste, removal):
+        estimate, trials = each.estimate, len(each.outcomes)
+        if estimate.ci95 is None or estimate.images < FEWEST_SOURCES:
+            return Check(
+                False,
+                f"{each.name} was tested with {estimate.images} images, "
+                f"and a test needs {FEWEST_SOURCES}.",
+            )
+        flips = sum(outcome.flipped for outcome in each.outcomes)
+        back = sum(o.wins_without and not o.wins_with_cue for o in each.outcomes)
+        low, high = estimate.ci95
+        figures = (
+            f"{each.name} has an effect of {estimate.mean:.2f} ({low:.2f} to {high:.2f}), and "
+            f"decides {flips} of {trials} predictions, where its control decides {back}."
+        )
+        if _chance_of_excess(flips, back) <= ALPHA or flips - back > MOST_FLIPS * trials:
+            return Check(False, figures)
+        if high > limit:
+            return Check(False, f"{figures} A small effect is surely under {limit:.2f}.")
+        findings.append(figures)
+    masked = sum(outcome.wins_with_cue and outcome.wins_without for outcome in paste.outcomes)
+    if masked > len(paste.outcomes) / 2:
+        return Check(
+            False,
+            f"In {masked} of {len(paste.outcomes)} pastes the model chooses the class with the "
+            "control too, which would hide the cue's effect.",
+        )
+    return Check(True, f"{' '.join(findings)} Both effects are surely under {limit:.2f}.")
+
+
+def decide(
+    forbidden: Sequence[Recheck], images: Sequence[PairedImage], failed: Sequence[str]
+) -> Gate:
+    """Decide the gate. `failed` names the images that fail now, and did not in the earlier run."""
+    checks = [*map(_cue_check, forbidden), *_accuracy_checks(images)]
+    if failed:
+        reason = f"Some images could not be measured, and their rows say why: {some(failed)}."
+        checks.append(Check(False, reason))
+    passed = all(check.passed for check in checks)
+    return Gate(passed=passed, reasons=[c.reason for c in checks if c.passed == passed])
+
+
+def _cue_check(cue: Recheck) -> Check:
+    if cue.no_effect:
+        return Check(True, f"The model does not rely on {cue.id}. {cue.no_effect_reason}")
+    state = "is still relied on" if cue.verdict == "relied_on" else "is not shown to be gone"
+    return Check(False, f"{cue.id} is forbidden, but {state}. {cue.no_effect_reason}")
+
+
+def _accuracy_checks(images: Sequence[PairedImage]) -> Iterator[Check]:
+    classes = defaultdict(list)
+    for image in images:
+        for label in image.classes:
+            classes[label].append(image)
+    if len(classes) < 2:
+        yield Check(False, "The accuracy cannot be compared on images of fewer than two classes.")
+        return
+    answers = {image.predicted for image in images} - {None}
+    if len(answers) == 1:
+        yield Check(False, f"The model answers {answers.pop()!r} for every image.")
+    elif (mean := fmean(map(_accuracy, classes.values()))) <= 1 / len(classes):
+        yield Check(False, f"The classes' mean accuracy of {mean:.1%} is no better than a guess.")
+    fell = _chance_of_fall(images) <= ALPHA or _lost(images) > MOST_FALL * len(images)
+    yield Check(not fell, f"The accuracy {'fell' if fell else 'holds'}: {_change(images)}")
+    chances = holm([_chance_of_fall(members) for members in classes.values()])
+    for (label, members), chance in zip(classes.items(), chances, strict=True):
+        lost = _lost(members)
+        if chance <= ALPHA or (lost >= _FEWEST_LOST and lost > MOST_CLASS_FALL * len(members)):
+            yield Check(False, f"The accuracy on {label!r} fell: {_change(members)}")
+
+
+def _accuracy(images: Sequence[PairedImage]) -> float:
+    return fmean(image.is_right for image in images)
+
+
+def _lost(images: Sequence[PairedImage]) -> int:
+    return sum(image.was_right - image.is_right for image in images)
+
+
+def _broken_and_fixed(images: Sequence[PairedImage]) -> tuple[int, int]:
+    broken = sum(image.was_right and not image.is_right for image in images)
+    return broken, broken - _lost(images)
+
+
+def _chance_of_fall(images: Sequence[PairedImage]) -> float:
+    return _chance_of_excess(*_broken_and_fixed(images))
+
+
+def _chance_of_excess(more: int, fewer: int) -> float:
+    """The chance of so uneven a split of changes that go either way alike: McNemar's exact test."""
+    return float(scipy.stats.binom.cdf(fewer, more + fewer, 0.5))
+
+
+def _change(images: Sequence[PairedImage]) -> str:
+    before, now = fmean(image.was_right for image in images), _accuracy(images)
+    broken, fixed = _broken_and_fixed(images)
+    text = (
+        f"it was {before:.1%} and is {now:.1%}. Of {len(images):,} images, {broken:,} became "
+        f"wrong and {fixed:,} right."
+    )
+    if missing := [image.name for image in images if image.predicted is None]:
+        text += f" Missing or changed images count as wrong: {some(missing)}."
+    if unlabelled := sum(not image.labelled for image in images):
+        text += (
+            f" With no label for {unlabelled:,} of them, the earlier model's answers count as "
+            "right; --labels gives the true ones."
+        )
+    return text

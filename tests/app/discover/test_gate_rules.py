@@ -1,0 +1,84 @@
+"""The gate's rules, on made-up trials and answers."""
+
+import numpy as np
+import pytest
+
+from gradsight.app.analyses.discover.gate import Intervention, PairedImage, decide, no_effect
+from gradsight.explain.cues.evidence import Estimate
+from gradsight.explain.cues.interventions import Outcome
+
+GAP = 10
+
+
+def trials(name, without, effects):
+    pairs = np.broadcast(without, effects)
+    outcomes = [Outcome(low + by, low, low + by > 0, low > 0) for low, by in pairs]
+    return Intervention(name, Estimate.of(enumerate(o.effect for o in outcomes)), outcomes)
+
+
+SLIGHT = np.tile([0.2, -0.1], 18)
+PASTE, REMOVAL = trials("Pasting it", -5, SLIGHT), trials("Removing it", 5, SLIGHT)
+
+
+@pytest.mark.parametrize(
+    ("paste", "removal", "reason"),
+    [
+        (trials("Pasting it", -5, SLIGHT + 8), REMOVAL, "decides 36 of 36"),
+        (PASTE, trials("Removing it", -3, SLIGHT + 8), "Removing it has an effect of 8.05"),
+        (trials("Pasting it", -5, SLIGHT + 3), REMOVAL, "surely under 1.00"),
+        (trials("Pasting it", -9, np.tile([6, -6], 18)), REMOVAL, "surely under 1.00"),
+        (trials("Pasting it", -0.1, SLIGHT), REMOVAL, "decides 18 of 36"),
+        (trials("Pasting it", -5, SLIGHT[:4]), REMOVAL, "tested with 4 images"),
+        (PASTE, trials("Removing it", 5, []), "tested with 0 images"),
+        (trials("Pasting it", 5, SLIGHT), REMOVAL, "with the control too"),
+    ],
+    ids=["paste", "removal", "no flips", "noisy", "flips", "few", "none", "masked"],
+)
+def test_an_effect_that_is_not_shown_to_be_small_fails(paste, removal, reason):
+    check = no_effect(paste, removal, GAP)
+    assert not check.passed
+    assert reason in check.reason
+
+
+def test_a_small_effect_passes():
+    assert no_effect(PASTE, REMOVAL, GAP).passed
+
+
+def test_flips_that_go_both_ways_are_not_the_cues():
+    paste = trials("Pasting it", np.tile([-0.05, 0.05], 18), SLIGHT)
+    assert no_effect(paste, REMOVAL, GAP).passed
+
+
+def answers(label, kept, broken=0, fixed=0, wrong=0):
+    other = "b" if label == "a" else "a"
+    kinds = [(True, label)] * kept + [(True, other)] * broken
+    kinds += [(False, label)] * fixed + [(False, other)] * wrong
+    return [PairedImage(f"{label}{n}", (label,), True, *kind) for n, kind in enumerate(kinds)]
+
+
+@pytest.mark.parametrize(
+    ("images", "reason"),
+    [
+        (answers("a", 2, 48) + answers("b", 3, 47), "it was 100.0% and is 5.0%"),
+        (answers("a", 99) + answers("b", 0, 1), "answers 'a' for every image"),
+        (answers("a", 2, wrong=48) + answers("b", 3, wrong=47), "no better than a guess"),
+        (answers("a", 40, 10) + answers("b", 30, fixed=20), "on 'a' fell: it was 100.0%"),
+        (answers("a", 500) + answers("b", 3, 3), "on 'b' fell"),
+        (answers("a", 10, 2) + answers("b", 10, 1), "The accuracy fell"),
+        (answers("a", 990, 10) + answers("b", 990, 10), "20 became wrong"),
+        (answers("a", 50), "fewer than two classes"),
+        ([], "fewer than two classes"),
+    ],
+)
+def test_a_worse_model_fails(images, reason):
+    gate = decide([], images, [])
+    assert not gate.passed
+    assert reason in " ".join(gate.reasons)
+
+
+def test_a_change_that_chance_explains_passes():
+    gate = decide([], answers("a", 45, 3, 2) + answers("b", 47, 2, 1), [])
+    assert gate.passed
+    assert gate.reasons == [
+        "The accuracy holds: it was 97.0% and is 95.0%. Of 100 images, 5 became wrong and 3 right."
+    ]
