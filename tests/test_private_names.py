@@ -21,6 +21,7 @@ import torch
 import torch.nn.functional as F
 import uvicorn
 from PIL import Image
+from PIL.TiffImagePlugin import TiffImageFile
 from torch import nn
 from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree
@@ -331,6 +332,16 @@ class TestPillow:
         assert not image.decoderconfig
         image.draft("RGB", (8, 8))
         assert image.decoderconfig
+
+    @pins("_setup")
+    def test_a_tiff_is_planned_by_its_tags_as_they_are_in_setup(self):
+        class Inverted(TiffImageFile):
+            def _setup(self):
+                self.tag_v2[262] = 0  # White is zero.
+                super()._setup()
+
+        Image.new("L", (2, 2), 55).save(file := io.BytesIO(), "TIFF")
+        assert Inverted(io.BytesIO(file.getvalue())).getpixel((0, 0)) == 200
 
     def test_only_a_compressed_tiff_is_read_by_libtiff(self):
         assert not self.opened("TIFF").use_load_libtiff

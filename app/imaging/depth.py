@@ -1,55 +1,81 @@
 """Brings 16-bit, 32-bit and floating-point samples down to 8 bits.
 
-Pillow's own conversion clips them at 255, which turns most scans pure white.
+Pillow's own conversion clips them at 255, which turns most scans pure white. A scale
+that followed each image's content would let one hot pixel darken it, so the scale is the type's.
 """
 
+import math
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from gradsight.app.errors import UserError
+from gradsight.models.value_range import ValueRange
 
 Samples = NDArray[Any]
 
+_EXAMINED = 2**18  # About as many samples show which part of its range an image uses.
 
-def to_8_bits(samples: Samples, warnings: list[str], bits: int = 16) -> NDArray[np.uint8]:
-    """Scale unsigned samples of `bits` bits by their type's range, and stretch all others.
 
-    Sensors often store 10 to 14 bits in 16, which scaling leaves nearly black. So samples that
-    span less than a quarter of their range are stretched too.
+class UnstatedRangeError(UserError):
+    """A deep image that does not say which values are black and white."""
+
+    def __init__(self, cause: str, example: tuple[int, int], used: ValueRange) -> None:
+        low, high = example
+        super().__init__(
+            f"{cause} State the values that were black and white in training, in place of this "
+            f"example: --input value_range={low},{high} as a flag, or value_range = "
+            f"[{low}, {high}] under [input] in a manifest or in an InputSpec."
+        )
+        self.used = used  #: A range in which people can see the image.
+
+
+def to_8_bits(samples: Samples, bits: int = 16) -> NDArray[np.uint8]:
+    """Scale unsigned samples of up to 16 bits by their type's range, and refuse all others.
+
+    Sensors often store 10 to 14 bits in 16, which that would leave nearly black or flat, so such an
+    image is refused too. Black and white pixels and a few outliers do not count toward this.
     """
-    if samples.dtype.kind == "u" and bits <= 16:
-        full = 2**bits - 1
-        span = int(samples.max()) - int(samples.min())
-        if span == 0 or span > full // 4:
-            return scale(samples, 0, full)
-    return stretch(samples, warnings)
+    if samples.dtype.kind != "u" or bits > 16:
+        raise unstated_range(samples, f"The image has {samples.dtype.name} samples")
+    full = 2**bits - 1
+    examined = _examined(samples)
+    if (grays := examined[(examined > 0) & (examined < full)]).size:
+        low, high = map(int, np.quantile(grays, [0.01, 0.99]))
+        if high <= full // 4 or 0 < high - low <= full // 8:
+            # Sensors have an even number of bits.
+            depth = max(8, 2 * math.ceil(high.bit_length() / 2))
+            raise UnstatedRangeError(
+                f"The image has {bits}-bit samples, but nearly all are from {low} to {high}, so it "
+                "may use fewer bits than it stores.",
+                example=(0, 2**depth - 1) if high <= full // 4 else (low, high),
+                used=(min(low, high - 1), high),
+            )
+    return scale(samples, 0, full)
+
+
+def unstated_range(samples: Samples, subject: str) -> UnstatedRangeError:
+    """Make the refusal of samples that have no range of their own. `subject` begins it."""
+    examined = _examined(samples)
+    finite = examined[np.isfinite(examined)]
+    low, high = (float(finite.min()), float(finite.max())) if finite.size else (0.0, 1.0)
+    return UnstatedRangeError(
+        f"{subject}, so nothing says how bright its values from {low:g} to {high:g} are.",
+        example=(math.floor(low), max(math.ceil(high), math.floor(low) + 1)),
+        used=(low, high if high > low else low + 1),
+    )
+
+
+def _examined(samples: Samples) -> Samples:
+    step = max(1, math.isqrt(samples.size // _EXAMINED))
+    return samples[::step, ::step]
 
 
 def for_display(levels: Samples) -> NDArray[np.uint8]:
     """Levels from 0 to 1 as a picture for people, stretched if they are too alike to be seen."""
     low, high = float(levels.min()), float(levels.max())
     return scale(levels, low, high) if 0 < high - low < 1 / 4 else scale(levels, 0, 1)
-
-
-def stretch(samples: Samples, warnings: list[str]) -> NDArray[np.uint8]:
-    """Map the lowest finite sample to 0 and the highest to 255."""
-    finite = samples
-    if samples.dtype.kind == "f" and not (known := np.isfinite(samples)).all():
-        finite = samples[known]
-        if not finite.size:
-            raise UserError("Every pixel of the image is NaN or infinite; export it again.")
-        warnings.append("Some pixels are NaN or infinite; they are shown as black or white.")
-    low, high = float(finite.min()), float(finite.max())
-    if low == high:
-        warnings.append(f"Every pixel has the value {low:g}, so the picture is blank.")
-        return np.zeros(samples.shape, np.uint8)
-    warnings.append(
-        f"Pixel values from {low:g} to {high:g} were stretched to the 8-bit range. If the model "
-        "was trained on a fixed range, give it as value_range under [input] in its manifest."
-    )
-    return scale(samples, low, high)
 
 
 def scale(samples: Samples, low: float, high: float) -> NDArray[np.uint8]:

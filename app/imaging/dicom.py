@@ -33,7 +33,7 @@ def read_dicom(data: bytes, max_pixels: int, value_range: ValueRange | None = No
         negative = stored.ndim == 2 and frame.is_negative()
         return Raster.in_range(frame.values, value_range, warnings, negative=negative)
     elif stored.ndim == 3:
-        shown = stored if frame.is_plain_8_bit else to_8_bits(stored, warnings, dataset.BitsStored)
+        shown = stored if frame.is_plain_8_bit else to_8_bits(stored, dataset.BitsStored)
     else:
         shown = frame.gray()
     return Raster(Image.fromarray(shown), dataset.get("ICCProfile"), warnings=warnings)

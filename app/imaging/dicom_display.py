@@ -10,7 +10,7 @@ from pydicom import Dataset, uid
 from pydicom.multival import MultiValue
 from pydicom.pixels.processing import apply_color_lut
 
-from gradsight.app.imaging.depth import Samples, scale, stretch, to_8_bits
+from gradsight.app.imaging.depth import Samples, scale, to_8_bits, unstated_range
 from gradsight.app.imaging.dicom_tables import Table, read_table
 
 # In these, the modality's table leads back to the beam's intensity, and is not for display.
@@ -59,9 +59,10 @@ class Frame:
         dataset = self._dataset
         if "RedPaletteColorLookupTableData" not in dataset:  # The palette is in segments.
             count, first, _ = dataset.RedPaletteColorLookupTableDescriptor
-            inside = self._stored.astype(np.int32).clip(first, first + (count or 2**16) - 1)
-            colors = apply_color_lut(inside, dataset)[..., :3]
-            return to_8_bits(colors, self._warnings) if colors.itemsize > 1 else colors
+            inputs = np.arange(first, first + (count or 2**16))
+            palette = apply_color_lut(inputs, dataset)[..., :3]
+            colors = palette[self._stored.astype(np.int32).clip(first, inputs[-1]) - first]
+            return scale(colors, 0, 255 if palette.max() < 256 else 2**16 - 1)
         prefixes = (f"{color}PaletteColorLookupTable" for color in ("Red", "Green", "Blue"))
         tables = [self._table(dataset, self._stored_limits, prefix) for prefix in prefixes]
         # Some writers declare 16 bits and fill only the low 8, which would be a black palette.
@@ -106,22 +107,10 @@ class Frame:
             return _window(self.values, centers[0], widths[0], voi.get("VOILUTFunction"))
         if self.is_plain_8_bit:
             return self.values, 0.0, 255.0
-        self._warnings.append("The DICOM file has no window, so its whole range is shown.")
-        return stretch(self._without_padding(), self._warnings), 0.0, 255.0
-
-    def _without_padding(self) -> Samples:
-        """Scanners pad the corners with far-off values, which would take up most of a stretch."""
-        ends = [
-            number
-            for kind in ("", "Float", "DoubleFloat")
-            for end in ("Value", "RangeLimit")
-            for number in _numbers(self._dataset, f"{kind}PixelPadding{end}")
-        ]
-        if not ends:
-            return self.values
-        inside = (self._stored < min(ends)) | (self._stored > max(ends))
-        lowest = self.values[inside].min() if inside.any() else self.values
-        return np.where(inside, self.values, lowest)
+        is_rescaled = self.values is not self._stored
+        if is_rescaled or self._stored.dtype.kind != "u":
+            raise unstated_range(self.values, "The DICOM file has no window")
+        return to_8_bits(self._stored, self._dataset.BitsStored), 0.0, 255.0
 
     def _table(self, item: Dataset, inputs: tuple[float, float], prefix: str = "LUT") -> Table:
         return read_table(

@@ -55,6 +55,8 @@ def to_raster(
 
     `image` is left unchanged. `samples` are its 16-bit colours, which Pillow cannot hold.
     """
+    if isinstance(image, TiffImageFile):
+        tiff.check_nothing_is_lost(image, value_range, has_low_bytes=samples is not None)
     warnings: list[str] = []
     orientation = _orientation(image, warnings)
     deep, bits, negative = _deep_gray(image) if samples is None else (samples, 16, False)
@@ -66,7 +68,7 @@ def to_raster(
         raster = Raster(image, profile if isinstance(profile, bytes) else None, warnings=warnings)
         raster.gamma = None if "srgb" in image.info else image.info.get("gamma")
         if deep is not None:
-            shown = to_8_bits(deep, warnings, bits)
+            shown = to_8_bits(deep, bits)
             raster.image = Image.fromarray(255 - shown if negative else shown)
     raster.orientation = orientation
     if samples is not None and image.mode == "RGBA":

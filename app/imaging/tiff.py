@@ -5,44 +5,106 @@ import io
 import numpy as np
 from PIL import Image, TiffImagePlugin
 from PIL.ExifTags import Base as Tag
-from PIL.TiffImagePlugin import TiffImageFile
+from PIL.TiffImagePlugin import ImageFileDirectory_v2, TiffImageFile
 
 from gradsight.app.errors import UnsupportedFormatError
 from gradsight.app.imaging.depth import Samples
 from gradsight.app.imaging.wide_color import rename_rawmodes
+from gradsight.models.value_range import ValueRange
 
 _UNSIGNED, _SIGNED = 1, 2
-_WHITE_IS_ZERO = 0
-_PLANAR = 2
+_WHITE_IS_ZERO, _YCBCR = 0, 6
+_INTERLEAVED, _PLANAR = 1, 2
+_UNSPECIFIED, _PREMULTIPLIED = 0, 1  # What an extra sample is.
+#: By photometric interpretation: gray twice, RGB, palette, CMYK, YCbCr and Lab.
+_COLOUR_BANDS: dict[int | None, int] = {0: 1, 1: 1, 2: 3, 3: 1, 5: 4, 6: 3, 8: 3}
+_INTERLEAVE = "save it as plain gray or RGB with interleaved samples"
 
 # libtiff returns samples in this machine's byte order, but Pillow unpacks these in the file's.
 _NATIVE = {"F;32BF": "F;32NF", "I;16BS": "I;16NS", "I;32BS": "I;32NS"}
 
 
+class _CheckedTiff(TiffImageFile):
+    def _setup(self) -> None:
+        """Check the tags before Pillow plans by them, since it drops bands that it cannot use."""
+        tags = self.tag_v2
+        _check_bands(tags)
+        if tags.get(Tag.SamplesPerPixel) == 1:
+            # One plane is stored alike either way, but Pillow unpacks any plane as plain bytes.
+            tags[Tag.PlanarConfiguration] = _INTERLEAVED
+        super()._setup()
+
+
 def open_tiff(stream: io.BytesIO) -> TiffImageFile:
     """Read the first page's header and correct Pillow's plan for unpacking it."""
     try:
-        image = TiffImageFile(stream)
+        image = _CheckedTiff(stream)
     except SyntaxError as error:
         if "unknown pixel mode" not in str(error) and "samples per pixel" not in str(error):
             raise
-        raise _unreadable_layout() from error
+        raise UnsupportedFormatError(
+            "The TIFF's kind of samples is not read (such as 64-bit or floating-point colour); "
+            "save it as plain gray or RGB with 8 or 16 bits a sample."
+        ) from error
     tags = image.tag_v2
     if Tag.DNGVersion in tags or tags.get(Tag.NewSubfileType, 0) & 1:
         raise UnsupportedFormatError(
             "The file starts with a preview instead of the picture, as camera raw files do; "
             "export it as JPEG, PNG or plain TIFF."
         )
-    planar = tags.get(Tag.PlanarConfiguration) == _PLANAR
     if image.use_load_libtiff:
         rename_rawmodes(image, _NATIVE)
-    elif planar and bits(image) == 16 and image.mode in ("RGB", "RGBA"):
-        # Pillow unpacks uncompressed planes as 8-bit, whatever their depth.
-        order = "B" if tags.prefix == TiffImagePlugin.MM else "L"
-        rename_rawmodes(image, {band: f"{band};16{order}" for band in "RGBA"})
-    elif planar and bits(image) != 8 and image.mode != "1":
-        raise _unreadable_layout()
+    if _is_planar(image):
+        _correct_planes(image)
     return image
+
+
+def _correct_planes(image: TiffImageFile) -> None:
+    if image.use_load_libtiff:
+        if image.mode not in ("LA", "PA"):
+            return
+    elif image.tag_v2.get(Tag.ExtraSamples) != (_PREMULTIPLIED,):
+        if bits(image) == 16 and image.mode in ("RGB", "RGBA"):
+            # Pillow unpacks uncompressed planes as 8-bit, whatever their depth.
+            order = "B" if image.tag_v2.prefix == TiffImagePlugin.MM else "L"
+            rename_rawmodes(image, {band: f"{band};16{order}" for band in "RGBA"})
+            return
+        is_ycbcr = image.tag_v2.get(Tag.PhotometricInterpretation) == _YCBCR
+        if bits(image) == 8 and image.mode in ("RGB", "RGBA", "CMYK") and not is_ycbcr:
+            return
+    raise UnsupportedFormatError(
+        f"The TIFF stores {bits(image)}-bit {image.mode} in separate planes of a kind that is not "
+        f"read; {_INTERLEAVE}."
+    )
+
+
+def _check_bands(tags: ImageFileDirectory_v2) -> None:
+    """Refuse any band beyond those of the colours and one of alpha."""
+    colours = _COLOUR_BANDS.get(tags.get(Tag.PhotometricInterpretation))
+    extra = tags.get(Tag.ExtraSamples, ())
+    bands = tags.get(Tag.SamplesPerPixel, 1)
+    if colours and bands > colours and (bands > colours + 1 or _UNSPECIFIED in extra):
+        raise _too_many_bands(bands, colours)
+
+
+def check_nothing_is_lost(
+    image: TiffImageFile, value_range: ValueRange | None, *, has_low_bytes: bool
+) -> None:
+    """Refuse a loaded page of which Pillow has dropped a band, or bits that the model needs."""
+    tags = image.tag_v2
+    _check_bands(tags)
+    # Some writers do not declare their alpha. Only where it is all opaque is it surely no data.
+    is_undeclared = image.mode == "RGBA" and Tag.ExtraSamples not in tags
+    if is_undeclared and image.getchannel("A").getextrema() != (255, 255):
+        raise _too_many_bands(4, 3)
+    # libtiff's planes are always unpacked to their high bytes.
+    is_cut = not has_low_bytes or (_is_planar(image) and image.use_load_libtiff)
+    is_deep_colour = bits(image) == 16 and len(image.getbands()) > 1
+    if is_deep_colour and is_cut and value_range not in (None, (0, 2**16 - 1)):
+        raise UnsupportedFormatError(
+            "Only 8 of this TIFF's 16 bits could be read, which is too few for the model's "
+            f"value_range; {_INTERLEAVE}, and give the file itself."
+        )
 
 
 def bits(image: TiffImageFile) -> int:
@@ -74,8 +136,13 @@ def _format(image: TiffImageFile) -> int:
     return int(image.tag_v2.get(Tag.SampleFormat, (_UNSIGNED,))[0])
 
 
-def _unreadable_layout() -> UnsupportedFormatError:
+def _is_planar(image: TiffImageFile) -> bool:
+    return bool(image.tag_v2.get(Tag.PlanarConfiguration) == _PLANAR)
+
+
+def _too_many_bands(bands: int, colours: int) -> UnsupportedFormatError:
     return UnsupportedFormatError(
-        "The TIFF's kind of samples is not read (such as 64-bit, floating-point colour or many "
-        "bands); save it as plain gray or RGB with 8 or 16 bits a sample."
+        f"The TIFF has {bands} bands, of which it declares {colours} as gray or colour, and not "
+        "the rest as one alpha; save the bands that the model takes as plain gray or RGB, with 8 "
+        "or 16 bits a sample."
     )

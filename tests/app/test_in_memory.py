@@ -115,7 +115,8 @@ def test_a_picture_in_a_list_is_read_as_it_is_alone(mode):
         image.info["icc_profile"] = ImageCms.ImageCmsProfile(
             ImageCms.createProfile("sRGB")
         ).tobytes()
-    (found,), alone = app.explain_many([image], MODEL), app.explain(image, MODEL)
+    model = tiny_model(value_range=(0, 255)) if mode in ("I;16", "F") else MODEL
+    (found,), alone = app.explain_many([image], model), app.explain(image, model)
     np.testing.assert_allclose(found.aligned, alone.aligned, atol=1e-7)
     assert found.warnings == alone.warnings
 

@@ -147,9 +147,10 @@ def test_png_depths_fill_the_8_bit_range(data, expected):
     ],
     ids=["gray", "RGB", "gray and alpha", "RGBA"],
 )
-def test_12_bits_stored_in_16_are_stretched_and_reported(data):
-    assert row(data) == grays(0, 100, 255)
-    assert "10 to 4090" in decode(data).warnings[0]
+def test_12_bits_stored_in_16_need_their_range(data):
+    with pytest.raises(UserError, match=r"value_range = \[0, 4095\]"):
+        decode(data)
+    assert pixels(decode(data, value_range=(10, 4090))).tolist() == [grays(0, 100, 255)]
 
 
 @pytest.mark.parametrize(
@@ -159,9 +160,9 @@ def test_12_bits_stored_in_16_are_stretched_and_reported(data):
         (png(4, 2, 0, b"\x1b", tRNS=words(1)), grays(0, 255, 170, 255)),
         (png(2, 4, 0, b"\x12", tRNS=words(1)), grays(255, 34)),
         (png(2, 8, 0, b"\x01\x02", tRNS=words(1)), grays(255, 2)),
-        (png(3, 16, 0, words(256, 257, 65535), tRNS=words(256)), grays(255, 1, 255)),
+        (png(3, 16, 0, words(256, 257, 51400), tRNS=words(256)), grays(255, 1, 200)),
         (png(2, 8, 2, bytes([1, 2, 3, 1, 2, 4]), tRNS=words(1, 2, 3)), [WHITE, [1, 2, 4]]),
-        (png(2, 16, 2, words(65535, 0, 0, 65535, 0, 1), tRNS=words(65535, 0, 0)), [WHITE, RED]),
+        (png(2, 16, 2, words(65534, 0, 0, 65534, 0, 1), tRNS=words(65534, 0, 0)), [WHITE, RED]),
         (png(2, 1, 3, b"\x40", PLTE=bytes(RED + BLUE), tRNS=b"\0"), [WHITE, BLUE]),
         (png(2, 1, 3, b"\x40", PLTE=bytes(RED + BLUE), tRNS=b"\x33"), [[255, 204, 204], BLUE]),
         (png(2, 8, 4, bytes([0, 51, 9, 255])), grays(204, 9)),
@@ -268,7 +269,7 @@ class TestFromPillow:
     @pytest.mark.parametrize("dtype", [bool, np.uint16, np.int32, np.float32])
     def test_takes_any_gray_mode(self, dtype):
         image = Image.fromarray(np.array([[0, 1000]]).astype(dtype))
-        assert pixels(from_pillow(image)).tolist() == [grays(0, 255)]
+        assert pixels(from_pillow(image, value_range=(0, 1000))).tolist() == [grays(0, 255)]
 
     @pytest.mark.parametrize("orientation", [1, 6])
     def test_leaves_the_image_alone(self, orientation):
@@ -279,7 +280,7 @@ class TestFromPillow:
 
     def test_reads_an_unloaded_image_from_its_file(self):
         image = Image.open(io.BytesIO(png(1, 16, 2, words(0, 1600, 4080))))
-        assert pixels(from_pillow(image)).tolist() == [[[0, 100, 255]]]
+        assert pixels(from_pillow(image, value_range=(0, 4080))).tolist() == [[[0, 100, 255]]]
         assert image.getpixel((0, 0)) == (0, 6, 15)
 
     def test_keeps_the_frame_or_draft_size_that_was_chosen(self):

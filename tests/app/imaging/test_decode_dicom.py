@@ -66,13 +66,24 @@ def test_monochrome1_is_inverted():
     assert shown(dataset)[0] == [255, 200, 0]
 
 
-def test_without_a_window_the_range_inside_the_padding_is_stretched():
-    dataset = scan([[-2000, 0, 200, 510]], dtype="i2", RescaleSlope=1, RescaleIntercept=-1024)
-    dataset.add_new("PixelPaddingValue", "SS", -2000)
-    levels, warnings = shown(dataset)
-    assert levels == [0, 0, 100, 255]
-    assert "no window" in warnings
-    assert "-1024 to -514" in warnings
+@pytest.mark.parametrize("hottest", [2000, 4095])
+def test_without_a_window_the_stored_bits_are_the_range(hottest):
+    dataset = scan([[0, 819, 3276, hottest]], BitsStored=12, HighBit=11)
+    assert shown(dataset)[0][:3] == [0, 51, 204]
+
+
+@pytest.mark.parametrize(
+    "dataset",
+    [
+        scan([[-1000, 0, 400]], dtype="i2"),
+        scan([[0, 30_000, 60_000]], RescaleSlope=1, RescaleIntercept=-1024),
+        scan([[10, 2000, 4000]]),
+    ],
+    ids=["signed", "rescaled", "12 bits in 16"],
+)
+def test_without_a_window_other_values_need_a_range(dataset):
+    with pytest.raises(UserError, match="--input value_range="):
+        shown(dataset)
 
 
 def test_8_bit_gray_without_a_window_is_left_as_it_is():
@@ -181,11 +192,13 @@ def test_angiography_is_windowed_as_stored():
     assert shown(dataset) == ([0, 1], "")
 
 
-def test_a_whole_range_of_padding_is_left_out_of_the_stretch():
-    dataset = scan([[0, 40, 1000, 1200, 1510]])
-    dataset.add_new("PixelPaddingValue", "US", 0)
-    dataset.add_new("PixelPaddingRangeLimit", "US", 50)
-    assert shown(dataset)[0] == [0, 0, 0, 100, 255]
+def test_a_palette_in_segments_has_one_scale_for_all_of_its_colours():
+    dataset = scan([[0, 1]], "PALETTE COLOR", dtype="u1")
+    for colour in ("Red", "Green", "Blue"):
+        dataset.add_new(f"{colour}PaletteColorLookupTableDescriptor", "US", [3, 0, 16])
+        segment = np.array([0, 3, 257, 2570, 65535], "<u2").tobytes()
+        dataset.add_new(f"Segmented{colour}PaletteColorLookupTableData", "OW", segment)
+    assert shown(dataset) == ([1, 10], "")
 
 
 def test_an_8_bit_palette_on_deep_pixels_never_wraps():

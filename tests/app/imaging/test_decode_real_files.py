@@ -67,11 +67,12 @@ def test_alpha_is_laid_over_white(name):
 
 
 def test_deep_tiffs():
-    little, warnings = read("tiff/gray16-le.tif")
-    assert off_by(little, pixels("tiff/gray16-be.tif")) == 0
+    for name in ("gray16-le", "gray16-be", "float32"):
+        with pytest.raises(UserError, match="--input value_range="):
+            read(f"tiff/{name}.tif")
+    little = pixels("tiff/gray16-le.tif", value_range=(291, 694))
+    assert off_by(little, pixels("tiff/gray16-be.tif", value_range=(291, 694))) == 0
     assert (little.min(), little.max()) == (0, 255)
-    assert "291 to 694" in warnings
-    assert "-3.14" in read("tiff/float32.tif")[1]
     color = pixels("tiff/rgb16.tif")
     assert (color.shape, color.max()) == ((40, 100, 3), 154)
 
@@ -154,7 +155,8 @@ def test_10_bit_heif_and_its_refusals():
 
 
 def test_dicom_scans():
-    assert "-896 to 1167" in read("dicom/ct-monochrome2.dcm")[1]
+    with pytest.raises(UserError, match=r"DICOM file has no window.*-896 to 1167"):
+        read("dicom/ct-monochrome2.dcm")
     assert read("dicom/mr-monochrome2.dcm")[1] == ""
     leg = pixels("dicom/cr-monochrome1-j2k.dcm")
     bone, air = leg[850:900, 860:900].mean(), leg[1000:1100, 500:540].mean()

@@ -17,6 +17,7 @@ from PIL import Image, ImageCms, ImageOps
 
 from gradsight import app
 from gradsight.app.cli import main
+from gradsight.app.errors import UserError
 from gradsight.app.imaging.decode import decode
 from gradsight.app.service.identity import ModelIdentity
 from gradsight.models import InputSpec, ModelError, load_model
@@ -106,8 +107,9 @@ def test_a_manifest_the_commands_and_a_replay(tmp_path, monkeypatch, capsys):
     Path("scans/a.png").write_bytes(png(GRAY))
     assert main(["explain", "scans", "--model", "deep.toml", "--out", "o", "--npy"]) == 0
     direct = app.explain(png(GRAY), tiny_model(value_range=RANGE)).map
-    np.testing.assert_allclose(np.load("o/a.gradient.npy"), direct, atol=1e-8)
+    np.testing.assert_allclose(np.load("o/a.auto.npy"), direct, atol=1e-8)
 
+    Path("scans/a.png").write_bytes(png((GRAY - 2000) * 150))
     app.audit("scans", load_model("tiny.toml"), methods=["gradient"], benchmarks=[], out="a")
     assert (
         "value_range" not in json.loads(Path("a/audit.json").read_text())["model"]["preprocessing"]
@@ -186,8 +188,14 @@ def test_an_8_bit_file_is_read_as_ever_with_a_warning():
     assert app.explain(photo(), tiny_model(value_range=(0, 255))).warnings == []
 
 
-def test_without_a_range_the_stretch_names_the_key():
-    assert "value_range under [input]" in app.explain(png(GRAY), tiny_model()).warnings[0]
+@pytest.mark.parametrize(
+    "image",
+    [png(GRAY), GRAY, torch.tensor(GRAY), Image.fromarray(GRAY.astype("f4"))],
+    ids=["file", "array", "tensor", "PIL"],
+)
+def test_without_a_range_the_refusal_names_the_key(image):
+    with pytest.raises(UserError, match=r"value_range = \[.*\] under \[input\]"):
+        app.explain(image, tiny_model())
 
 
 def test_the_picture_under_an_overlay_can_be_seen_however_faint_the_levels():
