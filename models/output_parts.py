@@ -9,7 +9,6 @@ from torch import Tensor
 from gradsight.explain.screen.outputs import feeds_a_layer, may_be_scores, output_kind
 
 from .errors import ModelError, some
-from .parts import Caveat
 
 OTHER_TASKS = "If this is a detector, a segmenter or an embedding, set its task (--task)."
 
@@ -48,11 +47,10 @@ def choose_part(
     if not others:
         return first, [f"The class scores are the network's output {_shown(first)}."]
     choices = some(f"{_shown(name)} ({row.shape[1]} values)" for name, row in rows.items())
-    advice = f"Choose one with a manifest line such as output = {_shown(others[0])}."
-    if not isinstance(output, tuple | list):
-        raise ModelError(f"The network has several heads: {choices}. {advice}")
-    doubt = f"The network has several heads, and the first is explained: {choices}. {advice}"
-    return first, [Caveat(doubt)]
+    raise ModelError(
+        f"The network has several heads: {choices}. Choose one with a manifest line such as "
+        f"output = {_shown(others[0])}."
+    )
 
 
 def only_part(

@@ -101,6 +101,7 @@ class ServedModel:
         self.reload_error: str | None = None  #: Why newer files have not replaced this model.
         self.network = model.network if network is None else network
         self.runner = Runner.of(self.network)
+        self.runner.may_change = False  # A served network is not trained, so no pass checks it.
         self.activation = model.meaning.activate
         self._applicable: set[str] = set()
         self._choice: Choice | None = None

@@ -152,8 +152,8 @@ def test_several_heads_are_told_apart_by_the_labels_or_by_output():
     assert_reads_the_logits(model_of(named, output="kind"), named)
 
     ordered = returning(lambda net, f, z: (net.other(f), z))
-    assert len(model_of(ordered).labels) == 7
-    assert "output = 1" in caveats(model_of(ordered))[0]
+    with pytest.raises(ModelError, match="output = 1"):
+        model_of(ordered)
     assert_reads_the_logits(model_of(ordered, output=1), ordered)
 
 

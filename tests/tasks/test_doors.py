@@ -228,7 +228,7 @@ def test_the_commands(task, tmp_path, monkeypatch, capsys):
 
     assert main(["explain", "photos", "--npy", *flags]) == 0
     single = app.explain("photos/0.png", model, **question)
-    np.testing.assert_array_equal(np.load("gradsight-out/0.gradient.npy"), single.map)
+    np.testing.assert_array_equal(np.load("gradsight-out/0.auto.npy"), single.map)
     with (tmp_path / "gradsight-out/index.csv").open(encoding="utf-8-sig") as index:
         assert float(next(csv.DictReader(index))["value"]) == single.target.value
 

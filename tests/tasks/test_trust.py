@@ -141,7 +141,8 @@ def test_a_question_is_a_network_for_the_tensor_api(task):
     through_the_service = app.explain(image, model, method="auto", **question)
     assert asked.target.value == pytest.approx(through_the_service.target.value)
     np.testing.assert_allclose(Auto(asked.network)(image[None])[0, 0], through_the_service.map)
-    wanted = app.evaluate([image], model, benchmarks=REMOVALS[:2], params=params, **question).rows
+    plan = {"methods": ["gradient"], "benchmarks": REMOVALS[:2], "params": params}
+    wanted = app.evaluate([image], model, **plan, **question).rows
     benchmarks = (
         Robustness(1, asked.activation_fn, search="adversarial"),
         Faithfulness(1, asked.activation_fn, "DeletionAUC"),

@@ -49,7 +49,10 @@ def test_the_answer_is_what_plain_torch_gives(client):
     assert answer["target"]["probability"] == pytest.approx(logits.softmax(0).max().item())
     assert answer["image"] == {"width": 60, "height": 40}
     assert answer["region"] == {"left": 14, "top": 4, "width": 32, "height": 32}
-    assert base64.b64decode(answer["overlay_png"]) == ask(client, format="png").content
+    assert (
+        base64.b64decode(answer["overlay_png"])
+        == ask(client, method="gradient", format="png").content
+    )
     assert ask(client, route="predict").json()["predictions"][0] == pytest.approx(answer["target"])
     assert array(client).dtype == np.float32
     np.testing.assert_allclose(array(client), gradient[0].abs().amax(0), atol=1e-8)
@@ -190,7 +193,7 @@ def test_size_limits(serve):
 @pytest.mark.parametrize(("factor", "words"), [(0, "all zero"), (float("nan"), "not finite")])
 def test_a_map_that_says_nothing_is_flagged(serve, factor, words):
     client = serve(tiny_model(Function(lambda x: factor * x.flatten(1)[:, :4])))
-    answer = json.loads(ask(client).text, parse_constant=pytest.fail)
+    answer = json.loads(ask(client, method="gradient").text, parse_constant=pytest.fail)
     assert words in answer["warnings"][0]
     assert words in ask(client, format="heatmap").headers["Gradsight-Warnings"]
     scored = client.post("/v1/robustness", files={"images": ("a.png", photo())}).json()
@@ -275,7 +278,7 @@ def test_the_legend_tells_a_slope_from_a_contribution(serve):
     assert array(client, dark).max() < 0 < array(client, dark, method="input_x_gradient").min()
     assert "Blue: darkening" in ask(client, dark, method="smoothgrad").json()["legend"]
     assert "Red: for the target" in ask(client, dark, method="input_x_gradient").json()["legend"]
-    assert "no sign" in ask(client, dark, sign="absolute").json()["warnings"][0]
+    assert "no sign" in ask(client, dark, method="gradient", sign="absolute").json()["warnings"][0]
 
 
 def test_guessed_preprocessing_is_a_warning_everywhere(serve):

@@ -144,7 +144,7 @@ def test_under_load_no_request_fails_and_each_answer_is_one_models(serve, manife
         return [np.allclose(found, own, atol=1e-6) for own, _ in truths]
 
     def explained():
-        fields = {"format": "npy_channels", "target": "cat", "sign": "signed"}
+        fields = {"method": "gradient", "format": "npy_channels", "target": "cat", "sign": "signed"}
         answer = client.post("/v1/saliency", files={"image": photo()}, data=fields)
         assert answer.status_code == 200, answer.text
         found = np.load(io.BytesIO(answer.content))
