@@ -117,7 +117,7 @@ def _file(model: HubId, commit: str | None, name: str) -> Path:
 
 
 def _from_cache(model: HubId, unanswered: Exception) -> Path:
-    from huggingface_hub import errors, hf_hub_download
+    from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache
 
     repository, revision = model
 
@@ -130,6 +130,12 @@ def _from_cache(model: HubId, unanswered: Exception) -> Path:
         raise ModelError(_failure(repository, unanswered)) from unanswered
     if not isinstance(unanswered, errors.OfflineModeIsEnabled):
         log.warning("Using %s as it is cached, since: %s", repository, reason(unanswered))
+    processor = try_to_load_from_cache(repository, PROCESSOR_FILES[0], revision=revision)
+    if processor is None and (folder / ADAPTER_CONFIG).is_file():
+        log.warning(
+            "The cache does not say whether %s has its own preprocessing. Load it once online.",
+            repository,
+        )
     return folder
 
 

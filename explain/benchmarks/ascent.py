@@ -39,7 +39,8 @@ def why_unsearchable(explained: ExplainedBatch) -> str | None:
 
 
 def unsearchable(cause: str) -> str:
-    return f"this method cannot be searched, since {cause}; use search=random"
+    advice = "use search=random, or a method that can be, such as gradient or gradcam"
+    return f"this method cannot be searched, since {cause}; {advice}"
 
 
 @dataclass(frozen=True)

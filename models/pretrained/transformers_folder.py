@@ -20,6 +20,7 @@ from ..labels import Labels
 from ..manifest import Manifest
 from ..parts import WITHOUT_HEAD, ModelParts
 from ..preprocessing import InputSpec
+from ..stated_input import ESSENTIAL_KEYS
 from .problem_type import with_problem_type
 from .processors import measured_input
 from .transformers_kinds import ImageTower, Kind, kind_of, without_head
@@ -52,6 +53,8 @@ def load(
         network = ImageTower(network)
     notes = ["Read a transformers model.", *merged, *notes]
     parts = ModelParts(network, spec, arch=arch, labels=_labels(config), notes=notes, task=task)
+    if not _has_processor(source):
+        parts.unknown_input = ESSENTIAL_KEYS
     return with_problem_type(parts, config.problem_type, manifest)
 
 
@@ -163,7 +166,7 @@ def _input(folder: Path, config: Any, *, may_vary: bool) -> tuple[InputSpec, lis
     channels = getattr(vision, "num_channels", 3)
     usual = InputSpec(getattr(vision, "image_size", (224, 224)), channels, guessed=True)
     if not _has_processor(folder):
-        return usual, ["The folder has no preprocessor_config.json."]
+        return usual, []
     with as_model_error(f"Cannot run the image processor in {folder}", "Check its configuration."):
         processor = AutoImageProcessor.from_pretrained(
             folder, local_files_only=True, trust_remote_code=False
