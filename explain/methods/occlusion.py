@@ -21,6 +21,7 @@ class Occlusion(BlackBox):
 
     A pixel gets the mean drop over the windows that cover it, each replaced by the `fill`.
     Along a side of n pixels, window and stride default to `n // 32`, or 3 and 1 up to 32 pixels.
+    A last default window ends at the edge, so that no pixel is left out.
     """
 
     _: KW_ONLY
@@ -65,5 +66,8 @@ class Occlusion(BlackBox):
         stride = self.stride or (window if self.window or side > 32 else 1)
         if window > side:
             raise SettingError(f"window is {window}, but the input's side is only {side} pixels")
-        offsets = torch.arange(side) - torch.arange(0, side - window + 1, stride)[:, None]
+        starts = list(range(0, side - window + 1, stride))
+        if self.window is None and self.stride is None and starts[-1] + window < side:
+            starts.append(side - window)
+        offsets = torch.arange(side) - torch.tensor(starts)[:, None]
         return (offsets >= 0) & (offsets < window)

@@ -71,6 +71,11 @@ def test_occlusion_matches_captum(cnn):
     assert_close(gs.Occlusion(cnn, SOFTMAX, window=8, stride=4)(X, TARGETS), expected)
 
 
+def test_occlusion_covers_every_pixel_by_default():
+    network, inputs = linear(3, 8, 67)[0], images(1, 3, 8, 67)
+    assert gs.Occlusion(network, lambda logits: logits)(inputs, 0).all()
+
+
 def test_occlusion_says_what_it_leaves_uncovered(cnn):
     with pytest.warns(gs.ExplanationWarning, match="4 rows and 4 columns"):
         maps = gs.Occlusion(cnn, SOFTMAX, window=10)(X, TARGETS)
