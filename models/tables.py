@@ -14,6 +14,8 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import Any, NamedTuple
 
+import chardet
+
 from .errors import shorten
 
 MAX_LINES = 2_000_000
@@ -22,10 +24,21 @@ SAMPLE_ROWS = 100
 """How far into a file its delimiter and header are looked for."""
 
 _MAX_LATER_KEYS = 100  # Of those that a JSON file's first record lacks.
-_NOT_UNICODE = (
-    "is not text in Unicode. It is a workbook, or is in a code page that it does not name; save it "
-    'as "CSV UTF-8" in Excel, or with the encoding UTF-8 in Notepad'
+_UNICODE = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32")
+_CLEAR_PAGES = ("cp1251", "cp1252", "cp1253", "cp1256")
+# On a list of a few names, the detector often takes these for each other, or for Western text.
+_UNCLEAR_PAGES = (
+    "cp1250",
+    "cp1254",
+    "cp1255",
+    "cp1257",
+    "cp874",
+    "cp932",
+    "gb18030",
+    "cp949",
+    "big5hkscs",
 )
+_SAVE_AS_UTF8 = 'save it as "CSV UTF-8" in Excel, or with the encoding UTF-8 in Notepad'
 _INVISIBLE = re.compile("[\ufeff\u200b\x1a]")
 _PADDED_QUOTE = re.compile(r'" +(?=[,;\t|\r\n]|\Z)')
 _JSON_START = re.compile(r'\s*(\{\s*["\'}]|\[\s*(["\'\[\]{]|[0-9]+\s*,|$))')
@@ -42,7 +55,7 @@ class TableError(ValueError):
 
 
 class NotTextError(TableError):
-    """A workbook, another binary file, or text that is not Unicode."""
+    """A workbook, another binary file, or text whose encoding is in doubt."""
 
 
 class TooLongError(TableError):
@@ -134,17 +147,21 @@ class Table:
 
 
 def decode(data: bytes) -> str:
-    """The text of a file in UTF-8, UTF-16 or UTF-32.
-
-    Code pages are refused. A file does not say which one it is in, and on a list of a few names
-    detectors often take one for another.
-    """
-    try:
-        text = data.decode(json.detect_encoding(data))
-    except UnicodeDecodeError:
-        raise NotTextError(_NOT_UNICODE) from None
-    if "\0" in text:
-        raise NotTextError(_NOT_UNICODE)
+    """The text of a file in Unicode, or in a Windows code page that can be told from the others."""
+    encoding = chardet.detect(
+        data,
+        include_encodings=(*_UNICODE, *_CLEAR_PAGES, *_UNCLEAR_PAGES),
+        max_bytes=len(data) + 1,
+        compat_names=False,
+        no_match_encoding=None,
+    )["encoding"]
+    text = None
+    with suppress(UnicodeDecodeError):  # A file with a byte-order mark may be cut short.
+        text = data.decode(encoding) if encoding else None
+    if text is None or "\0" in text:
+        raise NotTextError(f"is a workbook or is not text; {_SAVE_AS_UTF8}")
+    if encoding in _UNCLEAR_PAGES and text != data.decode("cp1252", "replace"):
+        raise NotTextError(f"is in a code page that cannot be told from others; {_SAVE_AS_UTF8}")
     return text
 
 

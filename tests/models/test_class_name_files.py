@@ -11,14 +11,6 @@ from gradsight.models.label_files import as_labels
 from gradsight.models.tables import MAX_LINE_LENGTH, Table, TableError, TooLongError
 
 NAMES = ["no", "guinea pig", "train"]
-BY_CODE_PAGE = {
-    "cp1250": ["kočka", "tűz"],
-    "cp1251": ["кошка", "пёс"],
-    "cp1252": ["niño", "araña"],
-    "cp1254": ["kuş", "ağaç"],
-    "cp932": ["猫", "犬"],
-    "gbk": ["猫", "狗"],
-}
 
 
 @pytest.fixture
@@ -90,14 +82,32 @@ def test_what_is_no_list_of_names_is_refused(read, name, text, reason):
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32"])
-@pytest.mark.parametrize("names", BY_CODE_PAGE.values(), ids=BY_CODE_PAGE)
+@pytest.mark.parametrize(
+    "names", [["kočka", "tűz"], ["кошка", "пёс"], ["kuş", "ağaç"], ["猫", "犬"]]
+)
 def test_unicode_is_read_in_any_language(read, names, encoding):
     assert read("names.txt", "\r\n".join(names), encoding) == names
 
 
-@pytest.mark.parametrize(("encoding", "names"), BY_CODE_PAGE.items())
-def test_a_code_page_is_refused_with_the_way_to_save_it(read, encoding, names):
-    with pytest.raises(LabelError, match="CSV UTF-8"):
+@pytest.mark.parametrize(
+    ("encoding", "names"),
+    [
+        ("cp1251", ["кошка", "собака"]),
+        ("cp1252", ["Bär", "Käfer", "café"]),
+        ("cp1253", ["γάτα", "σκύλος"]),
+        ("cp1256", ["قطة", "كلب"]),
+    ],
+)
+def test_a_code_page_that_stands_apart_is_read(read, encoding, names):
+    assert read("names.txt", "\r\n".join(names), encoding) == names
+
+
+@pytest.mark.parametrize(
+    ("encoding", "names"),
+    [("cp1250", ["żółw", "koń", "gęś"]), ("cp932", ["ねこ", "いぬ"]), ("gbk", ["正常", "缺陷"])],
+)
+def test_another_is_refused_with_the_way_to_save_it(read, encoding, names):
+    with pytest.raises(LabelError, match=r"cannot be told from others.*CSV UTF-8"):
         read("names.txt", "\r\n".join(names), encoding)
 
 
