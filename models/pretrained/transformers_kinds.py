@@ -99,7 +99,7 @@ def kind_of(manifest: Manifest, stated: Mapping[str, object], *, new_head: bool)
 def without_head(classifier: Any) -> nn.Module:
     """A classifier's backbone, or else the classifier with its last linear layer taken out."""
     backbone: nn.Module = classifier.base_model
-    if classifier.base_model is not classifier:  # CLIP's and SigLIP's, among others, name no backbone.
+    if classifier.base_model is not classifier:  # CLIP's, among others, names no backbone.
         return backbone
     if classifier.config.num_labels:
         linear = [name for name, layer in backbone.named_modules() if isinstance(layer, nn.Linear)]
