@@ -115,6 +115,7 @@ def test_any_name_resolves_explicitly_and_any_text_gives_a_class_or_one_line(nam
         "cat\rguinea pig\rcafé\r",
         "cat\nguinea pig\ncafé\n".encode("utf-16"),
         '# pets\nLabel\n"cat"\n"guinea pig"\n"café"\n',
+        "cat\nguinea pig\ncafé\n".encode("cp1252"),
         "cat, guinea pig, café\n",
         "guinea pig 1\ncat 0\ncafé 2\n",
         "café: 2\ncat: 0\nguinea pig: 1\n",
