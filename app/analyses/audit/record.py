@@ -20,6 +20,7 @@ UNUSED = "The quick audit had its verdicts before it came to this image."
 CORRECTIONS = (
     ("class_sensitivity",),
     ("rise", "deletion", "insertion", "DeletionAUC", "InsertionAUC"),
+    ("occlusion",),
 )
 """For each revision, the methods, benchmarks and values of `metric` whose results it corrected.
 
