@@ -55,7 +55,7 @@ class TestLabelFiles:
         assert truths(text) == ([1, 0], "")
 
     @pytest.mark.parametrize(
-        "encoding", ["utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"]
+        "encoding", ["utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]
     )
     def test_encodings(self, encoding):
         text = "a.jpg;tench, Tinca tinca\r\né b.jpg;café au lait\r\n"

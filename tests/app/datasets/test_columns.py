@@ -250,7 +250,7 @@ def written_at_random(rng):
     else:
         dialect = {"delimiter": rng.choice(",;\t|"), "lineterminator": rng.choice(["\n", "\r\n"])}
         csv.writer(text := io.StringIO(), **dialect).writerows([header, *rows])
-        data = text.getvalue().encode(rng.choice(["utf-8", "utf-8-sig", "utf-16"]))
+        data = text.getvalue().encode(rng.choice(["utf-8", "utf-8-sig", "utf-16", "cp1252"]))
     return [f"{stem}.png" for stem in stems], classes, truths, data
 
 

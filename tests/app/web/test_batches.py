@@ -6,8 +6,10 @@ import zipfile
 
 import numpy as np
 import pytest
+from PIL import Image
 from playwright.sync_api import expect
 
+from gradsight.app.imaging.png import png_bytes
 from support.jobs import ENDLESS, submit, write_all
 from support.service import photo
 
@@ -119,7 +121,7 @@ def test_a_folder_keeps_its_paths_which_serve_as_labels(page, server, tmp_path):
 
 
 def test_a_folder_is_sorted_as_the_server_would_sort_it(page, server, tmp_path):
-    overlay = server.post("/v1/saliency", files={"image": photo()}, data={"format": "png"}).content
+    overlay = png_bytes(Image.new("RGB", (40, 40)))
     files = {"a.png": photo(), "IM1": photo(1), "out/a.auto.png": overlay, "LICENSE": b"MIT"}
     write_all(tmp_path / "set", files | {"clip.avi": b"RIFF\0\0\0\0AVI "})
     page.goto("./#/batches")
