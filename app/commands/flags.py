@@ -11,7 +11,7 @@ from typing import Annotated
 from typer import Argument, Context, Option
 
 # Exit codes. 1 is an error, and 2 a mistake in the command line.
-NOT_PASSED = STILL_RELIED_ON = 3
+NOT_PASSED = 3
 NOT_REPRODUCED = 4
 
 _METHODS = (

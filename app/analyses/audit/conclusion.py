@@ -19,6 +19,7 @@ from gradsight.app.analyses.scores import Scores
 from gradsight.app.plain import plain
 from gradsight.app.runs.analysis import StageInput
 from gradsight.app.runs.folder import Results
+from gradsight.app.runs.output import OutputFolder
 from gradsight.explain.benchmarks.sequential import look_sizes
 from gradsight.explain.benchmarks.verdicts import (
     MAX_SIMILARITY,
@@ -59,11 +60,10 @@ class Audit:
         """What `audit.json` holds."""
         return plain(self.record)
 
-    def save(self, folder: str | Path) -> None:
-        """Write `audit.json` and `report.html`."""
-        Path(folder).mkdir(parents=True, exist_ok=True)
-        for name, text in self.files.items():
-            (Path(folder) / name).write_text(text, encoding="utf-8")
+    def save(self, folder: str | Path, *, overwrite: bool = False) -> None:
+        """Write `audit.json` and `report.html`. Only `overwrite` replaces another run's."""
+        contents = {name: [text] for name, text in self.files.items()}
+        OutputFolder(Path(folder), overwrite).save("audit", None, contents)
 
     def __repr__(self) -> str:
         return f"<Audit of {self.record.model.name}: {self.record.summary}>"

@@ -21,6 +21,7 @@ from gradsight.app.analyses.discover.record import (
 from gradsight.app.analyses.discover.workbench import Workbench, by_class
 from gradsight.app.analyses.provenance import environment, model_record
 from gradsight.app.datasets.export import csv_lines
+from gradsight.app.runs.files import for_excel
 
 _EDGES = ("left", "top", "right", "bottom")
 
@@ -67,7 +68,7 @@ def conclude(
     )
 
 
-def image_list(record: DiscoveryRecord, cues: Sequence[Cue]) -> str:
+def image_list(record: DiscoveryRecord, cues: Sequence[Cue]) -> bytes:
     """As CSV: each image that has one of these cues."""
     images = {image.name: image for image in record.images}
 
@@ -79,7 +80,7 @@ def image_list(record: DiscoveryRecord, cues: Sequence[Cue]) -> str:
         for each in cue.images
     )
     columns = ("name", "truth", "predicted", "cue", "class", "verdict", *_EDGES, "strength")
-    return "".join(csv_lines(columns, rows))
+    return b"".join(for_excel(csv_lines(columns, rows)))
 
 
 def _errors(bench: Workbench, cues: Sequence[Cue]) -> Errors | None:

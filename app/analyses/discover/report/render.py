@@ -36,9 +36,7 @@ class Change:
 
 def render(record: DiscoveryRecord, bench: Workbench, earlier: Earlier | None) -> str:
     def download(cue: Cue) -> str:
-        return (
-            f"data:text/csv;base64,{base64.b64encode(image_list(record, [cue]).encode()).decode()}"
-        )
+        return f"data:text/csv;base64,{base64.b64encode(image_list(record, [cue])).decode()}"
 
     page = templates("gradsight.app.analyses.discover.report").get_template("report.html")
     return page.render(
