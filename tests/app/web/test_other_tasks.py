@@ -195,7 +195,9 @@ def test_an_image_of_a_batch_opens_with_the_batchs_question(page, server, task):
     batch = evaluated(server, {"a.png": PICTURE}, benchmarks="sparseness", **fields)
     [row] = map(json.loads, server.get(f"/v1/evaluations/{batch['id']}/results.jsonl").iter_lines())
     page.goto(f"./#/?evaluation={batch['id']}&position=0&scored={row['target']}")
-    assert np.array_equal(shown_map(page), served_map(server, PICTURE, method="gradient", **fields))
+    sign = {"sign": "absolute"} if task == "regression" else {}  # As a regression is scored.
+    expected = served_map(server, PICTURE, method="auto", **sign, **fields)
+    assert np.array_equal(shown_map(page), expected)
     expect(page.locator(".notices .info")).to_contain_text("have the batch")
 
 
