@@ -115,7 +115,7 @@ class TestLabelFiles:
             ("a.jpg\nb.jpg", "no row that gives"),
             (" \n", "empty"),
             (b"PK\x03\x04\x14", "workbook"),
-            pytest.param("a.jpg,cat\n" + "," * 200_000, "Line 2 .*too long", id="long line"),
+            pytest.param("a.jpg,cat\n" + "," * 5_000_001, "Line 2 .*5,000,000", id="long line"),
             pytest.param("a.jpg,cat" + "\n" * 3_000_000, "2,000,000 lines", id="many lines"),
         ],
     )
