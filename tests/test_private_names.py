@@ -58,6 +58,13 @@ class CallNames(TorchFunctionMode):
 
 
 class TestModules:
+    @pins("_version")
+    def test_a_tensor_counts_the_writes_to_it(self):
+        values = torch.zeros(2)
+        before = values._version
+        values[0] = 1
+        assert values._version > before
+
     @pins("_parameters", "_buffers")
     def test_a_layer_reads_its_tensors_from_its_tables(self):
         norm = nn.BatchNorm1d(1, eps=1e-12).eval()

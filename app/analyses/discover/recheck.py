@@ -52,8 +52,8 @@ class EarlierImage(BaseModel):
     name: str
     sha256: str | None
     # Only a gate reads these two.
-    truth: str | None = Field(None, exclude_if=lambda label: label is None)
-    predicted: str | None = Field(None, exclude_if=lambda label: label is None)
+    truth: str | None = Field(default=None, exclude_if=lambda label: label is None)
+    predicted: str | None = Field(default=None, exclude_if=lambda label: label is None)
 
 
 class Earlier(BaseModel):
