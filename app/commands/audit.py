@@ -78,7 +78,10 @@ def run(flags: AuditFlags) -> None:
             if model is None:
                 model, arch = _recorded_model(then.model, flags.arch)
                 flags = replace(flags, arch=arch, task=flags.task or _recorded_task(then.model))
-        with Catalog(shared.settings(flags, model)) as catalog:
+        settings = shared.settings(flags, model)
+        if then and flags.model is None and settings.input is None:
+            settings = settings.model_copy(update={"input": _recorded_input(then.model)})
+        with Catalog(settings) as catalog:
             folder_run = _as_recorded(folder_run, then, METHODS)
             folder_run.here(catalog.get(), _announce)
     else:
@@ -141,6 +144,13 @@ def _recorded_model(model: ModelRecord, arch: str | None) -> tuple[str, str | No
 
 def _recorded_task(model: ModelRecord) -> str | None:
     return None if model.task == "classification" else model.task
+
+
+def _recorded_input(model: ModelRecord) -> dict[str, Any] | None:
+    """A guess is made anew, and a manifest states its own, so that a change in either shows."""
+    steps = dict(model.preprocessing)
+    is_guess = steps.pop("guessed", False)
+    return None if is_guess or model.source.lower().endswith(".toml") else steps
 
 
 def _as_recorded(run: FolderRun, then: AuditRecord | None, methods: Container[str]) -> FolderRun:

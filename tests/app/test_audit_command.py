@@ -75,6 +75,13 @@ def test_a_replay_takes_settings_and_boxes_from_the_file(run):
     assert (now["verdicts"], now["images"]) == (then["verdicts"], then["images"])
 
 
+def test_a_replay_takes_the_preprocessing_that_a_flag_stated(run):
+    model = "weights.pt --arch net.py:build --input size=24,mean=0.4,std=0.3,resize=squash"
+    assert run(AUDIT.replace("tiny.toml", model))[0] == 0
+    code, out, err = run("audit photos --replay gradsight-out/audit.json --arch net.py:build")
+    assert code == 0, out + err
+
+
 def test_a_replay_reports_what_differs(run, tmp_path):
     run(AUDIT)
     tiny_manifest(tmp_path, seed=1)

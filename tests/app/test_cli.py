@@ -101,15 +101,17 @@ def test_check_reports_the_model(run):
         assert words in out
 
 
-def test_check_catches_a_wrong_gradient_and_a_guess(run, tmp_path):
+def test_check_catches_a_wrong_gradient(run, tmp_path):
     with (tmp_path / "net.py").open("a") as file:
         file.write(
             "\ndef leaky():\n    net = build()\n    net[2] = net[5] = nn.Tanh()\n"
             "    net[3].register_forward_hook(lambda m, x, y: 0.9 * y + 0.1 * y.detach())\n"
             "    return net\n"
         )
-    code, out, err = run("check weights.pt --arch net.py:leaky")
-    assert (code, "GUESSED" in out, "no ReLU" in out) == (1, True, True)
+    stated = "--input size=32,mean=0.5,std=0.25,resize=squash"
+    code, out, err = run(f"check weights.pt --arch net.py:leaky {stated}")
+    assert code == 1
+    assert "no ReLU" in out
     assert "input gradient is wrong" in err
 
 

@@ -62,13 +62,11 @@ class MapsOptions(MapOptions):
     @classmethod
     def of(cls, question: Question, *, npy: bool) -> Self:
         """The options that put one question to every image."""
-        is_named = "method" in question.model_fields_set
-        return cls(
-            **({"methods": [question.method]} if is_named else {}),
-            params={question.method: question.params} if question.params else {},
-            npy=npy,
-            **{name: value for name, value in question if name not in ("method", "params")},
-        )
+        given = {name: value for name, value in question if name not in ("method", "params")}
+        if "method" in question.model_fields_set:  # Otherwise a resumed run keeps its own.
+            given["methods"] = [question.method]
+        params = {question.method: question.params} if question.params else {}
+        return cls(params=params, npy=npy, **given)
 
 
 @ANALYSES.register("maps")

@@ -1,0 +1,181 @@
+"""A run is stopped and repeated: by signals, with files that change, and across an upgrade."""
+
+import json
+import shutil
+import signal
+import tempfile
+from contextlib import nullcontext
+from pathlib import Path
+
+import pytest
+
+from gradsight import app
+from gradsight.app import remote
+from gradsight.app.analyses.scores import Scores
+from gradsight.app.cli import main
+from gradsight.app.commands import folder_runs
+from gradsight.app.runs.loop import Run
+from gradsight.app.service.identity import digest
+from support.jobs import ROUTE, assert_undisturbed, csv_rows, photos, write_all
+from support.service import photo, tiny_manifest, tiny_model
+
+IMAGES = photos(10)
+PLAN = {"methods": ["gradient"], "benchmarks": ["sparseness"]}
+
+
+@pytest.fixture(autouse=True)
+def project(client, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("GRADSIGHT_PRECISION", "exact")
+    monkeypatch.setattr(remote, "connect", lambda *_: nullcontext(remote.Service(client)))
+    tiny_manifest(tmp_path)
+    write_all(Path("photos"), IMAGES)
+
+
+def ctrl_c(*arguments, **keywords):
+    raise KeyboardInterrupt
+
+
+@pytest.mark.parametrize("stop", [signal.SIGTERM, signal.SIGHUP])
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda: main(["evaluate", "photos.zip", "--model", "tiny.toml", "--out", "o"]),
+        lambda: main(["explain", "photos.zip", "--model", "tiny.toml", "--out", "o"]),
+        lambda: app.evaluate(list(IMAGES.values()), tiny_model(), out="o"),
+    ],
+    ids=["evaluate", "explain", "Python"],
+)
+def test_a_signal_leaves_no_crash_mark_and_no_copies(monkeypatch, call, stop):
+    def send(*arguments):
+        assert signal.getsignal(stop) is not signal.SIG_DFL
+        signal.raise_signal(stop)
+
+    shutil.make_archive("photos", "zip", "photos")
+    (scratch := Path("scratch").absolute()).mkdir()
+    monkeypatch.setattr(tempfile, "tempdir", str(scratch))
+    monkeypatch.setattr(Run, "_measured", send)
+    before = signal.signal(stop, signal.SIG_DFL)
+    try:
+        with pytest.raises(SystemExit, match=str(128 + stop)):
+            call()
+    finally:
+        after = signal.signal(stop, before)
+    assert after is signal.SIG_DFL
+    (attempts,) = Path("o").glob(".unfinished-*/attempts")
+    assert not list(attempts.iterdir())
+    assert not list(scratch.glob("gradsight-*"))
+
+
+@pytest.mark.parametrize("benchmark", ["sparseness", "focus"])
+@pytest.mark.parametrize("change", ["away", "another"])
+def test_rows_of_a_file_that_was_otherwise_for_a_while_are_measured_again(
+    monkeypatch, change, benchmark
+):
+    """`focus` puts the other images into each image's mosaic."""
+    plan, path = PLAN | {"benchmarks": [benchmark]}, Path("photos/0003.png")
+    original = Run.measure
+
+    def measure(run, span):
+        path.rename("aside.png")
+        if change == "another":
+            path.write_bytes(photo(99))
+        original(run, span)
+        Path("aside.png").replace(path)
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Run, "measure", measure)
+        with pytest.raises(KeyboardInterrupt):
+            app.evaluate("photos", tiny_model(), out="o", **plan)
+    resumed = app.evaluate("photos", tiny_model(), out="o", **plan).rows
+    fresh = app.evaluate("photos", tiny_model(), **plan).rows
+    assert [row.score for row in resumed] == pytest.approx([row.score for row in fresh], abs=1e-6)
+
+
+def test_the_other_chunks_are_kept(monkeypatch):
+    loaded, load = [], Scores.load
+
+    def changing(analysis, position, item):
+        if position == 9:
+            item.path.write_bytes(photo(99))
+        return load(analysis, position, item)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Scores, "load", changing)
+        patch.setattr(Run, "summary", ctrl_c)
+        with pytest.raises(KeyboardInterrupt):
+            app.evaluate("photos", tiny_model(), out="o", **PLAN)
+    write_all(Path("photos"), IMAGES)
+    monkeypatch.setattr(Scores, "load", lambda a, n, i: loaded.append(n) or load(a, n, i))
+    app.evaluate("photos", tiny_model(), out="o", **PLAN)
+    assert 9 in loaded
+    assert 0 not in loaded
+    assert_undisturbed(csv_rows(Path("o")), IMAGES, **PLAN)
+
+
+def test_an_upload_that_lacked_a_file_is_not_followed_again(monkeypatch):
+    line = ["evaluate", "photos", "--server", "x", "--out", "o", "--benchmarks", "sparseness"]
+    body = remote.Upload.body
+
+    def without_one(upload, boundary):
+        Path("photos/0003.png").rename("aside.png")
+        yield from body(upload, boundary)
+        Path("aside.png").rename("photos/0003.png")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(remote.Upload, "body", without_one)
+        patch.setattr(folder_runs, "_follow", ctrl_c)
+        assert main(line) == 130
+    assert main(line) == 0
+    assert not any(row["error"] for row in csv_rows(Path("o")))
+
+
+def test_two_equal_commands_on_a_server_both_finish(monkeypatch):
+    line = ["explain", "photos", "--server", "x", "--out", "o", "--method", "gradient"]
+    follow = folder_runs._follow
+
+    def overtaken(run):
+        monkeypatch.setattr(folder_runs, "_follow", follow)
+        assert main(line) == 0
+        follow(run)
+
+    monkeypatch.setattr(folder_runs, "_follow", overtaken)
+    assert main(line) == 0
+    assert len(list(Path("o").glob("*.png"))) == len(IMAGES)
+
+
+@pytest.mark.parametrize(("is_older", "method"), [(True, "gradient"), (False, "auto")])
+@pytest.mark.parametrize(
+    ("line", "flag", "table"),
+    [
+        ("evaluate photos --benchmarks sparseness", "--methods", "results.csv"),
+        ("explain photos", "--method", "index.csv"),
+    ],
+)
+def test_a_run_that_began_under_the_former_default_keeps_it(
+    monkeypatch, line, flag, table, is_older, method
+):
+    """A run of this release that named `gradient` is another request than one that names none."""
+    line = [*line.split(), "--model", "tiny.toml", "--out", "o"]
+    with monkeypatch.context() as patch:
+        patch.setattr(Run, "finish", ctrl_c)
+        assert main([*line, flag, "gradient"]) == 130
+    if is_older:
+        next(Path("o").glob(".unfinished-*")).rename("o/.unfinished-0123456789abcdef")
+    assert main(line) == 0
+    assert Path("o", table).read_text().count(f",{method},") == len(IMAGES)
+
+
+def test_so_does_one_on_a_server(client):
+    files = sorted(Path("photos").iterdir())
+    parts = [("images", (file.name, file.read_bytes())) for file in files]
+    begun = client.post(ROUTE, files=parts, data={"methods": "gradient"}).json()
+    fields = {"methods": b"gradient", "benchmarks": b"robustness", "analysis": b"scores"}
+    stamps = [(str(f.absolute()), f.stat().st_size, f.stat().st_mtime_ns) for f in files]
+    upload = digest([stamps, list(IMAGES), {name: text.hex() for name, text in fields.items()}])
+    request = digest([str(client.base_url), begun["identity"], upload])
+    receipt = {"request": request, "key": "k", "id": begun["id"]}
+    write_all(Path("o"), {".submitted.json": json.dumps(receipt).encode()})
+    assert {row.method for row in app.Client("x").evaluate("photos", out="o").rows} == {"gradient"}
+    assert not Path("o/.submitted.json").exists()
