@@ -12,7 +12,7 @@ from gradsight.app import remote
 from gradsight.app.analyses.audit import Audit
 from gradsight.app.analyses.audit.options import AuditOptions
 from gradsight.app.analyses.discover.analysis import DiscoverOptions, Discovery
-from gradsight.app.analyses.maps import MapFolder, Maps, MapsOptions, without_overlays
+from gradsight.app.analyses.maps import MapFolder, Maps, MapsOptions
 from gradsight.app.analyses.scores import Evaluation, ScoresOptions
 from gradsight.app.datasets import Annotations, ColumnNames, Listing, list_folder, without_masks
 from gradsight.app.datasets.in_memory import Images, spooled
@@ -111,9 +111,7 @@ class Client:
         )
         with self._batch(images, fields) as (source, listing, given):
             if source and source.is_dir():
-                found, source = list_folder(source), None
-                items = without_overlays(found.images, folder.path, asked.method)
-                listing = Listing(items, found.sidecars)
+                listing, source = list_folder(source), None
             listing = listing and without_masks(listing)
             upload = remote.Upload.of(source, given, listing)
             with self._ended(upload, model, folder.path if out else None) as run:

@@ -17,7 +17,7 @@ from typing import Any
 from gradsight.app.analyses.audit import Audit, AuditAnalysis
 from gradsight.app.analyses.audit.options import AuditOptions
 from gradsight.app.analyses.discover.analysis import Discover, DiscoverOptions, Discovery
-from gradsight.app.analyses.maps import MapFolder, Maps, MapsAnalysis, MapsOptions, without_overlays
+from gradsight.app.analyses.maps import MapFolder, Maps, MapsAnalysis, MapsOptions
 from gradsight.app.analyses.scores import Evaluation, Scores, ScoresOptions
 from gradsight.app.datasets import Annotations, ColumnNames, Item, Listing
 from gradsight.app.datasets.in_memory import Images, spooled
@@ -97,8 +97,7 @@ def explain_many(
     asked, served = validated(Question, question), _served(model)
     folder = MapFolder(OutputFolder.of(out, overwrite, labels, question.get("reference")))
     keep_in = folder.path if out else None
-    with _batch(served, images, Annotations.at(labels, None, columns)) as (found, warnings):
-        items = without_overlays(found, folder.path, asked.method)
+    with _batch(served, images, Annotations.at(labels, None, columns)) as (items, warnings):
         analysis = plan_run(MapsAnalysis, served, MapsOptions.of(asked, npy=npy), items, keep_in)
         is_archive = isinstance(images, str | os.PathLike) and Path(images).is_file()
         with run_locally(analysis, items, warnings, keep_in=keep_in) as run:

@@ -9,7 +9,7 @@ from typing import Any
 import typer
 
 from gradsight.app import remote
-from gradsight.app.analyses.maps import MapsAnalysis, MapsOptions, without_overlays
+from gradsight.app.analyses.maps import MapsAnalysis, MapsOptions
 from gradsight.app.analyses.maps.index import Drawn, MapRow, question_cells
 from gradsight.app.analyses.maps.saving import save_maps, unpacked
 from gradsight.app.analyses.provenance import file_digest
@@ -212,11 +212,9 @@ class ExplainRequest:
                 listing.images.append(Item(str(path), path))
                 continue
             found = list_folder(path)
-            listing.images.extend(
-                without_overlays(found.images, self.out.path, self.question.method)
-            )
-            if len(self.paths) == 1:  # One folder's labels must not reach another's namesakes.
-                listing.sidecars.extend(found.sidecars)
+            listing.images.extend(found.images)
+            # One folder's labels must not reach another's namesakes.
+            listing.sidecars.extend(found.sidecars if len(self.paths) == 1 else found.overlays)
         return without_masks(listing) if self._is_batch else listing
 
 

@@ -46,7 +46,7 @@ Folder = Annotated[Path, Argument(help="A folder or an archive of images.", exis
 Labels = Annotated[Path | None, Option(help="A CSV or JSON table of true classes.")]
 Boxes = Annotated[
     Path | None,
-    Option(help="Objects: a table, COCO, Pascal VOC, YOLO or PNG masks, or a folder of them."),
+    Option(help="Objects: a table, COCO, Pascal VOC, YOLO or masks, or a folder of them."),
 ]
 Columns = Annotated[
     str | None,

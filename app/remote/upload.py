@@ -69,6 +69,7 @@ class Upload:
         for name, value in self.fields.items():
             yield opening(name) + value + b"\r\n"
         if self.source is None:
+            yield opening("keep_overlays") + b"true\r\n"
             for field, items in ("images", self.items), ("sidecars", self.sidecars):
                 for item in items:
                     yield opening(field, item.name)

@@ -1,11 +1,12 @@
 """No command or call changes or removes a file that the user or another run wrote."""
 
 import codecs
+import io
 import json
 import os
 import random
 import shutil
-from contextlib import nullcontext, suppress
+from contextlib import nullcontext, redirect_stderr, suppress
 from pathlib import Path
 
 import pytest
@@ -24,7 +25,7 @@ either_place = pytest.mark.parametrize("where", [HERE, ON_SERVER], ids=["here", 
 
 
 @pytest.fixture
-def run(client, tmp_path, monkeypatch, capsys):
+def run(client, tmp_path, monkeypatch):
     """Runs a command, and gives its standard error. A `code` of None allows any."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("GRADSIGHT_PRECISION", "exact")
@@ -33,9 +34,10 @@ def run(client, tmp_path, monkeypatch, capsys):
     write_all(Path("photos"), photos(2))
 
     def command(line, code=0):
-        ended, err = main(line.split()), capsys.readouterr().err
-        assert code in (None, ended), err
-        return err
+        with redirect_stderr(io.StringIO()) as err:
+            ended = main(line.split())
+        assert code in (None, ended), err.getvalue()
+        return err.getvalue()
 
     return command
 

@@ -8,6 +8,5 @@ results   what a Python call gives
 
 from gradsight.app.analyses.maps.analysis import MapsAnalysis, MapsOptions
 from gradsight.app.analyses.maps.results import MapFolder, Maps, SavedMap
-from gradsight.app.analyses.maps.saving import without_overlays
 
-__all__ = ["MapFolder", "Maps", "MapsAnalysis", "MapsOptions", "SavedMap", "without_overlays"]
+__all__ = ["MapFolder", "Maps", "MapsAnalysis", "MapsOptions", "SavedMap"]

@@ -34,19 +34,8 @@ from gradsight.app.datasets.names import presentable
 from gradsight.app.runs import files
 from gradsight.app.runs.folder import Results
 from gradsight.app.runs.output import Ledger, OutputFolder, Written
-from gradsight.explain import METHODS
 
 log = logging.getLogger("gradsight")
-
-
-def without_overlays(items: Iterable[Item], out: Path, method: str) -> list[Item]:
-    """A folder's images, but for the overlays that an earlier run has put among them."""
-    overlay = re.compile(rf".*\.({'|'.join(map(re.escape, [*METHODS, method]))})(-\d+)?\.png")
-    return [
-        item
-        for item in items
-        if not (overlay.fullmatch(item.path.name) and item.path.parent.resolve() == out.resolve())
-    ]
 
 
 def unpacked(results: Results) -> Iterator[Drawn]:
