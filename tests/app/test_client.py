@@ -142,6 +142,20 @@ def test_a_lost_answer_makes_no_second_evaluation(connected, server, pauses):
     assert [e["name"] for e in server.get(ROUTE).json()["evaluations"]].count("lost") == 1
 
 
+def test_a_retry_across_a_reload_follows_the_first_tries_evaluation(connected, server, pauses):
+    taken = {}
+
+    def answer(request):
+        if request.method != "POST":
+            return passed_on(server, request)
+        if taken:
+            return httpx2.Response(422, headers=taken, json={"detail": "Use a new key."})
+        taken["Location"] = passed_on(server, request).headers["Location"]
+        raise httpx2.ReadError("reset")
+
+    assert len(connected(answer).evaluate([TENSOR]).rows) == 1
+
+
 def test_it_waits_as_long_as_it_is_told(connected, pauses):
     told = [(503, "7"), (429, formatdate(30, usegmt=True)), (502, "soon"), (503, "0"), (200, "")]
     keys = []

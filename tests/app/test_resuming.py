@@ -94,10 +94,11 @@ def test_rows_of_a_file_that_was_otherwise_for_a_while_are_measured_again(
 
 
 def test_the_other_chunks_are_kept(monkeypatch):
-    loaded, load = [], Scores.load
+    loaded, load, images = [], Scores.load, photos(24)
+    write_all(Path("photos"), images)
 
     def changing(analysis, position, item):
-        if position == 9:
+        if position == 23:
             item.path.write_bytes(photo(99))
         return load(analysis, position, item)
 
@@ -106,12 +107,12 @@ def test_the_other_chunks_are_kept(monkeypatch):
         patch.setattr(Run, "summary", ctrl_c)
         with pytest.raises(KeyboardInterrupt):
             app.evaluate("photos", tiny_model(), out="o", **PLAN)
-    write_all(Path("photos"), IMAGES)
+    write_all(Path("photos"), images)
     monkeypatch.setattr(Scores, "load", lambda a, n, i: loaded.append(n) or load(a, n, i))
     app.evaluate("photos", tiny_model(), out="o", **PLAN)
-    assert 9 in loaded
+    assert 23 in loaded
     assert 0 not in loaded
-    assert_undisturbed(csv_rows(Path("o")), IMAGES, **PLAN)
+    assert_undisturbed(csv_rows(Path("o")), images, **PLAN)
 
 
 def test_an_upload_that_lacked_a_file_is_not_followed_again(monkeypatch):
