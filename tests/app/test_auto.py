@@ -38,7 +38,7 @@ def test_an_answer_names_what_gives_the_same_map_again(vit):
     assert result.details["layer"] == "blocks.0"
     again = app.explain(photo(), vit, method=result.method, params=result.params)
     assert np.array_equal(again.map, result.map)
-    assert app.explain(photo(), vit).method == "gradient"
+    assert app.explain(photo(), vit).method == "libragrad"
 
 
 def test_smoothgrad_spells_out_the_pick_too(vit):
