@@ -54,7 +54,7 @@ Columns = Annotated[
         help="Names the columns of the label and box files, by heading or by number from 1, as in "
         "image=id,label=dx. The roles are image, label, box_image, box_label, left, top, "
         "right, bottom, width, height, center_x, center_y, xywh, xyxy, cxcywh, image_width, "
-        "image_height, units.",
+        "image_height, units, folders, numbers, yolo.",
         metavar="ROLE=HEADING,...",
     ),
 ]

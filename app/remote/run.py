@@ -7,7 +7,6 @@ import uuid
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
-from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, Self
@@ -239,15 +238,23 @@ def _post(service: Service, upload: Upload, path: Path) -> dict[str, Any]:
         "Content-Type": f"multipart/form-data; boundary={boundary}",
         "Idempotency-Key": receipt.key,
     }
+    tries = 1 if earlier else 0
+
+    def body() -> Iterator[bytes]:
+        nonlocal tries
+        tries += 1
+        return upload.body(boundary)
+
     try:
-        status = service.post(_ROUTE, partial(upload.body, boundary), headers)
-    except UserError as error:
-        if isinstance(error, UnreachableError):
-            raise
+        status = service.post(_ROUTE, body, headers)
+    except UnreachableError:
+        raise
+    except UserError:
         path.unlink()
-        if not earlier:
+        if tries == 1:
             raise
-        return _post(service, upload, path)  # The earlier try may have sent other contents.
+        # The key may belong to an earlier try, which met other weights or sent other contents.
+        status = service.post(_ROUTE, body, headers | {"Idempotency-Key": uuid.uuid4().hex})
     receipt.id = status["id"]
     files.write(path, [receipt.model_dump_json()])
     return status

@@ -206,5 +206,5 @@ def _detail(answer: httpx2.Response) -> str:
     except (ValueError, KeyError, TypeError):
         detail = f"The server answered {answer.status_code}; check that the URL is Gradsight's."
     if answer.status_code == 401:
-        return f"{detail} Set GRADSIGHT_API_KEY to your secret, or give it to Client as its key."
+        return f"{detail} To send a key, set GRADSIGHT_API_KEY or give it to Client."
     return detail

@@ -102,7 +102,10 @@ def test_evaluate_on_a_server_finds_its_evaluation_again(server, gate, tmp_path,
         assert_undisturbed(csv_rows(out), images, params={"robustness": {"radius": 0.1}})
 
         for extra, words in [("--methods=lime", "unknown method"), ("--device=cpu", "--device")]:
-            assert (main([*line, extra]), words in capsys.readouterr().err) == (1, True)
+            assert (main([*line, extra, "--overwrite"]), words in capsys.readouterr().err) == (
+                1,
+                True,
+            )
         client.process.kill()
         client.process.wait()
         assert (main(line), "Cannot reach" in capsys.readouterr().err) == (1, True)
@@ -174,10 +177,10 @@ def test_an_audit_on_a_server_replays_here_and_there(server, tmp_path, capsys, m
         Path("photos/0001.png").rename("photos/renamed.png")
         replay = ["audit", "photos", "--replay", "gradsight-out/audit.json"]
         for where in (there, ["--model", "model/tiny.toml"]):
-            assert main([*replay, *where]) == 0, capsys.readouterr()
+            assert main([*replay, *where, "--overwrite"]) == 0, capsys.readouterr()
             then, now = (
                 json.loads(p.read_bytes()) for p in Path("gradsight-out").rglob("audit.json")
             )
             assert now["images"] == then["images"]
-        assert main([*first.split(), *there, "--require", "gradcam"]) == 1
+        assert main([*first.split(), *there, "--require", "gradcam", "--overwrite"]) == 1
         assert len(client.get(ROUTE).json()["evaluations"]) == 2
