@@ -65,8 +65,6 @@ from gradsight.explain.methods import (
     VarGrad,
 )
 from gradsight.explain.methods.base import Remarks, Sign
-from gradsight.explain.moved import keep_importable
-from gradsight.explain.registry import Registration
 from gradsight.explain.settings import setting
 from gradsight.explain.targets import Target
 
@@ -138,9 +136,3 @@ __all__ = [
     "grad_all_with_sens",
     "setting",
 ]
-
-keep_importable("gradsight.explain.backend.accelerate", accelerate=accelerate)
-keep_importable("gradsight.explain.backend.accelerated", Accelerated=Accelerated)
-keep_importable("gradsight.explain.backend.plans", Plan=Plan, Precision=Precision)
-keep_importable("gradsight.explain.benchmarks.base", Trial=ExplainedBatch)
-keep_importable("gradsight.explain.registry", Entry=Registration)

@@ -19,7 +19,7 @@ from gradsight.explain.autodiff.class_gradients import logits_of
 from gradsight.explain.autodiff.reverse import pull_back
 from gradsight.explain.backend.changes import are_equal, state_of
 from gradsight.explain.backend.devices import is_out_of_memory
-from gradsight.explain.backend.runner import Runner
+from gradsight.explain.backend.runner import Runner, RunnerOwner
 from gradsight.explain.errors import NotApplicableError
 from gradsight.explain.state import (
     evaluating,
@@ -34,7 +34,7 @@ logger = logging.getLogger("gradsight")
 _T = TypeVar("_T")
 
 
-class Accelerated(nn.Module):
+class Accelerated(RunnerOwner):
     """Maps images to logits by `plan`. It is made by `accelerate`, and is fixed from then on.
 
     This module lists no layers or parameters. They are in `original`, the plain network on the same
@@ -57,7 +57,7 @@ class Accelerated(nn.Module):
         # Not registered as a child module, because each pass walks the children to set their mode.
         vars(self)["original"] = original
         self.plan = plan
-        self.runner: Runner = _Runner(self, original)
+        self.runner = _Runner(self, original)
         self.runner.rounds_recordings = build.recipe.forward != "float32"
         self._build, self._shape, self._device = build, like.shape[1:], like.device
         self._reported: set[str] = set()

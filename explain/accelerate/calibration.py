@@ -37,7 +37,7 @@ _FAST_TOLERANCE = 1.0
 
 
 @dataclass(frozen=True)
-class Choice:
+class ChosenRecipe:
     """The recipe that calibration chose.
 
     Without a `batch_size`, the runner derives one from free memory.
@@ -70,7 +70,7 @@ class Calibration:
         self._max_batch_size = Runner(original).batch_size(samples)
         self._limit = _FAST_TOLERANCE if precision == "fast" else TOLERANCE
 
-    def choose(self) -> tuple[Choice, Build]:
+    def choose(self) -> tuple[ChosenRecipe, Build]:
         """The fastest plan that passes its checks. The plain network is always allowed."""
         plain, error = self._build(PLAIN), None
         with self._dropped_on_error("the comparison with float64, and so every optimisation"):
@@ -78,12 +78,12 @@ class Calibration:
             found = ReferenceGradients.of(self._original, self._samples).gradients
             error = float(relative_errors(found, reference.gradients).quantile(0.5))
         if error is None:
-            return Choice(PLAIN, None), plain
+            return ChosenRecipe(PLAIN, None), plain
         if error > TOLERANCE:
             logger.warning("The plain network's gradients are %.1f%% from float64.", 100 * error)
         if reason := _reason_to_stay_plain(self._original, self._samples):
             logger.info("Running the plain network: %s.", reason)
-            return Choice(PLAIN, error), plain
+            return ChosenRecipe(PLAIN, error), plain
         with self._dropped_on_error("every optimisation"):
             best = self._fastest(_Candidate(plain, error), reference)
             if (recipe := best.build.recipe).graphs:
@@ -93,10 +93,10 @@ class Calibration:
                 gc.collect()
                 torch.cuda.empty_cache()
                 best = self._checked(self._build(recipe), reference)
-            return Choice(recipe, best.error, self._batch_size()), best.build
-        return Choice(PLAIN, error), plain
+            return ChosenRecipe(recipe, best.error, self._batch_size()), best.build
+        return ChosenRecipe(PLAIN, error), plain
 
-    def restore(self, choice: Choice) -> Build | None:
+    def restore(self, choice: ChosenRecipe) -> Build | None:
         """Rebuild a cached choice, or return None if it no longer agrees with the plain network.
 
         The network's code may have changed since the choice was made.

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 from torch.utils._pytree import tree_leaves
 
-from gradsight.explain.accelerate.trace import Call, Trace
+from gradsight.explain.accelerate.trace import Trace, TracedCall
 
 
 def fold_batch_norms(network: nn.Module, trace: Trace) -> frozenset[str]:
@@ -23,7 +23,9 @@ def fold_batch_norms(network: nn.Module, trace: Trace) -> frozenset[str]:
     )
 
 
-def _foldable(network: nn.Module, trace: Trace) -> Iterator[tuple[nn.Conv2d, nn.BatchNorm2d, Call]]:
+def _foldable(
+    network: nn.Module, trace: Trace
+) -> Iterator[tuple[nn.Conv2d, nn.BatchNorm2d, TracedCall]]:
     uses = Counter(id(leaf) for op in trace.ops for leaf in tree_leaves((op.args, op.kwargs)))
     convolutions = {
         call.result: module
@@ -44,7 +46,7 @@ def _foldable(network: nn.Module, trace: Trace) -> Iterator[tuple[nn.Conv2d, nn.
             yield convolutions[call.source], module, call
 
 
-def _ends_in_own_convolution(module: nn.Conv2d, call: Call, trace: Trace) -> bool:
+def _ends_in_own_convolution(module: nn.Conv2d, call: TracedCall, trace: Trace) -> bool:
     """Whether the call ends in a convolution by the module's own weight and bias.
 
     That is not so for a layer that standardises or quantises its weight first.
@@ -56,7 +58,7 @@ def _ends_in_own_convolution(module: nn.Conv2d, call: Call, trace: Trace) -> boo
     return given["weight"] is module.weight and given["bias"] is module.bias
 
 
-def _normalises_then_calls_children(module: nn.BatchNorm2d, call: Call, trace: Trace) -> bool:
+def _normalises_then_calls_children(module: nn.BatchNorm2d, call: TracedCall, trace: Trace) -> bool:
     """Whether the call normalises, and then only passes the result through its children.
 
     That is true of plain batch norm, and of timm's, which holds its activation as a child.

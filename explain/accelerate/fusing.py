@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from gradsight.explain.accelerate.blocks import Block, Line
 from gradsight.explain.accelerate.convolutions import Convolution, Pair
 from gradsight.explain.accelerate.steps import Add, Convolve, Linear, MaxPool, Relu, Step
-from gradsight.explain.accelerate.trace import Call, Op, Trace, Value
+from gradsight.explain.accelerate.trace import Op, Trace, TracedCall, Value
 
 
 def fuse_blocks(module: nn.Module, trace: Trace, backward: torch.dtype) -> int:
@@ -26,7 +26,7 @@ def fuse_blocks(module: nn.Module, trace: Trace, backward: torch.dtype) -> int:
     return count
 
 
-def _lines(call: Call, trace: Trace, dtype: torch.dtype) -> list[Line] | None:
+def _lines(call: TracedCall, trace: Trace, dtype: torch.dtype) -> list[Line] | None:
     """The call as a list of steps, or None if it cannot be fused.
 
     It can be if every operation is a known step, and only the last one's result leaves the call.

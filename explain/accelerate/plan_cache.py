@@ -12,7 +12,7 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
-from gradsight.explain.accelerate.calibration import Choice
+from gradsight.explain.accelerate.calibration import ChosenRecipe
 from gradsight.explain.accelerate.plans import FOLDED, PLAIN, Precision, Recipe, recipes
 
 logger = logging.getLogger("gradsight")
@@ -50,7 +50,7 @@ class PlanCache:
         self._allowed = [PLAIN, FOLDED, *recipes(samples.device, precision)]
         self.path = folder / f"plan-{_digest(self._key)}.json"
 
-    def load(self) -> Choice | None:
+    def load(self) -> ChosenRecipe | None:
         try:
             return self._parsed(self.path.read_text(encoding="utf-8"))
         except FileNotFoundError:
@@ -59,7 +59,7 @@ class PlanCache:
             logger.warning("Ignoring the cached plan in %s: %s", self.path, error)
             return None
 
-    def save(self, choice: Choice) -> None:
+    def save(self, choice: ChosenRecipe) -> None:
         draft = self.path.with_suffix(f".{uuid.uuid4().hex}.tmp")
         try:
             self.path.parent.mkdir(parents=True, exist_ok=True)
@@ -71,7 +71,7 @@ class PlanCache:
             with suppress(OSError):
                 draft.unlink()
 
-    def _parsed(self, text: str) -> Choice:
+    def _parsed(self, text: str) -> ChosenRecipe:
         match json.loads(text):
             case {
                 "key": self._key,
@@ -81,7 +81,7 @@ class PlanCache:
             } if size is None or size > 0:
                 recipe = Recipe(**fields)
                 if replace(recipe, graphs=False, compiled=False) in self._allowed:
-                    return Choice(recipe, error, size)
+                    return ChosenRecipe(recipe, error, size)
         raise ValueError("it is not a plan for this network")
 
 

@@ -53,7 +53,7 @@ class Op:
 
 
 @dataclass(frozen=True)
-class Call:
+class TracedCall:
     """One call of a module.
 
     `source` is set if its only argument is a traced tensor, and `result` if it returned one traced
@@ -69,14 +69,14 @@ class Call:
 @dataclass
 class Trace:
     ops: list[Op] = field(default_factory=list)
-    calls: dict[nn.Module, list[Call]] = field(default_factory=lambda: defaultdict(list))
+    calls: dict[nn.Module, list[TracedCall]] = field(default_factory=lambda: defaultdict(list))
     #: For each value, the positions of the ops that read it. -1 is the network's caller.
     readers: dict[Value | None, list[int]] = field(default_factory=lambda: defaultdict(list))
     #: Whether Python saw a tensor's contents, so that another image might take another path.
     may_branch: bool = False
     largest_bytes: int = 0  #: The size of the largest activation.
 
-    def only_call(self, module: nn.Module) -> Call | None:
+    def only_call(self, module: nn.Module) -> TracedCall | None:
         calls = self.calls[module]
         return calls[0] if len(calls) == 1 else None
 
@@ -113,7 +113,9 @@ class _Tracer(TorchFunctionMode):
     def leave(self, module: nn.Module, args: Any, output: Any) -> None:
         start, source = self._unfinished_calls.pop()
         ops, returned = range(start, len(self.trace.ops)), frozenset(self.values_in(output))
-        self.trace.calls[module].append(Call(ops, source, self._values.get(id(output)), returned))
+        self.trace.calls[module].append(
+            TracedCall(ops, source, self._values.get(id(output)), returned)
+        )
 
     def __torch_function__(
         self,

@@ -97,14 +97,13 @@ class Batch:
         images = self._given.detach().cpu().float().contiguous().numpy()
         return [hashlib.sha256(image.data).hexdigest() for image in images]
 
-    def generator(self, row: int, *purpose: object, on_cpu: bool = False) -> torch.Generator:
+    def generator(self, row: int, *purpose: object) -> torch.Generator:
         """A random generator whose seed depends only on the image's key and on `purpose`.
 
-        Each kind of device has its own stream of numbers, so only `on_cpu` draws alike everywhere.
+        It is on the CPU, because each kind of device has its own stream of numbers.
         """
         digest = hashlib.sha256(repr((self.keys[row], *purpose)).encode()).digest()
-        generator = torch.Generator("cpu" if on_cpu else self.inputs.device)
-        return generator.manual_seed(int.from_bytes(digest[:7]))
+        return torch.Generator("cpu").manual_seed(int.from_bytes(digest[:7]))
 
     def normal(self, row: int, *purpose: object) -> Tensor:
         """Standard normal noise in the shape of one image."""
@@ -126,7 +125,7 @@ class Batch:
         self, draws: Sequence[Draw], fill: Callable[[Tensor, torch.Generator], Tensor]
     ) -> Tensor:
         """Noise is drawn on the CPU, so that a map does not depend on the device that made it."""
-        like, sources = self.inputs, [self.generator(*draw, on_cpu=True) for draw in draws]
+        like, sources = self.inputs, [self.generator(*draw) for draw in draws]
         # Contiguous, so that the input's memory layout does not change which pixel gets which draw.
         shape = (len(draws), *like.shape[1:])
         with torch.inference_mode(False):  # Other threads could not write to an inference tensor.

@@ -12,6 +12,7 @@ from gradsight.explain.autodiff.class_gradients import logits_of
 from gradsight.explain.backend.changes import state_of
 from gradsight.explain.backend.devices import is_out_of_memory
 from gradsight.explain.backend.readout import Quantity, Readout, Traits
+from gradsight.explain.backend.wrapper import Wrapper
 from gradsight.explain.state import allow_interrupt, evaluating
 
 _T = TypeVar("_T")
@@ -55,8 +56,11 @@ class Runner:
 
     @staticmethod
     def of(network: nn.Module) -> "Runner":
+        """The runner that `network` owns, or else a new one."""
         if not isinstance(network, nn.Module):
             raise TypeError(f"network must be a torch.nn.Module, not a {type(network).__name__}")
+        if isinstance(network, RunnerOwner):
+            return network.runner
         own = vars(network).get("runner")
         return own if isinstance(own, Runner) else Runner(network)
 
@@ -213,6 +217,23 @@ class Runner:
             return _CPU_IMAGES
         free, _ = torch.cuda.mem_get_info(weight.device)
         return max(1, min(_MOST_IMAGES, int(free / 2 / _BYTES_AN_IMAGE)))
+
+
+class RunnerOwner(nn.Module):
+    """A module that comes with the runner that its explainers must use."""
+
+    runner: Runner
+
+
+class BoundNetwork(Wrapper, RunnerOwner):
+    """A runner's network as a module that owns that runner, for callers who pass only a module."""
+
+    def __init__(self, runner: Runner) -> None:
+        super().__init__(runner.network)
+        self.runner = runner
+
+    def forward(self, images: Tensor) -> Any:
+        return self.wrapped(images)
 
 
 def class_logits(output: Tensor, count: int) -> Tensor:

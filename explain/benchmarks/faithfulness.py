@@ -94,7 +94,7 @@ class Faithfulness(OutputBenchmark):
         patch, steps = self._patch_and_steps(explained.maps.shape[2:])
         if steps < 2:
             return Score.undefined("the image has too few patches to remove in steps")
-        ties = batch.generator(row, self.seed, "ties", on_cpu=True)
+        ties = batch.generator(row, self.seed, "ties")
         rank, values = ranked(unit_map(explained, row), patch, ties)
 
         def p(logits: Tensor) -> Tensor:

@@ -83,7 +83,7 @@ class Focus(OutputBenchmark):
         if tiles is None or not (chosen := self._others(explained, row, tiles)):
             return Score.undefined("there is no image of another class to make a mosaic with")
         four = [batch.inputs[row], *(batch.runner.place(tiles.images[n]) for n in (chosen * 3)[:3])]
-        generator = batch.generator(row, self.seed, "focus", on_cpu=True)
+        generator = batch.generator(row, self.seed, "focus")
         first = int(torch.randint(4, (), generator=generator))
         corners = _corners(*batch.inputs.shape[2:])
         layouts = [(corners * 3)[first + turn :][:4] for turn in range(self.mosaics)]

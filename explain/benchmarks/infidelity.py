@@ -48,7 +48,7 @@ class Infidelity(LabelledBenchmark):
 
     def squares(self, batch: Batch, row: int) -> tuple[Tensor, Tensor]:
         """The rows (samples, H) and the columns (samples, W) that each square covers."""
-        generator = batch.generator(row, self.seed, "infidelity", on_cpu=True)
+        generator = batch.generator(row, self.seed, "infidelity")
         side = max(1, round(self.side * min(batch.inputs.shape[2:])))
 
         def spans(length: int) -> Tensor:

@@ -11,10 +11,8 @@ from numpy.typing import NDArray
 
 _RESAMPLES = 4000
 _TAIL = 0.025  # The chance that a 95% interval misses on one side.
-_MAX_BOOTSTRAP_SCORES = (
-    # With more scores than this, the bootstrap gives the same interval as Student's, only slower.
-    1000
-)
+# With more scores than this, the bootstrap gives the same interval as Student's, only slower.
+_MAX_BOOTSTRAP_SCORES = 1000
 
 
 @dataclass(frozen=True)
@@ -45,7 +43,8 @@ def estimate(scores: Sequence[float | None], looks: int = 1) -> Estimate:
     mean = float(values.mean()) if count else None
     if mean is None or count < 2:
         return Estimate(count, mean, None)
-    margin = _student(count - 1, looks) * float(values.std(ddof=1)) / count**0.5
+    student = float(scipy.special.stdtrit(count - 1, 1 - _TAIL / looks))
+    margin = student * float(values.std(ddof=1)) / count**0.5
     return Estimate(count, mean, (mean - margin, mean + margin))
 
 
@@ -73,7 +72,7 @@ def paired(first: NDArray[np.float64], second: NDArray[np.float64], looks: int =
 
 def wilson_lower_bound(count: int, total: int, looks: int = 1) -> float:
     """The lower end of Wilson's 95% interval for a proportion."""
-    z = 1.96 if looks == 1 else NormalDist().inv_cdf(1 - _TAIL / looks)
+    z = NormalDist().inv_cdf(1 - _TAIL / looks)
     margin = z * math.sqrt(count * (total - count) / total + z**2 / 4)
     return (count + z**2 / 2 - margin) / (total + z**2)
 
@@ -81,15 +80,3 @@ def wilson_lower_bound(count: int, total: int, looks: int = 1) -> float:
 def shown(value: float, sign: str = "") -> str:
     """Format with two decimals, or with four where two would show a small value as zero."""
     return f"{value:{sign}z.{4 if 5e-5 <= abs(value) < 5e-3 else 2}f}"
-
-
-def _student(freedom: int, looks: int) -> float:
-    """The upper point of Student's t. For one look it is a table and then a series, good to 0.1%.
-
-    Those spare every summary the import of scipy's functions, and stored results keep their ends.
-    """
-    if looks > 1:
-        return float(scipy.special.stdtrit(freedom, 1 - _TAIL / looks))
-    if freedom <= 4:
-        return (12.706, 4.303, 3.182, 2.776)[freedom - 1]
-    return 1.96 + 2.372 / freedom + 2.822 / freedom**2 + 2.556 / freedom**3

@@ -25,7 +25,7 @@ def baseline_for(baseline: Baseline, batch: Batch, row: int, seed: int, draw: in
         return blurred(image) if baseline == "blur" else torch.zeros_like(image)
     values = torch.as_tensor(baseline).detach()
     if values.ndim == 4:
-        generator = batch.generator(row, seed, "baseline", draw, on_cpu=True)
+        generator = batch.generator(row, seed, "baseline", draw)
         values = values[int(torch.randint(len(values), (), generator=generator))]
     if values.shape not in ((), image.shape[:1], (len(image), 1, 1), image.shape):
         raise SettingError(

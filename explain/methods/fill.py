@@ -33,7 +33,7 @@ def filled(image: Tensor, visible: Tensor, fill: Fill, generator: torch.Generato
 
 def filled_copies(batch: Batch, row: int, visible: Tensor, fill: Fill, seed: int) -> Tensor:
     """`filled` for one image of a batch, with noise that depends only on it and the seed."""
-    return filled(batch.inputs[row], visible, fill, batch.generator(row, seed, "fill", on_cpu=True))
+    return filled(batch.inputs[row], visible, fill, batch.generator(row, seed, "fill"))
 
 
 def blurred(image: Tensor) -> Tensor:

@@ -36,7 +36,7 @@ class GradientShap(SampledGradients):
         def draw(row: int, sample: int) -> tuple[Tensor, Tensor]:
             start = baseline_for(self.baseline, batch, row, self.seed, sample)
             end = batch.inputs[row] + self.noise * batch.normal(row, self.seed, "shap", sample)
-            generator = batch.generator(row, self.seed, "shap time", sample, on_cpu=True)
+            generator = batch.generator(row, self.seed, "shap time", sample)
             time = (sample + float(torch.rand((), generator=generator))) / self.samples
             return start.lerp(end, time), end - start
 

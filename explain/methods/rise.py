@@ -59,7 +59,7 @@ class RISE(BlackBox):
         cell = [math.ceil(side / self.cells) for side in (height, width)]
         grids, shifts = [], []
         for number in numbers:
-            generator = batch.generator(row, self.seed, "rise", number, on_cpu=True)
+            generator = batch.generator(row, self.seed, "rise", number)
             grids.append(torch.rand(1, self.cells, self.cells, generator=generator) < self.keep)
             shifts.append([int(torch.randint(side, (), generator=generator)) for side in cell])
         size = [(self.cells + 1) * side for side in cell]

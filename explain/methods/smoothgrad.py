@@ -75,12 +75,9 @@ class SmoothGrad(SampledGradients):
     def shares_with_copies(self) -> bool:
         return type(self.inner) is Gradient and super().shares_with_copies
 
-    def moments(self, batch: Batch, weights: Tensor) -> tuple[Tensor, Tensor]:
-        """The mean and the mean square, in float64 so that the variance keeps its digits."""
-        mean, mean_square = self._moments(batch, [Variant(batch.runner, weights)])
-        return mean[:, 0], mean_square[:, 0]
-
     def _moments(self, batch: Batch, variants: Sequence[Variant]) -> tuple[Tensor, Tensor]:
+        """The mean and the mean square, in float64 so that the variance keeps its digits."""
+
         def total(row: int, samples: range) -> Tensor:
             image = batch.inputs[row]
             noise = batch.normal_stack([(row, self.seed, "smooth", s) for s in samples])

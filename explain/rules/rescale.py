@@ -26,64 +26,64 @@ def _compared(rule: _FromBaseline, when: Callable[[Call], bool] = lambda call: T
     """`when` says which calls are not linear, so that only their operands are kept."""
 
     def compare(rules: "RescaleRules", call: Call) -> Any:
-        if not when(call) or (references := rules.references_for(call)) is None:
+        if not when(call) or (baselines := rules.baselines_for(call)) is None:
             return None
-        return rule(call, references)
+        return rule(call, baselines)
 
     return compare
 
 
-def _rescaled(call: Call, references: list[Tensor]) -> Tensor:
-    return secants.elementwise(call, references[0])[0]
+def _rescaled(call: Call, baselines: list[Tensor]) -> Tensor:
+    return secants.elementwise(call, baselines[0])[0]
 
 
-def _softmax(call: Call, references: list[Tensor]) -> Tensor | None:
-    return secants.softmax(call, references[0])
+def _softmax(call: Call, baselines: list[Tensor]) -> Tensor | None:
+    return secants.softmax(call, baselines[0])
 
 
-def _product(call: Call, references: list[Tensor]) -> Tensor:
+def _product(call: Call, baselines: list[Tensor]) -> Tensor:
     """A quadratic's change is exactly its derivative halfway to the baseline, times the step."""
-    halfway = (x + (x0 - x.detach()) / 2 for x, x0 in zip(call.operands, references, strict=True))
+    halfway = (x + (x0 - x.detach()) / 2 for x, x0 in zip(call.operands, baselines, strict=True))
     result = with_gradient_of(call.on(*halfway), call.value())
-    return result if len(references) == 2 else coverage.mark_unruled(result, call.name)
+    return result if len(baselines) == 2 else coverage.mark_unruled(result, call.name)
 
 
-def _spread(call: Call, references: list[Tensor]) -> Tensor:
+def _spread(call: Call, baselines: list[Tensor]) -> Tensor:
     """A variance is a quadratic. For the root of one, `Δy = Δ(y²) / (y + y₀)`."""
     value = call.value()
-    halfway = ((call.input.detach() + references[0]) / 2).requires_grad_()
+    halfway = ((call.input.detach() + baselines[0]) / 2).requires_grad_()
     quadratic = call.on(halfway)
     if call.name != "var":
-        total = (value + call.on(*references)).clamp(min=torch.finfo(value.dtype).tiny)
+        total = (value + call.on(*baselines)).clamp(min=torch.finfo(value.dtype).tiny)
         quadratic = quadratic.square() / total
     return call.with_backward(value, lambda gradient: pull_back([quadratic], [halfway], [gradient]))
 
 
-def _quotient(call: Call, references: list[Tensor]) -> Tensor:
+def _quotient(call: Call, baselines: list[Tensor]) -> Tensor:
     """`a / b` as the product of a and `1 / b`."""
-    if len(references) == 1:
-        return _rescaled(call, references)
-    (a, b), (a0, b0) = (x.detach() for x in call.operands), references
+    if len(baselines) == 1:
+        return _rescaled(call, baselines)
+    (a, b), (a0, b0) = (x.detach() for x in call.operands), baselines
     slopes = (1 / b + 1 / b0) / 2, -(a + a0) / (2 * b * b0)
     return call.with_backward(call.value(), lambda gradient: [gradient * s for s in slopes])
 
 
-def _extremum(call: Call, references: list[Tensor]) -> Any:
+def _extremum(call: Call, baselines: list[Tensor]) -> Any:
     """A rise of a maximum goes to the image's winner, and a fall to the baseline's.
 
     The winner has changed at least as much as the maximum has, so each share is between 0 and 1.
     """
     points = [x.detach().clone().requires_grad_() for x in call.operands]
-    steps = [x.detach() - x0 for x, x0 in zip(points, references, strict=True)]
+    steps = [x.detach() - x0 for x, x0 in zip(points, baselines, strict=True)]
     # A flat baseline is full of ties. A tiny move toward the image lets its winner win those.
     wide = torch.float32 if points[0].is_mps else torch.float64
     nudged = [
         (x0.to(wide) + _NUDGE * step.to(wide)).requires_grad_()
-        for x0, step in zip(references, steps, strict=True)
+        for x0, step in zip(baselines, steps, strict=True)
     ]
     whole = call.on(*points)
     now, then = _values(whole), _values(call.on(*nudged))
-    change = now.detach() - _values(call.on(*references))
+    change = now.detach() - _values(call.on(*baselines))
     of_image = change <= 0 if call.name in operations.MINIMA else change >= 0
 
     def backward(gradient: Tensor) -> list[Tensor]:
@@ -153,15 +153,15 @@ class RescaleRules(Rules):
         self._on_baseline = True
         self._kept: deque[tuple[str, list[Tensor]]] = deque()
 
-    def references_for(self, call: Call) -> list[Tensor] | None:
+    def baselines_for(self, call: Call) -> list[Tensor] | None:
         """The call's operands on the baseline. In the baseline's own pass, keep them instead."""
         if self._on_baseline:
             self._kept.append((call.name, [x.detach().clone() for x in call.operands]))
             return None
-        name, references = self._kept.popleft() if self._kept else ("", [])
-        if (name, [x.shape for x in references]) != (call.name, [x.shape for x in call.operands]):
+        name, baselines = self._kept.popleft() if self._kept else ("", [])
+        if (name, [x.shape for x in baselines]) != (call.name, [x.shape for x in call.operands]):
             raise _diverged()
-        return references
+        return baselines
 
     def finish(self, logits: Tensor) -> None:
         if not self._on_baseline:
