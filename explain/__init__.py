@@ -20,51 +20,43 @@ from gradsight.explain.autodiff.products import Jvp, Vjp, batched_hessian, batch
 from gradsight.explain.backend.batch import Batch
 from gradsight.explain.backend.probes import AT_INPUT, Probe, Recording
 from gradsight.explain.backend.runner import Runner
-from gradsight.explain.benchmarks import (
+from gradsight.explain.benchmarks.base import (
     BENCHMARKS,
     Benchmark,
-    ClassSensitivity,
-    Faithfulness,
-    Focus,
-    Infidelity,
-    Localization,
-    Randomisation,
-    Robustness,
-    Score,
-    Sparseness,
-)
-from gradsight.explain.benchmarks.base import (
     ExplainedBatch,
     LabelledBenchmark,
     OutputBenchmark,
+    Score,
     each_image,
 )
+from gradsight.explain.benchmarks.class_sensitivity import ClassSensitivity
+from gradsight.explain.benchmarks.faithfulness import Faithfulness
+from gradsight.explain.benchmarks.focus import Focus
+from gradsight.explain.benchmarks.infidelity import Infidelity
+from gradsight.explain.benchmarks.localization import Localization
+from gradsight.explain.benchmarks.randomisation import Randomisation
+from gradsight.explain.benchmarks.robustness import Robustness
+from gradsight.explain.benchmarks.sparseness import Sparseness
 from gradsight.explain.errors import ExplanationWarning, NotApplicableError, SettingError
-from gradsight.explain.methods import (
-    METHODS,
-    RISE,
-    Auto,
-    CustomExplainer,
-    Deconvolution,
-    DeepLift,
-    Explainer,
-    Explanation,
+from gradsight.explain.methods.auto import Auto
+from gradsight.explain.methods.base import METHODS, Explainer, Explanation, Remarks, Sign
+from gradsight.explain.methods.cam import (
     GradCAM,
     GradCAMPlusPlus,
-    Gradient,
-    GradientShap,
-    GuidedBackprop,
     GuidedGradCAM,
     HiResCAM,
-    InputXGradient,
-    IntegratedGradients,
     LayerCAM,
-    LibraGrad,
-    Occlusion,
-    SmoothGrad,
-    VarGrad,
 )
-from gradsight.explain.methods.base import Remarks, Sign
+from gradsight.explain.methods.custom import CustomExplainer
+from gradsight.explain.methods.deeplift import DeepLift
+from gradsight.explain.methods.gradient import Gradient, InputXGradient
+from gradsight.explain.methods.gradient_shap import GradientShap
+from gradsight.explain.methods.integrated_gradients import IntegratedGradients
+from gradsight.explain.methods.libragrad import LibraGrad
+from gradsight.explain.methods.occlusion import Occlusion
+from gradsight.explain.methods.relu_rules import Deconvolution, GuidedBackprop
+from gradsight.explain.methods.rise import RISE
+from gradsight.explain.methods.smoothgrad import SmoothGrad, VarGrad
 from gradsight.explain.settings import setting
 from gradsight.explain.targets import Target
 

@@ -1,11 +1,12 @@
 """Deep copies of networks."""
 
 import copy
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
+
+from gradsight.explain.interceptor import Interceptor
 
 _Network = TypeVar("_Network", bound=nn.Module)
 
@@ -19,14 +20,8 @@ def copy_of(network: _Network) -> _Network:
         return copy.deepcopy(network)
 
 
-class _DetachingResults(TorchFunctionMode):
-    def __torch_function__(
-        self,
-        func: Callable[..., Any],
-        types: Iterable[type],
-        args: tuple[Any, ...] = (),
-        kwargs: dict[str, Any] | None = None,
-    ) -> Any:
+class _DetachingResults(Interceptor):
+    def intercept(self, func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         if func is Tensor.__deepcopy__ and not args[0].is_leaf:
             return args[0].detach().clone()
-        return func(*args, **(kwargs or {}))
+        return func(*args, **kwargs)

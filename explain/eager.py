@@ -5,7 +5,7 @@ They save time or memory and change no output, but they hide operations from hoo
 
 import sys
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from contextvars import ContextVar
 from typing import Any
@@ -13,8 +13,9 @@ from typing import Any
 import torch
 import torch.utils.checkpoint
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
+
+from gradsight.explain.interceptor import Interceptor
 
 
 def uncompiled() -> AbstractContextManager[object]:
@@ -60,7 +61,8 @@ class _Uncheckpointed:
         # `checkpoint` advances this generator once before the layers run, and once after.
         names = ("_checkpoint_without_reentrant_generator" + end for end in ("_impl", ""))
         name = next(name for name in names if hasattr(module, name))
-        self._patches.callback(setattr, module, name, own := getattr(module, name))
+        own = getattr(module, name)
+        self._patches.callback(setattr, module, name, own)
         setattr(module, name, self._either(own, lambda *_, **__: (step for step in [None])))
 
     def _either(self, own: Callable[..., Any], plain: Callable[..., Any]) -> Callable[..., Any]:
@@ -70,26 +72,20 @@ class _Uncheckpointed:
 uncheckpointed = _Uncheckpointed().block
 
 
-class ThroughNoGrad(TorchFunctionMode):
+class ThroughNoGrad(Interceptor):
     """Keeps autograd recording through a network's `no_grad` and `inference_mode` blocks."""
 
     def __init__(self) -> None:
         super().__init__()
         self.met = False  #: Whether there was such a block.
 
-    def __torch_function__(
-        self,
-        func: Callable[..., Any],
-        types: Iterable[type],
-        args: tuple[Any, ...] = (),
-        kwargs: dict[str, Any] | None = None,
-    ) -> Any:
+    def intercept(self, func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         switch = getattr(func, "__name__", "") == "_set_grad_enabled"
         if switch and not args[0] and torch.is_grad_enabled():
             self.met = True
             return None
         if switch or not torch.is_inference_mode_enabled():
-            return func(*args, **(kwargs or {}))
+            return func(*args, **kwargs)
         # Entering inference mode cannot be intercepted, so each operation leaves it instead.
         tensors = [value for value in tree_leaves((args, kwargs)) if isinstance(value, Tensor)]
         asked_to_record = torch.is_grad_enabled()
@@ -99,5 +95,5 @@ class ThroughNoGrad(TorchFunctionMode):
                 recorded = asked_to_record or any(tensor.grad_fn for tensor in tensors)
                 self.met |= recorded
                 with torch.set_grad_enabled(recorded):
-                    return func(*args, **(kwargs or {}))
-        return func(*args, **(kwargs or {}))
+                    return func(*args, **kwargs)
+        return func(*args, **kwargs)

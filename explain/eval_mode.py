@@ -7,8 +7,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
+
+from gradsight.explain.interceptor import Interceptor
 
 # What torch itself keeps on every layer, such as its hooks. A buffer may be a cache.
 _NOT_CACHES = vars(nn.Module()).keys() - {"_buffers"}
@@ -110,7 +111,7 @@ def _restore(saved: list[_Attributes], *, always: bool) -> None:
             attributes.restore()
 
 
-class _CopyOnTouch(TorchFunctionMode):
+class _CopyOnTouch(Interceptor):
     """Lends a parameter a copy of its values when first used, until `undo` closes.
 
     LoRA layers merge their weights in `eval()`, and unmerging them would leave rounding errors.
@@ -120,17 +121,11 @@ class _CopyOnTouch(TorchFunctionMode):
         super().__init__()
         self._undo, self._untouched = undo, {id(weight) for weight in layer.parameters()}
 
-    def __torch_function__(
-        self,
-        func: Callable[..., Any],
-        types: Iterable[type],
-        args: tuple[Any, ...] = (),
-        kwargs: dict[str, Any] | None = None,
-    ) -> Any:
+    def intercept(self, func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         for weight in tree_leaves((args, kwargs)):
             if id(weight) in self._untouched:
                 self._untouched.remove(id(weight))
                 self._undo.callback(weight.requires_grad_, weight.requires_grad)
                 self._undo.callback(setattr, weight, "data", weight.data)
                 weight.data = weight.data.clone()
-        return func(*args, **(kwargs or {}))
+        return func(*args, **kwargs)

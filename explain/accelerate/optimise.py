@@ -40,7 +40,7 @@ def accelerate(
     weights_id: str | None = None,
     cuda_graphs: bool = True,
 ) -> Accelerated:
-    """A copy of `network` on `device`, run by the fastest plan that is right on `samples`.
+    """Copy `network` to `device`, and run it by the fastest plan that is right on `samples`.
 
     `samples` are a few preprocessed pictures, (N, C, H, W), in the size to be explained. `auto`
     allows their median gradient to be 2% from float64, `exact` keeps to float32, and `fast` allows
@@ -48,15 +48,19 @@ def accelerate(
 
     With both `cache_dir` and `weights_id`, a digest of the weights, the choice is kept on disk.
     Without `cuda_graphs`, no plan captures any.
+
+    >>> fast = accelerate(network, images)
+    >>> maps = Gradient(fast)(images)
     """
     check_images(samples)
     if precision not in get_args(Precision):
         raise SettingError(f"precision must be auto, exact or fast, not {precision!r}")
     Runner.of(network).notice_changes()
     source = Runner.of(network).original
+    place = pick_device(str(device))
     with recording():
         with exact_arithmetic():
-            original = _own_copy(source, place := pick_device(str(device)))
+            original = _own_copy(source, place)
         samples = Runner(original).place(samples).to(place).clone()
         if isinstance(original, Readout):
             # Plans are checked on class logits, which say nothing of this network's questions.

@@ -6,16 +6,16 @@ such call does the same work on every input, which is what lets a rewrite rely o
 
 import inspect
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
+from gradsight.explain.interceptor import Interceptor
 from gradsight.explain.state import recording
 
 #: Identifies a tensor's contents between two writes. An in-place call gives its tensor a new value.
@@ -29,10 +29,8 @@ _READS_NO_CONTENTS |= {
     "_assert",
     "_assert_tensor_metadata.default",
 }
-_READS_RANK = (
-    Tensor.dim,
-    inspect.getattr_static(Tensor, "ndim").__get__,
-)  # The number of dimensions is the same for every input, so reading it is not traced.
+# The number of dimensions is the same for every input, so reading it is not traced.
+_READS_RANK = (Tensor.dim, inspect.getattr_static(Tensor, "ndim").__get__)
 _SHAPED_BY_CONTENTS = {"nonzero", "argwhere", "masked_select", "unique"}
 
 
@@ -95,7 +93,7 @@ def trace(network: nn.Module, images: Tensor) -> Trace:
     return tracer.trace
 
 
-class _Tracer(TorchFunctionMode):
+class _Tracer(Interceptor):
     def __init__(self, images: Tensor) -> None:
         super().__init__()
         self.trace = Trace()
@@ -117,14 +115,7 @@ class _Tracer(TorchFunctionMode):
             TracedCall(ops, source, self._values.get(id(output)), returned)
         )
 
-    def __torch_function__(
-        self,
-        func: Callable[..., Any],
-        types: Iterable[type],
-        args: tuple[Any, ...] = (),
-        kwargs: dict[str, Any] | None = None,
-    ) -> Any:
-        kwargs = kwargs or {}
+    def intercept(self, func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         name, reads = getattr(func, "__name__", ""), self.values_in((args, kwargs))
         output = func(*args, **kwargs)
         in_place = bool(args) and output is args[0]
@@ -147,6 +138,6 @@ class _Tracer(TorchFunctionMode):
     def _note(self, name: str, results: list[Tensor]) -> None:
         sizes = [tensor.nbytes for tensor in results]
         self.trace.largest_bytes = max([self.trace.largest_bytes, *sizes])
-        self.trace.may_branch |= name in _SHAPED_BY_CONTENTS or not (
-            sizes or name in _READS_NO_CONTENTS
-        )
+        reveals_contents = not results and name not in _READS_NO_CONTENTS
+        if reveals_contents or name in _SHAPED_BY_CONTENTS:
+            self.trace.may_branch = True

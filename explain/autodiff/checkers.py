@@ -2,7 +2,7 @@
 
 import random
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -94,27 +94,31 @@ class _GradChecker(ABC):
                     return self._shifted(v, at, step, summed)[rows]
 
                 analytic = jacobian[:, element]
-                for row, numeric in self._disagreements(analytic, values.detach()[rows], shifted):
+                if mismatch := self._first_mismatch(analytic, values.detach()[rows], shifted):
+                    row, numeric = mismatch
                     raise GradientMismatchError(
                         f"the derivative of output {rows[row]} by {name}{list(place)} is "
                         f"{float(analytic[row]):.6g}, but finite differences give {numeric:.6g} "
                         f"(max_error is {self.max_error})"
                     )
 
-    def _disagreements(
+    def _first_mismatch(
         self, analytic: Tensor, centre: Tensor, shifted: Callable[[float], Tensor]
-    ) -> Iterator[tuple[int, float]]:
+    ) -> tuple[int, float] | None:
+        """The first output whose derivative disagrees, with its finite difference."""
         tolerance = self.max_error + 1e-7 * analytic.abs().nan_to_num(posinf=0)
         agreed = torch.zeros_like(analytic, dtype=torch.bool)
         for step in (self.delta * fraction for fraction in _STEP_FRACTIONS):
             right, left = (shifted(step) - centre) / step, (centre - shifted(-step)) / step
             agreed |= (analytic - (left + right) / 2).abs() <= tolerance
             if agreed.all():
-                return
+                return None
         low, high = torch.minimum(left, right), torch.maximum(left, right)
         agreed |= (low - tolerance <= analytic) & (analytic <= high + tolerance)
-        for row in (~agreed).nonzero().flatten().tolist():
-            yield row, float(left[row] + right[row]) / 2
+        if agreed.all():
+            return None
+        row = int((~agreed).nonzero()[0])
+        return row, float(left[row] + right[row]) / 2
 
     @torch.no_grad()
     def _shifted(self, variable: Tensor, place: Any, step: float, summed: bool) -> Tensor:

@@ -22,6 +22,9 @@ def compute_gradients(
 
     The cotangent is `weights` if given, and otherwise one-hot `targets` over the last output axis.
     The model runs in eval mode and true float32, and is left as it was.
+
+    >>> compute_gradients(network, images, targets=3).shape == images.shape
+    True
     """
     if targets is None and weights is None:
         raise ValueError("give targets or weights, to say which output to differentiate")

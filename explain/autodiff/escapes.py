@@ -1,7 +1,7 @@
 """Values that leave torch as Python numbers or numpy arrays, where no derivative follows them."""
 
 import warnings
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,12 +9,12 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import Node, get_gradient_edge
 from torch.nn.parameter import is_lazy
-from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 from torch.utils.weak import WeakIdKeyDictionary
 
 from gradsight.explain.autodiff.reverse import nodes_behind
 from gradsight.explain.errors import ExplanationWarning
+from gradsight.explain.interceptor import Interceptor
 
 #: By the name of the call: how a message describes it.
 TO_NUMBERS = {
@@ -34,7 +34,7 @@ class _Escape:
     may_return: bool = False  # Whether any tensor was computed afterwards.
 
 
-class Escapes(TorchFunctionMode):
+class Escapes(Interceptor):
     """Notes each tracked value that leaves torch while a function runs.
 
     `no_grad` and `detach` say that a value is meant as a constant, so those are not noted. The
@@ -49,14 +49,7 @@ class Escapes(TorchFunctionMode):
         self._escapes: list[_Escape] = []
         self._detached = WeakIdKeyDictionary()  # From a tensor to the nodes that it was cut from.
 
-    def __torch_function__(
-        self,
-        func: Callable[..., Any],
-        types: Iterable[type],
-        args: tuple[Any, ...] = (),
-        kwargs: dict[str, Any] | None = None,
-    ) -> Any:
-        kwargs = kwargs or {}
+    def intercept(self, func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         if not torch.is_grad_enabled():
             return func(*args, **kwargs)
         name = getattr(func, "__name__", "")
@@ -68,7 +61,8 @@ class Escapes(TorchFunctionMode):
         if name in TO_NUMPY:
             self._note(TO_NUMPY[name], self._nodes(args) + self._detached.get(args[0], []))
         elif name in REBUILDING and not self._shadow(result).requires_grad:
-            self._note(REBUILDING[name], self._nodes((args[name == "new_tensor" :], kwargs)))
+            data = args[1:] if name == "new_tensor" else args
+            self._note(REBUILDING[name], self._nodes((data, kwargs)))
         if isinstance(result, Tensor) or name == "__setitem__":
             for escape in self._escapes:
                 escape.may_return = True
@@ -115,7 +109,7 @@ class Escapes(TorchFunctionMode):
 
 
 def detaches(func: Callable[..., Any]) -> bool:
-    """Whether a call that a `TorchFunctionMode` sees is `detach()` or a read of `.data`."""
+    """Whether a call that an `Interceptor` sees is `detach()` or a read of `.data`."""
     name = getattr(func, "__name__", "")
     if name == "__get__":  # A property is being read.
         return getattr(getattr(func, "__self__", None), "__name__", "") == "data"

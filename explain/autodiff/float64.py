@@ -1,14 +1,14 @@
 """Running a function in float64, as the reference against which a derivative is checked."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map
 
 from gradsight.explain.copying import copy_of
+from gradsight.explain.interceptor import Interceptor
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 _NARROW = (torch.float32, torch.float16, torch.bfloat16)
@@ -28,16 +28,10 @@ def widened(value: Any) -> Any:
     return torch.float64 if isinstance(value, torch.dtype) and value in _NARROW else value
 
 
-class InFloat64(TorchFunctionMode):
+class InFloat64(Interceptor):
     """Casts to float64 what `float64_copy` misses: captured tensors, constants and casts."""
 
-    def __torch_function__(
-        self,
-        func: Callable[..., Any],
-        types: Iterable[type],
-        args: tuple[Any, ...] = (),
-        kwargs: dict[str, Any] | None = None,
-    ) -> Any:
+    def intercept(self, func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         if func in (Tensor.float, Tensor.half, Tensor.bfloat16):
             func = Tensor.double
         result = func(*tree_map(widened, args), **tree_map(widened, kwargs or {}))

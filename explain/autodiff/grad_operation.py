@@ -68,7 +68,11 @@ class GradOperation:
         first = next((i + 1 for i, arg in enumerate(args) if is_variable(arg)), 0)
         if not first and is_variable(kwargs) and (self.get_all or not self.get_by_list):
             raise TypeError("keyword arguments get no gradient; pass the inputs by position")
-        variables = len(args) if self.get_all else 0 if self.get_by_list else first
+        variables = first
+        if self.get_all:
+            variables = len(args)
+        elif self.get_by_list:
+            variables = 0
         return Tape(fn, args, kwargs, variables=variables, through_integers=self.through_integers)
 
 

@@ -4,21 +4,19 @@ Each integer tensor that descends from an input gets a float64 shadow that autog
 Values always come from the real integer operation; the shadow only carries the derivative.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.weak import WeakIdKeyDictionary
 
+from gradsight.explain.interceptor import Interceptor
+
 _CASTS = {"to", "type", "type_as", "int", "long", "short", "char", "byte"}
-_STEP_FUNCTIONS = {
-    "floor_divide",
-    "__floordiv__",
-    "__rfloordiv__",
-}  # Their derivative is zero, and torch has no rule for them.
+# Their derivative is zero, and torch has no rule for them.
+_STEP_FUNCTIONS = {"floor_divide", "__floordiv__", "__rfloordiv__"}
 
 
 def is_integer(value: object) -> bool:
@@ -27,7 +25,7 @@ def is_integer(value: object) -> bool:
     )
 
 
-class IntegerShadows(TorchFunctionMode):
+class IntegerShadows(Interceptor):
     """Tracks integers through arithmetic and casts.
 
     An integer used as an index gets no gradient.
@@ -41,14 +39,7 @@ class IntegerShadows(TorchFunctionMode):
         found: Tensor = self.shadows.get(tensor, tensor)
         return found
 
-    def __torch_function__(
-        self,
-        func: Callable[..., Any],
-        types: Iterable[type],
-        args: tuple[Any, ...] = (),
-        kwargs: dict[str, Any] | None = None,
-    ) -> Any:
-        kwargs = kwargs or {}
+    def intercept(self, func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         name = getattr(func, "__name__", "")
         result = func(*args, **kwargs)
         if not torch.is_grad_enabled() or name in _STEP_FUNCTIONS or name == "grad":

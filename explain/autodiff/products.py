@@ -1,13 +1,12 @@
 """Products with a Jacobian, and whole Jacobians and Hessians."""
 
 import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
-from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from gradsight.explain.autodiff.bprop import custom_derivatives
@@ -16,6 +15,7 @@ from gradsight.explain.autodiff.escapes import REBUILDING, TO_NUMBERS, TO_NUMPY,
 from gradsight.explain.autodiff.integers import is_integer
 from gradsight.explain.autodiff.tape import Tape, as_tensor, bare_if_single, detached, wants_graph
 from gradsight.explain.eval_mode import scratch_statistics
+from gradsight.explain.interceptor import Interceptor
 from gradsight.explain.state import (
     exact_arithmetic,
     plain_attention,
@@ -24,9 +24,9 @@ from gradsight.explain.state import (
 
 
 class Vjp:
-    """`Vjp(fn)(*inputs, v)` is `(output, vᵀ·J)`, with `v` structured like the output.
+    """Multiplies a vector by a function's Jacobian: `Vjp(fn)(*inputs, v)` is `(output, vᵀ·J)`.
 
-    The product is bare for one input and a tuple for several.
+    `v` is structured like the output. The product is bare for one input and a tuple for several.
     """
 
     def __init__(self, fn: Callable[..., Any]) -> None:
@@ -39,7 +39,9 @@ class Vjp:
 
 
 class Jvp:
-    """`Jvp(fn)(*inputs, v)` is `(output, J·v)`, with `v` a tensor for one input, else a tuple.
+    """Multiplies a function's Jacobian by a vector: `Jvp(fn)(*inputs, v)` is `(output, J·v)`.
+
+    `v` is a tensor for one input, and else a tuple.
 
     Forward mode is used where possible. Two reverse passes give the same product where torch has no
     forward rule, for integers, and for a function that takes gradients itself or uses `no_grad`.
@@ -108,7 +110,7 @@ class Jvp:
         return tape.output, product
 
 
-class _RefuseWhatForwardModeLoses(TorchFunctionMode):
+class _RefuseWhatForwardModeLoses(Interceptor):
     """Raises where forward mode would be silently wrong, so that `Jvp` falls back on reverse mode.
 
     Forward mode ignores `no_grad` and loses a nested gradient, and both switch the grad mode. It
@@ -117,13 +119,7 @@ class _RefuseWhatForwardModeLoses(TorchFunctionMode):
 
     _has_detached = False
 
-    def __torch_function__(
-        self,
-        func: Callable[..., Any],
-        types: Iterable[type],
-        args: tuple[Any, ...] = (),
-        kwargs: dict[str, Any] | None = None,
-    ) -> Any:
+    def intercept(self, func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         name = getattr(func, "__name__", "")
         if name == "_set_grad_enabled":
             raise NotImplementedError("forward AD does not follow a change of grad mode")
@@ -131,7 +127,7 @@ class _RefuseWhatForwardModeLoses(TorchFunctionMode):
         if (leaves and _has_tangent(args)) or (name in TO_NUMPY and self._has_detached):
             raise NotImplementedError("forward AD does not follow a value out of torch")
         self._has_detached |= detaches(func) and _has_tangent(args)
-        return func(*args, **(kwargs or {}))
+        return func(*args, **kwargs)
 
 
 def _has_tangent(values: Any) -> bool:

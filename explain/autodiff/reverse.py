@@ -47,6 +47,11 @@ def graph_of(outputs: Sequence[Tensor]) -> Iterator[Node]:
     return nodes_behind([output.grad_fn for output in outputs if output.grad_fn is not None])
 
 
+def depend_on(outputs: Sequence[Tensor], leaf: Tensor) -> bool:
+    """Whether autograd has recorded a path from `leaf` to any of `outputs`."""
+    return any(getattr(node, "variable", None) is leaf for node in graph_of(outputs))
+
+
 def nodes_behind(last: Sequence[Node]) -> Iterator[Node]:
     """These nodes and all that feed them, in the order of `graph_of`."""
     seen: set[Node] = set()

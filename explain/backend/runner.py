@@ -105,7 +105,7 @@ class Runner:
         return network
 
     def place(self, inputs: Tensor) -> Tensor:
-        """`inputs` on the network's device and in its type."""
+        """Move `inputs` to the network's device and type."""
         weight = self._any_weight()
         inputs = inputs.detach()
         if weight is None:
@@ -133,7 +133,7 @@ class Runner:
         return fact
 
     def study(self, key: Hashable, like: Tensor, find: Callable[["Runner", Tensor], _T]) -> _T:
-        """`remember` for a fact about the structure, which is the same for every question.
+        """Find and cache a fact about the structure, which is the same for every question.
 
         It is found once for each shape of input, or just once if the network has a `trial_size`.
         """
@@ -167,7 +167,7 @@ class Runner:
     def in_chunks(
         self, total: int, like: Tensor, work: Callable[[range], _T], most: int | None = None
     ) -> Iterator[_T]:
-        """`work` over `range(total)`, a batch at a time.
+        """Call `work` on `range(total)`, a batch at a time.
 
         Batches halve when memory runs out, and double again once several have fitted.
         """

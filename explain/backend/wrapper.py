@@ -35,7 +35,8 @@ class Wrapper(nn.Module):
         yield from super().modules(*args, **kwargs)
         inner: nn.Module = self
         while isinstance(inner, Wrapper):
-            yield (inner := inner.wrapped)
+            inner = inner.wrapped
+            yield inner
 
     def train(self, mode: bool = True) -> Self:
         self.wrapped.train(mode)

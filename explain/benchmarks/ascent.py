@@ -16,11 +16,9 @@ from gradsight.explain.state import allow_interrupt, exact_arithmetic, recording
 # The length of all steps together, in radii. That is twice across the allowed box.
 _TOTAL_DISTANCE = 4
 _MOMENTUM = 0.5
-_THRESHOLD_SHARE = (
-    # A step aims to move the outputs by at most this share of the threshold, which leaves room for
-    # the error of the linear approximation.
-    0.5
-)
+# A step aims to move the outputs by at most this share of the threshold, which leaves room for the
+# error of the linear approximation.
+_THRESHOLD_SHARE = 0.5
 # Stay this far inside the threshold, because the accelerated network may round differently from the
 # plain one that is differentiated here.
 _MARGIN = 0.98

@@ -64,7 +64,7 @@ class ExplainedBatch:
         with_remarks: bool = False,
         benchmarks: Iterable["Benchmark"] = (),
     ) -> "ExplainedBatch":
-        """`benchmarks` are those that will score it. Naming them saves passes, and no more."""
+        """Explain a batch. Naming the `benchmarks` that will score it only saves passes."""
         logits = batch.logits(explainer.probe(batch) if maps is None else None)
         weights, sign = weights_for(targets, logits), explainer.sign_for(targets, logits)
         remarks: list[Remarks] = []
@@ -93,7 +93,7 @@ class ExplainedBatch:
 
 @dataclass(eq=False)
 class Benchmark(Configurable, ABC):
-    """`evaluate` gives one score for each image. Scaling a map does not change its score."""
+    """Scores an explainer's maps, one score an image. Scaling a map does not change its score."""
 
     paper: ClassVar[str] = ""
     needs_masks: ClassVar[bool] = False
@@ -135,7 +135,7 @@ class Benchmark(Configurable, ABC):
         saliency: Any = None,
         **per_image: Any,
     ) -> list[Score]:
-        """`evaluate`, with each score's details, warnings and reason."""
+        """Score as `evaluate` does, and keep each score's details, warnings and reason."""
         explainer = as_explainer(explainer)
         check_images(inputs)
         self.check_network(explainer.runner)
@@ -267,7 +267,10 @@ def unit_map(explained: ExplainedBatch, row: int) -> Tensor:
 def _worth_making_ahead(
     explainer: Explainer, batch: Batch, weights: Tensor, benchmarks: Iterable[Benchmark]
 ) -> list[Variant]:
-    """A method with a probe shares its one recorded pass among weightings, but not with a copy."""
+    """The benchmarks' variants whose maps can share passes with the explainer's own.
+
+    A method with a probe shares its one recorded pass among weightings, but not with a copy.
+    """
     if not (explainer.shares_with_copies or explainer.probe(batch)):
         return []
     return [

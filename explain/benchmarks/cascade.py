@@ -10,12 +10,12 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
 from gradsight.explain.backend.runner import Runner
 from gradsight.explain.benchmarks.splicing import Splicer
 from gradsight.explain.errors import NotApplicableError
+from gradsight.explain.interceptor import Interceptor
 from gradsight.explain.state import evaluating, exact_arithmetic, recording
 
 _STATISTICS = ("running_mean", "running_var")
@@ -134,7 +134,7 @@ def _learnt(network: nn.Module) -> dict[str, Tensor]:
     return {name: tensor for name, tensor in named if tensor.is_floating_point()}
 
 
-class _FirstUses(TorchFunctionMode):
+class _FirstUses(Interceptor):
     """Records the order in which tensors are first used, and which uses give a spatial output."""
 
     def __init__(self, watched: Iterable[int]) -> None:
@@ -143,14 +143,8 @@ class _FirstUses(TorchFunctionMode):
         self.order: list[int] = []
         self.spatial: set[int] = set()
 
-    def __torch_function__(
-        self,
-        func: Callable[..., Any],
-        types: Iterable[type],
-        args: tuple[Any, ...] = (),
-        kwargs: dict[str, Any] | None = None,
-    ) -> Any:
-        result = func(*args, **(kwargs or {}))
+    def intercept(self, func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+        result = func(*args, **kwargs)
         outputs = [leaf for leaf in tree_leaves(result) if isinstance(leaf, Tensor)]
         for key in map(id, tree_leaves((args, kwargs)) if outputs else ()):
             if key in self._unseen:

@@ -27,6 +27,8 @@ class ClassSensitivity(Benchmark):
 
     `(1 - r) / 2`, with r their Pearson correlation: 0 for the same map, 0.5 for unrelated ones.
     The target plays no part. An empty or flat map has no correlation, and so gives no score.
+
+    >>> scores = ClassSensitivity().evaluate(Gradient(network), images)
     """
 
     paper = "Li et al. 2020, arXiv:2012.15616"

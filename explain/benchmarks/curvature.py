@@ -6,20 +6,20 @@ near it is to switching (after Ghorbani et al. 2017, arXiv:1710.10547).
 """
 
 import itertools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 
 from gradsight.explain.autodiff.class_gradients import ClassifierTape
 from gradsight.explain.backend.batch import Batch
 from gradsight.explain.backend.probes import AT_INPUT, Probe, Recording
 from gradsight.explain.backend.runner import Runner
 from gradsight.explain.errors import NotApplicableError
+from gradsight.explain.interceptor import Interceptor
 from gradsight.explain.layers.layer import Layer, main_tensor, with_main_tensor
 from gradsight.explain.methods.relu_rules import ThroughRule
 from gradsight.explain.rules.calls import Call
@@ -103,7 +103,7 @@ class CurvedBatch(Batch):
         return Recording.of(self.runner, tape, len(self), pull, grid.read(captured[0]))
 
 
-class _Curvature(TorchFunctionMode):
+class _Curvature(Interceptor):
     """Adds `k (x - x₀)² / 2` to each ReLU, where x₀ is the current value of x.
 
     The term and its slope are zero there, so only the second derivative changes.
@@ -113,21 +113,16 @@ class _Curvature(TorchFunctionMode):
         super().__init__()
         self.outputs: list[Tensor] = []
 
-    def __torch_function__(
-        self,
-        func: Callable[..., Any],
-        types: Iterable[type],
-        args: tuple[Any, ...] = (),
-        kwargs: dict[str, Any] | None = None,
-    ) -> Any:
-        call = Call.of(func, args, kwargs or {})
+    def intercept(self, func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+        call = Call.of(func, args, kwargs)
         if (ceiling := relu_ceiling(call)) is None:
             return call.run()
         x = call.input
         value = F.relu6(x.clone()) if ceiling == 6 else F.relu(x)
         shift = x - x.detach()
         curved = value.addcmul(_curvature(x.detach(), ceiling), shift * shift, value=0.5)
-        self.outputs += [curved] if curved.requires_grad else []
+        if curved.requires_grad:
+            self.outputs.append(curved)
         return x.copy_(curved) if call.in_place else curved
 
 

@@ -52,6 +52,8 @@ class Faithfulness(OutputBenchmark):
 
     `SymmetricRelevanceGain` removes everything, least relevant first and most relevant first, and
     is the area between the two curves. It lies in [-1, 1], and a random map expects 0.
+
+    >>> scores = Faithfulness(10, nn.Softmax(-1), "DeletionAUC").evaluate(Auto(network), images)
     """
 
     metric: Metric = setting("NaiveFaithfulness", "Which measure to take.")
@@ -90,7 +92,7 @@ class Faithfulness(OutputBenchmark):
         return patch, min(self.steps or min(math.isqrt(cells), 32), cells // 2)
 
     def _score(self, explained: ExplainedBatch, row: int) -> Score:
-        batch, fill = explained.batch, (self.fill, self.seed)
+        batch, fill, seed = explained.batch, self.fill, self.seed
         patch, steps = self._patch_and_steps(explained.maps.shape[2:])
         if steps < 2:
             return Score.undefined("the image has too few patches to remove in steps")
@@ -102,15 +104,16 @@ class Faithfulness(OutputBenchmark):
 
         def curve(count: int, hidden: Callable[[Tensor], Tensor]) -> Tensor:
             """p at steps 1 to `count`, where `hidden(step)` are the pixels that are gone."""
-            return p(
-                logits_without(batch, row, count, lambda n: hidden(n[:, None, None] + 1), *fill)
+            logits = logits_without(
+                batch, row, count, lambda n: hidden(n[:, None, None] + 1), fill, seed
             )
+            return p(logits)
 
         clean, cells = p(batch.exact_logits()[row : row + 1]), len(values)
         if self.metric == _GAIN:
             most = curve(steps - 1, lambda step: rank < step * cells // steps)
             least = curve(steps - 1, lambda step: rank >= cells - step * cells // steps)
-            blank = p(blank_logits(batch, row, *fill))
+            blank = p(blank_logits(batch, row, fill, seed))
             if not torch.cat([clean, blank]).isfinite().all():
                 return Score.undefined(
                     "the network's output is not finite on the whole or the blank image"
@@ -128,7 +131,7 @@ class Faithfulness(OutputBenchmark):
             f = _mean_from_zero(clean - found)
         else:
             found = curve(steps, lambda step: rank >= step * each)
-            f = _mean_from_zero(found - p(blank_logits(batch, row, *fill)))
+            f = _mean_from_zero(found - p(blank_logits(batch, row, fill, seed)))
         return Score((1 + f) / 2, {"curve": found.tolist()})
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass, field, replace
-from itertools import islice
+from itertools import cycle, islice
 from typing import Any
 
 import torch
@@ -38,6 +38,8 @@ class Focus(OutputBenchmark):
     The three are drawn from `tiles`, or else from the inputs that are scored together. A tile is
     passed over if the target is its label or its prediction, or has a probability above a half.
     If only one or two are left, they are repeated.
+
+    >>> scores = Focus(10, nn.Softmax(-1)).evaluate(Gradient(network), images)
     """
 
     _: KW_ONLY
@@ -72,9 +74,8 @@ class Focus(OutputBenchmark):
 
     def passes(self, size: Sequence[int], explainer: Explainer) -> int:
         # Each tile is classified once at most. Among the scored images, that is one pass for each.
-        return self.mosaics * explainer.passes(size) + (
-            1 if self.tiles is None else len(self.tiles)
-        )
+        for_tiles = 1 if self.tiles is None else len(self.tiles)
+        return self.mosaics * explainer.passes(size) + for_tiles
 
     def _score(self, explained: ExplainedBatch, row: int, tiles: Tiles | None) -> Score:
         batch = explained.batch
@@ -82,11 +83,14 @@ class Focus(OutputBenchmark):
             return Score.undefined("the image is too small to be cut into four")
         if tiles is None or not (chosen := self._others(explained, row, tiles)):
             return Score.undefined("there is no image of another class to make a mosaic with")
-        four = [batch.inputs[row], *(batch.runner.place(tiles.images[n]) for n in (chosen * 3)[:3])]
+        others = [batch.runner.place(tiles.images[n]) for n in islice(cycle(chosen), 3)]
+        four = [batch.inputs[row], *others]
         generator = batch.generator(row, self.seed, "focus")
         first = int(torch.randint(4, (), generator=generator))
         corners = _corners(*batch.inputs.shape[2:])
-        layouts = [(corners * 3)[first + turn :][:4] for turn in range(self.mosaics)]
+        layouts = [
+            [corners[(first + turn + n) % 4] for n in range(4)] for turn in range(self.mosaics)
+        ]
 
         def explain(part: range) -> Tensor:
             mosaics = torch.stack([_mosaic(four, layouts[turn]) for turn in part])

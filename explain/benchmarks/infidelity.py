@@ -29,6 +29,8 @@ class Infidelity(LabelledBenchmark):
 
     The infidelity is `E[(β·sum - fall)²]` at the best scale β ≥ 0. The score is
     `1 - infidelity / E[fall²]`: 1 for a perfect prediction, 0 for none.
+
+    >>> scores = Infidelity(10, samples=16).evaluate(InputXGradient(network), images)
     """
 
     _: KW_ONLY

@@ -42,6 +42,8 @@ class Localization(LabelledBenchmark):
     - `RelevanceMass`: the share of the map's positive values that is inside the mask.
 
     A flat map, or one with nothing positive, scores 0. With an empty mask the score is undefined.
+
+    >>> scores = Localization(10, "IoSR").evaluate(Gradient(network), images, mask=masks)
     """
 
     metric: Literal["PointingGame", "IoSR", "RelevanceMass"] = setting(

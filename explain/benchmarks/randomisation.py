@@ -24,11 +24,9 @@ from gradsight.explain.methods.custom import CustomExplainer
 from gradsight.explain.settings import setting
 
 _ROUNDING = 1e-5
-_MIN_REPEATABILITY = (
-    # If two runs of a method correlate less than this, its map is mostly noise, and dividing by
-    # that correlation would amplify chance.
-    0.5
-)
+# If two runs of a method correlate less than this, its map is mostly noise, and dividing by that
+# correlation would amplify chance.
+_MIN_REPEATABILITY = 0.5
 
 
 @BENCHMARKS.register("randomisation")
@@ -43,6 +41,8 @@ class Randomisation(Benchmark):
     A `CustomExplainer` cannot be handed a copy of the network, so the network itself takes each
     stage's weights while it runs. Its noise cannot be seeded either, so each rₖ is divided by the
     correlation between two of its runs on the trained network.
+
+    >>> scores = Randomisation(stages=4).evaluate(Gradient(network), images)
     """
 
     stages: int = setting(4, "Equal shares of the layers, randomised one by one.", low=1, high=64)
@@ -88,12 +88,15 @@ class Randomisation(Benchmark):
         """
         batch.release()
         for stage in self._stages(batch):
-            yield stage, (copies := Batch(stage.runner, batch.inputs, batch.keys))
+            copies = Batch(stage.runner, batch.inputs, batch.keys)
+            yield stage, copies
             copies.release()
 
     def _stages(self, batch: Batch) -> list[Stage]:
         key = "stages", self.stages, self.seed
-        return batch.shared(key, lambda: cascade(batch.runner, batch.inputs, *key[1:]))
+        return batch.shared(
+            key, lambda: cascade(batch.runner, batch.inputs, self.stages, self.seed)
+        )
 
 
 def randomised_maps(explained: ExplainedBatch, stage: Stage, copies: Batch) -> Tensor:

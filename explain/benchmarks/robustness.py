@@ -48,6 +48,8 @@ class Robustness(OutputBenchmark):
     Noise gives only a lower bound. `search="adversarial"` adds one more perturbation, found by
     gradient ascent within the same radius and threshold, and measured like the others on the real
     network. It is a tighter bound, not a proof. A method that cannot be searched has no score.
+
+    >>> scores = Robustness(10, nn.Softmax(-1), radius=0.02).evaluate(Gradient(network), images)
     """
 
     _: KW_ONLY
@@ -172,13 +174,16 @@ class Robustness(OutputBenchmark):
         if not all(map(math.isfinite, changes)):
             return Score.undefined("the map of a perturbed image is not finite")
         accepted = sum(outcome.accepted for outcome in outcomes)
+        details = {"max_sensitivity": max(changes), "accepted": accepted}
+        score = Score(math.exp(-max(changes)), details)
+        if accepted == len(outcomes):
+            return score
         warning = (
             f"{len(outcomes) - accepted} of {len(outcomes)} perturbations moved the output by more "
             f"than {self.threshold}, so the score also reflects a changed prediction; "
             "try a smaller radius"
         )
-        details = {"max_sensitivity": max(changes), "accepted": accepted}
-        return Score(math.exp(-max(changes)), details, (warning,) * (accepted < len(outcomes)))
+        return replace(score, warnings=(warning,))
 
     def _with_adversarial_search(
         self, explained: ExplainedBatch, scores: list[Score]

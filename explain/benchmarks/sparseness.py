@@ -22,6 +22,8 @@ class Sparseness(Benchmark):
     """How concentrated the map is.
 
     The Gini index of its magnitudes: 0 for a flat map, and near 1 for a single pixel.
+
+    >>> scores = Sparseness().evaluate(Gradient(network), images)
     """
 
     paper = "Chalasani et al. 2018, arXiv:1810.06583"

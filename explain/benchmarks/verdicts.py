@@ -75,7 +75,9 @@ class Judgement:
     @property
     def verdict(self) -> Verdict:
         found = {gate.verdict for gate in self.gates.values()}
-        return "fail" if "fail" in found else "pass" if found == {"pass"} else "inconclusive"
+        if "fail" in found:
+            return "fail"
+        return "pass" if found == {"pass"} else "inconclusive"
 
     @property
     def reasons(self) -> list[str]:
@@ -102,7 +104,10 @@ def judge_one(
     looks: int = 1,
     last: bool = True,
 ) -> Judgement:
-    """With no rank. Intervals allow for this many `looks`, and after the `last` no images come."""
+    """Judge one explainer, with no rank. Intervals allow for this many `looks`.
+
+    `last` says that no more images will come.
+    """
     own, total = scores[name], len(scores[name].usable)
     similarity = [bootstrap(stage[own.usable], looks).within(-1, 1) for stage in own.similarity.T]
     advantage = {c: paired(own.earned, scores[c].earned, looks) for c in controls if c != name}

@@ -33,10 +33,8 @@ class Estimate:
         if len(means) < 2:
             return cls(means[0] if means else None, None, 1.0, len(means))
         # Equal effects have no spread, for which a t statistic is undefined.
-        mean, error = (
-            float(np.mean(means)),
-            max(float(np.std(means, ddof=1)), 1e-9) / len(means) ** 0.5,
-        )
+        error = max(float(np.std(means, ddof=1)), 1e-9) / len(means) ** 0.5
+        mean = float(np.mean(means))
         spread = scipy.stats.t(len(means) - 1)
         half = float(spread.ppf(0.975)) * error
         p = float(spread.sf(mean / error)) if len(means) >= FEWEST_SOURCES else 1.0
@@ -65,10 +63,10 @@ def class_gap(inside: Sequence[float], outside: Sequence[float]) -> float:
     return float(max(gap, 2 * np.mean([np.std(group) for group in groups]), 1e-6))
 
 
-def holm(chances: Sequence[float]) -> list[float]:
+def holm(p_values: Sequence[float]) -> list[float]:
     """Each p-value, corrected for the number of tests (Holm 1979)."""
-    order = np.argsort(chances, kind="stable")
-    scaled = np.asarray(chances)[order] * np.arange(len(order), 0, -1)
+    order = np.argsort(p_values, kind="stable")
+    scaled = np.asarray(p_values)[order] * np.arange(len(order), 0, -1)
     corrected = np.empty(len(order))
     corrected[order] = np.minimum(np.maximum.accumulate(scaled), 1)
     return [float(each) for each in corrected]

@@ -74,7 +74,8 @@ def _seeds(descriptors: Tensor, pushes: Tensor, others: Tensor) -> Iterator[dict
     count, height, width = pushes.shape
     cells, pushes = descriptors.flatten(1, 2), smoothed(pushes[:, None])[:, 0]
     size = max(FEWEST_IMAGES, count // 7)
-    peaks = (pushes * (pushes == F.max_pool2d(pushes, 3, 1, 1))).flatten(1).topk(_PEAKS)
+    is_peak = pushes == F.max_pool2d(pushes, 3, 1, 1)
+    peaks = (pushes * is_peak).flatten(1).topk(_PEAKS)
     pushing = cells[torch.arange(count)[:, None], peaks.indices][peaks.values > 0]
     templates = torch.cat([pushing, _recurring(descriptors, others, size)])
     for _ in range(_ROUNDS):

@@ -102,7 +102,8 @@ def _blockiness(pixels: Pixels) -> float:
 
 def _compressed(pixels: Pixels, quality: float) -> Pixels:
     picture = Image.fromarray((pixels * 255).round().astype(np.uint8))
-    picture.save(file := io.BytesIO(), "JPEG", quality=int(quality))
+    file = io.BytesIO()
+    picture.save(file, "JPEG", quality=int(quality))
     return np.asarray(Image.open(file), np.float32) / 255
 
 

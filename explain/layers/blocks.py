@@ -25,7 +25,8 @@ def _blocks(runner: Runner, like: Tensor) -> list[Layer]:
         # A last convolution may follow the blocks. In a transformer, what follows is only a norm.
         last = found.main[-1]
         is_new = last != blocks[-1] and not _is_within(blocks[-1].name, last)
-        blocks += [last] if is_new and not last.grid.of_tokens else []
+        if is_new and not last.grid.of_tokens:
+            blocks.append(last)
     elif runner.traits.located:
         # Evidence may lie away from the place that is asked about, which only early layers show.
         # The last convolution is left out, since it may be the answer itself.

@@ -1,15 +1,15 @@
 """Whether a network's layers can stand for any image: each one runs, and lies over the picture."""
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
-from gradsight.explain.autodiff.reverse import graph_of, pull_back
+from gradsight.explain.autodiff.reverse import depend_on, pull_back
+from gradsight.explain.interceptor import Interceptor
 from gradsight.explain.state import allow_interrupt, evaluating, hooked, recording
 
 _DECIDING = {"gt", "ge", "lt", "le", "argmax", "argmin", "max", "min", "topk"}
@@ -59,7 +59,7 @@ def _lies_over(features: Tensor, image: Tensor) -> bool:
     return True
 
 
-class _Decisions(TorchFunctionMode):
+class _Decisions(Interceptor):
     """Notes how many layers had been `called` whenever Python read a result of the image."""
 
     def __init__(self, image: Tensor, called: list[nn.Module]) -> None:
@@ -68,25 +68,15 @@ class _Decisions(TorchFunctionMode):
         self._image, self._called = image, called
         self._decided: dict[int, Tensor] = {}  # Comparisons and ranks, which autograd loses.
 
-    def __torch_function__(
-        self,
-        func: Callable[..., Any],
-        types: Iterable[type],
-        args: tuple[Any, ...] = (),
-        kwargs: dict[str, Any] | None = None,
-    ) -> Any:
+    def intercept(self, func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         name = getattr(func, "__name__", "").strip("_")
         given = [value for value in args if isinstance(value, Tensor)]
-        is_recorded = name in _DECIDING | _TO_PYTHON and self._depend_on_image(given)
+        is_recorded = name in _DECIDING | _TO_PYTHON and depend_on(given, self._image)
         is_decided = any(id(value) in self._decided for value in given)
-        result = func(*args, **(kwargs or {}))
+        result = func(*args, **kwargs)
         tensors = [value for value in tree_leaves(result) if isinstance(value, Tensor)]
         if name in _TO_PYTHON and not tensors and (is_recorded or is_decided):
             self.places.append(len(self._called))
         elif is_decided or (is_recorded and name in _DECIDING):
             self._decided |= {id(each): each for each in tensors if not each.is_floating_point()}
         return result
-
-    def _depend_on_image(self, tensors: list[Tensor]) -> bool:
-        nodes = graph_of([tensor for tensor in tensors if tensor.requires_grad])
-        return any(getattr(node, "variable", None) is self._image for node in nodes)

@@ -42,7 +42,8 @@ class Grid:
         """The grid of a layer's `output` for `inputs`, which may differ in size from `image`."""
         if not self.of_tokens or inputs.shape[2:] == self.image:
             return self
-        patches = output.shape[self.layout == "tokens"] - self.extra_tokens
+        token_axis = 1 if self.layout == "tokens" else 0
+        patches = output.shape[token_axis] - self.extra_tokens
         for rounded in (math.ceil, math.floor):
             height, width = (
                 rounded(n / c) for n, c in zip(inputs.shape[2:], self.cell, strict=True)

@@ -1,6 +1,7 @@
 """One run of a network on noise, to learn which layers a class activation map can use."""
 
 import difflib
+import math
 import re
 from collections import Counter
 from collections.abc import Collection
@@ -258,7 +259,7 @@ def _locality(tokens: Tensor, image: Tensor, grid: Grid) -> float:
     """The share of the top left cell's dependence on the image that lies in that corner."""
     corner = grid.read(tokens)[:, :1, 0, 0]
     (gradient,) = pull_back([corner], [image], [torch.ones_like(corner)])
-    height, width = -(-image.shape[2] // grid.height), -(-image.shape[3] // grid.width)
+    height, width = math.ceil(image.shape[2] / grid.height), math.ceil(image.shape[3] / grid.width)
     return float(gradient[:, :, :height, :width].abs().sum() / (gradient.abs().sum() + 1e-30))
 
 

@@ -31,6 +31,8 @@ class Auto(Explainer):
 
     The choice depends on the network's structure and never on an image. It is made at first use,
     and written into `method` and `method_params`, so that `settings` give the same maps again.
+
+    >>> maps = Auto(network)(images)
     """
 
     method: Literal["libragrad", "gradcam", "gradient"] | None = setting(

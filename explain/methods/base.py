@@ -1,5 +1,6 @@
 """What every explainer shares. A new method implements `attribute` and `passes`."""
 
+import math
 import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
@@ -68,7 +69,7 @@ class Explanation:
 
 @dataclass(eq=False)
 class Explainer(Configurable, ABC):
-    """`explainer(inputs, targets)` gives (N, 1, H, W) maps, and leaves the network as it was.
+    """Makes (N, 1, H, W) maps when called on images, and leaves the network as it was.
 
     `sign` says how signed channels become one map: `absolute` is the largest magnitude, `signed`
     the sum, and `positive` the sum where it is above zero. The default is the method's own, except
@@ -176,7 +177,8 @@ class Explainer(Configurable, ABC):
         maps = self.to_maps(values, sign, batch)
         remarks = self.remarks(batch, weights, values)
         for entry, fault in zip(remarks, map_faults(maps), strict=True):
-            entry.warnings += [fault] if fault else []
+            if fault:
+                entry.warnings.append(fault)
         return Explanation(
             maps, values if self.per_channel else None, logits, weights, sign, remarks
         )
@@ -241,9 +243,13 @@ def resized(maps: Tensor, like: Tensor) -> Tensor:
 
 def map_faults(maps: Tensor) -> list[str | None]:
     """For each map, the reason why it is unusable (all zero or not finite), or None."""
-    peaks = maps.flatten(1).abs().amax(1).tolist()
-    zero, broken = "the map is all zero, so it explains nothing", "the map is not finite"
-    return [zero if peak == 0 else None if peak < float("inf") else broken for peak in peaks]
+    return [_fault(peak) for peak in maps.flatten(1).abs().amax(1).tolist()]
+
+
+def _fault(peak: float) -> str | None:
+    if peak == 0:
+        return "the map is all zero, so it explains nothing"
+    return None if math.isfinite(peak) else "the map is not finite"
 
 
 def _is_table(targets: Any) -> bool:

@@ -16,6 +16,16 @@ ABOUT_BASELINE = (
 )
 
 
+def check_single(baseline: Baseline) -> None:
+    if isinstance(baseline, Tensor) and baseline.shape[:-3].numel() > 1:
+        raise SettingError("baseline must be one image; GradientShap averages over several")
+
+
+def baselines_for(baseline: Baseline, batch: Batch, seed: int) -> Tensor:
+    """The (N, C, H, W) baselines of a batch's images."""
+    return torch.stack([baseline_for(baseline, batch, row, seed) for row in range(len(batch))])
+
+
 def baseline_for(baseline: Baseline, batch: Batch, row: int, seed: int, draw: int = 0) -> Tensor:
     """One (C, H, W) baseline. Noise, and the pick from a (B, C, H, W) tensor, vary with `draw`."""
     image = batch.inputs[row]

@@ -78,6 +78,8 @@ class GradCAM(Cam):
     """The regions whose late features raise the score.
 
     `ReLU(Σₖ mean(Gₖ) · Aₖ)`.
+
+    >>> maps = GradCAM(network)(images, targets=3)
     """
 
     paper = "Selvaraju et al. 2016, arXiv:1610.02391"
@@ -91,6 +93,8 @@ class GradCAMPlusPlus(Cam):
     """Grad-CAM from positive gradients only, which covers several objects of a class better.
 
     A channel's weight is `Σ ReLU(G) · G² / (2G² + ΣA · G³)`, as for the score's exponential.
+
+    >>> maps = GradCAMPlusPlus(network)(images, targets=3)
     """
 
     paper = "Chattopadhyay et al. 2017, arXiv:1710.11063"
@@ -107,6 +111,8 @@ class HiResCAM(Cam):
     """Grad-CAM without averaging the gradient, so each cell shows its own contribution.
 
     `ReLU(Σₖ Gₖ · Aₖ)`. It equals Grad-CAM at a layer that feeds global average pooling.
+
+    >>> maps = HiResCAM(network, layer="layer2")(images)
     """
 
     paper = "Draelos and Carin 2020, arXiv:2011.08891"
@@ -120,6 +126,8 @@ class LayerCAM(Cam):
     """A CAM from each cell's positive gradients, which also works at early, finer layers.
 
     `ReLU(Σₖ ReLU(Gₖ) · Aₖ)`.
+
+    >>> maps = LayerCAM(network, layer="layer1")(images)
     """
 
     paper = "Jiang et al. 2021, doi:10.1109/TIP.2021.3089943"
@@ -133,6 +141,8 @@ class GuidedGradCAM(GradCAM):
     """Guided backpropagation's fine detail, inside Grad-CAM's regions.
 
     The product of the two.
+
+    >>> maps = GuidedGradCAM(network)(images, targets=3)
     """
 
     default_sign = "absolute"

@@ -15,9 +15,11 @@ from gradsight.explain.state import evaluating, recording
 
 @dataclass(eq=False)
 class CustomExplainer(Explainer):
-    """`CustomExplainer(network, fn)`, where `fn(inputs, classes)` gives (N, H, W) or (N, C, H, W).
+    """Makes an explainer of `fn(inputs, classes)`, which gives (N, H, W) or (N, C, H, W) values.
 
     The result is used as it is, summed over channels, unless `sign` says otherwise.
+
+    >>> maps = CustomExplainer(network, lambda inputs, classes: inputs.abs())(images)
     """
 
     fn: Callable[[Tensor, Tensor], Any]

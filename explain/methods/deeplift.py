@@ -3,15 +3,18 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-import torch
 from torch import Tensor
 
 from gradsight.explain.backend.batch import Batch
 from gradsight.explain.backend.probes import Recording
 from gradsight.explain.backend.runner import Runner
-from gradsight.explain.errors import SettingError
 from gradsight.explain.methods.base import METHODS, Explainer, Remarks
-from gradsight.explain.methods.baselines import ABOUT_BASELINE, Baseline, baseline_for
+from gradsight.explain.methods.baselines import (
+    ABOUT_BASELINE,
+    Baseline,
+    baselines_for,
+    check_single,
+)
 from gradsight.explain.methods.completeness import gaps, refuse_torchscript, remarks_on
 from gradsight.explain.rules.rescale import RescaleRules
 from gradsight.explain.settings import setting
@@ -24,6 +27,8 @@ class DeepLift(Explainer):
 
     `(x - b) · m`, where m is the gradient with each activation's slope replaced by `Δy / Δx`. The
     values sum to `score(x) - score(b)`; `completeness_gap` is the share of that by which they miss.
+
+    >>> maps = DeepLift(network, baseline="blur")(images)
     """
 
     baseline: Baseline = setting("zero", ABOUT_BASELINE)
@@ -34,15 +39,12 @@ class DeepLift(Explainer):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if isinstance(self.baseline, Tensor) and self.baseline.shape[:-3].numel() > 1:
-            raise SettingError("baseline must be one image; GradientShap averages over several")
+        check_single(self.baseline)
 
     def probe(self, batch: Batch) -> "FromBaselines":
-        def build() -> FromBaselines:
-            images = [baseline_for(self.baseline, batch, n, self.seed) for n in range(len(batch))]
-            return FromBaselines(torch.stack(images))
-
-        return batch.shared(self, build)
+        return batch.shared(
+            self, lambda: FromBaselines(baselines_for(self.baseline, batch, self.seed))
+        )
 
     def attribute(self, batch: Batch, weights: Tensor) -> Tensor:
         probe = self.probe(batch)

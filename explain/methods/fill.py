@@ -24,11 +24,11 @@ def filled(image: Tensor, visible: Tensor, fill: Fill, generator: torch.Generato
     A mask between 0 and 1 blends the image with the fill, and `road` imputes where it is under a
     half. All copies get the same noise, which is drawn from `generator` on the CPU.
     """
-    shares = visible[:, None].to(image)
+    kept = visible[:, None].to(image)
     if fill == "zero":
-        return image * shares
+        return image * kept
     ground = blurred(image) if fill == "blur" else _road(image, visible < 0.5, generator)
-    return image * shares + ground * (1 - shares)
+    return image * kept + ground * (1 - kept)
 
 
 def filled_copies(batch: Batch, row: int, visible: Tensor, fill: Fill, seed: int) -> Tensor:

@@ -14,6 +14,8 @@ class Gradient(Explainer):
     """How much a small change to each pixel moves the score.
 
     `∂score / ∂x`. By default the map is its largest magnitude over the channels.
+
+    >>> maps = Gradient(network)(images, targets=[3, 7])
     """
 
     paper = "Simonyan et al. 2013, arXiv:1312.6034"
@@ -34,6 +36,8 @@ class InputXGradient(Gradient):
     """Each pixel's first-order contribution to the score.
 
     `x · ∂score / ∂x`, where x is the normalised input: a pixel of the mean colour gets nothing.
+
+    >>> maps = InputXGradient(network)(images, targets=3, versus=7)
     """
 
     paper = "Shrikumar et al. 2016, arXiv:1605.01713"

@@ -22,6 +22,8 @@ class GradientShap(SampledGradients):
     `E[(x' - b) · ∂score/∂x (b + t(x' - b))]`, with `x'` a noisy x and t uniform in [0, 1]. Each
     sample takes t from its own slice of that range, which lowers the variance. From Python,
     `baseline` may be a (B, C, H, W) tensor of background images.
+
+    >>> maps = GradientShap(network, samples=16, baseline="noise")(images)
     """
 
     samples: int = setting(32, "Random points to average over.", low=1, high=10_000)

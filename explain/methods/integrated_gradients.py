@@ -10,9 +10,13 @@ from torch import Tensor
 
 from gradsight.explain.backend.batch import Batch
 from gradsight.explain.backend.variants import Variant
-from gradsight.explain.errors import SettingError
 from gradsight.explain.methods.base import METHODS, Remarks
-from gradsight.explain.methods.baselines import ABOUT_BASELINE, Baseline, baseline_for
+from gradsight.explain.methods.baselines import (
+    ABOUT_BASELINE,
+    Baseline,
+    baselines_for,
+    check_single,
+)
 from gradsight.explain.methods.sampling import SampledGradients, gradients_at, sum_over_samples
 from gradsight.explain.settings import setting
 
@@ -26,6 +30,8 @@ class IntegratedGradients(SampledGradients):
 
     `(x - b) · ∫₀¹ ∂score/∂x (b + t(x - b)) dt`, by Gauss-Legendre quadrature. The values should sum
     to `score(x) - score(b)`; `completeness_gap` is the share of that by which they miss.
+
+    >>> maps = IntegratedGradients(network, steps=100)(images)
     """
 
     steps: int = setting(50, "Points on the path from the baseline.", low=1, high=2000)
@@ -37,11 +43,10 @@ class IntegratedGradients(SampledGradients):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if isinstance(self.baseline, Tensor) and self.baseline.shape[:-3].numel() > 1:
-            raise SettingError("baseline must be one image; GradientShap averages over several")
+        check_single(self.baseline)
 
     def attribute_together(self, batch: Batch, variants: Sequence[Variant]) -> Tensor:
-        starts = self._baselines(batch)
+        starts = baselines_for(self.baseline, batch, self.seed)
         paths = batch.inputs - starts
         times, widths = (part.to(paths)[:, None, None, None] for part in _quadrature(self.steps))
 
@@ -68,12 +73,8 @@ class IntegratedGradients(SampledGradients):
     def passes(self, size: Sequence[int]) -> int:
         return 2 * self.steps + 2
 
-    def _baselines(self, batch: Batch) -> Tensor:
-        rows = range(len(batch))
-        return torch.stack([baseline_for(self.baseline, batch, row, self.seed) for row in rows])
-
     def _baseline_logits(self, batch: Batch) -> Tensor:
-        starts = self._baselines(batch)
+        starts = baselines_for(self.baseline, batch, self.seed)
         if isinstance(self.baseline, str) and self.baseline == "zero":  # Removal curves end there.
             return batch.shared("blank", lambda: batch.runner.logits(starts[:1]))
         varies = isinstance(self.baseline, str)

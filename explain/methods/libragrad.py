@@ -37,6 +37,8 @@ class LibraGrad(Explainer):
     `Σ A · G` over channels and blocks, where A is a block's output and G the gradient there with
     attention weights, gates and norms' denominators held constant. Under those rules, the input and
     the network's biases account for the whole score; `completeness_gap` is the share they miss.
+
+    >>> maps = LibraGrad(network, views=2)(images)
     """
 
     layer: str | None = setting(
@@ -111,9 +113,9 @@ class LibraGrad(Explainer):
         return find_layer(batch.runner, batch.inputs, self.layer), *blocks
 
     def _layer_warnings(self, batch: Batch, probe: "BlockRelevance") -> list[str]:
-        if self.layer is not None or (
-            probe.layers and not survey(batch.runner, batch.inputs).early
-        ):
+        if self.layer is not None:
+            return []
+        if probe.layers and not survey(batch.runner, batch.inputs).early:
             return []
         source = "early layers" if probe.layers else "the input"
         return [
@@ -123,7 +125,8 @@ class LibraGrad(Explainer):
 
     def _gap_alone(self, batch: Batch, row: int, weights: Tensor) -> float:
         alone, weights = Batch(batch.runner, batch.inputs[row : row + 1]), weights[row : row + 1]
-        alone.gradient(weights, probe := self.probe(alone))
+        probe = self.probe(alone)
+        alone.gradient(weights, probe)
         return probe.gaps[_key(weights)][0]
 
 

@@ -22,6 +22,8 @@ class Occlusion(BlackBox):
     A pixel gets the mean drop over the windows that cover it, each replaced by the `fill`.
     Along a side of n pixels, window and stride default to `n // 32`, or 3 and 1 up to 32 pixels.
     A last default window ends at the edge, so that no pixel is left out.
+
+    >>> maps = Occlusion(network, nn.Softmax(-1), window=8, stride=4)(images)
     """
 
     _: KW_ONLY

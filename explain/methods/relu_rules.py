@@ -20,6 +20,8 @@ class Deconvolution(Gradient):
     """The gradient, with each ReLU passing back only what is positive.
 
     `max(g, 0)`, whatever the ReLU's input was. It shows edges more than it shows the class.
+
+    >>> maps = Deconvolution(network)(images)
     """
 
     paper = "Zeiler and Fergus 2013, arXiv:1311.2901"
@@ -33,6 +35,8 @@ class GuidedBackprop(Gradient):
     """The gradient, with each active ReLU passing back only what is positive.
 
     `max(g, 0)` where the ReLU's input was positive. Sharp, but it barely depends on the class.
+
+    >>> maps = GuidedBackprop(network)(images)
     """
 
     paper = "Springenberg et al. 2014, arXiv:1412.6806"

@@ -25,6 +25,8 @@ class RISE(BlackBox):
     products has the same expectation, but where p barely moves it mostly shows which pixels the
     masks happened to cover. The signed map is the difference from the image's mean. So is every map
     of another number than a class's probability, since its zero may lie anywhere.
+
+    >>> maps = RISE(network, nn.Softmax(-1), masks=500)(images)
     """
 
     _: KW_ONLY

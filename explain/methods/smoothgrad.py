@@ -25,6 +25,8 @@ class SmoothGrad(SampledGradients):
     """A gradient method averaged over noisy copies, which removes its speckle.
 
     `E[method(x + s·ε)]`, with ε standard normal and s `noise` times the image's range of values.
+
+    >>> maps = SmoothGrad(network, method="input_x_gradient", samples=16)(images)
     """
 
     method: str | Explainer = setting("gradient", "The gradient method to run on each copy.")
@@ -106,6 +108,8 @@ class VarGrad(SmoothGrad):
     """Where a gradient method varies most over noisy copies.
 
     `Var[method(x + s·ε)]`. A variance has no sign, so it cannot tell "A, not B" from "B, not A".
+
+    >>> maps = VarGrad(network, noise=0.1)(images)
     """
 
     paper = "Adebayo et al. 2018, arXiv:1810.03307"

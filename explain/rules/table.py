@@ -5,9 +5,9 @@ from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 
 from gradsight.explain.autodiff.class_gradients import ClassifierTape, logits_of
+from gradsight.explain.interceptor import Interceptor
 from gradsight.explain.rules.calls import Call
 
 #: `rule(rules, call)` gives the call's usual value with another gradient, and leaves the arguments
@@ -23,7 +23,7 @@ def table_of(*rows: tuple[Iterable[str], Rule]) -> dict[str, Rule]:
     return {name: rule for names, rule in rows for name in names}
 
 
-class Rules(TorchFunctionMode):
+class Rules(Interceptor):
     """The rules for one forward pass. A subclass fills in `table`, and keeps what its rules share.
 
     torch shows a function mode every call on its own thread, from a module or not, so the network
@@ -47,14 +47,8 @@ class Rules(TorchFunctionMode):
             return call.run()
         return call.input.copy_(result) if call.in_place and result is not call.input else result
 
-    def __torch_function__(
-        self,
-        func: Callable[..., Any],
-        types: Iterable[type],
-        args: tuple[Any, ...] = (),
-        kwargs: dict[str, Any] | None = None,
-    ) -> Any:
-        call = Call.of(func, args, kwargs or {})
+    def intercept(self, func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+        call = Call.of(func, args, kwargs)
         if not torch.is_grad_enabled() or call.name in _NEED_THE_OBJECT:
             return call.run()
         if any(operand.is_leaf for operand in call.operands):

@@ -45,7 +45,7 @@ class Slopes:
         return self._noise(self._image)
 
     def error(self, direction: Tensor, step: float) -> float:
-        """A forward difference less the gradient's slope. It costs one pass."""
+        """A forward difference minus the gradient's slope. It costs one pass."""
         with evaluating(self._network), recording(), self._repeatably():
             moved = (self._image + step * direction).requires_grad_().clone()
             value = float((logits_of(self._network(moved)).detach() * self._mixture).sum())

@@ -65,17 +65,17 @@ def findings_for(network: nn.Module, inputs: Tensor) -> tuple[Finding, ...]:
             image.flip(-1, -2) + image.std(correction=0) * _noise(image) / 2,
             -image.roll(1, -1) / 2,
         )
-        remember(network, findings := screen(network, torch.cat([image, *others])))
+        findings = screen(network, torch.cat([image, *others]))
+        remember(network, findings)
     return findings
 
 
 def recall(network: nn.Module, purpose: Hashable = None) -> tuple[Finding, ...] | None:
     """The findings that were remembered, for this `purpose` if one is given."""
     known = _SCREENED.get(network)
-    current = (
-        known and known.structure == structure_of(network) and purpose in (None, known.purpose)
-    )
-    return known.findings if known and current else None
+    if known is None or known.structure != structure_of(network):
+        return None
+    return known.findings if purpose in (None, known.purpose) else None
 
 
 def remember(network: nn.Module, findings: Sequence[Finding], purpose: Hashable = None) -> None:
@@ -105,7 +105,8 @@ def _observe(network: nn.Module, images: Tensor) -> Iterator[Finding]:
     # The image comes last in each pair, because a recurrent layer that runs over the batch by
     # mistake leaves the first row alone.
     pair, other_pair = images[[1, 0]].requires_grad_(), images[[2, 0]].requires_grad_()
-    output = _run(network, pair, watcher := Watcher(pair))
+    watcher = Watcher(pair)
+    output = _run(network, pair, watcher)
     rows = logits_of(output).reshape(2, -1)
     first, unseen = rows[1].detach(), _has_unseen_backward(network, rows)
     if _starts_with_features(output):
@@ -116,7 +117,8 @@ def _observe(network: nn.Module, images: Tensor) -> Iterator[Finding]:
     if watcher.scale and not 1 / _MOST_SCALE < watcher.scale < _MOST_SCALE:
         yield _wrong_scale(watcher.scale)
     # The six passes that are left after the next pair serve only one of these three tests.
-    if _differ(first, second := _last_row(network, other_pair, seed=1)):
+    second = _last_row(network, other_pair, seed=1)
+    if _differ(first, second):
         # With the first pass's draws, a batch-dependent network still repeats the second answer.
         random = _differ(second, _last_row(network, other_pair))
         yield _random(watcher.draw) if random else _BATCH_DEPENDENT
@@ -125,8 +127,8 @@ def _observe(network: nn.Module, images: Tensor) -> Iterator[Finding]:
     elif watcher.draw:
         # A draw such as a random flip often leaves the answer as it was.
         answers = (_last_row(network, images[:1], seed) for seed in range(2, 8))
-        reference = next(answers)
-        if any(_differ(reference, answer) for answer in answers):
+        first_answer = next(answers)
+        if any(_differ(first_answer, answer) for answer in answers):
             yield _random(watcher.draw)
 
 

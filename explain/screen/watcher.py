@@ -2,7 +2,7 @@
 
 import inspect
 import traceback
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from pathlib import Path
 from types import FrameType
 from typing import Any, Literal
@@ -10,10 +10,10 @@ from typing import Any, Literal
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
-from gradsight.explain.autodiff.reverse import graph_of
+from gradsight.explain.autodiff.reverse import depend_on
+from gradsight.explain.interceptor import Interceptor
 
 Cut = Literal["no_grad", "inference_mode", "detach", "rounding", "custom", "hook"]
 #: The cuts that `ThroughNoGrad` records through.
@@ -26,7 +26,7 @@ _RANDOM = ("dropout", "rand", "bernoulli", "normal", "uniform", "gumbel", "multi
 _NOT_THE_USERS = ("torch", "gradsight")
 
 
-class Watcher(TorchFunctionMode):
+class Watcher(Interceptor):
     """`cuts` and `draw` name lines of the network's code. A cut may be harmless, so test it."""
 
     def __init__(self, images: Tensor) -> None:
@@ -38,13 +38,7 @@ class Watcher(TorchFunctionMode):
         self._images = images
         self._switch: str | None = None  # The line that has switched recording off.
 
-    def __torch_function__(
-        self,
-        func: Callable[..., Any],
-        types: Iterable[type],
-        args: tuple[Any, ...] = (),
-        kwargs: dict[str, Any] | None = None,
-    ) -> Any:
+    def intercept(self, func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         name = _name(func)
         if name == "set_grad_enabled" and args[0]:
             self._switch = None
@@ -55,11 +49,11 @@ class Watcher(TorchFunctionMode):
         may_draw = self.draw is None and any(word in name for word in _RANDOM)
         before = _random_state(self._images) if may_draw else None
         tracked = [v for v in tree_leaves((args, kwargs)) if getattr(v, "requires_grad", False)]
-        result = func(*args, **(kwargs or {}))
+        result = func(*args, **kwargs)
         if before is not None and not torch.equal(before, _random_state(self._images)):
             self.draw = f"{name} at {_users_line()}"
         cut = self._cut(name, args, result) if tracked else None
-        if cut and cut not in self.cuts and self._depend_on_images(tracked):
+        if cut and cut not in self.cuts and depend_on(tracked, self._images):
             self.cuts[cut] = self._line_of(cut)
         return result
 
@@ -89,11 +83,8 @@ class Watcher(TorchFunctionMode):
         # Autograd also stops recording inside a custom Function.
         return "no_grad" if self._switch else "custom"
 
-    def _depend_on_images(self, tensors: list[Tensor]) -> bool:
-        return any(getattr(node, "variable", None) is self._images for node in graph_of(tensors))
 
-
-class Unrounded(TorchFunctionMode):
+class Unrounded(Interceptor):
     """Makes each rounding a fixed offset, so that a finite difference sees past its flat steps.
 
     The first pass is unchanged, and records the offsets. Later passes need autograd recording too.
@@ -109,15 +100,10 @@ class Unrounded(TorchFunctionMode):
         self._calls = 0
         return self
 
-    def __torch_function__(
-        self,
-        func: Callable[..., Any],
-        types: Iterable[type],
-        args: tuple[Any, ...] = (),
-        kwargs: dict[str, Any] | None = None,
-    ) -> Any:
-        result = func(*args, **(kwargs or {}))
-        if not _rounds(name := _name(func), args, result) or result is args[0]:
+    def intercept(self, func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+        result = func(*args, **kwargs)
+        name = _name(func)
+        if not _rounds(name, args, result) or result is args[0]:
             return result
         smooth = (args[0] / args[1] if "div" in name else args[0]).detach()
         self._calls += 1

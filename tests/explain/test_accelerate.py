@@ -74,7 +74,8 @@ def test_the_reported_error_is_the_distance_from_float64():
     true = compute_gradients(small_resnet().double(), SAMPLES.double(), targets)
     found = compute_gradients(fast, SAMPLES, targets)
     errors = torch.tensor([relative_error(*pair) for pair in zip(found, true, strict=True)])
-    assert (fast.plan.name, fast.plan.precision) == (MIXED.name, "auto")
+    assert fast.plan.name == MIXED.name
+    assert fast.plan.precision == "auto"
     assert fast.plan.error == pytest.approx(float(errors.quantile(0.5)), rel=0.01)
     assert 1e-4 < fast.plan.error < 0.02
 
@@ -179,7 +180,8 @@ def test_with_no_gradient_to_compare_there_is_no_error_and_no_optimisation():
     network, weights = linear(3, 32, 32, classes=40)
     weights.zero_()
     plan = on_cpu(network).plan
-    assert (plan.name, plan.error) == ("plain", None)
+    assert plan.name == "plain"
+    assert plan.error is None
 
 
 def test_a_network_that_cannot_be_copied_runs_as_it_is():
@@ -272,5 +274,6 @@ class TestCache:
         assert load() == (chosen, False)
         distort(lambda gradient: 1.1 * gradient)
         (plan, _), measured = load()
-        assert (plan.name, measured) == (FUSED.name, True)
+        assert plan.name == FUSED.name
+        assert measured
         assert "Dropped the cached plan" in caplog.text

@@ -39,10 +39,12 @@ def test_it_gives_the_maps_of_the_method_that_it_names(build, method, layer):
     auto = gs.Auto(network)
     result = auto.explain(X, 1)
     details = result.remarks[0].details
-    assert (details["method"], details["layer"]) == (method, layer)
+    assert details["method"] == method
+    assert details["layer"] == layer
     named = gs.METHODS[method].create(auto.method_params, network=network).explain(X, 1)
     assert torch.equal(result.maps, named.maps)
-    assert (result.sign, result.attributions is None) == (named.sign, named.attributions is None)
+    assert result.sign == named.sign
+    assert (result.attributions is None) == (named.attributions is None)
 
 
 def test_its_settings_hold_the_pick_and_override_a_new_one():

@@ -107,7 +107,9 @@ class TestRobustness:
         strict = gs.Robustness(3, lambda z: z, threshold=0.005, max_attempts=100)
         (score,) = strict.measure(explainer, X[:1], 0)
         noise = torch.cat(explained[1:]) - X[0]
-        assert (score.details["accepted"], len(noise), score.warnings) == (10, 10, ())
+        assert score.details["accepted"] == 10
+        assert len(noise) == 10
+        assert score.warnings == ()
         assert noise.mean((2, 3)).norm(dim=1).max() <= 0.005
         assert 0.199 < noise.abs().max() <= 0.2 + 1e-6
         change = noise.sum(1).flatten(1).norm(dim=1).max() / X[0].sum(0).norm()
@@ -117,14 +119,16 @@ class TestRobustness:
         network = Counted(cnn)
         benchmark = gs.Robustness(5, SOFTMAX, threshold=0)
         assert benchmark.measure(gs.Gradient(network), X[:1], 0)[0].details["accepted"] == 0
-        assert (network.forwards, network.backwards) == (1 + 30, 1 + 10)
+        assert network.forwards == 1 + 30
+        assert network.backwards == 1 + 10
         with pytest.warns(gs.ExplanationWarning, match="10 of 10 perturbations"):
             assert 0 < benchmark.evaluate(gs.Gradient(cnn), X[:1], 0)[0] < 1
 
     def test_the_threshold_costs_no_pass_of_its_own(self, cnn):
         network = Counted(cnn)
         gs.Robustness(5, SOFTMAX, threshold=2).evaluate(gs.Gradient(network), X)
-        assert (network.forwards, network.backwards) == (33, 33)
+        assert network.forwards == 33
+        assert network.backwards == 33
 
     @pytest.mark.parametrize("method", [gs.Gradient, gs.HiResCAM])
     def test_partly_accepted_batches_give_the_scores_of_single_passes(self, cnn, method):
@@ -148,7 +152,8 @@ class TestRobustness:
         shared = benchmark.scores(
             [ExplainedBatch.run(e, batch, [Target()] * 3) for e in explainers]
         )
-        assert (network.forwards, network.backwards) == (33, 33)
+        assert network.forwards == 33
+        assert network.backwards == 33
         assert values(shared[1]) == pytest.approx(benchmark.evaluate(explainers[1], X))
 
     def test_bad_arguments(self, cnn):
@@ -307,4 +312,5 @@ def test_a_small_value_is_not_shown_as_zero():
 
 def test_estimates_of_too_few_scores():
     assert estimate([None, math.nan]).mean is None
-    assert (estimate([0.5, None]).mean, estimate([0.5]).ci95) == (0.5, None)
+    assert estimate([0.5, None]).mean == 0.5
+    assert estimate([0.5]).ci95 is None

@@ -24,7 +24,8 @@ def test_an_estimate_is_a_t_test_on_each_images_mean():
     effects = np.random.default_rng(0).normal(0.4, 1, (12, 3))
     found = Estimate.of([*((n, e) for n, row in enumerate(effects) for e in row), (99, np.nan)])
     means = effects.mean(1)
-    assert (found.images, found.mean) == (12, pytest.approx(means.mean()))
+    assert found.images == 12
+    assert found.mean == pytest.approx(means.mean())
     assert found.p == pytest.approx(stats.ttest_1samp(means, 0, alternative="greater").pvalue)
     assert found.ci95 == pytest.approx(tuple(stats.ttest_1samp(means, 0).confidence_interval()))
 
@@ -39,7 +40,8 @@ def test_pastes_on_a_few_hosts_are_only_as_sure_as_those_hosts():
     found = by_source.no_surer_than(Estimate.of((n % 5, hosts[n % 5]) for n in range(35)))
     expected = stats.ttest_1samp(hosts, 0)
     assert found.ci95 == pytest.approx(tuple(expected.confidence_interval()))
-    assert (by_source.p < 0.01, found.p) == (True, pytest.approx(expected.pvalue / 2))
+    assert by_source.p < 0.01
+    assert found.p == pytest.approx(expected.pvalue / 2)
 
 
 def test_holms_correction():

@@ -100,7 +100,9 @@ def test_the_winner_is_built_after_every_candidate_is_gone(machine, race, monkey
 
     monkeypatch.setattr(calibration, "build", counting)
     fast = accelerate(cnn(), X)
-    assert (fast.plan.name, alive, len(machine.graphs)) == (GRAPHS.name, [0, 0], 4)
+    assert fast.plan.name == GRAPHS.name
+    assert alive == [0, 0]
+    assert len(machine.graphs) == 4
     assert relative_error(Gradient(fast)(X, 1), Gradient(cnn())(X, 1)) < 1e-5
     assert any(graph.kernels.replays for graph in machine.graphs)
 

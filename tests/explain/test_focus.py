@@ -32,7 +32,8 @@ def test_the_share_in_closed_form_with_negative_relevance_left_out(mosaics):
 
 def test_tiles_of_the_targets_own_class_are_passed_over_and_the_rest_repeated():
     score = focus(flat([6, 0, 0], [5, 0, 0], [4, 1, 0], [1, 5, 0]))[0]
-    assert (score.value, score.details) == (pytest.approx(6 / 9), {"tiles": [3]})
+    assert score.value == pytest.approx(6 / 9)
+    assert score.details == {"tiles": [3]}
 
 
 def test_a_tile_has_the_class_by_its_label_or_as_one_of_several():

@@ -87,7 +87,9 @@ def test_a_lit_patch_is_where_the_map_peaks(extra_first, batch_first):
     x[:, :, 8:16, 32:40] = 1
     result = gs.HiResCAM(Patches(extra_first, batch_first)).explain(x, 0)
     row, column = divmod(int(result.maps[1].argmax()), 48)
-    assert (row // 8, column // 8, result.remarks[0].details["layer"]) == (1, 4, "tokens")
+    assert row // 8 == 1
+    assert column // 8 == 4
+    assert result.remarks[0].details["layer"] == "tokens"
 
 
 def test_channels_last_with_equal_sides():

@@ -232,7 +232,8 @@ class TestTargetsAndSigns:
     def test_several_targets_share_a_forward_pass(self, cnn):
         network = Counted(cnn)
         maps = gs.Gradient(network)(X, [[0, 1], [2, 3], [4, 0]])
-        assert (network.forwards, network.backwards) == (3, 6)
+        assert network.forwards == 3
+        assert network.backwards == 6
         assert_close(maps[:, 1:], gs.Gradient(cnn)(X, [1, 3, 0]))
 
     @pytest.mark.parametrize(

@@ -90,10 +90,13 @@ def test_only_open_gates_are_measured_further():
         blind=inputs(swinging(0.0, 0.2), 1.0),
     )
     start, first, second = (after(count, scores) for count in (0, 16, 32))
-    assert (start.open_gates, start.more_images) == (dict.fromkeys(scores, ALL_GATES), 16)
+    assert start.open_gates == dict.fromkeys(scores, ALL_GATES)
+    assert start.more_images == 16
     gain_only = ["usable_maps", "beats_controls"]
-    assert (first.open_gates, first.more_images) == ({"close": gain_only, "control": gain_only}, 16)
-    assert (second.open_gates, second.more_images) == ({}, 0)
+    assert first.open_gates == {"close": gain_only, "control": gain_only}
+    assert first.more_images == 16
+    assert second.open_gates == {}
+    assert second.more_images == 0
     found = {name: (j.verdict, j.gain.count, j.rank) for name, j in second.judged.items()}
     assert found == {
         "good": ("pass", 16, None),
@@ -111,7 +114,8 @@ def test_the_similarity_alone_needs_no_controls():
 
 def test_a_gate_that_gets_no_scores_is_given_up():
     found = after(16, with_control(method=inputs(swinging(0.5, 0.1), np.nan)))
-    assert (found.judged["method"].verdict, found.more_images) == ("inconclusive", 0)
+    assert found.judged["method"].verdict == "inconclusive"
+    assert found.more_images == 0
 
 
 @pytest.mark.parametrize(("later", "verdict"), [([], "pass"), (range(16, 64, 2), "fail")])

@@ -31,7 +31,10 @@ def test_a_precision_flag_that_was_inherited_still_is(request, wider, before, af
         request.addfinalizer(partial(setattr, flags, "fp32_precision", flags.fp32_precision))
         flags.fp32_precision = value
     with float32_as(after):
-        assert (inheriting.fp32_precision, explicit.fp32_precision) == (after, after)
-    assert (inheriting.fp32_precision, wider.fp32_precision) == (before, before)
+        assert inheriting.fp32_precision == after
+        assert explicit.fp32_precision == after
+    assert inheriting.fp32_precision == before
+    assert wider.fp32_precision == before
     wider.fp32_precision = after
-    assert (inheriting.fp32_precision, explicit.fp32_precision) == (after, before)
+    assert inheriting.fp32_precision == after
+    assert explicit.fp32_precision == before

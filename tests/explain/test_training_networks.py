@@ -147,7 +147,8 @@ def test_caches_and_switches_act_as_in_eval_mode_and_leave_no_trace(kind, traini
     assert vars(network).keys() == attributes.keys()
     assert all(value is attributes[name] for name, value in vars(network).items())
     if kind is Caching:
-        assert (network.in_dict, network.in_buffer) == ({}, None)
+        assert network.in_dict == {}
+        assert network.in_buffer is None
 
 
 def test_a_lazy_layer_still_takes_its_shape():
