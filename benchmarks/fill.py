@@ -14,7 +14,7 @@ from PIL import Image
 from gradsight.app.samples import SAMPLES
 from gradsight.explain.methods.imputation import imputed
 from gradsight.models import InputSpec
-from gradsight.models.preprocessing import preprocess
+from gradsight.models.inputs.preprocessing import preprocess
 
 SIDE = 224
 

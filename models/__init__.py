@@ -1,11 +1,11 @@
 """Image models from the Hub, folders, checkpoints and manifests, with their preprocessing."""
 
-from .errors import LabelError, ModelError, QuestionError
-from .labels import Labels
-from .loading import load_model
-from .model import Model
-from .parameters import load_checkpoint, load_param_into_net
-from .preprocessing import InputSpec, Region
+from gradsight.models.errors import LabelError, ModelError, QuestionError
+from gradsight.models.files.parameters import load_checkpoint, load_param_into_net
+from gradsight.models.inputs.preprocessing import InputSpec, Region
+from gradsight.models.labels import Labels
+from gradsight.models.loading import load_model
+from gradsight.models.model import Model
 
 __all__ = [
     "InputSpec",

@@ -26,10 +26,9 @@ from gradsight.explain.backend.readout import Readout
 from gradsight.explain.backend.wrapper import Wrapper
 from gradsight.explain.screen.differences import seeded
 from gradsight.explain.state import evaluating
-
-from .code_digest import UserCode, contents, described, digest_of, is_users
-from .logits import Logits
-from .preprocessing import InputSpec
+from gradsight.models.code_digest import UserCode, contents, described, digest_of, is_users
+from gradsight.models.inputs.preprocessing import InputSpec
+from gradsight.models.outputs.logits import Logits
 
 
 def architecture_digest(network: nn.Module, spec: InputSpec, arch_args: Mapping[str, Any]) -> str:

@@ -4,8 +4,8 @@ import math
 from dataclasses import dataclass
 from typing import Any, Self
 
-from .errors import QuestionError
-from .preprocessing import Region
+from gradsight.models.errors import QuestionError
+from gradsight.models.inputs.preprocessing import Region
 
 Box = tuple[float, float, float, float]  #: Left, top, right and bottom.
 

@@ -10,15 +10,18 @@ from pathlib import Path
 
 import torch
 
-from . import adapters, checkpoints, hub, pretrained
-from .errors import LabelError, ModelError, as_model_error, shorten, some, suggestion
-from .hub import HubId
-from .label_files import as_labels
-from .labels import Labels, fold
-from .manifest import Manifest, read_manifest
-from .model import Model, checked_name
-from .parts import Caveat, Guess, ModelParts, TaskName
-from .stated_input import (
+from gradsight.models.errors import (
+    LabelError,
+    ModelError,
+    as_model_error,
+    shorten,
+    some,
+    suggestion,
+)
+from gradsight.models.files import hub
+from gradsight.models.files.hub import HubId
+from gradsight.models.files.manifest import Manifest, read_manifest
+from gradsight.models.inputs.stated import (
     ESSENTIAL_KEYS,
     StatedInput,
     adjusted,
@@ -27,8 +30,13 @@ from .stated_input import (
     input_keys,
     unstated,
 )
-from .tasks import task_named
-from .timm_config import is_timm, timm_labels
+from gradsight.models.inputs.timm_config import is_timm, timm_labels
+from gradsight.models.labels import Labels, fold
+from gradsight.models.labels.files import as_labels
+from gradsight.models.model import Model, checked_name
+from gradsight.models.networks import adapters, checkpoints, pretrained
+from gradsight.models.parts import Caveat, Guess, ModelParts, TaskName
+from gradsight.models.tasks import task_named
 
 _FILE_SUFFIXES = (".toml", ".safetensors", ".pt", ".pth", ".pt2", ".bin", ".ckpt", ".tar", ".onnx")
 _FOLDER_SUFFIXES = (".json", ".safetensors", ".bin")

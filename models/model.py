@@ -13,17 +13,24 @@ from numpy.typing import NDArray
 from PIL import Image
 from torch import nn
 
-from .errors import ModelError
-from .label_files import as_labels
-from .labels import Labels
-from .normalisation import in_unit_scale
-from .parts import Activation, Guess, Returns, TaskName
-from .preprocessing import InputSpec, Region, preprocess
-from .stated_input import ESSENTIAL_KEYS, StatedInput, adjusted, guess_of, input_keys, unstated
-from .tasks import Task, task_named
-from .tasks.asked import Asked, ask
-from .timm_config import is_timm, stem_channels, timm_input
-from .trial import Stated
+from gradsight.models.errors import ModelError
+from gradsight.models.inputs.normalisation import in_unit_scale
+from gradsight.models.inputs.preprocessing import InputSpec, Region, preprocess
+from gradsight.models.inputs.stated import (
+    ESSENTIAL_KEYS,
+    StatedInput,
+    adjusted,
+    guess_of,
+    input_keys,
+    unstated,
+)
+from gradsight.models.inputs.timm_config import is_timm, stem_channels, timm_input
+from gradsight.models.labels import Labels
+from gradsight.models.labels.files import as_labels
+from gradsight.models.outputs.trial import Stated
+from gradsight.models.parts import Activation, Guess, Returns, TaskName
+from gradsight.models.tasks import Task, task_named
+from gradsight.models.tasks.asked import Asked, ask
 
 _NAME = re.compile(r"[A-Za-z0-9_]([A-Za-z0-9_.-]{0,126}[A-Za-z0-9_-])?")
 

@@ -5,8 +5,8 @@ from typing import Literal
 
 from torch import nn
 
-from .labels import Labels
-from .preprocessing import InputSpec
+from gradsight.models.inputs.preprocessing import InputSpec
+from gradsight.models.labels import Labels
 
 Activation = Literal["softmax", "sigmoid"]
 TaskName = Literal["classification", "regression", "embedding", "segmentation", "detection"]

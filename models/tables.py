@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 
 import chardet
 
-from .errors import shorten
+from gradsight.models.errors import shorten
 
 MAX_LINES = 2_000_000
 MAX_LINE_LENGTH = 5_000_000

@@ -27,7 +27,7 @@ from gradsight.explain import METHODS
 from gradsight.explain.benchmarks.statistics import shown
 from gradsight.explain.benchmarks.verdicts import MAX_UNUSABLE, MIN_IMAGES
 from gradsight.explain.methods.auto import AUTO
-from gradsight.models.manifest import read_manifest
+from gradsight.models.files.manifest import read_manifest
 
 
 def run(flags: AuditFlags) -> None:

@@ -29,8 +29,8 @@ from gradsight.app.datasets.sheet import Sheet
 from gradsight.app.errors import UserError
 from gradsight.app.imaging.formats import has_image_suffix
 from gradsight.models.errors import LabelError
-from gradsight.models.label_files import names_in
 from gradsight.models.labels import Labels
+from gradsight.models.labels.files import names_in
 from gradsight.models.tables import TableError, decode, whole_number
 
 _Value = TypeVar("_Value")

@@ -15,7 +15,7 @@ from safetensors import SafetensorError
 from gradsight.app.errors import UserError
 from gradsight.app.imaging.decode import Picture, unread_file
 from gradsight.models import InputSpec
-from gradsight.models.normalisation import as_seen
+from gradsight.models.inputs.normalisation import as_seen
 
 Array = NDArray[Any] | torch.Tensor
 Preprocessed = NDArray[np.float32]  #: (C, H, W), as the network takes it.

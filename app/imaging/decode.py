@@ -15,7 +15,7 @@ from gradsight.app.imaging.formats import READABLE, identify
 from gradsight.app.imaging.icc import to_srgb
 from gradsight.app.imaging.raster import Raster, to_raster
 from gradsight.app.imaging.readers import OPENERS, read_heic, read_pillow
-from gradsight.models.value_range import Levels, ValueRange
+from gradsight.models.inputs.value_range import Levels, ValueRange
 
 _UPRIGHT = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,

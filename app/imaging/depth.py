@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gradsight.app.errors import UserError
-from gradsight.models.value_range import ValueRange
+from gradsight.models.inputs.value_range import ValueRange
 
 Samples = NDArray[Any]
 

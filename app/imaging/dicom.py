@@ -12,7 +12,7 @@ from gradsight.app.imaging.budget import reserve
 from gradsight.app.imaging.depth import Samples, to_8_bits
 from gradsight.app.imaging.dicom_display import Frame
 from gradsight.app.imaging.raster import FIRST_FRAME, Raster, check_size
-from gradsight.models.value_range import ValueRange
+from gradsight.models.inputs.value_range import ValueRange
 
 _DECOMPRESS = "decompress it first, for example with `gdcmconv --raw`"
 _BYTES_A_SAMPLE = 24  # At the peak, while a window is applied in floating point.

@@ -24,7 +24,7 @@ from gradsight.app.imaging.readers import OPENERS
 from gradsight.explain.methods.fill import ROAD_NOISE
 from gradsight.explain.methods.imputation import imputed
 from gradsight.models import InputSpec
-from gradsight.models.normalisation import as_input, as_seen
+from gradsight.models.inputs.normalisation import as_input, as_seen
 
 #: Boxes, or their JSON; or a mask as a PNG's path or bytes, a PIL image or an (H, W) array.
 EraseSource = Sequence[Sequence[float]] | str | Path | bytes | Image.Image | Array

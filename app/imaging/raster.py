@@ -10,7 +10,7 @@ from PIL.TiffImagePlugin import TiffImageFile
 from gradsight.app.errors import TooLargeError
 from gradsight.app.imaging import tiff
 from gradsight.app.imaging.depth import Samples, for_display, to_8_bits
-from gradsight.models.value_range import Levels, ValueRange, to_levels
+from gradsight.models.inputs.value_range import Levels, ValueRange, to_levels
 
 FIRST_FRAME = "The file holds several frames or pages; only the first is used."
 

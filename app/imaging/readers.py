@@ -21,7 +21,7 @@ from gradsight.app.imaging.budget import reserve
 from gradsight.app.imaging.raster import FIRST_FRAME, Raster, check_size, to_raster
 from gradsight.app.imaging.tiff import open_tiff
 from gradsight.app.imaging.wide_color import is_wide, rawmodes, wide_samples
-from gradsight.models.value_range import ValueRange
+from gradsight.models.inputs.value_range import ValueRange
 
 Opener = Callable[[io.BytesIO], ImageFile.ImageFile]
 

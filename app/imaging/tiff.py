@@ -10,7 +10,7 @@ from PIL.TiffImagePlugin import ImageFileDirectory_v2, TiffImageFile
 from gradsight.app.errors import UnsupportedFormatError
 from gradsight.app.imaging.depth import Samples
 from gradsight.app.imaging.wide_color import rename_rawmodes
-from gradsight.models.value_range import ValueRange
+from gradsight.models.inputs.value_range import ValueRange
 
 _UNSIGNED, _SIGNED = 1, 2
 _WHITE_IS_ZERO, _YCBCR = 0, 6

@@ -35,8 +35,8 @@ from gradsight.explain.screen.findings import remember
 from gradsight.models import Labels, Model, Region
 from gradsight.models.fingerprint import architecture_digest
 from gradsight.models.frame import Box, Frame
+from gradsight.models.inputs.preprocessing import preprocess, preprocess_levels
 from gradsight.models.parts import Caveat
-from gradsight.models.preprocessing import preprocess, preprocess_levels
 from gradsight.models.tasks.base import Found
 from gradsight.models.tasks.classification import Classification
 

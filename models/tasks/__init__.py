@@ -1,12 +1,12 @@
 """What a network's output means. A task is one module here, and one entry in `TASKS`."""
 
-from ..errors import ModelError, suggestion
-from .base import Task
-from .classification import Classification
-from .detection import Detection
-from .embedding import Embedding
-from .regression import Regression
-from .segmentation import Segmentation
+from gradsight.models.errors import ModelError, suggestion
+from gradsight.models.tasks.base import Task
+from gradsight.models.tasks.classification import Classification
+from gradsight.models.tasks.detection import Detection
+from gradsight.models.tasks.embedding import Embedding
+from gradsight.models.tasks.regression import Regression
+from gradsight.models.tasks.segmentation import Segmentation
 
 __all__ = ["TASKS", "Task", "task_named"]
 

@@ -12,10 +12,9 @@ from torch import Tensor, nn
 from gradsight.explain import Batch, ExplanationWarning, Runner
 from gradsight.explain.backend.batch import check_images
 from gradsight.explain.methods.base import Activation as ActivationFn
-
-from ..errors import QuestionError
-from ..frame import Frame, checked_box
-from .base import Ask, Found, Task
+from gradsight.models.errors import QuestionError
+from gradsight.models.frame import Frame, checked_box
+from gradsight.models.tasks.base import Ask, Found, Task
 
 
 @dataclass(frozen=True)

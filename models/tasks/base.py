@@ -11,13 +11,12 @@ from torch import Tensor, nn
 
 from gradsight.explain import Batch, Runner, Sign, Target
 from gradsight.explain.methods.base import Activation as ActivationFn
-
-from ..errors import LabelError, ModelError, QuestionError, some
-from ..frame import Box, Frame
-from ..labels import Labels
-from ..parts import Activation, TaskName
-from ..preprocessing import InputSpec
-from ..trial import Stated
+from gradsight.models.errors import LabelError, ModelError, QuestionError, some
+from gradsight.models.frame import Box, Frame
+from gradsight.models.inputs.preprocessing import InputSpec
+from gradsight.models.labels import Labels
+from gradsight.models.outputs.trial import Stated
+from gradsight.models.parts import Activation, TaskName
 
 
 @dataclass(frozen=True)

@@ -8,17 +8,15 @@ from torch import Tensor, nn
 
 from gradsight.explain import Batch, Runner, Sign, Target
 from gradsight.explain.methods.base import Activation as ActivationFn
-
-from .. import imagenet
-from ..errors import LabelError, ModelError, QuestionError, some
-from ..frame import Frame
-from ..labels import Labels
-from ..logits import dry_run
-from ..parts import Activation
-from ..preprocessing import InputSpec
-from ..timm_config import is_timm, timm_labels
-from ..trial import Stated
-from .base import Answer, Ask, Found, Outcome, Subject, Task, finite
+from gradsight.models.errors import LabelError, ModelError, QuestionError, some
+from gradsight.models.frame import Frame
+from gradsight.models.inputs.preprocessing import InputSpec
+from gradsight.models.inputs.timm_config import is_timm, timm_labels
+from gradsight.models.labels import Labels, imagenet
+from gradsight.models.outputs.logits import dry_run
+from gradsight.models.outputs.trial import Stated
+from gradsight.models.parts import Activation
+from gradsight.models.tasks.base import Answer, Ask, Found, Outcome, Subject, Task, finite
 
 _SHOWN = 5
 _SINGLE_OUTPUT = (

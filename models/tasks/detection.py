@@ -9,18 +9,17 @@ from torch import Tensor, nn
 from gradsight.explain import Batch, Sign
 from gradsight.explain.backend.readout import Quantity, Traits
 from gradsight.explain.methods.base import Activation as ActivationFn
-
-from ..errors import ModelError, QuestionError
-from ..frame import Frame, clipped
-from ..labels import Labels
-from ..parts import Activation, Caveat
-from ..preprocessing import InputSpec
-from ..trial import Stated, first_trial
-from . import detectors
-from .base import Answer, Ask, Found, Outcome
-from .classification import activation_for
-from .detectors import Candidates, Listed, Queried
-from .numbers import NumberTask
+from gradsight.models.errors import ModelError, QuestionError
+from gradsight.models.frame import Frame, clipped
+from gradsight.models.inputs.preprocessing import InputSpec
+from gradsight.models.labels import Labels
+from gradsight.models.outputs.trial import Stated, first_trial
+from gradsight.models.parts import Activation, Caveat
+from gradsight.models.tasks import detectors
+from gradsight.models.tasks.base import Answer, Ask, Found, Outcome
+from gradsight.models.tasks.classification import activation_for
+from gradsight.models.tasks.detectors import Candidates, Listed, Queried
+from gradsight.models.tasks.numbers import NumberTask
 
 #: Two boxes show the same object from this intersection over union, as in Pascal VOC's metric.
 SAME_OBJECT = 0.5

@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ..errors import ModelError
-from ..output_parts import parts_of
-from ..parts import Activation
-from ..preprocessing import InputSpec
-from ..trial import Reading
+from gradsight.models.errors import ModelError
+from gradsight.models.inputs.preprocessing import InputSpec
+from gradsight.models.outputs.parts import parts_of
+from gradsight.models.outputs.trial import Reading
+from gradsight.models.parts import Activation
 
 # torchvision resizes by itself, so a picture is passed as it is, up to twice its usual size.
 _LARGEST_PASSED = (1600, 2666)

@@ -7,18 +7,16 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from gradsight.explain.backend.readout import Quantity, Traits
-
-from .. import imagenet
-from ..errors import ModelError, QuestionError
-from ..frame import Frame
-from ..labels import Labels
-from ..output_parts import is_rows, only_part, parts_of
-from ..parts import Caveat
-from ..preprocessing import InputSpec
-from ..trial import Reading, Stated, first_trial
-from .base import Answer, Ask, Found, Outcome
-from .grids import has_channels_last, patch_counts
-from .numbers import AsItIs, NumberTask
+from gradsight.models.errors import ModelError, QuestionError
+from gradsight.models.frame import Frame
+from gradsight.models.inputs.preprocessing import InputSpec
+from gradsight.models.labels import Labels, imagenet
+from gradsight.models.outputs.parts import is_rows, only_part, parts_of
+from gradsight.models.outputs.trial import Reading, Stated, first_trial
+from gradsight.models.parts import Caveat
+from gradsight.models.tasks.base import Answer, Ask, Found, Outcome
+from gradsight.models.tasks.grids import has_channels_last, patch_counts
+from gradsight.models.tasks.numbers import AsItIs, NumberTask
 
 # The names that transformers gives to the vector, with the most finished form first.
 _USUAL_PARTS = ("image_embeds", "pooler_output", "last_hidden_state")

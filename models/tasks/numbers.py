@@ -12,10 +12,9 @@ from gradsight.explain import Batch, Runner, Sign, Target
 from gradsight.explain.backend.readout import Quantity, Readout, Traits
 from gradsight.explain.methods.base import Activation as ActivationFn
 from gradsight.explain.state import allow_interrupt, evaluating
-
-from ..frame import Frame
-from ..preprocessing import InputSpec
-from .base import Answer, Ask, Subject, Task, finite
+from gradsight.models.frame import Frame
+from gradsight.models.inputs.preprocessing import InputSpec
+from gradsight.models.tasks.base import Answer, Ask, Subject, Task, finite
 
 
 class NumberTask(Task):

@@ -7,15 +7,14 @@ from torch import Tensor, nn
 from gradsight.explain import Batch, Sign
 from gradsight.explain.backend.readout import Quantity, Traits
 from gradsight.explain.methods.base import Activation as ActivationFn
-
-from ..errors import ModelError
-from ..frame import Frame
-from ..labels import Labels
-from ..output_parts import is_rows, only_part, parts_of
-from ..preprocessing import InputSpec
-from ..trial import Reading, Stated, first_trial
-from .base import Answer, Ask, Found, Outcome, finite
-from .numbers import AsItIs, NumberTask, number_range
+from gradsight.models.errors import ModelError
+from gradsight.models.frame import Frame
+from gradsight.models.inputs.preprocessing import InputSpec
+from gradsight.models.labels import Labels
+from gradsight.models.outputs.parts import is_rows, only_part, parts_of
+from gradsight.models.outputs.trial import Reading, Stated, first_trial
+from gradsight.models.tasks.base import Answer, Ask, Found, Outcome, finite
+from gradsight.models.tasks.numbers import AsItIs, NumberTask, number_range
 
 
 class Regression(NumberTask):

@@ -8,19 +8,18 @@ from torch import Tensor, nn
 
 from gradsight.explain.backend.readout import Quantity, Traits
 from gradsight.explain.state import recording
-
-from ..errors import ModelError, QuestionError, some
-from ..final_activation import find_undoing
-from ..frame import Box, Frame, clipped
-from ..labels import Labels, fold
-from ..output_parts import only_part, parts_of
-from ..parts import Caveat
-from ..preprocessing import InputSpec
-from ..trial import Reading, Stated, first_trial
-from .base import Answer, Ask, Found, Outcome, finite
-from .classification import activation_for, labels_for
-from .grids import covers, has_channels_last
-from .numbers import NumberTask
+from gradsight.models.errors import ModelError, QuestionError, some
+from gradsight.models.frame import Box, Frame, clipped
+from gradsight.models.inputs.preprocessing import InputSpec
+from gradsight.models.labels import Labels, fold
+from gradsight.models.outputs.final_activation import find_undoing
+from gradsight.models.outputs.parts import only_part, parts_of
+from gradsight.models.outputs.trial import Reading, Stated, first_trial
+from gradsight.models.parts import Caveat
+from gradsight.models.tasks.base import Answer, Ask, Found, Outcome, finite
+from gradsight.models.tasks.classification import activation_for, labels_for
+from gradsight.models.tasks.grids import covers, has_channels_last
+from gradsight.models.tasks.numbers import NumberTask
 
 _BACKGROUNDS = ("background", "bg", "unlabeled", "unlabelled", "void", "class 0")
 _LIKE_FRACTIONS = "box is in pixels, not fractions, so it is only the image's top left pixel"

@@ -7,7 +7,7 @@ import json
 import pytest
 
 from gradsight.models import LabelError
-from gradsight.models.label_files import as_labels
+from gradsight.models.labels.files import as_labels
 from gradsight.models.tables import MAX_LINE_LENGTH, Table, TableError, TooLongError
 
 NAMES = ["no", "guinea pig", "train"]

@@ -9,7 +9,7 @@ import huggingface_hub
 import pytest
 
 from gradsight.models import ModelError
-from gradsight.models.hub import HubId, fetch
+from gradsight.models.files.hub import HubId, fetch
 
 MODEL = {"config.json": json.dumps({"architecture": "resnet18"}), "model.safetensors": "first"}
 ADAPTER = {"adapter_config.json": "{}", "adapter_model.safetensors": "lora"}

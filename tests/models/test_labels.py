@@ -8,8 +8,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from gradsight.models import LabelError, Labels
-from gradsight.models.imagenet import imagenet_labels
-from gradsight.models.label_files import as_labels
+from gradsight.models.labels.files import as_labels
+from gradsight.models.labels.imagenet import imagenet_labels
 from support import DATA, needs_data
 
 PETS = ["cat", "guinea pig", "café"]

@@ -10,7 +10,7 @@ from PIL import Image
 from timm.data import create_transform
 
 from gradsight.models import InputSpec, ModelError
-from gradsight.models.preprocessing import crop_fraction, preprocess
+from gradsight.models.inputs.preprocessing import crop_fraction, preprocess
 
 RAW = {"mean": 0, "std": 1}
 sides = st.integers(8, 150)

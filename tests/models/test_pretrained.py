@@ -13,8 +13,8 @@ from safetensors.torch import load_file, save_file
 from timm.models._hub import save_for_hf
 
 from gradsight.models import InputSpec, ModelError, load_model
-from gradsight.models.preprocessing import preprocess
-from gradsight.models.pretrained.processors import measured_input
+from gradsight.models.inputs.preprocessing import preprocess
+from gradsight.models.networks.pretrained.processors import measured_input
 from support import RESNET18, ROOT
 from support.loading import load_stated
 

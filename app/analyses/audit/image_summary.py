@@ -12,7 +12,7 @@ from gradsight.app.analyses.scores import answers_of
 from gradsight.app.runs.analysis import Case
 from gradsight.app.service.served import ServedModel
 from gradsight.explain import ExplainedBatch, Remarks
-from gradsight.models.normalisation import as_seen
+from gradsight.models.inputs.normalisation import as_seen
 
 THUMBNAIL = (32, 32)
 

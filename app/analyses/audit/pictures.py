@@ -26,7 +26,7 @@ from gradsight.explain.benchmarks.base import ExplainedBatch
 from gradsight.explain.benchmarks.randomisation import randomised_maps
 from gradsight.explain.targets import Target
 from gradsight.models import Region
-from gradsight.models.normalisation import as_seen
+from gradsight.models.inputs.normalisation import as_seen
 
 log = logging.getLogger("gradsight")
 

@@ -16,7 +16,7 @@ from gradsight.app.analyses.discover.sweep import input_pixels, score_of
 from gradsight.app.analyses.discover.workbench import Photo, Workbench, distinct
 from gradsight.explain.cues.evidence import ALPHA, FEWEST_SOURCES, Estimate, class_gap, holm
 from gradsight.explain.cues.properties import PROPERTIES, Pixels, Property
-from gradsight.models.normalisation import as_input
+from gradsight.models.inputs.normalisation import as_input
 
 PROBE_IMAGES = 16  #: Of the class, and as many of the others.
 _LEAST_SEPARATION = 0.6

@@ -17,7 +17,7 @@ from gradsight.explain.cues.features import Depths
 from gradsight.explain.cues.interventions import ClassScore
 from gradsight.explain.cues.properties import PROPERTIES, Pixels
 from gradsight.models import Region
-from gradsight.models.normalisation import as_seen
+from gradsight.models.inputs.normalisation import as_seen
 
 
 class DiscoveryRow(ImageRow):

@@ -21,7 +21,7 @@ from gradsight.app.datasets.masks import Mask, check_outlines
 from gradsight.app.datasets.names import quoted
 from gradsight.app.errors import UserError
 from gradsight.models.errors import LabelError
-from gradsight.models.label_files import names_from, names_in
+from gradsight.models.labels.files import names_from, names_in
 from gradsight.models.tables import decode, lines_of, whole_number
 
 NAME_FILES = ("data.yaml", "data.yml", "dataset.yaml", "classes.txt", "obj.names", "classes.names")

@@ -6,8 +6,8 @@ from torchvision.datasets import ImageFolder
 
 from gradsight.app.datasets.in_memory import spooled
 from gradsight.app.errors import UserError
-from gradsight.models.imagenet import imagenet_labels
 from gradsight.models.labels import Labels
+from gradsight.models.labels.imagenet import imagenet_labels
 from support.datasets import annotated, as_png, write_files
 
 FROM_0, FROM_1 = [str(n) for n in range(12)], [str(n) for n in range(1, 4)]

@@ -21,7 +21,7 @@ from gradsight.app.errors import UserError
 from gradsight.app.imaging.decode import decode
 from gradsight.app.service.identity import ModelIdentity
 from gradsight.models import InputSpec, ModelError, load_model
-from gradsight.models.preprocessing import preprocess
+from gradsight.models.inputs.preprocessing import preprocess
 from support.jobs import finished, rows, submit
 from support.service import encoded, photo, tiny_manifest, tiny_model
 

@@ -14,7 +14,7 @@ from PIL import Image
 
 from gradsight.app.api.routes import evaluations
 from gradsight.app.service.model_files import ModelFiles
-from gradsight.models import hub
+from gradsight.models.files import hub
 from gradsight.models.loading import Description
 from support.jobs import assert_undisturbed, finished, photos, rows, submit, until
 from support.networks import tiny_cnn

@@ -1,0 +1,1 @@
+"""Reading a model's files, and finding a network's tensors in them."""

@@ -1,0 +1,209 @@
+"""Fetch a model's folder from the Hugging Face Hub, or from its cache if there is no network."""
+
+import json
+import logging
+import re
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple, Self
+
+from torch import Tensor
+
+from gradsight.models.errors import ModelError, as_model_error, reason
+from gradsight.models.files.formats import read_checkpoint
+
+log = logging.getLogger("gradsight")
+
+# In order of preference. Only one is fetched, since repositories hold the same weights many times.
+_WEIGHT_FILES = (
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "pytorch_model.bin",
+    "pytorch_model.bin.index.json",
+)
+ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
+PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
+
+_SECONDS_TO_ANSWER = 3
+_ID = re.compile(r"(?:hf[-_]hub:)?(\w[\w.-]*/\w[\w.-]*)(?:@(\w[\w./-]*))?", re.ASCII)
+
+
+class HubId(NamedTuple):
+    """`owner/name`, with an optional `@revision`."""
+
+    repository: str
+    revision: str | None
+
+    @classmethod
+    def parse(cls, text: str) -> Self | None:
+        return cls(match[1], match[2]) if (match := _ID.fullmatch(text)) else None
+
+
+def fetch(model: HubId) -> Path:
+    """The folder of a model as it is on the Hub now, or as it is cached if the Hub does not say."""
+    try:
+        commit = _current_commit(model)
+    except Exception as unanswered:
+        return _from_cache(model, unanswered)
+    try:
+        return _gather(partial(_file, model, commit))
+    except ModelError:
+        raise
+    except Exception as error:
+        raise ModelError(_failure(model.repository, error)) from error
+
+
+def read_config(folder: Path) -> dict[str, object]:
+    path = folder / "config.json"
+    with as_model_error(f"Cannot read {path}", "Copy or download the folder again."):
+        return dict(json.loads(path.read_bytes()))
+
+
+def has_weights(folder: Path) -> bool:
+    return any((folder / name).is_file() for name in _WEIGHT_FILES)
+
+
+def weight_files(folder: Path) -> list[Path]:
+    """The file that holds a folder's weights, or its shards."""
+    for name in _WEIGHT_FILES:
+        if (path := folder / name).is_file():
+            return [folder / shard for shard in _shards(path)] or [path]
+    raise ModelError(f"{folder} has no weights. Put model.safetensors or pytorch_model.bin in it.")
+
+
+def read_weights(folder: Path) -> dict[str, Tensor]:
+    shards = [read_checkpoint(path).tensors for path in weight_files(folder)]
+    return {name: value for shard in shards for name, value in shard.items()}
+
+
+def _shards(path: Path) -> list[str]:
+    if path.suffix != ".json":
+        return []
+    with as_model_error(f"Cannot read {path}", "Copy or download the folder again."):
+        return sorted(set(json.loads(path.read_bytes())["weight_map"].values()))
+
+
+def _current_commit(model: HubId) -> str | None:
+    """Ask the Hub with one request. Without a network, a download would retry for 23 seconds."""
+    from huggingface_hub import constants, errors, get_hf_file_metadata, hf_hub_url
+
+    url = hf_hub_url(model.repository, "config.json", revision=model.revision)
+    try:
+        return get_hf_file_metadata(url, timeout=_SECONDS_TO_ANSWER).commit_hash
+    except errors.RemoteEntryNotFoundError as error:  # An adapter has no config.json.
+        commit: str | None = error.response.headers.get(constants.HUGGINGFACE_HEADER_X_REPO_COMMIT)
+        return commit
+
+
+def _file(model: HubId, commit: str | None, name: str) -> Path:
+    """One file of `commit`. The Hub is asked unless the cache holds it, or knows it is absent."""
+    from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache
+
+    repository, revision = model
+    known = try_to_load_from_cache(repository, name, revision=revision)
+    if isinstance(known, str):
+        if Path(known).parent.name == commit:
+            return Path(known)
+    elif commit and known is not None and try_to_load_from_cache(repository, name, revision=commit):
+        raise errors.EntryNotFoundError(name)
+    # Downloading by the revision's name moves that name in the cache, for later use offline.
+    path = Path(hf_hub_download(repository, name, revision=revision))
+    if commit and commit not in path.parts:
+        raise ModelError(f"{repository} changed on the Hub while it was fetched. Load it again.")
+    return path
+
+
+def _from_cache(model: HubId, unanswered: Exception) -> Path:
+    from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache
+
+    repository, revision = model
+
+    def cached(name: str) -> Path:
+        return Path(hf_hub_download(repository, name, revision=revision, local_files_only=True))
+
+    try:
+        folder = _gather(cached)
+    except (OSError, ValueError):
+        raise ModelError(_failure(repository, unanswered)) from unanswered
+    if not isinstance(unanswered, errors.OfflineModeIsEnabled):
+        log.warning("Using %s as it is cached, since: %s", repository, reason(unanswered))
+    processor = try_to_load_from_cache(repository, PROCESSOR_FILES[0], revision=revision)
+    if processor is None and (folder / ADAPTER_CONFIG).is_file():
+        log.warning(
+            "The cache does not say whether %s has its own preprocessing. Load it once online.",
+            repository,
+        )
+    return folder
+
+
+def _gather(get: Callable[[str], Path]) -> Path:
+    from huggingface_hub.errors import EntryNotFoundError
+
+    try:
+        adapter = get(ADAPTER_CONFIG)
+    except EntryNotFoundError:
+        return _gather_model(get)
+    _first(get, ADAPTER_WEIGHTS)
+    # An adapter's repository may hold its own preprocessing and labels, or the whole base.
+    _gather_processor(get)
+    with suppress(EntryNotFoundError):
+        _gather_model(get)
+    return adapter.parent
+
+
+def _gather_model(get: Callable[[str], Path]) -> Path:
+    folder = get("config.json").parent
+    for shard in _shards(_first(get, _WEIGHT_FILES)):
+        get(shard)
+    # A timm config.json includes the preprocessing, but transformers keeps it in another file.
+    if "architecture" not in read_config(folder):
+        _first(get, PROCESSOR_FILES)
+        _gather_processor(get)
+    return folder
+
+
+def _gather_processor(get: Callable[[str], Path]) -> None:
+    """Fetch each of the files, so that which one is read does not depend on what was cached."""
+    from huggingface_hub.errors import EntryNotFoundError
+
+    for name in PROCESSOR_FILES:
+        with suppress(EntryNotFoundError):
+            get(name)
+
+
+def _first(get: Callable[[str], Path], names: Sequence[str]) -> Path:
+    from huggingface_hub.errors import EntryNotFoundError
+
+    failures = []
+    for name in names:
+        try:
+            return get(name)
+        except EntryNotFoundError as error:
+            failures.append(error)
+    raise failures[0]
+
+
+def _failure(repository: str, error: Exception) -> str:
+    from huggingface_hub import errors
+
+    if isinstance(error, errors.GatedRepoError):
+        return f"{repository} is gated. Accept its terms on the Hub and set HF_TOKEN."
+    if isinstance(error, errors.RepositoryNotFoundError | errors.RevisionNotFoundError):
+        return (
+            f"{repository} is neither a path here nor a model (or revision) on the Hugging Face "
+            "Hub. Check the spelling; for a private model, set HF_TOKEN."
+        )
+    is_unreached = isinstance(error, errors.LocalEntryNotFoundError)
+    if isinstance(error, errors.EntryNotFoundError) and not is_unreached:
+        return (
+            f"{repository} lacks a file that timm and transformers classifiers have "
+            f"({reason(error)}). Download its checkpoint and give that with --arch."
+        )
+    return (
+        f"{repository} is not a path here, is not in the cache, and could not be downloaded from "
+        f"the Hugging Face Hub ({reason(error.__cause__ or error)}). Check the id and the network, "
+        "or copy the model's folder here and give its path."
+    )

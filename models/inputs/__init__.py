@@ -1,0 +1,1 @@
+"""Preprocessing: how a picture becomes a network's input."""

@@ -1,0 +1,96 @@
+"""The preprocessing that a user states: in a manifest's `[input]`, as `--input`, or in Python."""
+
+import json
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, fields, replace
+from typing import Any
+
+from gradsight.models.errors import ModelError, require_known, shorten
+from gradsight.models.inputs.preprocessing import InputSpec, for_channels
+from gradsight.models.parts import Guess
+
+StatedInput = InputSpec | Mapping[str, Any] | str
+
+INPUT_KEYS = [each.name for each in fields(InputSpec) if each.name != "guessed"]
+#: The preprocessing is no longer a guess once these are given.
+ESSENTIAL_KEYS = ("size", "mean", "std", "resize")
+_EXAMPLES = {"size": 224, "mean": 0.5, "std": 0.5, "resize": "squash"}
+
+
+def input_keys(stated: StatedInput) -> dict[str, Any]:
+    """Give the keys of `[input]` that are stated, with their values. A spec states every key."""
+    if isinstance(stated, InputSpec):
+        return asdict(stated)
+    if not isinstance(stated, str | Mapping):
+        raise ModelError(
+            f"The input is a {type(stated).__name__}. Make it an InputSpec, or a dict of its keys."
+        )
+    keys = _parsed(stated) if isinstance(stated, str) else dict(stated)
+    for key in keys:
+        require_known(key, INPUT_KEYS)
+    mean = keys.get("mean")
+    means = mean if isinstance(mean, list | tuple) else [mean]
+    if any(isinstance(each, int | float) and each > 1 for each in means):
+        raise ModelError("The mean applies to values from 0 to 1. Divide mean and std by 255.")
+    return keys
+
+
+def adjusted(base: InputSpec, keys: Mapping[str, Any]) -> InputSpec:
+    """Lay the stated keys over `base`."""
+    channels = InputSpec(channels=keys.get("channels", base.channels)).channels
+    implied: dict[str, Any] = {
+        "mean": for_channels(base.mean, channels),
+        "std": for_channels(base.std, channels),
+    }
+    # Whoever asks for "squash" means the whole picture, not the architecture's crop of it.
+    if keys.get("resize", "crop") != "crop":
+        implied["crop_fraction"] = 1.0
+    return replace(base, **{**implied, **keys})
+
+
+def unstated(keys: Mapping[str, Any], needed: Sequence[str] = ESSENTIAL_KEYS) -> list[str]:
+    return [key for key in needed if key not in keys]
+
+
+def how_to_state(keys: Sequence[str]) -> str:
+    """Spell out the flag, the manifest's lines and the keyword that state `keys`."""
+    examples = {key: _EXAMPLES[key] for key in keys}
+    flag = ",".join(f"{key}={value}" for key, value in examples.items())
+    lines = ", ".join(f"{key} = {json.dumps(value)}" for key, value in examples.items())
+    return (
+        f"State the {', '.join(keys)} that it was trained with, in place of these examples: "
+        f"--input {flag} as a flag, input = {{{lines}}} in a manifest, or "
+        f"input={json.dumps(examples)} in Python."
+    )
+
+
+def guess_of(keys: Sequence[str]) -> Guess:
+    return Guess(
+        f"The model's preprocessing is a guess; state its {', '.join(keys)} with --input, under "
+        "[input] in a manifest, or as input= in Python."
+    )
+
+
+def _parsed(text: str) -> dict[str, Any]:
+    """Read `size=224,320,mean=0.5,resize=squash`. A comma with no key after it continues a list."""
+    keys: dict[str, Any] = {}
+    for pair in re.split(r",(?=[^,]*=)", text):
+        key, equals, values = (part.strip() for part in pair.partition("="))
+        if not equals or key in keys:
+            raise ModelError(
+                f"Cannot read the input {shorten(text)!r}. Give each key once, as in "
+                "size=224,320,mean=0.5,std=0.5,resize=squash, where the height comes first."
+            )
+        items = [_value(item.strip()) for item in values.strip("[]()").split(",")]
+        keys[key] = items[0] if len(items) == 1 else items
+    return keys
+
+
+def _value(text: str) -> object:
+    if re.fullmatch(r"-?[0-9]{1,18}", text):
+        return int(text)
+    try:
+        return float(text)
+    except ValueError:
+        return {"true": True, "false": False}.get(text, text.strip("\"'"))

@@ -1,0 +1,1 @@
+"""Building a network from each kind of source, with the weights that were saved."""

@@ -1,0 +1,120 @@
+"""Adapters are merged into their base exactly, or refused. None is ever ignored."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+
+import torch
+from torch import Tensor, nn
+
+from gradsight.models.errors import ModelError
+from gradsight.models.files.hub import ADAPTER_CONFIG
+from gradsight.models.files.manifest import Manifest
+from gradsight.models.files.matching import is_under, network_tensors
+from gradsight.models.files.weights import WeightSelection, load_weights
+from gradsight.models.networks.adapters import lora
+from gradsight.models.networks.adapters.config import MERGE_IN_PEFT
+from gradsight.models.networks.adapters.files import (
+    PEFT_PREFIX,
+    Adapter,
+    find,
+    is_in,
+    passed_over,
+    read,
+)
+from gradsight.models.networks.adapters.lora import split
+from gradsight.models.networks.architectures import heads
+
+__all__ = [
+    "MERGE_IN_PEFT",
+    "PEFT_PREFIX",
+    "Adapter",
+    "apply",
+    "find",
+    "is_in",
+    "new_outputs",
+    "passed_over",
+    "read",
+    "replaced",
+    "split",
+]
+
+
+def replaced(adapter: Adapter | None) -> set[str]:
+    """The names of the base's tensors that the adapter holds whole, such as its head's."""
+    return set(split(adapter.tensors)[0]) if adapter else set()
+
+
+def new_outputs(adapter: Adapter, network: nn.Module) -> int | None:
+    """The number of outputs, if the adapter replaced the last layer and so the base's classes."""
+    name, weight = [each for each in network.named_parameters() if each[1].ndim > 1][-1]
+    return len(weight) if name in replaced(adapter) else None
+
+
+def apply(
+    network: nn.Module,
+    adapter: Adapter | None,
+    embedded: Mapping[str, Tensor],
+    manifest: Manifest,
+    renamed: Callable[[str], str] = str,
+) -> list[str]:
+    """Merge an adapter into a loaded network, and return notes.
+
+    `embedded` is the LoRA that `split` took from the base's own file. `renamed` gives the present
+    name of a layer that the adapter knows by an older one.
+    """
+    if adapter is None:
+        if embedded:
+            raise ModelError(
+                f"It has LoRA weights ({next(iter(embedded)).rsplit('.', 2)[0]} and more), but not "
+                f'their scale. Add adapter = "FOLDER/{ADAPTER_CONFIG}" to a manifest.'
+            )
+        return []
+    whole, own = split(adapter.tensors)
+    if embedded and own and not _equal(embedded, own):
+        raise ModelError(
+            f"It has LoRA weights of its own, and others are in {adapter.folder}. To "
+            f"use its own, name only the {ADAPTER_CONFIG} as a manifest's `adapter`."
+        )
+    if not (embedded or own):
+        raise ModelError(
+            f"There are no LoRA weights for {adapter.config.path}. Put adapter_model.safetensors "
+            'beside it; or, if they are merged already, add adapter = "" to a manifest.'
+        )
+    notes = []
+    if whole and not embedded:
+        renamed_whole = {_renamed_tensor(key, renamed): value for key, value in whole.items()}
+        notes = _overwrite(network, renamed_whole, adapter.config.saved_modules, manifest)
+    count = lora.merge(network, embedded or own, adapter.config, renamed)
+    kind = "DoRA" if adapter.config.dora else "LoRA"
+    return [f"Merged the {kind} adapter into {count} layer{'s' * (count > 1)}.", *notes]
+
+
+def _equal(first: Mapping[str, Tensor], second: Mapping[str, Tensor]) -> bool:
+    return first.keys() == second.keys() and all(torch.equal(first[k], second[k]) for k in first)
+
+
+def _renamed_tensor(key: str, renamed: Callable[[str], str]) -> str:
+    layer, dot, tensor = key.rpartition(".")
+    return renamed(layer) + dot + tensor
+
+
+def _overwrite(
+    network: nn.Module, whole: Mapping[str, Tensor], saved: tuple[str, ...], manifest: Manifest
+) -> list[str]:
+    """Load the layers and biases that were trained in full. The head may have a new shape."""
+    modules = [
+        name
+        for name, _ in network.named_modules()
+        if name.endswith(saved) and any(is_under(key, name) for key in whole)
+    ]
+    tensors = {
+        key: value.detach()
+        for key, value in network_tensors(network).items()
+        if not any(is_under(key, name) for name in modules)
+    } | dict(whole)
+    manifest = replace(manifest, selection=WeightSelection(ignore=manifest.selection.ignore))
+    try:
+        notes = heads.fit(network, tensors, manifest)
+        return notes + load_weights(network, tensors, manifest.selection)
+    except ModelError as error:
+        raise ModelError(f"With the layers that its adapter replaces: {error}") from None

@@ -1,0 +1,123 @@
+"""Architectures from timm and torchvision. Neither is ever asked to download weights."""
+
+from typing import Any
+
+from torch import nn
+
+from gradsight.models.errors import ModelError, as_model_error, suggestion
+from gradsight.models.files.formats import Layer
+from gradsight.models.inputs.preprocessing import InputSpec, crop_fraction, for_channels
+from gradsight.models.inputs.timm_config import timm_input
+from gradsight.models.networks.architectures import located
+from gradsight.models.networks.architectures.request import BuildRequest
+
+_CHECK_OPTIONS = "Check the name, and any [arch_args] and size in the manifest."
+
+
+def from_timm(request: BuildRequest) -> tuple[nn.Module, InputSpec]:
+    import timm
+
+    if not timm.is_model(request.name):
+        hint = suggestion(request.name, timm.list_models()) or " See timm.list_models()."
+        raise ModelError(f"timm has no architecture {request.name!r}.{hint}")
+    with as_model_error(f"timm cannot build {request.name}", _CHECK_OPTIONS):
+        network = timm.create_model(request.name, pretrained=False, **_timm_options(request))
+    return network, timm_input(network)
+
+
+def from_torchvision(request: BuildRequest) -> tuple[nn.Module, InputSpec]:
+    from torchvision import models
+
+    name, known = request.name, models.list_models(models)
+    if name in located.names():
+        return located.build(request)
+    if name not in known:
+        hint = suggestion(name, [*known, *located.names()])
+        hint = hint or " See torchvision.models.list_models()."
+        raise ModelError(f"torchvision has no classifier, detector or segmenter {name!r}.{hint}")
+    usual = models.get_model_weights(name).DEFAULT.transforms()
+    options = _torchvision_options(request)
+    side = options.get("image_size", usual.crop_size[0])
+    with as_model_error(f"torchvision cannot build {name}", _CHECK_OPTIONS):
+        network: nn.Module = models.get_model(name, weights=None, **options)
+    spec = InputSpec(
+        size=(side, side),
+        channels=request.channels,
+        mean=for_channels(tuple(usual.mean), request.channels),
+        std=for_channels(tuple(usual.std), request.channels),
+        crop_fraction=crop_fraction(usual.crop_size[0], usual.resize_size[0]),
+        interpolation=usual.interpolation.value,
+    )
+    _set_stem_channels(network, request.channels)
+    return network, spec
+
+
+def has_architecture(family: str, name: str) -> bool:
+    import timm
+    from torchvision import models
+
+    return bool(timm.is_model(name)) if family == "timm" else name in models.list_models()
+
+
+def call_for(family: str, request: BuildRequest) -> str:
+    """The Python expression that builds the same network, but for torchvision's other channels."""
+    if family == "timm":
+        function, options = "timm.create_model", _timm_options(request)
+    else:
+        function, options = "torchvision.models.get_model", _torchvision_options(request)
+    arguments = "".join(f", {name}={value!r}" for name, value in options.items())
+    return f'{function}("{request.name}"{arguments})'
+
+
+def family_of(kind: str) -> str | None:
+    """The library whose collection of architectures has a class of this dotted name."""
+    family, *rest = kind.split(".")
+    return family if family in ("timm", "torchvision") and rest[:1] == ["models"] else None
+
+
+def recorded_options(family: str, saved: Layer | None) -> dict[str, Any]:
+    """The options that a state dict cannot tell, where a pickled network does."""
+    layers = saved.named_layers() if saved and family == "torchvision" else ()
+    for _, layer in layers:
+        if "transform_input" in layer.settings:
+            return {"transform_input": bool(layer.settings["transform_input"])}
+    return {}
+
+
+def _timm_options(request: BuildRequest) -> dict[str, Any]:
+    import timm
+
+    options: dict[str, Any] = {"num_classes": request.classes, "in_chans": request.channels}
+    config = timm.get_pretrained_cfg(request.name)
+    if request.size and config and config.fixed_input_size:
+        height, width = request.size
+        options["img_size"] = height if height == width else request.size
+    return options | {**request.options}
+
+
+def _torchvision_options(request: BuildRequest) -> dict[str, Any]:
+    if request.name in located.names():
+        return located.options(request)
+    options: dict[str, Any] = {"num_classes": request.classes}
+    if request.name.startswith("vit_"):
+        options["image_size"] = request.size[0] if request.size else 224
+    if request.name in ("googlenet", "inception_v3"):
+        if "transform_input" not in request.options:
+            raise ModelError(
+                f"torchvision's {request.name} rescales its input only when made from pretrained "
+                "weights, and a checkpoint does not record that. In a manifest, put "
+                "transform_input = true (fine-tuned) or false (trained from scratch) under "
+                "[arch_args]."
+            )
+        options |= {"aux_logits": False, "init_weights": False}
+    return options | {**request.options}
+
+
+def _set_stem_channels(network: nn.Module, channels: int) -> None:
+    """Resize the first convolution, as torchvision's users do, since it has no option for this."""
+    stem = next(layer for layer in network.modules() if isinstance(layer, nn.Conv2d))
+    if stem.in_channels != channels:
+        stem.in_channels = channels
+        stem.weight = nn.Parameter(
+            stem.weight.new_zeros(stem.out_channels, channels, *stem.kernel_size)
+        )

@@ -1,0 +1,161 @@
+"""Getting logits from a network that ends in a softmax or a sigmoid."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from gradsight.explain.screen.outputs import OutputKind, output_kind
+from gradsight.models.errors import ModelError
+from gradsight.models.parts import Activation, Caveat, Returns
+
+_FUNCTIONS: dict[str, Activation] = {
+    "softmax": "softmax",
+    "log_softmax": "softmax",
+    "special_softmax": "softmax",
+    "sigmoid": "sigmoid",
+    "log_sigmoid": "sigmoid",
+    "special_expit": "sigmoid",
+}
+
+
+@dataclass(frozen=True)
+class _Call:
+    name: str
+    logits: Tensor
+    result: Tensor
+
+
+class ActivationCalls(TorchFunctionMode):
+    """Records each softmax and sigmoid that could be a network's last."""
+
+    def __init__(self, *, pixels: bool = False) -> None:
+        """`pixels` is for a segmenter, whose last activation has a value for each pixel."""
+        super().__init__()
+        self._pixels = pixels
+        self.calls: list[_Call] = []
+
+    def __torch_function__(
+        self,
+        func: Callable[..., Any],
+        types: Iterable[type],
+        args: tuple[Any, ...] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> Any:
+        result = func(*args, **(kwargs or {}))
+        name = getattr(func, "__name__", "").partition(".")[0]
+        if name in _FUNCTIONS and args and (self._pixels or _is_per_image(result)):
+            self.calls.append(_Call(name, args[0], result))
+        return result
+
+
+@dataclass(frozen=True)
+class Undoing:
+    """How to get logits from an output: by taking a recorded call's input, or else by inverting."""
+
+    activation: Activation | None = None
+    call: int | None = None  #: Counted from the last, as -1.
+    inverse: OutputKind | None = None
+
+    def logits(self, output: Tensor, recorded: ActivationCalls) -> Tensor:
+        if self.call is not None:
+            return recorded.calls[self.call].logits.reshape(output.shape)
+        limits = torch.finfo(output.dtype)
+        if self.inverse == "shares":
+            return output.clamp(min=limits.tiny).log()
+        if self.inverse == "chances":
+            return output.clamp(limits.tiny, 1 - limits.eps / 2).logit()
+        if self.inverse == "log_chances":
+            return output - (-output.clamp(max=-limits.tiny).expm1()).log()
+        return output
+
+
+def find_undoing(
+    output: Tensor, recorded: ActivationCalls, returns: Returns | None, stated: Activation | None
+) -> tuple[Undoing, list[str]]:
+    """For a trial's (N, K) or (N, K, h, w) output. `returns` and `stated` are the user's."""
+    if returns == "logits":
+        return Undoing(), []
+    if (position := _last_step(output, recorded)) is not None:
+        call = recorded.calls[position]
+        _check_axis(call, output)
+        notes = [f"The network ends in a {call.name}. The logits before it are explained."]
+        if output_kind(_rows(call.logits.reshape(output.shape))) != "logits":
+            notes.append(Caveat(f"The network's {call.name} follows another activation."))
+        return Undoing(_FUNCTIONS[call.name], position), notes
+    rows = _rows(output)
+    kind = output_kind(rows) if returns is None else _as_declared(rows, returns, stated)
+    if kind == "logits":
+        return Undoing(), []
+    if kind == "squashed":
+        doubt = (
+            "The network's output is bounded, or has passed through an activation, but is read as "
+            "logits, so the probabilities shown may be wrong. Say what it is with a manifest line: "
+            'returns = "logits", "probabilities" or "log_probabilities".'
+        )
+        return Undoing(), [Caveat(doubt)]
+    found = "log_probabilities" if kind.startswith("log") else "probabilities"
+    note = (
+        f"The network returns {found}, from which logits are worked out. Its maps fade, or are "
+        "empty, where it is very sure."
+    )
+    advice = f'{note} Return the logits, or accept this with returns = "{found}".'
+    undoing = Undoing("softmax" if kind.endswith("shares") else "sigmoid", inverse=kind)
+    return undoing, [note if returns else Caveat(advice)]
+
+
+def _is_per_image(values: Tensor) -> bool:
+    return values.numel() == values.shape[:2].numel()
+
+
+def _rows(values: Tensor) -> Tensor:
+    """A row for each image, or for each pixel."""
+    return values if values.ndim == 2 else values.movedim(1, -1).flatten(0, -2)
+
+
+def _last_step(output: Tensor, recorded: ActivationCalls) -> int | None:
+    """The call whose result `output` is, as it stands, in percent, or as its exponential."""
+    chain = []
+    step = output.grad_fn
+    while step is not None:
+        chain.append(step)
+        parents = [parent for parent, _ in step.next_functions if parent is not None]
+        step = parents[0] if len(parents) == 1 else None
+    for position in range(-1, -len(recorded.calls) - 1, -1):
+        result = recorded.calls[position].result
+        # Equal values alone could be an average of two saturated calls.
+        if result.numel() == output.numel() and (not chain or result.grad_fn in chain):
+            forms = (form.reshape(output.shape) for form in (result, 100 * result, result.exp()))
+            if any(torch.equal(form.to(output), output) for form in forms):
+                return position
+    return None
+
+
+def _check_axis(call: _Call, output: Tensor) -> None:
+    if _FUNCTIONS[call.name] == "sigmoid":
+        return
+    logits, result = (each.reshape(output.shape).double() for each in (call.logits, call.result))
+    expected = logits.log_softmax(1) if call.name == "log_softmax" else logits.softmax(1)
+    if output.shape[1] == 1 or not torch.allclose(result, expected, rtol=0.02, atol=1e-4):
+        raise ModelError(
+            f"The network ends in a {call.name} that is not taken over two or more classes, so its "
+            "output says nothing about one image. Give it dim=1, or use a sigmoid for one logit."
+        )
+
+
+def _as_declared(output: Tensor, returns: Returns, stated: Activation | None) -> OutputKind:
+    logarithmic = returns == "log_probabilities"
+    values = output.detach().exp() if logarithmic else output.detach()
+    shares = output_kind(values) == "shares"
+    if not shares and (values.min() < 0 or values.max() > 1):
+        raise ModelError(
+            f"The network is said to return {returns}, but gave values from "
+            f"{float(output.detach().min()):.3g} to {float(output.detach().max()):.3g}. "
+            "Leave returns out."
+        )
+    if stated == "softmax" or (shares and stated is None):
+        return "log_shares" if logarithmic else "shares"
+    return "log_chances" if logarithmic else "chances"

@@ -1,0 +1,164 @@
+"""A trial run on noise, which finds out how a network has to be called."""
+
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass, field, replace
+from typing import Self, get_args
+
+import torch
+from torch import Tensor, nn
+
+from gradsight.explain.eager import ThroughNoGrad
+from gradsight.explain.screen.differences import seeded
+from gradsight.explain.screen.watcher import SWITCHES, Watcher
+from gradsight.explain.state import evaluating, recording
+from gradsight.models.errors import ModelError, as_model_error, reason
+from gradsight.models.inputs.preprocessing import InputSpec
+from gradsight.models.outputs.final_activation import ActivationCalls, Undoing
+from gradsight.models.outputs.parts import parts_of
+from gradsight.models.parts import Activation, Returns, TaskName
+
+
+@dataclass(frozen=True)
+class Stated:
+    """What the user says about a network's two ends. The rest is observed."""
+
+    output: str | int | None = None
+    returns: Returns | None = None
+    channels_last: bool | None = None
+    activation: Activation | None = None
+    labels: int | None = None
+    task: TaskName | None = None
+    threshold: float | None = None
+
+    def __post_init__(self) -> None:
+        if self.returns not in (None, *get_args(Returns)):
+            choices = ", ".join(get_args(Returns))
+            raise ModelError(f"The key returns is {self.returns!r}. Make it one of {choices}.")
+
+
+@dataclass(frozen=True)
+class Reading:
+    """How to call a network, and how to get logits from what it returns."""
+
+    channels_last: bool = False
+    through_no_grad: bool = False
+    pixels: bool = False  #: Whether the logits are of each pixel.
+    part: str = ""
+    axes: int = 0  #: How many that part has, unless a `squeeze()` takes the batch's from one image.
+    undoing: Undoing = field(default_factory=Undoing)
+
+    def call(self, network: nn.Module, images: Tensor) -> object:
+        if self.channels_last:
+            images = images.permute(0, 2, 3, 1).contiguous()
+        if not self.through_no_grad:
+            return network(images)
+        with ThroughNoGrad():
+            return network(images)
+
+    def read(self, network: nn.Module, images: Tensor) -> Tensor:
+        """The chosen part of the output, before anything is undone."""
+        values = parts_of(self.call(network, images))[self.part]
+        return values[None] if values.ndim < self.axes else values
+
+    def logits(
+        self, network: nn.Module, images: Tensor, shaped: Callable[[Tensor], Tensor]
+    ) -> Tensor:
+        """That part as `shaped` lays it out, with the classes second, before any activation."""
+        recorded = ActivationCalls(pixels=self.pixels)
+        with ExitStack() as modes:
+            if self.undoing.call is not None:
+                modes.enter_context(recorded)
+            output = self.read(network, images)
+        return self.undoing.logits(shaped(output), recorded)
+
+
+@dataclass(frozen=True)
+class Trial:
+    reading: Reading
+    output: object
+    calls: ActivationCalls
+    watcher: Watcher
+
+    @classmethod
+    def run(cls, network: nn.Module, spec: InputSpec, reading: Reading, count: int) -> Self:
+        weight = _any_weight(network)
+        shape = (count, spec.channels, *spec.trial_size)
+        fed = (count, *spec.trial_size, spec.channels) if reading.channels_last else shape
+        with (
+            evaluating(network),
+            recording(),
+            seeded(weight),
+            as_model_error(
+                f"The network cannot take images of shape {fed}",
+                "Give the size and channels that it was trained with (a manifest's [input]), "
+                "and let it take any batch size.",
+            ),
+        ):
+            noise = torch.randn(shape, generator=torch.Generator().manual_seed(0)).requires_grad_()
+            images = noise.to(weight, copy=True)
+            with Watcher(noise) as watcher, ActivationCalls(pixels=reading.pixels) as calls:
+                return cls(reading, reading.call(network, images), calls, watcher)
+
+
+def first_trial(
+    network: nn.Module,
+    spec: InputSpec,
+    channels_last: bool | None,
+    *,
+    count: int = 2,
+    pixels: bool = False,
+) -> tuple[Trial, list[str]]:
+    """A trial on `count` images, called in the way that suits the network."""
+    reading = Reading(bool(channels_last), pixels=pixels)
+    try:
+        return _recorded_trial(network, spec, reading, count)
+    except ModelError as refusal:
+        if channels_last is None:
+            with suppress(ModelError):
+                permuted = replace(reading, channels_last=True)
+                trial, notes = _recorded_trial(network, spec, permuted, count)
+                note = "The network takes images as (N, H, W, C), so it is given them that way."
+                return trial, [note, *notes]
+        if refusal.__cause__ and _runs_unrecorded(network, spec, reading, count):
+            raise ModelError(
+                "The network runs under no_grad(), but not while its gradient is recorded "
+                f"({reason(refusal.__cause__)}). Change that line of its code; or, if its weights "
+                "were made in inference mode, make them outside it."
+            ) from refusal.__cause__
+        raise
+
+
+def _recorded_trial(
+    network: nn.Module, spec: InputSpec, reading: Reading, count: int
+) -> tuple[Trial, list[str]]:
+    """A trial that is recorded through any block that switches autograd off."""
+    through = replace(reading, through_no_grad=True)
+    try:
+        trial = Trial.run(network, spec, reading, count)
+    except ModelError:
+        # What an inference_mode() block returns cannot go into a recorded layer.
+        with suppress(ModelError):
+            return Trial.run(network, spec, through, count), [_ignored("inference_mode()")]
+        raise
+    if blocks := [f"{cut}() at {at}" for cut, at in trial.watcher.cuts.items() if cut in SWITCHES]:
+        # The block may hold what autograd refuses to record. The screen then warns of the cut.
+        with suppress(ModelError):
+            return Trial.run(network, spec, through, count), [*map(_ignored, blocks)]
+    return trial, []
+
+
+def _ignored(block: str) -> str:
+    return f"The network's {block} is ignored, so gradients are whole."
+
+
+def _runs_unrecorded(network: nn.Module, spec: InputSpec, reading: Reading, count: int) -> bool:
+    weight = _any_weight(network)
+    with suppress(Exception), evaluating(network), seeded(weight), torch.no_grad():
+        reading.call(network, torch.randn(count, spec.channels, *spec.trial_size).to(weight))
+        return True
+    return False
+
+
+def _any_weight(network: nn.Module) -> Tensor:
+    return next((p for p in network.parameters() if p.is_floating_point()), torch.empty(0))
