@@ -36,6 +36,7 @@ lint: install
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+	$(BIN)/pytest --quiet --noconftest tests/test_class_names.py
 
 # Apart from `lint`, since these linters are not Python packages and need micromamba.
 lint-container: $(LINTERS)/installed

@@ -40,6 +40,7 @@ from gradsight.app.settings import DEFAULT_MODEL, read_settings
 from gradsight.explain import Explainer
 from gradsight.explain.backend.devices import pick_device
 from gradsight.models import Model
+from gradsight.models.remarks import Remark
 
 
 def predict(
@@ -198,7 +199,7 @@ def _served(source: ModelSource) -> ServedModel:
 @contextmanager
 def _batch(
     served: ServedModel, images: Images, given: Annotations
-) -> Iterator[tuple[list[Item], list[str]]]:
+) -> Iterator[tuple[list[Item], list[Remark]]]:
     if isinstance(images, str | os.PathLike):
         with clean_stop(), local_images(Path(images), served.settings) as listing:
             yield served.annotated(listing, given)
@@ -210,6 +211,6 @@ def _batch(
 
 
 def _finished(
-    analysis: Analysis, items: list[Item], warnings: list[str], out: OutputFolder | None
+    analysis: Analysis, items: list[Item], warnings: list[Remark], out: OutputFolder | None
 ) -> AbstractContextManager[Run]:
     return run_locally(analysis, items, warnings, keep_in=out.path if out else None, out=out)

@@ -23,6 +23,7 @@ from gradsight.models.files.hub import HubId
 from gradsight.models.files.manifest import Manifest, read_manifest
 from gradsight.models.inputs.stated import (
     ESSENTIAL_KEYS,
+    Guess,
     StatedInput,
     adjusted,
     guess_of,
@@ -35,7 +36,8 @@ from gradsight.models.labels import Labels, fold
 from gradsight.models.labels.files import as_labels
 from gradsight.models.model import Model, checked_name
 from gradsight.models.networks import adapters, checkpoints, pretrained
-from gradsight.models.parts import Caveat, Guess, ModelParts, TaskName
+from gradsight.models.parts import ModelParts, TaskName
+from gradsight.models.remarks import Remark
 from gradsight.models.tasks import task_named
 
 _FILE_SUFFIXES = (".toml", ".safetensors", ".pt", ".pth", ".pt2", ".bin", ".ckpt", ".tar", ".onnx")
@@ -145,8 +147,8 @@ def load_model(
 def _assembled(parts: ModelParts, manifest: Manifest, name: str, source: str) -> Model:
     """Make the model of what its source says, with what the manifest states laid over that."""
     task = manifest.task or parts.task
-    meaning = task_named(task)
-    usual = meaning.usual_input(parts.network, parts.input)
+    handler = task_named(task)
+    usual = handler.usual_input(parts.network, parts.input)
     doubtful = (
         unstated(manifest.input, parts.unknown_input or ESSENTIAL_KEYS) if usual.guessed else []
     )
@@ -159,7 +161,7 @@ def _assembled(parts: ModelParts, manifest: Manifest, name: str, source: str) ->
     is_guess = any(isinstance(note, Guess) for note in parts.notes)
     spec = adjusted(replace(usual, guessed=is_guess), manifest.input)
     # What a source says of its classes does not hold when it is read for another task.
-    activation = parts.activation if meaning is task_named(parts.task) else None
+    activation = parts.activation if handler is task_named(parts.task) else None
     own_labels = None if task == "embedding" else parts.labels
     if manifest.labels is not None and not manifest.selection.ignores("labels"):
         # A timm folder's labels are in its network. With a checkpoint, those are other weights'.
@@ -236,9 +238,11 @@ def _load_on_base(folder: Path, adapter: adapters.Adapter, manifest: Manifest) -
         )
     load = pretrained.load if base.is_dir() else checkpoints.load
     parts = load(base, manifest, adapter)
-    parts.notes.append(f"The adapter's base is {named}.")
+    parts.notes.append(Remark.note(f"The adapter's base is {named}."))
     if base.is_dir() and adapters.is_in(base) and not base.samefile(folder):
-        parts.notes.append(Caveat("The base has an adapter of its own, which was not merged."))
+        parts.notes.append(
+            Remark.warning("The base has an adapter of its own, which was not merged.")
+        )
     return parts
 
 

@@ -18,6 +18,7 @@ from gradsight.models.inputs.normalisation import in_unit_scale
 from gradsight.models.inputs.preprocessing import InputSpec, Region, preprocess
 from gradsight.models.inputs.stated import (
     ESSENTIAL_KEYS,
+    Guess,
     StatedInput,
     adjusted,
     guess_of,
@@ -27,10 +28,11 @@ from gradsight.models.inputs.stated import (
 from gradsight.models.inputs.timm_config import is_timm, stem_channels, timm_input
 from gradsight.models.labels import Labels
 from gradsight.models.labels.files import as_labels
-from gradsight.models.outputs.trial import Stated
-from gradsight.models.parts import Activation, Guess, Returns, TaskName
+from gradsight.models.outputs.trial import NetworkOptions
+from gradsight.models.parts import Activation, Returns, TaskName
+from gradsight.models.remarks import Remark
 from gradsight.models.tasks import Task, task_named
-from gradsight.models.tasks.asked import Asked, ask
+from gradsight.models.tasks.question_network import QuestionNetwork, ask
 
 _NAME = re.compile(r"[A-Za-z0-9_]([A-Za-z0-9_.-]{0,126}[A-Za-z0-9_-])?")
 
@@ -82,9 +84,11 @@ class Model:
         self.source: str = source
         self.arch: str | None = arch
         self.arch_args: dict[str, Any] = dict(arch_args or {})
-        self.notes: tuple[str, ...] = tuple(notes)
-        meaning = task_named(task)
-        usual = input if isinstance(input, InputSpec) else _usual(network, meaning)
+        self.notes: tuple[Remark, ...] = tuple(
+            note if isinstance(note, Remark) else Remark.note(note) for note in notes
+        )
+        handler = task_named(task)
+        usual = input if isinstance(input, InputSpec) else _usual(network, handler)
         keys = input_keys(input or {})
         doubtful = unstated(keys) if usual.guessed else []
         spec = adjusted(replace(usual, guessed=bool(doubtful)), keys)
@@ -95,13 +99,13 @@ class Model:
             self.notes += (guess_of(doubtful or ESSENTIAL_KEYS),)
         given = None if labels is None else as_labels(labels)
         count = None if given is None else len(given)
-        stated = Stated(output, returns, channels_last, activation, count, task, threshold)
-        self.meaning: Task = meaning(network, spec, stated, given)
-        self.task: TaskName = meaning.name
-        self.notes += (*scale_notes, *self.meaning.notes)
-        self.network: nn.Module = self.meaning.network
-        self.activation: Activation | None = self.meaning.activation
-        self.labels: Labels = self.meaning.labels
+        stated = NetworkOptions(output, returns, channels_last, activation, count, task, threshold)
+        self.task_handler: Task = handler(network, spec, stated, given)
+        self.task: TaskName = handler.name
+        self.notes += (*scale_notes, *self.task_handler.notes)
+        self.network: nn.Module = self.task_handler.network
+        self.activation: Activation | None = self.task_handler.activation
+        self.labels: Labels = self.task_handler.labels
 
     def __repr__(self) -> str:
         kind = f"{len(self.labels)} classes" if self.task == "classification" else self.task
@@ -121,13 +125,13 @@ class Model:
                 'input=InputSpec(size=224, mean=0.5, std=0.5, resize="squash").'
             )
 
-    def ask(self, image: torch.Tensor, **question: Any) -> Asked:
+    def ask(self, image: torch.Tensor, **question: Any) -> QuestionNetwork:
         """One question about a preprocessed (C, H, W) image, as a network of one output.
 
         The keywords are the task's: `target`, `box` (in the tensor's pixels), `detection`, or
         `reference` (a preprocessed image, or a vector). It is for any task but classification.
         """
-        return ask(self.meaning, image, **question)
+        return ask(self.task_handler, image, **question)
 
     @cached_property
     def sha256(self) -> str:

@@ -7,20 +7,13 @@ from torch import nn
 
 from gradsight.models.inputs.preprocessing import InputSpec
 from gradsight.models.labels import Labels
+from gradsight.models.remarks import Remark
 
 Activation = Literal["softmax", "sigmoid"]
 TaskName = Literal["classification", "regression", "embedding", "segmentation", "detection"]
 Returns = Literal["logits", "probabilities", "log_probabilities"]
 
-WITHOUT_HEAD = "The model is a classifier, so its head is left out of the embedding."
-
-
-class Caveat(str):
-    """A note that casts doubt on the model's answers. Other notes only say how it was loaded."""
-
-
-class Guess(Caveat):
-    """The caveat that says which part of the preprocessing is a guess, and how to state it."""
+WITHOUT_HEAD = Remark.note("The model is a classifier, so its head is left out of the embedding.")
 
 
 @dataclass
@@ -32,7 +25,7 @@ class ModelParts:
     arch: str | None = None
     labels: Labels | None = None
     activation: Activation | None = None
-    notes: list[str] = field(default_factory=list)
+    notes: list[Remark] = field(default_factory=list)
     task: TaskName | None = None
     #: The keys of `input` for which the source gives no ground even for a guess.
     unknown_input: tuple[str, ...] = ()

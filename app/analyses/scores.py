@@ -134,7 +134,7 @@ class Scores(Analysis):
 
     def __init__(self, served: ServedModel, options: ScoresOptions) -> None:
         params = options.params
-        self._sign = options.sign or served.model.meaning.scored_sign
+        self._sign = options.sign or served.model.task_handler.scored_sign
         self.explainers = {
             name: served.settled_explainer(name, params.get(name), self._sign, options.seed)
             for name in options.methods
@@ -222,7 +222,9 @@ class Scores(Analysis):
         if self._needs_masks:
             item.boxes_on(case.prepared.size)  # Raises if the boxes cannot belong to this image.
         ask = replace(self._ask, target=item.truth) if self.options.target == TRUTH else self._ask
-        return replace(case, subject=self.served.model.meaning.subject(ask, case.prepared.frame))
+        return replace(
+            case, subject=self.served.model.task_handler.subject(ask, case.prepared.frame)
+        )
 
     def measure(self, cases: Sequence[Case], batch: Batch) -> list[ImageResult]:
         return [ImageResult(rows) for rows in self.rows_of(cases, self.explain(cases, batch))]

@@ -25,6 +25,7 @@ from gradsight.app.datasets.roles import COLUMNS_HELP, parse_columns
 from gradsight.app.errors import TooLargeError, UserError
 from gradsight.app.service.served import ServedModel, image_too_large
 from gradsight.app.settings import Settings
+from gradsight.models.remarks import Remark
 
 _Options = TypeVar("_Options", bound=BaseModel)
 
@@ -123,7 +124,7 @@ class BatchUpload(Generic[_BatchOptions]):
             items = [replace(item, boxes=(), drawn_on=None, mask=None) for item in items]
         return replace(self, _listing=replace(self._listing, images=items))
 
-    def items(self, served: ServedModel) -> tuple[list[Item], list[str]]:
+    def items(self, served: ServedModel) -> tuple[list[Item], list[Remark]]:
         """The images with their labels and boxes, and any warnings and notes. Unpacking blocks."""
         listing = self._listing
         if self._archive is not None:

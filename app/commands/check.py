@@ -99,7 +99,7 @@ def _methods(served: ServedModel) -> Iterator[tuple[str, str]]:
 
 def _gradient(served: ServedModel) -> tuple[str, str | None]:
     """The report's line, and the error to end on, if any."""
-    if reason := served.model.meaning.held_fixed:
+    if reason := served.model.task_handler.detached_part:
         return f"not checked against finite differences, since {reason}", None
     found = inspection.verified_gradient(served)
     if found.outcome == "empty" and served.model.task == "detection":

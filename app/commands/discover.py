@@ -9,7 +9,13 @@ from gradsight.app.analyses.discover import Discover
 from gradsight.app.analyses.discover.analysis import REPORT
 from gradsight.app.analyses.discover.probes import with_mirrors
 from gradsight.app.analyses.discover.recheck import Earlier, check_forbidden, read_record
-from gradsight.app.analyses.discover.record import RECORD, DiscoveryRecord, Effect, Gate, Probe
+from gradsight.app.analyses.discover.record import (
+    RECORD,
+    DiscoveryGate,
+    DiscoveryRecord,
+    Effect,
+    ProbeResult,
+)
 from gradsight.app.analyses.timing import seconds_a_pass
 from gradsight.app.commands import shared
 from gradsight.app.commands.flags import NOT_PASSED, DiscoverFlags
@@ -58,7 +64,7 @@ def run(flags: DiscoverFlags) -> None:
         raise typer.Exit(NOT_PASSED)
 
 
-def _show_gate(gate: Gate) -> None:
+def _show_gate(gate: DiscoveryGate) -> None:
     if gate.passed:
         shared.console().print("\n".join(["The gate passed.", *gate.reasons]), soft_wrap=True)
     else:
@@ -95,7 +101,7 @@ def _show(record: DiscoveryRecord, out: Path) -> None:
     console.print(f"\n{record.summary}\nThe report is {out / REPORT}", soft_wrap=True)
 
 
-def _figure(found: Effect | Probe) -> str:
+def _figure(found: Effect | ProbeResult) -> str:
     if found.effect is None or found.ci95 is None:
         return ""
     return f"{found.effect:.2f} \N{PLUS-MINUS SIGN} {found.ci95[1] - found.effect:.2f}"

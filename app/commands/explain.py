@@ -129,7 +129,7 @@ class ExplainRequest:
             items = files = listing.images
             if self._archive:
                 listing = stack.enter_context(local_images(self._archive, served.settings))
-            warnings = served.warnings
+            warnings = served.remarks
             if self._is_batch:
                 items, warnings = served.annotated(listing, self.annotations)
             keep_in = None if self.erasure else self.out.path

@@ -24,6 +24,7 @@ from gradsight.app.runs.signals import clean_stop
 from gradsight.app.runs.summary import Summary
 from gradsight.app.service.served import ServedModel
 from gradsight.app.settings import read_settings
+from gradsight.models.remarks import Remark
 
 
 @dataclass(frozen=True)
@@ -69,7 +70,7 @@ class FolderRun:
         kind = ANALYSES[self.analysis].cls
         with clean_stop(), local_images(self.source, served.settings) as found:
             if self.select:
-                items, warnings = self.select(found.images), served.warnings
+                items, warnings = self.select(found.images), served.remarks
             else:
                 items, warnings = served.annotated(found, self.annotations)
             options = kind.Options.model_validate(self.options)
@@ -102,7 +103,7 @@ class FolderRun:
 def run_here(
     analysis: Analysis,
     items: Sequence[Item],
-    warnings: Sequence[str],
+    warnings: Sequence[Remark],
     keep_in: Path,
     out: OutputFolder | None = None,
     announce: Callable[[Any, int], None] | None = None,

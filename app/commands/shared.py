@@ -14,13 +14,13 @@ from rich.text import Text
 
 from gradsight.app import errors
 from gradsight.app.commands.flags import Asking, Loading
-from gradsight.app.datasets import Note
 from gradsight.app.errors import UserError
 from gradsight.app.imaging.arrays import as_file
 from gradsight.app.plugins import load_plugins
 from gradsight.app.service.questions import TaskQuestion
 from gradsight.app.settings import Settings, read_settings
 from gradsight.app.terminal import escaped
+from gradsight.models.remarks import Remark
 
 _Model = TypeVar("_Model", bound=BaseModel)
 
@@ -77,7 +77,7 @@ def console(*, stderr: bool = False) -> Console:
 
 def warn(messages: Iterable[str], about: str = "warning") -> None:
     for message in messages:
-        kind = "note" if isinstance(message, Note) else about
+        kind = "note" if isinstance(message, Remark) and message.level == "note" else about
         console(stderr=True).print(f"{kind}: {message}", soft_wrap=True)
 
 

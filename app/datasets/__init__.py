@@ -2,7 +2,6 @@
 
 from gradsight.app.datasets.annotations import annotate, without_masks
 from gradsight.app.datasets.archive import BatchLimits, unpack
-from gradsight.app.datasets.context import Note
 from gradsight.app.datasets.export import csv_lines
 from gradsight.app.datasets.files import AnnotationFile, Listing
 from gradsight.app.datasets.folder import list_folder, read_folder
@@ -19,7 +18,6 @@ __all__ = [
     "Item",
     "Listing",
     "Mask",
-    "Note",
     "annotate",
     "csv_lines",
     "list_folder",

@@ -6,7 +6,7 @@ from dataclasses import replace
 from gradsight.app.datasets.boxes.pictures import split_masks
 from gradsight.app.datasets.boxes.shapes import with_shapes
 from gradsight.app.datasets.class_folders import truths_from_folders
-from gradsight.app.datasets.context import Context, Note
+from gradsight.app.datasets.context import Context
 from gradsight.app.datasets.files import AnnotationFile, Listing
 from gradsight.app.datasets.formats import read_boxes, read_labels
 from gradsight.app.datasets.items import Item
@@ -17,26 +17,29 @@ from gradsight.app.datasets.sidecars import Sidecars
 from gradsight.app.datasets.sources import Annotations
 from gradsight.app.errors import UserError
 from gradsight.models.labels import Labels
+from gradsight.models.remarks import Remark
 
 
 def annotate(
     listing: Listing, given: Annotations, classes: Labels, *, labelled: bool = True
-) -> tuple[list[Item], list[str]]:
-    """The images in their order with their labels and boxes, and warnings and `Note`s about those.
+) -> tuple[list[Item], list[Remark]]:
+    """The images in their order with their labels and boxes, and remarks about those.
 
     Labels that are not `given` are the items' own, or else the sidecars' and class-named folders'.
     A given file that could be misread raises a `UserError` that names the place. The images of a
     model that is no classifier are not `labelled`, and get only their boxes.
     """
-    remarks: list[str] = []
+    remarks: list[Remark] = []
     items, masks = split_masks(listing.images, remarks)
     if not items:
         return items, remarks
     if listing.overlays:
         examples = _some_of(listing.overlays)
-        remarks.append(Note(f"Gradsight's own output, such as overlays, is left out: {examples}."))
+        remarks.append(
+            Remark.note(f"Gradsight's own output, such as overlays, is left out: {examples}.")
+        )
     if masks:
-        remarks.append(Note(f"Masks are not among the images: {_some_of(masks)}."))
+        remarks.append(Remark.note(f"Masks are not among the images: {_some_of(masks)}."))
     index = NameIndex(dict(enumerate(item.name for item in items)))
     context = Context(index, classes, given.columns, remarks)
     sidecars = Sidecars.of([f for f in listing.sidecars if not f.is_own_output], masks, context)
@@ -53,11 +56,13 @@ def annotate(
         items[position] = replace(items[position], truth=truth, other_truths=tuple(others))
     if several := [item for item in items if item.other_truths]:
         remarks.append(
-            f"Some images have several labels: {_some_of(several)}. A prediction of any of them "
-            "counts as right, and the first is the one that target=truth explains."
+            Remark.warning(
+                f"Some images have several labels: {_some_of(several)}. A prediction of any of them "
+                "counts as right, and the first is the one that target=truth explains."
+            )
         )
     if (given.labels or truths) and (bare := [item for item in items if item.truth is None]):
-        remarks.append(f"There is no label for {_some_of(bare)}.")
+        remarks.append(Remark.warning(f"There is no label for {_some_of(bare)}."))
 
     if given.boxes:
         drawings = read_boxes(given.boxes, sidecars.files, items, context)
@@ -65,11 +70,13 @@ def annotate(
         drawings = sidecars.boxes(items)
     items = with_shapes(items, drawings, remarks)
     if (given.boxes or drawings) and (bare := [item for item in items if not item.boxes]):
-        remarks.append(f"There is no box for {_some_of(bare)}.")
+        remarks.append(Remark.warning(f"There is no box for {_some_of(bare)}."))
     if given.columns.keys() - {"folders"} and not (
         given.labels or given.boxes or truths or drawings
     ):
-        remarks.append("columns has no effect, since there is no label or box file.")
+        remarks.append(
+            Remark.warning("columns has no effect, since there is no label or box file.")
+        )
     has_labels = bool(truths) or not labelled
     return items, remarks + sidecars.warnings(has_labels=has_labels, has_boxes=bool(drawings))
 
@@ -81,7 +88,7 @@ def without_masks(listing: Listing) -> Listing:
 
 def _with_folders(from_files: Truths, items: Sequence[Item], context: Context) -> Truths:
     """Class folders label the images that no sidecar does, unless a sidecar contradicts them."""
-    remarks: list[str] = []
+    remarks: list[Remark] = []
     try:
         found = truths_from_folders(items, replace(context, remarks=remarks))
     except UserError:
@@ -93,8 +100,10 @@ def _with_folders(from_files: Truths, items: Sequence[Item], context: Context) -
         items[n] for n, truths in from_files.items() if n in folders and folders[n][0] not in truths
     ]:
         context.remarks.append(
-            "The label file among the images was followed, though the folders' names give other "
-            f"classes for {_some_of(differing)}."
+            Remark.warning(
+                "The label file among the images was followed, though the folders' names give other "
+                f"classes for {_some_of(differing)}."
+            )
         )
         return from_files
     if not from_files or folders.keys() - from_files.keys():

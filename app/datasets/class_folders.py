@@ -4,11 +4,12 @@ import re
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
-from gradsight.app.datasets.context import Context, Note
+from gradsight.app.datasets.context import Context
 from gradsight.app.datasets.items import Item
 from gradsight.app.datasets.names import quoted, some
 from gradsight.app.errors import UserError
 from gradsight.models.labels import Labels
+from gradsight.models.remarks import Remark
 
 _PARENT = -1
 """The depth that stands for the folder next to each image, however deep that lies."""
@@ -70,7 +71,7 @@ def truths_from_folders(items: Sequence[Item], context: Context) -> dict[int, in
     if not usable:
         if len(levels[0].refusals) > 1:
             reason = levels[0].first_refusal(labels)
-            context.remarks.append(f"The folders are not used as labels. {reason}")
+            context.remarks.append(Remark.warning(f"The folders are not used as labels. {reason}"))
         return {}
 
     level = max(usable, key=_Level.preference)
@@ -79,13 +80,15 @@ def truths_from_folders(items: Sequence[Item], context: Context) -> dict[int, in
     if is_by_number:
         classes = _numbered(level, labels, stated)
     if level.refusals and level.refusals[0] not in classes:
-        context.remarks.append(f"Not every folder names a class. {level.first_refusal(labels)}")
+        context.remarks.append(
+            Remark.warning(f"Not every folder names a class. {level.first_refusal(labels)}")
+        )
     if (len(classes) == 1 or is_by_number) and not stated:
         examples = some([f"{quoted(name)} as class {index}" for name, index in classes.items()])
-        context.remarks.append(f"Folder names were read as labels: {examples}.")
+        context.remarks.append(Remark.warning(f"Folder names were read as labels: {examples}."))
     else:
         examples = some([*map(quoted, classes)])
-        context.remarks.append(Note(f"Folder names gave the labels: {examples}."))
+        context.remarks.append(Remark.note(f"Folder names gave the labels: {examples}."))
 
     truths = {n: classes[name] for n, name in level.folders.items() if name in classes}
     if len(classes) > 1 and not any(map(is_number, classes)):

@@ -11,6 +11,7 @@ from gradsight.app.datasets.names import quoted, some
 from gradsight.app.datasets.sheet import Sheet
 from gradsight.app.errors import UserError
 from gradsight.models.labels import Labels
+from gradsight.models.remarks import Remark
 from gradsight.models.tables import SAMPLE_ROWS, Row, heading, whole_number
 
 Classes = tuple[int, ...]
@@ -129,13 +130,15 @@ class ClassColumns:
         only_a_number = len(votes) == 1 and row.cell(next(iter(given)))[0].isdigit()
         return winner, votes.count(winner) < len(votes) or (bool(unknown) and only_a_number)
 
-    def warnings(self) -> list[str]:
+    def warnings(self) -> list[Remark]:
         if not self._doubts:
             return []
         places = some([self.sheet.place(row) for row in self._doubts[:3]], len(self._doubts))
         return [
-            f"The model does not confirm the class names in the {self.sheet.title}, so the "
-            f"index or id beside them was used: {places}."
+            Remark.warning(
+                f"The model does not confirm the class names in the {self.sheet.title}, so the "
+                f"index or id beside them was used: {places}."
+            )
         ]
 
     @cached_property
@@ -208,13 +211,15 @@ class OneHotColumns:
         flagged = sorted({self.class_of[column] for column, flag in flags.items() if flag == 1})
         return tuple(flagged) or (() if _UNSURE in flags.values() else self.otherwise)
 
-    def warnings(self) -> list[str]:
+    def warnings(self) -> list[Remark]:
         if not self.is_by_index or 0 in self.class_of.values():
             return []
         column, index = min(self.class_of.items())
         return [
-            f"In the {self.sheet.title}, no column is numbered 0, and a 1 under "
-            f"{self.sheet.shown(column)} was read as class {index}, {quoted(self.classes[index])}."
+            Remark.warning(
+                f"In the {self.sheet.title}, no column is numbered 0, and a 1 under "
+                f"{self.sheet.shown(column)} was read as class {index}, {quoted(self.classes[index])}."
+            )
         ]
 
 

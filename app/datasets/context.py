@@ -8,25 +8,20 @@ from gradsight.app.datasets.matching import NameIndex
 from gradsight.app.datasets.roles import Columns
 from gradsight.app.errors import TooLargeError, UnsupportedFormatError, UserError
 from gradsight.models.labels import Labels
+from gradsight.models.remarks import Remark
 from gradsight.models.tables import NotTextError, TableError, TooLongError
 
 
-class Note(str):
-    """A remark that tells how a file was read. Unlike a warning, it casts no doubt."""
-
-
-class IndexNote(Note):
+class IndexNote(Remark):
     """The note of labels that are only numbers, and so rely on the model's order of classes."""
 
 
 @dataclass(frozen=True)
 class Context:
-    """`remarks` collects warnings, and `Note`s."""
-
     index: NameIndex
     classes: Labels
     columns: Columns
-    remarks: list[str]
+    remarks: list[Remark]
 
 
 @contextmanager

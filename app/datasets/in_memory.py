@@ -37,6 +37,7 @@ from gradsight.app.errors import TooLargeError, UserError
 from gradsight.app.imaging.arrays import as_file
 from gradsight.models import Labels
 from gradsight.models.errors import LabelError, some
+from gradsight.models.remarks import Remark
 
 InMemory = Iterable[Any] | Dataset[Any]
 Images = str | os.PathLike[str] | InMemory  #: A path is a folder or an archive.
@@ -45,7 +46,7 @@ _ARRAYS = (np.ndarray, torch.Tensor)
 _RANDOM_SAMPLERS = (RandomSampler, SubsetRandomSampler, WeightedRandomSampler)
 _IMAGE_KEYS = ("image", "img", "pixel_values")
 _LABEL_KEYS = ("label", "labels", "target")
-_SHUFFLED = (
+_SHUFFLED = Remark.warning(
     "The DataLoader shuffles, so an image's name is its place in this run, not in the dataset."
 )
 
@@ -57,12 +58,14 @@ class SpooledItem(Item):
 @contextmanager
 def spooled(
     images: InMemory, labels: Labels | None, *, max_images: int
-) -> Iterator[tuple[list[Item], list[str]]]:
+) -> Iterator[tuple[list[Item], list[Remark]]]:
     """The items, and warnings. A path keeps its file and name; any other is named by its place.
 
     With no `labels`, the samples' own are passed over.
     """
-    warnings = [_SHUFFLED] * isinstance(getattr(images, "sampler", None), _RANDOM_SAMPLERS)
+    warnings = []
+    if isinstance(getattr(images, "sampler", None), _RANDOM_SAMPLERS):
+        warnings.append(_SHUFFLED)
     truth_of = _label_reader(images, labels, warnings) if labels else lambda label: None
     items, names = list[Item](), Counter[str]()
     samples = _samples(images)
@@ -180,7 +183,9 @@ def _image_and_label(sample: Any) -> tuple[Any, Any]:
     )
 
 
-def _label_reader(images: Any, labels: Labels, warnings: list[str]) -> Callable[[Any], int | None]:
+def _label_reader(
+    images: Any, labels: Labels, warnings: list[Remark]
+) -> Callable[[Any], int | None]:
     """From a sample's label to the model's class.
 
     An `ImageFolder` numbers its own `classes`, which may be a few of the model's or in another
@@ -189,8 +194,10 @@ def _label_reader(images: Any, labels: Labels, warnings: list[str]) -> Callable[
     names, *others = _class_names(images)
     if any(other != names for other in others):
         warnings.append(
-            "The joined datasets number their classes differently, so their labels are not used. "
-            "Give each by itself."
+            Remark.warning(
+                "The joined datasets number their classes differently, so their labels are not used. "
+                "Give each by itself."
+            )
         )
         return lambda label: None
     if names is None:
@@ -204,12 +211,16 @@ def _label_reader(images: Any, labels: Labels, warnings: list[str]) -> Callable[
         unknown = f"The dataset's classes ({some(names, 3)}) are not all the model's, so"
         is_in_order = all(index in (None, place) for place, index in enumerate(found))
         if len(names) != len(labels) or not is_in_order:
-            warnings.append(f"{unknown} its labels are not used.")
+            warnings.append(Remark.warning(f"{unknown} its labels are not used."))
             return lambda label: None
-        warnings.append(f"{unknown} they are taken to be in the order of its outputs.")
+        warnings.append(
+            Remark.warning(f"{unknown} they are taken to be in the order of its outputs.")
+        )
         return partial(_truth, labels, None)
     if classes != list(range(len(classes))):
-        warnings.append("The dataset's classes were matched with the model's by name.")
+        warnings.append(
+            Remark.warning("The dataset's classes were matched with the model's by name.")
+        )
     return partial(_truth, labels, classes)
 
 

@@ -16,6 +16,7 @@ from gradsight.app.datasets.names import quoted
 from gradsight.app.datasets.sheet import Sheet
 from gradsight.app.errors import UserError
 from gradsight.models.labels import Labels
+from gradsight.models.remarks import Remark
 
 Truths = dict[int, Classes]
 """Each labelled image's classes, by its position."""
@@ -25,7 +26,7 @@ _Reader = ClassColumns | OneHotColumns
 @dataclass(frozen=True)
 class _Reading:
     truths: Truths
-    remarks: list[str]
+    remarks: list[Remark]
 
 
 def truths_from_sheet(sheet: Sheet, context: Context, *, needs_heading: bool = False) -> Truths:
@@ -113,11 +114,13 @@ def _read(
     is_a_guess = label is None and sheet.headings[first] not in headings.ANY_CLASS
     if is_a_guess and sheet.header and isinstance(reader, ClassColumns):
         context.remarks.append(
-            f"In the {sheet.title}, {reader} was taken for the class, though it is not a usual "
-            f"heading; set columns to {sheet.option('label', first)} to confirm that."
+            Remark.warning(
+                f"In the {sheet.title}, {reader} was taken for the class, though it is not a usual "
+                f"heading; set columns to {sheet.option('label', first)} to confirm that."
+            )
         )
     note = sheet.note("Labels", groups, image, f"the class in {reader}")
-    note = IndexNote(note) if reader.is_by_index else note
+    note = IndexNote.note(note) if reader.is_by_index else note
     return _Reading(truths, [note, *context.remarks, *reader.warnings()])
 
 

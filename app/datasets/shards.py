@@ -28,7 +28,7 @@ def read_class_files(files: Sequence[AnnotationFile], context: Context) -> Truth
     if not truths:
         raise UserError(f"No .cls file, such as the {files[0].title}, is named after an image.")
     context.remarks.append(
-        IndexNote(
+        IndexNote.note(
             f"Labels are the indices in .cls files such as {quoted(files[0].name)}: "
             f"{matched:,} of {len(files):,} files matched."
         )

@@ -5,12 +5,13 @@ from dataclasses import dataclass
 from functools import cached_property
 from itertools import takewhile
 
-from gradsight.app.datasets.context import Context, Note, reporting_on
+from gradsight.app.datasets.context import Context, reporting_on
 from gradsight.app.datasets.headings import ANY_CLASS, Claim, claim
 from gradsight.app.datasets.matching import group_by_image, normalised
 from gradsight.app.datasets.names import quoted, some
 from gradsight.app.errors import UserError
 from gradsight.app.imaging.formats import has_image_suffix
+from gradsight.models.remarks import Remark
 from gradsight.models.tables import SAMPLE_ROWS, Row, Table, heading, whole_number
 
 
@@ -85,13 +86,15 @@ class Sheet:
         if strays:
             examples = [f"{self.place(row)} ({quoted(row.cell(column))})" for row in strays[:3]]
             context.remarks.append(
-                f"Rows of the {self.title} name no image of the batch: "
-                f"{some(examples, len(strays))}."
+                Remark.warning(
+                    f"Rows of the {self.title} name no image of the batch: "
+                    f"{some(examples, len(strays))}."
+                )
             )
         return groups
 
-    def note(self, noun: str, groups: dict[int, list[Row]], image: int, others: str) -> Note:
-        return Note(
+    def note(self, noun: str, groups: dict[int, list[Row]], image: int, others: str) -> Remark:
+        return Remark.note(
             f"{noun} are from the {self.title}, with the image in {self.shown(image)} and "
             f"{others}: {sum(map(len, groups.values())):,} of {len(self.rows):,} rows matched."
         )

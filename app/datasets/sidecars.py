@@ -15,7 +15,7 @@ from gradsight.app.datasets.boxes.layout import find_layout
 from gradsight.app.datasets.boxes.shapes import Drawings
 from gradsight.app.datasets.boxes.table import read_box_table
 from gradsight.app.datasets.boxes.yolo import is_name_file
-from gradsight.app.datasets.context import Context, IndexNote, Note
+from gradsight.app.datasets.context import Context, IndexNote
 from gradsight.app.datasets.files import AnnotationFile
 from gradsight.app.datasets.formats import MAX_TABLES, Files, format_of, merged, parsed, sheet_of
 from gradsight.app.datasets.headings import PREDICTION, Claim, claim
@@ -31,6 +31,7 @@ from gradsight.app.imaging.formats import has_image_suffix
 from gradsight.models.errors import LabelError
 from gradsight.models.labels import Labels
 from gradsight.models.labels.files import names_in
+from gradsight.models.remarks import Remark
 from gradsight.models.tables import TableError, decode, whole_number
 
 _Value = TypeVar("_Value")
@@ -122,12 +123,16 @@ class Sidecars:
                 break
         return drawings
 
-    def warnings(self, *, has_labels: bool, has_boxes: bool) -> list[str]:
+    def warnings(self, *, has_labels: bool, has_boxes: bool) -> list[Remark]:
         """What could not be used and why, and which other tables are about these images."""
-        warnings = [text for name, text in self._warnings.items() if name not in self._used]
+        warnings = [
+            Remark.warning(text) for name, text in self._warnings.items() if name not in self._used
+        ]
         if len(warnings) > 3:
             others = some([quoted(name) for name in self._warnings if name not in self._used][3:])
-            warnings[3:] = [f"Other files among the images could not be used either: {others}."]
+            warnings[3:] = [
+                Remark.warning(f"Other files among the images could not be used either: {others}.")
+            ]
         doubtful = [f for f in self._unread[:_SAMPLE] if _looks_like_annotation(f, self.context)]
         spare: list[AnnotationFile] = []
         for table in self._tables or ():
@@ -137,17 +142,23 @@ class Sidecars:
             (doubtful if is_missed else spare).append(table.file)
         if doubtful:
             warnings.append(
-                f"The batch has files about its images that were not used: {_some_of(doubtful)}. "
-                "If they hold true classes or boxes, give them as labels or as boxes, in a table, "
-                "COCO, Pascal VOC or YOLO."
+                Remark.warning(
+                    f"The batch has files about its images that were not used: {_some_of(doubtful)}. "
+                    "If they hold true classes or boxes, give them as labels or as boxes, in a table, "
+                    "COCO, Pascal VOC or YOLO."
+                )
             )
         if spare:
-            warnings.append(Note(f"Other tables about the images are not used: {_some_of(spare)}."))
+            warnings.append(
+                Remark.note(f"Other tables about the images are not used: {_some_of(spare)}.")
+            )
         if self._of_other_splits and not (has_labels or self._used):
             names = _some_of(self._of_other_splits)
             warnings.append(
-                f"Tables named after another split than the images' were not used: {names}. "
-                "If one is about these images, give it as labels or as boxes."
+                Remark.warning(
+                    f"Tables named after another split than the images' were not used: {names}. "
+                    "If one is about these images, give it as labels or as boxes."
+                )
             )
         return warnings
 
@@ -166,7 +177,9 @@ class Sidecars:
             if not numbers or numbers[-1] >= len(listed):
                 continue
             if stated:
-                self.context.remarks.append(Note(f"The labels' numbers follow the {file.title}."))
+                self.context.remarks.append(
+                    Remark.note(f"The labels' numbers follow the {file.title}.")
+                )
                 return {n: tuple(listed[number] for number in each) for n, each in truths.items()}
             if differing := [number for number in numbers if listed[number] != number]:
                 number = differing[0]

@@ -13,7 +13,7 @@ from gradsight.app.analyses.discover.record import (
     Cue,
     CueVerdict,
     DiscoveryRecord,
-    Probe,
+    ProbeResult,
     Recheck,
 )
 from gradsight.app.runs.folder import RunFolder
@@ -22,7 +22,7 @@ _T = TypeVar("_T")
 _EXAMPLES = 8
 
 
-class Example(BaseModel):
+class CueExample(BaseModel):
     position: int
     name: str
     box: Box
@@ -31,15 +31,15 @@ class Example(BaseModel):
 class ListedCue(CueVerdict):
     images: int = Field(description="That have it, of any class.")
     class_images: int = Field(description="Of its class, with it or without.")
-    examples: list[Example] = Field(description="Spread from the clearest to the faintest.")
+    examples: list[CueExample] = Field(description="Spread from the clearest to the faintest.")
 
 
 class ListedRecheck(Recheck):
-    examples: list[Example]
+    examples: list[CueExample]
 
 
-class ListedProbe(Probe):
-    mirror: Probe | None = Field(description="The same test, seen from the only other class.")
+class ListedProbe(ProbeResult):
+    mirror: ProbeResult | None = Field(description="The same test, seen from the only other class.")
 
 
 class Findings(BaseModel):
@@ -55,7 +55,7 @@ def findings(folder: RunFolder) -> Findings:
     sizes = {each.class_index: each.images for each in record.classes}
 
     def listed(cue: Cue) -> ListedCue:
-        examples = [Example(position=positions[e.name], **dict(e)) for e in _spread(cue.images)]
+        examples = [CueExample(position=positions[e.name], **dict(e)) for e in _spread(cue.images)]
         counts = {"images": len(cue.images), "class_images": sizes[cue.class_index]}
         return ListedCue.model_validate(dict(cue) | counts | {"examples": examples})
 
@@ -76,7 +76,7 @@ def _rechecked(record: DiscoveryRecord, folder: RunFolder) -> list[ListedRecheck
     for cue, recheck in zip(earlier.cues, record.recheck or (), strict=True):
         boxes = {positions[t.source]: t.box for t in cue.trials if t.source in positions}
         examples = [
-            Example(position=n, name=record.images[n].name, box=box)
+            CueExample(position=n, name=record.images[n].name, box=box)
             for n, box in _spread([*boxes.items()])
         ]
         found.append(ListedRecheck(**dict(recheck), examples=examples))

@@ -84,7 +84,7 @@ class ListedImage(BaseModel):
     results: list[Result]
 
 
-class Listing:
+class GalleryListing:
     """The images of a selection. Use it while `index` is open."""
 
     def __init__(self, index: Index, selection: Selection, labels: Mapping[int, str]) -> None:

@@ -10,7 +10,7 @@ from pydicom.pixels.utils import pixel_array
 from gradsight.app.errors import UnsupportedFormatError
 from gradsight.app.imaging.budget import reserve
 from gradsight.app.imaging.depth import Samples, to_8_bits
-from gradsight.app.imaging.dicom_display import Frame
+from gradsight.app.imaging.dicom_display import DicomFrame
 from gradsight.app.imaging.raster import FIRST_FRAME, Raster, check_size
 from gradsight.models.inputs.value_range import ValueRange
 
@@ -26,7 +26,7 @@ def read_dicom(data: bytes, max_pixels: int, value_range: ValueRange | None = No
     reserve(dataset.Columns * dataset.Rows, channels * _BYTES_A_SAMPLE)
     warnings = [FIRST_FRAME] if int(dataset.get("NumberOfFrames") or 1) > 1 else []
     stored = _first_frame(dataset)
-    frame = Frame(stored, dataset, warnings)
+    frame = DicomFrame(stored, dataset, warnings)
     if dataset.PhotometricInterpretation == "PALETTE COLOR":
         shown = frame.palette_colors()
     elif value_range and not frame.is_plain_8_bit:

@@ -11,13 +11,13 @@ from pydicom.multival import MultiValue
 from pydicom.pixels.processing import apply_color_lut
 
 from gradsight.app.imaging.depth import Samples, scale, to_8_bits, unstated_range
-from gradsight.app.imaging.dicom_tables import Table, read_table
+from gradsight.app.imaging.dicom_tables import LookupTable, read_table
 
 # In these, the modality's table leads back to the beam's intensity, and is not for display.
 _SHOWN_AS_STORED = (uid.XRayAngiographicImageStorage, uid.XRayRadiofluoroscopicImageStorage)
 
 
-class Frame:
+class DicomFrame:
     """The first frame of a file. What has to be assumed about it is added to `warnings`."""
 
     def __init__(self, stored: Samples, dataset: Dataset, warnings: list[str]) -> None:
@@ -112,7 +112,9 @@ class Frame:
             raise unstated_range(self.values, "The DICOM file has no window")
         return to_8_bits(self._stored, self._dataset.BitsStored), 0.0, 255.0
 
-    def _table(self, item: Dataset, inputs: tuple[float, float], prefix: str = "LUT") -> Table:
+    def _table(
+        self, item: Dataset, inputs: tuple[float, float], prefix: str = "LUT"
+    ) -> LookupTable:
         return read_table(
             item[f"{prefix}Descriptor"].value,
             item[f"{prefix}Data"].value,

@@ -16,7 +16,7 @@ _WORD = 2**16
 
 
 @dataclass(frozen=True)
-class Table:
+class LookupTable:
     entries: NDArray[np.uint16]
     first: int  #: The input that maps to the first entry.
     highest: int  #: The highest output that the entries' depth allows.
@@ -35,7 +35,7 @@ def read_table(
     inputs: tuple[float, float],
     little_endian: bool,
     warnings: list[str],
-) -> Table:
+) -> LookupTable:
     """`inputs` are the lowest and highest values that the table could be given."""
     count, first, bits = (number % _WORD for number in descriptor)
     count = count or _WORD
@@ -50,7 +50,7 @@ def read_table(
             f"A lookup table declares {bits} bits an entry but uses {needed}, "
             f"so it is read as having {needed}."
         )
-    return Table(entries, first, 2 ** max(bits, needed) - 1)
+    return LookupTable(entries, first, 2 ** max(bits, needed) - 1)
 
 
 def _entries(

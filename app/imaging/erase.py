@@ -149,9 +149,9 @@ def _road(
         values.paste(0, mask=mask)
         return np.asarray(values.reduce(factor))
 
-    sums, shares = visible_mean(plane.convert("F")), visible_mean(Image.new("F", plane.size, 1))
-    hole = shares == 0
-    known = (sums / np.where(hole, 1, shares) - mean).astype(np.float32)
+    sums, visible = visible_mean(plane.convert("F")), visible_mean(Image.new("F", plane.size, 1))
+    hole = visible == 0
+    known = (sums / np.where(hole, 1, visible) - mean).astype(np.float32)
     smooth = imputed(known[None], hole)[0] + mean + spread * noise.standard_normal(hole.shape)
     box = (0, 0, plane.width / factor, plane.height / factor)
     return Image.fromarray(smooth.astype(np.float32)).resize(

@@ -12,7 +12,7 @@ from gradsight.app.analyses import ANALYSES
 from gradsight.app.analyses.scores import MapOptions
 from gradsight.app.runs.folder import RunFolder
 from gradsight.app.runs.progress import Progress
-from gradsight.app.runs.records import Outcome
+from gradsight.app.runs.records import RunOutcome
 from gradsight.app.runs.summary import Summary
 from gradsight.app.service.inspection import PrecisionPlan
 from gradsight.app.service.questions import TaskQuestion
@@ -102,7 +102,7 @@ class StatusReader:
             **_map_options(record.plan),
         )
 
-    def _summary(self, folder: RunFolder, outcome: Outcome | None, done: int) -> list[Summary]:
+    def _summary(self, folder: RunFolder, outcome: RunOutcome | None, done: int) -> list[Summary]:
         if outcome and outcome.summary is not None:
             return outcome.summary
         if folder.record.analysis not in ANALYSES:  # It is a plugin's, which is not loaded here.

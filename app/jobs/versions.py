@@ -24,17 +24,17 @@ data folder among the tests.
 """
 
 
-class Format(BaseModel):
+class FolderFormat(BaseModel):
     version: int
     id: str  #: Tells the processes on one database whether they see the same folder.
 
 
-def open_format(root: Path) -> Format:
+def open_format(root: Path) -> FolderFormat:
     """Mark a new data folder, or bring an old one up to date."""
     path = root / "format.json"
     if not path.exists():
         root.mkdir(0o700, parents=True, exist_ok=True)
-        files.write_once(path, Format(version=VERSION, id=uuid.uuid4().hex).model_dump_json())
+        files.write_once(path, FolderFormat(version=VERSION, id=uuid.uuid4().hex).model_dump_json())
     if _read(path).version < VERSION:
         with FileLock(root / "store.lock"):
             while (found := _read(path)).version < VERSION:
@@ -44,9 +44,9 @@ def open_format(root: Path) -> Format:
     return _read(path)
 
 
-def _read(path: Path) -> Format:
+def _read(path: Path) -> FolderFormat:
     try:
-        found = Format.model_validate_json(path.read_bytes())
+        found = FolderFormat.model_validate_json(path.read_bytes())
     except ValidationError:
         raise UnavailableError(
             "The data folder's format.json is damaged or not Gradsight's; restore it, or change "

@@ -17,7 +17,7 @@ from gradsight.app.runs.folder import RunFolder
 from gradsight.app.runs.loop import Run
 from gradsight.app.runs.planning import extensions
 from gradsight.app.runs.precision import model_for_job
-from gradsight.app.runs.records import Outcome
+from gradsight.app.runs.records import RunOutcome
 from gradsight.app.runs.spans import cut
 from gradsight.app.service.served import ServedModel
 
@@ -159,7 +159,7 @@ class Worker:
                 raise
             if folder.unfinished:
                 log.exception("The evaluation %s failed", folder.id)
-                folder.end(Outcome(status="failed", error=describe(error)))
+                folder.end(RunOutcome(status="failed", error=describe(error)))
             return None
 
     def _run_of(self, folder: RunFolder) -> Run:

@@ -38,7 +38,7 @@ from pydantic_core import from_json
 from gradsight.app.datasets import Box, Item, csv_lines
 from gradsight.app.errors import DamagedError
 from gradsight.app.runs import files
-from gradsight.app.runs.records import ItemRecord, Outcome, Round, RunRecord, StageRecord, Start
+from gradsight.app.runs.records import ItemRecord, Round, RunOutcome, RunRecord, StageRecord, Start
 from gradsight.app.runs.spans import gaps
 from gradsight.app.service.identity import ModelIdentity
 
@@ -160,10 +160,10 @@ class RunFolder:
         """Whether a further round may add to the images that it measures."""
         return self.record.layout.in_rounds and all(each.positions for each in self.rounds())
 
-    def outcome(self) -> Outcome | None:
-        return _read(self._outcome, Outcome)
+    def outcome(self) -> RunOutcome | None:
+        return _read(self._outcome, RunOutcome)
 
-    def end(self, outcome: Outcome) -> Outcome:
+    def end(self, outcome: RunOutcome) -> RunOutcome:
         """Record the outcome, unless the run has one. Gives whichever outcome came first."""
         return _first(self._outcome, outcome)
 

@@ -30,6 +30,7 @@ from gradsight.app.service.identity import digest
 from gradsight.app.service.served import ServedModel
 from gradsight.app.settings import Settings
 from gradsight.explain.methods.auto import AUTO
+from gradsight.models.remarks import Remark
 
 log = logging.getLogger("gradsight")
 
@@ -74,7 +75,7 @@ def plan_run(
 def run_locally(
     analysis: Analysis,
     items: Sequence[Item],
-    warnings: Sequence[str] = (),
+    remarks: Sequence[Remark] = (),
     *,
     keep_in: Path | None = None,
     out: OutputFolder | None = None,
@@ -87,7 +88,7 @@ def run_locally(
     the same request finds it again.
     """
     watch = FileWatch(items) if keep_in else None
-    record = record_for(analysis, items, warnings, with_digest=keep_in is not None)
+    record = record_for(analysis, items, remarks, with_digest=keep_in is not None)
     request = _request_digest(record)
     if out:
         out.check([RESULTS, *record.layout.files], request)

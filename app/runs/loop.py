@@ -35,7 +35,7 @@ from gradsight.app.runs.changes import FileWatch
 from gradsight.app.runs.crashes import CrashIsolationLock, CrashMarks
 from gradsight.app.runs.folder import RunFolder
 from gradsight.app.runs.progress import log_pace
-from gradsight.app.runs.records import Outcome
+from gradsight.app.runs.records import RunOutcome
 from gradsight.app.runs.summary import Summary
 from gradsight.app.service.device_thread import DeviceTime, Priority
 from gradsight.explain import Batch
@@ -150,7 +150,7 @@ class Run:
             with self._vital_step("summary"):
                 summary = analysis.summarise(folder.record.plan, self.rows())
                 failed = folder.count_failed()
-            folder.end(Outcome(status="succeeded", summary=summary, failed_images=failed))
+            folder.end(RunOutcome(status="succeeded", summary=summary, failed_images=failed))
             folder.tidy()
 
     def rows(self) -> Iterator[Any]:
@@ -392,7 +392,7 @@ class Run:
         return self.folder.items(span) if given is None else given[span.start : span.stop]
 
     def _full_batch(self) -> int:
-        if not self._served.model.meaning.shares_batches:
+        if not self._served.model.task_handler.shares_batches:
             return 1
         return self._served.runner.batch_size(torch.empty(self._served.model.input.size))
 

@@ -11,7 +11,7 @@ from typing import Any
 
 from pydantic_core import PydanticSerializationError, to_jsonable_python
 
-from gradsight.app.datasets import BatchLimits, Item, Note
+from gradsight.app.datasets import BatchLimits, Item
 from gradsight.app.runs.analysis import ANALYSES, Analysis
 from gradsight.app.runs.records import Layout, RunRecord
 from gradsight.app.service.identity import digest
@@ -19,6 +19,7 @@ from gradsight.app.settings import Settings
 from gradsight.explain import BENCHMARKS, METHODS
 from gradsight.explain.registry import Registration, Registry
 from gradsight.models.code_digest import UserCode, described, is_users, syntax_of
+from gradsight.models.remarks import Remark, texts
 
 
 def batch_limits(settings: Settings) -> BatchLimits:
@@ -29,7 +30,7 @@ def batch_limits(settings: Settings) -> BatchLimits:
 
 
 def record_for(
-    analysis: Analysis, items: Sequence[Item], warnings: Sequence[str], *, with_digest: bool
+    analysis: Analysis, items: Sequence[Item], remarks: Sequence[Remark], *, with_digest: bool
 ) -> RunRecord:
     """The digest, by which the same request is known again, costs a read of every image.
 
@@ -60,8 +61,8 @@ def record_for(
         max_image_bytes=served.settings.max_image_bytes,
         max_image_pixels=served.settings.max_image_pixels,
         total=len(items),
-        warnings=[*(each for each in warnings if not isinstance(each, Note)), *analysis.warnings],
-        notes=[each for each in warnings if isinstance(each, Note)],
+        warnings=[*texts(remarks, "warning"), *analysis.warnings],
+        notes=texts(remarks, "note"),
     )
     if with_digest and analysis.resumable and not analysis.erasure:
         # This is the first release's form, so that a retry still matches after an upgrade.

@@ -106,7 +106,7 @@ class StageRecord(BaseModel):
     warnings: list[str] = []
 
 
-class Outcome(BaseModel):
+class RunOutcome(BaseModel):
     at: datetime = Field(default_factory=now)
     status: Literal["succeeded", "failed", "cancelled"]
     error: str | None = None

@@ -5,16 +5,17 @@ from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
-from gradsight.app.datasets import Item, Note
+from gradsight.app.datasets import Item
 from gradsight.app.datasets.names import quoted, some
 from gradsight.app.runs.folder import RunFolder
 from gradsight.models import Labels
+from gradsight.models.remarks import Remark
 
 
 def reused_items(
     source: RunFolder, into: Path, labels_then: Mapping[int, str], labels: Labels
-) -> tuple[list[Item], list[str]]:
-    """The items with files of their own under `into`, and a `Note` and any warning about them.
+) -> tuple[list[Item], list[Remark]]:
+    """The items with files of their own under `into`, and remarks about them.
 
     A class is matched by its name, since retraining may reorder the classes. `labels_then` has the
     names that are still known of the source's.
@@ -36,9 +37,13 @@ def reused_items(
         return replace(item, path=path, truth=truths[0], other_truths=tuple(truths[1:]))
 
     title = quoted(name) if (name := source.name()) else "an earlier batch"
-    remarks: list[str] = [Note(f"The images, with any labels and boxes, are from {title}.")]
+    remarks: list[Remark] = [
+        Remark.note(f"The images, with any labels and boxes, are from {title}.")
+    ]
     if lost := [quoted(labels_then.get(c, f"index:{c}")) for c in classes if classes[c] is None]:
-        remarks.append(f"Labels that name no class of this model were left out: {some(lost)}.")
+        remarks.append(
+            Remark.warning(f"Labels that name no class of this model were left out: {some(lost)}.")
+        )
     return [reused(*each) for each in enumerate(items)], remarks
 
 

@@ -11,7 +11,7 @@ from typing import Self
 from gradsight.app.errors import NotFoundError, UserError
 from gradsight.app.memory import collection_paused, trim_heap
 from gradsight.app.plugins import load_plugins
-from gradsight.app.service.device_thread import STOPPED, DeviceThread, Priority, Task
+from gradsight.app.service.device_thread import STOPPED, DeviceCall, DeviceThread, Priority
 from gradsight.app.service.model_files import ModelFiles
 from gradsight.app.service.placement import share_of_machine
 from gradsight.app.service.served import ServedModel
@@ -58,7 +58,9 @@ class Catalog:
             for source in sources:
                 is_named = isinstance(source, str | Path)
                 files = ModelFiles(_described(str(source), settings)) if is_named else None
-                served = self.thread.run(Task(lambda one: [self._load(one[0], plain)], source))
+                served = self.thread.run(
+                    DeviceCall(lambda one: [self._load(one[0], plain)], source)
+                )
                 self.put(served)
                 if files:
                     self.files[served.name] = files

@@ -42,7 +42,7 @@ class DeviceTime:
 
 
 @dataclass(eq=False)
-class Task(Generic[_In, _Out]):
+class DeviceCall(Generic[_In, _Out]):
     """`work` turns a list of items into their results.
 
     Waiting tasks with the same `group` go to one call of `work`, up to `group_size` of them.
@@ -82,8 +82,8 @@ class DeviceThread:
         self._max_queue, self._check = max_queue, check
         self._next_check = 0.0 if device.type == "cuda" else math.inf
         self._pass_began = math.inf
-        self._waiting: list[Task[Any, Any]] = []
-        self._started: dict[Task[Any, Any], greenlet] = {}
+        self._waiting: list[DeviceCall[Any, Any]] = []
+        self._started: dict[DeviceCall[Any, Any], greenlet] = {}
         self._least_seconds = dict.fromkeys(Priority, 0.0)  # A new task starts level with this.
         self._background_due = 0.0
         self._changed = threading.Condition()
@@ -104,7 +104,7 @@ class DeviceThread:
     def depth(self) -> int:
         return len(self._waiting)
 
-    def run(self, task: Task[_In, _Out]) -> _Out:
+    def run(self, task: DeviceCall[_In, _Out]) -> _Out:
         """Wait for the task's result. Background work is never refused."""
         with self._changed:
             if not self.alive:
@@ -166,13 +166,13 @@ class DeviceThread:
             task.time.seconds = least if had is None else max(had, least - _MOST_CREDIT_SECONDS)
             self._started[task] = greenlet(partial(self._execute, self._take(task)))
 
-    def _next_in_turn(self) -> Task[Any, Any]:
+    def _next_in_turn(self) -> DeviceCall[Any, Any]:
         present = {task.priority for task in self._started}
         priority = max(present) if time.monotonic() >= self._background_due else min(present)
         tasks = (task for task in self._started if task.priority == priority)
         return min(tasks, key=lambda task: task.time.seconds or 0)
 
-    def _give_a_pass(self, task: Task[Any, Any]) -> None:
+    def _give_a_pass(self, task: DeviceCall[Any, Any]) -> None:
         before, began = task.time.seconds or 0, time.monotonic()
         self._pass_began = began
         self._started[task].switch()
@@ -193,7 +193,7 @@ class DeviceThread:
         usual = _GPU_CHECK_SECONDS if self.device.type == "cuda" else math.inf
         self._next_check = time.monotonic() + (usual if works else _RECHECK_SECONDS)
 
-    def _take(self, first: Task[Any, Any]) -> list[Task[Any, Any]]:
+    def _take(self, first: DeviceCall[Any, Any]) -> list[DeviceCall[Any, Any]]:
         """`first` and the tasks that go with it. Only this thread ever removes from the queue."""
         with self._changed:
             alike = [t for t in self._waiting if first.group is not None and t.group == first.group]
@@ -203,7 +203,7 @@ class DeviceThread:
             self.on_batch(len(tasks))
         return tasks
 
-    def _execute(self, tasks: list[Task[Any, Any]]) -> None:
+    def _execute(self, tasks: list[DeviceCall[Any, Any]]) -> None:
         self._pass_began = time.monotonic()
         try:
             self._stop_if_abandoned(tasks)
@@ -222,7 +222,7 @@ class DeviceThread:
         while tasks:  # A group failed, and one request's fault must not fail the others.
             self._execute([tasks.pop(0)])
 
-    def _before_pass(self, running: list[Task[Any, Any]]) -> None:
+    def _before_pass(self, running: list[DeviceCall[Any, Any]]) -> None:
         self._pass_began = time.monotonic()
         self._stop_if_abandoned(running)
         if (scheduler := getcurrent().parent) is not None:  # A quick task has no greenlet.
@@ -230,11 +230,11 @@ class DeviceThread:
                 scheduler.switch()
             self._stop_if_abandoned(running)
 
-    def _stop_if_abandoned(self, tasks: list[Task[Any, Any]]) -> None:
+    def _stop_if_abandoned(self, tasks: list[DeviceCall[Any, Any]]) -> None:
         if self._closed or not any(task.wanted for task in tasks):
             raise AbandonedError
 
 
-def run_here(task: Task[_In, _Out]) -> _Out:
+def run_here(task: DeviceCall[_In, _Out]) -> _Out:
     """In place of a `DeviceThread`, for a caller who has the model to itself."""
     return task.work([task.item])[0]

@@ -47,7 +47,7 @@ class ModelIdentity(BaseModel):
             labels_sha256=digest(list(model.labels)),
             architecture=architecture,
             task=None if model.task == "classification" else model.task,
-            threshold=model.meaning.threshold,
+            threshold=model.task_handler.threshold,
         )
 
     @property

@@ -16,11 +16,11 @@ from torch import Tensor
 from gradsight.app.errors import UserError
 from gradsight.app.imaging.erase import Erasure
 from gradsight.app.plain import plain
-from gradsight.app.service.device_thread import Priority, Task
+from gradsight.app.service.device_thread import DeviceCall, Priority
 from gradsight.app.service.served import ImageSource, Prediction, ServedModel
 from gradsight.models.frame import Box, Frame
 from gradsight.models.parts import TaskName
-from gradsight.models.tasks.base import Found, Outcome
+from gradsight.models.tasks.base import Found, ImageOutput
 from gradsight.models.tasks.segmentation import Segmentation
 
 NOT_FINITE_OUTPUT = "the model's output is not finite"
@@ -87,12 +87,12 @@ def predict(
 
     With a `box`, a segmenter's predictions are about that part of the image alone.
     """
-    model, read = served.model, served.model.meaning.outcome
+    model, read = served.model, served.model.task_handler.outcome
     if box is not None:
-        if not isinstance(model.meaning, Segmentation):
+        if not isinstance(model.task_handler, Segmentation):
             raise UserError(f"box does not apply to this model, whose task is {model.task}.")
-        read = partial(model.meaning.outcome_within, box)
-    if include and "target" not in model.meaning.asks:
+        read = partial(model.task_handler.outcome_within, box)
+    if include and "target" not in model.task_handler.asks:
         raise UserError(f"include does not apply to this model, whose task is {model.task}.")
     included = dict.fromkeys(served.labels.resolve(name) for name in include)
     prepared = served.prepare(image, erasure=erasure)
@@ -122,10 +122,10 @@ def output_for(
     runner = served.runner
 
     def outputs(tensors: Sequence[Tensor]) -> list[Any]:
-        return served.model.meaning.outputs(runner, runner.place(torch.stack(list(tensors))))
+        return served.model.task_handler.outputs(runner, runner.place(torch.stack(list(tensors))))
 
     group, size = (served, tensor.shape), runner.batch_size(tensor)
-    return served.run(Task(outputs, tensor, Priority.QUICK, abandoned, group, size))
+    return served.run(DeviceCall(outputs, tensor, Priority.QUICK, abandoned, group, size))
 
 
 def _unlisted(served: ServedModel, output: Any, index: int) -> Found:
@@ -135,7 +135,7 @@ def _unlisted(served: ServedModel, output: Any, index: int) -> Found:
     return Found(index, served.labels[index], area=0)
 
 
-def _mask(outcome: Outcome, frame: Frame, classes: int) -> NDArray[Any] | None:
+def _mask(outcome: ImageOutput, frame: Frame, classes: int) -> NDArray[Any] | None:
     """The classes at the upright picture's own size."""
     if outcome.classes is None:
         return None

@@ -20,7 +20,7 @@ from gradsight.app.service.served import ServedModel
 from gradsight.explain import Sign
 from gradsight.models import Labels
 from gradsight.models.frame import Box, checked_box
-from gradsight.models.tasks.base import Ask
+from gradsight.models.tasks.base import ResolvedQuestion
 
 Seed = Annotated[
     int, Field(ge=0, lt=2**63, description="With the image's content, fixes all randomness.")
@@ -121,14 +121,14 @@ class Question(TaskQuestion):
     seed: Seed = 0
 
 
-def resolved(served: ServedModel, question: TaskQuestion) -> tuple[Ask, list[str]]:
+def resolved(served: ServedModel, question: TaskQuestion) -> tuple[ResolvedQuestion, list[str]]:
     """The question in the model's own terms, and warnings about a reference image.
 
-    It takes whichever fields of `Ask` the options have. A reference image waits for the device's
-    thread, so this cannot be called from there.
+    It takes whichever fields of `ResolvedQuestion` the options have. A reference image waits for
+    the device's thread, so this cannot be called from there.
     """
-    task, labels, warnings = served.model.meaning, served.labels, list[str]()
-    names = [each.name for each in fields(Ask)]
+    task, labels, warnings = served.model.task_handler, served.labels, list[str]()
+    names = [each.name for each in fields(ResolvedQuestion)]
     given = {name: value for name, value in question if name in names and value is not None}
     task.check_asks(given)
     for name in given.keys() & {"target", "versus"}:
@@ -139,11 +139,11 @@ def resolved(served: ServedModel, question: TaskQuestion) -> tuple[Ask, list[str
         given["reference"], warnings = _vector_of(served, question.reference)
     elif question.reference is not None:
         given["reference"] = torch.tensor(_numbers(served, question.reference), dtype=torch.float64)
-    task.check(ask := Ask(**given))
+    task.check(ask := ResolvedQuestion(**given))
     return ask, warnings
 
 
-def spelled_reference(ask: Ask) -> dict[str, list[float]]:
+def spelled_reference(ask: ResolvedQuestion) -> dict[str, list[float]]:
     """A run stores its reference as a vector, so that any process can continue it."""
     return {} if ask.reference is None else {"reference": ask.reference.tolist()}
 

@@ -19,7 +19,7 @@ from gradsight.app.imaging.draw import Canvas, aligned
 from gradsight.app.imaging.erase import Erasure
 from gradsight.app.imaging.png import png_bytes
 from gradsight.app.plain import plain
-from gradsight.app.service.device_thread import Priority, Task
+from gradsight.app.service.device_thread import DeviceCall, Priority
 from gradsight.app.service.questions import Question, resolved
 from gradsight.app.service.served import ImageSource, Prediction, Prepared, ServedModel
 from gradsight.explain import Auto, Explainer, Explanation
@@ -131,7 +131,7 @@ class SaliencyRequest:
         erasure: Erasure | None = None,
     ) -> Saliency:
         prepared = self.served.prepare(image, to_draw=True, erasure=erasure)
-        subject = self.served.model.meaning.subject(self.ask, prepared.frame)
+        subject = self.served.model.task_handler.subject(self.ask, prepared.frame)
         return self.saliency(prepared, subject, *self.explain(prepared.tensor, subject, abandoned))
 
     def saliency(
@@ -176,10 +176,10 @@ class SaliencyRequest:
     ) -> tuple[Explanation, int]:
         """For a preprocessed image: the batch that it was explained in, and its row there."""
         served, question = self.served, self.question
-        task = Task(self._explain, (tensor, subject), Priority.LONG, abandoned)
+        task = DeviceCall(self._explain, (tensor, subject), Priority.LONG, abandoned)
         if self.passes <= _QUICK_PASSES:
             task.priority = Priority.QUICK
-        if self.passes <= _QUICK_PASSES and served.model.meaning.shares_batches:
+        if self.passes <= _QUICK_PASSES and served.model.task_handler.shares_batches:
             task.group_size = served.runner.batch_size(tensor)
             settings = json.dumps(question.params, sort_keys=True, default=id)
             task.group = (

@@ -23,7 +23,9 @@ _FILE = TypeAdapter(tuple[Finding, ...])
 def screened(model: Model, samples: Callable[[], Tensor], cache_dir: Path) -> tuple[Finding, ...]:
     """Runs the network only if neither this process nor an earlier one has screened it."""
     network = model.network
-    if model.meaning.held_fixed:  # The screen would report that as a cut, and its notes say it.
+    if (
+        model.task_handler.detached_part
+    ):  # The screen would report that as a cut, and its notes say it.
         remember(network, (), model.input)
     if (findings := recall(network, model.input)) is not None:
         return findings

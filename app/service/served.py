@@ -23,7 +23,7 @@ from gradsight.app.imaging.decode import Picture, decode, from_pillow
 from gradsight.app.imaging.draw import Canvas, shrink
 from gradsight.app.imaging.erase import Erasure
 from gradsight.app.samples import SAMPLES
-from gradsight.app.service.device_thread import DeviceTime, Priority, Task, run_here
+from gradsight.app.service.device_thread import DeviceCall, DeviceTime, Priority, run_here
 from gradsight.app.service.identity import ModelIdentity
 from gradsight.app.service.screening import screened
 from gradsight.app.settings import Settings
@@ -36,7 +36,7 @@ from gradsight.models import Labels, Model, Region
 from gradsight.models.fingerprint import architecture_digest
 from gradsight.models.frame import Box, Frame
 from gradsight.models.inputs.preprocessing import preprocess, preprocess_levels
-from gradsight.models.parts import Caveat
+from gradsight.models.remarks import Remark, texts
 from gradsight.models.tasks.base import Found
 from gradsight.models.tasks.classification import Classification
 
@@ -93,7 +93,7 @@ class ServedModel:
         model: Model,
         settings: Settings,
         network: nn.Module | None = None,
-        run: Callable[[Task[Any, Any]], Any] = run_here,
+        run: Callable[[DeviceCall[Any, Any]], Any] = run_here,
     ) -> None:
         self.model, self.settings, self.run = model, settings, run
         self.name, self.labels = model.name, model.labels
@@ -102,7 +102,7 @@ class ServedModel:
         self.network = model.network if network is None else network
         self.runner = Runner.of(self.network)
         self.runner.may_change = False  # A served network is not trained, so no pass checks it.
-        self.activation = model.meaning.activate
+        self.activation = model.task_handler.activate
         self._applicable: set[str] = set()
         self._choice: Choice | None = None
         self.findings = screened(model, self.samples, settings.cache_dir)
@@ -120,8 +120,8 @@ class ServedModel:
 
     @property
     def classifier(self) -> Classification:
-        assert isinstance(self.model.meaning, Classification)
-        return self.model.meaning
+        assert isinstance(self.model.task_handler, Classification)
+        return self.model.task_handler
 
     def require_classifier(self, reason: str) -> None:
         if self.model.task != "classification":
@@ -137,17 +137,22 @@ class ServedModel:
         """What casts doubt on this model's answers."""
         return self.warnings_for(None)
 
+    @property
+    def remarks(self) -> list[Remark]:
+        """The model's `warnings`, to begin a run's remarks with."""
+        return [Remark.warning(text) for text in self.warnings]
+
     def warnings_for(self, explainer: Explainer | None) -> list[str]:
         """Those of `warnings` that affect one method's maps."""
         return [
-            *(str(note) for note in self.model.notes if isinstance(note, Caveat)),
+            *texts(self.model.notes, "warning"),
             *(f.message for f in self.findings if not explainer or explainer.is_misled_by(f)),
         ]
 
-    def annotated(self, listing: Listing, given: Annotations) -> tuple[list[Item], list[str]]:
-        """A batch with its true classes and boxes, and the warnings and `Note`s for all of it."""
-        found, warnings = annotate(listing, given, self.labels, labelled=bool(self.true_classes))
-        return found, [*self.warnings, *warnings]
+    def annotated(self, listing: Listing, given: Annotations) -> tuple[list[Item], list[Remark]]:
+        """A batch with its true classes and boxes, and the remarks for all of it."""
+        found, remarks = annotate(listing, given, self.labels, labelled=bool(self.true_classes))
+        return found, [*self.remarks, *remarks]
 
     def call(
         self,
@@ -158,7 +163,7 @@ class ServedModel:
     ) -> _T:
         """Do `work` on the thread that may use the model, and wait for its result."""
         time = time or DeviceTime()
-        result: _T = self.run(Task(lambda _: [work()], None, priority, abandoned, time=time))
+        result: _T = self.run(DeviceCall(lambda _: [work()], None, priority, abandoned, time=time))
         return result
 
     def explainer(

@@ -10,6 +10,7 @@ from gradsight.models.errors import ModelError
 from gradsight.models.files.formats import Checkpoint
 from gradsight.models.files.matching import Copy, is_average, is_optimizer_state
 from gradsight.models.files.weights import WeightSelection
+from gradsight.models.remarks import Remark
 
 _MMENGINE_RAW = "ema_state_dict."
 # The averages of MMEngine and Composer trade places with the raw weights when a file is saved.
@@ -27,7 +28,7 @@ def as_meant(checkpoint: Checkpoint, selection: WeightSelection) -> Checkpoint:
         "MMEngine keeps the moving average (EMA) under 'state_dict', and the raw weights, which "
         "were not used, under 'ema_state_dict'."
     )
-    return replace(checkpoint, tensors=kept, notes=[*checkpoint.notes, note])
+    return replace(checkpoint, tensors=kept, notes=[*checkpoint.notes, Remark.note(note)])
 
 
 def refuse_unclear(

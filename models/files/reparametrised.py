@@ -7,6 +7,7 @@ from torch import Tensor
 
 from gradsight.models.errors import ModelError, some
 from gradsight.models.files.matching import is_optimizer_state, plain_name
+from gradsight.models.remarks import Remark
 
 
 def _pruned(original: Tensor, mask: Tensor) -> Tensor | None:
@@ -51,7 +52,7 @@ def is_folded_hook(name: str) -> bool:
 
 def fold(
     tensors: Mapping[str, Tensor], wanted: Collection[str] = ()
-) -> tuple[dict[str, Tensor], list[str]]:
+) -> tuple[dict[str, Tensor], list[Remark]]:
     """`tensors` with each such group replaced by its weight, and notes on what was done.
 
     A group stays as it is if the network has those very names, which are in `wanted`.
@@ -70,7 +71,9 @@ def fold(
                 if (weight := combine(*(result[key].float() for key in keys))) is not None:
                     result = _replaced(result, keys, layer + name, weight)
                     folded.setdefault(what, []).append(layer + name)
-    return result, [f"Applied the {what} of {some(names, 3)}." for what, names in folded.items()]
+    return result, [
+        Remark.note(f"Applied the {what} of {some(names, 3)}.") for what, names in folded.items()
+    ]
 
 
 def refuse_unknown(tensors: Collection[str], wanted: Collection[str]) -> None:

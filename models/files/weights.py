@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from gradsight.models.errors import ModelError, NeedsCodeError, some
 from gradsight.models.files import matching
 from gradsight.models.files.matching import Copy, is_under
+from gradsight.models.remarks import Remark
 
 # Parts of a training run that take no part in a prediction.
 _TRAINING_ONLY = re.compile(
@@ -82,7 +83,7 @@ def choose_copy(
 
 def load_weights(
     network: nn.Module, tensors: Mapping[str, Tensor], selection: WeightSelection
-) -> list[str]:
+) -> list[Remark]:
     """Fill every tensor of `network`, and return notes on what was chosen and left."""
     wanted = matching.network_tensors(network)
     copy = choose_copy(network, tensors, selection)
@@ -175,7 +176,7 @@ def _refuse_mismatch(copy: Copy, mismatches: list[str], stray: list[str]) -> Non
 
 def _notes(
     tensors: Mapping[str, Tensor], copy: Copy, others: list[Copy], unused: list[str]
-) -> list[str]:
+) -> list[Remark]:
     notes = []
     if copy.prefix:
         kind = "moving average (EMA) of the weights" if copy.averaged else "weights"
@@ -190,4 +191,4 @@ def _notes(
     left = [key for key in unused if not matching.is_optimizer_state(key)]
     if left := [key for key in left if not is_under(key, "callbacks")]:
         notes.append(f"Tensors that are not part of the network were left: {some(left, 3)}.")
-    return notes
+    return [Remark.note(text) for text in notes]

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gradsight.models.inputs.preprocessing import InputSpec
-from gradsight.models.parts import Caveat
+from gradsight.models.remarks import Remark
 
 _LEAST_MEAN_LEVEL = 16  # No dataset of photos is darker than this on average.
 _MOST_STD = 4
@@ -27,7 +27,7 @@ def as_input(pixels: NDArray[np.float32], spec: InputSpec) -> NDArray[np.float32
     return np.ascontiguousarray(np.moveaxis(values, -1, -3), np.float32)
 
 
-def in_unit_scale(spec: InputSpec) -> tuple[InputSpec, list[str]]:
+def in_unit_scale(spec: InputSpec) -> tuple[InputSpec, list[Remark]]:
     """`spec` for values from 0 to 1 where its units are certain, and notes on them."""
     if max(spec.mean) <= 1 and max(spec.std) <= _MOST_STD:
         return spec, []
@@ -36,9 +36,9 @@ def in_unit_scale(spec: InputSpec) -> tuple[InputSpec, list[str]]:
     if in_levels and spec.value_range is None:
         mean, std = (tuple(value / 255 for value in each) for each in (spec.mean, spec.std))
         note = "The mean and std are for values from 0 to 255, so both were divided by 255."
-        return replace(spec, mean=mean, std=std), [note]
+        return replace(spec, mean=mean, std=std), [Remark.note(note)]
     doubt = (
         f"The mean {list(spec.mean)} and std {list(spec.std)} are applied to values from 0 to 1, "
         "for which they seem too large. Divide both by the largest pixel value, such as 255."
     )
-    return spec, [Caveat(doubt)]
+    return spec, [Remark.warning(doubt)]

@@ -8,7 +8,7 @@ from typing import Any
 
 from gradsight.models.errors import ModelError, require_known, shorten
 from gradsight.models.inputs.preprocessing import InputSpec, for_channels
-from gradsight.models.parts import Guess
+from gradsight.models.remarks import Remark
 
 StatedInput = InputSpec | Mapping[str, Any] | str
 
@@ -65,8 +65,12 @@ def how_to_state(keys: Sequence[str]) -> str:
     )
 
 
+class Guess(Remark):
+    """The warning that says which part of the preprocessing is a guess, and how to state it."""
+
+
 def guess_of(keys: Sequence[str]) -> Guess:
-    return Guess(
+    return Guess.warning(
         f"The model's preprocessing is a guess; state its {', '.join(keys)} with --input, under "
         "[input] in a manifest, or as input= in Python."
     )

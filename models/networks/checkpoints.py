@@ -20,7 +20,8 @@ from gradsight.models.networks.adapters import Adapter
 from gradsight.models.networks.architectures import libraries
 from gradsight.models.networks.filling import fill, ordinary
 from gradsight.models.networks.starter import starter
-from gradsight.models.parts import Caveat, ModelParts
+from gradsight.models.parts import ModelParts
+from gradsight.models.remarks import Remark
 
 # The architecture of a pickled network that is all standard layers, and so needs no other.
 _STANDARD = "torch.nn"
@@ -61,14 +62,21 @@ def load(path: Path, manifest: Manifest, adapter: Adapter | None = None) -> Mode
     if checkpoint.networks and (channels := stem_channels(network) or usual.channels):
         mean, std = for_channels(usual.mean, channels), for_channels(usual.std, channels)
         usual = replace(usual, channels=channels, mean=mean, std=std)
-    notes = [f"Read {path.name} as a {kind} file.", *checkpoint.notes, *filled, *doubts]
+    notes: list[Remark] = [
+        Remark.note(f"Read {path.name} as a {kind} file."),
+        *checkpoint.notes,
+        *filled,
+        *doubts,
+    ]
     if from_mindspore and not arch.startswith("mindspore:"):
         notes.append(
-            Caveat("The weights are MindSpore's: the network must match its padding and eps.")
+            Remark.warning(
+                "The weights are MindSpore's: the network must match its padding and eps."
+            )
         )
     labels = readable_labels(checkpoint.labels) if checkpoint.labels else None
     if labels and manifest.labels is None:
-        notes.append("The labels are the ones saved in the checkpoint.")
+        notes.append(Remark.note("The labels are the ones saved in the checkpoint."))
     task, about = architectures.task_of(arch, manifest, recorded=bool(checkpoint.networks))
     spec = replace(usual, guessed=True)
     unknown = ESSENTIAL_KEYS if own_code or manifest.arch is None else ()
@@ -88,7 +96,7 @@ def _build(path: Path, checkpoint: Checkpoint, manifest: Manifest) -> tuple[nn.M
     )
 
 
-def _check_architecture(path: Path, checkpoint: Checkpoint, manifest: Manifest) -> list[str]:
+def _check_architecture(path: Path, checkpoint: Checkpoint, manifest: Manifest) -> list[Remark]:
     """Raise if the file names another of the library's architectures. Any other name is a doubt."""
     family, _, name = (manifest.arch or "").rpartition(":")
     said = checkpoint.strings.get("arch", "").partition(".")[0]  # timm adds its weights' tag.
@@ -104,7 +112,7 @@ def _check_architecture(path: Path, checkpoint: Checkpoint, manifest: Manifest) 
             f"{path}: {doubt} Give --arch {family}:{said}; or, if it is wrong, add "
             'ignore = ["arch"] to a manifest.'
         )
-    return [Caveat(doubt)]
+    return [Remark.warning(doubt)]
 
 
 def _is_from_mindspore(names: Collection[str]) -> bool:

@@ -14,6 +14,7 @@ from gradsight.models.files.weights import choose_copy, load_weights
 from gradsight.models.networks import adapters, left_out, recorded
 from gradsight.models.networks.adapters import Adapter
 from gradsight.models.networks.architectures import heads
+from gradsight.models.remarks import Remark
 
 
 def ordinary(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
@@ -28,7 +29,7 @@ def fill(
     adapter: Adapter | None,
     *,
     own_head: bool = False,
-) -> tuple[nn.Module, list[str]]:
+) -> tuple[nn.Module, list[Remark]]:
     """The filled network, which may be a new one around the same layers, and notes.
 
     A network with its `own_head`, as a net.py's is, never gets another from the weights' shapes.

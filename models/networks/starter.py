@@ -14,7 +14,7 @@ from pathlib import Path
 
 from torch import Tensor, nn
 
-from gradsight.models.files.formats import Checkpoint, Layer
+from gradsight.models.files.formats import Checkpoint, SavedLayer
 from gradsight.models.files.formats.records import read_layer
 from gradsight.models.files.manifest import Manifest
 from gradsight.models.files.matching import STATE_KEYS, is_counter, is_under, plain_name
@@ -66,7 +66,7 @@ def starter(path: Path, checkpoint: Checkpoint, manifest: Manifest) -> str | Non
     return "\n".join(lines)
 
 
-def _tree(tensors: Mapping[str, Tensor], manifest: Manifest) -> tuple[str, Layer]:
+def _tree(tensors: Mapping[str, Tensor], manifest: Manifest) -> tuple[str, SavedLayer]:
     """The prefix of a state dict's weights, and the tree of layers that their names spell."""
     chosen = manifest.selection.weights
     prefix = f"{chosen.rstrip('.')}." if chosen else ""
@@ -82,21 +82,21 @@ def _tree(tensors: Mapping[str, Tensor], manifest: Manifest) -> tuple[str, Layer
             break
         prefix += f"{level}."
         names = [key for key in names if key.startswith(prefix)]
-    root = Layer()
+    root = SavedLayer()
     for key in names:
         *levels_above, tensor = plain_name(key.removeprefix(prefix)).split(".")
         layer = root
         for level in levels_above:
-            layer = layer.children.setdefault(level, Layer()) or layer
+            layer = layer.children.setdefault(level, SavedLayer()) or layer
         layer.tensors[tensor] = tensors[key]
     return prefix, root
 
 
-def _shapes(layer: Layer) -> set[tuple[str, tuple[int, ...]]]:
+def _shapes(layer: SavedLayer) -> set[tuple[str, tuple[int, ...]]]:
     return {(name, tuple(t.shape)) for name, t in layer.named_tensors() if not is_counter(name)}
 
 
-def _children(layer: Layer) -> dict[str, Layer]:
+def _children(layer: SavedLayer) -> dict[str, SavedLayer]:
     return {name: child for name, child in layer.children.items() if child}
 
 
@@ -119,13 +119,13 @@ class _Source:
     """Writes the code for a tree of layers."""
 
     def __init__(self, stock: nn.Module | None) -> None:
-        self._stock = read_layer(stock) if stock else Layer()
+        self._stock = read_layer(stock) if stock else SavedLayer()
         self._unused = {n: c for n, c in _children(self._stock).items() if _shapes(c)}
         self._classes: dict[str, str] = {}
         self._patches: list[str] = []
         self._after_convolution = True
 
-    def definitions(self, tree: Layer, call: str) -> str:
+    def definitions(self, tree: SavedLayer, call: str) -> str:
         network = self._expression(tree, "Net")
         first = [f"stock = {call}"] if "stock" in network else []
         lines = [*first, *self._patches, f"return {network}"]
@@ -133,7 +133,7 @@ class _Source:
             [*self._classes.values(), "\n".join(["def build():", *_indented(lines)])]
         )
 
-    def _expression(self, layer: Layer, name: str) -> str:
+    def _expression(self, layer: SavedLayer, name: str) -> str:
         while kinds.is_wrapper(layer) and _children(layer):
             layer = next(iter(_children(layer).values()))
         if self._is_mostly_stock(layer):
@@ -153,7 +153,7 @@ class _Source:
             return _todo(f"a {layer.kind}, as the training code made it")
         return self._own_class(layer, name)
 
-    def _is_mostly_stock(self, layer: Layer) -> bool:
+    def _is_mostly_stock(self, layer: SavedLayer) -> bool:
         return (
             bool(self._unused)
             and (not layer.kind or kinds.same_code(layer.kind, self._stock.kind))
@@ -161,7 +161,7 @@ class _Source:
             and 2 * len(_shapes(layer) & _shapes(self._stock)) > len(_shapes(self._stock))
         )
 
-    def _patch(self, owner: str, layer: Layer, stock: Layer) -> None:
+    def _patch(self, owner: str, layer: SavedLayer, stock: SavedLayer) -> None:
         """Replace the parts of the stock network that differ from `layer`."""
         for name, part in _children(stock).items():
             child, place = layer.children.get(name), _attribute(owner, name)
@@ -181,7 +181,7 @@ class _Source:
                 self._after_convolution = False
                 self._patches.append(f"{place} = {self._expression(child, name)}")
 
-    def _leaf(self, layer: Layer) -> str | None:
+    def _leaf(self, layer: SavedLayer) -> str | None:
         if layer.kind:
             return _constructor(layer)
         parts, shape = layer.tensors.keys(), list(getattr(layer.tensors.get("weight"), "shape", []))
@@ -199,7 +199,7 @@ class _Source:
             return _todo(f"a layer, such as a norm, whose weight has the shape {tuple(shape)}")
         return None
 
-    def _sequential(self, layer: Layer, name: str) -> str:
+    def _sequential(self, layer: SavedLayer, name: str) -> str:
         children, items = _children(layer), []
         first_linear = next((t for _, t in layer.named_tensors() if t.ndim > 1), Tensor()).ndim == 2
         self._after_convolution = not first_linear
@@ -211,7 +211,7 @@ class _Source:
             items.append("*" + _todo("a list of any further layers without weights"))
         return "\n".join(["nn.Sequential(", *_indented([f"{item}," for item in items]), ")"])
 
-    def _own_class(self, layer: Layer, name: str) -> str:
+    def _own_class(self, layer: SavedLayer, name: str) -> str:
         """A class for a module whose forward is unknown, and the call that makes it."""
         lines = ["super().__init__()"]
         for own, tensor in layer.tensors.items():
@@ -234,7 +234,7 @@ class _Source:
         return f"{title}({argument})"
 
 
-def _fits(layer: Layer, stock: Layer) -> bool:
+def _fits(layer: SavedLayer, stock: SavedLayer) -> bool:
     """Whether a part of the stock network has the weights, and any recorded classes, of `layer`."""
     if _shapes(layer) != _shapes(stock):
         return False
@@ -245,7 +245,7 @@ def _fits(layer: Layer, stock: Layer) -> bool:
     )
 
 
-def _constructor(layer: Layer) -> str | None:
+def _constructor(layer: SavedLayer) -> str | None:
     """The call that makes a standard layer.
 
     Its arguments come from the file and the user will run them, so they must be literals.

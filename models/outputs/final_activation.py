@@ -10,7 +10,8 @@ from torch.overrides import TorchFunctionMode
 
 from gradsight.explain.screen.outputs import OutputKind, output_kind
 from gradsight.models.errors import ModelError
-from gradsight.models.parts import Activation, Caveat, Returns
+from gradsight.models.parts import Activation, Returns
+from gradsight.models.remarks import Remark
 
 _FUNCTIONS: dict[str, Activation] = {
     "softmax": "softmax",
@@ -53,7 +54,7 @@ class ActivationCalls(TorchFunctionMode):
 
 
 @dataclass(frozen=True)
-class Undoing:
+class InverseActivation:
     """How to get logits from an output: by taking a recorded call's input, or else by inverting."""
 
     activation: Activation | None = None
@@ -73,38 +74,39 @@ class Undoing:
         return output
 
 
-def find_undoing(
+def find_inverse(
     output: Tensor, recorded: ActivationCalls, returns: Returns | None, stated: Activation | None
-) -> tuple[Undoing, list[str]]:
+) -> tuple[InverseActivation, list[Remark]]:
     """For a trial's (N, K) or (N, K, h, w) output. `returns` and `stated` are the user's."""
     if returns == "logits":
-        return Undoing(), []
+        return InverseActivation(), []
     if (position := _last_step(output, recorded)) is not None:
         call = recorded.calls[position]
         _check_axis(call, output)
-        notes = [f"The network ends in a {call.name}. The logits before it are explained."]
+        found = f"The network ends in a {call.name}. The logits before it are explained."
+        notes = [Remark.note(found)]
         if output_kind(_rows(call.logits.reshape(output.shape))) != "logits":
-            notes.append(Caveat(f"The network's {call.name} follows another activation."))
-        return Undoing(_FUNCTIONS[call.name], position), notes
+            notes.append(Remark.warning(f"The network's {call.name} follows another activation."))
+        return InverseActivation(_FUNCTIONS[call.name], position), notes
     rows = _rows(output)
     kind = output_kind(rows) if returns is None else _as_declared(rows, returns, stated)
     if kind == "logits":
-        return Undoing(), []
+        return InverseActivation(), []
     if kind == "squashed":
         doubt = (
             "The network's output is bounded, or has passed through an activation, but is read as "
             "logits, so the probabilities shown may be wrong. Say what it is with a manifest line: "
             'returns = "logits", "probabilities" or "log_probabilities".'
         )
-        return Undoing(), [Caveat(doubt)]
+        return InverseActivation(), [Remark.warning(doubt)]
     found = "log_probabilities" if kind.startswith("log") else "probabilities"
     note = (
         f"The network returns {found}, from which logits are worked out. Its maps fade, or are "
         "empty, where it is very sure."
     )
     advice = f'{note} Return the logits, or accept this with returns = "{found}".'
-    undoing = Undoing("softmax" if kind.endswith("shares") else "sigmoid", inverse=kind)
-    return undoing, [note if returns else Caveat(advice)]
+    inverse = InverseActivation("softmax" if kind.endswith("shares") else "sigmoid", inverse=kind)
+    return inverse, [Remark.note(note) if returns else Remark.warning(advice)]
 
 
 def _is_per_image(values: Tensor) -> bool:

@@ -9,10 +9,11 @@ from gradsight.explain.screen.outputs import is_ranking
 from gradsight.explain.state import recording
 from gradsight.models.errors import ModelError
 from gradsight.models.inputs.preprocessing import InputSpec
-from gradsight.models.outputs.final_activation import find_undoing
+from gradsight.models.outputs.final_activation import find_inverse
 from gradsight.models.outputs.parts import OTHER_TASKS, choose_part, is_rows, parts_of
-from gradsight.models.outputs.trial import Reading, Stated, Trial, first_trial
-from gradsight.models.parts import Activation, Caveat
+from gradsight.models.outputs.trial import NetworkOptions, Reading, TrialPass, first_trial
+from gradsight.models.parts import Activation
+from gradsight.models.remarks import Remark
 
 
 class Logits(Wrapper):
@@ -34,15 +35,15 @@ class DryRun:
     network: nn.Module
     outputs: int
     activation: Activation | None  #: The one that the network ends in.
-    notes: list[str]
+    notes: list[Remark]
 
 
-def dry_run(network: nn.Module, spec: InputSpec, stated: Stated) -> DryRun:
+def dry_run(network: nn.Module, spec: InputSpec, stated: NetworkOptions) -> DryRun:
     """Run two images and then one, since a stray `squeeze()` shows only in a batch of one."""
     pair, notes = first_trial(network, spec, stated.channels_last)
     name, choice_notes = choose_part(pair.output, 2, stated.output, stated.labels)
     scores = parts_of(pair.output)[name]
-    single = Trial.run(network, spec, pair.reading, 1).output
+    single = TrialPass.run(network, spec, pair.reading, 1).output
     alone = parts_of(single).get(name)
     if not is_rows(scores, 2) or alone is None or scores.numel() != 2 * alone.numel():
         raise ModelError(
@@ -56,14 +57,16 @@ def dry_run(network: nn.Module, spec: InputSpec, stated: Stated) -> DryRun:
         )
     with recording():
         rows = scores.reshape(2, -1)
-        undoing, undoing_notes = find_undoing(rows, pair.calls, stated.returns, stated.activation)
-    notes += [*choice_notes, *undoing_notes]
-    if not undoing.logits(rows.detach(), pair.calls).isfinite().all():
+        inverse, inverse_notes = find_inverse(rows, pair.calls, stated.returns, stated.activation)
+    notes += [*choice_notes, *inverse_notes]
+    if not inverse.logits(rows.detach(), pair.calls).isfinite().all():
         notes.append(
-            Caveat("The logits for a trial image are not finite: the weights may be damaged.")
+            Remark.warning(
+                "The logits for a trial image are not finite: the weights may be damaged."
+            )
         )
-    reading = replace(pair.reading, part=name, undoing=undoing)
+    reading = replace(pair.reading, part=name, inverse=inverse)
     declared = stated.returns is not None
     if reading != Reading() or declared or not scores.ndim == alone.ndim == 2:
         network = Logits(network, reading, declared=declared)
-    return DryRun(network, rows.shape[1], undoing.activation, notes)
+    return DryRun(network, rows.shape[1], inverse.activation, notes)

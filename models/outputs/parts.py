@@ -8,6 +8,7 @@ from torch import Tensor
 
 from gradsight.explain.screen.outputs import feeds_a_layer, may_be_scores, output_kind
 from gradsight.models.errors import ModelError, some
+from gradsight.models.remarks import Remark
 
 OTHER_TASKS = "If this is a detector, a segmenter or an embedding, set its task (--task)."
 
@@ -19,7 +20,7 @@ def parts_of(output: object) -> dict[str, Tensor]:
 
 def choose_part(
     output: object, images: int, asked: str | int | None, labels: int | None
-) -> tuple[str, list[str]]:
+) -> tuple[str, list[Remark]]:
     """The name of the part to explain, and notes on that choice."""
     parts = parts_of(output)
     if not parts:
@@ -44,7 +45,7 @@ def choose_part(
     rows = {n: r for n, r in rows.items() if may_be_scores(r)} or rows
     first, *others = rows
     if not others:
-        return first, [f"The class scores are the network's output {_shown(first)}."]
+        return first, [Remark.note(f"The class scores are the network's output {_shown(first)}.")]
     choices = some(f"{_shown(name)} ({row.shape[1]} values)" for name, row in rows.items())
     raise ModelError(
         f"The network has several heads: {choices}. Choose one with a manifest line such as "

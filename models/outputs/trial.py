@@ -14,13 +14,14 @@ from gradsight.explain.screen.watcher import SWITCHES, Watcher
 from gradsight.explain.state import evaluating, recording
 from gradsight.models.errors import ModelError, as_model_error, reason
 from gradsight.models.inputs.preprocessing import InputSpec
-from gradsight.models.outputs.final_activation import ActivationCalls, Undoing
+from gradsight.models.outputs.final_activation import ActivationCalls, InverseActivation
 from gradsight.models.outputs.parts import parts_of
 from gradsight.models.parts import Activation, Returns, TaskName
+from gradsight.models.remarks import Remark
 
 
 @dataclass(frozen=True)
-class Stated:
+class NetworkOptions:
     """What the user says about a network's two ends. The rest is observed."""
 
     output: str | int | None = None
@@ -46,7 +47,7 @@ class Reading:
     pixels: bool = False  #: Whether the logits are of each pixel.
     part: str = ""
     axes: int = 0  #: How many that part has, unless a `squeeze()` takes the batch's from one image.
-    undoing: Undoing = field(default_factory=Undoing)
+    inverse: InverseActivation = field(default_factory=InverseActivation)
 
     def call(self, network: nn.Module, images: Tensor) -> object:
         if self.channels_last:
@@ -67,14 +68,14 @@ class Reading:
         """That part as `shaped` lays it out, with the classes second, before any activation."""
         recorded = ActivationCalls(pixels=self.pixels)
         with ExitStack() as modes:
-            if self.undoing.call is not None:
+            if self.inverse.call is not None:
                 modes.enter_context(recorded)
             output = self.read(network, images)
-        return self.undoing.logits(shaped(output), recorded)
+        return self.inverse.logits(shaped(output), recorded)
 
 
 @dataclass(frozen=True)
-class Trial:
+class TrialPass:
     reading: Reading
     output: object
     calls: ActivationCalls
@@ -108,7 +109,7 @@ def first_trial(
     *,
     count: int = 2,
     pixels: bool = False,
-) -> tuple[Trial, list[str]]:
+) -> tuple[TrialPass, list[Remark]]:
     """A trial on `count` images, called in the way that suits the network."""
     reading = Reading(bool(channels_last), pixels=pixels)
     try:
@@ -119,7 +120,7 @@ def first_trial(
                 permuted = replace(reading, channels_last=True)
                 trial, notes = _recorded_trial(network, spec, permuted, count)
                 note = "The network takes images as (N, H, W, C), so it is given them that way."
-                return trial, [note, *notes]
+                return trial, [Remark.note(note), *notes]
         if refusal.__cause__ and _runs_unrecorded(network, spec, reading, count):
             raise ModelError(
                 "The network runs under no_grad(), but not while its gradient is recorded "
@@ -131,25 +132,25 @@ def first_trial(
 
 def _recorded_trial(
     network: nn.Module, spec: InputSpec, reading: Reading, count: int
-) -> tuple[Trial, list[str]]:
+) -> tuple[TrialPass, list[Remark]]:
     """A trial that is recorded through any block that switches autograd off."""
     through = replace(reading, through_no_grad=True)
     try:
-        trial = Trial.run(network, spec, reading, count)
+        trial = TrialPass.run(network, spec, reading, count)
     except ModelError:
         # What an inference_mode() block returns cannot go into a recorded layer.
         with suppress(ModelError):
-            return Trial.run(network, spec, through, count), [_ignored("inference_mode()")]
+            return TrialPass.run(network, spec, through, count), [_ignored("inference_mode()")]
         raise
     if blocks := [f"{cut}() at {at}" for cut, at in trial.watcher.cuts.items() if cut in SWITCHES]:
         # The block may hold what autograd refuses to record. The screen then warns of the cut.
         with suppress(ModelError):
-            return Trial.run(network, spec, through, count), [*map(_ignored, blocks)]
+            return TrialPass.run(network, spec, through, count), [*map(_ignored, blocks)]
     return trial, []
 
 
-def _ignored(block: str) -> str:
-    return f"The network's {block} is ignored, so gradients are whole."
+def _ignored(block: str) -> Remark:
+    return Remark.note(f"The network's {block} is ignored, so gradients are whole.")
 
 
 def _runs_unrecorded(network: nn.Module, spec: InputSpec, reading: Reading, count: int) -> bool:

@@ -15,12 +15,13 @@ from gradsight.models.errors import LabelError, ModelError, QuestionError, some
 from gradsight.models.frame import Box, Frame
 from gradsight.models.inputs.preprocessing import InputSpec
 from gradsight.models.labels import Labels
-from gradsight.models.outputs.trial import Stated
+from gradsight.models.outputs.trial import NetworkOptions
 from gradsight.models.parts import Activation, TaskName
+from gradsight.models.remarks import Remark
 
 
 @dataclass(frozen=True)
-class Ask:
+class ResolvedQuestion:
     """A question whose names have been resolved. A task reads only its own `asks` of it."""
 
     target: int | None = None
@@ -44,7 +45,7 @@ class Found:
 
 
 @dataclass(frozen=True)
-class Outcome:
+class ImageOutput:
     """What a network says of one image."""
 
     found: list[Found]
@@ -55,9 +56,9 @@ class Outcome:
 
 @dataclass(frozen=True)
 class Answer:
-    """An `Outcome`, and what in it was explained. The target's `value` is the explained number."""
+    """An output, and what in it was explained. The target's `value` is the explained number."""
 
-    outcome: Outcome
+    outcome: ImageOutput
     target: Found
     versus: Found | None = None
     pixels: NDArray[np.bool_] | None = None  #: The input's pixels that were asked about.
@@ -86,7 +87,9 @@ class Task(ABC):
     """A network and the meaning of its output. Making one runs the network on trial images."""
 
     name: ClassVar[TaskName]
-    asks: ClassVar[tuple[str, ...]]  #: The fields of `Ask` that make a question of this task.
+    asks: ClassVar[
+        tuple[str, ...]
+    ]  #: The fields of `ResolvedQuestion` that make a question of this task.
     #: Whether the questions about several images can be put in one batch.
     shares_batches: ClassVar[bool] = False
     #: The sign of the maps that benchmarks score, where it is not each method's own.
@@ -97,12 +100,12 @@ class Task(ABC):
     activation: Activation | None = None
     threshold: float | None = None  #: The probability that a detection has to exceed.
     #: Why the gradient is known to differ from finite differences, if it is.
-    held_fixed: str | None = None
+    detached_part: str | None = None
 
     def __init__(
-        self, network: nn.Module, spec: InputSpec, stated: Stated, labels: Labels | None
+        self, network: nn.Module, spec: InputSpec, stated: NetworkOptions, labels: Labels | None
     ) -> None:
-        self.notes: list[str] = []
+        self.notes: list[Remark] = []
 
     @classmethod
     def usual_input(cls, network: nn.Module, known: InputSpec) -> InputSpec:
@@ -114,10 +117,10 @@ class Task(ABC):
         """One pass with nothing recorded. Gives what `outcome` takes, for each image."""
 
     @abstractmethod
-    def outcome(self, output: Any, frame: Frame) -> Outcome: ...
+    def outcome(self, output: Any, frame: Frame) -> ImageOutput: ...
 
     @abstractmethod
-    def subject(self, ask: Ask, frame: Frame) -> Subject: ...
+    def subject(self, ask: ResolvedQuestion, frame: Frame) -> Subject: ...
 
     def activate(self, columns: Tensor) -> Tensor:
         """What the methods that need no gradient explain: a probability, or the number itself."""
@@ -135,11 +138,11 @@ class Task(ABC):
                 f"Ask with {' or '.join(self.asks)}."
             )
 
-    def check(self, ask: Ask) -> None:
+    def check(self, ask: ResolvedQuestion) -> None:
         """Raise for a question that no image could answer."""
         self.check_asks(name for name, value in vars(ask).items() if value is not None)
 
-    def refuse_keys(self, stated: Stated, *keys: str) -> None:
+    def refuse_keys(self, stated: NetworkOptions, *keys: str) -> None:
         for key in (key for key in keys if getattr(stated, key) is not None):
             raise ModelError(f"{key} does not apply to the task {self.name}. Leave it out.")
 

@@ -14,9 +14,18 @@ from gradsight.models.inputs.preprocessing import InputSpec
 from gradsight.models.inputs.timm_config import is_timm, timm_labels
 from gradsight.models.labels import Labels, imagenet
 from gradsight.models.outputs.logits import dry_run
-from gradsight.models.outputs.trial import Stated
+from gradsight.models.outputs.trial import NetworkOptions
 from gradsight.models.parts import Activation
-from gradsight.models.tasks.base import Answer, Ask, Found, Outcome, Subject, Task, finite
+from gradsight.models.remarks import Remark
+from gradsight.models.tasks.base import (
+    Answer,
+    Found,
+    ImageOutput,
+    ResolvedQuestion,
+    Subject,
+    Task,
+    finite,
+)
 
 _SHOWN = 5
 _SINGLE_OUTPUT = (
@@ -32,7 +41,7 @@ class Classification(Task):
     shares_batches = True
 
     def __init__(
-        self, network: nn.Module, spec: InputSpec, stated: Stated, labels: Labels | None
+        self, network: nn.Module, spec: InputSpec, stated: NetworkOptions, labels: Labels | None
     ) -> None:
         super().__init__(network, spec, stated, labels)
         self.refuse_keys(stated, "threshold")
@@ -57,10 +66,10 @@ class Classification(Task):
     def outputs(self, runner: Runner, images: Tensor) -> list[Tensor]:
         return list(runner.logits(images).cpu())
 
-    def outcome(self, output: Tensor, frame: Frame | None = None) -> Outcome:
+    def outcome(self, output: Tensor, frame: Frame | None = None) -> ImageOutput:
         """The five likeliest classes. The first is the one that `argmax` picks."""
         order = output.argsort(descending=True, stable=True)[:_SHOWN].tolist()
-        return Outcome(self.found(output, order), bool(output.isfinite().all()))
+        return ImageOutput(self.found(output, order), bool(output.isfinite().all()))
 
     def found(self, logits: Tensor, classes: list[int]) -> list[Found]:
         probabilities = self.activate(logits.float())
@@ -68,14 +77,14 @@ class Classification(Task):
             Found(n, self.labels[n], finite(probabilities[n]), finite(logits[n])) for n in classes
         ]
 
-    def check(self, ask: Ask) -> None:
+    def check(self, ask: ResolvedQuestion) -> None:
         super().check(ask)
         if ask.weights is not None and (ask.target, ask.versus) != (None, None):
             raise QuestionError("weights replaces target and versus; give one or the other.")
         if ask.versus is not None and ask.versus == ask.target:
             raise QuestionError("target and versus are the same class; choose two different ones.")
 
-    def subject(self, ask: Ask, frame: Frame) -> Subject:
+    def subject(self, ask: ResolvedQuestion, frame: Frame) -> Subject:
         return _Classes(self, Target(ask.target, ask.versus, ask.weights))
 
     def _default_labels(self, network: nn.Module, outputs: int) -> Labels:
@@ -83,11 +92,13 @@ class Classification(Task):
             return own
         if outputs == imagenet.CLASSES:
             note = "No labels were given, so the 1000 classes are assumed to be ImageNet's."
-            self.notes.append(note)
+            self.notes.append(Remark.note(note))
             return imagenet.imagenet_labels()
         if outputs == 1:
             return Labels(["negative", "positive"])
-        self.notes.append("No labels were given, so the classes are named by their indices.")
+        self.notes.append(
+            Remark.note("No labels were given, so the classes are named by their indices.")
+        )
         return self.named(None, outputs, "class")
 
 

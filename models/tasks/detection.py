@@ -13,10 +13,11 @@ from gradsight.models.errors import ModelError, QuestionError
 from gradsight.models.frame import Frame, clipped
 from gradsight.models.inputs.preprocessing import InputSpec
 from gradsight.models.labels import Labels
-from gradsight.models.outputs.trial import Stated, first_trial
-from gradsight.models.parts import Activation, Caveat
+from gradsight.models.outputs.trial import NetworkOptions, first_trial
+from gradsight.models.parts import Activation
+from gradsight.models.remarks import Remark
 from gradsight.models.tasks import detectors
-from gradsight.models.tasks.base import Answer, Ask, Found, Outcome
+from gradsight.models.tasks.base import Answer, Found, ImageOutput, ResolvedQuestion
 from gradsight.models.tasks.classification import activation_for
 from gradsight.models.tasks.detectors import Candidates, Listed, Queried
 from gradsight.models.tasks.numbers import NumberTask
@@ -25,7 +26,7 @@ from gradsight.models.tasks.numbers import NumberTask
 SAME_OBJECT = 0.5
 _QUERY_THRESHOLD = 0.5  # That of transformers' pipeline.
 _PROPOSALS = "the gradient holds the region proposals fixed, as training does"
-_TWICE = Caveat(
+_TWICE = Remark.warning(
     "The input is normalised twice, since torchvision's detectors do that themselves. Unless this "
     "one was trained so, give the input a mean of 0 and a std of 1."
 )
@@ -37,7 +38,7 @@ class Detection(NumberTask):
     traits = Traits(located=True)
 
     def __init__(
-        self, network: nn.Module, spec: InputSpec, stated: Stated, labels: Labels | None
+        self, network: nn.Module, spec: InputSpec, stated: NetworkOptions, labels: Labels | None
     ) -> None:
         super().__init__(network, spec, stated, labels)
         self.refuse_keys(stated, "returns", "output")
@@ -58,8 +59,8 @@ class Detection(NumberTask):
         if not 0 <= self.threshold < 1:
             raise ModelError(f"The threshold is {self.threshold}. Make it from 0 to below 1.")
         if detectors.has_proposals(network):
-            self.held_fixed = _PROPOSALS
-            self.notes.append(f"This detector has two stages, and {_PROPOSALS}.")
+            self.detached_part = _PROPOSALS
+            self.notes.append(Remark.note(f"This detector has two stages, and {_PROPOSALS}."))
         if detectors.normalises_twice(network, spec):
             self.notes.append(_TWICE)
         self.labels = self._labels(network, labels, count)
@@ -74,15 +75,17 @@ class Detection(NumberTask):
     def one(self, output: list[Candidates], row: int) -> Candidates:
         return Candidates(*(each.detach() for each in output[row]))
 
-    def outcome(self, output: Candidates, frame: Frame) -> Outcome:
+    def outcome(self, output: Candidates, frame: Frame) -> ImageOutput:
         rows = zip(*(each.tolist() for each in self._kept(output)), strict=True)
         found = [
             Found(index, self.label(index), score, score, frame.to_picture(box))
             for score, index, box in rows
         ]
-        return Outcome(found, bool(output.scores.isfinite().all()))
+        return ImageOutput(found, bool(output.scores.isfinite().all()))
 
-    def settle(self, ask: Ask, output: Candidates, frame: Frame) -> tuple[Quantity, Answer]:
+    def settle(
+        self, ask: ResolvedQuestion, output: Candidates, frame: Frame
+    ) -> tuple[Quantity, Answer]:
         outcome, kept, place = self.outcome(output, frame), self._kept(output), ask.detection or 0
         if not outcome.found:
             raise QuestionError("The model detects nothing in this image, so there is no map.")
@@ -114,10 +117,14 @@ class Detection(NumberTask):
         if count is None:  # Only the detections themselves tell which classes there are.
             return given or self.named(None, 1, "class")
         if given is None and count == len(coco := detectors.coco_names()):
-            self.notes.append("No labels were given, so the 91 classes are assumed to be COCO's.")
+            self.notes.append(
+                Remark.note("No labels were given, so the 91 classes are assumed to be COCO's.")
+            )
             return Labels(coco)
         if given and len(given) == count - 1 and detectors.has_proposals(network):
-            self.notes.append("Class 0 is the background, so the labels name the classes from 1.")
+            self.notes.append(
+                Remark.note("Class 0 is the background, so the labels name the classes from 1.")
+            )
             return Labels(["background", *given])
         return self.named(given, count, "class")
 
@@ -181,7 +188,7 @@ def _overlaps(boxes: Tensor, others: Tensor) -> Tensor:
     return overlaps.masked_fill((boxes[:, None] == others).all(-1), 1)
 
 
-def _query_activation(network: nn.Module, stated: Stated, width: int) -> Activation:
+def _query_activation(network: nn.Module, stated: NetworkOptions, width: int) -> Activation:
     """A network with no logit for "no object" has a sigmoid, as Deformable DETR and RT-DETR do."""
     if stated.activation is not None:
         return activation_for(stated.activation, None, width)

@@ -12,9 +12,9 @@ from gradsight.models.frame import Frame
 from gradsight.models.inputs.preprocessing import InputSpec
 from gradsight.models.labels import Labels, imagenet
 from gradsight.models.outputs.parts import is_rows, only_part, parts_of
-from gradsight.models.outputs.trial import Reading, Stated, first_trial
-from gradsight.models.parts import Caveat
-from gradsight.models.tasks.base import Answer, Ask, Found, Outcome
+from gradsight.models.outputs.trial import NetworkOptions, Reading, first_trial
+from gradsight.models.remarks import Remark
+from gradsight.models.tasks.base import Answer, Found, ImageOutput, ResolvedQuestion
 from gradsight.models.tasks.grids import has_channels_last, patch_counts
 from gradsight.models.tasks.numbers import AsItIs, NumberTask
 
@@ -25,7 +25,7 @@ _AT_THE_PEAK = (
     "reference is this image's own vector. The cosine's gradient is zero there, so a map made from "
     "the plain gradient shows only rounding; give another image, or use auto or occlusion"
 )
-_LIKE_LOGITS = Caveat(
+_LIKE_LOGITS = Remark.warning(
     f"The vector has {imagenet.CLASSES} numbers, as an ImageNet classifier's logits do. For its "
     "features, take the head off the network."
 )
@@ -40,7 +40,7 @@ class Embedding(NumberTask):
     traits = Traits(compares=True)
 
     def __init__(
-        self, network: nn.Module, spec: InputSpec, stated: Stated, labels: Labels | None
+        self, network: nn.Module, spec: InputSpec, stated: NetworkOptions, labels: Labels | None
     ) -> None:
         super().__init__(network, spec, stated, labels)
         self.refuse_keys(stated, "activation", "returns", "threshold", "labels")
@@ -65,16 +65,16 @@ class Embedding(NumberTask):
             raise ModelError('The network gives one number an image. Make the task "regression".')
         if part or how:
             where = f"the network's output {part}".rstrip()
-            self.notes.append(f"The vector is {how}{where}.")
+            self.notes.append(Remark.note(f"The vector is {how}{where}."))
         if self.length == imagenet.CLASSES:
             self.notes.append(_LIKE_LOGITS)
         self.labels = Labels(["similarity"])
         self.network = self.read(network, call, AsItIs(), spec)
 
-    def outcome(self, output: Tensor, frame: Frame) -> Outcome:
-        return Outcome([], bool(output.isfinite().all()), vector=output.tolist())
+    def outcome(self, output: Tensor, frame: Frame) -> ImageOutput:
+        return ImageOutput([], bool(output.isfinite().all()), vector=output.tolist())
 
-    def check(self, ask: Ask) -> None:
+    def check(self, ask: ResolvedQuestion) -> None:
         super().check(ask)
         if ask.reference is None:
             raise QuestionError(
@@ -89,7 +89,9 @@ class Embedding(NumberTask):
         if not (ask.reference.isfinite().all() and ask.reference.any()):
             raise QuestionError("reference is all zero or not finite, so it has no direction.")
 
-    def settle(self, ask: Ask, output: Tensor, frame: Frame) -> tuple[Quantity, Answer]:
+    def settle(
+        self, ask: ResolvedQuestion, output: Tensor, frame: Frame
+    ) -> tuple[Quantity, Answer]:
         assert ask.reference is not None
         direction = F.normalize(ask.reference.double() / ask.reference.abs().max(), dim=0)
         cosine = F.normalize(output.cpu().double(), dim=0) @ direction

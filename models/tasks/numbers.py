@@ -14,7 +14,7 @@ from gradsight.explain.methods.base import Activation as ActivationFn
 from gradsight.explain.state import allow_interrupt, evaluating
 from gradsight.models.frame import Frame
 from gradsight.models.inputs.preprocessing import InputSpec
-from gradsight.models.tasks.base import Answer, Ask, Subject, Task, finite
+from gradsight.models.tasks.base import Answer, ResolvedQuestion, Subject, Task, finite
 
 
 class NumberTask(Task):
@@ -29,7 +29,7 @@ class NumberTask(Task):
         return replace(known, resize="squash", crop_fraction=1.0) if whole else known
 
     @abstractmethod
-    def settle(self, ask: Ask, output: Any, frame: Frame) -> tuple[Quantity, Answer]:
+    def settle(self, ask: ResolvedQuestion, output: Any, frame: Frame) -> tuple[Quantity, Answer]:
         """The quantity that `ask` means, given the image's own output. It has one column."""
 
     def one(self, output: Any, row: int) -> Any:
@@ -63,7 +63,7 @@ class NumberTask(Task):
             output = readout.call(readout.wrapped, images.clone())
         return [self.one(output, row) for row in range(len(images))]
 
-    def subject(self, ask: Ask, frame: Frame) -> "Number":
+    def subject(self, ask: ResolvedQuestion, frame: Frame) -> "Number":
         return Number(self, ask, frame)
 
 
@@ -72,7 +72,7 @@ class Number(Subject, Quantity):
 
     target = Target(0)
 
-    def __init__(self, task: NumberTask, ask: Ask, frame: Frame) -> None:
+    def __init__(self, task: NumberTask, ask: ResolvedQuestion, frame: Frame) -> None:
         self._task, self._ask, self._frame = task, ask, frame
         self._settled: tuple[Quantity, Answer] | None = None
 

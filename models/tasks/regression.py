@@ -12,8 +12,9 @@ from gradsight.models.frame import Frame
 from gradsight.models.inputs.preprocessing import InputSpec
 from gradsight.models.labels import Labels
 from gradsight.models.outputs.parts import is_rows, only_part, parts_of
-from gradsight.models.outputs.trial import Reading, Stated, first_trial
-from gradsight.models.tasks.base import Answer, Ask, Found, Outcome, finite
+from gradsight.models.outputs.trial import NetworkOptions, Reading, first_trial
+from gradsight.models.remarks import Remark
+from gradsight.models.tasks.base import Answer, Found, ImageOutput, ResolvedQuestion, finite
 from gradsight.models.tasks.numbers import AsItIs, NumberTask, number_range
 
 
@@ -25,7 +26,7 @@ class Regression(NumberTask):
     scored_sign = "absolute"
 
     def __init__(
-        self, network: nn.Module, spec: InputSpec, stated: Stated, labels: Labels | None
+        self, network: nn.Module, spec: InputSpec, stated: NetworkOptions, labels: Labels | None
     ) -> None:
         super().__init__(network, spec, stated, labels)
         self.refuse_keys(stated, "activation", "returns", "threshold")
@@ -39,16 +40,20 @@ class Regression(NumberTask):
             )
         if not is_rows(values, 2):
             points, each = values.shape[1:]
-            self.notes.append(f"The outputs are {points} points of {each} numbers, point by point.")
+            self.notes.append(
+                Remark.note(f"The outputs are {points} points of {each} numbers, point by point.")
+            )
         self.labels = Labels(self.named(labels, values.numel() // 2, "output"), noun="output")
         self.network = self.read(network, _Rows(replace(trial.reading, part=part)), AsItIs(), spec)
 
-    def outcome(self, output: Tensor, frame: Frame) -> Outcome:
+    def outcome(self, output: Tensor, frame: Frame) -> ImageOutput:
         values = output.cpu()
         found = [Found(n, label, value=finite(values[n])) for n, label in enumerate(self.labels)]
-        return Outcome(found, bool(values.isfinite().all()))
+        return ImageOutput(found, bool(values.isfinite().all()))
 
-    def settle(self, ask: Ask, output: Tensor, frame: Frame) -> tuple[Quantity, Answer]:
+    def settle(
+        self, ask: ResolvedQuestion, output: Tensor, frame: Frame
+    ) -> tuple[Quantity, Answer]:
         outcome, index = self.outcome(output, frame), ask.target or 0
         return _Output(index), Answer(outcome, outcome.found[index])
 

@@ -12,11 +12,11 @@ from gradsight.models.errors import ModelError, QuestionError, some
 from gradsight.models.frame import Box, Frame, clipped
 from gradsight.models.inputs.preprocessing import InputSpec
 from gradsight.models.labels import Labels, fold
-from gradsight.models.outputs.final_activation import find_undoing
+from gradsight.models.outputs.final_activation import find_inverse
 from gradsight.models.outputs.parts import only_part, parts_of
-from gradsight.models.outputs.trial import Reading, Stated, first_trial
-from gradsight.models.parts import Caveat
-from gradsight.models.tasks.base import Answer, Ask, Found, Outcome, finite
+from gradsight.models.outputs.trial import NetworkOptions, Reading, first_trial
+from gradsight.models.remarks import Remark
+from gradsight.models.tasks.base import Answer, Found, ImageOutput, ResolvedQuestion, finite
 from gradsight.models.tasks.classification import activation_for, labels_for
 from gradsight.models.tasks.grids import covers, has_channels_last
 from gradsight.models.tasks.numbers import NumberTask
@@ -31,7 +31,7 @@ class Segmentation(NumberTask):
     traits = Traits(located=True)
 
     def __init__(
-        self, network: nn.Module, spec: InputSpec, stated: Stated, labels: Labels | None
+        self, network: nn.Module, spec: InputSpec, stated: NetworkOptions, labels: Labels | None
     ) -> None:
         super().__init__(network, spec, stated, labels)
         self.refuse_keys(stated, "threshold")
@@ -43,7 +43,7 @@ class Segmentation(NumberTask):
         if not _has_places(given) or len(given) != 2:
             raise _no_segmenter(given)
         if len(parts) > 1:
-            self.notes.append(f"The classes are those of the network's output {part}.")
+            self.notes.append(Remark.note(f"The classes are those of the network's output {part}."))
         classes_last = given.ndim == 4 and has_channels_last(
             given.shape, size, usually=trial.reading.channels_last
         )
@@ -51,27 +51,29 @@ class Segmentation(NumberTask):
             logits = _classes_first(given, classes_last)
             if not _has_proportions(logits.shape[2:], size):
                 raise _no_segmenter(given)
-            undoing, notes = find_undoing(logits, trial.calls, stated.returns, stated.activation)
+            inverse, notes = find_inverse(logits, trial.calls, stated.returns, stated.activation)
         self.notes += [*notes, *_doubts_about_size(logits.shape[2:], size)]
         channels = logits.shape[1]
-        self.activation = activation_for(stated.activation, undoing.activation, channels)
+        self.activation = activation_for(stated.activation, inverse.activation, channels)
         self._overlapping = self.activation == "sigmoid" and channels > 1
         if labels is None and channels == 1:
             labels = Labels(["background", "foreground"])
         self.labels = labels_for(labels or self.named(None, channels, "class"), channels)
-        reading = replace(trial.reading, part=part, axes=given.ndim, undoing=undoing)
+        reading = replace(trial.reading, part=part, axes=given.ndim, inverse=inverse)
         self.network = self.read(network, _PixelLogits(reading, classes_last), _ClassMeans(), spec)
         named_as_one = fold(self.labels[0]) in _BACKGROUNDS and not self._overlapping
         self._has_background = named_as_one or channels == 1
 
-    def outcome(self, output: Tensor, frame: Frame) -> Outcome:
+    def outcome(self, output: Tensor, frame: Frame) -> ImageOutput:
         return self._segment(output, frame)[0]
 
-    def outcome_within(self, box: Box, output: Tensor, frame: Frame) -> Outcome:
+    def outcome_within(self, box: Box, output: Tensor, frame: Frame) -> ImageOutput:
         """Lists only the classes in the box, with their areas there. The mask stays whole."""
         return self._segment(output, frame, _within_view(box, frame))[0]
 
-    def settle(self, ask: Ask, output: Tensor, frame: Frame) -> tuple[Quantity, Answer]:
+    def settle(
+        self, ask: ResolvedQuestion, output: Tensor, frame: Frame
+    ) -> tuple[Quantity, Answer]:
         (outcome, predicted), box = self._segment(output, frame), ask.box
         pixels = torch.ones(frame.size, dtype=torch.bool)
         if box is not None:
@@ -92,7 +94,7 @@ class Segmentation(NumberTask):
 
     def _segment(
         self, output: Tensor, frame: Frame, box: Box | None = None
-    ) -> tuple[Outcome, Tensor]:
+    ) -> tuple[ImageOutput, Tensor]:
         """Also gives each class's predicted pixels, as (K, H, W). Padding belongs to no class."""
         logits = _at_size(output[None], frame.size)[0].cpu()
         best, classes = logits.max(0)
@@ -116,7 +118,7 @@ class Segmentation(NumberTask):
             for n in counts.argsort(descending=True, stable=True).tolist()
             if (area := int(counts[n]) * pixel)
         ]
-        return Outcome(found, bool(output.isfinite().all()), classes=classes.numpy()), predicted
+        return ImageOutput(found, bool(output.isfinite().all()), classes=classes.numpy()), predicted
 
     def _commonest(self, output: Tensor, predicted: Tensor, pixels: Tensor) -> int:
         """The class with most of these pixels. The background counts only if it is alone."""
@@ -202,7 +204,7 @@ def _within_view(box: Box, frame: Frame) -> Box:
     return inside
 
 
-def _doubts_about_size(output: torch.Size, size: tuple[int, int]) -> list[str]:
+def _doubts_about_size(output: torch.Size, size: tuple[int, int]) -> list[Remark]:
     """An output is smaller than its input by a stride, or else by unpadded convolutions."""
     if covers(output, size):
         return []
@@ -211,4 +213,4 @@ def _doubts_about_size(output: torch.Size, size: tuple[int, int]) -> list[str]:
         "and they are stretched over the whole input. If it leaves out a border, as unpadded "
         "convolutions do, masks and boxes are misplaced: pad its output to the input's size."
     )
-    return [Caveat(doubt)]
+    return [Remark.warning(doubt)]

@@ -8,7 +8,7 @@ import torch
 
 from gradsight.app.errors import AbandonedError, BusyError
 from gradsight.app.service import device_thread
-from gradsight.app.service.device_thread import DeviceThread, Priority, Task
+from gradsight.app.service.device_thread import DeviceCall, DeviceThread, Priority
 from gradsight.explain.state import allow_interrupt
 from support.service import wait_for
 
@@ -19,12 +19,14 @@ class Rig:
     def __init__(self, pool):
         self.thread, self.pool = DeviceThread(torch.device("cpu"), max_queue=5), pool
         started, self.gate = threading.Event(), threading.Event()
-        pool.submit(self.thread.run, Task(lambda _: [started.set() or self.gate.wait()], None))
+        pool.submit(
+            self.thread.run, DeviceCall(lambda _: [started.set() or self.gate.wait()], None)
+        )
         started.wait()
 
     def queue(self, *arguments, **keywords):
         waiting = len(self.thread._waiting)
-        future = self.pool.submit(self.thread.run, Task(*arguments, **keywords))
+        future = self.pool.submit(self.thread.run, DeviceCall(*arguments, **keywords))
         wait_for(lambda: len(self.thread._waiting) > waiting)
         return future
 
@@ -94,7 +96,7 @@ def test_a_full_queue_refuses_all_but_background_work(rig):
     for _ in range(5):
         rig.queue(list, 1)
     with pytest.raises(BusyError, match="GRADSIGHT_MAX_QUEUE"):
-        rig.thread.run(Task(list, 1))
+        rig.thread.run(DeviceCall(list, 1))
     background = rig.queue(list, 7, Priority.BACKGROUND)
     rig.gate.set()
     assert background.result() == 7
@@ -123,7 +125,10 @@ def test_an_endless_task_holds_up_no_other(rig, monkeypatch, first, second):
     endless = endless_task(rig, first, progress, stop)
     rig.gate.set()
     wait_for(lambda: progress)
-    assert rig.pool.submit(rig.thread.run, Task(few_passes, "done", second)).result(120) == "done"
+    assert (
+        rig.pool.submit(rig.thread.run, DeviceCall(few_passes, "done", second)).result(120)
+        == "done"
+    )
     stop.set()
     assert isinstance(endless.exception(), AbandonedError)
 
@@ -157,4 +162,4 @@ def test_a_paused_task_keeps_its_own_grad_mode(rig):
     futures = [rig.queue(modes, mode, Priority.LONG) for mode in (False, True, False)]
     rig.gate.set()
     assert [future.result() for future in futures] == [{False}, {True}, {False}]
-    assert rig.thread.run(Task(lambda _: [torch.is_grad_enabled()], None))
+    assert rig.thread.run(DeviceCall(lambda _: [torch.is_grad_enabled()], None))

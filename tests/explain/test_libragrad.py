@@ -13,8 +13,8 @@ from torch.utils.checkpoint import checkpoint
 from gradsight import explain as gs
 from gradsight.explain.layers.blocks import find_blocks
 from gradsight.explain.rules.libra import LibraRules
-from gradsight.models.exported import graphs
-from gradsight.models.exported.network import ExportedNetwork
+from gradsight.models.networks.exported import graphs
+from gradsight.models.networks.exported.network import ExportedNetwork
 from support import relative_error
 from support.families import FAMILIES, SIDE, awake
 from support.networks import SOFTMAX, Counted, Function, images, linear, tiny_cnn

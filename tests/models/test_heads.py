@@ -12,7 +12,7 @@ from torch import nn
 from torch.nn import BatchNorm1d, Dropout, Linear, ReLU, Sequential
 
 from gradsight.models import Model, ModelError, load_model
-from gradsight.models.parts import Caveat
+from gradsight.models.inputs.stated import Guess
 
 
 @pytest.fixture
@@ -116,11 +116,15 @@ def test_chexnets_form_loads_and_its_last_layer_is_asked_about(trained, saved, m
     assert "classifier.1" in refusal(manifest(text))
     model, images = load_model(manifest(text + 'activation = "sigmoid"')), torch.randn(2, 3, 32, 32)
     assert torch.equal(model.network(images).sigmoid(), network(images))
-    assert not any(type(note) is Caveat for note in model.notes)
+    assert not any(note.level == "warning" and not isinstance(note, Guess) for note in model.notes)
 
 
 def caveats(source, **options):
-    return " ".join(n for n in load_model(source, **options).notes if type(n) is Caveat)
+    return " ".join(
+        n
+        for n in load_model(source, **options).notes
+        if n.level == "warning" and not isinstance(n, Guess)
+    )
 
 
 def refusal(source):

@@ -15,7 +15,7 @@ from timm.models._hub import save_for_hf
 from torch import nn
 
 from gradsight.models import ModelError, load_model
-from gradsight.models.parts import Caveat
+from gradsight.models.inputs.stated import Guess
 
 ARCH = "timm:test_resnet"
 CONFIG = {"peft_type": "LORA", "r": 2, "lora_alpha": 6, "megatron_core": "megatron.core"}
@@ -136,7 +136,9 @@ def test_an_adapter_beside_a_checkpoint_needs_a_choice(base, load, tmp_path, sam
 
 def test_a_loose_adapter_beside_a_checkpoint_gets_a_warning(base, load, saved, tmp_path):
     def caveats(model):
-        return [note for note in model.notes if type(note) is Caveat]
+        return [
+            note for note in model.notes if note.level == "warning" and not isinstance(note, Guess)
+        ]
 
     saved({"fc.lora_A": torch.ones(2, 8)}, "pets-lora.pt")
     assert "(pets-lora.pt)" in caveats(load_model(tmp_path / "best.pt", arch=ARCH))[0]
@@ -148,7 +150,7 @@ def test_a_loose_adapter_beside_a_checkpoint_gets_a_warning(base, load, saved, t
 def test_a_timm_folders_adapter_is_merged_or_named(base, tmp_path, same_logits):
     save_for_hf(base, folder := tmp_path / "model", safe_serialization=True)
     save_adapter(folder / "pets", {"fc": adapt(base.fc, 2, 3)}, base_model_name_or_path="..")
-    assert any(isinstance(note, Caveat) and "(pets)" in note for note in load_model(folder).notes)
+    assert any(note.level == "warning" and "(pets)" in note for note in load_model(folder).notes)
     same_logits(load_model(folder / "pets"), base, atol=1e-5)
     shutil.copytree(folder / "pets", folder, dirs_exist_ok=True)
     same_logits(load_model(folder), base, atol=1e-5)

@@ -13,7 +13,6 @@ from PIL import Image
 from gradsight.explain import GradCAM, Gradient, accelerate, compute_gradients
 from gradsight.explain.screen.verification import verify_gradient
 from gradsight.models import InputSpec, Model, ModelError
-from gradsight.models.parts import Caveat
 from support.loading import load_stated
 from support.networks import images
 from support.quirks import Quirky, autograd_gradient, ending_in, frozen, inferred
@@ -34,7 +33,7 @@ def model_of(network, labels=None, **stated):
 
 
 def caveats(model):
-    return [note for note in model.notes if isinstance(note, Caveat)]
+    return [note for note in model.notes if note.level == "warning"]
 
 
 def assert_reads_the_logits(model, network):

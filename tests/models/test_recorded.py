@@ -16,7 +16,6 @@ from torch import nn
 from torch.nn.utils import parametrizations, parametrize, prune
 
 from gradsight.models import ModelError, load_model
-from gradsight.models.parts import Caveat
 from support.loading import load_stated
 
 TINY = "timm:test_resnet"
@@ -252,11 +251,11 @@ def test_a_net_py_is_held_to_the_record_too(net, arch, saved, same_logits, monke
     monkeypatch.setattr(sys.modules["training"], "Net", type(net), raising=False)
     model = load_stated(saved(put(net, "relu", nn.Tanh())), arch=arch)
     same_logits(model, net)
-    assert not any(isinstance(note, Caveat) for note in model.notes)
+    assert not any(note.level == "warning" for note in model.notes)
     type(net).__qualname__ = "Other"
     monkeypatch.setattr(sys.modules["training"], "Other", type(net), raising=False)
     notes = load_stated(saved(net), arch=arch).notes
-    assert any(isinstance(note, Caveat) and "was a Other" in note for note in notes)
+    assert any(note.level == "warning" and "was a Other" in note for note in notes)
 
 
 def test_a_network_that_contains_itself_is_refused(tiny, saved):

@@ -75,7 +75,7 @@ def test_a_module_that_gives_logits_is_no_embedding_unless_that_is_stated():
     options = {"input": InputSpec(size=(32, 32)), "task": "embedding"}
     with pytest.raises(ModelError, match='output = "logits"'):
         Model(classifier("ViT"), **options)
-    assert Model(classifier("ViT"), output="logits", **options).meaning.length == 3
+    assert Model(classifier("ViT"), output="logits", **options).task_handler.length == 3
 
 
 def test_a_segmenter_is_no_embedding(tmp_path):

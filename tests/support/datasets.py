@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 from PIL import Image
 
-from gradsight.app.datasets import AnnotationFile, Annotations, Item, Listing, Note, annotate
+from gradsight.app.datasets import AnnotationFile, Annotations, Item, Listing, annotate
 from gradsight.app.datasets.roles import parse_columns
 from gradsight.models.labels import Labels
 
@@ -38,7 +38,7 @@ def annotated(names, *, labels=None, boxes=None, sidecars=None, columns=None, cl
     listing = Listing([Item(name, Path()) for name in names], files(sidecars))
     given = Annotations(files(labels), files(boxes), parse_columns(columns))
     items, remarks = annotate(listing, given, classes)
-    notes = [remark for remark in remarks if isinstance(remark, Note)]
+    notes = [remark for remark in remarks if remark.level == "note"]
     return Annotated(items, " ".join(r for r in remarks if r not in notes), " ".join(notes))
 
 

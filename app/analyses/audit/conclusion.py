@@ -10,7 +10,13 @@ from gradsight.app.analyses.audit import provenance, quick
 from gradsight.app.analyses.audit.class_means import class_means
 from gradsight.app.analyses.audit.options import GateLimits
 from gradsight.app.analyses.audit.pictures import Exhibits, ReportPictures
-from gradsight.app.analyses.audit.record import REVISION, UNUSED, AuditRecord, Finding, Rules
+from gradsight.app.analyses.audit.record import (
+    REVISION,
+    UNUSED,
+    AuditRecord,
+    GateRules,
+    MethodReport,
+)
 from gradsight.app.analyses.audit.report.render import render
 from gradsight.app.analyses.audit.tally import Tally
 from gradsight.app.analyses.pages import in_frame
@@ -49,7 +55,7 @@ class Audit:
         return cls(record, results.file(REPORT).read_text(encoding="utf-8"), None)
 
     @property
-    def verdicts(self) -> dict[str, Finding]:
+    def verdicts(self) -> dict[str, MethodReport]:
         return self.record.verdicts
 
     @property
@@ -87,7 +93,7 @@ def conclude(analysis: Scores, limits: GateLimits, run: StageInput) -> Audit:
         created=datetime.now(UTC).isoformat(timespec="seconds"),
         summary=_summary(findings, int(tally.counted.sum())),
         verdicts=findings,
-        rules=Rules(
+        rules=GateRules(
             min_images=MIN_IMAGES,
             max_unusable=MAX_UNUSABLE,
             max_similarity=MAX_SIMILARITY,
@@ -105,7 +111,7 @@ def conclude(analysis: Scores, limits: GateLimits, run: StageInput) -> Audit:
         images=tally.images,
     )
     methods = [name for name, finding in findings.items() if not finding.control]
-    means = class_means(tally, run.artefacts(), methods, served.model.meaning.label)
+    means = class_means(tally, run.artefacts(), methods, served.model.task_handler.label)
     pictures = ReportPictures(analysis, run.items, tally)
     exhibits = run.on_device(
         lambda: Exhibits(
@@ -133,11 +139,11 @@ def _judged(
     return tally, judge(tally.gate_inputs(analysis.explainers), list(CONTROLS), min_lead)
 
 
-def _was_randomised(finding: Finding) -> bool:
+def _was_randomised(finding: MethodReport) -> bool:
     return any(stage.count for stage in finding.similarity)
 
 
-def _summary(findings: Mapping[str, Finding], images: int) -> str:
+def _summary(findings: Mapping[str, MethodReport], images: int) -> str:
     if images < MIN_IMAGES:
         return f"No verdict: an audit needs {MIN_IMAGES} images, and this one has {images}."
     methods = {name: finding for name, finding in findings.items() if not finding.control}

@@ -61,7 +61,7 @@ class Strip:
 
 
 @dataclass(frozen=True)
-class Mistake:
+class MistakePicture:
     name: str
     photo: Image.Image
     predicted: str
@@ -77,7 +77,7 @@ class Exhibits:
     strip: Strip | None
     galleries: dict[str, Gallery]
     class_means: list[ClassMean]
-    mistakes: list[Mistake]
+    mistakes: list[MistakePicture]
 
 
 class ReportPictures:
@@ -120,14 +120,14 @@ class ReportPictures:
 
         return next(iter(self._each(list(self._surest_first())[:1], strip)), None)
 
-    def mistakes(self, method: str) -> list[Mistake]:
+    def mistakes(self, method: str) -> list[MistakePicture]:
         images, labels = self._tally.images, self._served.labels
 
-        def mistake(case: Case, batch: Batch) -> Mistake:
+        def mistake(case: Case, batch: Batch) -> MistakePicture:
             image = images[case.position]
             assert image.predicted is not None
             assert image.truth is not None
-            return Mistake(
+            return MistakePicture(
                 image.name,
                 self._photo(batch),
                 labels[image.predicted],

@@ -43,7 +43,7 @@ class Spread(BaseModel):
     max: float
 
 
-class Finding(BaseModel):
+class MethodReport(BaseModel):
     """All that was found about one method or control."""
 
     verdict: Verdict
@@ -67,7 +67,7 @@ class Finding(BaseModel):
         return max(gate.images or 0 for gate in self.gates.values())
 
 
-class Rules(BaseModel):
+class GateRules(BaseModel):
     min_images: int
     max_unusable: float
     max_similarity: float
@@ -123,8 +123,8 @@ class AuditRecord(BaseModel):
     revision: int = Field(0, ge=0, description="How many corrections of results it has.")
     created: str
     summary: str
-    verdicts: dict[str, Finding]
-    rules: Rules
+    verdicts: dict[str, MethodReport]
+    rules: GateRules
     randomised_from: list[str] = Field(description="Each stage's lowest randomised parameter.")
     plan: PlanRecord
     model: ModelRecord

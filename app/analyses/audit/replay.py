@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from gradsight.app.analyses.audit.options import VERDICTS, AuditOptions
-from gradsight.app.analyses.audit.record import CORRECTIONS, AuditRecord, Finding, ImageRecord
+from gradsight.app.analyses.audit.record import CORRECTIONS, AuditRecord, ImageRecord, MethodReport
 from gradsight.app.analyses.provenance import file_digest
 from gradsight.app.datasets import Box, Item
 from gradsight.app.errors import UserError
@@ -114,7 +114,7 @@ def _images(then: Sequence[ImageRecord], now: Sequence[ImageRecord]) -> Iterator
             yield f"{what} images ({len(which)}): {', '.join(which[:_NAMED])}{more}"
 
 
-def _findings(then: Finding, now: Finding) -> Iterator[tuple[str, str]]:
+def _findings(then: MethodReport, now: MethodReport) -> Iterator[tuple[str, str]]:
     """Each difference, after the field or the benchmark that it is about."""
     for field in ("verdict", "rank"):
         for change in _changed({field: getattr(then, field)}, {field: getattr(now, field)}):

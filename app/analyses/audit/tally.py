@@ -11,7 +11,13 @@ from numpy.typing import NDArray
 
 from gradsight.app.analyses.audit.image_summary import ImageSummary
 from gradsight.app.analyses.audit.options import GAIN, RANDOMISATION, USABLE
-from gradsight.app.analyses.audit.record import UNUSED, Exclusion, Finding, GateResult, ImageRecord
+from gradsight.app.analyses.audit.record import (
+    UNUSED,
+    Exclusion,
+    GateResult,
+    ImageRecord,
+    MethodReport,
+)
 from gradsight.app.analyses.audit.remarks import RemarksTally
 from gradsight.app.analyses.scores import NOT_NEEDED, ScoreRow, Scores
 from gradsight.app.datasets import Item
@@ -65,7 +71,7 @@ class Tally:
         analysis: Scores,
         params: Mapping[str, dict[str, Any]],
         looks: int,
-    ) -> dict[str, Finding]:
+    ) -> dict[str, MethodReport]:
         """Passing methods by rank, then undecided ones, failed ones and the controls."""
 
         def order(name: str) -> tuple[bool, int, int, float]:
@@ -143,14 +149,14 @@ class Tally:
 
     def _finding(
         self, name: str, judged: Judgement, analysis: Scores, params: dict[str, Any], looks: int
-    ) -> Finding:
+    ) -> MethodReport:
         scores = {
             key: bootstrap(self.scores[name, key], looks).within(*benchmark.score_range)
             for key, benchmark in analysis.benchmarks.items()
             if key != GAIN
         }
         drawn = np.isfinite(self.scores[name, GAIN]).sum()
-        return Finding(
+        return MethodReport(
             verdict=judged.verdict,
             reasons=judged.reasons,
             control=name in CONTROLS,

@@ -11,6 +11,7 @@ from pydantic import Field, TypeAdapter
 
 from gradsight.app.analyses.discover import finding, sweep
 from gradsight.app.analyses.discover.conclusion import conclude, image_list
+from gradsight.app.analyses.discover.experiment import Experiment
 from gradsight.app.analyses.discover.probes import PROBE_IMAGES, probe
 from gradsight.app.analyses.discover.proof import TRIALS, prove
 from gradsight.app.analyses.discover.recheck import (
@@ -24,13 +25,12 @@ from gradsight.app.analyses.discover.recheck import (
 from gradsight.app.analyses.discover.record import (
     RECORD,
     Cue,
+    DiscoveryPlanRecord,
     DiscoveryRecord,
-    PlanRecord,
-    Probe,
+    ProbeResult,
     Recheck,
 )
 from gradsight.app.analyses.discover.report.render import render
-from gradsight.app.analyses.discover.workbench import Workbench
 from gradsight.app.analyses.pages import in_frame
 from gradsight.app.analyses.provenance import file_digest
 from gradsight.app.datasets import Item
@@ -57,10 +57,10 @@ REPORT, IMAGE_LIST = "report.html", "cues.csv"
 MOST_CLASSES = 10  #: Unless they are named, since each costs about 600 passes.
 _ENOUGH_IMAGES = 30
 
-_FOUND = TypeAdapter(list[finding.Found])
+_FOUND = TypeAdapter(list[finding.CueMatches])
 _CUES, _PROBES, _RECHECKED = (
     TypeAdapter(list[Cue]),
-    TypeAdapter(list[Probe]),
+    TypeAdapter(list[ProbeResult]),
     TypeAdapter(list[Recheck]),
 )
 
@@ -118,7 +118,7 @@ class Discovery:
         return self.record.cues
 
     @property
-    def probes(self) -> list[Probe]:
+    def probes(self) -> list[ProbeResult]:
         return self.record.probes
 
     @property
@@ -202,66 +202,69 @@ class Discover(Analysis):
         return sweep.measure(self.served, self._depths, cases, batch)
 
     def run_stage(self, stage: str, run: StageInput) -> StageOutput:
-        bench = Workbench(self.served, run, self.options.seed)
-        output: StageOutput = run.on_device(partial(getattr(self, f"_{stage}"), bench))
+        experiment = Experiment(self.served, run, self.options.seed)
+        output: StageOutput = run.on_device(partial(getattr(self, f"_{stage}"), experiment))
         return output
 
-    def _find(self, bench: Workbench) -> StageOutput:
-        classes, warnings = self._classes(bench)
-        candidates = finding.form(bench, self._depths, classes)
+    def _find(self, experiment: Experiment) -> StageOutput:
+        classes, warnings = self._classes(experiment)
+        candidates = finding.form(experiment, self._depths, classes)
         return StageOutput({"candidates.pt": candidates.saved()}, warnings)
 
-    def _search(self, bench: Workbench) -> StageOutput:
-        candidates = finding.Candidates.restored(_read(bench, "candidates.pt"))
-        found = list(finding.search(bench, self._depths, candidates))
+    def _search(self, experiment: Experiment) -> StageOutput:
+        candidates = finding.CueCandidates.restored(_read(experiment, "candidates.pt"))
+        found = list(finding.search(experiment, self._depths, candidates))
         return StageOutput({"found.json": _FOUND.dump_json(found)})
 
-    def _test(self, bench: Workbench) -> StageOutput:
-        cues = prove(bench, _FOUND.validate_json(_read(bench, "found.json")))
+    def _test(self, experiment: Experiment) -> StageOutput:
+        cues = prove(experiment, _FOUND.validate_json(_read(experiment, "found.json")))
         return StageOutput({"tested.json": _CUES.dump_json(cues)})
 
-    def _probe(self, bench: Workbench) -> StageOutput:
+    def _probe(self, experiment: Experiment) -> StageOutput:
         return StageOutput(
-            {"probed.json": _PROBES.dump_json(probe(bench, self._classes(bench)[0]))}
+            {"probed.json": _PROBES.dump_json(probe(experiment, self._classes(experiment)[0]))}
         )
 
-    def _recheck(self, bench: Workbench) -> StageOutput:
-        rechecked = recheck(bench, self._earlier) if self._earlier else []
-        warnings = out_of_view(bench, self._earlier) if self._earlier else []
+    def _recheck(self, experiment: Experiment) -> StageOutput:
+        rechecked = recheck(experiment, self._earlier) if self._earlier else []
+        warnings = out_of_view(experiment, self._earlier) if self._earlier else []
         return StageOutput({"rechecked.json": _RECHECKED.dump_json(rechecked)}, warnings)
 
-    def _report(self, bench: Workbench) -> StageOutput:
-        plan = PlanRecord(
+    def _report(self, experiment: Experiment) -> StageOutput:
+        plan = DiscoveryPlanRecord(
             only=[self.served.labels[index] for index in self._only] or None,
             seed=self.options.seed,
             layers=[layer.name for layer in self._depths.layers] if self._depths else [],
         )
         rechecked, gate = None, None
         if self._earlier:
-            rechecked = _RECHECKED.validate_json(_read(bench, "rechecked.json"))
+            rechecked = _RECHECKED.validate_json(_read(experiment, "rechecked.json"))
             if forbidden := [cue for cue in rechecked if cue.id in (self.options.forbid or ())]:
-                gate = gate_of(bench, self._earlier, forbidden)
+                gate = gate_of(experiment, self._earlier, forbidden)
         record = conclude(
-            bench,
+            experiment,
             plan,
-            self._classes(bench)[0],
-            _CUES.validate_json(_read(bench, "tested.json")),
-            _PROBES.validate_json(_read(bench, "probed.json")),
+            self._classes(experiment)[0],
+            _CUES.validate_json(_read(experiment, "tested.json")),
+            _PROBES.validate_json(_read(experiment, "probed.json")),
             rechecked,
             gate,
         )
         return StageOutput(
             {
                 RECORD: record.model_dump_json(indent=1),
-                REPORT: render(record, bench, self._earlier),
+                REPORT: render(record, experiment, self._earlier),
                 IMAGE_LIST: image_list(record, record.cues),
             }
         )
 
-    def _classes(self, bench: Workbench) -> tuple[list[int], list[str]]:
+    def _classes(self, experiment: Experiment) -> tuple[list[int], list[str]]:
         """The classes to search, the largest first, and warnings about those left out or small."""
         labels, warnings = self.served.labels, []
-        sizes = {group: len(bench.groups.get(group, [])) for group in self._only or bench.groups}
+        sizes = {
+            group: len(experiment.groups.get(group, []))
+            for group in self._only or experiment.groups
+        }
         ordered = sorted(sizes, key=lambda group: (-sizes[group], group))
         classes = [group for group in ordered if sizes[group] >= FEWEST_IMAGES]
         if small := [labels[group] for group in ordered[len(classes) :]]:
@@ -280,13 +283,13 @@ class Discover(Analysis):
                 f"A cue is easily missed in classes with under {_ENOUGH_IMAGES} different images: "
                 f"{some(few)}."
             )
-        if failed := [row.name for row in bench.run.rows() if row.error]:
+        if failed := [row.name for row in experiment.run.rows() if row.error]:
             warnings.append(
-                f"{len(failed):,} of {len(bench.run.items):,} images failed; their rows say why: "
-                f"{some(failed)}."
+                f"{len(failed):,} of {len(experiment.run.items):,} images failed; "
+                f"their rows say why: {some(failed)}."
             )
         return sorted(classes), warnings
 
 
-def _read(bench: Workbench, name: str) -> bytes:
-    return bench.run.folder.file(name).read_bytes()
+def _read(experiment: Experiment, name: str) -> bytes:
+    return experiment.run.folder.file(name).read_bytes()

@@ -4,21 +4,21 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from datetime import UTC, datetime
 
+from gradsight.app.analyses.discover.experiment import Experiment, by_class
 from gradsight.app.analyses.discover.record import (
     ClassAccuracy,
     Confusion,
     Cue,
+    DiscoveryGate,
+    DiscoveryImage,
+    DiscoveryPlanRecord,
     DiscoveryRecord,
     Errors,
     ExaminedClass,
-    Gate,
-    ImageRecord,
     Mistake,
-    PlanRecord,
-    Probe,
+    ProbeResult,
     Recheck,
 )
-from gradsight.app.analyses.discover.workbench import Workbench, by_class
 from gradsight.app.analyses.provenance import environment, model_record
 from gradsight.app.datasets.export import csv_lines
 from gradsight.app.runs.files import for_excel
@@ -27,18 +27,18 @@ _EDGES = ("left", "top", "right", "bottom")
 
 
 def conclude(
-    bench: Workbench,
-    plan: PlanRecord,
+    experiment: Experiment,
+    plan: DiscoveryPlanRecord,
     classes: Sequence[int],
     cues: list[Cue],
-    probes: list[Probe],
+    probes: list[ProbeResult],
     rechecked: list[Recheck] | None,
-    gate: Gate | None,
+    gate: DiscoveryGate | None,
 ) -> DiscoveryRecord:
-    served, run = bench.served, bench.run
-    members = by_class(bench.photos)
+    served, run = experiment.served, experiment.run
+    members = by_class(experiment.photos)
     images = [
-        ImageRecord(
+        DiscoveryImage(
             name=row.name,
             sha256=seen.sha256,
             truth=None if row.truth is None else served.labels[row.truth],
@@ -57,7 +57,7 @@ def conclude(
             ExaminedClass(label=served.labels[c], class_index=c, images=len(members[c]))
             for c in classes
         ],
-        errors=_errors(bench, cues),
+        errors=_errors(experiment, cues),
         cues=cues,
         probes=probes,
         recheck=rechecked,
@@ -83,10 +83,10 @@ def image_list(record: DiscoveryRecord, cues: Sequence[Cue]) -> bytes:
     return b"".join(for_excel(csv_lines(columns, rows)))
 
 
-def _errors(bench: Workbench, cues: Sequence[Cue]) -> Errors | None:
-    labels = bench.served.labels
+def _errors(experiment: Experiment, cues: Sequence[Cue]) -> Errors | None:
+    labels = experiment.served.labels
     labelled = sorted(
-        (p for p in bench.photos if p.item.truth is not None), key=lambda p: p.position
+        (p for p in experiment.photos if p.item.truth is not None), key=lambda p: p.position
     )
     if not labelled:
         return None
@@ -129,7 +129,7 @@ def _errors(bench: Workbench, cues: Sequence[Cue]) -> Errors | None:
 
 def _summary(
     cues: Sequence[Cue],
-    probes: Sequence[Probe],
+    probes: Sequence[ProbeResult],
     rechecked: Sequence[Recheck] | None,
     *,
     searched: bool,

@@ -12,8 +12,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from gradsight.app.analyses.discover.experiment import Experiment, Photo
 from gradsight.app.analyses.discover.sweep import pushes_toward, score_of
-from gradsight.app.analyses.discover.workbench import Photo, Workbench
 from gradsight.explain import Batch
 from gradsight.explain.cues.detectors import Detector, Whitening, least_strength
 from gradsight.explain.cues.features import Depths
@@ -27,7 +27,7 @@ _WHITENING_IMAGES = 64
 
 
 @dataclass(frozen=True)
-class Candidates:
+class CueCandidates:
     """The cues to search for. Each list has an entry for each cue."""
 
     whitenings: list[Whitening]  #: One for each depth.
@@ -50,58 +50,64 @@ class Candidates:
 
 
 @dataclass(frozen=True)
-class Found:
+class CueMatches:
     """A cue's place in each image that has it: rows of position, strength and a box in shares."""
 
     group: int
     sightings: list[tuple[int, float, tuple[float, float, float, float]]]
 
 
-def contrast_for(bench: Workbench, group: int) -> list[Photo]:
+def contrast_for(experiment: Experiment, group: int) -> list[Photo]:
     """The images of other classes that help to form this class's cues, and so never test them."""
-    others = bench.others(group)
+    others = experiment.others(group)
     return others[: min(len(others) // 2, MOST_CONTRAST)]
 
 
-def form(bench: Workbench, depths: Depths | None, classes: Sequence[int]) -> Candidates:
-    found = Candidates([], [], [], [])
+def form(experiment: Experiment, depths: Depths | None, classes: Sequence[int]) -> CueCandidates:
+    found = CueCandidates([], [], [], [])
     if depths is None or not classes:
         return found
     known: dict[int, list[Tensor]] = {}
 
     def features(photos: Sequence[Photo]) -> list[Tensor]:
         new = [photo for photo in photos if photo.position not in known]
-        rows = (row for batch in bench.features(depths, new) for row in zip(*batch, strict=True))
+        rows = (
+            row for batch in experiment.features(depths, new) for row in zip(*batch, strict=True)
+        )
         known.update({p.position: list(row) for p, row in zip(new, rows, strict=True)})
         return [
             torch.stack(each) for each in zip(*(known[p.position] for p in photos), strict=True)
         ]
 
     # The first images in the seeded order, which are forming images of whichever class they are.
-    sample = bench.photos[: min(max(len(bench.photos) // 2, 1), _WHITENING_IMAGES)]
+    sample = experiment.photos[: min(max(len(experiment.photos) // 2, 1), _WHITENING_IMAGES)]
     found.whitenings.extend(map(Whitening.fitted, features(sample)))
     for group in classes:
-        own, contrast = bench.forming(group), contrast_for(bench, group)
+        own, contrast = experiment.forming(group), contrast_for(experiment, group)
         both = _described(found.whitenings, features([*own, *contrast]))
         # Keeping every class's features would take memory in proportion to the classes.
         for position in known.keys() - {photo.position for photo in sample}:
             del known[position]
-        pushes = depths.split(_pushes(bench, depths, group, own))
+        pushes = depths.split(_pushes(experiment, depths, group, own))
         examples = Examples([d[: len(own)] for d in both], pushes, [d[len(own) :] for d in both])
-        for each in _most_effective(bench, group, find_groups(examples)):
+        for each in _most_effective(experiment, group, find_groups(examples)):
             found.groups.append(group)
             found.detectors.append(each.detector)
             found.typical.append(each.typical)
     return found
 
 
-def search(bench: Workbench, depths: Depths | None, candidates: Candidates) -> Iterator[Found]:
+def search(
+    experiment: Experiment, depths: Depths | None, candidates: CueCandidates
+) -> Iterator[CueMatches]:
     if depths is None or not candidates.detectors:
         return
     # For each cue and image: the strength, the rival, and the box.
-    table: NDArray[np.float32] = np.empty((len(candidates.detectors), len(bench.photos), 6), "f4")
+    table: NDArray[np.float32] = np.empty(
+        (len(candidates.detectors), len(experiment.photos), 6), "f4"
+    )
     done = 0
-    for features in bench.features(depths, bench.photos):
+    for features in experiment.features(depths, experiment.photos):
         descriptors = _described(candidates.whitenings, features)
         rows = slice(done, done := done + len(features[0]))
         for cue, detector in zip(table, candidates.detectors, strict=True):
@@ -111,42 +117,44 @@ def search(bench: Workbench, depths: Depths | None, candidates: Candidates) -> I
         sightings = [
             (photo.position, strength, (left, top, right, bottom))
             for photo, (strength, _, left, top, right, bottom) in zip(
-                bench.photos, cue.tolist(), strict=True
+                experiment.photos, cue.tolist(), strict=True
             )
             if strength >= least
         ]
-        yield Found(group, sightings)
+        yield CueMatches(group, sightings)
 
 
 def _described(whitenings: Sequence[Whitening], features: Sequence[Tensor]) -> list[Tensor]:
     return [w.descriptors(each) for w, each in zip(whitenings, features, strict=True)]
 
 
-def _pushes(bench: Workbench, depths: Depths, group: int, photos: Sequence[Photo]) -> Tensor:
+def _pushes(experiment: Experiment, depths: Depths, group: int, photos: Sequence[Photo]) -> Tensor:
     """The sweep followed each image's first label, so a later one needs a pass of its own."""
     wanted = {photo.position for photo in photos}
-    cells = {s.position: s.push_cells() for s in bench.run.artefacts() if s.position in wanted}
+    cells = {s.position: s.push_cells() for s in experiment.run.artefacts() if s.position in wanted}
     for photo in (photo for photo in photos if photo.group != group):
-        batch = Batch(bench.served.runner, bench.load(photo.position)[None])
-        pushes = pushes_toward(bench.served, depths, batch, [group])
+        batch = Batch(experiment.served.runner, experiment.load(photo.position)[None])
+        pushes = pushes_toward(experiment.served, depths, batch, [group])
         cells[photo.position] = pushes[0].nan_to_num(0, 0, 0)
     return torch.stack([cells[photo.position] for photo in photos])
 
 
-def _most_effective(bench: Workbench, group: int, groups: list[Group]) -> list[Group]:
+def _most_effective(experiment: Experiment, group: int, groups: list[Group]) -> list[Group]:
     """A few pastes among the forming images choose the cues that are worth a full test."""
     if len(groups) <= MOST_CUES:
         return groups
-    own, score = bench.forming(group), score_of(bench.served, group)
-    hosts = (contrast_for(bench, group) or own)[:PILOT_TRIALS]
+    own, score = experiment.forming(group), score_of(experiment.served, group)
+    hosts = (contrast_for(experiment, group) or own)[:PILOT_TRIALS]
 
     def merit(cue: Group) -> float:
-        draws, members = random.Random(bench.seed), cycle(cue.members.items())
+        draws, members = random.Random(experiment.seed), cycle(cue.members.items())
         trials = [
             Trial.drawn(own[image].position, match.box, host.position, draws)
             for host, (image, match) in zip(hosts, members, strict=False)
         ]
-        effects = [each.effect for each in run_trials(trials, bench.load, bench.logits, score)]
+        effects = [
+            each.effect for each in run_trials(trials, experiment.load, experiment.logits, score)
+        ]
         return float(np.nan_to_num(effects).mean())
 
     # So few trials are noisy, so the cue that is most the class's own is kept whatever they say.

@@ -10,7 +10,7 @@ from statistics import fmean
 
 import scipy
 
-from gradsight.app.analyses.discover.record import Gate, Recheck
+from gradsight.app.analyses.discover.record import DiscoveryGate, Recheck
 from gradsight.explain.cues.evidence import ALPHA, FEWEST_SOURCES, Estimate, holm
 from gradsight.explain.cues.interventions import Outcome
 from gradsight.models.errors import some
@@ -91,14 +91,14 @@ def no_effect(paste: Intervention, removal: Intervention, gap: float) -> Check:
 
 def decide(
     forbidden: Sequence[Recheck], images: Sequence[PairedImage], failed: Sequence[str]
-) -> Gate:
+) -> DiscoveryGate:
     """Decide the gate. `failed` names the images that fail now, and did not in the earlier run."""
     checks = [*map(_cue_check, forbidden), *_accuracy_checks(images)]
     if failed:
         reason = f"Some images could not be measured, and their rows say why: {some(failed)}."
         checks.append(Check(False, reason))
     passed = all(check.passed for check in checks)
-    return Gate(passed=passed, reasons=[c.reason for c in checks if c.passed == passed])
+    return DiscoveryGate(passed=passed, reasons=[c.reason for c in checks if c.passed == passed])
 
 
 def _cue_check(cue: Recheck) -> Check:
@@ -123,10 +123,10 @@ def _accuracy_checks(images: Sequence[PairedImage]) -> Iterator[Check]:
         yield Check(False, f"The classes' mean accuracy of {mean:.1%} is no better than a guess.")
     fell = _chance_of_fall(images) <= ALPHA or _lost(images) > MOST_FALL * len(images)
     yield Check(not fell, f"The accuracy {'fell' if fell else 'holds'}: {_change(images)}")
-    chances = holm([_chance_of_fall(members) for members in classes.values()])
-    for (label, members), chance in zip(classes.items(), chances, strict=True):
+    p_values = holm([_chance_of_fall(members) for members in classes.values()])
+    for (label, members), p_value in zip(classes.items(), p_values, strict=True):
         lost = _lost(members)
-        if chance <= ALPHA or (lost >= _FEWEST_LOST and lost > MOST_CLASS_FALL * len(members)):
+        if p_value <= ALPHA or (lost >= _FEWEST_LOST and lost > MOST_CLASS_FALL * len(members)):
             yield Check(False, f"The accuracy on {label!r} fell: {_change(members)}")
 
 

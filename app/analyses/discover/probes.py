@@ -10,10 +10,10 @@ import torch
 from PIL import Image
 from torch import Tensor
 
+from gradsight.app.analyses.discover.experiment import Experiment, Photo, distinct
 from gradsight.app.analyses.discover.proof import MIN_SHARE
-from gradsight.app.analyses.discover.record import Probe
+from gradsight.app.analyses.discover.record import ProbeResult
 from gradsight.app.analyses.discover.sweep import input_pixels, score_of
-from gradsight.app.analyses.discover.workbench import Photo, Workbench, distinct
 from gradsight.explain.cues.evidence import ALPHA, FEWEST_SOURCES, Estimate, class_gap, holm
 from gradsight.explain.cues.properties import PROPERTIES, Pixels, Property
 from gradsight.models.inputs.normalisation import as_input
@@ -34,17 +34,17 @@ class Difference:
     amount: float  #: The change that spans the difference.
 
 
-def probe(bench: Workbench, classes: Sequence[int]) -> list[Probe]:
+def probe(experiment: Experiment, classes: Sequence[int]) -> list[ProbeResult]:
     @cache
     def logits(position: int, about: Property | None, amount: float) -> Tensor:
-        photo = bench.by_position[position]
-        image = changed(bench, photo, about, amount) if about else bench.load(position)
-        return bench.logits(image[None])
+        photo = experiment.by_position[position]
+        image = changed(experiment, photo, about, amount) if about else experiment.load(position)
+        return experiment.logits(image[None])
 
     def tested(found: Difference) -> tuple[Estimate, float]:
         """The same change is made on both sides, since spoiling an image shrinks any margin."""
-        score, about = score_of(bench.served, found.group), found.about
-        sides = [side[:PROBE_IMAGES] for side in _sides(bench, found.group)]
+        score, about = score_of(experiment.served, found.group), found.about
+        sides = [side[:PROBE_IMAGES] for side in _sides(experiment, found.group)]
         sides = [side[: min(map(len, sides))] for side in sides]
         sign = 1 if about.raises == found.higher else -1
         # A property that is changed on the picture is compared with that picture, unchanged.
@@ -57,13 +57,13 @@ def probe(bench: Workbench, classes: Sequence[int]) -> list[Probe]:
         effects = sign * np.subtract(after, before).mean(0)
         return Estimate.of(enumerate(effects)), MIN_SHARE * class_gap(*before)
 
-    differences = [found for group in classes for found in differences_of(bench, group)]
+    differences = [found for group in classes for found in differences_of(experiment, group)]
     results = [tested(found) for found in differences]
-    chances = holm([estimate.p for estimate, _ in results])
+    p_values = holm([estimate.p for estimate, _ in results])
     probes = [
-        Probe(
+        ProbeResult(
             name=found.about.name,
-            label=bench.served.labels[found.group],
+            label=experiment.served.labels[found.group],
             class_index=found.group,
             description=found.about.more if found.higher else found.about.less,
             separation=found.separation,
@@ -71,18 +71,18 @@ def probe(bench: Workbench, classes: Sequence[int]) -> list[Probe]:
             ci95=estimate.ci95,
             verdict="relied_on" if p <= ALPHA and estimate.reaches(least) else "unconfirmed",
         )
-        for found, (estimate, least), p in zip(differences, results, chances, strict=True)
+        for found, (estimate, least), p in zip(differences, results, p_values, strict=True)
     ]
     return sorted(probes, key=lambda each: (each.verdict != "relied_on", -(each.effect or 0)))
 
 
-def can_compare(bench: Workbench, group: int) -> bool:
-    return min(map(len, _sides(bench, group))) >= FEWEST_SOURCES
+def can_compare(experiment: Experiment, group: int) -> bool:
+    return min(map(len, _sides(experiment, group))) >= FEWEST_SOURCES
 
 
-def with_mirrors(probes: Sequence[Probe]) -> list[tuple[Probe, Probe | None]]:
+def with_mirrors(probes: Sequence[ProbeResult]) -> list[tuple[ProbeResult, ProbeResult | None]]:
     """Each finding once. Of two classes, that one is bluer and the other yellower is one test."""
-    pairs: list[tuple[Probe, Probe | None]] = []
+    pairs: list[tuple[ProbeResult, ProbeResult | None]] = []
     for each in probes:
         for place, (first, mirror) in enumerate(pairs):
             if mirror is None and _are_mirrored(first, each):
@@ -93,7 +93,7 @@ def with_mirrors(probes: Sequence[Probe]) -> list[tuple[Probe, Probe | None]]:
     return pairs
 
 
-def _are_mirrored(one: Probe, other: Probe) -> bool:
+def _are_mirrored(one: ProbeResult, other: ProbeResult) -> bool:
     return (
         (one.name, one.verdict) == (other.name, other.verdict)
         and one.description != other.description
@@ -102,40 +102,40 @@ def _are_mirrored(one: Probe, other: Probe) -> bool:
     )
 
 
-def differences_of(bench: Workbench, group: int) -> list[Difference]:
-    if not can_compare(bench, group):
+def differences_of(experiment: Experiment, group: int) -> list[Difference]:
+    if not can_compare(experiment, group):
         return []
-    sides = _sides(bench, group)
+    sides = _sides(experiment, group)
     values = [[[p.properties[about.name] for p in side] for side in sides] for about in PROPERTIES]
     tests = [scipy.stats.mannwhitneyu(*each) for each in values]
-    chances = holm([float(np.nan_to_num(test.pvalue, nan=1)) for test in tests])
+    p_values = holm([float(np.nan_to_num(test.pvalue, nan=1)) for test in tests])
     found = []
-    for about, (own, other), test, p in zip(PROPERTIES, values, tests, chances, strict=True):
+    for about, (own, other), test, p in zip(PROPERTIES, values, tests, p_values, strict=True):
         share = float(test.statistic) / (len(own) * len(other))
         if p <= ALPHA and (separation := max(share, 1 - share)) >= _LEAST_SEPARATION:
             # The quartiles show a difference at its full size even if only some images have it.
             gap = np.abs(np.subtract(*(np.quantile(v, [0.25, 0.5, 0.75]) for v in (own, other))))
             lacking = sides[int((share > 0.5) == about.raises)][:_TUNING_IMAGES]
-            amount = _amount(bench, about, lacking, float(gap.max()))
+            amount = _amount(experiment, about, lacking, float(gap.max()))
             found.append(Difference(group, about, share > 0.5, separation, amount))
     return found
 
 
-def changed(bench: Workbench, photo: Photo, about: Property, amount: float) -> Tensor:
+def changed(experiment: Experiment, photo: Photo, about: Property, amount: float) -> Tensor:
     """The network's input for a photo with this property changed, or as it is for 0."""
-    pixels, model = _pixels(bench, photo, about), bench.served.model
+    pixels, model = _pixels(experiment, photo, about), experiment.served.model
     pixels = about.changed(pixels, amount) if amount else pixels
     if about.lost_in_resizing:
         return model.preprocess(Image.fromarray((255 * pixels).round().astype(np.uint8)))[0]
     return torch.from_numpy(as_input(pixels, model.input))
 
 
-def _sides(bench: Workbench, group: int) -> tuple[list[Photo], list[Photo]]:
-    return bench.groups.get(group, []), distinct(bench.others(group))
+def _sides(experiment: Experiment, group: int) -> tuple[list[Photo], list[Photo]]:
+    return experiment.groups.get(group, []), distinct(experiment.others(group))
 
 
-def _amount(bench: Workbench, about: Property, photos: Sequence[Photo], gap: float) -> float:
-    images = [_pixels(bench, photo, about) for photo in photos]
+def _amount(experiment: Experiment, about: Property, photos: Sequence[Photo], gap: float) -> float:
+    images = [_pixels(experiment, photo, about) for photo in photos]
     start = np.mean([about.measure(image) for image in images])
 
     def miss(amount: float) -> float:
@@ -145,7 +145,7 @@ def _amount(bench: Workbench, about: Property, photos: Sequence[Photo], gap: flo
     return min(about.amounts, key=miss)
 
 
-def _pixels(bench: Workbench, photo: Photo, about: Property) -> Pixels:
+def _pixels(experiment: Experiment, photo: Photo, about: Property) -> Pixels:
     if about.lost_in_resizing:
-        return bench.picture(photo)
-    return input_pixels(bench.served, bench.load(photo.position))
+        return experiment.picture(photo)
+    return input_pixels(experiment.served, experiment.load(photo.position))

@@ -8,11 +8,11 @@ from dataclasses import dataclass
 from itertools import chain
 from typing import Self
 
-from gradsight.app.analyses.discover.finding import Found, contrast_for
+from gradsight.app.analyses.discover.experiment import Experiment, distinct
+from gradsight.app.analyses.discover.finding import CueMatches, contrast_for
 from gradsight.app.analyses.discover.record import Cue, Effect, Sighting, TrialRecord, Verdict
 from gradsight.app.analyses.discover.signs import signs_of
 from gradsight.app.analyses.discover.sweep import score_of
-from gradsight.app.analyses.discover.workbench import Workbench, distinct
 from gradsight.explain.cues.evidence import ALPHA, FEWEST_SOURCES, Estimate, class_gap, holm
 from gradsight.explain.cues.interventions import Outcome, Trial, run_trials
 
@@ -31,8 +31,10 @@ class Tested:
     results: list[tuple[Trial, Outcome]]
 
     @classmethod
-    def run(cls, bench: Workbench, group: int, trials: Sequence[Trial]) -> Self:
-        outcomes = run_trials(trials, bench.load, bench.logits, score_of(bench.served, group))
+    def run(cls, experiment: Experiment, group: int, trials: Sequence[Trial]) -> Self:
+        outcomes = run_trials(
+            trials, experiment.load, experiment.logits, score_of(experiment.served, group)
+        )
         pairs = zip(trials, outcomes, strict=True)
         return cls([(trial, outcome) for trial, outcome in pairs if math.isfinite(outcome.effect)])
 
@@ -98,51 +100,54 @@ def as_effect(estimate: Estimate, trials: int, flips: int = 0) -> Effect:
     )
 
 
-def prove(bench: Workbench, found: Iterable[Found]) -> list[Cue]:
+def prove(experiment: Experiment, found: Iterable[CueMatches]) -> list[Cue]:
     """By class, and within it the relied-on cues first, by their effects' lower bounds."""
-    tests = [(cue, _tested(bench, cue)) for cue in found if cue.sightings]
-    chances = holm([tested.both.p for _, tested in tests])
+    tests = [(cue, _tested(experiment, cue)) for cue in found if cue.sightings]
+    p_values = holm([tested.both.p for _, tested in tests])
     order = list(dict.fromkeys(cue.group for cue, _ in tests))
 
     def standing(number: int) -> tuple[int, bool, float]:
         cue, tested = tests[number]
         low, _ = tested.both.ci95 or (-math.inf, math.inf)
-        unconfirmed = tested.verdict(chances[number])[0] != "relied_on"
+        unconfirmed = tested.verdict(p_values[number])[0] != "relied_on"
         return order.index(cue.group), unconfirmed, -low
 
     cues, ranks = [], Counter[int]()
     for number in sorted(range(len(tests)), key=standing):
         cue, tested = tests[number]
         ranks[cue.group] += 1
-        cues.append(_record(bench, cue, tested, ranks[cue.group], chances[number]))
+        cues.append(_record(experiment, cue, tested, ranks[cue.group], p_values[number]))
     return cues
 
 
-def _tested(bench: Workbench, cue: Found) -> Tested:
+def _tested(experiment: Experiment, cue: CueMatches) -> Tested:
     """A hopeless cue is given up early, which can only make a false verdict rarer."""
-    rounds = _trials(bench, cue)
-    first = Tested.run(bench, cue.group, [*chain(*rounds[:_FIRST_TRIALS])])
+    rounds = _trials(experiment, cue)
+    first = Tested.run(experiment, cue.group, [*chain(*rounds[:_FIRST_TRIALS])])
     if (interval := first.both.ci95) and (interval[1] < first.min_effect or sum(interval) < 0):
         return first
-    rest = Tested.run(bench, cue.group, [*chain(*rounds[_FIRST_TRIALS:])])
+    rest = Tested.run(experiment, cue.group, [*chain(*rounds[_FIRST_TRIALS:])])
     return Tested(first.results + rest.results)
 
 
-def _trials(bench: Workbench, cue: Found) -> list[list[Trial]]:
+def _trials(experiment: Experiment, cue: CueMatches) -> list[list[Trial]]:
     """In rounds, each of which removes the cue from one source and pastes it on one host."""
     boxes = {position: box for position, _, box in cue.sightings}
     forming = {
-        photo.sha256 for photo in (*bench.forming(cue.group), *contrast_for(bench, cue.group))
+        photo.sha256
+        for photo in (*experiment.forming(cue.group), *contrast_for(experiment, cue.group))
     }
-    own = bench.held_out(cue.group)
-    others = distinct(photo for photo in bench.others(cue.group) if photo.sha256 not in forming)
+    own = experiment.held_out(cue.group)
+    others = distinct(
+        photo for photo in experiment.others(cue.group) if photo.sha256 not in forming
+    )
     sources = [photo.position for photo in own if photo.position in boxes][:TRIALS]
     if len(sources) < FEWEST_SOURCES:
         sources += [photo.position for photo in others if photo.position in boxes][:FEWEST_SOURCES]
     hosts = [photo.position for photo in others if photo.position not in boxes]
     if len(hosts) < FEWEST_SOURCES:
         hosts += [photo.position for photo in own if photo.position not in boxes]
-    draws, rounds = random.Random(bench.seed), []
+    draws, rounds = random.Random(experiment.seed), []
     for number in range(min(TRIALS, 4 * len(sources))):
         source = sources[number % len(sources)]
         targets = [None, hosts[number % len(hosts)]] if len(hosts) >= FEWEST_SOURCES else [None]
@@ -150,8 +155,8 @@ def _trials(bench: Workbench, cue: Found) -> list[list[Trial]]:
     return rounds
 
 
-def _record(bench: Workbench, cue: Found, tested: Tested, rank: int, p: float) -> Cue:
-    photos, (verdict, reason) = bench.by_position, tested.verdict(p)
+def _record(experiment: Experiment, cue: CueMatches, tested: Tested, rank: int, p: float) -> Cue:
+    photos, (verdict, reason) = experiment.by_position, tested.verdict(p)
     images = [
         Sighting(name=photos[n].item.name, box=photos[n].clipped(box), strength=strength)
         for n, strength, box in cue.sightings
@@ -168,7 +173,7 @@ def _record(bench: Workbench, cue: Found, tested: Tested, rank: int, p: float) -
     ]
     return Cue(
         id=f"c{cue.group}-{rank}",
-        label=bench.served.labels[cue.group],
+        label=experiment.served.labels[cue.group],
         class_index=cue.group,
         rank=rank,
         verdict=verdict,
@@ -177,7 +182,7 @@ def _record(bench: Workbench, cue: Found, tested: Tested, rank: int, p: float) -
         removal=tested.effect(pasted=False),
         min_effect=tested.min_effect if tested.results else None,
         p=float(f"{p:.2g}"),
-        signs=signs_of(bench, cue),
+        signs=signs_of(experiment, cue),
         images=sorted(images, key=lambda image: (-image.strength, image.name)),
         in_class=sum(cue.group in photos[n].groups for n, _, _ in cue.sightings),
         trials=trials,

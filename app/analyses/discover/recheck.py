@@ -7,18 +7,18 @@ from typing import Any, Self
 from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, ValidationError
 
 from gradsight.app.analyses.discover import gate
+from gradsight.app.analyses.discover.experiment import Experiment, Photo
 from gradsight.app.analyses.discover.proof import Tested, as_effect
 from gradsight.app.analyses.discover.record import (
     FORMAT_VERSION,
     RECORD,
+    DiscoveryGate,
     Effect,
     Effects,
-    Gate,
     Recheck,
     TrialRecord,
     Verdict,
 )
-from gradsight.app.analyses.discover.workbench import Photo, Workbench
 from gradsight.app.errors import UserError
 from gradsight.explain.cues.evidence import FEWEST_SOURCES, Estimate
 from gradsight.explain.cues.interventions import Trial
@@ -105,9 +105,9 @@ class Earlier(BaseModel):
                     f"such as {next(names)!r}; recheck on the folder in which it was found."
                 )
 
-    def photos(self, bench: Workbench) -> dict[str, Photo]:
+    def photos(self, experiment: Experiment) -> dict[str, Photo]:
         """This run's images, by the names that they had then."""
-        by_digest = {photo.sha256: photo for photo in bench.photos}
+        by_digest = {photo.sha256: photo for photo in experiment.photos}
         return {i.name: by_digest[i.sha256] for i in self.images if i.sha256 in by_digest}
 
 
@@ -149,8 +149,8 @@ def check_forbidden(forbidden: Sequence[str], earlier: Earlier | None) -> list[s
     ]
 
 
-def recheck(bench: Workbench, earlier: Earlier) -> list[Recheck]:
-    photos, found = earlier.photos(bench), []
+def recheck(experiment: Experiment, earlier: Earlier) -> list[Recheck]:
+    photos, found = earlier.photos(experiment), []
     for cue in earlier.cues:
         records = cue.trials_on({None, *photos})
         before = {
@@ -162,8 +162,8 @@ def recheck(bench: Workbench, earlier: Earlier) -> list[Recheck]:
             ): each.effect
             for each in records
         }
-        group = earlier.class_of(cue, bench.served.labels)
-        tested = Tested.run(bench, group, list(before))
+        group = earlier.class_of(cue, experiment.served.labels)
+        tested = Tested.run(experiment, group, list(before))
         # Each cue is judged alone, because a correction would make a gate easier to pass.
         verdict, reason = tested.verdict(tested.both.p)
         unanswered = len(before) - len(tested.results)
@@ -223,15 +223,19 @@ def _no_effect(tested: Tested, verdict: Verdict) -> gate.Check:
     return small
 
 
-def gate_of(bench: Workbench, earlier: Earlier, forbidden: Sequence[Recheck]) -> Gate:
+def gate_of(
+    experiment: Experiment, earlier: Earlier, forbidden: Sequence[Recheck]
+) -> DiscoveryGate:
     failed_before = {image.name for image in earlier.images if image.predicted is None}
-    failed = [row.name for row in bench.run.rows() if row.error and row.name not in failed_before]
-    return gate.decide(forbidden, list(_paired(bench, earlier)), failed)
+    failed = [
+        row.name for row in experiment.run.rows() if row.error and row.name not in failed_before
+    ]
+    return gate.decide(forbidden, list(_paired(experiment, earlier)), failed)
 
 
-def _paired(bench: Workbench, earlier: Earlier) -> Iterator[gate.PairedImage]:
+def _paired(experiment: Experiment, earlier: Earlier) -> Iterator[gate.PairedImage]:
     """Pair the two models' answers on each different image. Today's labels judge both."""
-    labels, photos = bench.served.labels, earlier.photos(bench)
+    labels, photos = experiment.served.labels, earlier.photos(experiment)
     known = set(labels)
     for image in {image.sha256: image for image in earlier.images}.values():
         if image.predicted is None:
@@ -256,9 +260,9 @@ def _is_out_of_view(cue: EarlierCue, photos: Mapping[str, Photo]) -> bool:
     return sum(min(centre) < 0 or max(centre) > 1 for centre in centres) > 0.1 * len(boxes)
 
 
-def out_of_view(bench: Workbench, earlier: Earlier) -> list[str]:
+def out_of_view(experiment: Experiment, earlier: Earlier) -> list[str]:
     """A warning if this model's crop is tighter, and leaves out cues that the earlier one saw."""
-    photos = earlier.photos(bench)
+    photos = earlier.photos(experiment)
     hidden = [cue.id for cue in earlier.cues if _is_out_of_view(cue, photos)]
     if not hidden:
         return []

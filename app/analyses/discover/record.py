@@ -77,7 +77,7 @@ class Cue(CueVerdict):
     trials: list[TrialRecord] = Field(description="What a recheck repeats.")
 
 
-class Probe(_OfAClass):
+class ProbeResult(_OfAClass):
     name: str
     description: str = Field(description="How the class's images differ, such as 'bluer'.")
     separation: Figure = Field(description="The chance that one of them is more so than another.")
@@ -107,7 +107,7 @@ class Recheck(_OfAClass):
     no_effect_reason: str = Field("", description="The figures that show it, or why none do.")
 
 
-class Gate(BaseModel):
+class DiscoveryGate(BaseModel):
     passed: bool
     reasons: list[str] = Field(description="Why it failed, or else what it passed on.")
 
@@ -142,7 +142,7 @@ class ExaminedClass(_OfAClass):
     images: int
 
 
-class ImageRecord(BaseModel):
+class DiscoveryImage(BaseModel):
     name: str
     sha256: str | None = Field(description="Of the file.")
     truth: str | None
@@ -150,7 +150,7 @@ class ImageRecord(BaseModel):
     error: str | None
 
 
-class PlanRecord(BaseModel):
+class DiscoveryPlanRecord(BaseModel):
     only: list[str] | None
     seed: int
     layers: list[str]
@@ -162,13 +162,13 @@ class DiscoveryRecord(BaseModel):
     summary: str
     model: ModelRecord
     environment: Environment
-    plan: PlanRecord
+    plan: DiscoveryPlanRecord
     classes: list[ExaminedClass] = Field(description="Those that were searched for cues.")
     errors: Errors | None = Field(description="Only with labels.")
     cues: list[Cue]
-    probes: list[Probe] = Field(description="The properties that differ between the classes.")
+    probes: list[ProbeResult] = Field(description="The properties that differ between the classes.")
     recheck: list[Recheck] | None
-    gate: Gate | None = Field(None, description="Only if cues were forbidden.")
+    gate: DiscoveryGate | None = Field(None, description="Only if cues were forbidden.")
     warnings: list[str]
     notes: list[str] = Field([], description="How the labels and boxes were read.")
-    images: list[ImageRecord]
+    images: list[DiscoveryImage]

@@ -9,9 +9,9 @@ import scipy
 import torch.nn.functional as F
 from torch import Tensor
 
-from gradsight.app.analyses.discover.finding import Found
+from gradsight.app.analyses.discover.experiment import Experiment, distinct
+from gradsight.app.analyses.discover.finding import CueMatches
 from gradsight.app.analyses.discover.record import Box, Sign
-from gradsight.app.analyses.discover.workbench import Workbench, distinct
 from gradsight.explain.cues.detectors import overlap
 from gradsight.explain.cues.grouping import FEWEST_IMAGES
 
@@ -21,18 +21,18 @@ _NEAR = 0.08  # As a share of the side.
 _MOST = 0.75
 
 
-def signs_of(bench: Workbench, cue: Found) -> list[Sign]:
+def signs_of(experiment: Experiment, cue: CueMatches) -> list[Sign]:
     """Copies of a file count once, since anything has the same pixels and place in all of them."""
-    once = {bench.by_position[each[0]].sha256: each for each in cue.sightings}
+    once = {experiment.by_position[each[0]].sha256: each for each in cue.sightings}
     if len(once) < FEWEST_IMAGES:
         return []
-    return list(_signs(bench, Found(cue.group, list(once.values()))))
+    return list(_signs(experiment, CueMatches(cue.group, list(once.values()))))
 
 
-def _signs(bench: Workbench, cue: Found) -> Iterator[Sign]:
+def _signs(experiment: Experiment, cue: CueMatches) -> Iterator[Sign]:
     boxes = np.array([box for _, _, box in cue.sightings])
     centres = (boxes[:, :2] + boxes[:, 2:]) / 2
-    if (alike := _pixel_likeness(bench, cue)) >= _SAME_PIXELS:
+    if (alike := _pixel_likeness(experiment, cue)) >= _SAME_PIXELS:
         text = f"Its pixels are nearly the same from image to image (correlation {alike:.2f})."
         yield Sign(name="same_pixels", value=alike, text=text)
     if (fixed := np.mean(np.abs(centres - np.median(centres, 0)).max(1) <= _NEAR)) >= _MOST:
@@ -41,13 +41,13 @@ def _signs(bench: Workbench, cue: Found) -> Iterator[Sign]:
     if (outer := np.mean(np.abs(centres - 0.5).max(1) >= 0.5 - 2 * _NEAR)) >= _MOST:
         text = f"It is at the border of what the model sees in {outer:.0%} of its images."
         yield Sign(name="at_border", value=outer, text=text)
-    yield from _outside_boxes(bench, cue)
-    yield from _on_errors(bench, cue)
+    yield from _outside_boxes(experiment, cue)
+    yield from _on_errors(experiment, cue)
 
 
-def _pixel_likeness(bench: Workbench, cue: Found) -> float:
+def _pixel_likeness(experiment: Experiment, cue: CueMatches) -> float:
     """The median correlation of fine detail between consecutive sightings, at the best shift."""
-    sightings = [(_detail(bench.load(n)), box) for n, _, box in cue.sightings[:_COMPARED]]
+    sightings = [(_detail(experiment.load(n)), box) for n, _, box in cue.sightings[:_COMPARED]]
     found = []
     for (image, box), (other, other_box) in pairwise(sightings):
         patch, area = _crop(image, box, 0), _crop(other, other_box, 1.5 * _NEAR)
@@ -75,10 +75,10 @@ def _crop(image: Tensor, box: Box, margin: float) -> Tensor:
     ]
 
 
-def _outside_boxes(bench: Workbench, cue: Found) -> Iterator[Sign]:
+def _outside_boxes(experiment: Experiment, cue: CueMatches) -> Iterator[Sign]:
     outside = []
     for position, _, box in cue.sightings:
-        photo = bench.by_position[position]
+        photo = experiment.by_position[position]
         if objects := photo.item.boxes_on(photo.size):
             outside.append(all(overlap(photo.upright(box), astuple(o)) < 0.5 for o in objects))
     if len(outside) >= FEWEST_IMAGES and (share := float(np.mean(outside))) >= _MOST:
@@ -86,11 +86,11 @@ def _outside_boxes(bench: Workbench, cue: Found) -> Iterator[Sign]:
         yield Sign(name="outside_boxes", value=share, text=text)
 
 
-def _on_errors(bench: Workbench, cue: Found) -> Iterator[Sign]:
+def _on_errors(experiment: Experiment, cue: CueMatches) -> Iterator[Sign]:
     """Among the images of other classes, whether those that have it are taken for this one more."""
-    having = {bench.by_position[position].sha256 for position, _, _ in cue.sightings}
+    having = {experiment.by_position[position].sha256 for position, _, _ in cue.sightings}
     counts = np.zeros((2, 2), int)
-    for photo in distinct(bench.others(cue.group)):
+    for photo in distinct(experiment.others(cue.group)):
         counts[int(photo.predicted != cue.group), int(photo.sha256 not in having)] += 1
     if counts[0, 0] and scipy.stats.fisher_exact(counts, "greater").pvalue < 0.01:
         text = (

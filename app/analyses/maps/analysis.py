@@ -130,7 +130,7 @@ class MapsAnalysis(Analysis):
             raise UserError("versus is the image's label, and so its target too.")
         prepared = self.served.prepare(item.path, to_draw=True, erasure=self.erasure)
         ask = replace(self._ask, target=item.truth) if self._by_truth else self._ask
-        subject = self.served.model.meaning.subject(ask, prepared.frame)
+        subject = self.served.model.task_handler.subject(ask, prepared.frame)
         return Case(position, item, prepared, subject=subject)
 
     def measure(self, cases: Sequence[Case], batch: Batch) -> list[Deferred]:

@@ -22,7 +22,7 @@ _TORCHSERVES = {"method": "integrated_gradients", "params": {"steps": 15, "basel
 
 
 @dataclass(frozen=True)
-class Answer:
+class InstanceResult:
     top: TopClasses
     warnings: list[str]
     attribution: Tensor | None = None
@@ -38,14 +38,18 @@ def attribution_request(served: ServedModel, target: str | int | None = None) ->
     return SaliencyRequest(served, Question.model_validate({**_TORCHSERVES, "target": target}))
 
 
-def predicted(served: ServedModel, instance: Instance, abandoned: threading.Event) -> Answer:
+def predicted(
+    served: ServedModel, instance: Instance, abandoned: threading.Event
+) -> InstanceResult:
     tensor, assumed = _prepared(served, instance)
     logits = output_for(served, tensor, abandoned)
     doubts = [] if logits.isfinite().all() else [NOT_FINITE_OUTPUT]
-    return Answer(_top(served, logits), [*assumed, *doubts])
+    return InstanceResult(_top(served, logits), [*assumed, *doubts])
 
 
-def explained(served: ServedModel, instance: Instance, abandoned: threading.Event) -> Answer:
+def explained(
+    served: ServedModel, instance: Instance, abandoned: threading.Event
+) -> InstanceResult:
     tensor, assumed = _prepared(served, instance)
     request = attribution_request(served, instance.target)
     subject = served.classifier.subject(request.ask, Frame.plain(*tensor.shape[1:]))
@@ -53,7 +57,7 @@ def explained(served: ServedModel, instance: Instance, abandoned: threading.Even
     assert result.attributions is not None
     if not np.isfinite(result.attributions[row].numpy()).all():  # JSON has no way to say it.
         raise UserError("The attribution is not finite; run `gradsight check` on the model.")
-    return Answer(
+    return InstanceResult(
         _top(served, result.logits[row]),
         list(dict.fromkeys([*assumed, *result.remarks[row].warnings])),
         result.attributions[row],

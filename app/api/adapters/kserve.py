@@ -13,8 +13,8 @@ from pydantic_core import to_json
 
 from gradsight.app.api.adapter_errors import KServeError, error_responses
 from gradsight.app.api.adapters.answers import (
-    Answer,
     Attribution,
+    InstanceResult,
     TopClasses,
     attribution_request,
     explained,
@@ -39,15 +39,15 @@ _SCHEMA = {
 _BODY = {"requestBody": {"required": True, "content": {"application/json": {"schema": _SCHEMA}}}}
 
 
-class Predictions(BaseModel):
+class PredictResponse(BaseModel):
     predictions: list[TopClasses]
 
 
-class Explanations(Predictions):
+class Explanations(PredictResponse):
     explanations: list[Attribution]
 
 
-@router.post("/{name}:predict", response_model=Predictions, openapi_extra=_BODY)
+@router.post("/{name}:predict", response_model=PredictResponse, openapi_extra=_BODY)
 async def kserve_predict(name: str, admitted: Admitted) -> Response:
     """Each instance's five likeliest classes."""
     served = admitted.catalog.get(name)
@@ -77,9 +77,9 @@ async def kserve_explain(name: str, admitted: Admitted) -> Response:
 async def _answers(
     admitted: AdmittedRequest,
     served: ServedModel,
-    answer: Callable[[ServedModel, Instance, threading.Event], Answer],
+    answer: Callable[[ServedModel, Instance, threading.Event], InstanceResult],
     passes: int,
-) -> list[Answer]:
+) -> list[InstanceResult]:
     """The body is JSON whatever its Content-Type says, since many clients set none."""
     if admitted.request.query_params:
         raise UserError(f"This route takes no query; {_NO_OPTIONS}.")
@@ -90,7 +90,7 @@ async def _answers(
     )
     body = b"".join([chunk async for chunk in body_chunks(admitted.request, most, too_large)])
 
-    def work(abandoned: threading.Event) -> list[Answer]:
+    def work(abandoned: threading.Event) -> list[InstanceResult]:
         instances = _instances(body, served)
         check_budget(passes * len(instances), served.settings, "send fewer instances")
         answers = []
@@ -132,7 +132,7 @@ def _naming(position: int) -> Iterator[None]:
         raise kind(f"Instance {position}: {error}") from error
 
 
-def _headers(served: ServedModel, answers: list[Answer]) -> dict[str, str]:
+def _headers(served: ServedModel, answers: list[InstanceResult]) -> dict[str, str]:
     return sha256_header(served.model.sha256) | warnings_header(
         [f"Instance {n}: {w}" for n, a in enumerate(answers) for w in a.warnings]
     )

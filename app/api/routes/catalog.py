@@ -41,7 +41,7 @@ class Method(_Listed):
     )
 
 
-class Benchmark(_Listed):
+class ListedBenchmark(_Listed):
     needs_boxes: bool
 
 
@@ -50,7 +50,7 @@ class MethodList(BaseModel):
 
 
 class BenchmarkList(BaseModel):
-    benchmarks: list[Benchmark]
+    benchmarks: list[ListedBenchmark]
 
 
 @health.head("/healthz", include_in_schema=False)
@@ -106,7 +106,7 @@ def list_benchmarks() -> BenchmarkList:
     entries = (BENCHMARKS[name] for name in BENCHMARKS)
     return BenchmarkList(
         benchmarks=[
-            Benchmark(
+            ListedBenchmark(
                 name=e.name,
                 summary=e.summary,
                 paper=e.cls.paper,

@@ -37,9 +37,10 @@ from gradsight.app.gallery.index import class_labels, opened_index
 from gradsight.app.jobs.status import EvaluationStatus
 from gradsight.app.runs.folder import RunFolder
 from gradsight.app.runs.planning import batch_limits, record_for
-from gradsight.app.runs.records import Outcome
+from gradsight.app.runs.records import RunOutcome
 from gradsight.app.runs.reuse import reused_items
 from gradsight.app.service.served import ServedModel
+from gradsight.models.remarks import Remark
 
 router = APIRouter(prefix="/v1/evaluations", tags=["Evaluations"])
 
@@ -197,7 +198,7 @@ def _store(
 
 def _items(
     served: ServedModel, own: CallerJobs, draft: RunFolder, upload: BatchUpload[EvaluationOptions]
-) -> tuple[list[Item], list[str]]:
+) -> tuple[list[Item], list[Remark]]:
     if upload.options.source is None:
         return upload.items(served)
     with own.opened(upload.options.source) as source:
@@ -306,7 +307,7 @@ def result_file(evaluation_id: str, file: str, own: OwnJobs) -> Response:
 def cancel_evaluation(evaluation_id: str, own: OwnJobs) -> EvaluationStatus:
     """Stop it at its next pass. The rows so far are kept."""
     with own.opened(evaluation_id) as folder:
-        if (status := folder.end(Outcome(status="cancelled")).status) != "cancelled":
+        if (status := folder.end(RunOutcome(status="cancelled")).status) != "cancelled":
             raise ConflictError(
                 f"The evaluation has already {status}, so there is nothing to cancel."
             )

@@ -18,7 +18,7 @@ from gradsight.app.errors import UserError
 from gradsight.app.gallery.confusion import ConfusionTable, confusion_table
 from gradsight.app.gallery.cues import Findings, findings
 from gradsight.app.gallery.index import class_labels, opened_index
-from gradsight.app.gallery.listing import MOST, ListedImage, Listing, Selection
+from gradsight.app.gallery.listing import MOST, GalleryListing, ListedImage, Selection
 from gradsight.app.gallery.thumbnails import box_thumbnail, map_thumbnail, photo_thumbnail
 from gradsight.app.imaging.budget import decoding
 from gradsight.app.service.questions import Question
@@ -72,7 +72,7 @@ def list_images(
 ) -> ImagePage:
     """A page of the images that have been measured, each with its classes and its rows."""
     with own.opened(evaluation_id) as folder, opened_index(folder) as index:
-        listing = Listing(index, asked, class_labels(index, folder, catalog))
+        listing = GalleryListing(index, asked, class_labels(index, folder, catalog))
         images = list(listing.images(asked.offset, asked.limit))
         return ImagePage(total=listing.count(), images=images, numbers=listing.numbers())
 
@@ -83,7 +83,9 @@ def list_images_as_csv(
 ) -> Response:
     """All of the images that pass the filters, for a spreadsheet."""
     with own.opened(evaluation_id) as folder, opened_index(folder) as index:
-        return _Csv("".join(Listing(index, asked, class_labels(index, folder, catalog)).csv()))
+        return _Csv(
+            "".join(GalleryListing(index, asked, class_labels(index, folder, catalog)).csv())
+        )
 
 
 @router.get("/confusion")
@@ -121,7 +123,7 @@ async def draw_thumbnail(
 
             def explain(item: Item, question_for: Callable[[Task], Question]) -> Image.Image:
                 served = own.jobs.served_model(folder)
-                return _overlay(served, item, question_for(served.model.meaning), abandoned)
+                return _overlay(served, item, question_for(served.model.task_handler), abandoned)
 
             if asked.method is not None:
                 return map_thumbnail(folder, item, position, asked.method, explain)

@@ -12,7 +12,7 @@ from gradsight.app.analyses.scores import ScoreRow, Scores, ScoresOptions
 from gradsight.app.api.admission import Admitted, check_budget
 from gradsight.app.api.options import EraseOptions, described
 from gradsight.app.api.uploads import BATCH, BatchOptions, BatchUpload, receive_batch
-from gradsight.app.datasets import BatchLimits, Note
+from gradsight.app.datasets import BatchLimits
 from gradsight.app.runs.local import run_locally
 from gradsight.app.service.catalog import Catalog
 from gradsight.app.service.questions import Question, Seed, TaskQuestion
@@ -21,6 +21,7 @@ from gradsight.app.service.served import ServedModel
 from gradsight.explain import Robustness
 from gradsight.explain.methods.base import Sign
 from gradsight.explain.settings import settings_of
+from gradsight.models.remarks import texts
 
 router = APIRouter(prefix="/v1", tags=["Batches"])
 _SETTINGS = settings_of(Robustness)
@@ -135,15 +136,17 @@ def _score(
         settings=settings | {"seed": options.seed},
         results=results,
         summary=summary,
-        warnings=[each for each in warnings if not isinstance(each, Note)],
-        notes=[each for each in warnings if isinstance(each, Note)],
+        warnings=texts(warnings, "warning"),
+        notes=texts(warnings, "note"),
     )
 
 
 def _result(row: ScoreRow, served: ServedModel) -> ImageRobustness:
     def named(index: int | None) -> Class | None:
         return (
-            None if index is None else Class(index=index, label=served.model.meaning.label(index))
+            None
+            if index is None
+            else Class(index=index, label=served.model.task_handler.label(index))
         )
 
     return ImageRobustness(

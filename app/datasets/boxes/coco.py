@@ -16,13 +16,14 @@ from gradsight.app.datasets.boxes.shapes import (
     edges_of,
     in_pixels,
 )
-from gradsight.app.datasets.context import Context, Note
+from gradsight.app.datasets.context import Context
 from gradsight.app.datasets.items import Box, Item
 from gradsight.app.datasets.masks import Mask, check_outlines
 from gradsight.app.datasets.matching import group_by_image
 from gradsight.app.datasets.names import presentable, quoted, some
 from gradsight.app.datasets.roles import PACKED_ROLES
 from gradsight.app.errors import UserError
+from gradsight.models.remarks import Remark
 
 
 class _Image(BaseModel):
@@ -130,14 +131,16 @@ def read_coco(data: Any, title: str, context: Context) -> Drawings:
         drawings[position] = Drawing([each for each in shapes if each], size)
     outlined = any(shape.mask for drawing in drawings.values() for shape in drawing.shapes)
     context.remarks.append(
-        Note(
+        Remark.note(
             f"Objects are from the {title}, as COCO's {'segmentation' if outlined else 'bbox'}: "
             f"{len(groups):,} of its {len(document.images):,} images matched."
         )
     )
     if strays:
         examples = some([quoted(image.file_name) for image in strays[:3]], len(strays))
-        context.remarks.append(f"The {title} has images that the batch has not: {examples}.")
+        context.remarks.append(
+            Remark.warning(f"The {title} has images that the batch has not: {examples}.")
+        )
     return drawings
 
 

@@ -47,7 +47,7 @@ _UNIT = re.compile(r"(pixels|px|percent|pct|norm|normali[sz]ed|rel|frac)$")
 
 
 @dataclass(frozen=True)
-class Layout:
+class BoxColumns:
     """`box` has four columns, or one with four numbers to a cell.
 
     `forms` are the meanings that the headings allow, the usual one first.
@@ -58,7 +58,7 @@ class Layout:
     image_size: list[int]
 
 
-def find_layout(sheet: Sheet, columns: Columns) -> Layout | None:
+def find_layout(sheet: Sheet, columns: Columns) -> BoxColumns | None:
     """None for a table that has no box."""
     # "bbox_x_px" is "x". A heading with the prefix comes before the same one without it.
     short = [_UNIT.sub("", heading) for heading in sheet.headings]
@@ -78,12 +78,12 @@ def find_layout(sheet: Sheet, columns: Columns) -> Layout | None:
                 return found
         return []
 
-    def layout(box: list[int], *forms: Form) -> Layout:
+    def layout(box: list[int], *forms: Form) -> BoxColumns:
         if {"image_width", "image_height"} <= columns.keys():
             size = [sheet.named(columns[role]) for role in ("image_width", "image_height")]
         else:
             size = first((*_IMAGE_SIZES, ("width", "height")), of_box=False)
-        return Layout(box, forms, [] if set(size) & set(box) else size)
+        return BoxColumns(box, forms, [] if set(size) & set(box) else size)
 
     if named := _named(sheet, columns):
         return layout(*named)

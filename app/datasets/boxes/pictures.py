@@ -30,6 +30,7 @@ from gradsight.app.datasets.matching import NameIndex
 from gradsight.app.datasets.names import quoted, some
 from gradsight.app.errors import UserError
 from gradsight.app.imaging.formats import has_image_suffix, identify
+from gradsight.models.remarks import Remark
 
 _VOID = (224, 224, 192)  # Pascal VOC's colour for the outline that belongs to no class.
 _MOST_CLASSES = 32
@@ -46,7 +47,7 @@ _LOSSY = ("JPEG", "WebP")
 
 
 def split_masks(
-    items: Sequence[Item], remarks: list[str]
+    items: Sequence[Item], remarks: list[Remark]
 ) -> tuple[list[Item], list[AnnotationFile]]:
     """Split a batch into its images, and the pictures among them that are the images' masks.
 
@@ -69,8 +70,10 @@ def split_masks(
     if _are_masks(strays):
         examples = some([quoted(file.name) for file in strays[:3]], len(strays))
         remarks.append(
-            f"Some pictures look like masks, but are named after no image, so they count as "
-            f"images: {examples}. Name them as in 1_mask.png, or move them away."
+            Remark.warning(
+                f"Some pictures look like masks, but are named after no image, so they count as "
+                f"images: {examples}. Name them as in 1_mask.png, or move them away."
+            )
         )
     return list(items), []
 
@@ -101,8 +104,10 @@ def read_masks(files: Sequence[AnnotationFile], context: Context, *, given: bool
         drawings[position] = Drawing(shapes * any(mask.bounds()), (mask.width, mask.height))
     if voided:
         context.remarks.append(
-            f"In masks that number their classes, 255 was taken for void, and not for an object: "
-            f"{some(voided[:3], len(voided))}."
+            Remark.warning(
+                f"In masks that number their classes, 255 was taken for void, and not for an object: "
+                f"{some(voided[:3], len(voided))}."
+            )
         )
     return drawings
 

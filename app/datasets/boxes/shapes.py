@@ -10,6 +10,7 @@ from gradsight.app.datasets.items import FRACTIONS, Box, Item
 from gradsight.app.datasets.masks import Mask, check_outlines
 from gradsight.app.datasets.names import quoted, some
 from gradsight.app.errors import UserError
+from gradsight.models.remarks import Remark
 
 
 @dataclass(frozen=True)
@@ -91,15 +92,17 @@ def in_pixels(drawings: Drawings, subject: str) -> Drawings:
     return drawings
 
 
-def with_shapes(items: Sequence[Item], drawings: Drawings, remarks: list[str]) -> list[Item]:
+def with_shapes(items: Sequence[Item], drawings: Drawings, remarks: list[Remark]) -> list[Item]:
     """`items` with their boxes. Where both have a class, only boxes of the true class are kept."""
     labelled = [drawing for n, drawing in drawings.items() if items[n].truth is not None]
     # Boxes may have classes of their own, like "lesion".
     foreign = next((s for d in labelled for s in d.shapes if s.label and s.truth is None), None)
     if foreign:
         remarks.append(
-            f"Every box is used, whatever its class, since {quoted(foreign.label)} "
-            f"({foreign.place}) is not known to be one of the model's."
+            Remark.warning(
+                f"Every box is used, whatever its class, since {quoted(foreign.label)} "
+                f"({foreign.place}) is not known to be one of the model's."
+            )
         )
     boxed = list(items)
     left_out: list[Shape] = []
@@ -121,10 +124,12 @@ def with_shapes(items: Sequence[Item], drawings: Drawings, remarks: list[str]) -
         )
     if flat:
         places = some([shape.place for shape in flat[:3]], len(flat))
-        remarks.append(f"Boxes with no width or no height were left out: {places}.")
+        remarks.append(Remark.warning(f"Boxes with no width or no height were left out: {places}."))
     if left_out:
         places = some([shape.place for shape in left_out[:3]], len(left_out))
-        remarks.append(f"Boxes of another class than their image's were left out: {places}.")
+        remarks.append(
+            Remark.warning(f"Boxes of another class than their image's were left out: {places}.")
+        )
     return boxed
 
 

@@ -5,7 +5,7 @@ import unicodedata
 from collections.abc import Sequence
 from contextlib import suppress
 
-from gradsight.app.datasets.boxes.layout import FORMS, Form, Layout
+from gradsight.app.datasets.boxes.layout import FORMS, BoxColumns, Form
 from gradsight.app.datasets.boxes.shapes import (
     Drawing,
     Drawings,
@@ -22,6 +22,7 @@ from gradsight.app.datasets.labels import columns_of_classes, headed_class_colum
 from gradsight.app.datasets.names import quoted, some
 from gradsight.app.datasets.sheet import Sheet
 from gradsight.app.errors import UserError
+from gradsight.models.remarks import Remark
 from gradsight.models.tables import Row, heading
 
 _NUMBER = re.compile(r"[-+]?(?:\d{1,9}(?:\.\d*)?|\.\d+)(?:[eE][-+]?\d{1,2})?")
@@ -36,7 +37,7 @@ _Numbers = dict[int, list[float]]
 """The four numbers on each line."""
 
 
-def read_box_table(sheet: Sheet, layout: Layout, context: Context) -> Drawings:
+def read_box_table(sheet: Sheet, layout: BoxColumns, context: Context) -> Drawings:
     image = _image_column(sheet, layout, context)
     groups = sheet.by_image(image, context)
     rows = [row for group in groups.values() for row in group if _has_box(row, layout)]
@@ -68,7 +69,7 @@ def read_box_table(sheet: Sheet, layout: Layout, context: Context) -> Drawings:
     return drawings
 
 
-def _image_column(sheet: Sheet, layout: Layout, context: Context) -> int:
+def _image_column(sheet: Sheet, layout: BoxColumns, context: Context) -> int:
     if (named := _named(sheet, "image", context)) is not None:
         return named
     columns = image_columns(sheet, context, layout.box + layout.image_size)
@@ -95,11 +96,11 @@ def _named(sheet: Sheet, role: str, context: Context) -> int | None:
     return sheet.named(name) if heading(name) and heading(name) in sheet.headings else None
 
 
-def _has_box(row: Row, layout: Layout) -> bool:
+def _has_box(row: Row, layout: BoxColumns) -> bool:
     return any(row.cell(column).casefold() not in _NO_BOX for column in layout.box)
 
 
-def _numbers(sheet: Sheet, layout: Layout, row: Row) -> list[float]:
+def _numbers(sheet: Sheet, layout: BoxColumns, row: Row) -> list[float]:
     if len(layout.box) > 1:
         return [_number(sheet, row, column) for column in layout.box]
     cell = row.cell(layout.box[0])
@@ -127,7 +128,7 @@ def _number(sheet: Sheet, row: Row, column: int) -> float:
     raise sheet.error(row, f"{sheet.shown(column)} is {quoted(text)}{problem}")
 
 
-def _units(sheet: Sheet, layout: Layout, rows: list[Row], numbers: _Numbers) -> str:
+def _units(sheet: Sheet, layout: BoxColumns, rows: list[Row], numbers: _Numbers) -> str:
     """Percent where the file says so. No real object fits within the first pixel or so."""
     signs = {"%" in row.cell(column) for row in rows for column in layout.box}
     said = {bool(sheet.header and _PERCENT.search(sheet.header[n])) for n in layout.box}
@@ -148,7 +149,12 @@ def _units(sheet: Sheet, layout: Layout, rows: list[Row], numbers: _Numbers) -> 
 
 
 def _form(
-    sheet: Sheet, layout: Layout, rows: list[Row], numbers: _Numbers, units: str, context: Context
+    sheet: Sheet,
+    layout: BoxColumns,
+    rows: list[Row],
+    numbers: _Numbers,
+    units: str,
+    context: Context,
 ) -> Form:
     """The one meaning of the four numbers that puts every box within its image."""
     # By custom, x and y are a centre only in YOLO's fractions.
@@ -180,7 +186,9 @@ def _form(
     form = forms[0] if forms else layout.forms[0]
     if len(layout.forms) == 2 and form == "xywh":
         context.remarks.append(
-            f"In the {sheet.title}, x and y were read as a box's top left, not its centre."
+            Remark.warning(
+                f"In the {sheet.title}, x and y were read as a box's top left, not its centre."
+            )
         )
     return form
 
@@ -190,7 +198,7 @@ def _box(numbers: Sequence[float], form: Form, units: str) -> Box:
     return (checked_box if units == "pixels" else fractional_box)(*edges)
 
 
-def _size(sheet: Sheet, layout: Layout, rows: list[Row]) -> tuple[int, int] | None:
+def _size(sheet: Sheet, layout: BoxColumns, rows: list[Row]) -> tuple[int, int] | None:
     size = None
     for row in rows:
         if any(map(row.cell, layout.image_size)):

@@ -14,7 +14,7 @@ import yaml
 from gradsight.app.datasets.boxes.pairing import paired
 from gradsight.app.datasets.boxes.shapes import Drawing, Drawings, Shape, edges_of, fractional_box
 from gradsight.app.datasets.boxes.yolo_lines import Numbers, are_fractions, shapes_in
-from gradsight.app.datasets.context import Context, Note, reporting_on
+from gradsight.app.datasets.context import Context, reporting_on
 from gradsight.app.datasets.files import AnnotationFile
 from gradsight.app.datasets.items import FRACTIONS, Item
 from gradsight.app.datasets.masks import Mask, check_outlines
@@ -22,6 +22,7 @@ from gradsight.app.datasets.names import quoted
 from gradsight.app.errors import UserError
 from gradsight.models.errors import LabelError
 from gradsight.models.labels.files import names_from, names_in
+from gradsight.models.remarks import Remark
 from gradsight.models.tables import decode, lines_of, whole_number
 
 NAME_FILES = ("data.yaml", "data.yml", "dataset.yaml", "classes.txt", "obj.names", "classes.names")
@@ -99,7 +100,9 @@ def read_yolo(
         for position, each in lines.items()
     }
     if dataset:
-        context.remarks.append(Note(f"YOLO's classes are named by the {dataset.file.title}."))
+        context.remarks.append(
+            Remark.note(f"YOLO's classes are named by the {dataset.file.title}.")
+        )
         return drawings
     return _with_model_indices(drawings, items, context)
 
@@ -186,7 +189,9 @@ def _with_model_indices(drawings: Drawings, items: Sequence[Item], context: Cont
     ):
         return drawings
     context.remarks.append(
-        Note("YOLO's classes are taken as the model's indices, since they agree with the labels.")
+        Remark.note(
+            "YOLO's classes are taken as the model's indices, since they agree with the labels."
+        )
     )
     return {
         n: replace(drawing, shapes=[replace(s, truth=int(s.label)) for s in drawing.shapes])

@@ -6,9 +6,9 @@ from gradsight.models.errors import ModelError, as_model_error
 from gradsight.models.files.formats import mindspore, pickled, safetensors
 from gradsight.models.files.formats.checkpoint import DAMAGED, Checkpoint
 from gradsight.models.files.formats.detection import Format, detect
-from gradsight.models.files.formats.records import Layer
+from gradsight.models.files.formats.records import SavedLayer
 
-__all__ = ["Checkpoint", "Format", "Layer", "detect", "read_checkpoint"]
+__all__ = ["Checkpoint", "Format", "SavedLayer", "detect", "read_checkpoint"]
 
 _READERS = {
     Format.SAFETENSORS: safetensors.read,

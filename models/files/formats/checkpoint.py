@@ -4,7 +4,8 @@ from dataclasses import dataclass, field
 
 from torch import Tensor
 
-from gradsight.models.files.formats.records import Layer
+from gradsight.models.files.formats.records import SavedLayer
+from gradsight.models.remarks import Remark
 
 DAMAGED = "Copy, download or save it again."
 
@@ -22,8 +23,8 @@ class Checkpoint:
     labels: list[str] | None = None
     verified: bool = False
     """Whether the file has a checksum. One that did not match has raised already."""
-    networks: dict[str, Layer] = field(default_factory=dict)
+    networks: dict[str, SavedLayer] = field(default_factory=dict)
     """The modules that were pickled whole, by the prefix of their tensors' names."""
     layer_names: list[str] = field(default_factory=list)
     """The layers that torch lists beside a state dict, in order, those without weights included."""
-    notes: list[str] = field(default_factory=list)
+    notes: list[Remark] = field(default_factory=list)

@@ -19,7 +19,7 @@ import torch
 from gradsight.models.errors import ModelError, some
 from gradsight.models.files.formats.checkpoint import Checkpoint
 from gradsight.models.files.formats.records import (
-    Layer,
+    SavedLayer,
     StandIn,
     is_module,
     name_of,
@@ -28,6 +28,7 @@ from gradsight.models.files.formats.records import (
 )
 from gradsight.models.files.matching import is_average
 from gradsight.models.labels.files import embedded_names
+from gradsight.models.remarks import Remark
 
 
 def _without_attributes(rebuild: Any, kind: type, arguments: Any, attributes: object) -> object:
@@ -65,7 +66,7 @@ def read(path: Path) -> Checkpoint:
     for name, value in _leaves(content, "", set()):
         if isinstance(value, str):
             checkpoint.strings[name] = value
-        elif isinstance(value, Layer):
+        elif isinstance(value, SavedLayer):
             checkpoint.networks[name] = value
         elif isinstance(value, list):
             checkpoint.layer_names.extend(name + layer for layer in value)
@@ -86,7 +87,9 @@ def read(path: Path) -> Checkpoint:
             "weights_only=False) and save the network's state_dict() with torch.save."
         )
     if skipped:
-        checkpoint.notes.append(f"Pickled objects were skipped, not run: {some(sorted(skipped))}.")
+        checkpoint.notes.append(
+            Remark.note(f"Pickled objects were skipped, not run: {some(sorted(skipped))}.")
+        )
     return checkpoint
 
 
@@ -109,7 +112,7 @@ def _inert_pickle(skipped: set[str]) -> SimpleNamespace:
 
 def _leaves(
     node: object, name: str, seen: set[int]
-) -> Iterator[tuple[str, torch.Tensor | str | Layer | list[str]]]:
+) -> Iterator[tuple[str, torch.Tensor | str | SavedLayer | list[str]]]:
     """Every tensor and string by dotted name. A container is entered once: pickles can loop.
 
     A whole module, and a state dict's list of layers, come with the prefix of their tensors.

@@ -68,7 +68,7 @@ class Code:
 
 
 @dataclass(eq=False)
-class Layer:
+class SavedLayer:
     """One module. `kind` is its class's dotted name, and `settings` are its plain attributes."""
 
     kind: str = ""
@@ -77,13 +77,13 @@ class Layer:
     buffers: frozenset[str] = frozenset()
     """Which of `tensors` are not parameters."""
     hooks: tuple[str, ...] = ()
-    children: dict[str, "Layer | None"] = field(default_factory=dict)
+    children: dict[str, "SavedLayer | None"] = field(default_factory=dict)
 
     @property
     def class_name(self) -> str:
         return self.kind.rpartition(".")[2]
 
-    def named_layers(self, prefix: str = "") -> Iterator[tuple[str, "Layer"]]:
+    def named_layers(self, prefix: str = "") -> Iterator[tuple[str, "SavedLayer"]]:
         """This layer and all below it, each with the prefix of its tensors' names."""
         yield prefix, self
         for name, child in self.children.items():
@@ -101,23 +101,23 @@ def is_module(value: object) -> bool:
     return isinstance(value, nn.Module)
 
 
-def read_layer(module: object, budget: Iterator[int] | None = None) -> Layer:
+def read_layer(module: object, budget: Iterator[int] | None = None) -> SavedLayer:
     """The record of a module and all below it, from the module itself or from its stand-in."""
     budget = budget or count()
     if next(budget) > _MOST_LAYERS:
         raise ModelError("The pickled network has too many layers. Save its state_dict().")
     if (inner := _compiled(module)) is not None:
-        return Layer(name_of(type(module)), children={"_orig_mod": read_layer(inner, budget)})
+        return SavedLayer(name_of(type(module)), children={"_orig_mod": read_layer(inner, budget)})
     layer = read_own(module)
     for name, child in _table(module, "_modules").items():
         layer.children[name] = None if child is None else read_layer(child, budget)
     return layer
 
 
-def read_own(module: object) -> Layer:
+def read_own(module: object) -> SavedLayer:
     """The record of a module without its children."""
     state, buffers = _state(module), _table(module, "_buffers")
-    return Layer(
+    return SavedLayer(
         kind=name_of(type(module)),
         settings={
             name: _described(value, count())

@@ -23,6 +23,7 @@ from gradsight.models.networks.adapters.files import (
 )
 from gradsight.models.networks.adapters.lora import split
 from gradsight.models.networks.architectures import heads
+from gradsight.models.remarks import Remark
 
 __all__ = [
     "MERGE_IN_PEFT",
@@ -56,7 +57,7 @@ def apply(
     embedded: Mapping[str, Tensor],
     manifest: Manifest,
     renamed: Callable[[str], str] = str,
-) -> list[str]:
+) -> list[Remark]:
     """Merge an adapter into a loaded network, and return notes.
 
     `embedded` is the LoRA that `split` took from the base's own file. `renamed` gives the present
@@ -86,7 +87,10 @@ def apply(
         notes = _overwrite(network, renamed_whole, adapter.config.saved_modules, manifest)
     count = lora.merge(network, embedded or own, adapter.config, renamed)
     kind = "DoRA" if adapter.config.dora else "LoRA"
-    return [f"Merged the {kind} adapter into {count} layer{'s' * (count > 1)}.", *notes]
+    return [
+        Remark.note(f"Merged the {kind} adapter into {count} layer{'s' * (count > 1)}."),
+        *notes,
+    ]
 
 
 def _equal(first: Mapping[str, Tensor], second: Mapping[str, Tensor]) -> bool:
@@ -100,7 +104,7 @@ def _renamed_tensor(key: str, renamed: Callable[[str], str]) -> str:
 
 def _overwrite(
     network: nn.Module, whole: Mapping[str, Tensor], saved: tuple[str, ...], manifest: Manifest
-) -> list[str]:
+) -> list[Remark]:
     """Load the layers and biases that were trained in full. The head may have a new shape."""
     modules = [
         name

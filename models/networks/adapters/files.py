@@ -12,7 +12,7 @@ from gradsight.models.files.hub import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from gradsight.models.files.manifest import Manifest
 from gradsight.models.files.weights import is_adapter_weight
 from gradsight.models.networks.adapters.config import LoraConfig
-from gradsight.models.parts import Caveat
+from gradsight.models.remarks import Remark
 
 PEFT_PREFIX = "base_model.model."
 # With bias="all", PEFT saves the bias of a layer that it trained in full under these names too.
@@ -81,7 +81,7 @@ def find(location: Path, manifest: Manifest) -> Adapter | None:
     return None
 
 
-def passed_over(location: Path, manifest: Manifest) -> list[str]:
+def passed_over(location: Path, manifest: Manifest) -> list[Remark]:
     """A caveat for what looks like an adapter in a model's folder, or beside its checkpoint."""
     if manifest.adapter is not None or (location.is_file() and _is_named_as_adapter(location)):
         return []
@@ -93,7 +93,7 @@ def passed_over(location: Path, manifest: Manifest) -> list[str]:
         f"The model's folder has adapters that were not merged ({some(others, 3)}). Name one as a "
         'manifest\'s `adapter`, or add adapter = "" for none.'
     )
-    return [Caveat(note)] if others else []
+    return [Remark.warning(note)] if others else []
 
 
 def _is_named_as_adapter(file: Path) -> bool:

@@ -6,7 +6,7 @@ from contextlib import suppress
 from torch import Tensor, nn
 
 from gradsight.models.errors import ModelError
-from gradsight.models.files.formats import Layer
+from gradsight.models.files.formats import SavedLayer
 from gradsight.models.files.manifest import Manifest
 from gradsight.models.files.weights import choose_copy
 from gradsight.models.inputs.preprocessing import InputSpec
@@ -14,6 +14,7 @@ from gradsight.models.inputs.timm_config import stem_channels
 from gradsight.models.networks.architectures import libraries, located, mindspore_resnet, user_code
 from gradsight.models.networks.architectures.request import Builder, BuildRequest
 from gradsight.models.parts import TaskName
+from gradsight.models.remarks import Remark
 
 __all__ = ["as_source", "build", "task_of"]
 
@@ -25,7 +26,7 @@ _FAMILIES: dict[str, Builder] = {
 
 
 def build(
-    arch: str, manifest: Manifest, tensors: Mapping[str, Tensor], saved: Layer | None = None
+    arch: str, manifest: Manifest, tensors: Mapping[str, Tensor], saved: SavedLayer | None = None
 ) -> tuple[nn.Module, InputSpec]:
     """An untrained network, and the preprocessing that is usual for it.
 
@@ -50,7 +51,9 @@ def build(
     return network, spec
 
 
-def task_of(arch: str, manifest: Manifest, *, recorded: bool) -> tuple[TaskName | None, list[str]]:
+def task_of(
+    arch: str, manifest: Manifest, *, recorded: bool
+) -> tuple[TaskName | None, list[Remark]]:
     """The task that an architecture's name implies, and notes unless the network was `recorded`."""
     family, _, name = arch.rpartition(":")
     if family != "torchvision":
@@ -59,7 +62,7 @@ def task_of(arch: str, manifest: Manifest, *, recorded: bool) -> tuple[TaskName 
 
 
 def as_source(
-    manifest: Manifest, tensors: Mapping[str, Tensor], saved: Layer | None
+    manifest: Manifest, tensors: Mapping[str, Tensor], saved: SavedLayer | None
 ) -> tuple[nn.Module | None, str]:
     """The untrained network of a library's architecture, and the Python call that makes it."""
     family, _, name = (manifest.arch or "").rpartition(":")
@@ -70,7 +73,11 @@ def as_source(
 
 
 def _sized(
-    family: str, name: str, manifest: Manifest, tensors: Mapping[str, Tensor], saved: Layer | None
+    family: str,
+    name: str,
+    manifest: Manifest,
+    tensors: Mapping[str, Tensor],
+    saved: SavedLayer | None,
 ) -> tuple[BuildRequest, nn.Module, InputSpec]:
     implied = located.implied_options(name, tensors) if family == "torchvision" else {}
     options = {**implied, **libraries.recorded_options(family, saved), **manifest.arch_args}

@@ -16,6 +16,7 @@ from gradsight.models.errors import ModelError, some, suggestion
 from gradsight.models.files.manifest import Manifest
 from gradsight.models.files.matching import is_counter, is_under, network_tensors, plain_name
 from gradsight.models.files.weights import choose_copy
+from gradsight.models.remarks import Remark
 
 _ACTIVATIONS: dict[str, Callable[[], nn.Module]] = {
     "relu": nn.ReLU,
@@ -36,7 +37,7 @@ _ACTIVATIONS: dict[str, Callable[[], nn.Module]] = {
 _SLOPE = re.compile(r"leaky_relu\((\d*\.?\d+)\)")
 
 
-def fit(network: nn.Module, tensors: Mapping[str, Tensor], manifest: Manifest) -> list[str]:
+def fit(network: nn.Module, tensors: Mapping[str, Tensor], manifest: Manifest) -> list[Remark]:
     """Replace the head of `network` if only the head differs from `tensors`, and return notes.
 
     Any other difference is left for the loading of the weights to report.
@@ -54,7 +55,11 @@ def fit(network: nn.Module, tensors: Mapping[str, Tensor], manifest: Manifest) -
         return []
     if manifest.task == "embedding" and not _below(saved, path):
         network.set_submodule(path, nn.Identity())
-        return [f"The head {path!r} has no weights, so the features before it are the embedding."]
+        return [
+            Remark.note(
+                f"The head {path!r} has no weights, so the features before it are the embedding."
+            )
+        ]
     stock = network.get_submodule(path)
     kept = _kept_start(stock, _below(saved, path))
     layers = _weighted_layers(_below(saved, path), kept or ())
@@ -64,12 +69,10 @@ def fit(network: nn.Module, tensors: Mapping[str, Tensor], manifest: Manifest) -
     network.set_submodule(path, head := _assembled(kept, layers, activations))
 
     shown = ", ".join(type(layer).__name__ for layer in head.modules() if not [*layer.children()])
-    notes = [f"Rebuilt the head {path!r} from its weights, as {shown}."]
+    note = f"Rebuilt the head {path!r} from its weights, as {shown}."
     if "" not in layers:
-        notes[0] += (
-            " Any other layers in it are taken to be dropout, and any settings the defaults."
-        )
-    return notes
+        note += " Any other layers in it are taken to be dropout, and any settings the defaults."
+    return [Remark.note(note)]
 
 
 def last_layer(network: nn.Module) -> str | None:

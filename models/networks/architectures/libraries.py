@@ -5,7 +5,7 @@ from typing import Any
 from torch import nn
 
 from gradsight.models.errors import ModelError, as_model_error, suggestion
-from gradsight.models.files.formats import Layer
+from gradsight.models.files.formats import SavedLayer
 from gradsight.models.inputs.preprocessing import InputSpec, crop_fraction, for_channels
 from gradsight.models.inputs.timm_config import timm_input
 from gradsight.models.networks.architectures import located
@@ -75,7 +75,7 @@ def family_of(kind: str) -> str | None:
     return family if family in ("timm", "torchvision") and rest[:1] == ["models"] else None
 
 
-def recorded_options(family: str, saved: Layer | None) -> dict[str, Any]:
+def recorded_options(family: str, saved: SavedLayer | None) -> dict[str, Any]:
     """The options that a state dict cannot tell, where a pickled network does."""
     layers = saved.named_layers() if saved and family == "torchvision" else ()
     for _, layer in layers:

@@ -8,8 +8,10 @@ from torch import nn
 
 from gradsight.models.errors import as_model_error
 from gradsight.models.inputs.preprocessing import InputSpec
+from gradsight.models.inputs.stated import Guess
 from gradsight.models.networks.architectures.request import BuildRequest
-from gradsight.models.parts import Guess, TaskName
+from gradsight.models.parts import TaskName
+from gradsight.models.remarks import Remark
 
 _SEGMENTED_SIDES = (520, 2080)  # The published weights' shorter side, and a limit for the longer.
 # With their published COCO weights, torchvision gives these an eps of 0 in every batch norm.
@@ -54,7 +56,7 @@ def implied_options(name: str, tensors: Collection[str]) -> dict[str, Any]:
     return {"aux_loss": True} if has_head else {}
 
 
-def notes(name: str, arguments: Collection[str]) -> list[str]:
+def notes(name: str, arguments: Collection[str]) -> list[Remark]:
     """Say which of a detector's settings are the stock ones, since a state dict records none."""
     if names().get(name) != "detection":
         return []
@@ -64,11 +66,11 @@ def notes(name: str, arguments: Collection[str]) -> list[str]:
     anchors = "The anchors are guessed to be the stock ones; build any others in a net.py."
     missing = [key for key in keys if key not in arguments]
     if not missing:
-        return [anchors]
+        return [Remark.note(anchors)]
     doubt = (
         f"The detector's preprocessing is a guess: its {', '.join(missing)} are the stock ones, "
         "since a checkpoint does not record them. State them under [arch_args] in a manifest."
     )
     if _EPS in missing:
         doubt += f" {_EPS} is 0 if it began as torchvision's COCO weights, and otherwise 1e-5."
-    return [Guess(f"{doubt} {anchors}")]
+    return [Guess.warning(f"{doubt} {anchors}")]

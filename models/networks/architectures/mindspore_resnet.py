@@ -17,7 +17,7 @@ from gradsight.models.networks.architectures.request import BuildRequest
 
 
 @dataclass(frozen=True)
-class Variant:
+class ResNetVariant:
     shortcut: str
     head: str
     eps: float
@@ -26,8 +26,8 @@ class Variant:
 
 
 VARIANTS = {
-    "resnet50-zoo": Variant("down_sample_layer", "end_point", 1e-4, True, False),
-    "resnet50-mindcv": Variant("down_sample", "classifier", 1e-5, False, True),
+    "resnet50-zoo": ResNetVariant("down_sample_layer", "end_point", 1e-4, True, False),
+    "resnet50-mindcv": ResNetVariant("down_sample", "classifier", 1e-5, False, True),
 }
 
 
@@ -42,7 +42,7 @@ def build(request: BuildRequest) -> tuple[nn.Module, InputSpec]:
 
 
 class ResNet50(nn.Module):
-    def __init__(self, variant: Variant, classes: int, channels: int) -> None:
+    def __init__(self, variant: ResNetVariant, classes: int, channels: int) -> None:
         super().__init__()
         self.variant = variant
         self.conv1 = _convolution(variant, channels, 64, 7, stride=2)
@@ -65,7 +65,7 @@ class ResNet50(nn.Module):
 
 
 class Bottleneck(nn.Module):
-    def __init__(self, variant: Variant, inputs: int, width: int, stride: int) -> None:
+    def __init__(self, variant: ResNetVariant, inputs: int, width: int, stride: int) -> None:
         super().__init__()
         outputs = 4 * width
         self.conv1 = _convolution(variant, inputs, width, 1)
@@ -98,13 +98,15 @@ class SameConv2d(nn.Conv2d):
         return super().forward(_pad_same(x, self.kernel_size[0], self.stride[0], 0.0))
 
 
-def _stage(variant: Variant, inputs: int, width: int, blocks: int, stride: int) -> nn.Sequential:
+def _stage(
+    variant: ResNetVariant, inputs: int, width: int, blocks: int, stride: int
+) -> nn.Sequential:
     rest = (Bottleneck(variant, 4 * width, width, 1) for _ in range(blocks - 1))
     return nn.Sequential(Bottleneck(variant, inputs, width, stride), *rest)
 
 
 def _convolution(
-    variant: Variant, inputs: int, outputs: int, kernel: int, stride: int = 1
+    variant: ResNetVariant, inputs: int, outputs: int, kernel: int, stride: int = 1
 ) -> nn.Conv2d:
     if variant.same_convolutions and stride > 1 and kernel > 1:
         return SameConv2d(inputs, outputs, kernel, stride, bias=False)

@@ -15,6 +15,7 @@ from gradsight.models.inputs.stated import ESSENTIAL_KEYS
 from gradsight.models.networks.exported import graphs
 from gradsight.models.networks.exported.network import ExportedNetwork
 from gradsight.models.parts import ModelParts
+from gradsight.models.remarks import Remark
 
 __all__ = ["load"]
 
@@ -43,14 +44,16 @@ def load(path: Path, size: tuple[int, int] | None) -> ModelParts:
                 "Leave the size out of the manifest, or export it again."
             )
     spec = InputSpec(size or (_example(height), _example(width)), _example(channels), guessed=True)
-    notes = [f"Read {path.name} as a torch.export program."]
+    notes: list[Remark] = [Remark.note(f"Read {path.name} as a torch.export program.")]
     with as_model_error(f"Cannot run {path}", "Export it again on the CPU, in float32."):
         network = ExportedNetwork(program, graphs.with_layers(program))
         if isinstance(batch, int) and not _frees_batch(program, network, batch, spec):
             network = ExportedNetwork(program, graphs.plain(program), chunk=batch)
             notes.append(
-                f"The program only runs {batch} at a time, which is slow and hides its layers. "
-                "Export it with a dynamic batch size."
+                Remark.note(
+                    f"The program only runs {batch} at a time, which is slow and hides its layers. "
+                    "Export it with a dynamic batch size."
+                )
             )
     has_size = isinstance(height, int) and isinstance(width, int)
     unknown = tuple(key for key in ESSENTIAL_KEYS if key != "size" or not has_size)

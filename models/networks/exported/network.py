@@ -14,7 +14,7 @@ from torch.export import ExportedProgram
 from gradsight.models.errors import ModelError
 
 
-class Layer(nn.Module):
+class ExportedLayer(nn.Module):
     """Holds one original layer's weights, and is called on its output so that hooks fire."""
 
     def forward(self, output: Tensor) -> Tensor:
@@ -69,7 +69,7 @@ class ExportedNetwork(nn.Module):
         layer: nn.Module = self
         for level in levels:
             if level not in dict(layer.named_children()):
-                layer.add_module(level, Layer())
+                layer.add_module(level, ExportedLayer())
             layer = layer.get_submodule(level)
         return layer, name
 

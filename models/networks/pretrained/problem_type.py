@@ -3,9 +3,12 @@
 from dataclasses import replace
 
 from gradsight.models.files.manifest import Manifest
-from gradsight.models.parts import Caveat, ModelParts
+from gradsight.models.parts import ModelParts
+from gradsight.models.remarks import Remark
 
-_NO_CLASSIFIER = Caveat("The model was trained for regression, so its probabilities mean little.")
+_NO_CLASSIFIER = Remark.warning(
+    "The model was trained for regression, so its probabilities mean little."
+)
 
 
 def with_problem_type(parts: ModelParts, problem_type: object, manifest: Manifest) -> ModelParts:

@@ -17,6 +17,7 @@ from gradsight.models.networks.adapters import Adapter
 from gradsight.models.networks.filling import fill
 from gradsight.models.networks.pretrained.problem_type import with_problem_type
 from gradsight.models.parts import WITHOUT_HEAD, ModelParts, TaskName
+from gradsight.models.remarks import Remark
 
 
 def load(
@@ -51,7 +52,7 @@ def load(
     if manifest.task == "embedding" and not is_backbone:
         cast(Any, network).reset_classifier(0)
         notes.append(WITHOUT_HEAD)
-    notes.insert(0, "Read a timm model.")
+    notes.insert(0, Remark.note("Read a timm model."))
     task: TaskName | None = "embedding" if is_backbone else None
     parts = ModelParts(network, timm_input(network), arch, notes=notes, task=task)
     return with_problem_type(parts, problem_type, manifest)
@@ -59,7 +60,7 @@ def load(
 
 def _load(
     network: nn.Module, tensors: dict[str, Tensor], manifest: Manifest, adapter: Adapter | None
-) -> list[str]:
+) -> list[Remark]:
     try:
         return fill(network, Checkpoint(tensors), manifest, adapter)[1]
     except NeedsCodeError as mismatch:
@@ -71,4 +72,4 @@ def _load(
             _, notes = fill(network, Checkpoint(translated), manifest, adapter)
         except Exception:
             raise mismatch from None
-    return ["timm converted the weights from an older layout.", *notes]
+    return [Remark.note("timm converted the weights from an older layout."), *notes]

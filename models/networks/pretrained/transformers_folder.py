@@ -29,6 +29,7 @@ from gradsight.models.networks.pretrained.transformers_kinds import (
     without_head,
 )
 from gradsight.models.parts import WITHOUT_HEAD, ModelParts
+from gradsight.models.remarks import Remark
 
 
 def load(
@@ -56,7 +57,7 @@ def load(
         notes.append(WITHOUT_HEAD)
     elif task == "embedding" and network.main_input_name != "pixel_values":
         network = ImageTower(network)
-    notes = ["Read a transformers model.", *merged, *notes]
+    notes = [Remark.note("Read a transformers model."), *merged, *notes]
     parts = ModelParts(network, spec, arch=arch, labels=_labels(config), notes=notes, task=task)
     if not _has_processor(source):
         parts.unknown_input = ESSENTIAL_KEYS
@@ -65,7 +66,7 @@ def load(
 
 def _adapted(
     folder: Path, kind: Kind, manifest: Manifest, adapter: Adapter | None
-) -> tuple[Any, list[str]]:
+) -> tuple[Any, list[Remark]]:
     tensors, lora = adapters.split(
         {key.removeprefix(adapters.PEFT_PREFIX): t for key, t in read_weights(folder).items()}
     )
@@ -164,7 +165,7 @@ def _has_processor(folder: Path) -> bool:
     return any((folder / name).is_file() for name in PROCESSOR_FILES)
 
 
-def _input(folder: Path, config: Any, *, may_vary: bool) -> tuple[InputSpec, list[str]]:
+def _input(folder: Path, config: Any, *, may_vary: bool) -> tuple[InputSpec, list[Remark]]:
     from transformers import AutoImageProcessor
 
     vision = getattr(config, "vision_config", config)
@@ -177,7 +178,9 @@ def _input(folder: Path, config: Any, *, may_vary: bool) -> tuple[InputSpec, lis
             folder, local_files_only=True, trust_remote_code=False
         )
         spec = measured_input(processor, usual, may_vary=may_vary)
-    return spec, ["The image processor could not be reproduced exactly."] if spec.guessed else []
+    return spec, [
+        Remark.note("The image processor could not be reproduced exactly.")
+    ] if spec.guessed else []
 
 
 def _labels(config: Any) -> Labels | None:

@@ -6,19 +6,19 @@ from itertools import product
 from torch import nn
 
 from gradsight.models.errors import NeedsCodeError, as_model_error, some
-from gradsight.models.files.formats import Checkpoint, Layer
+from gradsight.models.files.formats import Checkpoint, SavedLayer
 from gradsight.models.files.formats.records import name_of
 from gradsight.models.files.matching import Copy, find_copies, is_under, network_tensors
 from gradsight.models.files.weights import WeightSelection, choose_copy, is_training_only
 from gradsight.models.networks.recorded import kinds
 from gradsight.models.networks.recorded.restoring import Restorer
 from gradsight.models.networks.recorded.values import same
-from gradsight.models.parts import Caveat
+from gradsight.models.remarks import Remark
 
 __all__ = ["is_standard", "largest", "rebuild", "restore"]
 
 
-def largest(checkpoint: Checkpoint, selection: WeightSelection) -> tuple[str, Layer] | None:
+def largest(checkpoint: Checkpoint, selection: WeightSelection) -> tuple[str, SavedLayer] | None:
     """The pickled network with the most tensors, or the part of one that `weights` names.
 
     A small module that was pickled beside a state dict, such as a loss, does not count.
@@ -39,7 +39,7 @@ def largest(checkpoint: Checkpoint, selection: WeightSelection) -> tuple[str, La
     return None if best is None or 2 * sizes[best] <= loose else (best, found[best])
 
 
-def is_standard(network: Layer) -> bool:
+def is_standard(network: SavedLayer) -> bool:
     """Whether the record alone is enough to build the network."""
     return all(
         layer.kind in kinds.STANDARD or kinds.is_wrapper(layer) or kinds.is_idle(layer)
@@ -47,7 +47,7 @@ def is_standard(network: Layer) -> bool:
     )
 
 
-def rebuild(network: Layer) -> nn.Module:
+def rebuild(network: SavedLayer) -> nn.Module:
     """A network of standard layers, with room for its weights."""
     with _unreadable():
         return Restorer(lambda _: False).restore(network, None)
@@ -57,7 +57,7 @@ def restore(
     built: nn.Module,
     checkpoint: Checkpoint,
     selection: WeightSelection,
-) -> tuple[nn.Module, list[str]] | None:
+) -> tuple[nn.Module, list[Remark]] | None:
     """`built` as the checkpoint records it, and notes. None if it has no such record."""
     networks, tensors = checkpoint.networks, checkpoint.tensors
     if not networks:
@@ -76,7 +76,7 @@ def restore(
 
 def _restore_head(
     built: nn.Module, checkpoint: Checkpoint, prefix: str
-) -> tuple[nn.Module, list[str]] | None:
+) -> tuple[nn.Module, list[Remark]] | None:
     """Use a part that was pickled beside the state dict, as in {"classifier": model.classifier}."""
     for saved, (name, part) in product(checkpoint.networks.values(), built.named_children()):
         own = dict(saved.named_tensors(f"{prefix}{name}."))
@@ -89,8 +89,8 @@ def _restore_head(
 
 
 def _restore(
-    built: nn.Module, top: str, saved: Layer, copy: Copy, selection: WeightSelection
-) -> tuple[nn.Module, list[str]]:
+    built: nn.Module, top: str, saved: SavedLayer, copy: Copy, selection: WeightSelection
+) -> tuple[nn.Module, list[Remark]]:
     """`copy` says where the built network lies within `saved`, whose prefix is `top`."""
     chosen = f"{selection.weights.rstrip('.')}." if selection.weights else top
     layers = dict(saved.named_layers(top))
@@ -124,12 +124,16 @@ def _unreadable() -> AbstractContextManager[None]:
     return as_model_error("The pickled network cannot be rebuilt", "Save its state_dict().")
 
 
-def _notes(restorer: Restorer) -> list[str]:
-    notes = []
+def _notes(restorer: Restorer) -> list[Remark]:
+    notes: list[Remark] = []
     if restorer.changes:
-        notes.append(f"Rebuilt the network as the file records it: {some(restorer.changes, 6)}.")
+        notes.append(
+            Remark.note(f"Rebuilt the network as the file records it: {some(restorer.changes, 6)}.")
+        )
     if restorer.doubts:
         notes.append(
-            Caveat(f"The net.py may not build the network that was saved: {some(restorer.doubts)}.")
+            Remark.warning(
+                f"The net.py may not build the network that was saved: {some(restorer.doubts)}."
+            )
         )
     return notes

@@ -5,7 +5,7 @@ import sys
 
 from torch import nn
 
-from gradsight.models.files.formats import Layer
+from gradsight.models.files.formats import SavedLayer
 
 _LIBRARIES = ("torch", "torchvision", "timm", "transformers")
 # The parts of torch.nn whose layers are wholly described by their plain attributes and tensors.
@@ -49,11 +49,11 @@ def library(kind: str) -> str | None:
     return package if package in _LIBRARIES else None
 
 
-def is_wrapper(layer: Layer) -> bool:
+def is_wrapper(layer: SavedLayer) -> bool:
     return bool(library(layer.kind)) and layer.class_name in _WRAPPERS
 
 
-def is_idle(layer: Layer) -> bool:
+def is_idle(layer: SavedLayer) -> bool:
     """Whether the layer returns its input as it is, once training is over."""
     if layer.hooks or "forward" in layer.settings:
         return False

@@ -14,7 +14,7 @@ import torch
 from torch import nn
 
 from gradsight.models.errors import NeedsCodeError, shorten, some
-from gradsight.models.files.formats import Layer
+from gradsight.models.files.formats import SavedLayer
 from gradsight.models.files.formats.records import Code, name_of, read_own
 from gradsight.models.files.reparametrised import fold, is_folded_hook
 from gradsight.models.files.weights import is_training_only
@@ -35,9 +35,9 @@ class Restorer:
         self.doubts: list[str] = []
         self._ignores = ignores
         self._spares = list(spares)
-        self._used: dict[nn.Module, Layer] = {}
+        self._used: dict[nn.Module, SavedLayer] = {}
 
-    def restore(self, saved: Layer, built: nn.Module | None, path: str = "") -> nn.Module:
+    def restore(self, saved: SavedLayer, built: nn.Module | None, path: str = "") -> nn.Module:
         """`built`, changed to be as `saved` says, or a layer to put in its place."""
         saved = self._unwrapped(saved, path)
         own = read_own(built)
@@ -60,14 +60,14 @@ class Restorer:
             self.changes.append(f"{path or 'the network'} is {shown}")
         return layer
 
-    def _unwrapped(self, saved: Layer, path: str) -> Layer:
+    def _unwrapped(self, saved: SavedLayer, path: str) -> SavedLayer:
         while kinds.is_wrapper(saved) and len(saved.children) == 1:
             if saved.hooks:
                 raise _refusal(path, f"has a hook ({some(saved.hooks)})")
-            saved = next(iter(saved.children.values())) or Layer()
+            saved = next(iter(saved.children.values())) or SavedLayer()
         return saved
 
-    def _can_become(self, saved: Layer, built: nn.Module, path: str) -> bool:
+    def _can_become(self, saved: SavedLayer, built: nn.Module, path: str) -> bool:
         kind = name_of(type(built))
         if built in self._used and kind in kinds.STANDARD:
             # The built network has this one layer in two places, which the saved one may not.
@@ -81,7 +81,7 @@ class Restorer:
         self.doubts.append(f"{path or 'the network'} was a {saved.class_name}")
         return True
 
-    def _new(self, saved: Layer, built: nn.Module | None, path: str) -> nn.Module:
+    def _new(self, saved: SavedLayer, built: nn.Module | None, path: str) -> nn.Module:
         if saved.kind in kinds.STANDARD:
             return kinds.blank(kinds.STANDARD[saved.kind])
         if kinds.is_idle(saved):
@@ -92,7 +92,7 @@ class Restorer:
         had = "none" if built is None else f"a {name_of(type(built))}"
         raise _refusal(path, f"is a {saved.kind}, where the architecture has {had}")
 
-    def _match(self, saved: Layer, built: nn.Module, path: str) -> None:
+    def _match(self, saved: SavedLayer, built: nn.Module, path: str) -> None:
         self._used[built] = saved
         own = read_own(built)
         if len(saved.hooks) != len(own.hooks) or not all(
@@ -106,7 +106,9 @@ class Restorer:
         self._match_settings(saved, own, built, path)
         self._match_children(saved, built, path)
 
-    def _match_tensors(self, saved: Layer, own: Layer, built: nn.Module, path: str) -> None:
+    def _match_tensors(
+        self, saved: SavedLayer, own: SavedLayer, built: nn.Module, path: str
+    ) -> None:
         """Give the layer room for the saved weights. Their values are loaded later."""
         for name, value in saved.tensors.items():
             had = own.tensors.get(name)
@@ -126,7 +128,9 @@ class Restorer:
                     built.register_parameter(name, None if room is None else nn.Parameter(room))
                 self.changes.append(f"{_join(path, name)} is {shape}")
 
-    def _match_settings(self, saved: Layer, own: Layer, built: nn.Module, path: str) -> None:
+    def _match_settings(
+        self, saved: SavedLayer, own: SavedLayer, built: nn.Module, path: str
+    ) -> None:
         standard = own.kind in kinds.STANDARD
         # Another release of the library may have meant something else by an attribute.
         lacking = [
@@ -163,7 +167,7 @@ class Restorer:
             # The image's channels are read from here, and swapping a weight leaves it stale.
             built.in_channels = built.weight.shape[1] * built.groups
 
-    def _match_children(self, saved: Layer, built: nn.Module, path: str) -> None:
+    def _match_children(self, saved: SavedLayer, built: nn.Module, path: str) -> None:
         own = dict(built._modules)
         container = isinstance(built, _CONTAINERS)
         if container:
@@ -209,14 +213,14 @@ def _refusal(path: str, difference: str) -> NeedsCodeError:
     )
 
 
-def _folded(saved: Layer) -> Layer:
+def _folded(saved: SavedLayer) -> SavedLayer:
     """The layer without its pruning or weight norm, and with the weight that they compute."""
     present = {name: value for name, value in saved.tensors.items() if value is not None}
     absent = dict.fromkeys(saved.tensors.keys() - present.keys())
     return replace(saved, tensors={**absent, **fold(present)[0]}, hooks=())
 
 
-def _alike(first: Layer, second: Layer) -> bool:
+def _alike(first: SavedLayer, second: SavedLayer) -> bool:
     return same(
         *(
             [layer.kind, layer.settings, layer.tensors, layer.hooks, list(layer.children)]
@@ -229,7 +233,7 @@ def _is_standard_tensor(name: str) -> bool:
     return name in ("weight", "bias", "running_mean", "running_var", "num_batches_tracked")
 
 
-def _is_loss(layer: Layer) -> bool:
+def _is_loss(layer: SavedLayer) -> bool:
     return layer.kind.startswith(("torch.nn.modules.loss.", "torchmetrics."))
 
 

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gradsight.app.datasets import Annotations, Box, Note, annotate, list_folder
+from gradsight.app.datasets import Annotations, Box, annotate, list_folder
 from gradsight.app.errors import UserError
 from gradsight.app.imaging.decode import decode
 from gradsight.models.labels import Labels
@@ -288,7 +288,7 @@ def test_the_real_files_work_as_they_are(name):
 
     rows = csv.DictReader(io.StringIO(files["labels"].decode()))
     assert {i.name: i.truth for i in items} == {r["file"]: int(r["class_index"]) for r in rows}
-    assert all(isinstance(remark, Note) for remark in remarks)
+    assert all(remark.level == "note" for remark in remarks)
     sizes = [decode(item.path.read_bytes()).image.size for item in items]
     boxes = [box for item, size in zip(items, sizes, strict=True) for box in item.boxes_on(size)]
     assert len(boxes) == (39 if name == "boxes" else 0)

@@ -17,7 +17,7 @@ from torch import nn
 from gradsight.app import create_app
 from gradsight.app.analyses.scores import NOT_NEEDED
 from gradsight.app.gallery.index import opened_index
-from gradsight.app.gallery.listing import Listing, Selection
+from gradsight.app.gallery.listing import GalleryListing, Selection
 from gradsight.app.runs.folder import RunFolder
 from support.jobs import ROUTE, finished, photos, post, rows, submit, until
 from support.networks import tiny_cnn
@@ -120,7 +120,7 @@ def test_any_selection_is_what_the_rows_give(client, scored):
 def test_no_image_costs_a_search_through_all_rows(client, scored):
     selection = Selection(method="gradient", benchmark="deletion", sort="score", only="warned")
     with opened_index(RunFolder(folder_of(client, scored))) as index:
-        listing = Listing(index, selection, {})
+        listing = GalleryListing(index, selection, {})
         index.set_trace_callback((queries := []).append)
         assert [*listing.images()]
         index.set_trace_callback(None)

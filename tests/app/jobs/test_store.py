@@ -12,7 +12,7 @@ from safetensors.torch import load_file
 from gradsight.app.jobs import versions
 from gradsight.app.jobs.store import Store
 from gradsight.app.runs.folder import RunFolder
-from gradsight.app.runs.records import Outcome
+from gradsight.app.runs.records import RunOutcome
 from gradsight.app.runs.spans import cut, gaps
 from support.jobs import ROUTE, finished, photos, post, rows
 from support.networks import tiny_cnn
@@ -82,7 +82,7 @@ def test_retention_removes_only_what_has_ended_long_enough_ago(data, serve):
     store = Store(data)
     unfinished, *ended = store.ids()
     for evaluation in ended:
-        outcome = Outcome(status="cancelled", at="2020-01-01T00:00:00Z")
+        outcome = RunOutcome(status="cancelled", at="2020-01-01T00:00:00Z")
         record = store.folder(evaluation).record.model_copy(update={"created_at": outcome.at})
         (store.folder(evaluation).path / "evaluation.json").write_text(record.model_dump_json())
         (store.folder(evaluation).path / "outcome.json").write_text(outcome.model_dump_json())
@@ -115,8 +115,8 @@ def test_images_that_were_measured_twice_are_read_once(data):
 
 def test_the_first_outcome_stands(tmp_path):
     folder = RunFolder(tmp_path)
-    first = folder.end(Outcome(status="cancelled"))
-    assert folder.end(Outcome(status="succeeded")) == first == folder.outcome()
+    first = folder.end(RunOutcome(status="cancelled"))
+    assert folder.end(RunOutcome(status="succeeded")) == first == folder.outcome()
 
 
 @settings(deadline=None)

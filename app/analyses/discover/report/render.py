@@ -9,6 +9,7 @@ from PIL import Image, ImageDraw
 from torch import Tensor
 
 from gradsight.app.analyses.discover.conclusion import image_list
+from gradsight.app.analyses.discover.experiment import Experiment, Photo
 from gradsight.app.analyses.discover.probes import (
     can_compare,
     changed,
@@ -16,9 +17,8 @@ from gradsight.app.analyses.discover.probes import (
     with_mirrors,
 )
 from gradsight.app.analyses.discover.recheck import Earlier
-from gradsight.app.analyses.discover.record import Box, Cue, DiscoveryRecord, Mistake, Probe
+from gradsight.app.analyses.discover.record import Box, Cue, DiscoveryRecord, Mistake, ProbeResult
 from gradsight.app.analyses.discover.sweep import input_pixels, score_of
-from gradsight.app.analyses.discover.workbench import Photo, Workbench
 from gradsight.app.analyses.pages import templates
 from gradsight.explain.cues.interventions import Trial
 
@@ -34,14 +34,14 @@ class Change:
     probabilities: tuple[float, float]
 
 
-def render(record: DiscoveryRecord, bench: Workbench, earlier: Earlier | None) -> str:
+def render(record: DiscoveryRecord, experiment: Experiment, earlier: Earlier | None) -> str:
     def download(cue: Cue) -> str:
         return f"data:text/csv;base64,{base64.b64encode(image_list(record, [cue])).decode()}"
 
     page = templates("gradsight.app.analyses.discover.report").get_template("report.html")
     return page.render(
         record=record,
-        pictures=_Pictures(record, bench, earlier),
+        pictures=_Pictures(record, experiment, earlier),
         download=download,
         sizes={each.class_index: each.images for each in record.classes},
         # Those with signs of a shortcut come first.
@@ -50,7 +50,7 @@ def render(record: DiscoveryRecord, bench: Workbench, earlier: Earlier | None) -
         ),
         unconfirmed=[cue for cue in record.cues if cue.verdict != "relied_on"],
         probes=with_mirrors(record.probes),
-        uncompared=[c.label for c in record.classes if not can_compare(bench, c.class_index)],
+        uncompared=[c.label for c in record.classes if not can_compare(experiment, c.class_index)],
         mistakes=record.errors.misclassified[:_MISTAKES] if record.errors else [],
         failed=[image for image in record.images if image.error],
     )
@@ -59,11 +59,13 @@ def render(record: DiscoveryRecord, bench: Workbench, earlier: Earlier | None) -
 class _Pictures:
     """All of them show the network's input, which may be a crop of the photo."""
 
-    def __init__(self, record: DiscoveryRecord, bench: Workbench, earlier: Earlier | None) -> None:
-        self._record, self._bench = record, bench
+    def __init__(
+        self, record: DiscoveryRecord, experiment: Experiment, earlier: Earlier | None
+    ) -> None:
+        self._record, self._experiment = record, experiment
         self._earlier_trials = {cue.id: cue.trials for cue in earlier.cues} if earlier else {}
-        self._earlier_photos = earlier.photos(bench) if earlier else {}
-        self._photos = {photo.item.name: photo for photo in bench.photos}
+        self._earlier_photos = earlier.photos(experiment) if earlier else {}
+        self._photos = {photo.item.name: photo for photo in experiment.photos}
 
     def crops(self, cue: Cue, most: int = _CROPS) -> list[Image.Image]:
         """From the strongest sighting to the weakest, so that they do not flatter the list."""
@@ -85,19 +87,22 @@ class _Pictures:
         host = None if chosen.host is None else self._photos[chosen.host].position
         box = source.shares(chosen.box)
         with_cue, without = Trial(source.position, box, source.shares(chosen.control), host).arms(
-            self._bench.load
+            self._experiment.load
         )
         if pasted:
             return self._change(cue.class_index, without, with_cue, box)
-        return self._change(cue.class_index, self._bench.load(source.position), without, box)
+        return self._change(cue.class_index, self._experiment.load(source.position), without, box)
 
-    def probe(self, probe: Probe) -> Change:
+    def probe(self, probe: ProbeResult) -> Change:
         """An image that is less so, and the same one more so."""
-        bench, group = self._bench, probe.class_index
-        (found,) = (d for d in differences_of(bench, group) if d.about.name == probe.name)
+        experiment, group = self._experiment, probe.class_index
+        (found,) = (d for d in differences_of(experiment, group) if d.about.name == probe.name)
         toward = found.about.raises == found.higher
-        photo = (bench.others(group) if toward else bench.groups[group])[0]
-        pair = bench.load(photo.position), changed(bench, photo, found.about, found.amount)
+        photo = (experiment.others(group) if toward else experiment.groups[group])[0]
+        pair = (
+            experiment.load(photo.position),
+            changed(experiment, photo, found.about, found.amount),
+        )
         return self._change(group, *(pair if toward else pair[::-1]))
 
     def mistake(self, mistake: Mistake) -> Image.Image:
@@ -110,10 +115,10 @@ class _Pictures:
             for image in cue.images
             if image.name == mistake.name
         ]
-        return self._picture(self._bench.load(photo.position), *boxes)
+        return self._picture(self._experiment.load(photo.position), *boxes)
 
     def _crop(self, photo: Photo, box: Box) -> Image.Image:
-        picture = self._picture(self._bench.load(photo.position))
+        picture = self._picture(self._experiment.load(photo.position))
         left, top, right, bottom = _in_pixels(photo.shares(box), picture)
         side = min(max(1.2 * max(right - left, bottom - top), 1), *picture.size)
         x = min(max((left + right - side) / 2, 0), picture.width - side)
@@ -122,15 +127,15 @@ class _Pictures:
         return picture.resize((_CROP_SIDE, _CROP_SIDE), Image.Resampling.BICUBIC, area)
 
     def _change(self, group: int, before: Tensor, after: Tensor, *boxes: Box) -> Change:
-        logits = self._bench.logits(torch.stack([before, after]))
-        margins = score_of(self._bench.served, group).margins(logits)
+        logits = self._experiment.logits(torch.stack([before, after]))
+        margins = score_of(self._experiment.served, group).margins(logits)
         first, second = margins.sigmoid().tolist()
         return Change(
             (self._picture(before, *boxes), self._picture(after, *boxes)), (first, second)
         )
 
     def _picture(self, tensor: Tensor, *boxes: Box) -> Image.Image:
-        pixels = 255 * input_pixels(self._bench.served, tensor)
+        pixels = 255 * input_pixels(self._experiment.served, tensor)
         picture = Image.fromarray(pixels.round().astype(np.uint8))
         scale = _SIDE / max(picture.size)
         picture = picture.resize([max(1, round(side * scale)) for side in picture.size])

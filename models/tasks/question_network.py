@@ -14,11 +14,11 @@ from gradsight.explain.backend.batch import check_images
 from gradsight.explain.methods.base import Activation as ActivationFn
 from gradsight.models.errors import QuestionError
 from gradsight.models.frame import Frame, checked_box
-from gradsight.models.tasks.base import Ask, Found, Task
+from gradsight.models.tasks.base import Found, ResolvedQuestion, Task
 
 
 @dataclass(frozen=True)
-class Asked:
+class QuestionNetwork:
     """`network` maps the image, and any altered copy of it, to the (N, 1) number to explain."""
 
     network: nn.Module
@@ -32,7 +32,7 @@ class Asked:
         return self._measure_scale()
 
 
-def ask(task: Task, image: Tensor, **question: Any) -> Asked:
+def ask(task: Task, image: Tensor, **question: Any) -> QuestionNetwork:
     if task.shares_batches:
         raise QuestionError("A classifier needs no ask: explain its network, and give a target.")
     task.check_asks(question)
@@ -46,7 +46,7 @@ def ask(task: Task, image: Tensor, **question: Any) -> Asked:
         if reference.ndim > 2:
             (reference,) = task.outputs(whole, whole.place(_one(reference)))
         question["reference"] = reference.cpu().flatten()
-    task.check(asked := Ask(**question))
+    task.check(asked := ResolvedQuestion(**question))
     subject = task.subject(asked, Frame.plain(*images.shape[2:]))
     runner = subject.runner(whole)
     vars(runner.network)["runner"] = runner  # Explainers of this network then find its runner.
@@ -56,7 +56,7 @@ def ask(task: Task, image: Tensor, **question: Any) -> Asked:
     for doubt in answer.warnings:
         warnings.warn(doubt, ExplanationWarning, stacklevel=3)
     scale = partial(subject.scale, batch, task.scored_sign)
-    return Asked(runner.network, answer.target, answer.outcome.found, scale)
+    return QuestionNetwork(runner.network, answer.target, answer.outcome.found, scale)
 
 
 def _one(image: Tensor) -> Tensor:

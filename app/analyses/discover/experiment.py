@@ -80,7 +80,7 @@ class Photo:
         return x[0], y[0], x[1], y[1]
 
 
-class Workbench:
+class Experiment:
     """Use it on the device's thread. Only content and the seed decide the order of `photos`."""
 
     def __init__(self, served: ServedModel, run: StageInput, seed: int) -> None:
