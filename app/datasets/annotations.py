@@ -57,8 +57,8 @@ def annotate(
     if several := [item for item in items if item.other_truths]:
         remarks.append(
             Remark.warning(
-                f"Some images have several labels: {_some_of(several)}. A prediction of any of them "
-                "counts as right, and the first is the one that target=truth explains."
+                f"Some images have several labels: {_some_of(several)}. A prediction of any of "
+                "them counts as right, and the first is the one that target=truth explains."
             )
         )
     if (given.labels or truths) and (bare := [item for item in items if item.truth is None]):
@@ -99,11 +99,9 @@ def _with_folders(from_files: Truths, items: Sequence[Item], context: Context) -
     if differing := [
         items[n] for n, truths in from_files.items() if n in folders and folders[n][0] not in truths
     ]:
-        context.remarks.append(
-            Remark.warning(
-                "The label file among the images was followed, though the folders' names give other "
-                f"classes for {_some_of(differing)}."
-            )
+        context.warn(
+            "The label file among the images was followed, though the folders' names give other "
+            f"classes for {_some_of(differing)}."
         )
         return from_files
     if not from_files or folders.keys() - from_files.keys():

@@ -9,7 +9,6 @@ from gradsight.app.datasets.items import Item
 from gradsight.app.datasets.names import quoted, some
 from gradsight.app.errors import UserError
 from gradsight.models.labels import Labels
-from gradsight.models.remarks import Remark
 
 _PARENT = -1
 """The depth that stands for the folder next to each image, however deep that lies."""
@@ -71,7 +70,7 @@ def truths_from_folders(items: Sequence[Item], context: Context) -> dict[int, in
     if not usable:
         if len(levels[0].refusals) > 1:
             reason = levels[0].first_refusal(labels)
-            context.remarks.append(Remark.warning(f"The folders are not used as labels. {reason}"))
+            context.warn(f"The folders are not used as labels. {reason}")
         return {}
 
     level = max(usable, key=_Level.preference)
@@ -80,15 +79,13 @@ def truths_from_folders(items: Sequence[Item], context: Context) -> dict[int, in
     if is_by_number:
         classes = _numbered(level, labels, stated)
     if level.refusals and level.refusals[0] not in classes:
-        context.remarks.append(
-            Remark.warning(f"Not every folder names a class. {level.first_refusal(labels)}")
-        )
+        context.warn(f"Not every folder names a class. {level.first_refusal(labels)}")
     if (len(classes) == 1 or is_by_number) and not stated:
         examples = some([f"{quoted(name)} as class {index}" for name, index in classes.items()])
-        context.remarks.append(Remark.warning(f"Folder names were read as labels: {examples}."))
+        context.warn(f"Folder names were read as labels: {examples}.")
     else:
         examples = some([*map(quoted, classes)])
-        context.remarks.append(Remark.note(f"Folder names gave the labels: {examples}."))
+        context.note(f"Folder names gave the labels: {examples}.")
 
     truths = {n: classes[name] for n, name in level.folders.items() if name in classes}
     if len(classes) > 1 and not any(map(is_number, classes)):

@@ -218,7 +218,8 @@ class OneHotColumns:
         return [
             Remark.warning(
                 f"In the {self.sheet.title}, no column is numbered 0, and a 1 under "
-                f"{self.sheet.shown(column)} was read as class {index}, {quoted(self.classes[index])}."
+                f"{self.sheet.shown(column)} was read as class {index}, "
+                f"{quoted(self.classes[index])}."
             )
         ]
 

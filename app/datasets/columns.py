@@ -13,7 +13,6 @@ from gradsight.app.datasets.names import quoted
 from gradsight.app.datasets.sheet import Sheet
 from gradsight.app.errors import UserError
 from gradsight.app.imaging.formats import has_image_suffix
-from gradsight.models.remarks import Remark
 from gradsight.models.tables import whole_number
 
 _SAMPLE = 2000
@@ -132,11 +131,9 @@ def _check_numbers(
                 f"are the images, set columns to {sheet.option('image', chosen.column)}",
             )
     if sheet.header and chosen.claim < Claim.ID:
-        context.remarks.append(
-            Remark.warning(
-                f"In the {sheet.title}, the numbers in {sheet.shown(chosen.column)} were taken for the "
-                "images' names, though its heading does not say so."
-            )
+        context.warn(
+            f"In the {sheet.title}, the numbers in {sheet.shown(chosen.column)} were taken for the "
+            "images' names, though its heading does not say so."
         )
 
 

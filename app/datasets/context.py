@@ -23,6 +23,12 @@ class Context:
     columns: Columns
     remarks: list[Remark]
 
+    def note(self, text: str) -> None:
+        self.remarks.append(Remark.note(text))
+
+    def warn(self, text: str) -> None:
+        self.remarks.append(Remark.warning(text))
+
 
 @contextmanager
 def reporting_on(title: str) -> Iterator[None]:

@@ -195,8 +195,8 @@ def _label_reader(
     if any(other != names for other in others):
         warnings.append(
             Remark.warning(
-                "The joined datasets number their classes differently, so their labels are not used. "
-                "Give each by itself."
+                "The joined datasets number their classes differently, so their labels are not "
+                "used. Give each by itself."
             )
         )
         return lambda label: None

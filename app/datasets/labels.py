@@ -113,11 +113,9 @@ def _read(
     first = reader.columns[0]
     is_a_guess = label is None and sheet.headings[first] not in headings.ANY_CLASS
     if is_a_guess and sheet.header and isinstance(reader, ClassColumns):
-        context.remarks.append(
-            Remark.warning(
-                f"In the {sheet.title}, {reader} was taken for the class, though it is not a usual "
-                f"heading; set columns to {sheet.option('label', first)} to confirm that."
-            )
+        context.warn(
+            f"In the {sheet.title}, {reader} was taken for the class, though it is not a usual "
+            f"heading; set columns to {sheet.option('label', first)} to confirm that."
         )
     note = sheet.note("Labels", groups, image, f"the class in {reader}")
     note = IndexNote.note(note) if reader.is_by_index else note

@@ -85,11 +85,9 @@ class Sheet:
         )
         if strays:
             examples = [f"{self.place(row)} ({quoted(row.cell(column))})" for row in strays[:3]]
-            context.remarks.append(
-                Remark.warning(
-                    f"Rows of the {self.title} name no image of the batch: "
-                    f"{some(examples, len(strays))}."
-                )
+            context.warn(
+                f"Rows of the {self.title} name no image of the batch: "
+                f"{some(examples, len(strays))}."
             )
         return groups
 

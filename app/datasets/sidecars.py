@@ -143,9 +143,9 @@ class Sidecars:
         if doubtful:
             warnings.append(
                 Remark.warning(
-                    f"The batch has files about its images that were not used: {_some_of(doubtful)}. "
-                    "If they hold true classes or boxes, give them as labels or as boxes, in a table, "
-                    "COCO, Pascal VOC or YOLO."
+                    "The batch has files about its images that were not used: "
+                    f"{_some_of(doubtful)}. If they hold true classes or boxes, give them as "
+                    "labels or as boxes, in a table, COCO, Pascal VOC or YOLO."
                 )
             )
         if spare:
@@ -177,9 +177,7 @@ class Sidecars:
             if not numbers or numbers[-1] >= len(listed):
                 continue
             if stated:
-                self.context.remarks.append(
-                    Remark.note(f"The labels' numbers follow the {file.title}.")
-                )
+                self.context.note(f"The labels' numbers follow the {file.title}.")
                 return {n: tuple(listed[number] for number in each) for n, each in truths.items()}
             if differing := [number for number in numbers if listed[number] != number]:
                 number = differing[0]

@@ -23,7 +23,6 @@ from gradsight.app.datasets.matching import group_by_image
 from gradsight.app.datasets.names import presentable, quoted, some
 from gradsight.app.datasets.roles import PACKED_ROLES
 from gradsight.app.errors import UserError
-from gradsight.models.remarks import Remark
 
 
 class _Image(BaseModel):
@@ -130,17 +129,13 @@ def read_coco(data: Any, title: str, context: Context) -> Drawings:
         shapes = (shape(number, each, size) for number, each in objects[position].items())
         drawings[position] = Drawing([each for each in shapes if each], size)
     outlined = any(shape.mask for drawing in drawings.values() for shape in drawing.shapes)
-    context.remarks.append(
-        Remark.note(
-            f"Objects are from the {title}, as COCO's {'segmentation' if outlined else 'bbox'}: "
-            f"{len(groups):,} of its {len(document.images):,} images matched."
-        )
+    context.note(
+        f"Objects are from the {title}, as COCO's {'segmentation' if outlined else 'bbox'}: "
+        f"{len(groups):,} of its {len(document.images):,} images matched."
     )
     if strays:
         examples = some([quoted(image.file_name) for image in strays[:3]], len(strays))
-        context.remarks.append(
-            Remark.warning(f"The {title} has images that the batch has not: {examples}.")
-        )
+        context.warn(f"The {title} has images that the batch has not: {examples}.")
     return drawings
 
 

@@ -10,7 +10,6 @@ from gradsight.app.datasets.matching import NameIndex, group_by_image
 from gradsight.app.datasets.names import may_be_in, quoted, some, splits_in
 from gradsight.app.errors import UserError
 from gradsight.app.imaging.formats import has_image_suffix
-from gradsight.models.remarks import Remark
 
 # `images/val/1.jpg` goes with `labels/val/1.txt`: these folders tell a file's kind, not its image.
 MASK_FOLDER = re.compile(
@@ -110,17 +109,13 @@ def paired(
     else:
         pairs, strays = pair(files, context.index, stated)
     example = quoted(next(iter(pairs.values())).name)
-    context.remarks.append(
-        Remark.note(
-            f"Objects are from {kind} files such as {example}: "
-            f"{len(pairs):,} of {len(files):,} files matched."
-        )
+    context.note(
+        f"Objects are from {kind} files such as {example}: "
+        f"{len(pairs):,} of {len(files):,} files matched."
     )
     if strays:
         examples = some([quoted(file.name) for file in strays[:3]], len(strays))
-        context.remarks.append(
-            Remark.warning(f"Some {kind} files are about no image of the batch: {examples}.")
-        )
+        context.warn(f"Some {kind} files are about no image of the batch: {examples}.")
     return pairs
 
 

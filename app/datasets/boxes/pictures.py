@@ -103,11 +103,9 @@ def read_masks(files: Sequence[AnnotationFile], context: Context, *, given: bool
         shapes = [Shape(Box(*mask.bounds()), quoted(file.name), mask=mask)]
         drawings[position] = Drawing(shapes * any(mask.bounds()), (mask.width, mask.height))
     if voided:
-        context.remarks.append(
-            Remark.warning(
-                f"In masks that number their classes, 255 was taken for void, and not for an object: "
-                f"{some(voided[:3], len(voided))}."
-            )
+        context.warn(
+            f"In masks that number their classes, 255 was taken for void, and not for an object: "
+            f"{some(voided[:3], len(voided))}."
         )
     return drawings
 

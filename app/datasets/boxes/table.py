@@ -22,7 +22,6 @@ from gradsight.app.datasets.labels import columns_of_classes, headed_class_colum
 from gradsight.app.datasets.names import quoted, some
 from gradsight.app.datasets.sheet import Sheet
 from gradsight.app.errors import UserError
-from gradsight.models.remarks import Remark
 from gradsight.models.tables import Row, heading
 
 _NUMBER = re.compile(r"[-+]?(?:\d{1,9}(?:\.\d*)?|\.\d+)(?:[eE][-+]?\d{1,2})?")
@@ -185,10 +184,8 @@ def _form(
         )
     form = forms[0] if forms else layout.forms[0]
     if len(layout.forms) == 2 and form == "xywh":
-        context.remarks.append(
-            Remark.warning(
-                f"In the {sheet.title}, x and y were read as a box's top left, not its centre."
-            )
+        context.warn(
+            f"In the {sheet.title}, x and y were read as a box's top left, not its centre."
         )
     return form
 

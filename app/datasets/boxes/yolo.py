@@ -22,7 +22,6 @@ from gradsight.app.datasets.names import quoted
 from gradsight.app.errors import UserError
 from gradsight.models.errors import LabelError
 from gradsight.models.labels.files import names_from, names_in
-from gradsight.models.remarks import Remark
 from gradsight.models.tables import decode, lines_of, whole_number
 
 NAME_FILES = ("data.yaml", "data.yml", "dataset.yaml", "classes.txt", "obj.names", "classes.names")
@@ -100,9 +99,7 @@ def read_yolo(
         for position, each in lines.items()
     }
     if dataset:
-        context.remarks.append(
-            Remark.note(f"YOLO's classes are named by the {dataset.file.title}.")
-        )
+        context.note(f"YOLO's classes are named by the {dataset.file.title}.")
         return drawings
     return _with_model_indices(drawings, items, context)
 
@@ -188,10 +185,8 @@ def _with_model_indices(drawings: Drawings, items: Sequence[Item], context: Cont
         for n, drawing in labelled.items()
     ):
         return drawings
-    context.remarks.append(
-        Remark.note(
-            "YOLO's classes are taken as the model's indices, since they agree with the labels."
-        )
+    context.note(
+        "YOLO's classes are taken as the model's indices, since they agree with the labels."
     )
     return {
         n: replace(drawing, shapes=[replace(s, truth=int(s.label)) for s in drawing.shapes])
