@@ -1,8 +1,9 @@
 """Image models from the Hub, folders, checkpoints and manifests, with their preprocessing."""
 
+from gradsight.explain.geometry import Region
 from gradsight.models.errors import LabelError, ModelError, QuestionError
 from gradsight.models.files.parameters import load_checkpoint, load_param_into_net
-from gradsight.models.inputs.preprocessing import InputSpec, Region
+from gradsight.models.inputs.preprocessing import InputSpec
 from gradsight.models.labels import Labels
 from gradsight.models.loading import load_model
 from gradsight.models.model import Model

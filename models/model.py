@@ -13,9 +13,10 @@ from numpy.typing import NDArray
 from PIL import Image
 from torch import nn
 
+from gradsight.explain.geometry import Region
 from gradsight.models.errors import ModelError
 from gradsight.models.inputs.normalisation import in_unit_scale
-from gradsight.models.inputs.preprocessing import InputSpec, Region, preprocess
+from gradsight.models.inputs.preprocessing import InputSpec, preprocess
 from gradsight.models.inputs.stated import (
     ESSENTIAL_KEYS,
     Guess,

@@ -36,9 +36,9 @@ from gradsight.explain import (
 )
 from gradsight.explain.benchmarks.base import OutputBenchmark
 from gradsight.explain.benchmarks.tiles import Tiles
+from gradsight.explain.geometry import PixelBox
 from gradsight.explain.registry import Registry
 from gradsight.explain.settings import Configurable
-from gradsight.models.frame import Box
 from gradsight.models.tasks.base import Answer, Subject
 
 TRUTH = "truth"
@@ -101,7 +101,7 @@ class ScoreRow(BaseModel):
     predicted_label: str | None = None
     probability: float | None = Field(None, description="Of the predicted class.")
     value: float | None = Field(None, description="The number that was explained.")
-    box: Box | None = Field(
+    box: PixelBox | None = Field(
         None, description="That was asked about.", exclude_if=lambda box: box is None
     )
 

@@ -5,7 +5,7 @@ from gradsight.app.datasets.archive import BatchLimits, unpack
 from gradsight.app.datasets.export import csv_lines
 from gradsight.app.datasets.files import AnnotationFile, Listing
 from gradsight.app.datasets.folder import list_folder, read_folder
-from gradsight.app.datasets.items import Box, Item
+from gradsight.app.datasets.items import Item
 from gradsight.app.datasets.masks import Mask
 from gradsight.app.datasets.sources import Annotations, ColumnNames
 
@@ -13,7 +13,6 @@ __all__ = [
     "AnnotationFile",
     "Annotations",
     "BatchLimits",
-    "Box",
     "ColumnNames",
     "Item",
     "Listing",

@@ -1,6 +1,6 @@
 """One image of a batch, and what is known about it."""
 
-from dataclasses import astuple, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -8,20 +8,11 @@ import numpy as np
 from gradsight.app.datasets.masks import Mask
 from gradsight.app.datasets.names import presentable
 from gradsight.app.errors import UserError
+from gradsight.explain.geometry import PixelBox, clipped, scaled
 
 FRACTIONS = (1, 1)
 _MAX_OVERHANG = 2.0
 """Pixels by which a box may overhang: annotation tools round, and some count from 1."""
-
-
-@dataclass(frozen=True)
-class Box:
-    """A rectangle in pixels of the upright image, from its top left corner."""
-
-    left: float
-    top: float
-    right: float
-    bottom: float
 
 
 @dataclass(frozen=True)
@@ -38,7 +29,7 @@ class Item:
     name: str
     path: Path
     truth: int | None = None
-    boxes: tuple[Box, ...] = ()
+    boxes: tuple[PixelBox, ...] = ()
     error: str | None = None
     drawn_on: tuple[int, int] | None = None
     mask: Mask | None = None
@@ -56,7 +47,7 @@ class Item:
         """The label to compare a prediction with. Any of an image's labels makes it right."""
         return predicted if predicted in self.other_truths else self.truth
 
-    def boxes_on(self, size: tuple[int, int]) -> tuple[Box, ...]:
+    def boxes_on(self, size: tuple[int, int]) -> tuple[PixelBox, ...]:
         """The boxes on the decoded image of `size` (width, height), clipped to it.
 
         They are scaled if the image is a resized copy of the one they were drawn on. If they
@@ -65,8 +56,8 @@ class Item:
         width, height = size
         if self.drawn_on == FRACTIONS:
             # Fractions have few digits, and an edge at 99.999 touches a pixel more than at 100.
-            scaled = (np.multiply(astuple(box), size * 2).round(1).tolist() for box in self.boxes)
-            return tuple(Box(*edges) for edges in scaled)
+            rounded = (np.round(scaled(box, size), 1).tolist() for box in self.boxes)
+            return tuple(PixelBox(*edges) for edges in rounded)
         drawn_width, drawn_height = self.drawn_on or size
         x, y = width / drawn_width, height / drawn_height
         if abs(x - y) > 1 / drawn_width + 1 / drawn_height:  # More than rounding explains.
@@ -83,12 +74,5 @@ class Item:
                     f"leaves the {drawn_width} x {drawn_height} image; give boxes in pixels of "
                     "the upright image, or add the width and height that they were drawn on."
                 )
-        return tuple(
-            Box(
-                max(box.left * x, 0),
-                max(box.top * y, 0),
-                min(box.right * x, width),
-                min(box.bottom * y, height),
-            )
-            for box in self.boxes
-        )
+        whole = PixelBox(0, 0, width, height)
+        return tuple(clipped(scaled(box, (x, y)), whole) for box in self.boxes)

@@ -9,7 +9,6 @@ from gradsight.app.analyses.discover.probes import with_mirrors
 from gradsight.app.analyses.discover.recheck import Earlier
 from gradsight.app.analyses.discover.record import (
     RECORD,
-    Box,
     Cue,
     CueVerdict,
     DiscoveryRecord,
@@ -17,6 +16,7 @@ from gradsight.app.analyses.discover.record import (
     Recheck,
 )
 from gradsight.app.runs.folder import RunFolder
+from gradsight.explain.geometry import PixelBox
 
 _T = TypeVar("_T")
 _EXAMPLES = 8
@@ -25,7 +25,7 @@ _EXAMPLES = 8
 class CueExample(BaseModel):
     position: int
     name: str
-    box: Box
+    box: PixelBox
 
 
 class ListedCue(CueVerdict):

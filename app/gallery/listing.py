@@ -7,11 +7,11 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from gradsight.app.analyses.discover.record import Box
 from gradsight.app.datasets import csv_lines
 from gradsight.app.datasets.names import presentable, quoted, some
 from gradsight.app.errors import NotFoundError, UserError
 from gradsight.app.gallery.index import Index
+from gradsight.explain.geometry import PixelBox
 
 MOST = 2**31  #: Of any index or count in a request. SQLite's integers do not go on for ever.
 
@@ -79,7 +79,9 @@ class ListedImage(BaseModel):
     target: int | None = Field(description="What its maps explain.")
     target_label: str | None
     value: float | None = Field(description="The number explained, if its rows have one.")
-    box: Box | None = Field(description="With `cue`: where that is, in the upright image's pixels.")
+    box: PixelBox | None = Field(
+        description="With `cue`: where that is, in the upright image's pixels."
+    )
     strength: float | None = Field(description="With `cue`: how clearly it is there.")
     results: list[Result]
 

@@ -10,7 +10,6 @@ from typing import Any
 
 from PIL import Image, ImageDraw
 
-from gradsight.app.analyses.discover.record import Box
 from gradsight.app.analyses.maps.index import ARCHIVE
 from gradsight.app.datasets import Item
 from gradsight.app.datasets.names import quoted
@@ -23,6 +22,7 @@ from gradsight.app.runs import files
 from gradsight.app.runs.folder import RunFolder
 from gradsight.app.service.identity import digest
 from gradsight.app.service.questions import Question
+from gradsight.explain.geometry import PixelBox
 from gradsight.explain.methods.auto import AUTO
 from gradsight.models import InputSpec
 from gradsight.models.tasks.base import Task
@@ -42,7 +42,7 @@ def photo_thumbnail(folder: RunFolder, item: Item, position: int) -> bytes:
     return _cached(folder, [position], lambda: _photo(folder, item, _shrunk))
 
 
-def box_thumbnail(folder: RunFolder, item: Item, box: Box, *, crop: bool) -> bytes:
+def box_thumbnail(folder: RunFolder, item: Item, box: PixelBox, *, crop: bool) -> bytes:
     """The photo with the box outlined, or only the square around it. These are not stored."""
 
     def draw(photo: Image.Image) -> Image.Image:
@@ -141,7 +141,7 @@ def _shrunk(picture: Image.Image) -> Image.Image:
     return picture
 
 
-def _outlined(photo: Image.Image, box: Box) -> Image.Image:
+def _outlined(photo: Image.Image, box: PixelBox) -> Image.Image:
     """A small photo is enlarged, or the outline would hide what it marks."""
     scale = SIDE / max(photo.size)
     size = max(1, round(scale * photo.width)), max(1, round(scale * photo.height))
@@ -152,7 +152,7 @@ def _outlined(photo: Image.Image, box: Box) -> Image.Image:
     return picture
 
 
-def _cropped(photo: Image.Image, box: Box) -> Image.Image:
+def _cropped(photo: Image.Image, box: PixelBox) -> Image.Image:
     left, top, right, bottom = box
     side = min(max(_CROP_MARGIN * max(right - left, bottom - top), 1), *photo.size)
     x = min(max((left + right - side) / 2, 0), photo.width - side)

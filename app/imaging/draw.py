@@ -10,8 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from gradsight.models import Region
-from gradsight.models.frame import Box
+from gradsight.explain.geometry import PixelBox, Region
 
 LONGEST_SIDE = 1024
 # The colour scale ends at this quantile. Otherwise a gradient's few largest pixels would leave all
@@ -45,7 +44,7 @@ class Canvas:
         )
 
     def marked(
-        self, size: tuple[int, int], box: Box | None, pixels: NDArray[np.bool_] | None
+        self, size: tuple[int, int], box: PixelBox | None, pixels: NDArray[np.bool_] | None
     ) -> "Canvas":
         """With a `box` on a photo of this `size`, or else `pixels` of the map's grid, outlined."""
         if box is None and pixels is None:

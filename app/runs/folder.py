@@ -25,7 +25,6 @@ import re
 import shutil
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import astuple
 from functools import cached_property, partial
 from itertools import count, islice
 from pathlib import Path
@@ -35,12 +34,13 @@ from zipfile import BadZipFile, ZipFile
 from pydantic import BaseModel, ValidationError
 from pydantic_core import from_json
 
-from gradsight.app.datasets import Box, Item, csv_lines
+from gradsight.app.datasets import Item, csv_lines
 from gradsight.app.errors import DamagedError
 from gradsight.app.runs import files
 from gradsight.app.runs.records import ItemRecord, Round, RunOutcome, RunRecord, StageRecord, Start
 from gradsight.app.runs.spans import gaps
 from gradsight.app.service.identity import ModelIdentity
+from gradsight.explain.geometry import PixelBox
 
 log = logging.getLogger("gradsight")
 
@@ -173,7 +173,7 @@ class RunFolder:
                 name=item.name,
                 file=item.path.relative_to(self.path).as_posix(),
                 truth=item.truth,
-                boxes=[astuple(box) for box in item.boxes],
+                boxes=list(item.boxes),
                 drawn_on=item.drawn_on,
                 mask=item.mask,
                 other_truths=item.other_truths,
@@ -363,7 +363,7 @@ class RunFolder:
         return gaps(taken, range(self.record.total))
 
     def _item(self, record: ItemRecord) -> Item:
-        boxes = tuple(Box(*box) for box in record.boxes)
+        boxes = tuple(PixelBox(*box) for box in record.boxes)
         path = self.path / record.file
         return Item(
             *(record.name, path, record.truth, boxes, record.error),

@@ -4,7 +4,6 @@ import hashlib
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import astuple
 from functools import cache
 from importlib.metadata import version
 from typing import Any
@@ -124,7 +123,7 @@ def _texts_in(value: Any) -> Iterator[str]:
 def _contents(items: Iterable[Item]) -> str:
     whole = hashlib.sha256()
     for item in items:
-        boxes = [astuple(box) for box in item.boxes]
+        boxes = list(item.boxes)
         whole.update(digest([item.name, item.truth, boxes, item.drawn_on, item.error]).encode())
         if item.mask or item.other_truths:
             whole.update(digest([item.mask, item.other_truths]).encode())

@@ -18,7 +18,7 @@ from gradsight.app.imaging.erase import Erasure
 from gradsight.app.plain import plain
 from gradsight.app.service.device_thread import DeviceCall, Priority
 from gradsight.app.service.served import ImageSource, Prediction, ServedModel
-from gradsight.models.frame import Box, Frame
+from gradsight.explain.geometry import Frame, PixelBox
 from gradsight.models.parts import TaskName
 from gradsight.models.tasks.base import Found, ImageOutput
 from gradsight.models.tasks.segmentation import Segmentation
@@ -81,7 +81,7 @@ def predict(
     abandoned: threading.Event | None = None,
     erasure: Erasure | None = None,
     include: Sequence[str | int] = (),
-    box: Box | None = None,
+    box: PixelBox | None = None,
 ) -> Predictions:
     """`include` names classes that are listed last, unless they are among the predictions.
 

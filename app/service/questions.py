@@ -18,9 +18,9 @@ from gradsight.app.imaging.arrays import as_file
 from gradsight.app.service.predictions import Predictions, Vector, output_for
 from gradsight.app.service.served import ServedModel
 from gradsight.explain import Sign
+from gradsight.explain.geometry import PixelBox
 from gradsight.models import Labels
-from gradsight.models.frame import Box, checked_box
-from gradsight.models.tasks.base import ResolvedQuestion
+from gradsight.models.tasks.base import ResolvedQuestion, checked_box
 
 Seed = Annotated[
     int, Field(ge=0, lt=2**63, description="With the image's content, fixes all randomness.")
@@ -29,14 +29,14 @@ Weight = Annotated[float, Field(ge=-1e6, le=1e6)]
 _TEXT = WithJsonSchema({"type": "string"})
 
 
-def _box(given: Any) -> Box | None:
+def _box(given: Any) -> PixelBox | None:
     """A form or a flag gives the four numbers as text, with or without brackets."""
     if isinstance(given, str):
         given = given.strip().removeprefix("[").removesuffix("]").split(",")
     return None if given is None else checked_box(given)
 
 
-OptionalBox = Annotated[Annotated[Box, _TEXT] | None, BeforeValidator(_box)]
+OptionalBox = Annotated[Annotated[PixelBox, _TEXT] | None, BeforeValidator(_box)]
 
 
 class SavedVector(TypedDict):

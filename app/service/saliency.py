@@ -23,8 +23,8 @@ from gradsight.app.service.device_thread import DeviceCall, Priority
 from gradsight.app.service.questions import Question, resolved
 from gradsight.app.service.served import ImageSource, Prediction, Prepared, ServedModel
 from gradsight.explain import Auto, Explainer, Explanation
+from gradsight.explain.geometry import Region
 from gradsight.explain.methods.base import Sign, two_sided
-from gradsight.models import Region
 from gradsight.models.parts import TaskName
 from gradsight.models.tasks.base import Subject
 

@@ -29,12 +29,12 @@ from gradsight.app.service.screening import screened
 from gradsight.app.settings import Settings
 from gradsight.explain import METHODS, Auto, Batch, Explainer, Gradient, SmoothGrad
 from gradsight.explain.backend.runner import Runner
+from gradsight.explain.geometry import Frame, PixelBox, Region
 from gradsight.explain.methods.auto import AUTO
 from gradsight.explain.methods.choice import Choice, choose
 from gradsight.explain.screen.findings import remember
-from gradsight.models import Labels, Model, Region
+from gradsight.models import Labels, Model
 from gradsight.models.fingerprint import architecture_digest
-from gradsight.models.frame import Box, Frame
 from gradsight.models.inputs.preprocessing import preprocess, preprocess_levels
 from gradsight.models.remarks import Remark, texts
 from gradsight.models.tasks.base import Found
@@ -55,7 +55,7 @@ class Prediction(BaseModel):
         description="A logit, a regression's output, a cosine, a mean logit or a detection's "
         "score. A target's is the number that was explained.",
     )
-    box: Box | None = Field(
+    box: PixelBox | None = Field(
         None, description="In the upright upload's pixels.", exclude_if=lambda box: box is None
     )
     area: float | None = Field(

@@ -36,7 +36,7 @@ class Traits:
     """What methods have to know about a network's numbers, beyond their values."""
 
     #: Whether a low number is as much an answer as a high one, as a regression's is.
-    two_way: bool = False
+    low_is_an_answer: bool = False
     #: Whether the output has places. Such a network has a decoder or heads after its encoder.
     located: bool = False
     #: Whether the number compares this image with another, as a similarity does.

@@ -14,7 +14,7 @@ ALPHA = 0.05  #: The chance that any of a run's confirmed cues has no effect at 
 
 
 @dataclass(frozen=True)
-class Estimate:
+class MeanEffect:
     """A mean over images. `p` is the one-sided chance of one so far above 0 if it is really 0."""
 
     mean: float | None

@@ -189,7 +189,7 @@ class Explainer(Configurable, ABC):
 
     def sign_for(self, targets: Sequence[Target], logits: Tensor) -> Sign:
         # Of a number that may be an answer by being low, the positive part alone would mislead.
-        one_sided = self.default_sign == "positive" and self.runner.traits.two_way
+        one_sided = self.default_sign == "positive" and self.runner.traits.low_is_an_answer
         needs_sign = one_sided or two_sided(targets, logits)
         return self.sign or (
             "signed" if needs_sign and "signed" in self.signs else self.default_sign

@@ -9,9 +9,9 @@ from torch.autograd.graph import Node
 
 from gradsight.explain.autodiff.reverse import nodes_behind
 
-#: "shares" are probabilities with a fixed sum, as a softmax gives, and "chances" are each on their
+#: "softmax" are probabilities with a fixed sum, as a softmax gives, and "sigmoid" are each on their
 #: own, as a sigmoid gives. "squashed" outputs passed through an activation, but are neither.
-OutputKind = Literal["logits", "shares", "log_shares", "chances", "log_chances", "squashed"]
+OutputKind = Literal["logits", "softmax", "log_softmax", "sigmoid", "log_sigmoid", "squashed"]
 
 # Autograd's nodes, by the start of their names.
 _PRODUCTS = ("Addmm", "Mm", "Mv", "Addmv", "Bmm", "Baddbmm", "Dot", "Cdist", "EuclideanDist")
@@ -35,15 +35,15 @@ def output_kind(output: Tensor) -> OutputKind:
         # A sum other than 1 is of percentages, or of several networks' probabilities.
         total = sums.mean().round() if activated or not ends else 1
         if total and values.min() >= 0 and ((sums - total).abs() <= tolerance * total).all():
-            return "shares"
+            return "softmax"
         if not linear and (values.logsumexp(1).abs() <= tolerance).all():
-            return "log_shares"
+            return "log_softmax"
     within_unit = bool(values.min() >= 0 and values.max() <= 1)
     if activated:
         if within_unit and _made_by(output, _TO_PROBABILITIES):
-            return "chances"
+            return "sigmoid"
         if values.max() <= 0 and all(name.startswith("LogSigmoid") for name in ends):
-            return "log_chances"
+            return "log_sigmoid"
         return "squashed"
     bounded = _made_by(output, _BOUNDING) or (not ends and len(values.unique()) >= 6)
     return "squashed" if within_unit and bounded else "logits"

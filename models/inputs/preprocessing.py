@@ -11,6 +11,7 @@ import torch
 from numpy.typing import NDArray
 from PIL import Image
 
+from gradsight.explain.geometry import Region
 from gradsight.models.errors import ModelError
 from gradsight.models.inputs.value_range import Levels, ValueRange, to_levels
 
@@ -31,16 +32,6 @@ _LARGEST_INTERMEDIATE = 1 << 24
 # factor is first reduced with a box filter.
 _REDUCING_GAP = 128.0
 _LUMA = np.array([0.299, 0.587, 0.114], np.float32)  # The weights of Pillow's conversion to gray.
-
-
-@dataclass(frozen=True)
-class Region:
-    """What the model saw, in the image's pixels. Only `resize="pad"` reaches outside the image."""
-
-    left: float
-    top: float
-    width: float
-    height: float
 
 
 @dataclass(frozen=True)

@@ -65,11 +65,11 @@ class InverseActivation:
         if self.call is not None:
             return recorded.calls[self.call].logits.reshape(output.shape)
         limits = torch.finfo(output.dtype)
-        if self.inverse == "shares":
+        if self.inverse == "softmax":
             return output.clamp(min=limits.tiny).log()
-        if self.inverse == "chances":
+        if self.inverse == "sigmoid":
             return output.clamp(limits.tiny, 1 - limits.eps / 2).logit()
-        if self.inverse == "log_chances":
+        if self.inverse == "log_sigmoid":
             return output - (-output.clamp(max=-limits.tiny).expm1()).log()
         return output
 
@@ -105,7 +105,7 @@ def find_inverse(
         "empty, where it is very sure."
     )
     advice = f'{note} Return the logits, or accept this with returns = "{found}".'
-    inverse = InverseActivation("softmax" if kind.endswith("shares") else "sigmoid", inverse=kind)
+    inverse = InverseActivation("softmax" if kind.endswith("softmax") else "sigmoid", inverse=kind)
     return inverse, [Remark.note(note) if returns else Remark.warning(advice)]
 
 
@@ -151,13 +151,13 @@ def _check_axis(call: _Call, output: Tensor) -> None:
 def _as_declared(output: Tensor, returns: Returns, stated: Activation | None) -> OutputKind:
     logarithmic = returns == "log_probabilities"
     values = output.detach().exp() if logarithmic else output.detach()
-    shares = output_kind(values) == "shares"
-    if not shares and (values.min() < 0 or values.max() > 1):
+    is_softmax = output_kind(values) == "softmax"
+    if not is_softmax and (values.min() < 0 or values.max() > 1):
         raise ModelError(
             f"The network is said to return {returns}, but gave values from "
             f"{float(output.detach().min()):.3g} to {float(output.detach().max()):.3g}. "
             "Leave returns out."
         )
-    if stated == "softmax" or (shares and stated is None):
-        return "log_shares" if logarithmic else "shares"
-    return "log_chances" if logarithmic else "chances"
+    if stated == "softmax" or (is_softmax and stated is None):
+        return "log_softmax" if logarithmic else "softmax"
+    return "log_sigmoid" if logarithmic else "sigmoid"

@@ -1,5 +1,6 @@
 """A task turns an output into a prediction, and a question into the number that is explained."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -10,9 +11,9 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from gradsight.explain import Batch, Runner, Sign, Target
+from gradsight.explain.geometry import Frame, PixelBox
 from gradsight.explain.methods.base import Activation as ActivationFn
 from gradsight.models.errors import LabelError, ModelError, QuestionError, some
-from gradsight.models.frame import Box, Frame
 from gradsight.models.inputs.preprocessing import InputSpec
 from gradsight.models.labels import Labels
 from gradsight.models.outputs.trial import NetworkOptions
@@ -27,7 +28,7 @@ class ResolvedQuestion:
     target: int | None = None
     versus: int | None = None
     weights: Mapping[int, float] | None = None
-    box: Box | None = None  #: In the picture's pixels.
+    box: PixelBox | None = None  #: In the picture's pixels.
     detection: int | None = None
     reference: Tensor | None = None  #: A vector.
 
@@ -40,7 +41,7 @@ class Found:
     label: str
     probability: float | None = None
     value: float | None = None
-    box: Box | None = None
+    box: PixelBox | None = None
     area: float | None = None
 
 
@@ -160,3 +161,16 @@ class Task(ABC):
 
 def finite(value: Tensor) -> float | None:
     return float(value) if value.isfinite() else None
+
+
+def checked_box(given: Any) -> PixelBox:
+    try:
+        left, top, right, bottom = map(float, () if isinstance(given, str) else given)
+    except (TypeError, ValueError, OverflowError):
+        raise QuestionError("box must be four numbers: [left, top, right, bottom].") from None
+    if not (math.isfinite(left + top + right + bottom) and left < right and top < bottom):
+        raise QuestionError(
+            f"box is [{left:g}, {top:g}, {right:g}, {bottom:g}], which has no area; give [left, "
+            "top, right, bottom], not a width and a height."
+        )
+    return PixelBox(left, top, right, bottom)

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor, nn
 
 from gradsight.explain import Batch, Runner, Sign, Target
+from gradsight.explain.geometry import Frame
 from gradsight.explain.methods.base import Activation as ActivationFn
 from gradsight.models.errors import LabelError, ModelError, QuestionError, some
-from gradsight.models.frame import Frame
 from gradsight.models.inputs.preprocessing import InputSpec
 from gradsight.models.inputs.timm_config import is_timm, timm_labels
 from gradsight.models.labels import Labels, imagenet

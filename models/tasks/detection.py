@@ -8,9 +8,9 @@ from torch import Tensor, nn
 
 from gradsight.explain import Batch, Sign
 from gradsight.explain.backend.readout import Quantity, Traits
+from gradsight.explain.geometry import Frame, PixelBox, clipped
 from gradsight.explain.methods.base import Activation as ActivationFn
 from gradsight.models.errors import ModelError, QuestionError
-from gradsight.models.frame import Frame, clipped
 from gradsight.models.inputs.preprocessing import InputSpec
 from gradsight.models.labels import Labels
 from gradsight.models.outputs.trial import NetworkOptions, first_trial
@@ -101,7 +101,8 @@ class Detection(NumberTask):
         boxes = torch.cat([kept.boxes[place, None], kept.boxes[alike]])
         followed = _Followed(int(kept.classes[place]), boxes, frame.size[1])
         pixels = np.zeros(frame.size, bool)
-        pixels[frame.cells(clipped(frame.to_picture(tuple(boxes[0].tolist())), frame.seen))] = True
+        box = frame.to_picture(PixelBox(*boxes[0].tolist()))
+        pixels[frame.cells(clipped(box, frame.seen))] = True
         return followed, Answer(outcome, outcome.found[place], pixels=pixels)
 
     def scale(self, batch: Batch, sign: Sign | None) -> ActivationFn:

@@ -7,8 +7,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from gradsight.explain.backend.readout import Quantity, Traits
+from gradsight.explain.geometry import Frame
 from gradsight.models.errors import ModelError, QuestionError
-from gradsight.models.frame import Frame
 from gradsight.models.inputs.preprocessing import InputSpec
 from gradsight.models.labels import Labels, imagenet
 from gradsight.models.outputs.parts import is_rows, only_part, parts_of

@@ -10,9 +10,9 @@ from torch import Tensor, nn
 
 from gradsight.explain import Batch, Runner, Sign, Target
 from gradsight.explain.backend.readout import Quantity, Readout, Traits
+from gradsight.explain.geometry import Frame
 from gradsight.explain.methods.base import Activation as ActivationFn
 from gradsight.explain.state import allow_interrupt, evaluating
-from gradsight.models.frame import Frame
 from gradsight.models.inputs.preprocessing import InputSpec
 from gradsight.models.tasks.base import Answer, ResolvedQuestion, Subject, Task, finite
 

@@ -11,10 +11,11 @@ from torch import Tensor, nn
 
 from gradsight.explain import Batch, ExplanationWarning, Runner
 from gradsight.explain.backend.batch import check_images
+from gradsight.explain.backend.runner import BoundNetwork
+from gradsight.explain.geometry import Frame
 from gradsight.explain.methods.base import Activation as ActivationFn
 from gradsight.models.errors import QuestionError
-from gradsight.models.frame import Frame, checked_box
-from gradsight.models.tasks.base import Found, ResolvedQuestion, Task
+from gradsight.models.tasks.base import Found, ResolvedQuestion, Task, checked_box
 
 
 @dataclass(frozen=True)
@@ -49,14 +50,13 @@ def ask(task: Task, image: Tensor, **question: Any) -> QuestionNetwork:
     task.check(asked := ResolvedQuestion(**question))
     subject = task.subject(asked, Frame.plain(*images.shape[2:]))
     runner = subject.runner(whole)
-    vars(runner.network)["runner"] = runner  # Explainers of this network then find its runner.
     batch = Batch(runner, images)
     values = batch.logits()[0].cpu()
     answer = subject.answer(values, torch.ones_like(values))
     for doubt in answer.warnings:
         warnings.warn(doubt, ExplanationWarning, stacklevel=3)
     scale = partial(subject.scale, batch, task.scored_sign)
-    return QuestionNetwork(runner.network, answer.target, answer.outcome.found, scale)
+    return QuestionNetwork(BoundNetwork(runner), answer.target, answer.outcome.found, scale)
 
 
 def _one(image: Tensor) -> Tensor:

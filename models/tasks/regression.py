@@ -6,9 +6,9 @@ from torch import Tensor, nn
 
 from gradsight.explain import Batch, Sign
 from gradsight.explain.backend.readout import Quantity, Traits
+from gradsight.explain.geometry import Frame
 from gradsight.explain.methods.base import Activation as ActivationFn
 from gradsight.models.errors import ModelError
-from gradsight.models.frame import Frame
 from gradsight.models.inputs.preprocessing import InputSpec
 from gradsight.models.labels import Labels
 from gradsight.models.outputs.parts import is_rows, only_part, parts_of
@@ -21,7 +21,7 @@ from gradsight.models.tasks.numbers import AsItIs, NumberTask, number_range
 class Regression(NumberTask):
     name = "regression"
     asks = ("target",)
-    traits = Traits(two_way=True)
+    traits = Traits(low_is_an_answer=True)
     # A pixel that lowers the output matters as much as one that raises it.
     scored_sign = "absolute"
 

@@ -7,9 +7,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from gradsight.explain.backend.readout import Quantity, Traits
+from gradsight.explain.geometry import Frame, PixelBox, clipped
 from gradsight.explain.state import recording
 from gradsight.models.errors import ModelError, QuestionError, some
-from gradsight.models.frame import Box, Frame, clipped
 from gradsight.models.inputs.preprocessing import InputSpec
 from gradsight.models.labels import Labels, fold
 from gradsight.models.outputs.final_activation import find_inverse
@@ -67,7 +67,7 @@ class Segmentation(NumberTask):
     def outcome(self, output: Tensor, frame: Frame) -> ImageOutput:
         return self._segment(output, frame)[0]
 
-    def outcome_within(self, box: Box, output: Tensor, frame: Frame) -> ImageOutput:
+    def outcome_within(self, box: PixelBox, output: Tensor, frame: Frame) -> ImageOutput:
         """Lists only the classes in the box, with their areas there. The mask stays whole."""
         return self._segment(output, frame, _within_view(box, frame))[0]
 
@@ -93,7 +93,7 @@ class Segmentation(NumberTask):
         return _MeanLogit(index, pixels.to(output.device)), answer
 
     def _segment(
-        self, output: Tensor, frame: Frame, box: Box | None = None
+        self, output: Tensor, frame: Frame, box: PixelBox | None = None
     ) -> tuple[ImageOutput, Tensor]:
         """Also gives each class's predicted pixels, as (K, H, W). Padding belongs to no class."""
         logits = _at_size(output[None], frame.size)[0].cpu()
@@ -194,7 +194,7 @@ def _at_size(logits: Tensor, size: tuple[int, int]) -> Tensor:
     return logits if logits.shape[2:] == size else F.interpolate(logits, size, mode="bilinear")
 
 
-def _within_view(box: Box, frame: Frame) -> Box:
+def _within_view(box: PixelBox, frame: Frame) -> PixelBox:
     left, top, right, bottom = inside = clipped(box, frame.seen)
     if not (left < right and top < bottom):
         raise QuestionError(

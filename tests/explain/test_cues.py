@@ -13,7 +13,7 @@ from gradsight.app.samples import SAMPLES
 from gradsight.explain import Batch
 from gradsight.explain.backend.runner import Runner
 from gradsight.explain.cues.detectors import offset_to_middle, overlap
-from gradsight.explain.cues.evidence import Estimate, holm
+from gradsight.explain.cues.evidence import MeanEffect, holm
 from gradsight.explain.cues.features import Depths
 from gradsight.explain.cues.grouping import Examples, find_groups
 from gradsight.explain.cues.interventions import ClassScore, Trial
@@ -22,7 +22,7 @@ from gradsight.explain.cues.properties import PROPERTIES
 
 def test_an_estimate_is_a_t_test_on_each_images_mean():
     effects = np.random.default_rng(0).normal(0.4, 1, (12, 3))
-    found = Estimate.of([*((n, e) for n, row in enumerate(effects) for e in row), (99, np.nan)])
+    found = MeanEffect.of([*((n, e) for n, row in enumerate(effects) for e in row), (99, np.nan)])
     means = effects.mean(1)
     assert found.images == 12
     assert found.mean == pytest.approx(means.mean())
@@ -31,13 +31,13 @@ def test_an_estimate_is_a_t_test_on_each_images_mean():
 
 
 def test_many_trials_of_few_images_prove_nothing():
-    assert Estimate.of((n % 4, 5 + n / 1000) for n in range(400)).p == 1
+    assert MeanEffect.of((n % 4, 5 + n / 1000) for n in range(400)).p == 1
 
 
 def test_pastes_on_a_few_hosts_are_only_as_sure_as_those_hosts():
     hosts = [3.0, -1.0, 2.0, -2.0, 4.0]
-    by_source = Estimate.of((n, hosts[n % 5]) for n in range(35))
-    found = by_source.no_surer_than(Estimate.of((n % 5, hosts[n % 5]) for n in range(35)))
+    by_source = MeanEffect.of((n, hosts[n % 5]) for n in range(35))
+    found = by_source.no_surer_than(MeanEffect.of((n % 5, hosts[n % 5]) for n in range(35)))
     expected = stats.ttest_1samp(hosts, 0)
     assert found.ci95 == pytest.approx(tuple(expected.confidence_interval()))
     assert by_source.p < 0.01

@@ -24,8 +24,8 @@ from gradsight.explain import Randomisation
 from gradsight.explain.backend.batch import Batch
 from gradsight.explain.benchmarks.base import ExplainedBatch
 from gradsight.explain.benchmarks.randomisation import randomised_maps
+from gradsight.explain.geometry import Region
 from gradsight.explain.targets import Target
-from gradsight.models import Region
 from gradsight.models.inputs.normalisation import as_seen
 
 log = logging.getLogger("gradsight")

@@ -7,9 +7,10 @@ from typing import Any
 from gradsight.app.analyses.audit.options import VERDICTS, AuditOptions
 from gradsight.app.analyses.audit.record import CORRECTIONS, AuditRecord, ImageRecord, MethodReport
 from gradsight.app.analyses.provenance import file_digest
-from gradsight.app.datasets import Box, Item
+from gradsight.app.datasets import Item
 from gradsight.app.errors import UserError
 from gradsight.explain.benchmarks.verdicts import MIN_LEAD
+from gradsight.explain.geometry import PixelBox
 
 #: A mean that moves less than this is the same to the two decimals that the report shows.
 TOLERANCE = 0.01
@@ -48,7 +49,7 @@ def recorded_items(record: AuditRecord, found: Sequence[Item]) -> list[Item]:
     items = []
     for image in record.images:
         if item := by_content.get(image.sha256) or by_name.get(image.name):
-            boxes = tuple(Box(*box) for box in image.boxes)
+            boxes = tuple(PixelBox(*box) for box in image.boxes)
             recorded = Item(image.name, item.path, image.truth, boxes, item.error, image.drawn_on)
             items.append(replace(recorded, mask=image.mask, other_truths=image.other_truths))
     if not items:

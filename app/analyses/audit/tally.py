@@ -3,7 +3,7 @@
 import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import asdict, astuple
+from dataclasses import asdict
 from typing import Any
 
 import numpy as np
@@ -188,7 +188,7 @@ def _image(item: Item, *, taken: bool) -> ImageRecord:
         name=item.name,
         sha256=None,
         truth=item.truth,
-        boxes=[astuple(box) for box in item.boxes],
+        boxes=list(item.boxes),
         drawn_on=item.drawn_on,
         mask=item.mask,
         other_truths=item.other_truths,

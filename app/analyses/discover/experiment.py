@@ -11,7 +11,6 @@ from functools import lru_cache
 import torch
 from torch import Tensor
 
-from gradsight.app.analyses.discover.record import Box
 from gradsight.app.analyses.discover.sweep import DiscoveryRow, Seen, picture_pixels
 from gradsight.app.analyses.provenance import file_digest
 from gradsight.app.datasets import Item
@@ -21,7 +20,7 @@ from gradsight.app.service.served import ServedModel
 from gradsight.explain.cues.features import Depths
 from gradsight.explain.cues.grouping import FEWEST_IMAGES
 from gradsight.explain.cues.properties import Pixels
-from gradsight.models import Region
+from gradsight.explain.geometry import PixelBox, Region, UnitBox, clipped
 
 log = logging.getLogger("gradsight")
 
@@ -59,25 +58,13 @@ class Photo:
     def has_changed(self) -> bool:
         return file_digest(self.item) != self.sha256
 
-    def upright(self, box: Box) -> Box:
-        """A box in shares of the network's input, in the upright image's pixels."""
-        region = self.region
-        x = [region.left + share * region.width for share in box[::2]]
-        y = [region.top + share * region.height for share in box[1::2]]
-        return round(x[0], 2), round(y[0], 2), round(x[1], 2), round(y[1], 2)
+    def upright(self, box: UnitBox) -> PixelBox:
+        """Convert a box on the network's input to the upright image's pixels."""
+        return PixelBox(*(round(edge, 2) for edge in self.region.to_pixels(box)))
 
-    def clipped(self, box: Box) -> Box:
-        """`upright`, without the part that lies on padding."""
-        edges = zip(self.upright(box), self.size * 2, strict=True)
-        left, top, right, bottom = (min(max(edge, 0), side) for edge, side in edges)
-        return left, top, right, bottom
-
-    def shares(self, box: Box) -> Box:
-        """The inverse of `upright`."""
-        region = self.region
-        x = [(edge - region.left) / region.width for edge in box[::2]]
-        y = [(edge - region.top) / region.height for edge in box[1::2]]
-        return x[0], y[0], x[1], y[1]
+    def clipped(self, box: UnitBox) -> PixelBox:
+        """Do as `upright` does, and leave out the part that lies on padding."""
+        return clipped(self.upright(box), PixelBox(0, 0, *self.size))
 
 
 class Experiment:

@@ -51,7 +51,7 @@ class CueCandidates:
 
 @dataclass(frozen=True)
 class CueMatches:
-    """A cue's place in each image that has it: rows of position, strength and a box in shares."""
+    """A cue's place in each image that has it: rows of position, strength and a `UnitBox`."""
 
     group: int
     sightings: list[tuple[int, float, tuple[float, float, float, float]]]

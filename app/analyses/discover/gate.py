@@ -11,7 +11,7 @@ from statistics import fmean
 import scipy
 
 from gradsight.app.analyses.discover.record import DiscoveryGate, Recheck
-from gradsight.explain.cues.evidence import ALPHA, FEWEST_SOURCES, Estimate, holm
+from gradsight.explain.cues.evidence import ALPHA, FEWEST_SOURCES, MeanEffect, holm
 from gradsight.explain.cues.interventions import Outcome
 from gradsight.models.errors import some
 
@@ -33,7 +33,7 @@ class Intervention:
     """A cue's trials of one kind."""
 
     name: str  #: To begin a sentence with, such as "Pasting it".
-    estimate: Estimate
+    estimate: MeanEffect
     outcomes: Sequence[Outcome]
 
 

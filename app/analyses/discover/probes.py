@@ -14,7 +14,7 @@ from gradsight.app.analyses.discover.experiment import Experiment, Photo, distin
 from gradsight.app.analyses.discover.proof import MIN_SHARE
 from gradsight.app.analyses.discover.record import ProbeResult
 from gradsight.app.analyses.discover.sweep import input_pixels, score_of
-from gradsight.explain.cues.evidence import ALPHA, FEWEST_SOURCES, Estimate, class_gap, holm
+from gradsight.explain.cues.evidence import ALPHA, FEWEST_SOURCES, MeanEffect, class_gap, holm
 from gradsight.explain.cues.properties import PROPERTIES, Pixels, Property
 from gradsight.models.inputs.normalisation import as_input
 
@@ -41,7 +41,7 @@ def probe(experiment: Experiment, classes: Sequence[int]) -> list[ProbeResult]:
         image = changed(experiment, photo, about, amount) if about else experiment.load(position)
         return experiment.logits(image[None])
 
-    def tested(found: Difference) -> tuple[Estimate, float]:
+    def tested(found: Difference) -> tuple[MeanEffect, float]:
         """The same change is made on both sides, since spoiling an image shrinks any margin."""
         score, about = score_of(experiment.served, found.group), found.about
         sides = [side[:PROBE_IMAGES] for side in _sides(experiment, found.group)]
@@ -55,7 +55,7 @@ def probe(experiment: Experiment, classes: Sequence[int]) -> list[ProbeResult]:
         )
         # Each image of the class is averaged with one of the others, which cancels the shrinking.
         effects = sign * np.subtract(after, before).mean(0)
-        return Estimate.of(enumerate(effects)), MIN_SHARE * class_gap(*before)
+        return MeanEffect.of(enumerate(effects)), MIN_SHARE * class_gap(*before)
 
     differences = [found for group in classes for found in differences_of(experiment, group)]
     results = [tested(found) for found in differences]

@@ -13,7 +13,7 @@ from gradsight.app.analyses.discover.finding import CueMatches, contrast_for
 from gradsight.app.analyses.discover.record import Cue, Effect, Sighting, TrialRecord, Verdict
 from gradsight.app.analyses.discover.signs import signs_of
 from gradsight.app.analyses.discover.sweep import score_of
-from gradsight.explain.cues.evidence import ALPHA, FEWEST_SOURCES, Estimate, class_gap, holm
+from gradsight.explain.cues.evidence import ALPHA, FEWEST_SOURCES, MeanEffect, class_gap, holm
 from gradsight.explain.cues.interventions import Outcome, Trial, run_trials
 
 TRIALS = 36  #: Of pasting, and as many of removal.
@@ -41,22 +41,22 @@ class Tested:
     def of_kind(self, *, pasted: bool) -> list[tuple[Trial, Outcome]]:
         return [pair for pair in self.results if (pair[0].host is not None) == pasted]
 
-    def estimate(self, *, pasted: bool) -> Estimate:
+    def estimate(self, *, pasted: bool) -> MeanEffect:
         trials = self.of_kind(pasted=pasted)
-        by_source = Estimate.of((t.source, o.effect) for t, o in trials)
+        by_source = MeanEffect.of((t.source, o.effect) for t, o in trials)
         if not pasted:
             return by_source
         # Where hosts are few they are used again and again, and so may be what limits the evidence.
-        return by_source.no_surer_than(Estimate.of((t.host, o.effect) for t, o in trials))
+        return by_source.no_surer_than(MeanEffect.of((t.host, o.effect) for t, o in trials))
 
     def effect(self, *, pasted: bool) -> Effect:
         flips = [outcome.flipped for _, outcome in self.of_kind(pasted=pasted)]
         return as_effect(self.estimate(pasted=pasted), len(flips), sum(flips))
 
     @property
-    def both(self) -> Estimate:
+    def both(self) -> MeanEffect:
         """Pasting and removal together. Every source has as many trials of one as of the other."""
-        return Estimate.of((trial.source, outcome.effect) for trial, outcome in self.results)
+        return MeanEffect.of((trial.source, outcome.effect) for trial, outcome in self.results)
 
     @property
     def gap(self) -> float:
@@ -94,7 +94,7 @@ class Tested:
         return "relied_on", "Pasting it raises the margin, and removing it lowers it."
 
 
-def as_effect(estimate: Estimate, trials: int, flips: int = 0) -> Effect:
+def as_effect(estimate: MeanEffect, trials: int, flips: int = 0) -> Effect:
     return Effect(
         effect=estimate.mean, ci95=estimate.ci95, flips=flips, trials=trials, images=estimate.images
     )

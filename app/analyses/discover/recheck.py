@@ -20,7 +20,7 @@ from gradsight.app.analyses.discover.record import (
     Verdict,
 )
 from gradsight.app.errors import UserError
-from gradsight.explain.cues.evidence import FEWEST_SOURCES, Estimate
+from gradsight.explain.cues.evidence import FEWEST_SOURCES, MeanEffect
 from gradsight.explain.cues.interventions import Trial
 from gradsight.models import Labels
 from gradsight.models.errors import some
@@ -156,8 +156,8 @@ def recheck(experiment: Experiment, earlier: Earlier) -> list[Recheck]:
         before = {
             Trial(
                 (source := photos[each.source]).position,
-                source.shares(each.box),
-                source.shares(each.control),
+                source.region.to_unit(each.box),
+                source.region.to_unit(each.control),
                 None if each.host is None else photos[each.host].position,
             ): each.effect
             for each in records
@@ -176,7 +176,7 @@ def recheck(experiment: Experiment, earlier: Earlier) -> list[Recheck]:
             [(t.source, o.effect - before[t]) for t, o in tested.of_kind(pasted=pasted)]
             for pasted in (True, False)
         ]
-        paste, removal = (as_effect(Estimate.of(each), len(each)) for each in changes)
+        paste, removal = (as_effect(MeanEffect.of(each), len(each)) for each in changes)
         found.append(
             Recheck(
                 id=cue.id,
@@ -255,7 +255,7 @@ def _paired(experiment: Experiment, earlier: Earlier) -> Iterator[gate.PairedIma
 
 
 def _is_out_of_view(cue: EarlierCue, photos: Mapping[str, Photo]) -> bool:
-    boxes = [photos[t.source].shares(t.box) for t in cue.trials if t.source in photos]
+    boxes = [photos[t.source].region.to_unit(t.box) for t in cue.trials if t.source in photos]
     centres = [((box[0] + box[2]) / 2, (box[1] + box[3]) / 2) for box in boxes]
     return sum(min(centre) < 0 or max(centre) > 1 for centre in centres) > 0.1 * len(boxes)
 

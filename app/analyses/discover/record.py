@@ -5,13 +5,13 @@ from typing import Annotated, Literal
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field
 
 from gradsight.app.analyses.provenance import Environment, ModelRecord
+from gradsight.explain.geometry import PixelBox
 
 FORMAT_VERSION = 1
 RECORD = "discovery.json"
 
 Verdict = Literal["relied_on", "unconfirmed"]
 #: Left, top, right and bottom, in the upright image's pixels.
-Box = tuple[float, float, float, float]
 #: Rounded, because the last digits depend on how images were batched.
 Figure = Annotated[float, AfterValidator(lambda value: round(value, 3))]
 
@@ -35,7 +35,7 @@ class Effect(BaseModel):
 
 class Sighting(BaseModel):
     name: str
-    box: Box
+    box: PixelBox
     strength: Figure
 
 
@@ -52,8 +52,8 @@ class TrialRecord(BaseModel):
 
     source: str
     host: str | None
-    box: Box
-    control: Box
+    box: PixelBox
+    control: PixelBox
     effect: Figure
 
 

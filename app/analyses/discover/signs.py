@@ -1,7 +1,6 @@
 """Measured signs that a cue is a shortcut. None of them is proof."""
 
 from collections.abc import Iterator
-from dataclasses import astuple
 from itertools import pairwise
 
 import numpy as np
@@ -11,9 +10,9 @@ from torch import Tensor
 
 from gradsight.app.analyses.discover.experiment import Experiment, distinct
 from gradsight.app.analyses.discover.finding import CueMatches
-from gradsight.app.analyses.discover.record import Box, Sign
-from gradsight.explain.cues.detectors import overlap
+from gradsight.app.analyses.discover.record import Sign
 from gradsight.explain.cues.grouping import FEWEST_IMAGES
+from gradsight.explain.geometry import UnitBox, overlap
 
 _COMPARED = 16
 _SAME_PIXELS = 0.65
@@ -67,7 +66,7 @@ def _detail(image: Tensor) -> Tensor:
     return (gray - F.avg_pool2d(gray, 3, 1, 1, count_include_pad=False))[0]
 
 
-def _crop(image: Tensor, box: Box, margin: float) -> Tensor:
+def _crop(image: Tensor, box: UnitBox, margin: float) -> Tensor:
     height, width = image.shape
     top, left = max(0, int((box[1] - margin) * height)), max(0, int((box[0] - margin) * width))
     return image[
@@ -80,7 +79,7 @@ def _outside_boxes(experiment: Experiment, cue: CueMatches) -> Iterator[Sign]:
     for position, _, box in cue.sightings:
         photo = experiment.by_position[position]
         if objects := photo.item.boxes_on(photo.size):
-            outside.append(all(overlap(photo.upright(box), astuple(o)) < 0.5 for o in objects))
+            outside.append(all(overlap(photo.upright(box), o) < 0.5 for o in objects))
     if len(outside) >= FEWEST_IMAGES and (share := float(np.mean(outside))) >= _MOST:
         text = f"It lies outside the object's boxes in {share:.0%} of the images that have boxes."
         yield Sign(name="outside_boxes", value=share, text=text)

@@ -16,7 +16,7 @@ from gradsight.explain import Batch
 from gradsight.explain.cues.features import Depths
 from gradsight.explain.cues.interventions import ClassScore
 from gradsight.explain.cues.properties import PROPERTIES, Pixels
-from gradsight.models import Region
+from gradsight.explain.geometry import Region
 from gradsight.models.inputs.normalisation import as_seen
 
 

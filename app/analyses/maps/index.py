@@ -17,9 +17,8 @@ from gradsight.app.imaging.png import png_bytes
 from gradsight.app.runs.analysis import ImageRow
 from gradsight.app.service.questions import Question
 from gradsight.app.service.saliency import Saliency
+from gradsight.explain.geometry import PixelBox, Region
 from gradsight.explain.methods.base import Sign
-from gradsight.models import Region
-from gradsight.models.frame import Box
 
 ARCHIVE, INDEX = "maps.zip", "index.csv"
 SUFFIXES = (".png", ".npy")
@@ -43,7 +42,7 @@ class MapRow(ImageRow):
     target_label: str | None = None
     target_probability: float | None = None
     value: float | None = Field(None, description="The number that was explained.")
-    box: Box | None = Field(None, description="That was asked about, in the image's pixels.")
+    box: PixelBox | None = Field(None, description="That was asked about, in the image's pixels.")
     truth: int | None = None
     truth_label: str | None = None
     width: int | None = Field(None, description="Of the upright image.")

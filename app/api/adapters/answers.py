@@ -13,7 +13,7 @@ from gradsight.app.service.predictions import NOT_FINITE_OUTPUT, output_for
 from gradsight.app.service.questions import Question
 from gradsight.app.service.saliency import SaliencyRequest
 from gradsight.app.service.served import ServedModel
-from gradsight.models.frame import Frame
+from gradsight.explain.geometry import Frame
 
 TopClasses = dict[str, float | None]
 Attribution = list[list[list[float]]]

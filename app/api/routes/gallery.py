@@ -24,6 +24,7 @@ from gradsight.app.imaging.budget import decoding
 from gradsight.app.service.questions import Question
 from gradsight.app.service.saliency import SaliencyRequest
 from gradsight.app.service.served import ServedModel
+from gradsight.explain.geometry import PixelBox
 from gradsight.models.tasks.base import Task
 
 router = APIRouter(prefix="/v1/evaluations/{evaluation_id}", tags=["Evaluations"])
@@ -130,8 +131,8 @@ async def draw_thumbnail(
             with decoding(own.jobs.settings.max_decoding_bytes):
                 if asked.box is None:
                     return photo_thumbnail(folder, item, position)
-                left, top, right, bottom = map(float, asked.box.split(","))
-                return box_thumbnail(folder, item, (left, top, right, bottom), crop=asked.crop)
+                box = PixelBox(*map(float, asked.box.split(",")))
+                return box_thumbnail(folder, item, box, crop=asked.crop)
 
     # No browser or proxy may keep it, since the next to ask may hold another key.
     headers = {"Cache-Control": "no-store"}

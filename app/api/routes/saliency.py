@@ -22,8 +22,8 @@ from gradsight.app.service.predictions import predict
 from gradsight.app.service.questions import OptionalBox, Question
 from gradsight.app.service.saliency import Saliency, SaliencyRequest
 from gradsight.app.service.served import Prediction
+from gradsight.explain.geometry import Region
 from gradsight.explain.methods.base import Sign
-from gradsight.models import Region
 from gradsight.models.parts import TaskName
 
 router = APIRouter(prefix="/v1", tags=["One image"])

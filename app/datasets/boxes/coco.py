@@ -17,12 +17,13 @@ from gradsight.app.datasets.boxes.shapes import (
     in_pixels,
 )
 from gradsight.app.datasets.context import Context
-from gradsight.app.datasets.items import Box, Item
+from gradsight.app.datasets.items import Item
 from gradsight.app.datasets.masks import Mask, check_outlines
 from gradsight.app.datasets.matching import group_by_image
 from gradsight.app.datasets.names import presentable, quoted, some
 from gradsight.app.datasets.roles import PACKED_ROLES
 from gradsight.app.errors import UserError
+from gradsight.explain.geometry import PixelBox
 
 
 class _Image(BaseModel):
@@ -169,11 +170,11 @@ def _mask(annotation: _Annotation, size: tuple[int, int] | None) -> Mask | None:
     return mask if any(mask.bounds()) else None
 
 
-def _box(annotation: _Annotation, mask: Mask | None, form: str) -> Box | None:
+def _box(annotation: _Annotation, mask: Mask | None, form: str) -> PixelBox | None:
     """None for an annotation of the whole image, such as a caption."""
     if (four := annotation.bbox) and (form != "xywh" or min(four[2:]) > 0 or not mask):
         return checked_box(*edges_of(four, form))
-    return mask and Box(*mask.bounds())
+    return mask and PixelBox(*mask.bounds())
 
 
 def _first_of(error: ValidationError) -> str:

@@ -24,12 +24,13 @@ from gradsight.app.datasets.boxes.pairing import (
 from gradsight.app.datasets.boxes.shapes import Drawing, Drawings, Shape
 from gradsight.app.datasets.context import Context
 from gradsight.app.datasets.files import AnnotationFile
-from gradsight.app.datasets.items import Box, Item
+from gradsight.app.datasets.items import Item
 from gradsight.app.datasets.masks import Mask, checked_size
 from gradsight.app.datasets.matching import NameIndex
 from gradsight.app.datasets.names import quoted, some
 from gradsight.app.errors import UserError
 from gradsight.app.imaging.formats import has_image_suffix, identify
+from gradsight.explain.geometry import PixelBox
 from gradsight.models.remarks import Remark
 
 _VOID = (224, 224, 192)  # Pascal VOC's colour for the outline that belongs to no class.
@@ -100,7 +101,7 @@ def read_masks(files: Sequence[AnnotationFile], context: Context, *, given: bool
     for position, file in paired(files, "mask", context, given=given).items():
         mask, has_void = read_mask(file)
         voided += [quoted(file.name)] * has_void
-        shapes = [Shape(Box(*mask.bounds()), quoted(file.name), mask=mask)]
+        shapes = [Shape(PixelBox(*mask.bounds()), quoted(file.name), mask=mask)]
         drawings[position] = Drawing(shapes * any(mask.bounds()), (mask.width, mask.height))
     if voided:
         context.warn(

@@ -1,15 +1,16 @@
 """What every format is read into, and how that becomes an item's boxes, mask and labels."""
 
 from collections.abc import Sequence
-from dataclasses import astuple, dataclass, replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from gradsight.app.datasets.classes import Classes
-from gradsight.app.datasets.items import FRACTIONS, Box, Item
+from gradsight.app.datasets.items import FRACTIONS, Item
 from gradsight.app.datasets.masks import Mask, check_outlines
 from gradsight.app.datasets.names import quoted, some
 from gradsight.app.errors import UserError
+from gradsight.explain.geometry import PixelBox
 from gradsight.models.remarks import Remark
 
 
@@ -20,7 +21,7 @@ class Shape:
     `place` says where its file has it, for messages.
     """
 
-    box: Box
+    box: PixelBox
     place: str
     label: str = ""
     truth: int | None = None
@@ -44,17 +45,17 @@ Drawings = dict[int, Drawing]
 """By the image's position."""
 
 
-def checked_box(left: float, top: float, right: float, bottom: float) -> Box:
+def checked_box(left: float, top: float, right: float, bottom: float) -> PixelBox:
     """The message of its `UserError` continues a sentence that names the place."""
     if not (-1e9 < left <= right < 1e9 and -1e9 < top <= bottom < 1e9):
         raise UserError(
             f"the box from ({left:g}, {top:g}) to ({right:g}, {bottom:g}) is empty; "
             "its right must be past its left, and its bottom below its top"
         )
-    return Box(left, top, right, bottom)
+    return PixelBox(left, top, right, bottom)
 
 
-def fractional_box(left: float, top: float, right: float, bottom: float) -> Box:
+def fractional_box(left: float, top: float, right: float, bottom: float) -> PixelBox:
     """Tools let a box overhang a little, so it is clipped. One that is far outside is refused."""
     edges = (left, top, right, bottom)
     if not all(-0.1 <= edge <= 1.1 for edge in edges):
@@ -155,7 +156,7 @@ def _union(shapes: list[Shape], size: tuple[int, int] | None) -> Mask | None:
         return None
     grid = masks[0].width, masks[0].height
     x, y = grid if size == FRACTIONS else (1, 1)
-    edges = (np.multiply(astuple(s.box), (x, y, x, y)).tolist() for s in shapes if not s.mask)
+    edges = (np.multiply(s.box, (x, y, x, y)).tolist() for s in shapes if not s.mask)
     outlines = [
         [left, top, right, top, right, bottom, left, bottom] for left, top, right, bottom in edges
     ]

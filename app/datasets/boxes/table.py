@@ -17,11 +17,12 @@ from gradsight.app.datasets.boxes.shapes import (
 from gradsight.app.datasets.classes import ClassColumns
 from gradsight.app.datasets.columns import image_columns, two_image_columns
 from gradsight.app.datasets.context import Context
-from gradsight.app.datasets.items import FRACTIONS, Box
+from gradsight.app.datasets.items import FRACTIONS
 from gradsight.app.datasets.labels import columns_of_classes, headed_class_columns
 from gradsight.app.datasets.names import quoted, some
 from gradsight.app.datasets.sheet import Sheet
 from gradsight.app.errors import UserError
+from gradsight.explain.geometry import PixelBox
 from gradsight.models.tables import Row, heading
 
 _NUMBER = re.compile(r"[-+]?(?:\d{1,9}(?:\.\d*)?|\.\d+)(?:[eE][-+]?\d{1,2})?")
@@ -190,7 +191,7 @@ def _form(
     return form
 
 
-def _box(numbers: Sequence[float], form: Form, units: str) -> Box:
+def _box(numbers: Sequence[float], form: Form, units: str) -> PixelBox:
     edges = edges_of([number / _WHOLE.get(units, 1) for number in numbers], form)
     return (checked_box if units == "pixels" else fractional_box)(*edges)
 

@@ -6,9 +6,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gradsight.app.datasets import Annotations, Box, annotate, list_folder
+from gradsight.app.datasets import Annotations, annotate, list_folder
 from gradsight.app.errors import UserError
 from gradsight.app.imaging.decode import decode
+from gradsight.explain.geometry import PixelBox
 from gradsight.models.labels import Labels
 from support import DATA, needs_data
 from support.datasets import annotated
@@ -207,17 +208,17 @@ class TestBoxes:
     )
     def test_layouts(self, text):
         item, warnings = boxed(text)
-        assert (item.boxes, item.drawn_on, warnings) == ((Box(1.5, 2, 1030.5, 40),), None, "")
+        assert (item.boxes, item.drawn_on, warnings) == ((PixelBox(1.5, 2, 1030.5, 40),), None, "")
 
     def test_x_and_y_are_a_stated_assumption(self):
         item, warnings = boxed("file,x,y,w,h,width,height\na.jpg,1,2,3,4,50,60")
-        assert (item.boxes, item.drawn_on) == ((Box(1, 2, 4, 6),), (50, 60))
+        assert (item.boxes, item.drawn_on) == ((PixelBox(1, 2, 4, 6),), (50, 60))
         assert "top left" in warnings
 
     def test_only_boxes_of_the_true_class_are_kept(self):
         text = "file,class,xmin,ymin,xmax,ymax\na.jpg,cat,0,0,5,5\na.jpg,dog,5,5,9,9"
         item, warnings = boxed(text, labels="a.jpg,dog")
-        assert item.boxes == (Box(5, 5, 9, 9),)
+        assert item.boxes == (PixelBox(5, 5, 9, 9),)
         assert "line 2" in warnings
         assert len(boxed(text)[0].boxes) == 2
         item, warnings = boxed(text.replace("cat", "lesion"), labels="a.jpg,dog")
@@ -243,8 +244,8 @@ class TestBoxes:
 
     def test_boxes_follow_a_resized_image_but_not_a_turned_one(self):
         item, _ = boxed("file,width,height,xmin,ymin,xmax,ymax\na.jpg,400,300,-1,30,200,301")
-        assert item.boxes_on((400, 300)) == (Box(0, 30, 200, 300),)
-        assert item.boxes_on((200, 150)) == (Box(0, 15, 100, 150),)
+        assert item.boxes_on((400, 300)) == (PixelBox(0, 30, 200, 300),)
+        assert item.boxes_on((200, 150)) == (PixelBox(0, 15, 100, 150),)
         assert item.boxes_on((341, 256))[0].right == 170.5
         with pytest.raises(UserError, match="400 x 300 image, but upright it is 300 x 400"):
             item.boxes_on((300, 400))

@@ -3,7 +3,6 @@
 import io
 import json
 import zipfile
-from dataclasses import astuple
 
 import numpy as np
 import pytest
@@ -20,7 +19,7 @@ ONE = ["a1.jpg"]
 
 
 def boxes_of(item, size=SIZE):
-    return [astuple(box) for box in item.boxes_on(size)]
+    return list(item.boxes_on(size))
 
 
 def coco_file(*annotations, size=SIZE):

@@ -1,7 +1,6 @@
 """Label and box files that lie among the images."""
 
 import shutil
-from dataclasses import astuple
 
 import pytest
 from PIL import Image
@@ -97,7 +96,7 @@ def test_a_data_set_is_read_as_it_lies(tmp_path, kind, packed):
         archive = shutil.make_archive(tmp_path / "set", "zip", tmp_path, "set")
         listing = unpack(tmp_path / archive, tmp_path, limits=BatchLimits(9, 10**6, 10**6, ""))
     items, _ = annotate(listing, Annotations(), ANIMALS)
-    found = {i.name[-5:]: (i.truth, *map(astuple, i.boxes_on((50, 40)))) for i in items}
+    found = {i.name[-5:]: (i.truth, *i.boxes_on((50, 40))) for i in items}
     assert found == {name: (0, box) for name, box in BOXES.items()}
 
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from gradsight.app.analyses.discover.gate import Intervention, PairedImage, decide, no_effect
-from gradsight.explain.cues.evidence import Estimate
+from gradsight.explain.cues.evidence import MeanEffect
 from gradsight.explain.cues.interventions import Outcome
 
 GAP = 10
@@ -13,7 +13,7 @@ GAP = 10
 def trials(name, without, effects):
     pairs = np.broadcast(without, effects)
     outcomes = [Outcome(low + by, low, low + by > 0, low > 0) for low, by in pairs]
-    return Intervention(name, Estimate.of(enumerate(o.effect for o in outcomes)), outcomes)
+    return Intervention(name, MeanEffect.of(enumerate(o.effect for o in outcomes)), outcomes)
 
 
 SLIGHT = np.tile([0.2, -0.1], 18)

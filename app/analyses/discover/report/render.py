@@ -17,10 +17,11 @@ from gradsight.app.analyses.discover.probes import (
     with_mirrors,
 )
 from gradsight.app.analyses.discover.recheck import Earlier
-from gradsight.app.analyses.discover.record import Box, Cue, DiscoveryRecord, Mistake, ProbeResult
+from gradsight.app.analyses.discover.record import Cue, DiscoveryRecord, Mistake, ProbeResult
 from gradsight.app.analyses.discover.sweep import input_pixels, score_of
 from gradsight.app.analyses.pages import templates
 from gradsight.explain.cues.interventions import Trial
+from gradsight.explain.geometry import PixelBox, UnitBox, scaled
 
 _CROPS, _MISTAKES = 10, 18
 _CROP_SIDE, _SIDE = 96, 224
@@ -85,10 +86,10 @@ class _Pictures:
         chosen = sorted(trials, key=lambda each: each.effect)[len(trials) // 2]
         source = self._photos[chosen.source]
         host = None if chosen.host is None else self._photos[chosen.host].position
-        box = source.shares(chosen.box)
-        with_cue, without = Trial(source.position, box, source.shares(chosen.control), host).arms(
-            self._experiment.load
-        )
+        box = source.region.to_unit(chosen.box)
+        with_cue, without = Trial(
+            source.position, box, source.region.to_unit(chosen.control), host
+        ).arms(self._experiment.load)
         if pasted:
             return self._change(cue.class_index, without, with_cue, box)
         return self._change(cue.class_index, self._experiment.load(source.position), without, box)
@@ -109,7 +110,7 @@ class _Pictures:
         """With the cues on it that the model relies on for the class that it chose."""
         photo = self._photos[mistake.name]
         boxes = [
-            photo.shares(image.box)
+            photo.region.to_unit(image.box)
             for cue in self._record.cues
             if cue.verdict == "relied_on" and cue.class_index == photo.predicted
             for image in cue.images
@@ -117,16 +118,16 @@ class _Pictures:
         ]
         return self._picture(self._experiment.load(photo.position), *boxes)
 
-    def _crop(self, photo: Photo, box: Box) -> Image.Image:
+    def _crop(self, photo: Photo, box: PixelBox) -> Image.Image:
         picture = self._picture(self._experiment.load(photo.position))
-        left, top, right, bottom = _in_pixels(photo.shares(box), picture)
+        left, top, right, bottom = scaled(photo.region.to_unit(box), picture.size)
         side = min(max(1.2 * max(right - left, bottom - top), 1), *picture.size)
         x = min(max((left + right - side) / 2, 0), picture.width - side)
         y = min(max((top + bottom - side) / 2, 0), picture.height - side)
         area = x, y, min(x + side, picture.width), min(y + side, picture.height)
         return picture.resize((_CROP_SIDE, _CROP_SIDE), Image.Resampling.BICUBIC, area)
 
-    def _change(self, group: int, before: Tensor, after: Tensor, *boxes: Box) -> Change:
+    def _change(self, group: int, before: Tensor, after: Tensor, *boxes: UnitBox) -> Change:
         logits = self._experiment.logits(torch.stack([before, after]))
         margins = score_of(self._experiment.served, group).margins(logits)
         first, second = margins.sigmoid().tolist()
@@ -134,17 +135,12 @@ class _Pictures:
             (self._picture(before, *boxes), self._picture(after, *boxes)), (first, second)
         )
 
-    def _picture(self, tensor: Tensor, *boxes: Box) -> Image.Image:
+    def _picture(self, tensor: Tensor, *boxes: UnitBox) -> Image.Image:
         pixels = 255 * input_pixels(self._experiment.served, tensor)
         picture = Image.fromarray(pixels.round().astype(np.uint8))
         scale = _SIDE / max(picture.size)
         picture = picture.resize([max(1, round(side * scale)) for side in picture.size])
         for box in boxes:
             for colour, width in (("black", 3), ("yellow", 2)):
-                ImageDraw.Draw(picture).rectangle(_in_pixels(box, picture), None, colour, width)
+                ImageDraw.Draw(picture).rectangle(scaled(box, picture.size), None, colour, width)
         return picture
-
-
-def _in_pixels(box: Box, picture: Image.Image) -> Box:
-    width, height = picture.size
-    return box[0] * width, box[1] * height, box[2] * width, box[3] * height
