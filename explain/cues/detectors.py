@@ -14,8 +14,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-#: Left, top, right and bottom, as shares of the network's input.
-Box = tuple[float, float, float, float]
+from gradsight.explain.geometry import UnitBox
+
+#: Across and down, as fractions of the network's input. So are the boxes here.
 Point = tuple[float, float]
 
 _SHRINKAGE = 0.05  # Of the mean variance, added to every direction.
@@ -95,7 +96,7 @@ class Match:
 
     strength: float
     peak: Point
-    box: Box
+    box: UnitBox
     rival: float
 
     @classmethod
@@ -111,20 +112,20 @@ class Match:
         left, right = max(columns.start / width, x - _REACH), min(columns.stop / width, x + _REACH)
         top, bottom = max(rows.start / height, y - _REACH), min(rows.stop / height, y + _REACH)
         rival = float(values[away].max(initial=0))
-        return cls(strength, (x, y), (left, top, right, bottom), rival)
+        return cls(strength, (x, y), UnitBox(left, top, right, bottom), rival)
 
     def moved(self, offset: Point) -> Self:
         """With its box moved. An edge on the border stays there, since the cue may reach it."""
         left, top, right, bottom = self.box
         x, y = min(max(offset[0], -left), 1 - right), min(max(offset[1], -top), 1 - bottom)
-        left, top, right, bottom = (
+        edges = (
             edge if edge in (0, 1) else edge + shift
             for edge, shift in zip(self.box, (x, y, x, y), strict=True)
         )
-        return replace(self, box=(left, top, right, bottom))
+        return replace(self, box=UnitBox(*edges))
 
 
-def offset_to_middle(examples: Tensor, boxes: Sequence[Box], others: Tensor) -> Point:
+def offset_to_middle(examples: Tensor, boxes: Sequence[UnitBox], others: Tensor) -> Point:
     """From the middles of a cue's boxes to that of the region in which its examples agree.
 
     A cell sees far, so templates may match best beside a cue. `examples` and `others` are the
@@ -161,17 +162,6 @@ def _likeness(descriptors: Sequence[Tensor], templates: Sequence[Tensor]) -> Ten
         total += F.interpolate(cells, size, mode="bilinear")
     lengths = torch.stack([template.norm(dim=1) for template in templates]).sum(0)
     return (total / lengths.clamp(min=1e-12)[:, None, None, None])[:, 0]
-
-
-def overlap(first: Box, second: Box) -> float:
-    """The share of the smaller box that lies in the other."""
-    width = min(first[2], second[2]) - max(first[0], second[0])
-    height = min(first[3], second[3]) - max(first[1], second[1])
-    return max(width, 0) * max(height, 0) / min(area(first), area(second))
-
-
-def area(box: Box) -> float:
-    return (box[2] - box[0]) * (box[3] - box[1])
 
 
 def _widened(span: slice, side: int) -> slice:

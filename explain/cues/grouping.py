@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import combinations
 
 import numpy as np
 import scipy
@@ -10,15 +11,14 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from gradsight.explain.cues.detectors import (
-    Box,
     Detector,
     Match,
     Point,
     least_strength,
     offset_to_middle,
-    overlap,
     smoothed,
 )
+from gradsight.explain.geometry import UnitBox, overlap
 from gradsight.explain.state import allow_interrupt
 
 FEWEST_IMAGES = 4  #: That must share a cue for it to be formed.
@@ -150,23 +150,26 @@ def _centred(group: Group, examples: Examples) -> Group:
     return replace(group, detector=replace(group.detector, offset=offset), members=members)
 
 
-def _inside(pushes: Tensor, box: Box) -> float:
+def _inside(pushes: Tensor, box: UnitBox) -> float:
     """The sum over a box, of which a cell counts by the share that lies in it."""
-    shares = [
-        (torch.arange(1, n + 1).clamp(max=end * n) - torch.arange(n).clamp(min=start * n)).relu()
-        for n, start, end in ((pushes.shape[0], box[1], box[3]), (pushes.shape[1], box[0], box[2]))
-    ]
-    return float(shares[0] @ pushes @ shares[1])
+
+    def covered(n: int, start: float, end: float) -> Tensor:
+        return (
+            torch.arange(1, n + 1).clamp(max=end * n) - torch.arange(n).clamp(min=start * n)
+        ).relu()
+
+    height, width = pushes.shape
+    return float(
+        covered(height, box.top, box.bottom) @ pushes @ covered(width, box.left, box.right)
+    )
 
 
 def _distinct(groups: list[Group]) -> list[Group]:
     """Of the groups that mark the same places, the clearest."""
     if len(groups) < 2:
         return groups
-    unlike = np.array([[1 - _shared(first, second) for first in groups] for second in groups])
-    tree = scipy.cluster.hierarchy.linkage(
-        scipy.spatial.distance.squareform(unlike, checks=False), "average"
-    )
+    unlike = [1 - _shared(first, second) for first, second in combinations(groups, 2)]
+    tree = scipy.cluster.hierarchy.linkage(np.array(unlike), "average")
     clusters = scipy.cluster.hierarchy.fcluster(tree, _MOST_UNLIKE, "distance")
     return [
         max(

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from gradsight.explain.cues.detectors import Box, overlap
+from gradsight.explain.geometry import UnitBox, overlap
 from gradsight.explain.methods.fill import filled
 
 _PADDING = 0.035  # A detected box can fall a little short of its cue.
@@ -48,23 +48,23 @@ class Trial:
     """
 
     source: int
-    box: Box
-    control: Box
+    box: UnitBox
+    control: UnitBox
     host: int | None = None
 
     @classmethod
-    def drawn(cls, source: int, box: Box, host: int | None, draws: random.Random) -> "Trial":
+    def drawn(cls, source: int, box: UnitBox, host: int | None, draws: random.Random) -> "Trial":
         """The control is as far from the centre as the cue, since objects tend to be central."""
         left, top = (max(0.0, edge - _PADDING) for edge in box[:2])
         right, bottom = (min(1.0, edge + _PADDING) for edge in box[2:])
-        box = left, top, right, bottom
+        box = UnitBox(left, top, right, bottom)
         width, height = right - left, bottom - top
         corners = [
             (draws.uniform(0, 1 - width), draws.uniform(0, 1 - height))
             for _ in range(_CONTROL_DRAWS)
         ]
         control = min(
-            ((x, y, x + width, y + height) for x, y in corners),
+            (UnitBox(x, y, x + width, y + height) for x, y in corners),
             key=lambda other: (overlap(box, other), abs(_offset(box) - _offset(other))),
         )
         return cls(source, box, control, host)
@@ -116,12 +116,12 @@ def run_trials(
     return outcomes
 
 
-def _offset(box: Box) -> float:
-    return math.hypot(box[0] + box[2] - 1, box[1] + box[3] - 1)
+def _offset(box: UnitBox) -> float:
+    return math.hypot(box.left + box.right - 1, box.top + box.bottom - 1)
 
 
 def _pixels(
-    box: Box, image: Tensor, like: tuple[slice, slice] | None = None
+    box: UnitBox, image: Tensor, like: tuple[slice, slice] | None = None
 ) -> tuple[slice, slice]:
     """Rows and columns inside the image, with at least one pixel, and of the size of `like`."""
 
@@ -132,7 +132,7 @@ def _pixels(
         first = min(max(round(start * side), 0), side - length)
         return slice(first, first + length)
 
-    return span(0, box[1], box[3]), span(1, box[0], box[2])
+    return span(0, box.top, box.bottom), span(1, box.left, box.right)
 
 
 def _without(image: Tensor, place: tuple[slice, slice]) -> Tensor:

@@ -9,8 +9,8 @@ from torch.autograd.graph import Node
 
 from gradsight.explain.autodiff.reverse import nodes_behind
 
-#: "softmax" are probabilities with a fixed sum, as a softmax gives, and "sigmoid" are each on their
-#: own, as a sigmoid gives. "squashed" outputs passed through an activation, but are neither.
+#: "softmax" is for probabilities with a fixed sum, and "sigmoid" for independent ones. "squashed"
+#: outputs have passed through an activation, but are neither.
 OutputKind = Literal["logits", "softmax", "log_softmax", "sigmoid", "log_sigmoid", "squashed"]
 
 # Autograd's nodes, by the start of their names.

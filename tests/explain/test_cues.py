@@ -12,12 +12,13 @@ from torch import nn
 from gradsight.app.samples import SAMPLES
 from gradsight.explain import Batch
 from gradsight.explain.backend.runner import Runner
-from gradsight.explain.cues.detectors import offset_to_middle, overlap
+from gradsight.explain.cues.detectors import offset_to_middle
 from gradsight.explain.cues.evidence import MeanEffect, holm
 from gradsight.explain.cues.features import Depths
 from gradsight.explain.cues.grouping import Examples, find_groups
 from gradsight.explain.cues.interventions import ClassScore, Trial
 from gradsight.explain.cues.properties import PROPERTIES
+from gradsight.explain.geometry import UnitBox, overlap
 
 
 def test_an_estimate_is_a_t_test_on_each_images_mean():
@@ -63,7 +64,7 @@ def test_the_arms_differ_only_in_the_cue_and_its_control(seed):
     draws = random.Random(seed)
     x, y, side = draws.uniform(0, 0.7), draws.uniform(0, 0.7), draws.uniform(0.02, 0.25)
     images = torch.rand(2, 3, 40, 56, generator=torch.Generator().manual_seed(seed))
-    paste = Trial.drawn(0, (x, y, x + side, y + side), 1, draws)
+    paste = Trial.drawn(0, UnitBox(x, y, x + side, y + side), 1, draws)
     assert overlap(paste.box, paste.control) == 0
     cue, control = (arm != images[1] for arm in paste.arms(images.__getitem__))
     assert torch.equal(cue, control)

@@ -19,6 +19,7 @@ from gradsight.explain.cues.detectors import Detector, Whitening, least_strength
 from gradsight.explain.cues.features import Depths
 from gradsight.explain.cues.grouping import Examples, Group, find_groups
 from gradsight.explain.cues.interventions import Trial, run_trials
+from gradsight.explain.geometry import UnitBox
 
 MOST_CUES = 4  #: Of a class. Each one that is tested makes the others harder to confirm.
 PILOT_TRIALS = 8
@@ -54,7 +55,7 @@ class CueMatches:
     """A cue's place in each image that has it: rows of position, strength and a `UnitBox`."""
 
     group: int
-    sightings: list[tuple[int, float, tuple[float, float, float, float]]]
+    sightings: list[tuple[int, float, UnitBox]]
 
 
 def contrast_for(experiment: Experiment, group: int) -> list[Photo]:
@@ -115,10 +116,8 @@ def search(
     for cue, group, typical in zip(table, candidates.groups, candidates.typical, strict=True):
         least = least_strength(typical, cue[:, 1].tolist())
         sightings = [
-            (photo.position, strength, (left, top, right, bottom))
-            for photo, (strength, _, left, top, right, bottom) in zip(
-                experiment.photos, cue.tolist(), strict=True
-            )
+            (photo.position, strength, UnitBox(*box))
+            for photo, (strength, _, *box) in zip(experiment.photos, cue.tolist(), strict=True)
             if strength >= least
         ]
         yield CueMatches(group, sightings)
