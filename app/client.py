@@ -19,6 +19,7 @@ from gradsight.app.datasets.in_memory import Images, spooled
 from gradsight.app.errors import validated
 from gradsight.app.imaging.arrays import as_file
 from gradsight.app.imaging.erase import EraseSource, Erasure
+from gradsight.app.imaging.reader import ImageSource
 from gradsight.app.remote.service import PATIENCE_SECONDS
 from gradsight.app.runs.analysis import AnalysisOptions
 from gradsight.app.runs.output import OutputFolder
@@ -27,7 +28,6 @@ from gradsight.app.service.inspection import ModelCard
 from gradsight.app.service.predictions import Predictions
 from gradsight.app.service.questions import Question
 from gradsight.app.service.saliency import Saliency
-from gradsight.app.service.served import ImageSource
 from gradsight.app.settings import read_settings
 from gradsight.models import Labels
 

@@ -23,6 +23,7 @@ from gradsight.app.datasets import Annotations, ColumnNames, Item, Listing
 from gradsight.app.datasets.in_memory import Images, spooled
 from gradsight.app.errors import validated
 from gradsight.app.imaging.erase import EraseSource, Erasure
+from gradsight.app.imaging.reader import ImageSource
 from gradsight.app.plugins import load_plugins
 from gradsight.app.runs.analysis import Analysis
 from gradsight.app.runs.local import local_images, plan_run, run_locally
@@ -30,16 +31,13 @@ from gradsight.app.runs.loop import Run
 from gradsight.app.runs.output import OutputFolder
 from gradsight.app.runs.signals import clean_stop
 from gradsight.app.service import predictions
-from gradsight.app.service.catalog import ModelSource, as_model
+from gradsight.app.service.factory import ModelSource, build_served
 from gradsight.app.service.predictions import Predictions
 from gradsight.app.service.questions import Question
-from gradsight.app.service.repeated_calls import served_as_it_is
 from gradsight.app.service.saliency import Saliency, SaliencyRequest
-from gradsight.app.service.served import ImageSource, ServedModel
+from gradsight.app.service.served import ServedModel
 from gradsight.app.settings import DEFAULT_MODEL, read_settings
 from gradsight.explain import Explainer
-from gradsight.explain.backend.devices import pick_device
-from gradsight.models import Model
 from gradsight.models.remarks import Remark
 
 
@@ -189,11 +187,7 @@ def discover(
 def _served(source: ModelSource) -> ServedModel:
     settings = read_settings()
     load_plugins(settings.plugins)
-    if isinstance(source, Model):
-        return served_as_it_is(source, settings)
-    model = as_model(source, settings)
-    model.network.to(pick_device(settings.device))
-    return ServedModel(model, settings)
+    return build_served(source, settings)
 
 
 @contextmanager

@@ -56,7 +56,7 @@ def speed(model: str, scratch: Path) -> None:
     folder = write_photos(scratch / "photos", IMAGES, (500, 375))
     with Catalog(read_settings(models=[model])) as catalog:
         served = catalog.get()
-        tensors = torch.stack([served.prepare(path).tensor for path in folder.iterdir()])
+        tensors = torch.stack([served.reader.prepare(path).tensor for path in folder.iterdir()])
         explainer, outs = Gradient(served.network), (scratch / str(n) for n in itertools.count())
         works = {
             "library": lambda: served.call(lambda: explainer(tensors)),

@@ -31,7 +31,9 @@ def main() -> None:
     parser.add_argument("--sheet", type=Path, help="a picture of the first method's first 30 maps")
     options = parser.parse_args()
     served = ServedModel(load_model(options.model), read_settings())
-    photos = [served.prepare(item.path, to_draw=True) for item in read_folder(options.folder)]
+    photos = [
+        served.reader.prepare(item.source, to_draw=True) for item in read_folder(options.folder)
+    ]
     inputs = torch.stack([photo.tensor for photo in photos])
     explainers = {name: explainer(served, name) for name in options.methods.split(",")}
     context = {"num_labels": len(served.labels), "activation_fn": served.activation}

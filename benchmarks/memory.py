@@ -130,7 +130,7 @@ def formats():
     budget.Budget.take = lambda _, claim: claims.append(claim)
     print("| Format | Bytes a pixel | Set aside |\n|---|---|---|")
     for name, (data, erasure) in cases.items():
-        prepare = partial(served.prepare, data, to_draw=True, erasure=erasure)
+        prepare = partial(served.reader.prepare, data, to_draw=True, erasure=erasure)
         peak = 1e6 * with_peak_megabytes(prepare, torch.device("cpu"))[1]
         print(f"| {name} | {peak / np.prod(size):.1f} | {claims[-1].size / np.prod(size):.0f} |")
 

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from gradsight.app.datasets import AnnotationFile, Annotations, Item, Listing, annotate
+from gradsight.app.imaging.sources import FileSource
 from gradsight.models import Labels
 
 SIZES = (100_000, 1_000_000)
@@ -35,7 +36,9 @@ def seconds_to_match(table: str, count: int) -> float:
     shuffled = enumerate(draw.sample(range(count), count))
     text = "\n".join([header, *(row_of(row, image, truths[image]) for row, image in shuffled)])
     given = Annotations([AnnotationFile("labels.csv", text.encode())])
-    listing = Listing([Item(f"train/{image:07d}.jpg", Path()) for image in range(count)])
+    listing = Listing(
+        [Item(f"train/{image:07d}.jpg", FileSource(Path())) for image in range(count)]
+    )
 
     start = time.process_time()
     items, _ = annotate(listing, given, CLASSES)

@@ -39,7 +39,7 @@ def main() -> None:
     parser.add_argument("folder", type=Path, help="of photos")
     parser.add_argument("studies", nargs="*", default=list(studies), help=", ".join(studies))
     options = parser.parse_args()
-    photos = [Image.open(item.path).convert("RGB") for item in read_folder(options.folder)]
+    photos = [Image.open(item.file).convert("RGB") for item in read_folder(options.folder)]
     for photo in photos:
         photo.info.clear()  # transformers ignores colour profiles.
     for name in options.studies:

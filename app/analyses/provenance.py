@@ -1,6 +1,5 @@
 """What an analysis ran on, for the record that it leaves."""
 
-import hashlib
 import platform
 from importlib.metadata import version
 from typing import Any
@@ -74,7 +73,6 @@ def file_digest(item: Item) -> str | None:
     if item.error:
         return None
     try:
-        with item.path.open("rb") as file:
-            return hashlib.file_digest(file, "sha256").hexdigest()
+        return item.source.file_digest().hex()
     except OSError:
         return None

@@ -15,13 +15,14 @@ from torch import Tensor, nn
 
 from gradsight.app.datasets import Item
 from gradsight.app.errors import UserError
+from gradsight.app.imaging.reader import Prepared
 from gradsight.app.plain import plain
 from gradsight.app.runs.analysis import ANALYSES, Analysis, AnalysisOptions, Case, ImageResult
 from gradsight.app.runs.folder import EXCEL_COLUMNS, Results
 from gradsight.app.runs.summary import Summary, SummaryBuilder
 from gradsight.app.samples import SAMPLES
 from gradsight.app.service.questions import Seed, TaskQuestion, resolved, spelled_reference
-from gradsight.app.service.served import Prepared, ServedModel
+from gradsight.app.service.served import ServedModel
 from gradsight.explain import (
     BENCHMARKS,
     METHODS,

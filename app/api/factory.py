@@ -27,7 +27,8 @@ from gradsight.app.api.routes import (
 )
 from gradsight.app.jobs.service import Jobs
 from gradsight.app.keys import Keys
-from gradsight.app.service.catalog import Catalog, ModelSource
+from gradsight.app.service.catalog import Catalog
+from gradsight.app.service.factory import ModelSource
 from gradsight.app.service.reloading import Reloader
 from gradsight.app.settings import Settings, read_settings
 

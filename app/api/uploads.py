@@ -23,7 +23,9 @@ from gradsight.app.datasets.files import MAX_FILE_BYTES
 from gradsight.app.datasets.own_output import without_own_output
 from gradsight.app.datasets.roles import COLUMNS_HELP, parse_columns
 from gradsight.app.errors import TooLargeError, UserError
-from gradsight.app.service.served import ServedModel, image_too_large
+from gradsight.app.imaging.reader import image_too_large
+from gradsight.app.imaging.sources import FileSource
+from gradsight.app.service.served import ServedModel
 from gradsight.app.settings import Settings
 from gradsight.models.remarks import Remark
 
@@ -136,8 +138,8 @@ class BatchUpload(Generic[_BatchOptions]):
             listing = without_own_output(listing) if is_folder else listing
         items, remarks = served.annotated(listing, self._annotations)
         # What the sidecars and masks said is in the items now, so a job need not keep them.
-        stored = {each.path for each in (*listing.images, *listing.sidecars_on_disk())}
-        for path in stored - {item.path for item in items}:
+        stored = {each.file for each in (*listing.images, *listing.sidecars_on_disk())}
+        for path in stored - {item.file for item in items}:
             path.unlink()
         return items, remarks
 
@@ -204,7 +206,9 @@ async def receive_batch(
     if not archive.size:
         archive.path.unlink()
     oversize = str(image_too_large(limits.max_image_bytes))
-    items = [Item(f.name, f.path, error=oversize if f.too_large else None) for f in images]
+    items = [
+        Item(f.name, FileSource(f.path), error=oversize if f.too_large else None) for f in images
+    ]
     beside = [AnnotationFile(f.name, None if f.too_large else f.path) for f in sidecars if f.name]
     labels, boxes = (
         [AnnotationFile(names[name] or name, data)] if (data := form.data(name)) else []

@@ -21,6 +21,7 @@ from gradsight.app.datasets import Annotations, Item, Listing, list_folder, with
 from gradsight.app.errors import NOT_FINITE, SEE_THE_LOG, UserError
 from gradsight.app.imaging.arrays import as_file
 from gradsight.app.imaging.erase import Erasure
+from gradsight.app.imaging.sources import FileSource
 from gradsight.app.runs.local import local_images, plan_run
 from gradsight.app.runs.output import OutputFolder
 from gradsight.app.runs.signals import clean_stop
@@ -179,7 +180,7 @@ class ExplainRequest:
             about: dict[str, Any] = {"position": position, "name": item.name}
             about |= {"method": self.question.method, "image_sha256": file_digest(item)}
             try:
-                found = service.saliency(as_file(item.path), model, self.question, self.erasure)
+                found = service.saliency(as_file(item.file), model, self.question, self.erasure)
                 if not _is_finite(found):
                     raise UserError(NOT_FINITE)
                 yield Drawn.of(found, npy=self.npy, **about)
@@ -209,7 +210,7 @@ class ExplainRequest:
         listing = Listing([])
         for path in () if self._archive else self.paths:
             if not path.is_dir():
-                listing.images.append(Item(str(path), path))
+                listing.images.append(Item(str(path), FileSource(path)))
                 continue
             found = list_folder(path)
             listing.images.extend(found.images)

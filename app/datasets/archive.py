@@ -21,6 +21,7 @@ from gradsight.app.datasets.names import is_junk, quoted, split_path
 from gradsight.app.datasets.own_output import without_own_output
 from gradsight.app.errors import TooLargeError, UserError
 from gradsight.app.imaging.formats import READABLE, has_image_signature, has_image_suffix
+from gradsight.app.imaging.sources import FileSource
 
 _ABSOLUTE = re.compile(r"[/\\]|[A-Za-z]:[/\\]")
 _LONGEST_NAME = 1024
@@ -169,7 +170,7 @@ def _store(
                 with path.open("wb") as file:
                     file.write(head)
                     file.writelines(chunks)
-                return Item(name, path) if is_image else AnnotationFile(name, path)
+                return Item(name, FileSource(path)) if is_image else AnnotationFile(name, path)
         if not is_image:
             return AnnotationFile(name, None)
         error = (
@@ -179,7 +180,7 @@ def _store(
     except DamagedEntryError as damage:
         error = str(damage)
     path.write_bytes(b"")
-    return Item(name, path, error=error) if is_image else AnnotationFile(name, path)
+    return Item(name, FileSource(path), error=error) if is_image else AnnotationFile(name, path)
 
 
 def _in_units(size: int) -> str:

@@ -7,6 +7,7 @@ from pathlib import Path
 from gradsight.app.datasets.items import Item
 from gradsight.app.datasets.names import presentable, quoted
 from gradsight.app.errors import TooLargeError, UserError
+from gradsight.app.imaging.sources import FileSource
 
 MAX_FILE_BYTES = 64_000_000
 """The limit on a file that is uploaded, or that lies in a folder or an archive."""
@@ -77,7 +78,11 @@ class Listing:
         return [file for file in self.sidecars if file.is_own_output]
 
     def sidecars_on_disk(self) -> list[Item]:
-        return [Item(f.name, f.content) for f in self.sidecars if isinstance(f.content, Path)]
+        return [
+            Item(f.name, FileSource(f.content))
+            for f in self.sidecars
+            if isinstance(f.content, Path)
+        ]
 
 
 def is_sidecar(name: str) -> bool:

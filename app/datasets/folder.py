@@ -17,6 +17,7 @@ from gradsight.app.imaging.formats import (
     has_image_signature,
     has_image_suffix,
 )
+from gradsight.app.imaging.sources import FileSource
 
 _NOT_A_FILE = "This is a broken link or not a regular file; replace it with the image."
 
@@ -34,9 +35,11 @@ def list_folder(folder: Path, *, max_images: int | None = None) -> Listing:
     items, sidecars = [], []
     for name, path in walk(folder):
         if has_image_suffix(name):
-            items.append(Item(name, path, error=None if path.is_file() else _NOT_A_FILE))
+            items.append(
+                Item(name, FileSource(path), error=None if path.is_file() else _NOT_A_FILE)
+            )
         elif path.is_file() and _starts_like_an_image(path):
-            items.append(Item(name, path))
+            items.append(Item(name, FileSource(path)))
         elif is_sidecar(name) and path.is_file():
             sidecars.append(AnnotationFile(name, path))
         if max_images is not None and len(items) > max_images:
@@ -46,7 +49,7 @@ def list_folder(folder: Path, *, max_images: int | None = None) -> Listing:
             )
     if not items:
         raise UserError(f"The folder {quoted(str(folder))} holds no images; add {READABLE} files.")
-    items.sort(key=lambda item: (item.name, item.path))
+    items.sort(key=lambda item: (item.name, item.file))
     return without_own_output(Listing(items, sorted(sidecars, key=lambda file: file.name)))
 
 

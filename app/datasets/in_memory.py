@@ -17,7 +17,6 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
-import torch
 from torch.utils.data import (
     ChainDataset,
     ConcatDataset,
@@ -34,7 +33,8 @@ from torch.utils.data import (
 from gradsight.app.datasets.class_folders import class_of_folder, is_imagenet
 from gradsight.app.datasets.items import Item
 from gradsight.app.errors import TooLargeError, UserError
-from gradsight.app.imaging.arrays import as_file
+from gradsight.app.imaging.arrays import ARRAY_TYPES
+from gradsight.app.imaging.sources import FileSource, spool
 from gradsight.models import Labels
 from gradsight.models.errors import LabelError, some
 from gradsight.models.remarks import Remark
@@ -42,17 +42,12 @@ from gradsight.models.remarks import Remark
 InMemory = Iterable[Any] | Dataset[Any]
 Images = str | os.PathLike[str] | InMemory  #: A path is a folder or an archive.
 
-_ARRAYS = (np.ndarray, torch.Tensor)
 _RANDOM_SAMPLERS = (RandomSampler, SubsetRandomSampler, WeightedRandomSampler)
 _IMAGE_KEYS = ("image", "img", "pixel_values")
 _LABEL_KEYS = ("label", "labels", "target")
 _SHUFFLED = Remark.warning(
     "The DataLoader shuffles, so an image's name is its place in this run, not in the dataset."
 )
-
-
-class SpooledItem(Item):
-    """An image from memory, whose file lasts only as long as the call."""
 
 
 @contextmanager
@@ -76,12 +71,14 @@ def spooled(
             try:
                 image, label = _image_and_label(sample)
                 if isinstance(image, str | os.PathLike):
-                    names[name := Path(image).as_posix()] += 1
-                    name += f" ({names[name]})" * (names[name] > 1)  # Results go by the name.
-                    items.append(Item(name, Path(image), truth_of(label)))
+                    name = Path(image).as_posix()
+                    names[name] += 1
+                    if names[name] > 1:  # Results go by the name.
+                        name += f" ({names[name]})"
+                    items.append(Item(name, FileSource(Path(image)), truth_of(label)))
                 else:
-                    (path := Path(scratch, f"{position:06d}")).write_bytes(as_file(image))
-                    items.append(SpooledItem(path.name, path, truth_of(label)))
+                    name = f"{position:06d}"
+                    items.append(Item(name, spool(image, Path(scratch, name)), truth_of(label)))
             except (UserError, LabelError, TypeError) as error:
                 raise UserError(f"Image {position}: {error}") from error
         if not items:
@@ -121,7 +118,7 @@ def _samples(images: InMemory) -> Iterator[Any]:
         if hasattr(images, "__len__"):
             return (images[index] for index in range(len(images)))
         raise UserError("The Dataset has no length; give it one, or give a DataLoader of it.")
-    if isinstance(images, _ARRAYS) and images.ndim != 4:
+    if isinstance(images, ARRAY_TYPES) and images.ndim != 4:
         raise UserError(
             f"An array of shape {tuple(images.shape)} may be one image or several gray ones; "
             "give a list of images, or stack them in four dimensions."
@@ -150,7 +147,7 @@ def _unbatched(batch: Any, *, stacks: bool) -> Iterable[Any]:
         images, labels = _image_and_label(batch)
         return zip(images, [None] * len(images) if labels is None else labels, strict=True)
     if isinstance(batch, list | tuple) and batch and not isinstance(batch[0], str | bytes):
-        is_stacked = isinstance(batch[0], _ARRAYS) and batch[0].ndim == 4
+        is_stacked = isinstance(batch[0], ARRAY_TYPES) and batch[0].ndim == 4
         if stacks or is_stacked or (len(batch) == 2 and _are_labels(batch[1])):
             return zip(*batch, strict=True)
     samples: Iterable[Any] = batch
@@ -158,7 +155,7 @@ def _unbatched(batch: Any, *, stacks: bool) -> Iterable[Any]:
 
 
 def _are_labels(values: Any) -> bool:
-    if isinstance(values, _ARRAYS):
+    if isinstance(values, ARRAY_TYPES):
         return values.ndim == 1
     return isinstance(values, list | tuple) and all(isinstance(each, int) for each in values)
 
@@ -241,7 +238,7 @@ def _class_names(images: Any) -> list[list[str] | None]:
 
 
 def _truth(labels: Labels, classes: Sequence[int] | None, label: Any) -> int | None:
-    if isinstance(label, (*_ARRAYS, np.generic)) and np.prod(label.shape) == 1:
+    if isinstance(label, (*ARRAY_TYPES, np.generic)) and np.prod(label.shape) == 1:
         label = label.item()
     if label is None or isinstance(label, str):
         return None if label is None else labels.resolve(label)

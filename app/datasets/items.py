@@ -8,6 +8,7 @@ import numpy as np
 from gradsight.app.datasets.masks import Mask
 from gradsight.app.datasets.names import presentable
 from gradsight.app.errors import UserError
+from gradsight.app.imaging.sources import FileSource, Source
 from gradsight.explain.geometry import PixelBox, clipped, scaled
 
 FRACTIONS = (1, 1)
@@ -17,9 +18,9 @@ _MAX_OVERHANG = 2.0
 
 @dataclass(frozen=True)
 class Item:
-    """An image file that has not been decoded yet.
+    """An image that has not been decoded yet.
 
-    `name` is for showing and matching, never for opening; it is made valid, printable NFC text.
+    `name` identifies it in its batch, and never opens it; it is made valid, printable NFC text.
     `error` is set if the file is known to fail. `drawn_on` is the (width, height) of the image
     that `boxes` were drawn on, if their file gave it, and is `FRACTIONS` for boxes from 0 to 1.
     `mask` has the pixels of the objects in `boxes`, if their file outlines them. An image with
@@ -27,7 +28,7 @@ class Item:
     """
 
     name: str
-    path: Path
+    source: Source
     truth: int | None = None
     boxes: tuple[PixelBox, ...] = ()
     error: str | None = None
@@ -37,6 +38,12 @@ class Item:
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "name", presentable(self.name))
+
+    @property
+    def file(self) -> Path:
+        """The file of an item that was listed in a folder, unpacked or uploaded."""
+        assert isinstance(self.source, FileSource)
+        return self.source.path
 
     @property
     def truths(self) -> tuple[int, ...]:

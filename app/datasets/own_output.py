@@ -28,7 +28,7 @@ def without_own_output(listing: Listing) -> Listing:
     images, own = [], []
     for item in listing.images:
         if item.name in listed or _STORED_UPLOAD.fullmatch(item.name) or _is_marked(item):
-            own.append(AnnotationFile(item.name, item.path, is_own_output=True))
+            own.append(AnnotationFile(item.name, item.file, is_own_output=True))
         else:
             images.append(item)
     if own and not images:
@@ -47,7 +47,7 @@ def _is_marked(item: Item) -> bool:
     if item.error or not item.name.lower().endswith(".png"):
         return False
     try:
-        with item.path.open("rb", buffering=0) as file:
+        with item.source.open() as file:
             return is_marked_as_map(file.read(HEAD_BYTES))
     except OSError:  # The image's row will say why it cannot be read.
         return False

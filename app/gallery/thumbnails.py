@@ -5,6 +5,7 @@ import os
 import struct
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -15,9 +16,9 @@ from gradsight.app.datasets import Item
 from gradsight.app.datasets.names import quoted
 from gradsight.app.errors import ConflictError, NotFoundError, UserError
 from gradsight.app.gallery.index import opened_index
-from gradsight.app.imaging import arrays
 from gradsight.app.imaging.decode import decode
 from gradsight.app.imaging.depth import UnstatedRangeError
+from gradsight.app.imaging.reader import ImageReader
 from gradsight.app.runs import files
 from gradsight.app.runs.folder import RunFolder
 from gradsight.app.service.identity import digest
@@ -115,16 +116,12 @@ def _photo(
     """Decodes the file as its model did. Only the `reduce`d picture outlives the call."""
     record = folder.record
     spec = InputSpec(**record.model.input)
-    data = item.path.read_bytes()
-    if (preprocessed := arrays.preprocessed_in(data)) is not None:
-        return reduce(arrays.from_preprocessed(preprocessed, spec).image)
-    read = partial(
-        decode, data, max_pixels=record.max_image_pixels, color_management=spec.color_management
-    )
+    reader = ImageReader(spec, record.max_image_bytes, record.max_image_pixels)
     try:
-        picture = read(value_range=spec.value_range)
+        picture = reader.picture(item.source)
     except UnstatedRangeError as error:  # People can look at an image that no model is given.
-        picture = read(value_range=error.used)
+        reader = replace(reader, spec=replace(spec, value_range=error.used))
+        picture = reader.picture(item.source)
     return reduce(picture.image)
 
 

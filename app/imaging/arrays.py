@@ -18,6 +18,7 @@ from gradsight.models import InputSpec
 from gradsight.models.inputs.normalisation import as_seen
 
 Array = NDArray[Any] | torch.Tensor
+ARRAY_TYPES = (np.ndarray, torch.Tensor)
 Preprocessed = NDArray[np.float32]  #: (C, H, W), as the network takes it.
 
 _CHANNELS = (1, 3, 4)
@@ -114,15 +115,20 @@ def as_file(image: bytes | str | Path | Image.Image | Array) -> bytes:
         return data
     if not meant.width or not meant.height:
         raise UserError("The image has no pixels; check how it was cropped or resized.")
-    meant.load()
     exif, file = Image.Exif(), io.BytesIO()
-    exif[Tag.Orientation] = meant.getexif().get(Tag.Orientation, 1)
+    exif[Tag.Orientation] = orientation(meant)
     if meant.mode in _PNG_MODES:
         meant.save(file, "PNG", exif=exif, compress_level=1)
     else:
         meant = meant.convert("RGB") if meant.mode in ("YCbCr", "HSV", "RGBX") else meant
         meant.save(file, "TIFF", exif=exif, compression="raw")
     return file.getvalue()
+
+
+def orientation(image: Image.Image) -> Any:
+    """Read the EXIF tag that says how the image is to be turned, which is 1 for not at all."""
+    image.load()  # Loading applies a TIFF's tag, and removes it.
+    return image.getexif().get(Tag.Orientation, 1)
 
 
 def preprocessed_in(data: bytes) -> Preprocessed | None:

@@ -4,14 +4,15 @@ import os
 import tarfile
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
 from gradsight.app.analyses.provenance import file_digest
 from gradsight.app.datasets import Item, Listing, list_folder
+from gradsight.app.imaging.sources import FileSource
 from gradsight.app.remote.service import as_fields
 from gradsight.app.runs.changes import FileWatch
-from gradsight.app.runs.files import blocks
 from gradsight.app.service.identity import digest
 
 
@@ -51,7 +52,7 @@ class Upload:
         if self.source is None:
             stamps = [file_digest(item) for item in self._files]
         else:
-            in_place = [] if self.source.is_file() else [i.path for i in self._files if not i.error]
+            in_place = [] if self.source.is_file() else [i.file for i in self._files if not i.error]
             paths = in_place or [self.source]
             stamps = [(str(p.absolute()), p.stat().st_size, p.stat().st_mtime_ns) for p in paths]
         fields = {name: value.hex() for name, value in self.fields.items()}
@@ -73,11 +74,11 @@ class Upload:
             for field, items in ("images", self.items), ("sidecars", self.sidecars):
                 for item in items:
                     yield opening(field, item.name)
-                    yield from blocks(item.path) if _is_readable(item) else ()
+                    yield from _blocks(item) if _is_readable(item) else ()
                     yield b"\r\n"
         else:
             yield opening("archive")
-            yield from _tar(self._files) if self.items else blocks(self.source)
+            yield from _tar(self._files) if self.items else _blocks(self._on_disk[0])
             yield b"\r\n"
         yield f"--{boundary}--\r\n".encode()
 
@@ -87,21 +88,31 @@ class Upload:
 
     @property
     def _on_disk(self) -> list[Item]:
-        return [Item("archive", self.source)] if self.source and not self.items else self._files
+        return (
+            [Item("archive", FileSource(self.source))]
+            if self.source and not self.items
+            else self._files
+        )
 
 
 def _is_readable(item: Item) -> bool:
     """A file that is not is sent empty, so that it fails its own rows."""
-    return item.error is None and item.path.is_file() and os.access(item.path, os.R_OK)
+    path = item.source.location
+    return item.error is None and (path is None or (path.is_file() and os.access(path, os.R_OK)))
+
+
+def _blocks(item: Item) -> Iterator[bytes]:
+    with item.source.open() as file:
+        yield from iter(partial(file.read, 2**20), b"")
 
 
 def _tar(items: Sequence[Item]) -> Iterator[bytes]:
     for item in items:
         entry = tarfile.TarInfo(item.name)
         if _is_readable(item):
-            entry.size = item.path.stat().st_size
+            entry.size = item.file.stat().st_size
         yield entry.tobuf(tarfile.PAX_FORMAT, "utf-8")
         if entry.size:
-            yield from blocks(item.path)
+            yield from _blocks(item)
             yield bytes(-entry.size % tarfile.BLOCKSIZE)
     yield bytes(2 * tarfile.BLOCKSIZE)

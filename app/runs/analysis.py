@@ -9,11 +9,12 @@ from pydantic import BaseModel, ConfigDict
 
 from gradsight.app.datasets import Item
 from gradsight.app.imaging.erase import Erasure
+from gradsight.app.imaging.reader import Prepared
 from gradsight.app.runs.files import Content
 from gradsight.app.runs.folder import RunFolder
 from gradsight.app.runs.records import Round
 from gradsight.app.runs.summary import Summary
-from gradsight.app.service.served import Prepared, ServedModel
+from gradsight.app.service.served import ServedModel
 from gradsight.explain import Batch, Runner
 from gradsight.explain.registry import Registry
 from gradsight.models.tasks.base import Subject
@@ -144,7 +145,7 @@ class Analysis(ABC):
 
     def load(self, position: int, item: Item) -> Case:
         """Runs off the device's thread. An error fails this image alone."""
-        return Case(position, item, self.served.prepare(item.path, erasure=self.erasure))
+        return Case(position, item, self.served.reader.prepare(item.source, erasure=self.erasure))
 
     @abstractmethod
     def measure(self, cases: Sequence[Case], batch: Batch) -> Sequence[ImageResult | Deferred]:

@@ -1,7 +1,6 @@
 """Noticing that a user's file changes, or goes away, while a run reads it."""
 
-import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 
 from gradsight.app.datasets import Item
 
@@ -19,13 +18,8 @@ class FileWatch:
         return [n for n in positions if _stamp(self._items[n]) != self._stamps[n]]
 
 
-def _stamp(item: Item) -> tuple[int, ...] | None:
-    """The time of the last change of status also shows a file that was altered and put back."""
-    if item.error:
-        return None
+def _stamp(item: Item) -> Hashable:
     try:
-        with item.path.open("rb") as file:
-            found = os.fstat(file.fileno())
+        return None if item.error else item.source.stamp()
     except OSError:
         return None
-    return found.st_ino, found.st_size, found.st_mtime_ns, found.st_ctime_ns

@@ -36,6 +36,7 @@ from pydantic_core import from_json
 
 from gradsight.app.datasets import Item, csv_lines
 from gradsight.app.errors import DamagedError
+from gradsight.app.imaging.sources import FileSource
 from gradsight.app.runs import files
 from gradsight.app.runs.records import ItemRecord, Round, RunOutcome, RunRecord, StageRecord, Start
 from gradsight.app.runs.spans import gaps
@@ -171,7 +172,7 @@ class RunFolder:
         records = (
             ItemRecord(
                 name=item.name,
-                file=item.path.relative_to(self.path).as_posix(),
+                file=item.file.relative_to(self.path).as_posix(),
                 truth=item.truth,
                 boxes=list(item.boxes),
                 drawn_on=item.drawn_on,
@@ -363,11 +364,15 @@ class RunFolder:
         return gaps(taken, range(self.record.total))
 
     def _item(self, record: ItemRecord) -> Item:
-        boxes = tuple(PixelBox(*box) for box in record.boxes)
-        path = self.path / record.file
         return Item(
-            *(record.name, path, record.truth, boxes, record.error),
-            *(record.drawn_on, record.mask, record.other_truths),
+            name=record.name,
+            source=FileSource(self.path / record.file),
+            truth=record.truth,
+            boxes=tuple(PixelBox(*box) for box in record.boxes),
+            error=record.error,
+            drawn_on=record.drawn_on,
+            mask=record.mask,
+            other_truths=record.other_truths,
         )
 
     def _size(self, name: str) -> int:

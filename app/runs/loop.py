@@ -214,7 +214,9 @@ class Run:
                     self._stop_if_abandoned()
                     if not (item := items[position]).error:
                         with suppress(UserError):  # The image's own rows will say why.
-                            cases.append(Case(position, item, self._served.prepare(item.path)))
+                            cases.append(
+                                Case(position, item, self._served.reader.prepare(item.source))
+                            )
             self._mark_changes(self._references)
             self._analysis.take_references(cases)
             self._references = ()

@@ -128,6 +128,6 @@ def _contents(items: Iterable[Item]) -> str:
         if item.mask or item.other_truths:
             whole.update(digest([item.mask, item.other_truths]).encode())
         if item.error is None:
-            with suppress(OSError), item.path.open("rb") as file:  # The image's row will say why.
-                whole.update(hashlib.file_digest(file, "sha256").digest())
+            with suppress(OSError):  # The image's row will say why.
+                whole.update(item.source.digest())
     return whole.hexdigest()

@@ -4,12 +4,11 @@ import copy
 import logging
 
 import torch
-from torch import nn
 
 from gradsight.app.runs.folder import RunFolder
 from gradsight.app.runs.records import Start
 from gradsight.app.service.served import ServedModel
-from gradsight.explain import Accelerated, Plan, Runner
+from gradsight.explain import Accelerated, Plan
 from gradsight.explain.accelerate.plans import PLAIN
 
 log = logging.getLogger("gradsight")
@@ -35,22 +34,17 @@ def model_for_job(served: ServedModel, folder: RunFolder, *, shares_device: bool
     if not _as_precise(own, start):
         log.warning("Running %s on the plain network, since it began as %s", folder.id, start.plan)
         network = served.runner.original
-    if shares_device and served.runner.place(torch.empty(0)).is_cpu:
-        network = _with_small_batches(network)
     limits = record.model_dump(include={"max_image_bytes", "max_image_pixels"})
-    return ServedModel(served.model, served.settings.model_copy(update=limits), network, served.run)
+    for_job = ServedModel(
+        served.model, served.settings.model_copy(update=limits), network, served.run
+    )
+    if shares_device and served.runner.place(torch.empty(0)).is_cpu:
+        runner = for_job.runner = copy.copy(for_job.runner)  # Requests keep their batch size.
+        runner.max_pixels = min(runner.max_pixels or _SHARED_BATCH_PIXELS, _SHARED_BATCH_PIXELS)
+    return for_job
 
 
 def _as_precise(own: Plan, start: Start) -> bool:
     if own.name in (start.plan, PLAIN.name) or own.precision == "exact":
         return True
     return own.error is not None and own.error <= max(start.error or 0, _FLOAT32_ERROR)
-
-
-def _with_small_batches(network: nn.Module) -> nn.Module:
-    """The same layers behind a runner of their own, so that requests keep their batch size."""
-    runner = copy.copy(Runner.of(network))
-    runner.max_pixels = min(runner.max_pixels or _SHARED_BATCH_PIXELS, _SHARED_BATCH_PIXELS)
-    view = copy.copy(network)
-    vars(view)["runner"] = runner
-    return view

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from gradsight.app.datasets import Item
 from gradsight.app.datasets.names import quoted, some
+from gradsight.app.imaging.sources import FileSource
 from gradsight.app.runs.folder import RunFolder
 from gradsight.models import Labels
 from gradsight.models.remarks import Remark
@@ -27,14 +28,16 @@ def reused_items(
     def reused(position: int, item: Item) -> Item:
         path = into / f"{position:06d}"
         try:
-            path.hardlink_to(item.path)
+            path.hardlink_to(item.file)
         except OSError:  # Not every file system has hard links.
-            shutil.copyfile(item.path, path)
+            shutil.copyfile(item.file, path)
         truths = [match for c in item.truths if (match := classes[c]) is not None]
         # With a label missing, it might look mistaken.
         if not truths or len(truths) < len(item.truths):
-            return replace(item, path=path, truth=None, other_truths=())
-        return replace(item, path=path, truth=truths[0], other_truths=tuple(truths[1:]))
+            return replace(item, source=FileSource(path), truth=None, other_truths=())
+        return replace(
+            item, source=FileSource(path), truth=truths[0], other_truths=tuple(truths[1:])
+        )
 
     title = quoted(name) if (name := source.name()) else "an earlier batch"
     remarks: list[Remark] = [

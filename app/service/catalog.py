@@ -1,29 +1,23 @@
 """The models that one process serves, loaded onto their device."""
 
-import copy
 import logging
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
-from functools import partial
 from pathlib import Path
 from typing import Self
 
 from gradsight.app.errors import NotFoundError, UserError
-from gradsight.app.memory import collection_paused, trim_heap
 from gradsight.app.plugins import load_plugins
 from gradsight.app.service.device_thread import STOPPED, DeviceCall, DeviceThread, Priority
+from gradsight.app.service.factory import ModelSource, build_served, described
 from gradsight.app.service.model_files import ModelFiles
 from gradsight.app.service.placement import share_of_machine
 from gradsight.app.service.served import ServedModel
 from gradsight.app.settings import Settings
-from gradsight.explain import Accelerated, Gradient, accelerate
-from gradsight.explain.accelerate.optimise import UncopyableError
-from gradsight.models import Model
+from gradsight.explain import Accelerated
 from gradsight.models.loading import Description
 
 log = logging.getLogger("gradsight")
-
-ModelSource = Model | str | Path
 
 # Below this many passes, even rebuilding and checking a cached plan takes longer than it saves.
 _FEWEST_PASSES_TO_CALIBRATE = 100
@@ -41,7 +35,7 @@ class Catalog:
         self.settings = settings
         load_plugins(settings.plugins)
         sources = sources or settings.models
-        if len(sources) > 1 and _described("", settings) != Description(""):
+        if len(sources) > 1 and described("", settings) != Description(""):
             raise UserError(
                 "--arch, --classes, --task and --input describe one model; give each a manifest."
             )
@@ -57,7 +51,7 @@ class Catalog:
             # team of its own, and with more teams' threads than cores, every operation is slower.
             for source in sources:
                 is_named = isinstance(source, str | Path)
-                files = ModelFiles(_described(str(source), settings)) if is_named else None
+                files = ModelFiles(described(str(source), settings)) if is_named else None
                 served = self.thread.run(
                     DeviceCall(lambda one: [self._load(one[0], plain)], source)
                 )
@@ -91,28 +85,6 @@ class Catalog:
         """Serve it from now on. Whoever got an earlier model of that name goes on with that one."""
         self._models[served.name] = served
 
-    def placed(self, model: Model) -> ServedModel:
-        """The model screened, calibrated and warm. Call this on the device's thread."""
-        settings = self.settings
-        samples = ServedModel(model, settings).samples()
-        accelerated = partial(
-            accelerate,
-            samples=samples,
-            device=self.thread.device,
-            precision=settings.precision,
-            cache_dir=settings.cache_dir,
-            weights_id=f"{model.arch} {model.sha256}",
-            cuda_graphs=settings.cuda_graphs,
-        )
-        try:
-            network = accelerated(model.network)
-        except UncopyableError:
-            network = accelerated(model.network.to(self.thread.device))
-        served = ServedModel(model, settings, network, self.thread.run)
-        Gradient(network).explain(samples[:1])
-        trim_heap()  # Calibration has freed several copies of the network.
-        return served
-
     def suited_to(self, plain: ServedModel, passes: int) -> ServedModel:
         """The model calibrated, if that pays over so many passes, and otherwise as it is."""
         if passes < _FEWEST_PASSES_TO_CALIBRATE or isinstance(plain.network, Accelerated):
@@ -120,7 +92,7 @@ class Catalog:
 
         def calibrated() -> ServedModel:
             plain.model.network.cpu()  # `accelerate` puts a copy of its own on the device.
-            return self.placed(plain.model)
+            return build_served(plain, self.settings, self.thread, calibrate=True)
 
         self.put(served := plain.call(calibrated, Priority.QUICK))
         return served
@@ -157,33 +129,7 @@ class Catalog:
         return not faults
 
     def _load(self, source: ModelSource, plain: bool) -> ServedModel:
-        with collection_paused():
-            model = as_model(source, self.settings)
-        if model.name in self._models:
-            raise UserError(f"Two models are named {model.name}; give one a name in a manifest.")
-        if not plain:
-            return self.placed(model)
-        model.network.to(self.thread.device)
-        return ServedModel(model, self.settings, run=self.thread.run)
-
-
-def as_model(source: ModelSource, settings: Settings) -> Model:
-    if isinstance(source, Model):
-        source.require_input()
-        current = copy.copy(source)  # It may have been trained since its hash was cached.
-        vars(current).pop("sha256", None)
-        return current
-    if not isinstance(source, str | Path):
-        raise TypeError("give a path, a Hub id or a Model; wrap a network as Model(network)")
-    return _described(source, settings).load()
-
-
-def _described(source: str | Path, settings: Settings) -> Description:
-    """Gather all that the settings state about a model. Nothing else reads those settings."""
-    return Description(
-        source,
-        arch=settings.arch,
-        labels=settings.classes,
-        task=settings.task,
-        input=settings.input,
-    )
+        served = build_served(source, self.settings, self.thread, calibrate=not plain)
+        if served.name in self._models:
+            raise UserError(f"Two models are named {served.name}; give one a name in a manifest.")
+        return served

@@ -15,9 +15,10 @@ from torch import Tensor
 
 from gradsight.app.errors import UserError
 from gradsight.app.imaging.erase import Erasure
+from gradsight.app.imaging.reader import ImageSource
 from gradsight.app.plain import plain
 from gradsight.app.service.device_thread import DeviceCall, Priority
-from gradsight.app.service.served import ImageSource, Prediction, ServedModel
+from gradsight.app.service.served import Prediction, ServedModel
 from gradsight.explain.geometry import Frame, PixelBox
 from gradsight.models.parts import TaskName
 from gradsight.models.tasks.base import Found, ImageOutput
@@ -95,7 +96,7 @@ def predict(
     if include and "target" not in model.task_handler.asks:
         raise UserError(f"include does not apply to this model, whose task is {model.task}.")
     included = dict.fromkeys(served.labels.resolve(name) for name in include)
-    prepared = served.prepare(image, erasure=erasure)
+    prepared = served.reader.prepare(image, erasure=erasure)
     output = output_for(served, prepared.tensor, abandoned)
     outcome_of = partial(read, output, prepared.frame)
     # Other outputs than a row of logits may be as large as an image, and are still on the device.

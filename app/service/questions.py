@@ -161,7 +161,7 @@ def _numbers(served: ServedModel, reference: list[float] | SavedVector) -> list[
 
 def _vector_of(served: ServedModel, image: bytes) -> tuple[Tensor, list[str]]:
     try:
-        prepared = served.prepare(image)
+        prepared = served.reader.prepare(image)
     except UserError as error:
         raise type(error)(f"reference: {error}") from error
     vector = output_for(served, prepared.tensor).cpu().double()

@@ -15,6 +15,7 @@ from gradsight.app.errors import USER_ERRORS, AbandonedError, BusyError, UserErr
 from gradsight.app.memory import release_memory
 from gradsight.app.service.catalog import Catalog
 from gradsight.app.service.device_thread import Priority
+from gradsight.app.service.factory import build_served
 from gradsight.app.service.model_files import ModelFiles
 from gradsight.app.service.served import ServedModel
 from gradsight.explain.state import allow_interrupt, interruptible
@@ -93,9 +94,9 @@ class Reloader:
             raise AbandonedError
         allow_interrupt()
         with interruptible(None):
-            screened = ServedModel(model, self._settings)
+            screened = build_served(model, self._settings)
         _check_replacement(screened, old.model)
-        return self._catalog.placed(model)
+        return build_served(screened, self._settings, self._catalog.thread, calibrate=True)
 
 
 def _check_replacement(new: ServedModel, old: Model) -> None:

@@ -18,10 +18,12 @@ from torch import Tensor
 from gradsight.app.imaging.draw import Canvas, aligned
 from gradsight.app.imaging.erase import Erasure
 from gradsight.app.imaging.png import png_bytes
+from gradsight.app.imaging.reader import ImageSource, Prepared
+from gradsight.app.imaging.sources import Source
 from gradsight.app.plain import plain
 from gradsight.app.service.device_thread import DeviceCall, Priority
 from gradsight.app.service.questions import Question, resolved
-from gradsight.app.service.served import ImageSource, Prediction, Prepared, ServedModel
+from gradsight.app.service.served import Prediction, ServedModel
 from gradsight.explain import Auto, Explainer, Explanation
 from gradsight.explain.geometry import Region
 from gradsight.explain.methods.base import Sign, two_sided
@@ -126,11 +128,11 @@ class SaliencyRequest:
 
     def answer(
         self,
-        image: ImageSource,
+        image: ImageSource | Source,
         abandoned: threading.Event | None = None,
         erasure: Erasure | None = None,
     ) -> Saliency:
-        prepared = self.served.prepare(image, to_draw=True, erasure=erasure)
+        prepared = self.served.reader.prepare(image, to_draw=True, erasure=erasure)
         subject = self.served.model.task_handler.subject(self.ask, prepared.frame)
         return self.saliency(prepared, subject, *self.explain(prepared.tensor, subject, abandoned))
 

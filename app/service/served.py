@@ -1,27 +1,20 @@
-"""A loaded model: how pictures become its inputs, and how work gets to its device."""
+"""A model on its device, and how work gets there. `factory.build_served` makes one."""
 
 import threading
 from collections.abc import Callable
-from contextlib import AbstractContextManager
-from dataclasses import dataclass
 from datetime import UTC, datetime
 from functools import cached_property
-from pathlib import Path
 from typing import Any, Self, TypeVar
 
 import numpy as np
 import torch
-from PIL import Image
 from pydantic import BaseModel, Field
 from torch import Tensor, nn
 
 from gradsight.app.datasets import Annotations, Item, Listing, annotate
-from gradsight.app.errors import TooLargeError, UserError
-from gradsight.app.imaging import arrays
-from gradsight.app.imaging.budget import decoding
-from gradsight.app.imaging.decode import Picture, decode, from_pillow
-from gradsight.app.imaging.draw import Canvas, shrink
-from gradsight.app.imaging.erase import Erasure
+from gradsight.app.errors import UserError
+from gradsight.app.imaging.decode import decode
+from gradsight.app.imaging.reader import ImageReader
 from gradsight.app.samples import SAMPLES
 from gradsight.app.service.device_thread import DeviceCall, DeviceTime, Priority, run_here
 from gradsight.app.service.identity import ModelIdentity
@@ -29,21 +22,19 @@ from gradsight.app.service.screening import screened
 from gradsight.app.settings import Settings
 from gradsight.explain import METHODS, Auto, Batch, Explainer, Gradient, SmoothGrad
 from gradsight.explain.backend.runner import Runner
-from gradsight.explain.geometry import Frame, PixelBox, Region
+from gradsight.explain.geometry import PixelBox
 from gradsight.explain.methods.auto import AUTO
 from gradsight.explain.methods.choice import Choice, choose
 from gradsight.explain.screen.findings import remember
-from gradsight.models import Labels, Model
+from gradsight.models import InputSpec, Labels, Model
 from gradsight.models.fingerprint import architecture_digest
-from gradsight.models.inputs.preprocessing import preprocess, preprocess_levels
+from gradsight.models.inputs.preprocessing import preprocess
 from gradsight.models.remarks import Remark, texts
 from gradsight.models.tasks.base import Found
 from gradsight.models.tasks.classification import Classification
 
 _T = TypeVar("_T")
 _REMEMBERED_CHECKS = 256
-_ERASING_BYTES_A_PIXEL = 20  # Beyond those of decoding; `benchmarks/memory.py` measures both.
-ImageSource = bytes | str | Path | Image.Image | arrays.Array
 
 
 class Prediction(BaseModel):
@@ -70,21 +61,6 @@ class Prediction(BaseModel):
         return self.model_dump()
 
 
-@dataclass(frozen=True)
-class Prepared:
-    """What is kept of a picture. `size` and `region` are in the upright picture's pixels."""
-
-    tensor: Tensor
-    size: tuple[int, int]
-    region: Region
-    warnings: tuple[str, ...]
-    canvas: Canvas | None
-
-    @property
-    def frame(self) -> Frame:
-        return Frame(self.region, self.size, (self.tensor.shape[1], self.tensor.shape[2]))
-
-
 class ServedModel:
     """`network` is the model's, or its accelerated form. `run` takes work to its device."""
 
@@ -97,6 +73,12 @@ class ServedModel:
     ) -> None:
         self.model, self.settings, self.run = model, settings, run
         self.name, self.labels = model.name, model.labels
+        self.reader = ImageReader(
+            model.input,
+            settings.max_image_bytes,
+            settings.max_image_pixels,
+            settings.max_decoding_bytes,
+        )
         self.loaded_at = datetime.now(UTC)
         self.reload_error: str | None = None  #: Why newer files have not replaced this model.
         self.network = model.network if network is None else network
@@ -207,39 +189,8 @@ class ServedModel:
             if len(self._applicable) < _REMEMBERED_CHECKS:
                 self._applicable.add(key)
 
-    def prepare(
-        self, source: ImageSource, *, to_draw: bool = False, erasure: Erasure | None = None
-    ) -> Prepared:
-        with self._decoding(erasure):
-            picture = self._picture(source, erasure)
-            if picture.preprocessed is not None:
-                tensor = torch.from_numpy(picture.preprocessed)
-                region = Region(0.0, 0.0, *map(float, picture.image.size))
-            elif picture.levels is None:
-                tensor, region = self.model.preprocess(picture.image)
-            else:
-                tensor, region = preprocess_levels(picture.levels, self.model.input)
-            canvas = Canvas.of(picture.image, region) if to_draw else None
-            prepared = Prepared(tensor, picture.image.size, region, picture.warnings, canvas)
-            del picture  # The block gives its memory back as it ends.
-            return prepared
-
-    def preview(
-        self, source: ImageSource, erasure: Erasure | None = None
-    ) -> tuple[Image.Image, tuple[int, int], Region]:
-        """The upright picture at the size of its overlays, its own size, and the model's region."""
-        with self._decoding(erasure):
-            photo = self._picture(source, erasure).image
-            size, (_, region) = photo.size, self.model.preprocess(photo)
-            shrink(photo)
-            return photo, size, region
-
     def samples(self) -> Tensor:
-        """The pictures that ship with the package, as this model's inputs. No limit applies."""
-        pictures = (decode(path.read_bytes()) for path in SAMPLES.values())
-        spec = self.model.input.for_trials()
-        tensors = [preprocess(picture.image, spec)[0] for picture in pictures]
-        return torch.from_numpy(np.stack(tensors))  # torch.stack would start an OpenMP team here.
+        return sample_inputs(self.model.input)
 
     def try_out(self) -> None:
         """Take one gradient, which raises only if the device has failed. Run it through `call`."""
@@ -249,46 +200,9 @@ class ServedModel:
     def prediction(self, logits: Tensor, index: int) -> Prediction:
         return Prediction.of(self.classifier.found(logits, [index])[0])
 
-    def _decoding(self, erasure: Erasure | None) -> AbstractContextManager[None]:
-        return decoding(self.settings.max_decoding_bytes, _ERASING_BYTES_A_PIXEL if erasure else 0)
 
-    def _picture(self, source: ImageSource, erasure: Erasure | None) -> Picture:
-        picture = self._decoded(source)
-        return erasure.applied(picture, self.model.input) if erasure else picture
-
-    def _decoded(self, source: ImageSource) -> Picture:
-        managed, value_range = self.model.input.color_management, self.model.input.value_range
-        if isinstance(source, np.ndarray | Tensor):
-            source = arrays.interpreted(source)
-            if isinstance(source, np.ndarray):
-                return arrays.from_preprocessed(source, self.model.input)
-        if isinstance(source, Image.Image):
-            return from_pillow(source, color_management=managed, value_range=value_range)
-        if isinstance(source, str | Path):
-            source = self._read(Path(source))
-        if not isinstance(source, bytes):
-            raise arrays.not_an_image(source)
-        if (preprocessed := arrays.preprocessed_in(source)) is not None:
-            return arrays.from_preprocessed(preprocessed, self.model.input)
-        if 0 < len(source) < 256 and source.isascii() and source.decode().isprintable():
-            raise UserError(
-                "The image is a line of text. If that is a path or URL, send the file itself "
-                "(with curl, as @cat.jpg)."
-            )
-        most = self.settings.max_image_pixels
-        return decode(source, max_pixels=most, color_management=managed, value_range=value_range)
-
-    def _read(self, path: Path) -> bytes:
-        try:
-            if path.stat().st_size > self.settings.max_image_bytes:
-                raise image_too_large(self.settings.max_image_bytes)
-            return path.read_bytes()
-        except OSError as error:
-            raise UserError(f"Cannot read {path.name!r}: {error.strerror}.") from error
-
-
-def image_too_large(most: int) -> TooLargeError:
-    return TooLargeError(
-        f"The image is larger than {most:,} bytes; scale it down, or raise "
-        "GRADSIGHT_MAX_IMAGE_BYTES."
-    )
+def sample_inputs(spec: InputSpec) -> Tensor:
+    """Preprocess the pictures that ship with the package. No limit applies."""
+    pictures = (decode(path.read_bytes()) for path in SAMPLES.values())
+    tensors = [preprocess(picture.image, spec.for_trials())[0] for picture in pictures]
+    return torch.from_numpy(np.stack(tensors))  # torch.stack would start an OpenMP team here.

@@ -19,8 +19,8 @@ from PIL import Image
 from gradsight import app
 from gradsight.app import remote
 from gradsight.app.cli import main
+from gradsight.app.imaging.reader import ImageReader
 from gradsight.app.runs.loop import Run
-from gradsight.app.service.served import ServedModel
 from support.jobs import ROUTE, finished, photos, post, submit, write_all
 from support.service import LABELS, photo, tiny_manifest, tiny_model
 
@@ -141,8 +141,8 @@ def test_an_interrupted_call_draws_only_the_rest(tmp_path, monkeypatch, damaged)
             app.explain_many(folder, tiny_model(), method="gradient", out=out)
     if damaged:
         next(out.glob(".unfinished-*/attachments/*")).write_bytes(b"PK")
-    read, original = [], ServedModel._read
-    monkeypatch.setattr(ServedModel, "_read", lambda *a: read.append(a) or original(*a))
+    read, original = [], ImageReader._read
+    monkeypatch.setattr(ImageReader, "_read", lambda *a: read.append(a) or original(*a))
     maps = app.explain_many(folder, tiny_model(), method="gradient", out=out)
     assert len(read) == (20 if damaged else 12)
     for found, data in zip(maps, images.values(), strict=True):

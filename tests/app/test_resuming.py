@@ -99,7 +99,7 @@ def test_the_other_chunks_are_kept(monkeypatch):
 
     def changing(analysis, position, item):
         if position == 23:
-            item.path.write_bytes(photo(99))
+            item.file.write_bytes(photo(99))
         return load(analysis, position, item)
 
     with monkeypatch.context() as patch:

@@ -13,7 +13,7 @@ from gradsight.app.analyses.audit.options import DEFAULT_BENCHMARKS, DEFAULT_MET
 from gradsight.app.cli import cli, main
 from gradsight.app.datasets.roles import COLUMNS_HELP
 from gradsight.app.logs import log_after_loading, terminal_log
-from gradsight.app.service import catalog
+from gradsight.app.service import catalog, factory
 from gradsight.app.settings import DEFAULT_MODEL, read_settings
 from gradsight.explain import BENCHMARKS, METHODS, accelerate
 from gradsight.explain.screen import findings
@@ -69,7 +69,7 @@ def test_only_many_passes_are_worth_calibrating_for(
 ):
     calls = []
     monkeypatch.setattr(
-        catalog, "accelerate", lambda *a, **k: calls.append(a) or accelerate(*a, **k)
+        factory, "accelerate", lambda *a, **k: calls.append(a) or accelerate(*a, **k)
     )
     (folder := tmp_path / "photos").mkdir()
     for seed in range(photos):

@@ -10,6 +10,7 @@ from PIL import Image
 
 from gradsight.app.datasets import AnnotationFile, Annotations, Item, Listing, annotate
 from gradsight.app.datasets.roles import parse_columns
+from gradsight.app.imaging.sources import FileSource
 from gradsight.models.labels import Labels
 
 ANIMALS = Labels(["cat", "dog", "bird", "fish", "horse"])
@@ -35,7 +36,7 @@ def annotated(names, *, labels=None, boxes=None, sidecars=None, columns=None, cl
             for name, data in named.items()
         ]
 
-    listing = Listing([Item(name, Path()) for name in names], files(sidecars))
+    listing = Listing([Item(name, FileSource(Path())) for name in names], files(sidecars))
     given = Annotations(files(labels), files(boxes), parse_columns(columns))
     items, remarks = annotate(listing, given, classes)
     notes = [remark for remark in remarks if remark.level == "note"]

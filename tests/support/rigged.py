@@ -11,15 +11,15 @@ import time
 from pathlib import Path
 
 from gradsight.app.cli import main
-from gradsight.app.service.served import ServedModel
+from gradsight.app.imaging.reader import ImageReader
 
 GATE, POISON = b"<gate>", b"<poison>"
 RIGGED = [sys.executable, "-P", __file__]
-_read = ServedModel._read
+_read = ImageReader._read
 
 
-def rigged_read(served, path):
-    data = _read(served, path)
+def rigged_read(reader, source):
+    data = _read(reader, source)
     if data.endswith(POISON):
         os.kill(os.getpid(), signal.SIGKILL)
     if data.endswith(GATE):
@@ -31,5 +31,5 @@ def rigged_read(served, path):
 
 
 if __name__ == "__main__":
-    ServedModel._read = rigged_read
+    ImageReader._read = rigged_read
     sys.exit(main())

@@ -50,7 +50,7 @@ def recorded_items(record: AuditRecord, found: Sequence[Item]) -> list[Item]:
     for image in record.images:
         if item := by_content.get(image.sha256) or by_name.get(image.name):
             boxes = tuple(PixelBox(*box) for box in image.boxes)
-            recorded = Item(image.name, item.path, image.truth, boxes, item.error, image.drawn_on)
+            recorded = Item(image.name, item.source, image.truth, boxes, item.error, image.drawn_on)
             items.append(replace(recorded, mask=image.mask, other_truths=image.other_truths))
     if not items:
         raise UserError("None of the audit's images is here; give the folder that it was made of.")

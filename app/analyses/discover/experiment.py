@@ -129,7 +129,7 @@ class Experiment:
     def _load(self, position: int) -> Tensor:
         photo = self.by_position[position]
         with self._unchanged(photo):
-            return self.served.prepare(photo.item.path).tensor
+            return self.served.reader.prepare(photo.item.source).tensor
 
     @contextmanager
     def _unchanged(self, photo: Photo) -> Iterator[None]:

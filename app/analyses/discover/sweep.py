@@ -55,7 +55,7 @@ class MeasuredCase(Case):
 
 def load(served: ServedModel, position: int, item: Item) -> MeasuredCase:
     sha256 = file_digest(item)  # It comes first, so that a stage notices any change from here on.
-    prepared = served.prepare(item.path)
+    prepared = served.reader.prepare(item.source)
     item.boxes_on(prepared.size)  # Boxes that do not fit fail this image now, and not a stage.
     pixels = {False: input_pixels(served, prepared.tensor), True: picture_pixels(served, item)}
     properties = {each.name: each.measure(pixels[each.lost_in_resizing]) for each in PROPERTIES}
@@ -119,4 +119,4 @@ def input_pixels(served: ServedModel, tensor: Tensor) -> Pixels:
 
 
 def picture_pixels(served: ServedModel, item: Item) -> Pixels:
-    return np.asarray(served.preview(item.path)[0], np.float32) / np.float32(255)
+    return np.asarray(served.reader.preview(item.source)[0], np.float32) / np.float32(255)

@@ -128,7 +128,7 @@ class MapsAnalysis(Analysis):
             raise UserError(NO_TRUTH)
         if self._by_truth and item.truth == self._ask.versus:
             raise UserError("versus is the image's label, and so its target too.")
-        prepared = self.served.prepare(item.path, to_draw=True, erasure=self.erasure)
+        prepared = self.served.reader.prepare(item.source, to_draw=True, erasure=self.erasure)
         ask = replace(self._ask, target=item.truth) if self._by_truth else self._ask
         subject = self.served.model.task_handler.subject(ask, prepared.frame)
         return Case(position, item, prepared, subject=subject)

@@ -29,7 +29,6 @@ from gradsight.app.analyses.maps.index import (
     index_line,
 )
 from gradsight.app.datasets import Item, csv_lines
-from gradsight.app.datasets.in_memory import SpooledItem
 from gradsight.app.datasets.names import presentable
 from gradsight.app.runs import files
 from gradsight.app.runs.folder import Results
@@ -58,7 +57,8 @@ def save_maps(
     `items` are the images by the rows' `position`, or none if they came from an archive. `asked`
     has the `question_cells`.
     """
-    out = replace(out, reads=[*out.reads, *(item.path for item in items)])
+    locations = (item.source.location for item in items)
+    out = replace(out, reads=[*out.reads, *filter(None, locations)])
     with out.saving() as ledger:
         folder = _Destination(out, ledger)
 
@@ -73,7 +73,8 @@ def save_maps(
 
 
 def _lasting_path(item: Item) -> str | None:
-    return None if isinstance(item, SpooledItem) else presentable(str(item.path.absolute()))
+    location = item.source.location
+    return presentable(str(location.absolute())) if location else None
 
 
 class _Destination:

@@ -69,7 +69,7 @@ def _prepared(served: ServedModel, instance: Instance) -> tuple[Tensor, list[str
     served.require_classifier(_PROTOCOLS)
     if isinstance(instance.image, Tensor):
         return instance.image, list(served.warnings)
-    prepared = served.prepare(instance.image)
+    prepared = served.reader.prepare(instance.image)
     return prepared.tensor, [*served.warnings, *prepared.warnings]
 
 

@@ -277,7 +277,7 @@ def uploaded_image(
 ) -> Response:
     """The file that a row's `position` stands for, as it was uploaded."""
     with own.opened(evaluation_id) as folder:
-        return _Stored(stored_item(folder, position).path.open("rb"))
+        return _Stored(stored_item(folder, position).file.open("rb"))
 
 
 @router.get("/{evaluation_id}/audit.json", response_model=AuditRecord)

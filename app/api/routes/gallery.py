@@ -144,4 +144,4 @@ def _overlay(
 ) -> Image.Image:
     request = SaliencyRequest(served, question)
     check_budget(request.passes, served.settings, "run the images as a batch of maps")
-    return request.answer(item.path, abandoned).overlay
+    return request.answer(item.source, abandoned).overlay

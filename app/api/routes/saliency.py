@@ -204,7 +204,7 @@ async def preview_image(admitted: Admitted) -> Response:
     served = admitted.catalog.get(options.model)
 
     def answer(_: threading.Event) -> Response:
-        picture, (width, height), region = served.preview(image, options.erasure())
+        picture, (width, height), region = served.reader.preview(image, options.erasure())
         headers = sha256_header(served.model.sha256)
         headers["Gradsight-Image"] = json.dumps({"width": width, "height": height})
         headers["Gradsight-Region"] = json.dumps(asdict(region))

@@ -56,7 +56,7 @@ def split_masks(
     folder called `mask` may also hold photos of people who wear one.
     """
     wrapper = sum(len(folder) + 1 for folder in shared_folders(item.name for item in items))
-    named = [AnnotationFile(i.name, i.path) for i in items if _is_named_a_mask(i.name[wrapper:])]
+    named = [AnnotationFile(i.name, i.file) for i in items if _is_named_a_mask(i.name[wrapper:])]
     if len(named) in (0, len(items)):
         return list(items), []
     index = NameIndex(dict(enumerate(item.name for item in _without(items, named))))

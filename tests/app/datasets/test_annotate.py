@@ -290,6 +290,6 @@ def test_the_real_files_work_as_they_are(name):
     rows = csv.DictReader(io.StringIO(files["labels"].decode()))
     assert {i.name: i.truth for i in items} == {r["file"]: int(r["class_index"]) for r in rows}
     assert all(remark.level == "note" for remark in remarks)
-    sizes = [decode(item.path.read_bytes()).image.size for item in items]
+    sizes = [decode(item.file.read_bytes()).image.size for item in items]
     boxes = [box for item, size in zip(items, sizes, strict=True) for box in item.boxes_on(size)]
     assert len(boxes) == (39 if name == "boxes" else 0)

@@ -70,7 +70,7 @@ def test_images_come_out_in_order_under_generated_names(read, pack, tmp_path):
     }
     junk = ["set/", "__MACOSX/set/._1.JPG", "set/._1.JPG", "set/Thumbs.db", "set/paper.pdf"]
     items = read(pack(dict.fromkeys(junk, b"") | images))
-    assert [(item.name, item.path.read_bytes()) for item in items] == list(images.items())
+    assert [(item.name, item.file.read_bytes()) for item in items] == list(images.items())
     stored = [path for path in (tmp_path / "out").rglob("*") if path.is_file()]
     assert len(stored) == len(images)
     assert all(path.name.isdigit() for path in stored)
@@ -158,7 +158,7 @@ def test_a_zip_that_understates_a_size_gets_no_more_room(read):
     data = as_zip({"a.jpg": bytes(77_777)})
     (item,) = read(data.replace(struct.pack("<L", 77_777), struct.pack("<L", 10)))
     assert "damaged" in item.error
-    assert item.path.read_bytes() == b""
+    assert item.file.read_bytes() == b""
 
 
 def test_huge_headers_are_refused(read):
@@ -184,7 +184,7 @@ def test_memory_does_not_grow_with_an_entry(read, pack):
         _, peak = tracemalloc.get_traced_memory()
     finally:
         tracemalloc.stop()
-    assert item.path.stat().st_size == 32 * 2**20
+    assert item.file.stat().st_size == 32 * 2**20
     assert peak < 12 * 2**20
 
 
@@ -251,6 +251,6 @@ def test_random_damage_never_changes_an_image_unnoticed(read, pack):
             refusals.append(str(error))
         else:
             assert len(items) == len(files)
-            assert all(item.error or item.path.read_bytes() == files[item.name] for item in items)
+            assert all(item.error or item.file.read_bytes() == files[item.name] for item in items)
     assert refusals
     assert all(message.isprintable() for message in refusals)

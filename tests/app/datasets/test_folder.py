@@ -4,6 +4,7 @@ import pytest
 
 from gradsight.app.datasets import Item, read_folder
 from gradsight.app.errors import TooLargeError, UserError
+from gradsight.app.imaging.sources import FileSource
 
 JPEG = b"\xff\xd8\xff\xe0"
 DICOM = bytes(128) + b"DICM"
@@ -33,7 +34,7 @@ def test_images_are_found_by_suffix_or_content_and_sorted(tmp_path):
     }
     others = {"README": b"About", "labels.csv": b"BMW,1", "paper.pdf": b"%PDF", "cats/1.xml": b"<"}
     items = read_folder(fill(tmp_path, dict(reversed(images.items())) | others))
-    assert [(item.name, item.path.read_bytes()) for item in items] == list(images.items())
+    assert [(item.name, item.file.read_bytes()) for item in items] == list(images.items())
 
 
 @pytest.mark.parametrize(
@@ -58,11 +59,11 @@ def test_the_folder_itself_may_be_hidden(tmp_path):
 
 def test_a_decomposed_name_is_shown_composed_and_still_opens(tmp_path):
     (item,) = read_folder(fill(tmp_path, {"cafe\u0301.jpg": JPEG}))
-    assert (item.name, item.path.read_bytes()) == ("caf\xe9.jpg", JPEG)
+    assert (item.name, item.file.read_bytes()) == ("caf\xe9.jpg", JPEG)
 
 
 def test_any_name_becomes_printable_unicode(tmp_path):
-    assert Item("caf\udce9\n\ud800.jpg", tmp_path).name == "caf\ufffd\ufffd\ufffd.jpg"
+    assert Item("caf\udce9\n\ud800.jpg", FileSource(tmp_path)).name == "caf\ufffd\ufffd\ufffd.jpg"
 
 
 def test_links_are_followed_but_not_in_circles(tmp_path):

@@ -104,12 +104,12 @@ def test_a_request_claims_by_its_pixels_and_gives_back_even_if_it_fails(own_budg
     claims, take = [], own_budget.take
     monkeypatch.setattr(own_budget, "take", lambda claim: (claims.append(claim), take(claim)))
     served = ServedModel(tiny_model(), Settings(max_decoding_bytes=1))
-    served.prepare(photo(size=(60, 40)))
-    served.preview(encoded(Image.new("RGB", (600, 400)), "JPEG"))
-    served.prepare(encoded(Image.new("I;16", (60, 40))))
-    served.prepare(photo(size=(60, 40)), erasure=Erasure.of([[0, 0, 9, 9]], None))
+    served.reader.prepare(photo(size=(60, 40)))
+    served.reader.preview(encoded(Image.new("RGB", (600, 400)), "JPEG"))
+    served.reader.prepare(encoded(Image.new("I;16", (60, 40))))
+    served.reader.prepare(photo(size=(60, 40)), erasure=Erasure.of([[0, 0, 9, 9]], None))
     with pytest.raises(UserError):
-        served.prepare(encoded(Image.effect_noise((99, 99), 50), "JPEG")[:2000])
+        served.reader.prepare(encoded(Image.effect_noise((99, 99), 50), "JPEG")[:2000])
     plain, larger, deep, erased, _ = (claim.size for claim in claims)
     assert 4 * 60 * 40 <= plain == larger / 100
     assert min(deep, erased) > 2 * plain

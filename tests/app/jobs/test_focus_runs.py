@@ -33,7 +33,7 @@ def folder(tmp_path):
 
 def test_python_a_job_and_an_audit_agree_with_the_tensor_call(model, folder, serve):
     served = ServedModel(model, Settings())
-    inputs = torch.stack([served.prepare(data).tensor for data in photos(10).values()])
+    inputs = torch.stack([served.reader.prepare(data).tensor for data in photos(10).values()])
     direct = gs.Focus(3, SOFTMAX).evaluate(gs.InputXGradient(model.network), inputs)
     expected = pytest.approx([*direct, None], abs=1e-5)
     assert [row.score for row in app.evaluate(folder, model, **PLAN).rows] == expected
@@ -85,7 +85,7 @@ def test_one_image_is_set_among_the_samples_and_says_so(model, tmp_path):
     (row,) = app.evaluate(write_all(tmp_path, photos(1)), model, target="g", **PLAN).rows
     served = ServedModel(model, Settings())
     image, among_samples = (
-        served.prepare(photo(0)).tensor,
+        served.reader.prepare(photo(0)).tensor,
         gs.Focus(3, SOFTMAX, tiles=served.samples()),
     )
     (direct,) = among_samples.measure(gs.InputXGradient(model.network), image[None], 1)

@@ -14,6 +14,7 @@ from gradsight.app.analyses.scores import NOT_NEEDED
 from gradsight.app.cli import main
 from gradsight.app.datasets import Item
 from gradsight.app.errors import AbandonedError
+from gradsight.app.imaging.sources import FileSource
 from support.jobs import csv_rows, finished, photos, post, submit, write_all
 from support.service import tiny_manifest, tiny_model
 from support.tasks import TASKS, scene
@@ -22,7 +23,7 @@ from support.tasks import TASKS, scene
 CLEAR = "guided_backprop"
 CLOSE = {"methods": ["gradient", CLEAR], "params": {"verdicts": {"min_lead": 0.001}}}
 IMAGES = photos(24)
-ORDER = [list(IMAGES)[n] for n in shuffled([Item(name, Path()) for name in IMAGES], 0)]
+ORDER = [list(IMAGES)[n] for n in shuffled([Item(name, FileSource(Path())) for name in IMAGES], 0)]
 
 
 @pytest.fixture(scope="module")
@@ -63,7 +64,7 @@ def test_it_measures_only_open_gates_and_gets_the_full_audits_scores(quick, out,
 
 
 def test_the_order_is_shuffled_by_the_seed_however_the_images_are_listed():
-    items = [Item(name, Path()) for name in reversed(IMAGES)]
+    items = [Item(name, FileSource(Path())) for name in reversed(IMAGES)]
     assert [items[n].name for n in shuffled(items, 0)] == ORDER
     assert {name < "0012" for name in ORDER[:8]} == {True, False}
     assert shuffled(items, 0) != shuffled(items, 1)

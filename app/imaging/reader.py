@@ -1,0 +1,139 @@
+"""From any form of an image to a network's input. It needs the preprocessing, but no model."""
+
+import os
+import sys
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor
+
+from gradsight.app.errors import TooLargeError, UserError
+from gradsight.app.imaging import arrays
+from gradsight.app.imaging.budget import decoding, reserve
+from gradsight.app.imaging.decode import Picture, decode, from_pillow
+from gradsight.app.imaging.draw import Canvas, shrink
+from gradsight.app.imaging.erase import Erasure
+from gradsight.app.imaging.raster import check_size
+from gradsight.app.imaging.sources import ArraySource, FileSource, Source
+from gradsight.explain.geometry import Frame, Region
+from gradsight.models.inputs.preprocessing import InputSpec, preprocess, preprocess_levels
+
+ImageSource = bytes | str | Path | Image.Image | arrays.Array
+
+_ERASING_BYTES_A_PIXEL = 20  # Beyond those of decoding; `benchmarks/memory.py` measures both.
+_SPOOLED_BYTES_A_PIXEL = 24  # As many as the deepest decoded file takes.
+
+
+@dataclass(frozen=True)
+class Prepared:
+    """What is kept of a picture. `size` and `region` are in the upright picture's pixels."""
+
+    tensor: Tensor
+    size: tuple[int, int]
+    region: Region
+    warnings: tuple[str, ...]
+    canvas: Canvas | None
+
+    @property
+    def frame(self) -> Frame:
+        return Frame(self.region, self.size, (self.tensor.shape[1], self.tensor.shape[2]))
+
+
+@dataclass(frozen=True)
+class ImageReader:
+    """The limits are on one file, on one image, and on all that the process decodes at a time."""
+
+    spec: InputSpec
+    max_bytes: int
+    max_pixels: int
+    max_decoding_bytes: int = sys.maxsize
+
+    def prepare(
+        self, source: ImageSource | Source, *, to_draw: bool = False, erasure: Erasure | None = None
+    ) -> Prepared:
+        """Make the network's input, and with `to_draw` a canvas for its overlays."""
+        with self._decoding(erasure):
+            picture = self.picture(source, erasure)
+            if picture.preprocessed is not None:
+                tensor = torch.from_numpy(picture.preprocessed)
+                region = Region(0.0, 0.0, *map(float, picture.image.size))
+            elif picture.levels is None:
+                tensor, region = preprocess(picture.image, self.spec)
+            else:
+                tensor, region = preprocess_levels(picture.levels, self.spec)
+            canvas = Canvas.of(picture.image, region) if to_draw else None
+            prepared = Prepared(tensor, picture.image.size, region, picture.warnings, canvas)
+            del picture  # The block gives its memory back as it ends.
+            return prepared
+
+    def preview(
+        self, source: ImageSource | Source, erasure: Erasure | None = None
+    ) -> tuple[Image.Image, tuple[int, int], Region]:
+        """Give the upright picture at the size of its overlays, its own size, and the region."""
+        with self._decoding(erasure):
+            photo = self.picture(source, erasure).image
+            size = photo.size
+            _, region = preprocess(photo, self.spec)
+            shrink(photo)
+            return photo, size, region
+
+    def picture(self, source: ImageSource | Source, erasure: Erasure | None = None) -> Picture:
+        """Decode it at full size. Its memory counts only inside a caller's `decoding` block."""
+        picture = self._decoded(source)
+        return erasure.applied(picture, self.spec) if erasure else picture
+
+    def _decoding(self, erasure: Erasure | None) -> AbstractContextManager[None]:
+        return decoding(self.max_decoding_bytes, _ERASING_BYTES_A_PIXEL if erasure else 0)
+
+    def _decoded(self, source: ImageSource | Source) -> Picture:
+        managed, value_range = self.spec.color_management, self.spec.value_range
+        if isinstance(source, ArraySource):
+            size = source.size()
+            check_size(size, self.max_pixels)
+            reserve(size[0] * size[1], _SPOOLED_BYTES_A_PIXEL)
+            source = source.image()
+        if isinstance(source, arrays.ARRAY_TYPES):
+            source = arrays.interpreted(source)
+            if isinstance(source, np.ndarray):
+                return arrays.from_preprocessed(source, self.spec)
+        if isinstance(source, Image.Image):
+            return from_pillow(source, color_management=managed, value_range=value_range)
+        if isinstance(source, str | Path):
+            source = FileSource(Path(source))
+        if isinstance(source, Source):
+            source = self._read(source)
+        if not isinstance(source, bytes):
+            raise arrays.not_an_image(source)
+        if (preprocessed := arrays.preprocessed_in(source)) is not None:
+            return arrays.from_preprocessed(preprocessed, self.spec)
+        if 0 < len(source) < 256 and source.isascii() and source.decode().isprintable():
+            raise UserError(
+                "The image is a line of text. If that is a path or URL, send the file itself "
+                "(with curl, as @cat.jpg)."
+            )
+        return decode(
+            source, max_pixels=self.max_pixels, color_management=managed, value_range=value_range
+        )
+
+    def _read(self, source: Source) -> bytes:
+        try:
+            with source.open() as file:
+                if file.seekable():  # A pipe has no size, and can be read only once.
+                    if file.seek(0, os.SEEK_END) > self.max_bytes:
+                        raise image_too_large(self.max_bytes)
+                    file.seek(0)
+                return file.read()
+        except OSError as error:
+            name = repr(source.location.name) if source.location else "the image"
+            raise UserError(f"Cannot read {name}: {error.strerror}.") from error
+
+
+def image_too_large(most: int) -> TooLargeError:
+    return TooLargeError(
+        f"The image is larger than {most:,} bytes; scale it down, or raise "
+        "GRADSIGHT_MAX_IMAGE_BYTES."
+    )
