@@ -78,7 +78,7 @@ def test_images_come_out_in_order_under_generated_names(read, pack, tmp_path):
 
 def test_two_archives_share_a_folder(read):
     first, second = (read(as_zip({"a.jpg": content}))[0] for content in (b"1", b"2"))
-    assert (first.path.read_bytes(), second.path.read_bytes()) == (b"1", b"2")
+    assert (first.file.read_bytes(), second.file.read_bytes()) == (b"1", b"2")
 
 
 @every_format
@@ -135,7 +135,7 @@ def test_limits_are_exact_and_name_their_setting(read, pack):
     fits, too_large = read(data, max_images=2, max_image_bytes=100, max_unpacked_bytes=300)
     assert fits.error is None
     assert "GRADSIGHT_MAX_IMAGE_BYTES" in too_large.error
-    assert too_large.path.read_bytes() == b""
+    assert too_large.file.read_bytes() == b""
     with pytest.raises(TooLargeError, match="more than 1 images; use /v1/evaluations"):
         read(data, max_images=1)
     with pytest.raises(TooLargeError, match=r"299 bytes.*GRADSIGHT_MAX_UNPACKED_BYTES"):
@@ -197,7 +197,7 @@ def test_a_damaged_zip_entry_fails_alone(read):
     data = as_zip({"a.jpg": b"first", "b.jpg": b"second"}, zipfile.ZIP_STORED)
     damaged, whole = read(data.replace(b"first", b"fxrst"))
     assert "CRC" in damaged.error
-    assert (whole.error, whole.path.read_bytes()) == (None, b"second")
+    assert (whole.error, whole.file.read_bytes()) == (None, b"second")
 
 
 @pytest.mark.parametrize(
