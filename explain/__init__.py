@@ -1,6 +1,8 @@
 """Derivatives, saliency methods and benchmarks: tensors in, tensors out.
 
 The names here are the public interface. The modules behind them may change.
+In their examples, `network` is a classifier of 10 classes, `images` are its (N, C, H, W) inputs,
+and `masks` are (N, 1, H, W).
 """
 
 from gradsight.explain.accelerate.accelerated import Accelerated
