@@ -242,7 +242,7 @@ def test_a_folder_that_vanishes_is_not_sought_on_the_hub(serve, tmp_path, monkey
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(hub, "fetch", lambda model: pytest.fail("it asked the Hub"))
     transformers.ResNetForImageClassification(config).save_pretrained("runs/tiny")
-    client = serve("runs/tiny")
+    client = serve("runs/tiny", input="size=32,mean=0.5,std=0.5,resize=squash")
     before, first = card(client)["sha256"], client.app.state.catalog.get().model.network
     weights = {name: value.clone() for name, value in first.state_dict().items()}
     transformers.ResNetForImageClassification(config).save_pretrained("next")
