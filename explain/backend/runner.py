@@ -61,8 +61,7 @@ class Runner:
             raise TypeError(f"network must be a torch.nn.Module, not a {type(network).__name__}")
         if isinstance(network, RunnerOwner):
             return network.runner
-        own = vars(network).get("runner")
-        return own if isinstance(own, Runner) else Runner(network)
+        return Runner(network)
 
     @property
     def whole(self) -> "Runner":
