@@ -4,13 +4,13 @@
     python benchmarks/audit.py quick FOLDER [MODEL]     a quick audit beside a full one
 
 Both use the default methods and benchmarks. A full audit costs the same for every image, so it is
-timed on the first two, and its time for the folder follows from that.
+timed on the first four, and its time for the folder follows from that.
 """
 
 import sys
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from unittest.mock import patch
@@ -27,7 +27,7 @@ from gradsight.app.service.served import ServedModel
 from gradsight.app.settings import read_settings
 from gradsight.explain import Batch, Randomisation
 
-TIMED_IMAGES = 2
+TIMED_IMAGES = 4
 
 
 @dataclass(frozen=True)
@@ -60,27 +60,36 @@ def timed(served: ServedModel, items: Sequence[Item], *, quick: bool = False) ->
 
 
 @contextmanager
-def unshared() -> Iterator[None]:
-    """Every map has passes of its own, and the randomised copies are plain networks."""
+def separate_passes() -> Iterator[None]:
+    """Every map has passes of its own."""
     with (
         patch("gradsight.explain.benchmarks.base._worth_making_ahead", return_value=[]),
-        patch("gradsight.explain.benchmarks.splicing.Splicer.of", return_value=None),
+        patch("gradsight.explain.benchmarks.splicing.Splicer._reuse", return_value=True),
     ):
         yield
 
 
+@contextmanager
+def plain_stages() -> Iterator[None]:
+    """The randomised copies are plain networks, which reuse no layer's output."""
+    with patch("gradsight.explain.benchmarks.splicing.Splicer.of", return_value=None):
+        yield
+
+
 def shared(served: ServedModel, items: Sequence[Item]) -> None:
-    runs = {}
-    for name, mode in (("unshared", unshared), ("shared", nullcontext)):
+    usual = timed(served, items[:TIMED_IMAGES])
+    print(f"as it runs: {usual.images / TIMED_IMAGES:.1f} s an image, and {usual.once:.1f} s once")
+    for mode in (separate_passes, plain_stages):
         with mode():
-            runs[name] = run = timed(served, items[:TIMED_IMAGES])
-        print(f"{name}: {run.images / TIMED_IMAGES:.1f} s an image, and {run.once:.1f} s once")
-    before, after = runs.values()
-    print(f"32 images: {before.seconds_for(32) / after.seconds_for(32):.2f} times as fast")
-    pairs = list(zip(before.rows, after.rows, strict=True))
-    assert all(a.error == b.error for a, b in pairs)
-    change = max(abs(a.score - b.score) for a, b in pairs if not a.error)
-    print(f"The largest change of a score: {change:.1e}")
+            run = timed(served, items[:TIMED_IMAGES])
+        pairs = list(zip(usual.rows, run.rows, strict=True))
+        assert all(a.error == b.error for a, b in pairs)
+        change = max(abs(a.score - b.score) for a, b in pairs if not a.error)
+        print(
+            f"{mode.__name__}: {run.images / TIMED_IMAGES:.1f} s an image, and {run.once:.1f} s "
+            f"once; 32 images take {run.seconds_for(32) / usual.seconds_for(32):.2f} times as "
+            f"long; a score changes by at most {change:.1e}"
+        )
 
 
 def quick(served: ServedModel, items: Sequence[Item]) -> None:

@@ -21,8 +21,8 @@ from gradsight import explain
 from gradsight.app import create_app
 from gradsight.app.samples import SAMPLES
 from gradsight.explain.accelerate.building import build
+from gradsight.explain.accelerate.known_gradients import TOLERANCE, KnownGradients, relative_errors
 from gradsight.explain.accelerate.plans import FOLDED, recipes
-from gradsight.explain.accelerate.reference import TOLERANCE, ReferenceGradients, relative_errors
 from gradsight.explain.methods.fill import blurred
 from gradsight.explain.state import exact_arithmetic
 from gradsight.models import load_model
@@ -72,7 +72,7 @@ def every_recipe(bench):
     """Calibration drops a broken plan and carries on, so each one is built here on its own."""
     model, images = bench.loaded("resnet")
     network, images = model.network.to(bench.device), images.to(bench.device)
-    reference = ReferenceGradients.in_float64(network, images)
+    reference = KnownGradients.in_float64(network, images)
     for recipe in recipes(bench.device, "fast"):
         for graphs in (False, True):
             with exact_arithmetic():
@@ -157,7 +157,7 @@ def graphs_after_other_plans(bench):
     model, images = bench.loaded("vit")
     network, images = model.network.to(bench.device), images.to(bench.device)
     other = nn.Sequential(nn.AdaptiveAvgPool2d(8), nn.Flatten(), nn.Linear(192, 8)).to(bench.device)
-    reference, graphs = ReferenceGradients.of(network, images), replace(FOLDED, graphs=True)
+    reference, graphs = KnownGradients.of(network, images), replace(FOLDED, graphs=True)
     with exact_arithmetic():
         kept = build(graphs, network, images, 5).engine
         for _ in range(bench.other_plans):

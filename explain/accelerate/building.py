@@ -9,8 +9,8 @@ from gradsight.explain.accelerate.engines import Compiled, Eager, Engine
 from gradsight.explain.accelerate.folding import fold_batch_norms
 from gradsight.explain.accelerate.fusing import fuse_blocks
 from gradsight.explain.accelerate.graphs import Graphed
+from gradsight.explain.accelerate.known_gradients import RejectedPlanError, check_logits
 from gradsight.explain.accelerate.plans import PLAIN, Recipe
-from gradsight.explain.accelerate.reference import RejectedPlanError, check_logits
 from gradsight.explain.accelerate.trace import trace
 from gradsight.explain.copying import copy_of
 

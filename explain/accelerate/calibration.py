@@ -13,8 +13,8 @@ from torch import Tensor, nn
 
 from gradsight.explain.accelerate.building import Build, build
 from gradsight.explain.accelerate.engines import Engine
+from gradsight.explain.accelerate.known_gradients import TOLERANCE, KnownGradients, relative_errors
 from gradsight.explain.accelerate.plans import FOLDED, PLAIN, Precision, Recipe, recipes
-from gradsight.explain.accelerate.reference import TOLERANCE, ReferenceGradients, relative_errors
 from gradsight.explain.accelerate.trace import trace
 from gradsight.explain.autodiff.bprop import has_bprop
 from gradsight.explain.backend.devices import is_out_of_memory
@@ -74,9 +74,9 @@ class Calibration:
         """The fastest plan that passes its checks. The plain network is always allowed."""
         plain, error = self._build(PLAIN), None
         with self._dropped_on_error("the comparison with float64, and so every optimisation"):
-            reference = ReferenceGradients.in_float64(self._original, self._samples)
-            found = ReferenceGradients.of(self._original, self._samples).gradients
-            error = float(relative_errors(found, reference.gradients).quantile(0.5))
+            known = KnownGradients.in_float64(self._original, self._samples)
+            found = KnownGradients.of(self._original, self._samples).gradients
+            error = float(relative_errors(found, known.gradients).quantile(0.5))
         if error is None:
             return ChosenRecipe(PLAIN, None), plain
         if error > TOLERANCE:
@@ -85,14 +85,14 @@ class Calibration:
             logger.info("Running the plain network: %s.", reason)
             return ChosenRecipe(PLAIN, error), plain
         with self._dropped_on_error("every optimisation"):
-            best = self._fastest(_Candidate(plain, error), reference)
+            best = self._fastest(_Candidate(plain, error), known)
             if (recipe := best.build.recipe).graphs:
                 # Destroying a CUDA graph can free memory that another graph uses. So the winner is
                 # built and checked again once every candidate, itself included, is gone.
                 del best
                 gc.collect()
                 torch.cuda.empty_cache()
-                best = self._checked(self._build(recipe), reference)
+                best = self._checked(self._build(recipe), known)
             return ChosenRecipe(recipe, best.error, self._batch_size()), best.build
         return ChosenRecipe(PLAIN, error), plain
 
@@ -107,16 +107,16 @@ class Calibration:
             return None
         with exact_step(), self._dropped_on_error(f"the cached plan '{choice.recipe.name}'"):
             built = self._build(choice.recipe)
-            # The reference here is float32, which has an error of its own, so allow for both
+            # The gradients here are in float32, which has an error of its own, so allow for both
             # errors.
             limit = self._limit + TOLERANCE
-            ReferenceGradients.of(self._original, self._samples[:2]).check(
+            KnownGradients.of(self._original, self._samples[:2]).check(
                 built.engine, built.sizes, limit
             )
             return built
         return None
 
-    def _fastest(self, plain: _Candidate, reference: ReferenceGradients) -> _Candidate:
+    def _fastest(self, plain: _Candidate, known: KnownGradients) -> _Candidate:
         """The fastest correct candidate.
 
         Recipes are tried with the likeliest winner first, and a later one must be clearly faster,
@@ -124,53 +124,48 @@ class Calibration:
         """
         best = None
         for recipe in recipes(self._samples.device, self._precision):
-            best = self._better_of(best, recipe, reference)
+            best = self._better_of(best, recipe, known)
         # Code that calls `view` on a feature map fails with channels-last, so fall back on folding
         # alone.
-        if (best := best or self._better_of(None, FOLDED, reference)) is None:
+        if (best := best or self._better_of(None, FOLDED, known)) is None:
             return plain
         if self._samples.is_cuda and best.build.recipe.forward != "float32":
             # Compiling takes a minute, and pays off only once 16-bit types have made the matrix
             # products cheap.
-            best = (
-                self._better_of(best, replace(best.build.recipe, compiled=True), reference) or best
-            )
-        as_fast = self._takes_at_most(1 / _WINNING_SHARE, plain.build, best.build, reference)
+            best = self._better_of(best, replace(best.build.recipe, compiled=True), known) or best
+        as_fast = self._takes_at_most(1 / _WINNING_SHARE, plain.build, best.build, known)
         return plain if as_fast else best
 
     def _better_of(
-        self, best: _Candidate | None, recipe: Recipe, reference: ReferenceGradients
+        self, best: _Candidate | None, recipe: Recipe, known: KnownGradients
     ) -> _Candidate | None:
         """A candidate for `recipe` if it is faster than `best` and correct, or else `best`."""
         for graphs in self._graphs:
             variant = replace(recipe, graphs=graphs)
             with self._dropped_on_error(f"the plan '{variant.name}'"):
                 built = self._build(variant)
-                if best and not self._takes_at_most(_WINNING_SHARE, built, best.build, reference):
+                if best and not self._takes_at_most(_WINNING_SHARE, built, best.build, known):
                     return best
-                return self._checked(built, reference)
+                return self._checked(built, known)
         return best
 
-    def _checked(self, built: Build, reference: ReferenceGradients) -> _Candidate:
+    def _checked(self, built: Build, known: KnownGradients) -> _Candidate:
         limit = TOLERANCE if built.recipe.backward == "float32" else self._limit
         with exact_step():
-            return _Candidate(built, reference.check(built.engine, built.sizes, limit))
+            return _Candidate(built, known.check(built.engine, built.sizes, limit))
 
     def _build(self, recipe: Recipe) -> Build:
         with exact_step():
             return build(recipe, self._original, self._samples, self._max_batch_size)
 
-    def _takes_at_most(
-        self, share: float, own: Build, rival: Build, reference: ReferenceGradients
-    ) -> bool:
+    def _takes_at_most(self, share: float, own: Build, rival: Build, known: KnownGradients) -> bool:
         """Whether `own` takes at most `share` of the rival's time, in every timing round.
 
         On a GPU one image and a full batch have different bottlenecks, so both are timed and
         weighted equally.
         """
         batches = [
-            reference.batch(n)
-            for n in ([1, self._max_batch_size] if self._samples.is_cuda else [1])
+            known.batch(n) for n in ([1, self._max_batch_size] if self._samples.is_cuda else [1])
         ]
         with exact_step():
             for batch in batches:

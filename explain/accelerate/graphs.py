@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from gradsight.explain.accelerate.engines import Engine, Pull
-from gradsight.explain.accelerate.reference import RejectedPlanError
+from gradsight.explain.accelerate.known_gradients import RejectedPlanError
 
 Replay = Callable[[], None]
 

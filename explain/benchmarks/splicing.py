@@ -13,7 +13,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from gradsight.explain.accelerate.reference import (
+from gradsight.explain.accelerate.known_gradients import (
     TOLERANCE,
     RejectedPlanError,
     relative_errors,

@@ -11,8 +11,8 @@ from torch import nn
 
 from gradsight.explain import SettingError, accelerate, compute_gradients
 from gradsight.explain.accelerate import calibration, plan_cache, steps
+from gradsight.explain.accelerate.known_gradients import KnownGradients
 from gradsight.explain.accelerate.plans import FOLDED, recipes
-from gradsight.explain.accelerate.reference import ReferenceGradients
 from gradsight.explain.state import interruptible
 from support import relative_error
 from support.networks import Function, fingerprint, linear, tiny_cnn
@@ -203,10 +203,8 @@ class TestCache:
     @pytest.fixture
     def load(self, tmp_path, monkeypatch):
         """Gives the plan, and whether it had to be measured."""
-        measured, real = [], ReferenceGradients.in_float64
-        monkeypatch.setattr(
-            ReferenceGradients, "in_float64", lambda *a: measured.append(1) or real(*a)
-        )
+        measured, real = [], KnownGradients.in_float64
+        monkeypatch.setattr(KnownGradients, "in_float64", lambda *a: measured.append(1) or real(*a))
 
         def load(samples=SAMPLES, **options):
             measured.clear()

@@ -10,8 +10,8 @@ from gradsight.explain import Gradient, accelerate, compute_gradients
 from gradsight.explain.accelerate.building import build
 from gradsight.explain.accelerate.engines import Compiled, Eager
 from gradsight.explain.accelerate.graphs import Graphed
+from gradsight.explain.accelerate.known_gradients import KnownGradients, RejectedPlanError
 from gradsight.explain.accelerate.plans import recipes
-from gradsight.explain.accelerate.reference import ReferenceGradients, RejectedPlanError
 from gradsight.explain.state import exact_arithmetic
 from support import relative_error
 from support.networks import images, seeded
@@ -83,7 +83,7 @@ def test_a_recording_that_lost_its_activations_runs_forward_again(graphed, eager
 
 def test_the_check_catches_a_graph_that_is_wrong_at_one_size(eager, recorder):
     graphed = Graphed(eager, SAMPLES, [1, 4, 6], lambda device: recorder)
-    reference = ReferenceGradients.of(small_resnet(), SAMPLES)
+    reference = KnownGradients.of(small_resnet(), SAMPLES)
     assert reference.check(graphed, [6]) < 1e-5
     recorder.graphs[-1].calls.clear()
     graphed._captures[6]._gradient.zero_()
@@ -105,7 +105,7 @@ def test_a_compiled_pass_can_be_pulled_twice_at_any_batch_size():
 @pytest.mark.parametrize("graphs", [False, True])
 def test_each_gpu_recipe_with_a_float32_forward_pass_is_right(graphs):
     network, samples = small_resnet().cuda(), SAMPLES.cuda()
-    reference = ReferenceGradients.in_float64(network, samples)
+    reference = KnownGradients.in_float64(network, samples)
     for recipe in recipes(samples.device, "auto"):
         if recipe.forward == "float32":
             with exact_arithmetic():

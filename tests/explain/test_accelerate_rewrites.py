@@ -15,8 +15,8 @@ from gradsight.explain.accelerate.building import build
 from gradsight.explain.accelerate.convolutions import Convolution
 from gradsight.explain.accelerate.folding import fold_batch_norms
 from gradsight.explain.accelerate.fusing import fuse_blocks
+from gradsight.explain.accelerate.known_gradients import KnownGradients, RejectedPlanError
 from gradsight.explain.accelerate.plans import FOLDED, Recipe
-from gradsight.explain.accelerate.reference import ReferenceGradients, RejectedPlanError
 from gradsight.explain.accelerate.trace import trace
 from support import relative_error
 from support.networks import images, seeded
@@ -204,4 +204,4 @@ def test_real_architectures_keep_their_gradients(name, backward, limit):
     built = build(
         Recipe(folded=True, channels_last=True, fused=True, backward=backward), network, x, 8
     )
-    assert ReferenceGradients.in_float64(network, x).errors(built.engine, 2).max() < limit
+    assert KnownGradients.in_float64(network, x).errors(built.engine, 2).max() < limit

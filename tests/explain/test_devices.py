@@ -12,8 +12,8 @@ from torch import nn
 from gradsight.explain import Gradient, SettingError, accelerate, compute_gradients
 from gradsight.explain.accelerate import calibration
 from gradsight.explain.accelerate.building import build
+from gradsight.explain.accelerate.known_gradients import KnownGradients, RejectedPlanError
 from gradsight.explain.accelerate.plans import FOLDED, recipes
-from gradsight.explain.accelerate.reference import ReferenceGradients, RejectedPlanError
 from gradsight.explain.backend.devices import pick_device
 from gradsight.explain.state import exact_arithmetic
 from support import relative_error
@@ -63,7 +63,7 @@ def test_auto_takes_a_gpu_that_works_or_says_why_not(claims, chosen, said, caplo
 @pytest.mark.parametrize("graphs", [False, True])
 def test_each_gpu_recipe_keeps_to_its_device_and_never_waits_in_a_capture(machine, graphs):
     network, samples = cnn().to("cuda:1"), X.to("cuda:1")
-    reference = ReferenceGradients.in_float64(network, samples)
+    reference = KnownGradients.in_float64(network, samples)
     for recipe in recipes(samples.device, "fast"):
         with exact_arithmetic():
             built = build(replace(recipe, graphs=graphs), network, samples, 1)
@@ -78,7 +78,7 @@ def test_graphs_outlive_any_number_of_other_plans(machine):
         torch.cuda.Stream(samples.device)
         torch.cuda.Stream(samples.device)
         build(GRAPHS, network, samples, 1)
-    assert ReferenceGradients.of(network, samples).check(kept.engine) < 1e-5
+    assert KnownGradients.of(network, samples).check(kept.engine) < 1e-5
 
 
 def test_with_every_stream_taken_a_plan_gets_no_graphs(machine, monkeypatch):

@@ -8,8 +8,8 @@ from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
 from gradsight import explain as gs
+from gradsight.explain.accelerate.known_gradients import relative_errors
 from gradsight.explain.accelerate.plans import Recipe
-from gradsight.explain.accelerate.reference import relative_errors
 from gradsight.explain.backend.runner import Runner
 from gradsight.explain.benchmarks.cascade import cascade, with_randomised_weights
 from gradsight.explain.benchmarks.randomisation import randomised_maps

@@ -24,7 +24,7 @@ class RejectedPlanError(Exception):
 
 
 @dataclass(frozen=True)
-class ReferenceGradients:
+class KnownGradients:
     """The sample images with their logits, and the input gradient of each predicted class."""
 
     images: Tensor
@@ -38,7 +38,7 @@ class ReferenceGradients:
         network: nn.Module,
         images: Tensor,
         mode: Callable[[], AbstractContextManager[object]] = nullcontext,
-    ) -> "ReferenceGradients":
+    ) -> "KnownGradients":
         """Compute them in the network's own dtype, one image at a time to bound memory."""
         rows = []
         for image in images.split(1):
@@ -54,7 +54,7 @@ class ReferenceGradients:
         return cls(images, logits, cotangents, gradients)
 
     @classmethod
-    def in_float64(cls, network: nn.Module, images: Tensor) -> "ReferenceGradients":
+    def in_float64(cls, network: nn.Module, images: Tensor) -> "KnownGradients":
         with exact_arithmetic():
             wide = float64_copy(network).requires_grad_(False)
         exact = cls.of(wide, images.double(), InFloat64)
