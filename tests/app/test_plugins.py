@@ -20,7 +20,7 @@ pytestmark = pytest.mark.usefixtures("own_registries")
 
 
 def expected(seed, power):
-    saliency = app.explain(photo(seed), tiny_model()).map.astype(float) ** power
+    saliency = app.explain(photo(seed), tiny_model(), method="gradient").map.astype(float) ** power
     return saliency[4:-4, 4:-4].sum() / saliency.sum()
 
 
@@ -62,7 +62,8 @@ def test_the_variable_takes_a_module_and_loading_twice_is_harmless(project, monk
     sys.path.append(str(project))
     monkeypatch.setenv("GRADSIGHT_PLUGINS", "example_plugin, example_plugin.py")
     squared = app.explain(photo(), tiny_model(), method="powered_gradient").map
-    np.testing.assert_allclose(squared, app.explain(photo(), tiny_model()).map ** 2, rtol=1e-4)
+    plain = app.explain(photo(), tiny_model(), method="gradient").map
+    np.testing.assert_allclose(squared, plain**2, rtol=1e-4)
 
 
 def test_a_file_named_like_a_library_does_not_hide_it(project):

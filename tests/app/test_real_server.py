@@ -42,7 +42,8 @@ def reference():
 
 
 def saliency(server, image=CAT, **options):
-    response = server.post("/v1/saliency", content=image, params={"format": "npy", **options})
+    params = {"format": "npy", "method": "gradient", **options}
+    response = server.post("/v1/saliency", content=image, params=params)
     return np.load(io.BytesIO(response.raise_for_status().content))
 
 
@@ -71,7 +72,9 @@ def test_max_sensitivity_agrees_with_captum_on_the_same_perturbations(server, re
         (x,),
         perturb_func=lambda *_: (x + 0.02 * noise,),
     )
-    answer = server.post("/v1/robustness?radius=0.02&threshold=null", files={"images": CAT}).json()
+    answer = server.post(
+        "/v1/robustness?method=gradient&radius=0.02&threshold=null", files={"images": CAT}
+    ).json()
     assert answer["results"][0]["max_sensitivity"] == pytest.approx(expected.item(), rel=0.01)
 
 

@@ -164,7 +164,7 @@ def test_downloads_are_the_map_on_screen(page, server):
         ("Channels NPY", "npy_channels", "channels.npy"),
     ]:
         expected = server.post(
-            f"/v1/saliency?model=tiny&target=index:2&format={form}", content=photo()
+            f"/v1/saliency?model=tiny&method=gradient&target=index:2&format={form}", content=photo()
         )
         saved = downloaded(page, button(panel(page, 1), label))
         assert saved == (f"photo.gradient.2.{suffix}", expected.content)
@@ -177,6 +177,7 @@ def test_robustness_is_that_of_the_map_on_screen(page, server, tmp_path):
     set_parameter(page, "threshold", "null")
     button(panel(page, 1), "Score robustness").click()
     fields = {"model": "tiny", "target": "index:1", "seed": 5, "radius": 0.7, "threshold": "null"}
+    fields["method"] = "gradient"
     answer = server.post(
         "/v1/robustness", data=fields, files={"images": SAMPLES["cat"].read_bytes()}
     )
