@@ -126,7 +126,7 @@ def test_the_explain_command(where, folder, tmp_path, capsys):
     assert "gradsight: 0003 red.png" in err
     assert "gradsight: 0009 green.png: The model's output for this image is not finite." in err
     assert ("green" in out, list(tmp_path.glob("*green*"))) == (False, [])
-    assert all((tmp_path / name.replace(".png", ".gradient.npy")).exists() for name in GOOD)
+    assert all((tmp_path / name.replace(".png", ".auto.npy")).exists() for name in GOOD)
 
 
 def test_the_check_command(where, folder, tmp_path, capsys):
@@ -143,7 +143,7 @@ def test_a_job_and_the_robustness_route_give_one_summary(service):
     (summary,) = finished(service, url)["summary"]
     assert_only_the_faulty_failed(rows(service, url))
     answer = service.post("/v1/robustness", files=[("images", i) for i in IMAGES.items()]).json()
-    named = {"method": "gradient", "benchmark": "robustness"}
+    named = {"method": "auto", "benchmark": "robustness"}
     assert_only_the_faulty_failed([result | named for result in answer["results"]])
     theirs = answer["summary"]
     assert (theirs["count"], theirs["scored"], theirs["failed"]) == (18, summary["count"], 2)
