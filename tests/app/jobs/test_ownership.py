@@ -101,7 +101,7 @@ def test_the_command_sends_its_key(tmp_path, monkeypatch):
     images = write_all(tmp_path / "images", photos(1))
     with running_server(tiny_manifest(tmp_path / "model"), GRADSIGHT_API_KEYS=KEYS) as server:
         line = ["evaluate", str(images), "--server", str(server.base_url), "--out", str(tmp_path)]
-        assert "Set GRADSIGHT_API_KEY" in str(CliRunner().invoke(cli, line).exception)
+        assert "set GRADSIGHT_API_KEY" in str(CliRunner().invoke(cli, line).exception)
         monkeypatch.setenv("GRADSIGHT_API_KEY", "secret-of-ben\n")
         assert CliRunner().invoke(cli, line).exit_code == 0
         assert len(listed(holding(server, "secret-of-ben"))[0]) == 1
