@@ -66,7 +66,9 @@ def is_cut_off(connection, piece):
 
 def logged(server, **fields):
     def find():
-        lines = map(json.loads, server.log.read_text().split("\n")[:-1])
+        written = server.log.read_text().split("\n")[:-1]
+        # The file also has the standard output, whose one line is the page's link.
+        lines = (json.loads(line) for line in written if not line.startswith("Open http"))
         return next((line for line in lines if line.items() >= fields.items()), None)
 
     return wait_for(find, 30)
