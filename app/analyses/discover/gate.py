@@ -17,6 +17,9 @@ from gradsight.models.errors import some
 
 #: A small effect's 95% interval ends under this share of the gap between the classes' margins.
 SMALL_SHARE = 0.1
+#: It begins above minus this share. The bound is wider, because a control is another patch of an
+#: image of the class, and so often does more for the class than a cue that means nothing.
+REVERSED_SHARE = 1 / 3
 # Larger shares of flips, and larger falls in accuracy, fail even where they could be chance.
 MOST_FLIPS, MOST_FALL, MOST_CLASS_FALL = 0.2, 0.05, 0.2
 _FEWEST_LOST = 3  # In a small class, one or two images are a large fall by themselves.
@@ -53,12 +56,10 @@ class PairedImage:
 
 
 def no_effect(paste: Intervention, removal: Intervention, gap: float) -> Check:
-    """Check that a cue's effect is shown to be small, by an equivalence bound and by its flips.
-
-    The bound is from above only. A control is another patch of an image of the class, so a cue that
-    means nothing to the model often does less than its control.
-    """
-    limit, findings = SMALL_SHARE * gap, []
+    """Check that a cue's effect is shown to be small, by equivalence bounds and by its flips."""
+    lowest, highest = -REVERSED_SHARE * gap, SMALL_SHARE * gap
+    bounds = f"between {lowest:.2f} and {highest:.2f}"
+    findings = []
     for each in (paste, removal):
         estimate, trials = each.estimate, len(each.outcomes)
         if estimate.ci95 is None or estimate.images < FEWEST_SOURCES:
@@ -76,8 +77,8 @@ def no_effect(paste: Intervention, removal: Intervention, gap: float) -> Check:
         )
         if _chance_of_excess(flips, back) <= ALPHA or flips - back > MOST_FLIPS * trials:
             return Check(False, figures)
-        if high > limit:
-            return Check(False, f"{figures} A small effect is surely under {limit:.2f}.")
+        if low < lowest or high > highest:
+            return Check(False, f"{figures} To pass, that interval has to lie {bounds}.")
         findings.append(figures)
     masked = sum(outcome.wins_with_cue and outcome.wins_without for outcome in paste.outcomes)
     if masked > len(paste.outcomes) / 2:
@@ -86,14 +87,21 @@ def no_effect(paste: Intervention, removal: Intervention, gap: float) -> Check:
             f"In {masked} of {len(paste.outcomes)} pastes the model chooses the class with the "
             "control too, which would hide the cue's effect.",
         )
-    return Check(True, f"{' '.join(findings)} Both effects are surely under {limit:.2f}.")
+    return Check(True, f"{' '.join(findings)} Both intervals lie {bounds}.")
 
 
 def decide(
-    forbidden: Sequence[Recheck], images: Sequence[PairedImage], failed: Sequence[str]
+    forbidden: Sequence[Recheck],
+    images: Sequence[PairedImage],
+    failed: Sequence[str],
+    new_images: int = 0,
 ) -> DiscoveryGate:
-    """Decide the gate. `failed` names the images that fail now, and did not in the earlier run."""
-    checks = [*map(_cue_check, forbidden), *_accuracy_checks(images)]
+    """Decide the gate.
+
+    `failed` names the images that fail now, and did not in the earlier run. `new_images` counts
+    those that only the new model has answered.
+    """
+    checks = [*map(_cue_check, forbidden), *_accuracy_checks(images, new_images)]
     if failed:
         reason = f"Some images could not be measured, and their rows say why: {some(failed)}."
         checks.append(Check(False, reason))
@@ -108,7 +116,7 @@ def _cue_check(cue: Recheck) -> Check:
     return Check(False, f"{cue.id} is forbidden, but {state}. {cue.no_effect_reason}")
 
 
-def _accuracy_checks(images: Sequence[PairedImage]) -> Iterator[Check]:
+def _accuracy_checks(images: Sequence[PairedImage], new_images: int) -> Iterator[Check]:
     classes = defaultdict(list)
     for image in images:
         for label in image.classes:
@@ -116,18 +124,25 @@ def _accuracy_checks(images: Sequence[PairedImage]) -> Iterator[Check]:
     if len(classes) < 2:
         yield Check(False, "The accuracy cannot be compared on images of fewer than two classes.")
         return
+    scope = ""
+    if new_images:
+        scope = (
+            f" This covers only the earlier run's {len(images):,} images, and not the "
+            f"{new_images:,} here that the earlier model has not answered."
+        )
     answers = {image.predicted for image in images} - {None}
     if len(answers) == 1:
-        yield Check(False, f"The model answers {answers.pop()!r} for every image.")
+        yield Check(False, f"The model answers {answers.pop()!r} for every image.{scope}")
     elif (mean := fmean(map(_accuracy, classes.values()))) <= 1 / len(classes):
-        yield Check(False, f"The classes' mean accuracy of {mean:.1%} is no better than a guess.")
+        guess = f"The classes' mean accuracy of {mean:.1%} is no better than a guess."
+        yield Check(False, guess + scope)
     fell = _chance_of_fall(images) <= ALPHA or _lost(images) > MOST_FALL * len(images)
-    yield Check(not fell, f"The accuracy {'fell' if fell else 'holds'}: {_change(images)}")
+    yield Check(not fell, f"The accuracy {'fell' if fell else 'holds'}: {_change(images)}{scope}")
     p_values = holm([_chance_of_fall(members) for members in classes.values()])
     for (label, members), p_value in zip(classes.items(), p_values, strict=True):
         lost = _lost(members)
         if p_value <= ALPHA or (lost >= _FEWEST_LOST and lost > MOST_CLASS_FALL * len(members)):
-            yield Check(False, f"The accuracy on {label!r} fell: {_change(members)}")
+            yield Check(False, f"The accuracy on {label!r} fell: {_change(members)}{scope}")
 
 
 def _accuracy(images: Sequence[PairedImage]) -> float:
@@ -148,7 +163,7 @@ def _chance_of_fall(images: Sequence[PairedImage]) -> float:
 
 
 def _chance_of_excess(more: int, fewer: int) -> float:
-    """The chance of so uneven a split of changes that go either way alike: McNemar's exact test."""
+    """Give the p-value of McNemar's exact test, one-sided, for these counts of changes."""
     return float(scipy.stats.binom.cdf(fewer, more + fewer, 0.5))
 
 

@@ -217,7 +217,7 @@ def _no_effect(tested: Tested, verdict: Verdict) -> gate.Check:
     if small.passed and verdict == "relied_on":
         return gate.Check(
             False,
-            f"Its mean effect of {tested.both.mean:.2f} is surely above 0, and reaches the "
+            f"Its mean effect of {tested.both.mean:.2f} is significantly above 0, and reaches the "
             f"{tested.min_effect:.2f} from which a cue counts.",
         )
     return small
@@ -230,7 +230,9 @@ def gate_of(
     failed = [
         row.name for row in experiment.run.rows() if row.error and row.name not in failed_before
     ]
-    return gate.decide(forbidden, list(_paired(experiment, earlier)), failed)
+    answered = {image.sha256 for image in earlier.images if image.predicted is not None}
+    new_images = {photo.sha256 for photo in experiment.photos} - answered
+    return gate.decide(forbidden, list(_paired(experiment, earlier)), failed, len(new_images))
 
 
 def _paired(experiment: Experiment, earlier: Earlier) -> Iterator[gate.PairedImage]:

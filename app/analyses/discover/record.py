@@ -11,7 +11,6 @@ FORMAT_VERSION = 1
 RECORD = "discovery.json"
 
 Verdict = Literal["relied_on", "unconfirmed"]
-#: Left, top, right and bottom, in the upright image's pixels.
 #: Rounded, because the last digits depend on how images were batched.
 Figure = Annotated[float, AfterValidator(lambda value: round(value, 3))]
 

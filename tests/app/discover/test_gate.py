@@ -111,6 +111,13 @@ def test_a_cured_model_passes(gate):
     assert "it was 100.0% and is 100.0%" in reasons
 
 
+def test_the_accuracy_says_that_new_images_are_left_out(gate, photos):
+    for n in range(3):
+        Image.new("RGB", (32, 32), (120, 120, 120 + n)).save(photos / f"sick/new-{n}.png")
+    _, reasons = gate("cured")
+    assert "only the earlier run's 32 images, and not the 3 here" in reasons
+
+
 @pytest.mark.parametrize(
     ("model", "reason"),
     [
