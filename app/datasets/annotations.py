@@ -30,7 +30,7 @@ def annotate(
     model that is no classifier are not `labelled`, and get only their boxes.
     """
     remarks: list[Remark] = []
-    items, masks = split_masks(listing.images, remarks)
+    items, masks = split_masks(listing.images, remarks, classes)
     if not items:
         return items, remarks
     if listing.overlays:
@@ -82,19 +82,14 @@ def annotate(
 
 
 def without_masks(listing: Listing) -> Listing:
-    """The images that `annotate` keeps, for a caller who has to know each one's position."""
-    return replace(listing, images=split_masks(listing.images, [])[0])
+    """Give images that `annotate` keeps, for a caller who has to know each one's position."""
+    return replace(listing, images=split_masks(listing.images, [], Labels([]))[0])
 
 
 def _with_folders(from_files: Truths, items: Sequence[Item], context: Context) -> Truths:
     """Class folders label the images that no sidecar does, unless a sidecar contradicts them."""
     remarks: list[Remark] = []
-    try:
-        found = truths_from_folders(items, replace(context, remarks=remarks))
-    except UserError:
-        if not from_files:
-            raise
-        return from_files  # The label file settles what the folders' numbers leave open.
+    found = truths_from_folders(items, replace(context, remarks=remarks))
     folders = {position: (truth,) for position, truth in found.items()}
     if differing := [
         items[n] for n, truths in from_files.items() if n in folders and folders[n][0] not in truths

@@ -16,6 +16,7 @@ _MAX_DEPTH = 12
 _MAX_UNKNOWN_NAMES = 20
 """A level is given up when unknown names outnumber classes by this many."""
 _NUMBER = re.compile(r"[0-9]{1,18}")
+_NUMBERED = re.compile(r"(?:class[_ ]+)?([0-9]{1,18})", re.IGNORECASE)
 _SYNSET = re.compile(r"n[0-9]{8}")
 
 
@@ -75,9 +76,11 @@ def truths_from_folders(items: Sequence[Item], context: Context) -> dict[int, in
 
     level = max(usable, key=_Level.preference)
     classes = level.classes
-    is_by_number = not by_name and any(map(is_number, classes))
+    is_by_number = is_unnamed(labels) or (not by_name and any(map(is_number, classes)))
     if is_by_number:
-        classes = _numbered(level, labels, stated)
+        classes = _numbered(level, context)
+    if not classes:
+        return {}
     if level.refusals and level.refusals[0] not in classes:
         context.warn(f"Not every folder names a class. {level.first_refusal(labels)}")
     if (len(classes) == 1 or is_by_number) and not stated:
@@ -115,34 +118,49 @@ def is_imagenet(labels: Labels) -> bool:
     return any(_SYNSET.fullmatch(alias) for aliases in labels.aliases[:1] for alias in aliases)
 
 
-def _numbered(level: _Level, labels: Labels, stated: str | None) -> dict[str, int]:
-    """Read numbered folders as indices or in sorted order. With neither `stated`, both agree."""
+def is_unnamed(labels: Labels) -> bool:
+    """Tell whether the classes are only `class 0`, `class 1` and so on, which a folder may echo."""
+    return all(name == f"class {index}" for index, name in enumerate(labels))
+
+
+def _numbered(level: _Level, context: Context) -> dict[str, int]:
+    """Read numbered folders as indices or in sorted order. Unless told which, both must agree."""
+    labels, stated = context.classes, context.columns.get("folders")
     if stated == "indices" or (not stated and is_imagenet(labels)):
         return level.classes
-    in_order = _sorted_places(set(level.folders.values()), level.classes, len(labels))
-    differing = [name for name, index in level.classes.items() if in_order[name] != index]
-    if differing and not stated:
-        name = differing[0]
+    orders = _sorted_orders(set(level.folders.values()), len(labels))
+    if stated and len(orders) != 1:
         raise UserError(
-            f"The folder {quoted(name)} is class {level.classes[name]} by its number, but class "
-            f"{in_order[name]} to a model that was trained on folders sorted as text, as "
-            "ImageFolder and Keras sort them. Set columns to folders=sorted or folders=indices "
-            "(--columns folders=sorted), or to folders=none if the folders are not classes."
+            f"Not all {len(labels)} classes have a folder, so the folders' places in sorted order "
+            "are unknown; give the model the folders' names as its labels, in its own order."
         )
-    return in_order
+    if stated or orders == [level.classes]:
+        return orders[0]
+    context.warn(
+        f"The numbered folders, such as {quoted(next(iter(level.classes)))}, are not used as "
+        "labels, since ImageFolder and Keras may number them otherwise: they sort folders as text, "
+        "and count from 0. If they are classes, add --columns folders=sorted or folders=indices, "
+        "and if not, folders=none."
+    )
+    return {}
 
 
-def _sorted_places(names: Collection[str], indices: dict[str, int], count: int) -> dict[str, int]:
-    """Give each folder's place among all `count` class folders, sorted as text.
+def _sorted_orders(names: Collection[str], count: int) -> list[dict[str, int]]:
+    """Give the places that the numbered folders may have among all `count`, sorted as text.
 
-    Where some are missing, those of the training set are taken to run from 0.
+    Where some are missing, those of the training set ran either from 0 or from 1.
     """
-    if len(names) == count and all(map(is_number, names)):
-        return {name: place for place, name in enumerate(sorted(names))}
-    if any(name != "0" and name.startswith("0") for name in indices):  # Padded numbers sort well.
-        return indices
-    places = {name: place for place, name in enumerate(sorted(map(str, range(count))))}
-    return {name: places.get(name, index) for name, index in indices.items()}
+    digits = {name: match[1] for name in sorted(names) if (match := _NUMBERED.fullmatch(name))}
+    if len(digits) == count:
+        return [{name: place for place, name in enumerate(digits)}]
+    width = max((len(text) for text in digits.values() if text.startswith("0")), default=1)
+    orders = []
+    for first in (0, 1):
+        trained = sorted(range(first, first + count), key=lambda number: str(number).zfill(width))
+        places = {number: place for place, number in enumerate(trained)}
+        if all(int(text) in places for text in digits.values()):
+            orders.append({name: places[int(text)] for name, text in digits.items()})
+    return orders[:1] if orders[:1] == orders[1:] else orders
 
 
 def _read_level(paths: list[list[str]], depth: int, labels: Labels, *, by_name: bool) -> _Level:

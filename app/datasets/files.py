@@ -15,7 +15,7 @@ MAX_TOTAL_BYTES = 256_000_000
 """The limit on all that `labels` or `boxes` names on this machine, or unpacks to."""
 
 SIDECAR = re.compile(
-    r"\.(csv|tsv|txt|jsonl?|xml|ya?ml|names|cls|xlsx?|ods)$"
+    r"\.(csv|tsv|txt|li?st|jsonl?|xml|ya?ml|names|cls|xlsx?|ods)$"
     r"|(label|annot|truth|meta)[^/]*\.(mat|np[yz]|parquet|feather|arrow|pkl|h5|ndjson)$",
     re.IGNORECASE,
 )

@@ -30,7 +30,7 @@ from torch.utils.data import (
     default_collate,
 )
 
-from gradsight.app.datasets.class_folders import class_of_folder, is_imagenet
+from gradsight.app.datasets.class_folders import class_of_folder, is_imagenet, is_unnamed
 from gradsight.app.datasets.items import Item
 from gradsight.app.errors import TooLargeError, UserError
 from gradsight.app.imaging.arrays import ARRAY_TYPES
@@ -201,6 +201,8 @@ def _label_reader(
         return partial(_truth, labels, None)
     # A numbered folder is an index only where the model cannot have learnt the folders' order.
     found = [class_of_folder(name, labels, by_name=not is_imagenet(labels)) for name in names]
+    if is_unnamed(labels):
+        found = [None] * len(names)
     classes = [index for index in found if index is not None]
     if not classes and len(names) <= len(labels) and names == list(map(str, range(len(names)))):
         return partial(_truth, labels, None)

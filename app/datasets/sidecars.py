@@ -42,7 +42,8 @@ _SAYS_EITHER = re.compile(r"annot")
 _SAYS_DATA = re.compile(r"meta|^data|dataset|target")
 # Gradsight's own results, which may have been written into the folder, and other bookkeeping.
 _IGNORED = re.compile(
-    r"(.*/)?(results[^/]*\.(csv|jsonl)|cues[^/]*\.csv|(audit|discovery)[^/]*\.json"
+    r"(.*/)?((?![^/]*(label|truth|annot|box))"
+    r"(results[^/]*\.(csv|jsonl)|cues[^/]*\.csv|(audit|discovery)[^/]*\.json)"
     r"|(readme|licen)[^/]*|imagesets/.*)",
     re.IGNORECASE,
 )

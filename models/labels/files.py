@@ -23,17 +23,13 @@ from gradsight.models.tables import (
     whole_number,
 )
 
-_LIST_KEYS = (
-    "id2label",
-    "idx_to_class",
-    "class_to_idx",
-    "label2id",
-    "label_names",
-    "class_names",
-    "classes",
-    "labels",
-    "names",
+_CLASS_KEYS = (
+    *("id2label", "idx2label", "idx_to_class", "idx2class", "class_to_idx", "class2idx"),
+    *("label2id", "label2idx", "label_names", "class_names", "classes", "CLASSES"),
 )
+# In a checkpoint, these two may be a batch's targets or the layers' names.
+_LIST_KEYS = (*_CLASS_KEYS, "labels", "names")
+_SETTINGS_KEYS = ("meta", "dataset_meta", "metadata", "hyper_parameters", "hparams", "config")
 _NAME_HEADING = re.compile(r"(class|label|category)?names?|labels?|class(es)?|category")
 _INDEX_HEADING = re.compile(r"(class|label|category)?(index|idx|id)")
 _NUMBERED_LINES = (
@@ -102,16 +98,17 @@ def names_from(data: object) -> list[str]:
     raise LabelError("There are no labels. Give a list of names, or a map from index to name.")
 
 
-def embedded_names(content: object) -> list[str] | None:
-    """The class names that a training script saved beside its weights, if it did so plainly."""
-    if not isinstance(content, Mapping):
+def embedded_names(content: object, depth: int = 0) -> list[str] | None:
+    """Find the class names that a training script saved beside its weights, or in its settings."""
+    if not isinstance(content, Mapping) or depth > 2:
         return None
-    # Leave out "labels" and "names", which in a checkpoint may be a batch's targets or layer names.
-    saved = {key: content[key] for key in _LIST_KEYS[:-2] if key in content}
-    try:
-        return names_from(saved)
-    except LabelError:
-        return None
+    with suppress(LabelError):
+        names = names_from({key: content[key] for key in _CLASS_KEYS if key in content})
+        # Among settings, numbers under "classes" pick a part of the data set.
+        if depth == 0 or not all(map(_is_number, names)):
+            return names
+    nested = (embedded_names(content.get(key), depth + 1) for key in _SETTINGS_KEYS)
+    return next(filter(None, nested), None)
 
 
 def _index_first(data: Mapping[object, object]) -> list[tuple[object, object]]:

@@ -7,7 +7,7 @@ import json
 import pytest
 
 from gradsight.models import LabelError
-from gradsight.models.labels.files import as_labels
+from gradsight.models.labels.files import as_labels, embedded_names
 from gradsight.models.tables import MAX_LINE_LENGTH, Table, TableError, TooLongError
 
 NAMES = ["no", "guinea pig", "train"]
@@ -124,3 +124,18 @@ def test_what_is_too_long_is_refused_with_its_limit():
         Table.of_text("a," * MAX_LINE_LENGTH, bool)
     with pytest.raises(TableError, match="a cell has more than"):
         Table.of_text("a" * 200_000, bool)
+
+
+@pytest.mark.parametrize(
+    ("saved", "names"),
+    [
+        ({"meta": {"dataset_meta": {"classes": tuple(NAMES)}}}, NAMES),
+        ({"meta": {"CLASSES": NAMES}}, NAMES),
+        ({"hyper_parameters": {"class_names": NAMES}}, NAMES),
+        ({"idx2label": dict(enumerate(NAMES))}, NAMES),
+        ({"hyper_parameters": {"classes": [3, 5]}}, None),
+        ({"hyper_parameters": {"classes": 3}, "labels": NAMES}, None),
+    ],
+)
+def test_a_checkpoints_own_names_are_found_among_its_settings(saved, names):
+    assert embedded_names(saved) == names

@@ -1,6 +1,7 @@
 """Masks, a picture for each image: whatever is neither black nor transparent is the object."""
 
 import io
+import re
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -31,9 +32,11 @@ from gradsight.app.datasets.names import quoted, some
 from gradsight.app.errors import UserError
 from gradsight.app.imaging.formats import has_image_suffix, identify
 from gradsight.explain.geometry import PixelBox
+from gradsight.models.labels import Labels
 from gradsight.models.remarks import Remark
 
 _VOID = (224, 224, 192)  # Pascal VOC's colour for the outline that belongs to no class.
+_SAYS_MASK = re.compile(r"mask|seg|gt|truth", re.IGNORECASE)
 _MOST_CLASSES = 32
 _SAMPLE = 5
 _OPENERS: dict[str | None, Callable[[io.BytesIO], Image.Image]] = {
@@ -48,7 +51,7 @@ _LOSSY = ("JPEG", "WebP")
 
 
 def split_masks(
-    items: Sequence[Item], remarks: list[Remark]
+    items: Sequence[Item], remarks: list[Remark], classes: Labels
 ) -> tuple[list[Item], list[AnnotationFile]]:
     """Split a batch into its images, and the pictures among them that are the images' masks.
 
@@ -56,10 +59,17 @@ def split_masks(
     folder called `mask` may also hold photos of people who wear one.
     """
     wrapper = sum(len(folder) + 1 for folder in shared_folders(item.name for item in items))
-    named = [AnnotationFile(i.name, i.file) for i in items if _is_named_a_mask(i.name[wrapper:])]
+    named = [
+        AnnotationFile(item.name, item.file)
+        for item in items
+        if _is_named_a_mask(item.name[wrapper:], classes)
+    ]
     if len(named) in (0, len(items)):
         return list(items), []
-    index = NameIndex(dict(enumerate(item.name for item in _without(items, named))))
+    others = _without(items, named)
+    if not any(_SAYS_MASK.search(file.name[wrapper:]) for file in named) and _are_drawn(others):
+        return list(items), []  # Among scans, a folder called `label` may well be a class.
+    index = NameIndex(dict(enumerate(item.name for item in others)))
     images, index = images_named_by(named, index), index_without_kinds(index)
     matched: list[AnnotationFile] = []
     strays: list[AnnotationFile] = []
@@ -79,11 +89,16 @@ def split_masks(
     return list(items), []
 
 
-def _is_named_a_mask(path: str) -> bool:
+def _is_named_a_mask(path: str, classes: Labels) -> bool:
     *folders, name = path.split("/")
-    return has_image_suffix(name) and bool(
-        MASK_AFFIX.search(name.rpartition(".")[0]) or any(map(MASK_FOLDER.fullmatch, folders))
-    )
+    in_folder = any(MASK_FOLDER.fullmatch(each) and classes.find(each) is None for each in folders)
+    return has_image_suffix(name) and bool(in_folder or MASK_AFFIX.search(name.rpartition(".")[0]))
+
+
+def _are_drawn(items: Sequence[Item]) -> bool:
+    """Tell whether the images have as few values as masks have."""
+    sample = items[:: len(items) // _SAMPLE + 1]
+    return _are_masks([AnnotationFile(item.name, item.file) for item in sample])
 
 
 def _without(items: Sequence[Item], files: Sequence[AnnotationFile]) -> list[Item]:

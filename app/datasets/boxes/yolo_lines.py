@@ -4,6 +4,7 @@ After the class, Ultralytics writes a box and any keypoints, or else a polygon's
 confidence and a track's id may follow either. No line says which it holds, so all are weighed.
 """
 
+import math
 from collections.abc import Sequence
 
 from gradsight.app.errors import UserError
@@ -13,6 +14,7 @@ Numbers = list[float]
 
 _LONGEST_PLAIN_BOX = 5  # With a confidence or a track's id.
 _OVERHANG = 0.02
+_ROUNDING = 0.015
 _KEYPOINT_REACH = 0.6  # Of a box's side, from its centre. Keypoints may lie a little outside it.
 
 
@@ -24,7 +26,7 @@ def shapes_in(lines: Sequence[Numbers], stated: str | None, *, may_be_pose: bool
     long = [line for line in lines if len(line) > _LONGEST_PLAIN_BOX]
     has_ids = any(_is_id(line[-1]) and line[-1] > 1 for line in long)
     are_boxes = stated == "boxes"
-    if long and not stated:
+    if long and not stated and 2 * sum(map(_is_rotated_box, long)) <= len(long):
         are_boxes = all(map(_is_tracked_box, long)) or (may_be_pose and _are_poses(long))
         if are_boxes and all(_is_polygon(_corners(line, has_ids)) for line in long):
             raise UserError(
@@ -49,6 +51,14 @@ def _corners(line: Numbers, has_ids: bool) -> Numbers:
 
 def _is_polygon(corners: Numbers) -> bool:
     return len(corners) >= 6 and are_fractions(corners)
+
+
+def _is_rotated_box(line: Numbers) -> bool:
+    """Tell whether a line is four corners whose diagonals halve each other, as a rectangle's do."""
+    if len(line) not in (8, 9):  # A confidence may follow.
+        return False
+    x1, y1, x2, y2, x3, y3, x4, y4 = line[:8]
+    return math.dist((x1 + x3, y1 + y3), (x2 + x4, y2 + y4)) < _ROUNDING
 
 
 def _is_id(number: float) -> bool:

@@ -4,6 +4,7 @@ import pytest
 from PIL import Image
 from torchvision.datasets import ImageFolder
 
+from gradsight.app.datasets import Annotations, annotate, list_folder, without_masks
 from gradsight.app.datasets.in_memory import spooled
 from gradsight.app.errors import UserError
 from gradsight.models.labels import Labels
@@ -27,7 +28,11 @@ def image_folder(tmp_path):
     return lambda names: ImageFolder(write_files(tmp_path, dict.fromkeys(names, picture)))
 
 
-@pytest.mark.parametrize("folders", [FROM_0, FROM_1, ["01", "02"]], ids=["0", "1", "padded"])
+@pytest.mark.parametrize(
+    "folders",
+    [FROM_0, FROM_1, ["01", "02"], [f"class_{n}" for n in FROM_0]],
+    ids=["0", "1", "padded", "class_0"],
+)
 class TestNumberedFolders:
     def test_the_models_own_numbers_settle_them(self, folders, image_folder):
         dataset = image_folder(names := paths(folders))
@@ -35,10 +40,11 @@ class TestNumberedFolders:
         assert read.truths == dataset.targets
         assert not read.warnings
 
-    def test_two_readings_are_refused_until_one_is_chosen(self, folders, image_folder):
+    def test_two_readings_give_no_labels_until_one_is_chosen(self, folders, image_folder):
         names, classes = paths(folders), unnamed(len(folders))
-        with pytest.raises(UserError, match="--columns folders=sorted"):
-            annotated(names, classes=classes)
+        unsettled = annotated(names, classes=classes)
+        assert set(unsettled.truths) == {None}
+        assert "--columns folders=sorted" in unsettled.warnings
         chosen = annotated(names, classes=classes, columns="folders=sorted")
         assert chosen.truths == image_folder(names).targets
         assert not chosen.warnings
@@ -55,7 +61,6 @@ class TestNumberedFolders:
     ("classes", "given", "truths"),
     [
         (unnamed(12), {"columns": "folders=indices"}, [10, 2]),
-        (unnamed(12), {"columns": "folders=sorted"}, [2, 4]),
         (unnamed(12), {"columns": "folders=none"}, [None, None]),
         (unnamed(12), {"sidecars": {"labels.csv": "10/a.png,7\n2/a.png,8"}}, [7, 8]),
         (Labels(FROM_0), {}, [10, 2]),
@@ -82,3 +87,37 @@ def test_a_dataset_whose_known_names_contradict_the_models_order_gives_no_labels
     dataset = image_folder(paths(["cat", "dog", "other"]))
     with spooled(dataset, Labels(["dog", "cat", "rest"]), max_images=9) as (items, _):
         assert [item.truth for item in items] == [None] * 3
+
+
+@pytest.mark.parametrize("first", [0, 1])
+def test_sorted_folders_keep_their_places_where_one_is_missing(image_folder, first):
+    places = image_folder(paths(range(first, first + 12))).class_to_idx
+    del places["5"]
+    read = annotated(paths(places), classes=unnamed(12), columns="folders=sorted")
+    assert read.truths == list(places.values())
+
+
+@pytest.mark.parametrize("folders", ["1235", "123", ["2023/01", "2023/02"]])
+def test_folders_that_may_count_from_one_give_no_labels(folders):
+    read = annotated(paths(folders), classes=unnamed(5))
+    assert set(read.truths) == {None}
+    assert "folders=indices" in read.warnings
+
+
+def test_a_sorted_order_that_cannot_be_known_is_refused():
+    with pytest.raises(UserError, match="places in sorted order are unknown"):
+        annotated(paths(["10", "2"]), classes=unnamed(12), columns="folders=sorted")
+
+
+@pytest.mark.parametrize("folder", ["label", "mask"])
+def test_a_class_folder_is_no_folder_of_masks(tmp_path, folder):
+    scan = as_png(Image.new("1", (4, 4)))
+    listing = list_folder(write_files(tmp_path, dict.fromkeys(paths(["bill", folder]), scan)))
+    items, _ = annotate(listing, Annotations(), Labels(["bill", folder]))
+    assert [item.truth for item in items] == [0, 1]
+
+
+def test_scans_called_label_are_kept_where_the_classes_are_unknown(tmp_path):
+    scan = as_png(Image.new("1", (4, 4)))
+    listing = list_folder(write_files(tmp_path, dict.fromkeys(paths(["bill", "label"]), scan)))
+    assert without_masks(listing) == listing

@@ -151,3 +151,12 @@ def test_a_split_is_known_however_it_is_spelled(table, folders, truths):
 def test_a_file_for_each_image_finds_its_own(names, file, boxed):
     found = annotated(names, sidecars={file: "0 0.5 0.5 0.2 0.2"})
     assert [bool(item.boxes) for item in found.items] == boxed
+
+
+@pytest.mark.parametrize(
+    "name", ["audit_labels.json", "cues_labels.csv", "labels.lst", "labels.list"]
+)
+def test_a_label_file_is_not_passed_over_for_its_name(tmp_path, name):
+    text = '{"a.png": 1}' if name.endswith(".json") else "a.png 1"
+    listing = list_folder(write_files(tmp_path, {"a.png": "", name: text}))
+    assert annotate(listing, Annotations(), ANIMALS)[0][0].truth == 1

@@ -152,3 +152,10 @@ def test_boxes_under_a_name_that_says_nothing_are_named_beside_class_folders():
     document = {"images": [{"id": 1, "file_name": "a.jpg"}], "annotations": []}
     read = annotated(["cat/a.jpg", "dog/b.jpg"], sidecars={"result.json": json.dumps(document)})
     assert "not used: 'result.json'" in read.warnings
+
+
+@pytest.mark.parametrize(
+    "corners", ["0.4 0.4 0.6 0.4 0.6 0.6 0.4 0.6", "0.5 0.4 0.6 0.5 0.5 0.6 0.4 0.5 0.9"]
+)
+def test_a_centred_rotated_box_is_no_pose(corners):
+    assert edges(yolo(f"0 {corners}", f"0 {corners}")) == [(40, 40, 60, 60)]
