@@ -11,11 +11,9 @@ from pathlib import Path
 import torch
 
 from gradsight.models.errors import (
-    LabelError,
     ModelError,
     as_model_error,
     shorten,
-    some,
     suggestion,
 )
 from gradsight.models.files import hub
@@ -32,13 +30,13 @@ from gradsight.models.inputs.stated import (
     unstated,
 )
 from gradsight.models.inputs.timm_config import is_timm, timm_labels
-from gradsight.models.labels import Labels, fold
 from gradsight.models.labels.files import as_labels
-from gradsight.models.model import Model, checked_name
+from gradsight.models.model import Model, checked_name, refuse_reordered
 from gradsight.models.networks import adapters, checkpoints, pretrained
 from gradsight.models.parts import ModelParts, TaskName
 from gradsight.models.remarks import Remark
 from gradsight.models.tasks import task_named
+from gradsight.models.tasks.configured import as_trained, configured_labels
 
 _FILE_SUFFIXES = (".toml", ".safetensors", ".pt", ".pth", ".pt2", ".bin", ".ckpt", ".tar", ".onnx")
 _FOLDER_SUFFIXES = (".json", ".safetensors", ".bin")
@@ -140,15 +138,24 @@ def load_model(
 
     Every weight comes from the source, or this raises `ModelError`. The model's `notes` say what
     was chosen or assumed. A `.pt2` file and a `net.py` are code, and are run.
+
+    Example:
+        model = load_model("timm/resnet18.a1_in1k")
+        model = load_model(
+            "best.pt",
+            arch="timm:resnet50",
+            labels=["cat", "dog"],
+            input={"size": 224, "mean": 0.5, "std": 0.5, "resize": "squash"},
+        )
     """
     return Description(source, arch=arch, labels=labels, name=name, task=task, input=input).load()
 
 
 def _assembled(parts: ModelParts, manifest: Manifest, name: str, source: str) -> Model:
     """Make the model of what its source says, with what the manifest states laid over that."""
-    task = manifest.task or parts.task
-    handler = task_named(task)
-    usual = handler.usual_input(parts.network, parts.input)
+    stated_task = manifest.task or parts.task
+    task, activation, doubts = as_trained(parts.problem_type, stated_task, manifest.activation)
+    usual = task_named(task).usual_input(parts.network, parts.input)
     doubtful = (
         unstated(manifest.input, parts.unknown_input or ESSENTIAL_KEYS) if usual.guessed else []
     )
@@ -160,46 +167,29 @@ def _assembled(parts: ModelParts, manifest: Manifest, name: str, source: str) ->
         parts.notes.append(guess_of(doubtful))
     is_guess = any(isinstance(note, Guess) for note in parts.notes)
     spec = adjusted(replace(usual, guessed=is_guess), manifest.input)
-    # What a source says of its classes does not hold when it is read for another task.
-    activation = parts.activation if handler is task_named(parts.task) else None
     own_labels = None if task == "embedding" else parts.labels
     if manifest.labels is not None and not manifest.selection.ignores("labels"):
         # A timm folder's labels are in its network. With a checkpoint, those are other weights'.
         is_timm_folder = is_timm(parts.network) and not parts.input.guessed
         known = timm_labels(parts.network) if is_timm_folder else own_labels
-        _refuse_reordered(as_labels(manifest.labels), known)
+        known = known or configured_labels(parts.network)
+        refuse_reordered(as_labels(manifest.labels), known, 'add ignore = ["labels"] to a manifest')
     return Model(
         parts.network.eval(),
         manifest.labels or own_labels,
         name=name,
         input=spec,
-        activation=manifest.activation or activation,
+        activation=activation,
         source=source,
         arch=parts.arch,
         arch_args=manifest.arch_args,
-        notes=parts.notes,
+        notes=[*parts.notes, *doubts],
         output=manifest.output,
         returns=manifest.returns,
         channels_last=manifest.channels_last,
         task=task,
         threshold=manifest.threshold,
     )
-
-
-def _refuse_reordered(given: Labels, own: Labels | None) -> None:
-    """Raise if a name is given to another class than the model's own labels give it to."""
-    if own is None or len(own) != len(given):
-        return
-    pairs = [(fold(old), fold(new)) for old, new in zip(own, given, strict=True)]
-    moved = {old for old, _ in pairs} - {old for old, new in pairs if old == new}
-    for index, (_, new) in enumerate(pairs):
-        if new in moved:
-            raise LabelError(
-                f"The labels given are in another order than the model's own "
-                f"({some(map(repr, own))}): its class {index} is {own[index]!r}, not "
-                f"{given[index]!r}. Leave them out; or, if its own are wrong, add "
-                'ignore = ["labels"] to a manifest.'
-            )
 
 
 def _code_file(arch: str | None) -> str | None:

@@ -14,7 +14,7 @@ from PIL import Image
 from torch import nn
 
 from gradsight.explain.geometry import Region
-from gradsight.models.errors import ModelError
+from gradsight.models.errors import LabelError, ModelError, some
 from gradsight.models.inputs.normalisation import in_unit_scale
 from gradsight.models.inputs.preprocessing import InputSpec, preprocess
 from gradsight.models.inputs.stated import (
@@ -27,12 +27,13 @@ from gradsight.models.inputs.stated import (
     unstated,
 )
 from gradsight.models.inputs.timm_config import is_timm, stem_channels, timm_input
-from gradsight.models.labels import Labels
+from gradsight.models.labels import Labels, fold
 from gradsight.models.labels.files import as_labels
 from gradsight.models.outputs.trial import NetworkOptions
 from gradsight.models.parts import Activation, Returns, TaskName
 from gradsight.models.remarks import Remark
 from gradsight.models.tasks import Task, task_named
+from gradsight.models.tasks.configured import as_trained, configured_labels, problem_type_of
 from gradsight.models.tasks.question_network import QuestionNetwork, ask
 
 _NAME = re.compile(r"[A-Za-z0-9_]([A-Za-z0-9_.-]{0,126}[A-Za-z0-9_-])?")
@@ -56,6 +57,14 @@ class Model:
 
     A single output needs its `task`, unless two labels or a sigmoid show it to be a logit. It then
     has the activation "sigmoid": class 0 is the negative and class 1 the positive.
+
+    A transformers network's `problem_type` and `id2label` fill in what is not stated.
+
+    Example:
+        spec = InputSpec(size=224, mean=0.5, std=0.5, resize="squash")
+        model = Model(network.eval(), ["cat", "dog"], input=spec)
+        tensor, region = model.preprocess(Image.open("cat.jpg"))
+        print(model.labels[model.network(tensor[None]).argmax()])
     """
 
     def __init__(
@@ -88,6 +97,7 @@ class Model:
         self.notes: tuple[Remark, ...] = tuple(
             note if isinstance(note, Remark) else Remark.note(note) for note in notes
         )
+        task, activation, doubts = as_trained(problem_type_of(network), task, activation)
         handler = task_named(task)
         usual = input if isinstance(input, InputSpec) else _usual(network, handler)
         keys = input_keys(input or {})
@@ -99,11 +109,13 @@ class Model:
         if spec.guessed and not any(isinstance(note, Guess) for note in self.notes):
             self.notes += (guess_of(doubtful or ESSENTIAL_KEYS),)
         given = None if labels is None else as_labels(labels)
+        if given and source == "memory":  # `load_model` checks for itself, as a manifest allows.
+            refuse_reordered(given, configured_labels(network), "correct its config.id2label")
         count = None if given is None else len(given)
         stated = NetworkOptions(output, returns, channels_last, activation, count, task, threshold)
         self.task_handler: Task = handler(network, spec, stated, given)
         self.task: TaskName = handler.name
-        self.notes += (*scale_notes, *self.task_handler.notes)
+        self.notes += (*doubts, *scale_notes, *self.task_handler.notes)
         self.network: nn.Module = self.task_handler.network
         self.activation: Activation | None = self.task_handler.activation
         self.labels: Labels = self.task_handler.labels
@@ -157,6 +169,21 @@ def _usual(network: nn.Module, task: type[Task]) -> InputSpec:
 def _is_stock(network: nn.Module) -> bool:
     """Tell whether the network is from a library that has a usual preprocessing."""
     return is_timm(network) or type(network).__module__.startswith("torchvision.models.")
+
+
+def refuse_reordered(given: Labels, own: Labels | None, remedy: str) -> None:
+    """Raise if a name is given to another class than the model's own labels give it to."""
+    if own is None or len(own) != len(given):
+        return
+    pairs = [(fold(old), fold(new)) for old, new in zip(own, given, strict=True)]
+    moved = {old for old, _ in pairs} - {old for old, new in pairs if old == new}
+    for index, (_, new) in enumerate(pairs):
+        if new in moved:
+            raise LabelError(
+                f"The labels given are in another order than the model's own "
+                f"({some(map(repr, own))}): its class {index} is {own[index]!r}, not "
+                f"{given[index]!r}. Leave them out; or, if its own are wrong, {remedy}."
+            )
 
 
 def weights_as_bytes(network: nn.Module) -> Iterator[bytes | memoryview]:

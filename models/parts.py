@@ -24,8 +24,8 @@ class ModelParts:
     input: InputSpec
     arch: str | None = None
     labels: Labels | None = None
-    activation: Activation | None = None
     notes: list[Remark] = field(default_factory=list)
     task: TaskName | None = None
+    problem_type: object = None  #: As transformers names it, if the network does not hold it.
     #: The keys of `input` for which the source gives no ground even for a guess.
     unknown_input: tuple[str, ...] = ()

@@ -24,9 +24,10 @@ class UnstatedRangeError(UserError):
     def __init__(self, cause: str, example: tuple[int, int], used: ValueRange) -> None:
         low, high = example
         super().__init__(
-            f"{cause} State the values that were black and white in training, in place of this "
-            f"example: --input value_range={low},{high} as a flag, or value_range = "
-            f"[{low}, {high}] under [input] in a manifest or in an InputSpec."
+            f"{cause} Where the model is loaded, state the values that were black and white in "
+            f"training, in place of this example: value_range = [{low}, {high}] under [input] in "
+            f"its manifest or in an InputSpec, or --input value_range={low},{high} on the command "
+            "that loads it. For a model on a server, that is the server's own command."
         )
         self.used = used  #: A range in which people can see the image.
 
@@ -35,24 +36,42 @@ def to_8_bits(samples: Samples, bits: int = 16) -> NDArray[np.uint8]:
     """Scale unsigned samples of up to 16 bits by their type's range, and refuse all others.
 
     Sensors often store 10 to 14 bits in 16, which that would leave nearly black or flat, so such an
-    image is refused too. Black and white pixels and a few outliers do not count toward this.
+    image is refused too. Pure black and white do not count toward this, nor does a bright label.
     """
     if samples.dtype.kind != "u" or bits > 16:
         raise unstated_range(samples, f"The image has {samples.dtype.name} samples")
     full = 2**bits - 1
     examined = _examined(samples)
     if (grays := examined[(examined > 0) & (examined < full)]).size:
-        low, high = map(int, np.quantile(grays, [0.01, 0.99]))
-        if high <= full // 4 or 0 < high - low <= full // 8:
-            # Sensors have an even number of bits.
-            depth = max(8, 2 * math.ceil(high.bit_length() / 2))
-            raise UnstatedRangeError(
-                f"The image has {bits}-bit samples, but nearly all are from {low} to {high}, so it "
-                "may use fewer bits than it stores.",
-                example=(0, 2**depth - 1) if high <= full // 4 else (low, high),
-                used=(min(low, high - 1), high),
-            )
+        if used := _used_within(grays, 0, full // 4):
+            depth = max(8, 2 * math.ceil(used[1].bit_length() / 2))  # Sensors have even depths.
+            raise _too_narrow(bits, *used, example=(0, 2**depth - 1))
+        used = _used_within(grays, int(np.quantile(grays, 0.01)), full // 8)
+        if used and used[0] < used[1]:
+            raise _too_narrow(bits, *used, example=used)
     return scale(samples, 0, full)
+
+
+def _used_within(grays: Samples, start: int, width: int) -> tuple[int, int] | None:
+    """Find the range of most of an image's values, if it ends within `width` above `start`.
+
+    A dark photo goes on past that limit, and a sensor's values stop. So only the values just past
+    it are looked at, and brighter ones make no difference.
+    """
+    near = grays[grays <= start + width * 4 / 3]
+    if 2 * near.size <= grays.size:
+        return None
+    low, high = map(int, np.quantile(near, [0.01, 0.99]))
+    return (low, high) if high <= start + width else None
+
+
+def _too_narrow(bits: int, low: int, high: int, example: tuple[int, int]) -> UnstatedRangeError:
+    return UnstatedRangeError(
+        f"The image has {bits}-bit samples, but most are from {low} to {high}, so it may use fewer "
+        "bits than it stores.",
+        example,
+        used=(min(low, high - 1), high),
+    )
 
 
 def unstated_range(samples: Samples, subject: str) -> UnstatedRangeError:

@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
+from gradsight.app.imaging.png import mark_as_map
 from gradsight.explain.geometry import PixelBox, Region
 
 LONGEST_SIDE = 1024
@@ -70,13 +71,13 @@ class Canvas:
         picture.paste(colours, box, colours)
         if self.asked is not None:
             _outline(picture, self.asked)
-        return picture
+        return mark_as_map(picture)
 
     def heatmap(self, saliency: NDArray[np.float32], *, signed: bool) -> Image.Image:
         """The map alone, in the overlay's geometry. Zero is black, or mid-gray if it is signed."""
         picture = Image.new("L", self.gray.size, 128 if signed else 0)
         picture.paste(*self._placed(levels(saliency, signed=signed)))
-        return picture
+        return mark_as_map(picture)
 
     def _placed(self, grid: NDArray[np.uint8]) -> tuple[Image.Image, tuple[int, int, int, int]]:
         """The part of the map that lies on the photo, at the photo's scale, and its box there."""

@@ -9,6 +9,7 @@ import struct
 import numpy as np
 from isal import isal_zlib
 from PIL import Image
+from PIL.PngImagePlugin import PngInfo
 
 _SIGNATURE = b"\x89PNG\r\n\x1a\n"
 _COLOUR_TYPES = {"L": 0, "RGB": 2}
@@ -30,8 +31,16 @@ def png_bytes(picture: Image.Image, *, is_map: bool = True) -> bytes:
     return b"".join([_SIGNATURE, *chunks])
 
 
+def mark_as_map(picture: Image.Image) -> Image.Image:
+    """Make the picture's own `save` write the mark too, if it is saved as PNG."""
+    chunks = PngInfo()
+    chunks.add(_MARK[:4], _MARK[4:])
+    picture.encoderinfo = {"pnginfo": chunks}
+    return picture
+
+
 def is_marked_as_map(head: bytes) -> bool:
-    """Tell from a file's first bytes whether `png_bytes` wrote it as a map."""
+    """Tell from a file's first bytes whether it was written as a map."""
     return head.startswith(_SIGNATURE) and head.startswith(_MARK, _MARK_OFFSET)
 
 

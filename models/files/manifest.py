@@ -11,6 +11,7 @@ from gradsight.models.files.weights import WeightSelection
 from gradsight.models.inputs.preprocessing import InputSpec
 from gradsight.models.inputs.stated import INPUT_KEYS, input_keys
 from gradsight.models.parts import Activation, Returns, TaskName
+from gradsight.models.tables import decode
 
 _KEYS: dict[str, tuple[type | tuple[type, ...], str]] = {
     "name": (str, "text"),
@@ -31,8 +32,6 @@ _KEYS: dict[str, tuple[type | tuple[type, ...], str]] = {
     "arch_args": (dict, "a table"),
     "input": (dict, "a table"),
 }
-# The first release let any other name be an argument of an architecture, so those stay free.
-_NEVER_ARGUMENTS = {"name", "arch", "checkpoint", "labels", "activation", "weights", "ignore"}
 
 
 @dataclass(frozen=True)
@@ -72,7 +71,7 @@ def read_manifest(path: Path) -> Manifest:
         f"Cannot read the manifest {path}",
         "Write it as TOML in UTF-8, with forward slashes in paths.",
     ):
-        data = tomllib.loads(path.read_text("utf-8-sig"))
+        data = tomllib.loads(decode(path.read_bytes()))
     try:
         _check(data)
     except ModelError as error:
@@ -95,9 +94,6 @@ def _check(data: dict[str, Any]) -> None:
         raise ModelError('It names no weights. Add a line such as checkpoint = "best.pt".')
     if not all(prefix and isinstance(prefix, str) for prefix in data.get("ignore", ())):
         raise ModelError("The key 'ignore' holds more than names. Make it a list of prefixes.")
-    for table, keys in (("input", set(_KEYS)), ("arch_args", _NEVER_ARGUMENTS)):
-        if misplaced := keys & data.get(table, {}).keys():
-            raise ModelError(
-                f"The key {min(misplaced)!r} is out of place. Move it above [{table}]."
-            )
+    if misplaced := _KEYS.keys() & data.get("input", {}).keys():
+        raise ModelError(f"The key {min(misplaced)!r} is out of place. Move it above [input].")
     input_keys(data.get("input", {}))

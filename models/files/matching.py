@@ -11,6 +11,7 @@ from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 
 import torch
+from pydantic.alias_generators import to_snake
 from torch import Tensor, nn
 
 from gradsight.models.errors import ModelError, some
@@ -35,9 +36,10 @@ _OPTIMIZER = re.compile(
     r"|exp_avg\w*|velocity|grads?|gradients|prev|step_size|(\w+_)?opt(im(i[sz]ers?)?)?(_\w+)?)\.",
     re.IGNORECASE,
 )
+_EMA = r"(?:model|net)?ema(?:model|net|weights)?"
 _AVERAGE = re.compile(
-    r"(^|[._])(ema|swa|polyak|averaged|avg_model|model_avg|shadow_params)([._]|$)|(^|\.)shadow\.",
-    re.IGNORECASE,
+    rf"(^|[._])({_EMA}|swa|polyak|averaged|avg_model|model_avg|shadow_params)([._]|$)"
+    r"|(^|\.)shadow\."
 )
 
 
@@ -52,7 +54,8 @@ class Copy:
     @property
     def averaged(self) -> int:
         """How many levels of the prefix speak of a moving average; `ema.ema_model.` has two."""
-        return re.split(r"[._]", self.prefix.lower()).count("ema")
+        words = re.split(r"[._]", to_snake(self.prefix))
+        return sum(bool(re.fullmatch(_EMA, word)) for word in words)
 
     @property
     def substantial(self) -> bool:
@@ -84,7 +87,7 @@ def is_optimizer_state(name: str) -> bool:
 
 
 def is_average(name: str) -> bool:
-    return bool(_AVERAGE.search(name))
+    return bool(_AVERAGE.search(to_snake(name)))
 
 
 def is_counter(name: str) -> bool:

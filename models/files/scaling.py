@@ -2,7 +2,9 @@
 
 import json
 import re
+from collections.abc import Iterator, Mapping
 
+from pydantic.alias_generators import to_snake
 from torch import nn
 
 from gradsight.models.errors import NeedsCodeError, some
@@ -11,14 +13,15 @@ from gradsight.models.files.manifest import Manifest
 from gradsight.models.files.matching import Copy, is_under, plain_name
 from gradsight.models.files.weights import DERIVED, is_training_only
 
-_OF_IMAGES = re.compile(r"(^|[._])(mean|std)$", re.IGNORECASE)
+_OF_IMAGES = {"mean", "means", "std", "stds", "mu", "sigma"}
 _OF_LOGITS = re.compile(r"(^|[._])(temperature|logit_scale)$", re.IGNORECASE)
-_OF_TARGETS = re.compile(r"(^|[._])(y|targets?|labels?|outputs?)([._]|$)", re.IGNORECASE)
-_STATISTIC = re.compile(
-    r"(^|[._])(means?|stds?|mu|sigma|min|max|low?|hi|high|range|bounds|scaler?|offset|shift|stats)"
-    r"([._]|$)",
-    re.IGNORECASE,
-)
+_OF_TARGETS = {"y", "target", "targets", "label", "labels", "output", "outputs"}
+_CENTRES = {"mean", "means", "mu", "median", "center", "min", "offset"}
+_SPREADS = {"std", "stds", "stdev", "sd", "sigma", "var", "iqr", "scale", "max"}
+_STATISTICS = _CENTRES | _SPREADS
+_STATISTICS |= {"lo", "low", "hi", "high", "range", "bounds", "scaler", "shift", "stats"}
+# A pair of statistics with one of these words in its name is about something else than targets.
+_OF_TRAINING = {"lr", "epochs", "steps", "size", "loss", "running", "img", "image", "pixel"}
 _TRAINERS = ("callbacks.", "loops.", "message_hub.")
 
 
@@ -37,7 +40,8 @@ def refuse_dropped(
     ]
     found = [key for key in left if _may_scale(key, checkpoint, chosen, manifest)]
     if manifest.task == "regression":
-        found += filter(_describes_targets, checkpoint.other_keys)
+        lengths = {key: checkpoint.tensors[key].numel() for key in left} | checkpoint.settings
+        found += [key for key in _of_targets(lengths, network) if key not in found]
     if found := [key for key in found if not manifest.selection.ignores(key, chosen.prefix)]:
         raise NeedsCodeError(
             f"It stores numbers that may scale the network's input or output ({some(found)}). "
@@ -49,22 +53,40 @@ def refuse_dropped(
 def _may_scale(key: str, checkpoint: Checkpoint, chosen: Copy, manifest: Manifest) -> bool:
     state_dict = _container(chosen.prefix, checkpoint)
     name = key.removeprefix(state_dict) if is_under(key, state_dict) else key
-    if manifest.task == "regression" and _describes_targets(name):
-        return True
     if is_training_only(name):
         return False
     # What shares a state dict with the weights was a part of the module that held the network.
     is_buffer = _container(key, checkpoint) == state_dict
-    if is_buffer and _OF_IMAGES.search(name):
+    words, value = _words(name), checkpoint.tensors[key]
+    is_per_channel = value.is_floating_point() and value.numel() == 3
+    if is_buffer and (is_per_channel or _OF_IMAGES.intersection(words[-1:])):
         return True
     if manifest.task == "regression":
-        is_float = checkpoint.tensors[key].is_floating_point()
-        return is_buffer and (is_float or bool(_STATISTIC.search(name)))
+        return is_buffer and (value.is_floating_point() or bool(_STATISTICS.intersection(words)))
     return manifest.task != "embedding" and bool(_OF_LOGITS.search(name))
 
 
-def _describes_targets(name: str) -> bool:
-    return bool(_OF_TARGETS.search(name) and _STATISTIC.search(name))
+def _of_targets(lengths: Mapping[str, int], network: nn.Module) -> Iterator[str]:
+    """Yield the names like `target_mean`, and pairs like `age_mean` and `age_std`."""
+    outputs = [len(weight) for weight in network.parameters() if weight.ndim > 1][-1:]
+    by_subject: dict[tuple[str, ...], list[str]] = {}
+    for name, length in lengths.items():
+        words = _words(name)
+        if name.startswith(_TRAINERS) or not _STATISTICS.intersection(words):
+            continue
+        if _OF_TARGETS.intersection(words):
+            yield name
+        elif length in (1, *outputs) and not _OF_TRAINING.intersection(words):
+            subject = tuple(word for word in words if word not in _STATISTICS)
+            by_subject.setdefault(subject, []).append(name)
+    for names in by_subject.values():
+        used = {word for name in names for word in _words(name)}
+        if used & _CENTRES and used & _SPREADS:
+            yield from names
+
+
+def _words(name: str) -> list[str]:
+    return re.findall(r"[^\W_]+", to_snake(name))
 
 
 def _container(key: str, checkpoint: Checkpoint) -> str:

@@ -23,6 +23,7 @@ ChannelOrder = Literal["rgb", "bgr"]
 IMAGENET_MEAN = (0.485, 0.456, 0.406)
 IMAGENET_STD = (0.229, 0.224, 0.225)
 
+_USUAL_SIZE = (224, 224)
 _LARGEST_SIDE = 8192
 _TRIAL_SIDE = 224  # A whole number of cells at every usual stride and patch size.
 # If the resized image would have more pixels than this, as a thin strip's can, only the part that
@@ -50,15 +51,19 @@ class InputSpec:
     `mean` and `std` apply to values from 0 to 1, in the network's `channel_order`. One value serves
     every channel. They default to ImageNet's, averaged for a one-channel network.
 
-    `color_management` tells the decoder whether to apply ICC profiles. `guessed` is true unless
-    the model's own configuration or its user gave the size, the resize and the normalisation.
+    `color_management` tells the decoder whether to apply ICC profiles. `guessed` is true if the
+    size, the mean or the std is left at its default, and every answer then warns of that.
 
     `value_range` is the two values of a deep image (16-bit, floating point or DICOM) that mean 0
     and 1. With it, such an image is neither stretched nor cut to 8 bits. In an 8-bit image, 0 and
     255 always mean 0 and 1.
+
+    Example:
+        spec = InputSpec(size=(224, 320), mean=0.5, std=0.25, resize="squash")
+        model = load_model("best.pt", arch="timm:resnet50", input=spec)
     """
 
-    size: tuple[int, int] = (224, 224)
+    size: tuple[int, int] = _USUAL_SIZE
     channels: int = 3
     mean: tuple[float, ...] = IMAGENET_MEAN
     std: tuple[float, ...] = IMAGENET_STD
@@ -72,10 +77,13 @@ class InputSpec:
     value_range: ValueRange | None = None
 
     def __post_init__(self) -> None:
+        # A default is told from an equal value that was stated by being the very same object.
+        if self.size is _USUAL_SIZE or self.mean is IMAGENET_MEAN or self.std is IMAGENET_STD:
+            object.__setattr__(self, "guessed", True)
         size = _repeated(self.size, 2)
         fits = len(size) == 2 and all(type(n) is int and 0 < n <= _LARGEST_SIDE for n in size)
         self._require("size", fits, f"a height and a width from 1 to {_LARGEST_SIDE}")
-        object.__setattr__(self, "size", size)
+        object.__setattr__(self, "size", (size[0], size[1]))
         known = type(self.channels) is int and self.channels in (1, 3)
         self._require("channels", known, "1 (gray) or 3 (colour)")
         self._spread_over_channels("mean", IMAGENET_MEAN)

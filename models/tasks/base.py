@@ -19,6 +19,7 @@ from gradsight.models.labels import Labels
 from gradsight.models.outputs.trial import NetworkOptions
 from gradsight.models.parts import Activation, TaskName
 from gradsight.models.remarks import Remark
+from gradsight.models.tasks.configured import configured_labels
 
 
 @dataclass(frozen=True)
@@ -107,6 +108,7 @@ class Task(ABC):
         self, network: nn.Module, spec: InputSpec, stated: NetworkOptions, labels: Labels | None
     ) -> None:
         self.notes: list[Remark] = []
+        self._configured = configured_labels(network)
 
     @classmethod
     def usual_input(cls, network: nn.Module, known: InputSpec) -> InputSpec:
@@ -147,10 +149,14 @@ class Task(ABC):
         for key in (key for key in keys if getattr(stated, key) is not None):
             raise ModelError(f"{key} does not apply to the task {self.name}. Leave it out.")
 
+    def configured(self, count: int) -> Labels | None:
+        """Give the network's own labels, unless they are of a head that it no longer has."""
+        return self._configured if self._configured and len(self._configured) == count else None
+
     def named(self, given: Labels | None, count: int, noun: str) -> Labels:
-        """The given labels if there are `count` of them, and otherwise numbered ones."""
+        """Check that `count` labels are given, or else take the network's own or numbered ones."""
         if given is None:
-            return Labels(f"{noun} {index}" for index in range(count))
+            return self.configured(count) or Labels(f"{noun} {index}" for index in range(count))
         if len(given) != count:
             raise LabelError(
                 f"There are {len(given)} labels ({some(map(repr, given), 3)}) for a network with "

@@ -90,6 +90,8 @@ class Classification(Task):
     def _default_labels(self, network: nn.Module, outputs: int) -> Labels:
         if is_timm(network) and (own := timm_labels(network)) and len(own) == outputs:
             return own
+        if own := self.configured(outputs):
+            return own
         if outputs == imagenet.CLASSES:
             note = "No labels were given, so the 1000 classes are assumed to be ImageNet's."
             self.notes.append(Remark.note(note))

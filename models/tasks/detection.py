@@ -117,6 +117,7 @@ class Detection(NumberTask):
     def _labels(self, network: nn.Module, given: Labels | None, count: int | None) -> Labels:
         if count is None:  # Only the detections themselves tell which classes there are.
             return given or self.named(None, 1, "class")
+        given = given or self.configured(count)
         if given is None and count == len(coco := detectors.coco_names()):
             self.notes.append(
                 Remark.note("No labels were given, so the 91 classes are assumed to be COCO's.")

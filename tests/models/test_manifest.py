@@ -37,6 +37,14 @@ def test_a_full_manifest_from_another_directory(make_net, saved, manifest, tmp_p
     assert (other.name, list(other.labels)) == ("other", ["a", "b"])
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_manifest_opens_as_notepad_saves_it(encoding, net, saved, manifest):
+    saved(net.state_dict())
+    path = manifest("")
+    path.write_text(BASE + 'labels = ["café", "thé", "bière", "eau"]', encoding)
+    assert list(load_stated(path).labels) == ["café", "thé", "bière", "eau"]
+
+
 def test_what_is_left_out_is_reported_as_guessed(saved, manifest):
     saved(timm.create_model("test_resnet").state_dict())
     text = 'checkpoint = "best.pt"\narch = "timm:test_resnet"\n[input]\nsize = 16\nmean = 0.5'

@@ -17,7 +17,7 @@ from support.loading import load_stated
 from support.networks import images
 from support.quirks import Quirky, autograd_gradient, ending_in, frozen, inferred
 
-SPEC = InputSpec(16)
+SPEC = InputSpec(16, mean=0.45, std=0.225)
 X = images(3, 3, 16, 16)
 Pair = namedtuple("Pair", "embedding scores")
 

@@ -2,6 +2,7 @@
 
 import re
 import runpy
+from argparse import Namespace
 
 import numpy as np
 import pytest
@@ -162,6 +163,14 @@ SCALED = {
     "a whole number": (REGRESSION, lambda s: s | {"max_age": torch.tensor(100)}),
     "Lightning's": (REGRESSION, lambda s: {"state_dict": prefixed("net.", s) | {"w": ONE}}),
     "beside": (REGRESSION, lambda s: {"model": s, "target_mean": 41.5, "y_std": ONE}),
+    "any pair": (REGRESSION, lambda s: {"model": s, "age_mean": 40.0, "age_std": 9.0}),
+    "a bare pair": (REGRESSION, lambda s: {"model": s, "mu": ONE, "sigma": ONE}),
+    "ends": (REGRESSION, lambda s: {"model": s, "norm": {"minAge": 1, "maxAge": 99}}),
+    "NumPy's": (REGRESSION, lambda s: {"model": s, "mean": np.float32(4), "std": np.float32(2)}),
+    "arguments": (REGRESSION, lambda s: {"model": s, "args": Namespace(y_scale=100)}),
+    "hyperparameters": (REGRESSION, lambda s: {"model": s, "hyper_parameters": {"y_std": ONE}}),
+    "by channel": (STOCK, lambda s: prefixed("net.", s) | {"shift": torch.ones(1, 3, 1, 1)}),
+    "of gray": (STOCK, lambda s: prefixed("net.", s) | {"mu": ONE}),
     "a temperature": (STOCK, lambda s: prefixed("model.", s) | {"temperature": ONE}),
     "a normalisation": (STOCK, lambda s: prefixed("net.", s) | {"mean": torch.ones(3)}),
 }
@@ -177,7 +186,9 @@ def test_numbers_that_may_scale_are_never_dropped_unasked(case, saved, manifest)
 
 def test_a_trainers_numbers_are_no_scale(saved, manifest):
     state = prefixed("net.", (network := stock()).state_dict()) | {"criterion.weight": ONE}
-    saved({"state_dict": state, "best_mae": ONE, "min_error": 0.1, "scaler": {"scale": ONE}})
+    options = {"mean": [0.5] * 3, "std": [0.2] * 3, "min_lr": 0, "max_lr": 1, "noise_std": 0.1}
+    scores = {"best_mae": ONE, "min_error": 0.1, "scaler": {"scale": ONE}}
+    saved({"state_dict": state, "hyper_parameters": options, **scores})
     torch.testing.assert_close(load_stated(manifest(REGRESSION)).network(SEEN), network(SEEN))
 
 
@@ -205,6 +216,22 @@ def test_mmengines_average_is_its_state_dict(make_net, saved, manifest, same_log
     saved(swapped(raw, average) | {"meta": {"mmengine_version": "0.10.7"}})
     same_logits(load_stated(manifest(OWN)), average)
     same_logits(load_stated(manifest(OWN + 'weights = "ema_state_dict"')), raw)
+
+
+@pytest.mark.parametrize("key", ["emaModel", "EMAModel", "netEMA", "ema2", "emamodel"])
+def test_an_average_is_known_however_it_is_spelt(key, make_net, saved, manifest, same_logits):
+    raw, average = make_net(), make_net()
+    saved({"model": raw.state_dict(), key: average.state_dict()})
+    same_logits(load_stated(manifest(OWN)), average)
+
+
+@pytest.mark.parametrize("left_out", ["size", "mean", "std"])
+def test_a_specs_defaults_are_a_guess(left_out, net):
+    stated = {"size": (224, 224), "mean": (0.485, 0.456, 0.406), "std": (0.229, 0.224, 0.225)}
+    assert not Model(net, input=InputSpec(**stated)).input.guessed
+    del stated[left_out]
+    model = Model(net, input=InputSpec(**stated))
+    assert "is a guess" in app.predict(PIXELS, model).warnings[0]
 
 
 def by_name(network, dot="."):

@@ -163,7 +163,7 @@ def test_a_torchvision_detector_is_normalised_once_even_inside_a_wrapper():
     wrapped = Model(Ending(network), task="detection", input=bare.input)
     assert app.predict(PICTURE, wrapped) == app.predict(PICTURE, bare)
     assert len(wrapped.labels) == 3
-    twice = Model(network, task="detection", input=InputSpec((64, 96)))
+    twice = Model(network, task="detection", input=InputSpec((64, 96), mean=0.5, std=0.5))
     assert "normalised twice" in app.predict(PICTURE, twice).warnings[0]
 
 

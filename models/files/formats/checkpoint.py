@@ -18,8 +18,8 @@ class Checkpoint:
     strings: dict[str, str] = field(default_factory=dict)
     nested_under: list[str] = field(default_factory=list)
     """The top-level keys that hold a dict, as opposed to being the first level of a flat name."""
-    other_keys: list[str] = field(default_factory=list)
-    """The top-level keys that hold neither tensors nor text: numbers, lists and objects."""
+    settings: dict[str, int] = field(default_factory=dict)
+    """The names of other values, such as numbers and hyperparameters, with the length of each."""
     labels: list[str] | None = None
     verified: bool = False
     """Whether the file has a checksum. One that did not match has raised already."""

@@ -74,12 +74,8 @@ def read(path: Path) -> Checkpoint:
             raise ModelError(
                 f"{path} holds two tensors called {name}. Save one state_dict() alone."
             )
-    of_tensors = {name.partition(".")[0] for name in checkpoint.tensors}
-    checkpoint.other_keys = [
-        key
-        for key, child in _children(content)
-        if isinstance(key, str) and key not in of_tensors and not isinstance(child, str | None)
-    ]
+    settings = _settings(content, "", set())
+    checkpoint.settings = {name: n for name, n in settings if name not in checkpoint.tensors}
     if skipped and not checkpoint.tensors:
         raise ModelError(
             f"{path} keeps its weights in objects that are not safe to unpickle "
@@ -137,6 +133,21 @@ def _leaves(
         for key, child in children:
             if isinstance(key, str | int) and key not in _HYPERPARAMETERS:
                 yield from _leaves(child, f"{prefix}{key}", seen)
+
+
+def _settings(node: object, name: str, seen: set[int]) -> Iterator[tuple[str, int]]:
+    """Yield the name and length of each value that may be a number or a list of numbers."""
+    if isinstance(node, str | bool | None) or is_module(node) or id(node) in seen:
+        return
+    if isinstance(node, Mapping) and node:
+        seen.add(id(node))
+        for key, child in node.items():
+            if isinstance(key, str):
+                yield from _settings(child, f"{name}.{key}" if name else key, seen)
+    elif isinstance(node, torch.Tensor):
+        yield name, node.numel()
+    else:
+        yield name, len(node) if isinstance(node, list | tuple) else 1
 
 
 def _children(node: object) -> list[tuple[object, object]]:

@@ -15,7 +15,6 @@ from gradsight.models.inputs.timm_config import timm_input
 from gradsight.models.networks import adapters
 from gradsight.models.networks.adapters import Adapter
 from gradsight.models.networks.filling import fill
-from gradsight.models.networks.pretrained.problem_type import with_problem_type
 from gradsight.models.parts import WITHOUT_HEAD, ModelParts, TaskName
 from gradsight.models.remarks import Remark
 
@@ -54,8 +53,8 @@ def load(
         notes.append(WITHOUT_HEAD)
     notes.insert(0, Remark.note("Read a timm model."))
     task: TaskName | None = "embedding" if is_backbone else None
-    parts = ModelParts(network, timm_input(network), arch, notes=notes, task=task)
-    return with_problem_type(parts, problem_type, manifest)
+    spec = timm_input(network)
+    return ModelParts(network, spec, arch, notes=notes, task=task, problem_type=problem_type)
 
 
 def _load(

@@ -15,12 +15,8 @@ from gradsight.models.files.hub import PROCESSOR_FILES, read_config, read_weight
 from gradsight.models.files.manifest import Manifest
 from gradsight.models.inputs.preprocessing import InputSpec
 from gradsight.models.inputs.stated import ESSENTIAL_KEYS
-from gradsight.models.labels import Labels
-from gradsight.models.labels.files import names_from
-from gradsight.models.labels.imagenet import readable_labels
 from gradsight.models.networks import adapters
 from gradsight.models.networks.adapters import Adapter
-from gradsight.models.networks.pretrained.problem_type import with_problem_type
 from gradsight.models.networks.pretrained.processors import measured_input
 from gradsight.models.networks.pretrained.transformers_kinds import (
     ImageTower,
@@ -30,6 +26,7 @@ from gradsight.models.networks.pretrained.transformers_kinds import (
 )
 from gradsight.models.parts import WITHOUT_HEAD, ModelParts
 from gradsight.models.remarks import Remark
+from gradsight.models.tasks.configured import configured_labels
 
 
 def load(
@@ -46,11 +43,11 @@ def load(
             network, merged = _adapted(folder, kind, manifest, adapter)
         else:
             network, merged = _network(folder, kind, read_weights(folder)), []
-        config = network.config
         # An adapter may have been trained, and saved, with another processor than its base.
         folders = [adapter.folder, folder] if adapter else [folder]
         source = next(filter(_has_processor, folders), folder)
-        spec, notes = _input(source, config, may_vary=kind.task is not None)
+        spec, notes = _input(source, network.config, may_vary=kind.task is not None)
+    labels = configured_labels(network)
     arch, task = f"transformers:{type(network).__name__}", kind.task
     if task is None and manifest.task == "embedding":
         network = without_head(network)
@@ -58,10 +55,8 @@ def load(
     elif task == "embedding" and network.main_input_name != "pixel_values":
         network = ImageTower(network)
     notes = [Remark.note("Read a transformers model."), *merged, *notes]
-    parts = ModelParts(network, spec, arch=arch, labels=_labels(config), notes=notes, task=task)
-    if not _has_processor(source):
-        parts.unknown_input = ESSENTIAL_KEYS
-    return with_problem_type(parts, config.problem_type, manifest)
+    unknown = () if _has_processor(source) else ESSENTIAL_KEYS
+    return ModelParts(network, spec, arch, labels, notes, task, unknown_input=unknown)
 
 
 def _adapted(
@@ -178,15 +173,8 @@ def _input(folder: Path, config: Any, *, may_vary: bool) -> tuple[InputSpec, lis
             folder, local_files_only=True, trust_remote_code=False
         )
         spec = measured_input(processor, usual, may_vary=may_vary)
-    return spec, [
-        Remark.note("The image processor could not be reproduced exactly.")
-    ] if spec.guessed else []
-
-
-def _labels(config: Any) -> Labels | None:
-    names = names_from(config.id2label) if config.id2label else []
-    unnamed = names == [f"LABEL_{index}" for index in range(len(names))]
-    return None if unnamed else readable_labels(names)
+    note = Remark.note("The image processor could not be reproduced exactly.")
+    return spec, [note] if spec.guessed else []
 
 
 @contextmanager

@@ -160,7 +160,7 @@ def test_12_bits_stored_in_16_need_their_range(data):
         (png(4, 2, 0, b"\x1b", tRNS=words(1)), grays(0, 255, 170, 255)),
         (png(2, 4, 0, b"\x12", tRNS=words(1)), grays(255, 34)),
         (png(2, 8, 0, b"\x01\x02", tRNS=words(1)), grays(255, 2)),
-        (png(3, 16, 0, words(256, 257, 51400), tRNS=words(256)), grays(255, 1, 200)),
+        (png(3, 16, 0, words(25699, 25700, 51400), tRNS=words(25699)), grays(255, 100, 200)),
         (png(2, 8, 2, bytes([1, 2, 3, 1, 2, 4]), tRNS=words(1, 2, 3)), [WHITE, [1, 2, 4]]),
         (png(2, 16, 2, words(65534, 0, 0, 65534, 0, 1), tRNS=words(65534, 0, 0)), [WHITE, RED]),
         (png(2, 1, 3, b"\x40", PLTE=bytes(RED + BLUE), tRNS=b"\0"), [WHITE, BLUE]),
