@@ -74,8 +74,8 @@ class Dispatcher:
         Either it is new, or its spans were lost, or some of its rows have to be measured again.
         """
         for folder, able in runnable:
-            needs_plugins = bool(folder.record.extensions)
-            queue = self._queue(folder.model().digest, able.extensions if needs_plugins else {})
+            plugins = able.extensions if folder.record.extensions else {}
+            queue = self._queue(folder.record.model.digest, plugins)
             if not _list(
                 workflow_id_prefix=workflow.id_prefix(queue, folder.id), status=_ACTIVE, limit=1
             ):

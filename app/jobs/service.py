@@ -24,8 +24,8 @@ from gradsight.app.jobs.status import EvaluationStatus, StatusReader
 from gradsight.app.jobs.store import Store
 from gradsight.app.jobs.worker import EVALUATIONS_AT_ONCE, Worker, WorkerState
 from gradsight.app.runs.folder import RunFolder
+from gradsight.app.runs.upgrades.evaluation import KnownModel
 from gradsight.app.service.catalog import Catalog
-from gradsight.app.service.identity import ModelIdentity
 from gradsight.app.service.served import ServedModel
 
 if TYPE_CHECKING:
@@ -48,7 +48,8 @@ class Jobs:
 
     def __init__(self, catalog: Catalog, *, serving: bool) -> None:
         self.settings = settings = catalog.settings
-        self.store = Store(settings.data_dir)
+        models = [KnownModel(served.identity, served.labels) for served in catalog]
+        self.store = Store(settings.data_dir, models, has_all_models=settings.database_url is None)
         self._works = not serving or settings.embedded_worker or settings.database_url is None
         self.worker = Worker(
             self.store,
@@ -65,7 +66,6 @@ class Jobs:
         self._trouble: Exception | None = None
         self._submitted = threading.Event()
         self._next_tidy = 0.0
-        self._identities = [served.identity for served in catalog]
         self._running = Counter[str]()  # Evaluations that have started, by their model's digest.
         self._threads = [_thread("jobs", self._keep)]
         if self._roster:
@@ -107,13 +107,11 @@ class Jobs:
     def status(self, folder: RunFolder) -> EvaluationStatus:
         waiting = self._waiting(folder) if folder.unfinished else None
         changed_plugins = self.worker.state().lacks(folder)
-        return self._statuses.status(
-            folder, self._model_of(folder).digest, waiting, changed_plugins
-        )
+        return self._statuses.status(folder, folder.record.model.digest, waiting, changed_plugins)
 
     def served_model(self, folder: RunFolder) -> ServedModel:
         """The model on which an evaluation's maps can be drawn again, whatever its name is now."""
-        model = self._model_of(folder)
+        model = folder.record.model
         if changed := self.worker.state().lacks(folder):
             raise ConflictError(
                 f"The server no longer has the {' and '.join(changed)} that this evaluation used, "
@@ -127,16 +125,6 @@ class Jobs:
             f"{model.name} is no longer served with the same weights ({model.sha256[:12]}), "
             "preprocessing and labels, so this evaluation's maps cannot be drawn."
         )
-
-    def _model_of(self, folder: RunFolder) -> ModelIdentity:
-        """An evaluation that has no architecture stored takes that of the model that fits it here.
-
-        On Postgres only its own name will do: another worker may have a model that fits as well.
-        """
-        stored = folder.model()
-        if stored.architecture:
-            return stored
-        return stored.completed_from(self._identities, renamed=self._roster is None) or stored
 
     def _offered(self) -> set[str]:
         """The identities for which this process may yet store a new evaluation."""
@@ -161,7 +149,7 @@ class Jobs:
             unused -= {digest for member in others for digest in member.offered}
         for folder in self.store.unfinished() if unused else ():
             with suppress(FileNotFoundError, ValueError):  # It was just deleted, or is damaged.
-                unused.discard(self._model_of(folder).digest)
+                unused.discard(folder.record.model.digest)
         with self._models_lock:
             # The old weights may have come back meanwhile, and been taken for an evaluation.
             self.worker.drop(unused - {served.identity.digest for served in self.catalog})
@@ -181,21 +169,16 @@ class Jobs:
         workers, found, running = self._workers(), [], Counter[str]()
         for folder in self.store.unfinished():
             with suppress(FileNotFoundError, ValueError):  # It was just deleted, or is damaged.
-                if (
-                    not folder.model().architecture
-                    and (model := self._model_of(folder)).architecture
-                ):
-                    folder.match_with(model)
                 if able := [worker for worker in workers if worker.can_run(folder)]:
                     # Every process has to pick the same plugins, and so the same queue.
                     found.append((folder, min(able, key=lambda w: sorted(w.extensions.items()))))
-                    running[folder.model().digest] += folder.started
+                    running[folder.record.model.digest] += folder.started
         self._running = running
         return found
 
     def _waiting(self, folder: RunFolder) -> str | None:
         """Why an unfinished evaluation cannot advance, as far as this process can tell."""
-        trouble, model = self._trouble, self._model_of(folder)
+        trouble, model = self._trouble, folder.record.model
         if self.store.nearly_full:
             return DISK_FULL
         if isinstance(trouble, QueueInUseError):
@@ -203,10 +186,10 @@ class Jobs:
         if trouble is not None:
             return str(trouble)
         if not (having := [worker for worker in self._workers() if model.digest in worker.models]):
-            same = "the same architecture," if model.architecture else "that name and the same"
             return (
-                f"No worker here has {model.name} with the weights {model.sha256[:12]} and {same} "
-                "preprocessing and labels; start one that does, or cancel the evaluation."
+                f"No worker here has {model.name} with the weights {model.sha256[:12]} and the "
+                "same architecture, preprocessing and labels; start one that does, or cancel the "
+                "evaluation."
             )
         if not (able := [worker for worker in having if not worker.lacks(folder)]):
             return (

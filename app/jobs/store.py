@@ -5,7 +5,7 @@ import re
 import shutil
 import time
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from datetime import timedelta
 from functools import cached_property
@@ -21,10 +21,12 @@ from gradsight.app.errors import (
     KeyTakenError,
     NotFoundError,
 )
-from gradsight.app.jobs.versions import open_format
 from gradsight.app.runs import files
 from gradsight.app.runs.folder import RunFolder
+from gradsight.app.runs.planning import images_digest
 from gradsight.app.runs.records import now
+from gradsight.app.runs.upgrades.data_folder import open_format
+from gradsight.app.runs.upgrades.evaluation import KnownModel
 from gradsight.app.service.identity import digest
 
 log = logging.getLogger("gradsight")
@@ -38,7 +40,11 @@ _UPLOAD_SILENCE_SECONDS = 6 * 3600
 class Store:
     """Nothing is created until it is needed. Ids sort by the time of submission."""
 
-    def __init__(self, root: Path) -> None:
+    def __init__(
+        self, root: Path, models: Sequence[KnownModel] = (), *, has_all_models: bool = False
+    ) -> None:
+        """The models serve only to upgrade an older folder: see `open_format`."""
+        self._models, self._has_all_models = models, has_all_models
         self.root = root.expanduser().absolute()
         self._evaluations = self.root / "evaluations"
         self._incoming, self._trash = self.root / "incoming", self.root / "trash"
@@ -49,7 +55,7 @@ class Store:
     @cached_property
     def id(self) -> str:
         """Reading the id opens the folder, which is created, migrated, or refused as too new."""
-        found = open_format(self.root)
+        found = open_format(self.root, self._models, has_all_models=self._has_all_models)
         for folder in self._private_folders:
             folder.mkdir(_PRIVATE, exist_ok=True)
             # This fails on a file system that is read-only or has no modes.
@@ -119,15 +125,17 @@ class Store:
         owner = draft.record.owner
         key = uuid.uuid4().hex if key is None else key
         with FileLock(self.root / "store.lock"):
-            if earlier := self.with_key(owner, key):
-                if not earlier.record.is_the_request_of(draft.record):
-                    raise KeyTakenError(earlier.id)
-                return earlier
-            self.check_backlog(owner, backlog)
-            folder = self.folder(f"{time.time_ns() // 1_000_000:012x}{self._id_ending(owner, key)}")
-            draft.path.rename(folder.path)
-            files.sync(self._evaluations)
-        return folder
+            earlier = self.with_key(owner, key)
+            if earlier is None:
+                self.check_backlog(owner, backlog)
+                milliseconds = time.time_ns() // 1_000_000
+                folder = self.folder(f"{milliseconds:012x}{self._id_ending(owner, key)}")
+                draft.path.rename(folder.path)
+                files.sync(self._evaluations)
+                return folder
+        if not _is_same_request(earlier, draft):
+            raise KeyTakenError(earlier.id)
+        return earlier
 
     def with_key(self, owner: str, key: str) -> RunFolder | None:
         """The evaluation that its owner submitted under this idempotency key."""
@@ -175,6 +183,17 @@ def not_found(evaluation: str) -> NotFoundError:
         f"There is no evaluation {quoted(evaluation)}. It may have been deleted, or belong to "
         "another key."
     )
+
+
+def _is_same_request(earlier: RunFolder, retry: RunFolder) -> bool:
+    def asked(folder: RunFolder) -> tuple[object, ...]:
+        record = folder.record
+        return record.name, record.model.digest, record.analysis, record.plan
+
+    def images(folder: RunFolder) -> str:
+        return images_digest(folder.items(range(folder.record.total)))
+
+    return asked(earlier) == asked(retry) and images(earlier) == images(retry)
 
 
 def _is_abandoned(draft: Path) -> bool:

@@ -52,7 +52,7 @@ class WorkerState:
         return [name for name in needed if self.extensions.get(name) != needed[name]]
 
     def can_run(self, folder: RunFolder) -> bool:
-        return folder.model().digest in self.models and not self.lacks(folder)
+        return folder.record.model.digest in self.models and not self.lacks(folder)
 
 
 class Worker:
@@ -175,7 +175,7 @@ class Worker:
 
     def _model_for(self, folder: RunFolder) -> ServedModel:
         """Of the models with its identity, the one with its name, in case they differ after all."""
-        asked = folder.model()
+        asked = folder.record.model
         served = min(self.models[asked.digest], key=lambda each: each.name != asked.name)
         if served.name != asked.name:
             log.warning(

@@ -9,4 +9,5 @@ A run applies one analysis to a batch. A run that a server keeps is called an ev
     reuse       an earlier run's images and labels, for a new run
     local       a whole run in the calling process; `changes` watches its files, `signals` stops it
     output      the user's folder for its results, and what may be replaced there
+    upgrades    all that knows what earlier releases stored
 """

@@ -1,7 +1,6 @@
 """One run on disk. Any number of processes may measure into it at once, with no lock.
 
 evaluation.json      the request
-model.json           the model that it was matched with, if the request has no architecture
 items.jsonl          a line for each image, whose files are under images/; a local run has neither
 start.json           written once, by the first worker
 rounds/N.json        for a run in rounds, the images of each one; written once
@@ -95,13 +94,7 @@ class RunFolder:
         files.write(self.path / "name.txt", [name])
 
     def model(self) -> ModelIdentity:
-        """The model to run on. It has no architecture only if it has yet to be matched with one."""
-        asked = self.record.model
-        matched = None if asked.architecture else _read(self.path / "model.json", ModelIdentity)
-        return matched or asked
-
-    def match_with(self, model: ModelIdentity) -> None:
-        _first(self.path / "model.json", model)
+        return self.record.model
 
     @property
     def started(self) -> bool:
@@ -335,23 +328,11 @@ class RunFolder:
         """A file that a stage has written, checked against the size that it had then."""
         if any(name in stage.sizes for stage in self.finished_stages()):
             return self.path / name
-        # The first release kept no sizes. Its two files are whole if they end as they should.
-        if not self._stages.exists() and (self.path / name).read_bytes().endswith((b"}", b"html>")):
-            return self.path / name
         raise _damaged(name)
 
     def warnings(self) -> list[str]:
-        asked, model = self.record.model, self.model()
-        matched = (
-            "The evaluation was stored without its model's architecture. It continued on "
-            f"{model.name}, the only model here with the weights, preprocessing and labels of "
-            f"{asked.name}."
-        )
-        return [
-            *self.record.warnings,
-            *[matched] * (model.name != asked.name),
-            *(warning for stage in self.finished_stages() for warning in stage.warnings),
-        ]
+        of_stages = [warning for stage in self.finished_stages() for warning in stage.warnings]
+        return [*self.record.warnings, *of_stages]
 
     def notes(self) -> list[str]:
         return self.record.notes

@@ -64,11 +64,7 @@ def record_for(
         notes=texts(remarks, "note"),
     )
     if with_digest and analysis.resumable and not analysis.erasure:
-        # This is the first release's form, so that a retry still matches after an upgrade.
-        asked = _without_default_fill(plan)
-        asked |= {} if analysis.name == "scores" else {analysis.name: True}
-        model = record.model.digest_without_architecture
-        record.request_sha256 = digest([model, asked, _contents(items)])
+        record.request_sha256 = digest([plan, images_digest(items)])
     return record
 
 
@@ -94,22 +90,15 @@ def extensions(*, read_anew: bool = False) -> dict[str, str]:
 def _code_of(entry: Registration[Any]) -> str:
     """Whole files count, since any line of one may set a value that the class uses."""
     code = UserCode([entry.cls, *entry.preset.values()])
-    modules = {entry.module, *[entry.cls.__module__] * is_users(entry.cls)}
+    modules = {entry.module}
+    if is_users(entry.cls):
+        modules.add(entry.cls.__module__)
     own = (getattr(sys.modules.get(module), "__file__", None) for module in modules)
     texts = sorted({syntax_of(file) for file in (*code.files, *own) if file})
     return digest([entry.cls.__qualname__, described(entry.preset), code.digest(), texts])[:16]
 
 
 _first_code_of = cache(_code_of)
-
-
-def _without_default_fill(plan: dict[str, Any]) -> dict[str, Any]:
-    """The first release had no `fill`, and always filled with zero."""
-    params = {
-        name: {key: value for key, value in settings.items() if (key, value) != ("fill", "zero")}
-        for name, settings in plan.get("params", {}).items()
-    }
-    return plan | ({"params": params} if params else {})
 
 
 def _texts_in(value: Any) -> Iterator[str]:
@@ -120,7 +109,8 @@ def _texts_in(value: Any) -> Iterator[str]:
             yield from _texts_in(each)
 
 
-def _contents(items: Iterable[Item]) -> str:
+def images_digest(items: Iterable[Item]) -> str:
+    """Digest the images' names, annotations and contents. It reads every file."""
     whole = hashlib.sha256()
     for item in items:
         boxes = list(item.boxes)

@@ -1,24 +1,19 @@
 """The documents that a run keeps on disk.
 
 Every later release has to read these. A new field needs a default; any other change needs a
-migration in `jobs/versions.py`.
+step in `upgrades`.
 """
 
 from datetime import UTC, datetime
 from typing import Any, Literal
 
-from pydantic import BaseModel, Field, model_validator
+from pydantic import BaseModel, Field
 
 from gradsight.app.datasets import Mask
 from gradsight.app.keys import DEFAULT_NAME
 from gradsight.app.runs.summary import Summary
 from gradsight.app.service.identity import ModelIdentity
 from gradsight.app.settings import Precision
-
-_FIRST_COLUMNS = [
-    *("name", "method", "benchmark", "score", "error", "target", "target_label", "predicted"),
-    *("truth", "details", "warnings", "position"),
-]
 
 
 def now() -> datetime:
@@ -57,33 +52,7 @@ class RunRecord(BaseModel):
     total: int
     warnings: list[str] = []
     notes: list[str] = []  #: How its labels and boxes were read.
-    request_sha256: str | None = None  #: Leaves out the architecture, as the first release did.
-
-    @model_validator(mode="before")
-    @classmethod
-    def _from_the_first_release(cls, data: Any) -> Any:
-        """That release knew two analyses, and told them apart by the flag `audit`."""
-        match data:
-            case {"plan": {"methods": [*methods], "benchmarks": [*benchmarks]}} if (
-                "analysis" not in data
-            ):
-                audit = bool(data.get("audit"))
-                layout = Layout(
-                    columns=_FIRST_COLUMNS,
-                    # An audit adds three controls, and the benchmark of usable maps.
-                    rows_per_image=(len(methods) + 3 * audit) * (len(benchmarks) + audit),
-                    artefacts=audit,
-                    stages=["report"] if audit else [],
-                    files=["audit.json", "report.html"] if audit else [],
-                )
-                return {**data, "analysis": "audit" if audit else "scores", "layout": layout}
-        return data
-
-    def is_the_request_of(self, later: "RunRecord") -> bool:
-        return (self.request_sha256, self.name) == (
-            later.request_sha256,
-            later.name,
-        ) and self.model.architecture in (None, later.model.architecture)
+    request_sha256: str | None = None  #: Of a local run that can be resumed.
 
 
 class Start(BaseModel):

@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-from collections.abc import Iterable
 from dataclasses import asdict
 from typing import Any, Self
 
@@ -31,7 +30,7 @@ class ModelIdentity(BaseModel):
     input: dict[str, Any]
     activation: str
     labels_sha256: str
-    architecture: str | None = None  #: A digest. The first release stored none.
+    architecture: str  #: A digest of its operations and code.
     task: str | None = Field(None, exclude_if=lambda task: task is None)  #: None for a classifier.
     threshold: float | None = Field(None, exclude_if=lambda threshold: threshold is None)
 
@@ -54,17 +53,3 @@ class ModelIdentity(BaseModel):
     def digest(self) -> str:
         """Equal for two models that give the same results, whatever their names."""
         return digest(self.model_dump(exclude={"name"}, exclude_none=True))[:32]
-
-    @property
-    def digest_without_architecture(self) -> str:
-        return self.model_copy(update={"architecture": None}).digest
-
-    def completed_from(self, models: Iterable[Self], *, renamed: bool) -> Self | None:
-        """Which of `models` an identity with no architecture stands for, if that is clear.
-
-        It is the one with this name or, if it may have been `renamed`, the only one that fits.
-        """
-        fitting = [model for model in models if model.digest_without_architecture == self.digest]
-        if named := [model for model in fitting if model.name == self.name]:
-            return named[0]
-        return fitting[0] if renamed and len({model.digest for model in fitting}) == 1 else None

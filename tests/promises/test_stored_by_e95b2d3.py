@@ -1,7 +1,5 @@
 """What e95b2d3 stored opens whole: each analysis, a job that `kill -9` cut off, and a discovery."""
 
-import csv
-import io
 import json
 import shutil
 import tarfile
@@ -13,6 +11,7 @@ from fastapi.testclient import TestClient
 from gradsight.app import create_app
 from gradsight.app.cli import main
 from support.jobs import ROUTE, finished, rows, submit
+from support.stored import assert_extends, assert_holds
 
 ENDED = ["scores", "maps", "audit", "quick", "discovery"]
 
@@ -39,29 +38,13 @@ def client(recorded):
         yield client
 
 
-def assert_holds(now, then):
-    """`now` has all of `then`, and may have further fields."""
-    if isinstance(then, dict):
-        for key, value in then.items():
-            assert_holds(now[key], value)
-    elif isinstance(then, list):
-        for pair in zip(now, then, strict=True):
-            assert_holds(*pair)
-    else:
-        assert now == then
-
-
-def table(text):
-    return list(csv.DictReader(io.StringIO(text.removeprefix("\N{BYTE ORDER MARK}"))))
-
-
 @pytest.mark.parametrize("name", ENDED)
 def test_an_ended_evaluation_answers_as_it_did(client, recorded, name):
     url, then = recorded["urls"][name], recorded["ended"][name]
     identity = client.get("/v1/models/first").json()["identity"]
     assert_holds(client.get(url).json(), then["status"] | {"identity": identity})
     assert_holds(rows(client, url), then["rows"])
-    assert_holds(table(client.get(f"{url}/results.csv").text), table(then["results.csv"]))
+    assert_extends(client.get(f"{url}/results.csv").text, then["results.csv"])
     assert_holds(client.get(f"{url}/images").json(), then["images"])
     assert client.get(f"{url}/images/0").content == min(Path().glob("photos/*/*")).read_bytes()
     method = [*then["status"]["methods"], "auto"][0]

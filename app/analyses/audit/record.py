@@ -10,6 +10,7 @@ from gradsight.app.analyses.provenance import Environment, ModelRecord
 from gradsight.app.datasets import Mask
 from gradsight.app.errors import UserError
 from gradsight.app.runs.summary import Mean
+from gradsight.app.runs.upgrades.evaluation import upgrade_audit
 from gradsight.app.service.questions import Seed, TaskQuestion
 from gradsight.explain.benchmarks.verdicts import Verdict
 from gradsight.explain.methods.base import Sign
@@ -57,7 +58,7 @@ class MethodReport(BaseModel):
     advantage: dict[str, Mean] = Field(description="Its relevance gain minus each control's.")
     curves: dict[str, list[float]] = Field(description="The mean removal curves.")
     passes: int = Field(description="Forward and backward passes for one map.")
-    params: dict[str, Any] = Field({}, description="The settings that the verdict holds for.")
+    params: dict[str, Any] = Field(description="The settings that the verdict holds for.")
     details: dict[str, Spread | str] = Field({}, description="What the method itself reported.")
     unusable: int = Field(0, description="Empty, flat or broken maps, which earn a gain of 0.")
 
@@ -152,6 +153,7 @@ class AuditRecord(BaseModel):
                 f"This audit.json has format {version}, and this release reads up to "
                 f"{FORMAT_VERSION}; upgrade Gradsight."
             )
+        upgrade_audit(data)
         try:
             return cls.model_validate(data)
         except ValidationError as error:

@@ -125,7 +125,7 @@ class Tally:
     def _add(self, row: ScoreRow) -> None:
         if row.method not in CONTROLS and row.benchmark != USABLE:
             self._remarks.add_row(row)
-        if not _is_whole(row):
+        if row.score is None:
             self._missing[row.method, row.benchmark, row.error or _NOT_FINITE] += 1
             return
         self.scores[row.method, row.benchmark][row.position] = row.score
@@ -175,12 +175,6 @@ class Tally:
             details=self._remarks.details(name),
             unusable=self._unusable(name),
         )
-
-
-def _is_whole(row: ScoreRow) -> bool:
-    """The first release stored gains whose curves have gaps, where the network gave NaN."""
-    curves = (row.details[name] for name in _CURVES if row.benchmark == GAIN)
-    return row.score is not None and not any(None in curve for curve in curves)
 
 
 def _image(item: Item, *, taken: bool) -> ImageRecord:

@@ -50,7 +50,7 @@ def conclude(
     return DiscoveryRecord(
         created=datetime.now(UTC).isoformat(timespec="seconds"),
         summary=_summary(cues, probes, rechecked, searched=bool(classes)),
-        model=model_record(served, run.folder.model()),
+        model=model_record(served, run.folder.record.model),
         environment=environment(served),
         plan=plan,
         classes=[

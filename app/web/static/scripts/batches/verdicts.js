@@ -9,8 +9,8 @@ import { failure, loading } from "../widgets/notices.js";
 import { reportLink } from "./report.js";
 import { badge } from "./status.js";
 
-/** The settings that a verdict holds for. An audit of the first release has none stored. */
-const settingsOf = (params = {}) =>
+/** The settings that a verdict holds for. */
+const settingsOf = (params) =>
   Object.entries(params)
     .filter(([, value]) => value !== null)
     .map(([key, value]) => `${key}=${JSON.stringify(value)}`)
