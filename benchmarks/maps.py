@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from PIL import Image
 
-from gradsight.app.datasets import read_folder
+from gradsight.app.datasets import list_folder
 from gradsight.app.imaging.draw import Canvas
 from gradsight.app.service.served import ServedModel
 from gradsight.app.settings import read_settings
@@ -32,7 +32,8 @@ def main() -> None:
     options = parser.parse_args()
     served = ServedModel(load_model(options.model), read_settings())
     photos = [
-        served.reader.prepare(item.source, to_draw=True) for item in read_folder(options.folder)
+        served.reader.prepare(item.source, to_draw=True)
+        for item in list_folder(options.folder).images
     ]
     inputs = torch.stack([photo.tensor for photo in photos])
     explainers = {name: explainer(served, name) for name in options.methods.split(",")}

@@ -21,7 +21,7 @@ from torch import Tensor
 from torchvision.ops import box_iou
 
 from gradsight import app
-from gradsight.app.datasets import read_folder
+from gradsight.app.datasets import list_folder
 from gradsight.app.service.served import Prediction
 from gradsight.explain import BENCHMARKS, Auto, Batch, ExplainedBatch, Target
 from gradsight.explain.benchmarks.statistics import bootstrap, paired
@@ -39,7 +39,7 @@ def main() -> None:
     parser.add_argument("folder", type=Path, help="of photos")
     parser.add_argument("studies", nargs="*", default=list(studies), help=", ".join(studies))
     options = parser.parse_args()
-    photos = [Image.open(item.file).convert("RGB") for item in read_folder(options.folder)]
+    photos = [Image.open(item.file).convert("RGB") for item in list_folder(options.folder).images]
     for photo in photos:
         photo.info.clear()  # transformers ignores colour profiles.
     for name in options.studies:

@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import Any, NamedTuple
 
-import chardet
+import chardetng_py
 
 from gradsight.models.errors import shorten
 
@@ -24,24 +24,10 @@ SAMPLE_ROWS = 100
 """How far into a file its delimiter and header are looked for."""
 
 _MAX_LATER_KEYS = 100  # Of those that a JSON file's first record lacks.
-_UNICODE = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32")
-_CLEAR_PAGES = ("cp1251", "cp1252", "cp1253", "cp1256")
-# On a list of a few names, the detector often takes these for each other, or for Western text.
-_UNCLEAR_PAGES = (
-    "cp1250",
-    "cp1254",
-    "cp1255",
-    "cp1257",
-    "cp874",
-    "cp932",
-    "gb18030",
-    "cp949",
-    "big5hkscs",
-)
-_SAVE_AS_UTF8 = 'save it as "CSV UTF-8" in Excel, or with the encoding UTF-8 in Notepad'
+_WESTERN_DOMAIN = b"fr"
+"""The detector is Firefox's, and settles doubts by a site's country. This favours Windows-1252."""
 _INVISIBLE = re.compile("[\ufeff\u200b\x1a]")
 _PADDED_QUOTE = re.compile(r'" +(?=[,;\t|\r\n]|\Z)')
-_JSON_START = re.compile(r'\s*(\{\s*["\'}]|\[\s*(["\'\[\]{]|[0-9]+\s*,|$))')
 _HEADING_NOISE = re.compile(r"[(\[][^()\[\]]*[)\]]|[\W_]")
 _WHOLE_NUMBER = re.compile(r"([0-9]{1,18})(?:[.,]0+)?")
 
@@ -55,7 +41,7 @@ class TableError(ValueError):
 
 
 class NotTextError(TableError):
-    """A workbook, another binary file, or text whose encoding is in doubt."""
+    """A workbook, or another binary file."""
 
 
 class TooLongError(TableError):
@@ -147,22 +133,14 @@ class Table:
 
 
 def decode(data: bytes) -> str:
-    """The text of a file in Unicode, or in a Windows code page that can be told from the others."""
-    encoding = chardet.detect(
-        data,
-        include_encodings=(*_UNICODE, *_CLEAR_PAGES, *_UNCLEAR_PAGES),
-        max_bytes=len(data) + 1,
-        compat_names=False,
-        no_match_encoding=None,
-    )["encoding"]
-    text = None
-    with suppress(UnicodeDecodeError):  # A file with a byte-order mark may be cut short.
-        text = data.decode(encoding) if encoding else None
-    if text is None or "\0" in text:
-        raise NotTextError(f"is a workbook or is not text; {_SAVE_AS_UTF8}")
-    if encoding in _UNCLEAR_PAGES and text != data.decode("cp1252", "replace"):
-        raise NotTextError(f"is in a code page that cannot be told from others; {_SAVE_AS_UTF8}")
-    return text
+    """Give the text of a file in Unicode or in one of Windows' code pages."""
+    encoding = json.detect_encoding(data)  # This tells the forms of Unicode apart.
+    if encoding == "utf-8":
+        encoding = chardetng_py.detect(data, allow_utf8=True, tld=_WESTERN_DOMAIN)
+    with suppress(UnicodeDecodeError, LookupError):
+        if "\0" not in (text := data.decode(encoding)):
+            return text
+    raise NotTextError('is a workbook or is not text; save it as "CSV UTF-8"')
 
 
 def lines_of(text: str) -> list[str]:
@@ -172,22 +150,22 @@ def lines_of(text: str) -> list[str]:
     return io.StringIO(_INVISIBLE.sub("", text), newline=None).readlines()
 
 
-def is_json(text: str) -> bool:
-    return _JSON_START.match(text) is not None
-
-
-def parse_json(text: str) -> object:
-    """One JSON value, or the list of those on the lines of a JSON Lines file."""
+def parse(data: bytes, file_name: str) -> object:
+    """Give the content of JSON or JSON Lines, and the text of any other file."""
+    text = decode(data)
     decoder = json.JSONDecoder(object_pairs_hook=_without_repeats)
     try:
-        text = text.strip()
-        first, end = decoder.raw_decode(text)
-        if end == len(text):
+        first, end = decoder.raw_decode(trimmed := text.strip())
+        if not isinstance(first, dict | list):  # A quoted heading or a number is JSON too.
+            return text
+        if end == len(trimmed):
             return first
         return [decoder.decode(line) for line in lines_of(text) if line.strip()]
     except TableError:
         raise
     except (ValueError, RecursionError) as error:
+        if not file_name.lower().endswith((".json", ".jsonl")):
+            return text
         raise TableError(f"is not valid JSON ({shorten(str(error))}); export it again") from None
 
 

@@ -4,7 +4,7 @@ from gradsight.app.datasets.annotations import annotate, without_masks
 from gradsight.app.datasets.archive import BatchLimits, unpack
 from gradsight.app.datasets.export import csv_lines
 from gradsight.app.datasets.files import AnnotationFile, Listing
-from gradsight.app.datasets.folder import list_folder, read_folder
+from gradsight.app.datasets.folder import list_folder
 from gradsight.app.datasets.items import Item
 from gradsight.app.datasets.masks import Mask
 from gradsight.app.datasets.sources import Annotations, ColumnNames
@@ -20,7 +20,6 @@ __all__ = [
     "annotate",
     "csv_lines",
     "list_folder",
-    "read_folder",
     "unpack",
     "without_masks",
 ]

@@ -7,12 +7,12 @@ from gradsight.app.datasets.boxes.pictures import split_masks
 from gradsight.app.datasets.boxes.shapes import with_shapes
 from gradsight.app.datasets.class_folders import truths_from_folders
 from gradsight.app.datasets.context import Context
-from gradsight.app.datasets.files import AnnotationFile, Listing
+from gradsight.app.datasets.files import Listing
 from gradsight.app.datasets.formats import read_boxes, read_labels
 from gradsight.app.datasets.items import Item
 from gradsight.app.datasets.labels import Truths
 from gradsight.app.datasets.matching import NameIndex
-from gradsight.app.datasets.names import quoted, some
+from gradsight.app.datasets.names import some_named
 from gradsight.app.datasets.sidecars import Sidecars
 from gradsight.app.datasets.sources import Annotations
 from gradsight.app.errors import UserError
@@ -34,12 +34,12 @@ def annotate(
     if not items:
         return items, remarks
     if listing.overlays:
-        examples = _some_of(listing.overlays)
+        examples = some_named(listing.overlays)
         remarks.append(
             Remark.note(f"Gradsight's own output, such as overlays, is left out: {examples}.")
         )
     if masks:
-        remarks.append(Remark.note(f"Masks are not among the images: {_some_of(masks)}."))
+        remarks.append(Remark.note(f"Masks are not among the images: {some_named(masks)}."))
     index = NameIndex(dict(enumerate(item.name for item in items)))
     context = Context(index, classes, given.columns, remarks)
     sidecars = Sidecars.of([f for f in listing.sidecars if not f.is_own_output], masks, context)
@@ -57,12 +57,12 @@ def annotate(
     if several := [item for item in items if item.other_truths]:
         remarks.append(
             Remark.warning(
-                f"Some images have several labels: {_some_of(several)}. A prediction of any of "
+                f"Some images have several labels: {some_named(several)}. A prediction of any of "
                 "them counts as right, and the first is the one that target=truth explains."
             )
         )
     if (given.labels or truths) and (bare := [item for item in items if item.truth is None]):
-        remarks.append(Remark.warning(f"There is no label for {_some_of(bare)}."))
+        remarks.append(Remark.warning(f"There is no label for {some_named(bare)}."))
 
     if given.boxes:
         drawings = read_boxes(given.boxes, sidecars.files, items, context)
@@ -70,7 +70,7 @@ def annotate(
         drawings = sidecars.boxes(items)
     items = with_shapes(items, drawings, remarks)
     if (given.boxes or drawings) and (bare := [item for item in items if not item.boxes]):
-        remarks.append(Remark.warning(f"There is no box for {_some_of(bare)}."))
+        remarks.append(Remark.warning(f"There is no box for {some_named(bare)}."))
     if given.columns.keys() - {"folders"} and not (
         given.labels or given.boxes or truths or drawings
     ):
@@ -96,13 +96,9 @@ def _with_folders(from_files: Truths, items: Sequence[Item], context: Context) -
     ]:
         context.warn(
             "The label file among the images was followed, though the folders' names give other "
-            f"classes for {_some_of(differing)}."
+            f"classes for {some_named(differing)}."
         )
         return from_files
     if not from_files or folders.keys() - from_files.keys():
         context.remarks.extend(remarks)
     return folders | from_files
-
-
-def _some_of(named: Sequence[Item] | Sequence[AnnotationFile]) -> str:
-    return some([quoted(each.name) for each in named[:3]], len(named))

@@ -4,9 +4,8 @@ import re
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
-from itertools import islice
 
-from gradsight.app.datasets.headings import ANY_CLASS, CLASS_INDEX, PREDICTION
+from gradsight.app.datasets.headings import ANY_CLASS, CLASS, CLASS_INDEX, PREDICTION
 from gradsight.app.datasets.names import quoted, some
 from gradsight.app.datasets.sheet import Sheet
 from gradsight.app.errors import UserError
@@ -46,12 +45,6 @@ def classes_in(cell: str, classes: Labels) -> Classes | None:
     return None
 
 
-def holds_classes(sheet: Sheet, column: int, classes: Labels, *, as_names: bool) -> bool:
-    """Whether the model knows some of a column's values. Nearly any small number is an index."""
-    values = (v for v in sheet.values[column] if not as_names or any(map(str.isalpha, v)))
-    return any(classes_in(value, classes) for value in islice(values, 1000))
-
-
 def _class_named(text: str, classes: Labels) -> int | None:
     found = classes.find(text)
     if found is None and (number := whole_number(text)) is not None and str(number) != text:
@@ -72,9 +65,6 @@ class ClassColumns:
     classes: Labels
     _known: dict[tuple[str, ...], tuple[Classes, bool]] = field(default_factory=dict)
     _doubts: list[Row] = field(default_factory=list)
-
-    def __str__(self) -> str:
-        return " and ".join(map(self.sheet.shown, self.columns))
 
     @cached_property
     def is_by_index(self) -> bool:
@@ -166,33 +156,7 @@ class OneHotColumns:
 
     sheet: Sheet
     class_of: dict[int, int]
-    otherwise: Classes  #: What a "no" means, which is known for a lone column of two classes.
     classes: Labels
-
-    @classmethod
-    def of(cls, sheet: Sheet, classes: Labels, columns: list[int]) -> "OneHotColumns | None":
-        # A row of totals, or a slip in one cell, must not hide a whole class.
-        sample = sheet.rows[:SAMPLE_ROWS] if sheet.header else []
-        flags = [
-            column
-            for column in columns
-            if 2 * sum(_flag(row.cell(column)) is not None for row in sample) > len(sample)
-        ]
-        headed = {column: class_in_heading(sheet.header[column], classes) for column in flags}
-        class_of = {column: index for column, index in headed.items() if index is not None}
-        class_of = class_of or _dummies(sheet, classes, flags)
-        # A lone "0" is what pandas calls a column that has no name.
-        if not class_of or (len(class_of) == 1 and sheet.header[min(class_of)].isdigit()):
-            return None
-        binary = len(class_of) == 1 and len(classes) == 2
-        return cls(sheet, class_of, (1 - min(class_of.values()),) if binary else (), classes)
-
-    @property
-    def columns(self) -> list[int]:
-        return list(self.class_of)
-
-    def __str__(self) -> str:
-        return f"the one-hot {some([self.sheet.shown(column) for column in self.class_of])}"
 
     @property
     def is_by_index(self) -> bool:
@@ -205,11 +169,12 @@ class OneHotColumns:
 
     def read(self, row: Row) -> Classes:
         flags = {column: _flag(row.cell(column)) for column in self.class_of}
-        for column in (column for column, flag in flags.items() if flag is None):
-            cell = f"{self.sheet.shown(column)} is {quoted(row.cell(column))}"
+        if odd := [column for column, flag in flags.items() if flag is None]:
+            cell = f"{self.sheet.shown(odd[0])} is {quoted(row.cell(odd[0]))}"
             raise self.sheet.error(row, f"{cell}; under a class's name, give 1 or 0")
-        flagged = sorted({self.class_of[column] for column, flag in flags.items() if flag == 1})
-        return tuple(flagged) or (() if _UNSURE in flags.values() else self.otherwise)
+        if list(flags.values()) == [0] and len(self.classes) == 2:  # It is of the other class.
+            return (1 - min(self.class_of.values()),)
+        return tuple(sorted({self.class_of[column] for column, flag in flags.items() if flag == 1}))
 
     def warnings(self) -> list[Remark]:
         if not self.is_by_index or 0 in self.class_of.values():
@@ -249,19 +214,37 @@ def _flag(cell: str) -> int | None:
     return _FLAGS.get(cell.casefold())
 
 
+def one_hot_columns(sheet: Sheet, classes: Labels) -> dict[int, int]:
+    """Give the class of each column that a class heads, and that holds flags."""
+    # A row of totals, or a slip in one cell, must not hide a whole class.
+    sample = sheet.rows[:SAMPLE_ROWS]
+    flags = {
+        column: name
+        for column, name in enumerate(sheet.header)
+        if sheet.headings[column] not in CLASS
+        if 2 * sum(_flag(row.cell(column)) is not None for row in sample) > len(sample)
+    }
+    headed = {column: class_in_heading(name, classes) for column, name in flags.items()}
+    class_of = {column: index for column, index in headed.items() if index is not None}
+    # A lone "0" is what pandas calls a column that has no name.
+    if len(class_of) == 1 and sheet.header[min(class_of)].isdigit():
+        return {}
+    return class_of or _dummies(flags, classes)
+
+
 def class_in_heading(written: str, classes: Labels) -> int | None:
-    """The class of a heading such as `cat`, `is_cat`, or `label_cat` from pandas' `get_dummies`."""
+    """Find the class of a heading such as `cat`, `is_cat` or `label_cat`."""
     if (found := classes.find(written)) is not None:
         return found
     prefix, _, rest = written.replace(" ", "_").partition("_")
     return classes.find(rest) if heading(prefix) in ANY_CLASS | {"is", "has"} else None
 
 
-def _dummies(sheet: Sheet, classes: Labels, columns: list[int]) -> dict[int, int]:
-    """The classes of headings that share one prefix, whatever it is: `animal_cat`, `animal_dog`."""
+def _dummies(flags: dict[int, str], classes: Labels) -> dict[int, int]:
+    """Find the classes of headings that share any one prefix, as pandas' `get_dummies` writes."""
     class_of, prefixes = {}, set()
-    for column in columns:
-        prefix, _, name = sheet.header[column].partition("_")
+    for column, written in flags.items():
+        prefix, _, name = written.partition("_")
         if not name.isdigit() and (index := classes.find(name)) is not None:
             class_of[column] = index
             prefixes.add(prefix.casefold())

@@ -12,7 +12,7 @@ from functools import partial
 from pathlib import Path
 from typing import IO, Literal, cast
 
-import chardet
+import chardetng_py
 
 from gradsight.app.datasets.names import presentable
 from gradsight.app.errors import TooLargeError, UnsupportedFormatError, UserError
@@ -189,8 +189,7 @@ def _zip_name(info: zipfile.ZipInfo) -> str:
     if info.flag_bits & _ZIP_UTF8 or info.filename != info.orig_filename:  # zipfile has read it.
         return info.filename
     raw = info.filename.encode("cp437")
-    found = chardet.detect(raw, include_encodings=("utf-8", "cp437"), no_match_encoding="cp437")
-    return raw.decode(found["encoding"] or "cp437")
+    return raw.decode() if chardetng_py.detect(raw, allow_utf8=True) == "UTF-8" else info.filename
 
 
 @contextmanager

@@ -22,10 +22,6 @@ from gradsight.app.imaging.sources import FileSource
 _NOT_A_FILE = "This is a broken link or not a regular file; replace it with the image."
 
 
-def read_folder(folder: Path, *, max_images: int | None = None) -> list[Item]:
-    return list_folder(folder, max_images=max_images).images
-
-
 def list_folder(folder: Path, *, max_images: int | None = None) -> Listing:
     """Every image and sidecar under `folder`, sorted by name, but for Gradsight's own output.
 

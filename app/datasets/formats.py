@@ -1,13 +1,13 @@
 """Tells the formats of label and box files apart, and hands each to its reader."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, TypeVar
 
 from gradsight.app.datasets.archive import annotation_files
-from gradsight.app.datasets.boxes import layout
 from gradsight.app.datasets.boxes.coco import is_coco, read_coco, read_coco_boxes
+from gradsight.app.datasets.boxes.layout import HEADINGS, propose_boxes
 from gradsight.app.datasets.boxes.pictures import read_masks
 from gradsight.app.datasets.boxes.shapes import Drawings, truths_of
 from gradsight.app.datasets.boxes.table import read_box_table
@@ -18,13 +18,14 @@ from gradsight.app.datasets.entries import is_archive
 from gradsight.app.datasets.fiftyone import as_records, is_fiftyone
 from gradsight.app.datasets.files import AnnotationFile, is_sidecar
 from gradsight.app.datasets.items import Item
-from gradsight.app.datasets.labels import Truths, truths_from_sheet
+from gradsight.app.datasets.labels import Truths, read_label_table
 from gradsight.app.datasets.names import quoted, some
+from gradsight.app.datasets.proposal import propose_labels
 from gradsight.app.datasets.shards import read_class_files
 from gradsight.app.datasets.sheet import Sheet, read_sheet
 from gradsight.app.errors import UserError
 from gradsight.app.imaging.formats import has_image_signature, has_image_suffix
-from gradsight.models.tables import decode, is_json, parse_json
+from gradsight.models.tables import decode, parse
 
 Format = Literal["table", "Pascal VOC", "YOLO", "mask", "WebDataset", "class names"]
 _Value = TypeVar("_Value")
@@ -59,13 +60,8 @@ def read_labels(
         return read_class_files(files.by_format[kind], context)
     if kind != "table":
         return truths_of(files.read_each_image(kind, items, context, given=True))
-    parts = {}
-    for title, file in _titled(files, "labels").items():
-        if is_coco(content := parsed(file, title)):
-            parts[title] = truths_of(read_coco(content, title, context))
-        else:
-            parts[title] = truths_from_sheet(sheet_of(content, title, context), context)
-    return merged(parts, context)
+    tables = _parsed_tables(files, "labels")
+    return merged({title: labels_in(each, title, context) for title, each in tables}, context)
 
 
 def read_boxes(
@@ -76,32 +72,33 @@ def read_boxes(
         raise UserError("The boxes are .cls files, which have only classes; give them as labels.")
     if kind != "table":
         return files.read_each_image(kind, items, context, given=True)
-    parts = {}
-    for title, file in _titled(files, "boxes").items():
-        if is_coco(content := parsed(file, title)):
-            parts[title] = read_coco_boxes(content, title, context)
-        elif found := layout.find_layout(
-            sheet := sheet_of(content, title, context), context.columns
-        ):
-            parts[title] = read_box_table(sheet, found, context)
-        else:
-            raise UserError(
-                f"The {title} does not say which columns hold the box; give it a header that has "
-                "file,xmin,ymin,xmax,ymax or file,left,top,width,height, or name them in columns."
-            )
-    return merged(parts, context)
+    tables = _parsed_tables(files, "boxes")
+    return merged({title: boxes_in(each, title, context) for title, each in tables}, context)
+
+
+def labels_in(content: object, title: str, context: Context) -> Truths:
+    if is_coco(content):
+        return truths_of(read_coco(content, title, context))
+    sheet = sheet_of(content, title, context)
+    return read_label_table(sheet, propose_labels(sheet, context), context)
+
+
+def boxes_in(content: object, title: str, context: Context) -> Drawings:
+    if is_coco(content):
+        return read_coco_boxes(content, title, context)
+    sheet = sheet_of(content, title, context)
+    return read_box_table(sheet, propose_boxes(sheet, context), context)
 
 
 def parsed(file: AnnotationFile, title: str) -> object:
-    """A table's text, or its content if it is JSON."""
+    """Give a table's text, or its content if it is JSON."""
     with reporting_on(title):
-        text = decode(file.read())
-        content = parse_json(text) if is_json(text) else text
+        content = parse(file.read(), file.name)
     return as_records(content, title) if is_fiftyone(content) else content
 
 
 def sheet_of(content: object, title: str, context: Context) -> Sheet:
-    return read_sheet(content, title, context, layout.HEADINGS)
+    return read_sheet(content, title, context, HEADINGS)
 
 
 def merged(parts: dict[str, dict[int, _Value]], context: Context) -> dict[int, _Value]:
@@ -170,6 +167,8 @@ def _sorted(given: Sequence[AnnotationFile], near: Files, noun: str) -> tuple[Fi
     return files, kinds[0]
 
 
-def _titled(files: Files, noun: str) -> dict[str, AnnotationFile]:
-    tables = files.by_format["table"]
-    return {f"{noun} file": tables[0]} if len(tables) == 1 else {f.title: f for f in tables}
+def _parsed_tables(files: Files, noun: str) -> Iterator[tuple[str, object]]:
+    """Yield each table's title and content."""
+    for file in (tables := files.by_format["table"]):
+        title = f"{noun} file" if len(tables) == 1 else file.title
+        yield title, parsed(file, title)

@@ -2,8 +2,9 @@
 
 import re
 import unicodedata
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from itertools import islice
+from typing import Protocol
 
 JUNK = re.compile(
     r"(^|/)(\.|(__macosx|\$recycle\.bin|system volume information"
@@ -49,6 +50,16 @@ def some(examples: Collection[str], total: int | None = None, *, most: int = 3) 
     shown = list(islice(examples, most))
     rest = (len(examples) if total is None else total) - len(shown)
     return ", ".join(shown) + (f" and {rest:,} more" if rest else "")
+
+
+class _Named(Protocol):
+    @property
+    def name(self) -> str: ...
+
+
+def some_named(things: Sequence[_Named]) -> str:
+    """Quote the names of the first few images or files."""
+    return some([quoted(each.name) for each in things[:3]], len(things))
 
 
 def splits_in(name: str) -> set[str]:

@@ -1,7 +1,8 @@
-"""The `columns` option, by which a user says what each column of a table holds."""
+"""Column maps, which say what each column of a table holds. `columns` gives a part of one."""
 
 import json
 from collections.abc import Mapping
+from itertools import chain
 
 from gradsight.app.datasets.names import quoted
 from gradsight.app.errors import UserError
@@ -9,12 +10,14 @@ from gradsight.app.errors import UserError
 Columns = Mapping[str, str]
 """From a role to a column's heading, or to its number from 1."""
 
-BOX_ROLES = ("left", "top", "right", "bottom", "width", "height", "center_x", "center_y")
-PACKED_ROLES = ("xywh", "xyxy", "cxcywh")
-_ROLES = (
-    *("image", "label", "box_image", "box_label", *BOX_ROLES, *PACKED_ROLES),
-    *("image_width", "image_height", "units", "folders", "numbers", "yolo"),
-)
+BOX_FORMS = {
+    "xyxy": ("left", "top", "right", "bottom"),
+    "xywh": ("left", "top", "width", "height"),
+    "cxcywh": ("center_x", "center_y", "width", "height"),
+}
+"""The roles of a box's four columns. A form is itself the role of one column with all four."""
+IMAGE_SIZE = ("image_width", "image_height")
+_BOX_ROLES = (*dict.fromkeys(chain(*BOX_FORMS.values())), *BOX_FORMS)
 _CHOICES = {
     "units": ("pixels", "percent", "fractions"),
     "folders": ("indices", "sorted", "none"),
@@ -22,6 +25,7 @@ _CHOICES = {
     "yolo": ("boxes", "polygons"),
 }
 """The roles that name no column, but say how to read what could be read in several ways."""
+_ROLES = ("image", "label", "box_image", "box_label", *_BOX_ROLES, *IMAGE_SIZE, *_CHOICES)
 COLUMNS_HELP = (
     "Names the columns of the label and box files, by heading or by number from 1, as in "
     f"image=id,label=dx. The roles are {', '.join(_ROLES)}."
@@ -29,16 +33,14 @@ COLUMNS_HELP = (
 
 
 def parse_columns(given: str | Mapping[str, str | int] | None) -> Columns:
-    """Text is `role=heading,role=heading`, or JSON where a heading has a comma."""
-    if not isinstance(given, str):
-        pairs = list((given or {}).items())
-    elif given.lstrip().startswith("{"):
+    """Read a mapping, or text: JSON, or `role=heading,role=heading`."""
+    if isinstance(given, str):
         try:
-            pairs = list(json.loads(given).items())
-        except (ValueError, RecursionError) as error:
-            raise UserError(f"columns is not valid JSON ({error}).") from None
+            pairs = list(dict(json.loads(given)).items())
+        except (ValueError, TypeError, RecursionError):
+            pairs = [part.partition("=")[::2] for part in given.split(",") if part.strip()]
     else:
-        pairs = [part.partition("=")[::2] for part in given.split(",") if part.strip()]
+        pairs = list((given or {}).items())
     columns: dict[str, str] = {}
     for role, column in ((str(r).strip(), str(c).strip()) for r, c in pairs):
         if role not in _ROLES or not column or role in columns:
@@ -51,3 +53,23 @@ def parse_columns(given: str | Mapping[str, str | int] | None) -> Columns:
         if role in columns and columns[role] not in choices:
             raise UserError(f"In columns, {role} must be one of {', '.join(choices)}.")
     return columns
+
+
+def written(columns: Columns) -> str:
+    """Write a column map as `parse_columns` reads it."""
+    return ",".join(f"{role}={column}" for role, column in columns.items())
+
+
+def box_form(columns: Columns) -> tuple[str, tuple[str, ...]] | None:
+    """Give the form of the box that a column map names, and its roles in their order."""
+    named = columns.keys() & set(_BOX_ROLES)
+    for form, four in BOX_FORMS.items():
+        for roles in (four, (form,)):
+            if named == set(roles):
+                return form, roles
+    if named:
+        raise UserError(
+            f"columns has {', '.join(sorted(named))}, which do not make a box; name left, top, "
+            "right and bottom, or width and height with left and top or with center_x and center_y."
+        )
+    return None

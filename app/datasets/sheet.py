@@ -1,5 +1,7 @@
 """A label or box file as a header and rows."""
 
+import re
+import shlex
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from functools import cached_property
@@ -9,10 +11,12 @@ from gradsight.app.datasets.context import Context, reporting_on
 from gradsight.app.datasets.headings import ANY_CLASS, Claim, claim
 from gradsight.app.datasets.matching import group_by_image, normalised
 from gradsight.app.datasets.names import quoted, some
+from gradsight.app.datasets.roles import Columns, written
 from gradsight.app.errors import UserError
 from gradsight.app.imaging.formats import has_image_suffix
-from gradsight.models.remarks import Remark
 from gradsight.models.tables import SAMPLE_ROWS, Row, Table, heading, whole_number
+
+_PLAIN_HEADING = re.compile(r"\w[\w .()-]{0,48}")
 
 
 @dataclass(frozen=True)
@@ -51,25 +55,39 @@ class Sheet:
         return None
 
     def named(self, name: str) -> int:
-        """The column that a user means by a heading, or by a number from 1."""
+        """Find the column that a heading means, or else a number from 1, as `2` or `#2`."""
         if self.header.count(name) == 1:
             return self.header.index(name)
+        if (number := whole_number(name.removeprefix("#"))) and number <= self.width:
+            return number - 1
         if heading(name) and (column := self.find(heading(name))) is not None:
             return column
-        if (number := whole_number(name)) and number <= self.width:
-            return number - 1
         known = some([self.shown(column) for column in range(self.width)], most=12)
         raise UserError(f"The {self.title} has no column {quoted(name)}; it has {known}.")
 
+    def all_named(self, names: str) -> list[int]:
+        """Find one column, or several that are joined as in `class_index+label`."""
+        return [
+            self.named(name) for name in ([names] if names in self.header else names.split("+"))
+        ]
+
+    def name_of(self, *columns: int) -> str:
+        """Name columns as a column map does, so that `all_named` finds them again."""
+        names = []
+        for column in columns:
+            name = self.header[column] if self.header else ""
+            if not _PLAIN_HEADING.fullmatch(name) or self.header.count(name) > 1:
+                name = f"#{column + 1}" if str(column + 1) in self.header else str(column + 1)
+            names.append(name)
+        return "+".join(names)
+
     def shown(self, column: int) -> str:
-        written = self.header[column] if self.header else ""
-        return quoted(written) if written else f"column {column + 1}"
+        name = self.header[column] if self.header else ""
+        return quoted(name) if name else f"column {column + 1}"
 
     def option(self, role: str, column: int) -> str:
-        """What a user writes in `columns` to give the column that role."""
-        written = self.header[column] if self.header else ""
-        plain = written.isidentifier() and len(written) < 50 and self.header.count(written) == 1
-        return f"{role}={written if plain else column + 1}"
+        """Give what a user adds to `--columns` so that the column has that role."""
+        return shlex.quote(f"{role}={self.name_of(column)}")
 
     def place(self, row: Row) -> str:
         return f"{'line' if self.delimiter else 'entry'} {row.line}"
@@ -91,10 +109,11 @@ class Sheet:
             )
         return groups
 
-    def note(self, noun: str, groups: dict[int, list[Row]], image: int, others: str) -> Remark:
-        return Remark.note(
-            f"{noun} are from the {self.title}, with the image in {self.shown(image)} and "
-            f"{others}: {sum(map(len, groups.values())):,} of {len(self.rows):,} rows matched."
+    def summary(self, noun: str, columns: Columns, groups: dict[int, list[Row]]) -> str:
+        """Say how the table was read, in a form that can be pasted back."""
+        return (
+            f"{noun} are from the {self.title} (--columns {shlex.quote(written(columns))}): "
+            f"{sum(map(len, groups.values())):,} of {len(self.rows):,} rows matched."
         )
 
 
@@ -105,7 +124,8 @@ def read_sheet(
 
     `known` holds the headings to expect beside those of images and classes.
     """
-    expected = {*ANY_CLASS, *known, *map(heading, context.columns.values())}
+    named = (name for names in context.columns.values() for name in names.split("+"))
+    expected = {*ANY_CLASS, *known, *map(heading, named)}
 
     def is_heading(cell: str) -> bool:
         text = heading(cell)
@@ -122,7 +142,7 @@ def read_sheet(
         else:
             table = Table.of_json(_by_image(content, context), ("file", "label"), is_heading)
     if table.delimiter == " ":
-        table = Table(_rejoined(table.rows, context), " ")
+        table = Table([_rejoined(row, context) for row in table.rows], " ")
     if not table.rows:
         raise UserError(f"The {title} is empty; add a row for each image.")
     wide = [row for row in table.rows[:SAMPLE_ROWS] if len(row.cells) > 1]
@@ -148,45 +168,26 @@ def read_sheet(
     sheet = Sheet(
         title, table.delimiter, header.cells if header else [], rows, len((header or rows[0]).cells)
     )
-    for row in (row for row in rows if len(row.cells) > sheet.width):
+    if long := next((row for row in rows if len(row.cells) > sheet.width), None):
         raise sheet.error(
-            row,
-            f"it has {len(row.cells)} cells where {sheet.width} are expected; put quotes "
+            long,
+            f"it has {len(long.cells)} cells where {sheet.width} are expected; put quotes "
             f"around text that contains {table.delimiter!r}, or add a heading",
         )
     return sheet
 
 
-def _rejoined(rows: list[Row], context: Context) -> list[Row]:
-    """Spaces also lie within the names of a list such as `my pets/1.jpg guinea pig`.
-
-    The words up to the suffix, or those after it, are one cell if some row shows that they are.
-    """
-    if all(len(row.cells) <= 2 for row in rows):
-        return rows
-
-    def halves(row: Row) -> tuple[list[str], list[str]]:
-        end = next((n for n, cell in enumerate(row.cells, 1) if has_image_suffix(cell)), 0)
-        return row.cells[:end], row.cells[end:]
-
-    def is_an_image(name: str) -> bool:
-        found = context.index.find(name)[0]
-        return any(normalised(context.index.names[n]).endswith(normalised(name)) for n in found)
-
-    split = list(map(halves, rows))
-    in_images = any(len(head) > 1 and is_an_image(" ".join(head)) for head, _ in split)
-    in_classes = any(
-        head and len(tail) > 1 and context.classes.find(" ".join(tail)) is not None
-        for head, tail in split
-    )
-
-    def cells(words: list[str], are_one: bool) -> list[str]:
-        return [" ".join(words)] if are_one and words else words
-
-    return [
-        Row(row.line, cells(head, in_images) + cells(tail, in_classes)) if head else row
-        for row, (head, tail) in zip(rows, split, strict=True)
-    ]
+def _rejoined(row: Row, context: Context) -> Row:
+    """Join the words of an image's name and of a class's, as in `my pets/1.jpg guinea pig`."""
+    end = next((n for n, cell in enumerate(row.cells, 1) if has_image_suffix(cell)), 0)
+    if not end or len(row.cells) <= 2:
+        return row
+    head, tail = row.cells[:end], row.cells[end:]
+    name, label = " ".join(head), " ".join(tail)
+    fitting = (context.index.names[n] for n in context.index.find(name)[0])
+    is_image = any(normalised(each).endswith(normalised(name)) for each in fitting)
+    is_class = context.classes.find(label) is not None
+    return Row(row.line, ([name] if is_image else head) + ([label] if is_class else tail))
 
 
 def _by_image(content: object, context: Context) -> object:

@@ -8,22 +8,31 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import TypeVar
 
-from gradsight.app.datasets.boxes.coco import is_coco, read_coco_boxes
-from gradsight.app.datasets.boxes.layout import find_layout
+from gradsight.app.datasets.boxes.coco import is_coco
+from gradsight.app.datasets.boxes.layout import box_columns
 from gradsight.app.datasets.boxes.shapes import Drawings
-from gradsight.app.datasets.boxes.table import read_box_table
 from gradsight.app.datasets.boxes.yolo import is_name_file
 from gradsight.app.datasets.context import Context, IndexNote
 from gradsight.app.datasets.files import AnnotationFile
-from gradsight.app.datasets.formats import MAX_TABLES, Files, format_of, merged, parsed, sheet_of
+from gradsight.app.datasets.formats import (
+    MAX_TABLES,
+    Files,
+    boxes_in,
+    format_of,
+    merged,
+    parsed,
+    sheet_of,
+)
 from gradsight.app.datasets.headings import PREDICTION, Claim, claim
 from gradsight.app.datasets.items import Item
-from gradsight.app.datasets.labels import Truths, truths_from_sheet
+from gradsight.app.datasets.labels import Truths, read_label_table
 from gradsight.app.datasets.matching import NameIndex
-from gradsight.app.datasets.names import may_be_in, quoted, some, splits_in
+from gradsight.app.datasets.names import may_be_in, quoted, some_named, splits_in
 from gradsight.app.datasets.own_output import is_index_of_maps
+from gradsight.app.datasets.proposal import propose_labels
 from gradsight.app.datasets.shards import read_class_files
 from gradsight.app.datasets.sheet import Sheet
 from gradsight.app.errors import UserError
@@ -64,6 +73,32 @@ class _Table:
     content: object
     context: Context
 
+    @cached_property
+    def sheet(self) -> Sheet:
+        return sheet_of(self.content, self.file.title, self.context)
+
+    @property
+    def has_boxes(self) -> bool:
+        with suppress(UserError):
+            return is_coco(self.content) or any(box_columns(self.sheet, self.context.columns))
+        return False
+
+    @property
+    def names_images(self) -> bool:
+        """Whether it says something of the images, unlike a list of them or of classes."""
+        if not isinstance(self.content, str) and _mentions_images(self.file, self.context):
+            return True
+        with suppress(UserError):
+            return any(
+                self.context.index.find(cell)[0]
+                for heading, values in zip(self.sheet.headings, self.sheet.values, strict=True)
+                for cell in values
+                if whole_number(cell) is None
+                or not self.sheet.header
+                or claim(heading) > Claim.UNKNOWN
+            )
+        return is_coco(self.content)
+
 
 @dataclass
 class Sidecars:
@@ -101,7 +136,7 @@ class Sidecars:
         return found
 
     def labels(self) -> Truths:
-        truths = self._from_tables(self._labels_in)
+        truths = self._from_tables(_labels_in)
         if not truths and (files := self.files.by_format["WebDataset"]):
             with self._attempt("The .cls files", "WebDataset") as context:
                 truths = read_class_files(files, context)
@@ -113,7 +148,7 @@ class Sidecars:
         for kind in ("mask", "table", "Pascal VOC", "YOLO"):
             files = self.files.by_format[kind]
             if kind == "table":
-                drawings = self._from_tables(self._boxes_in)
+                drawings = self._from_tables(_boxes_in)
             elif files:
                 with self._attempt(f"The {kind} files", kind) as context:
                     if any(_is_in_format(file, kind) for file in files[:_SAMPLE]):
@@ -126,40 +161,29 @@ class Sidecars:
 
     def warnings(self, *, has_labels: bool, has_boxes: bool) -> list[Remark]:
         """What could not be used and why, and which other tables are about these images."""
-        warnings = [
-            Remark.warning(text) for name, text in self._warnings.items() if name not in self._used
-        ]
-        if len(warnings) > 3:
-            others = some([quoted(name) for name in self._warnings if name not in self._used][3:])
-            warnings[3:] = [
-                Remark.warning(f"Other files among the images could not be used either: {others}.")
-            ]
-        doubtful = [f for f in self._unread[:_SAMPLE] if _looks_like_annotation(f, self.context)]
+        failed = [text for name, text in self._warnings.items() if name not in self._used]
+        warnings = list(map(Remark.warning, failed[:3]))
+        if failed[3:]:
+            warnings.append(Remark.warning(f"{len(failed) - 3} more files could not be used."))
+        missed = [f for f in self._unread[:_SAMPLE] if _looks_like_annotation(f, self.context)]
+        if not (has_labels or self._used):
+            missed += self._of_other_splits
         spare: list[AnnotationFile] = []
         for table in self._tables or ():
-            if table.file.name in self._used | self._warnings.keys() or not _is_about_images(table):
-                continue
-            is_missed = not has_boxes if _has_boxes(table) else not has_labels
-            (doubtful if is_missed else spare).append(table.file)
-        if doubtful:
+            if table.file.name not in self._used | self._warnings.keys() and table.names_images:
+                is_spare = has_boxes if table.has_boxes else has_labels
+                (spare if is_spare else missed).append(table.file)
+        if missed:
             warnings.append(
                 Remark.warning(
-                    "The batch has files about its images that were not used: "
-                    f"{_some_of(doubtful)}. If they hold true classes or boxes, give them as "
-                    "labels or as boxes, in a table, COCO, Pascal VOC or YOLO."
+                    f"The batch has files that were not used: {some_named(missed)}. If they hold "
+                    "its true classes or boxes, give them as labels or as boxes, in a table, COCO, "
+                    "Pascal VOC or YOLO."
                 )
             )
         if spare:
             warnings.append(
-                Remark.note(f"Other tables about the images are not used: {_some_of(spare)}.")
-            )
-        if self._of_other_splits and not (has_labels or self._used):
-            names = _some_of(self._of_other_splits)
-            warnings.append(
-                Remark.warning(
-                    f"Tables named after another split than the images' were not used: {names}. "
-                    "If one is about these images, give it as labels or as boxes."
-                )
+                Remark.note(f"Other tables about the images are not used: {some_named(spare)}.")
             )
         return warnings
 
@@ -207,7 +231,7 @@ class Sidecars:
                         parts[table.file] = part
                         notes += context.remarks
                 except UserError as error:
-                    if rank == 0 or _names_images(table):
+                    if rank == 0 or table.names_images:
                         self._warn(table.file.name, f"The {table.file.title}", error)
             whole: dict[int, _Value] = {}
             with self._attempt("The batch's tables", "tables") as context:
@@ -217,33 +241,6 @@ class Sidecars:
             if parts:
                 return whole
         return {}
-
-    def _labels_in(self, table: _Table, context: Context) -> Truths:
-        name = table.file.stem.lower()
-        if is_coco(table.content) or (_SAYS_BOXES.search(name) and not _SAYS_LABELS.search(name)):
-            return {}
-        if _lists_classes(table):
-            return {}
-        sheet = sheet_of(table.content, table.file.title, context)
-        says_labels = bool(_SAYS_LABELS.search(name)) or "label" in context.columns
-        if not says_labels and find_layout(sheet, {}):
-            return {}
-        return truths_from_sheet(sheet, context, needs_heading=not says_labels)
-
-    def _boxes_in(self, table: _Table, context: Context) -> Drawings:
-        if is_coco(table.content):
-            return read_coco_boxes(table.content, table.file.title, context)
-        says_boxes = _SAYS_BOXES.search(table.file.stem.lower())
-        try:
-            sheet = sheet_of(table.content, table.file.title, context)
-            layout = find_layout(sheet, context.columns)
-        except UserError:
-            if says_boxes:
-                raise
-            return {}
-        if says_boxes and not layout:
-            raise UserError("It does not say which columns hold the box; name them in columns.")
-        return read_box_table(sheet, layout, context) if layout else {}
 
     def _read_tables(self) -> list[_Table]:
         if self._tables is None:
@@ -294,6 +291,24 @@ class Sidecars:
         self._warnings.setdefault(key, f"{subject} among the images could not be used. {error}")
 
 
+def _labels_in(table: _Table, context: Context) -> Truths:
+    name = table.file.stem.lower()
+    says_labels = bool(_SAYS_LABELS.search(name))
+    if is_coco(table.content) or (_SAYS_BOXES.search(name) and not says_labels):
+        return {}
+    is_named = says_labels or "label" in context.columns
+    if _lists_classes(table) or (table.has_boxes and not is_named):
+        return {}
+    columns = propose_labels(table.sheet, context, needs_heading=not is_named)
+    return read_label_table(table.sheet, columns, context)
+
+
+def _boxes_in(table: _Table, context: Context) -> Drawings:
+    if table.has_boxes or _SAYS_BOXES.search(table.file.stem.lower()):
+        return boxes_in(table.content, table.file.title, context)
+    return {}
+
+
 def _rank(file: AnnotationFile) -> int:
     """0 for a name that says labels or boxes, 1 for one that may, and 2 for any other."""
     name = file.stem.lower()
@@ -331,33 +346,13 @@ def _lists_classes(table: _Table) -> bool:
     if is_records or 2 * len(_listed_classes(table.file, classes)) <= len(classes):
         return False
     with suppress(UserError):
-        sheet = sheet_of(table.content, table.file.title, table.context)
-        if sheet.delimiter and any(claim(each) == Claim.IMAGE for each in sheet.headings):
+        if table.sheet.delimiter and Claim.IMAGE in map(claim, table.sheet.headings):
             return False
-    if table.context.index.find("0")[0] and _names_images(table):
+    if table.context.index.find("0")[0] and table.names_images:
         raise UserError(
             "It may number the classes or the images; if the images, give it as labels."
         )
     return True
-
-
-def _some_of(files: Sequence[AnnotationFile]) -> str:
-    return some([quoted(file.name) for file in files[:3]], len(files))
-
-
-def _is_about_images(table: _Table) -> bool:
-    """Tell whether a table says something of the images, unlike a list of them or of classes."""
-    if _rank(table.file) == 0:
-        return _mentions_images(table.file, table.context)
-    return _names_images(table)
-
-
-def _has_boxes(table: _Table) -> bool:
-    with suppress(UserError):
-        return is_coco(table.content) or bool(
-            find_layout(sheet_of(table.content, table.file.title, table.context), {})
-        )
-    return False
 
 
 def _mentions_images(file: AnnotationFile, context: Context) -> bool:
@@ -385,19 +380,3 @@ def _looks_like_annotation(file: AnnotationFile, context: Context) -> bool:
         is_a_class = len(data) < 200 and _is_class(decode(data), context)
         return is_a_class or _ANNOTATION.search(data[:100_000]) is not None
     return False
-
-
-def _names_images(table: _Table) -> bool:
-    if not isinstance(table.content, str) and _mentions_images(table.file, table.context):
-        return True
-    with suppress(UserError):
-        sheet: Sheet = sheet_of(table.content, table.file.title, table.context)
-        return any(
-            table.context.index.find(cell)[0]
-            for column, values in enumerate(sheet.values)
-            for cell in values
-            if whole_number(cell) is None
-            or not sheet.header
-            or claim(sheet.headings[column]) > Claim.UNKNOWN
-        )
-    return is_coco(table.content)

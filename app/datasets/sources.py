@@ -50,7 +50,7 @@ class Annotations:
         csv.writer(text := io.StringIO()).writerows([("file", "label"), *rows])
         labels = AnnotationFile("labels.csv", text.getvalue().encode())
         boxes = AnnotationFile("boxes.json", as_coco(items))
-        return cls([labels] * bool(rows), [boxes] * any(item.boxes for item in items))
+        return cls([labels] if rows else [], [boxes] if any(item.boxes for item in items) else [])
 
     def as_fields(self) -> dict[str, bytes]:
         """The fields of a request that has them."""

@@ -17,9 +17,8 @@ from gradsight.models.tables import (
     TableError,
     decode,
     heading,
-    is_json,
     lines_of,
-    parse_json,
+    parse,
     whole_number,
 )
 
@@ -37,15 +36,14 @@ _NUMBERED_LINES = (
     re.compile(r"(?P<name>.*?[^\s:=|])(?:\s?[:=|]\s*|\s+)(?P<index>[0-9]{1,9})"),
 )
 _LONGEST_NUMBERED_LINE = 1000
-_COLOUR_HEADING = re.compile(r".*colou?rs?(rgb|hex|code|[rgb])?|rgba?(values?)?|hex(code)?|palette")
-_CHANNEL_HEADINGS = ({"r", "g", "b"}, {"red", "green", "blue"})
+_COLOUR_HEADING = re.compile(r".*colou?r.*|rgb.*|[rgba]|red|green|blue|alpha")
 _COLOUR = re.compile(r"(#|0x)[0-9a-fA-F]{6}|(?<![\w.])(?:[0-9]{1,3}(?:\.[0-9]+)?[,;\s]+){2}[0-9]")
 # The labelmap.txt of CVAT's masks, whose lines are label:color_rgb:parts:actions.
 _LABEL_MAP_LINE = re.compile(r"([^:]+):(?:[0-9]+,[0-9]+,[0-9]+)?:[^:]*:[^:]*")
 # A line of YAML, TOML, Python, XML or TensorFlow's label map, or of Darknet's obj.data.
 _SETTINGS_LINE = re.compile(
     rf"nc\s*[:=]\s*[0-9]+$|({'|'.join(_LIST_KEYS)})\s*[:=]\s*[^\s0-9]"
-    r"|\w+\s*[:=]\s*[\[{(]|\w+ ?\{|\{\S+:|<\?xml|<(\w+)>.*</\2>",
+    r"|\w+\s*[:=]\s*[\[{(]|\w+ ?\{|\{\S+:|[\[{]\s*[\"']|<\?xml|<(\w+)>.*</\2>",
     re.IGNORECASE,
 )
 
@@ -78,12 +76,10 @@ def read_labels(path: Path) -> Labels:
 
 def names_in(data: bytes, file_name: str) -> list[str]:
     """The class names in a file's bytes. It raises a `LabelError` or a `TableError`."""
-    text = decode(data)
     if file_name.lower().endswith((".yaml", ".yml")):
-        return _names_in_yaml(text)
-    if file_name.lower().endswith(".json") or is_json(text):
-        return names_from(parse_json(text))
-    return _names_in_text(text)
+        return _names_in_yaml(decode(data))
+    content = parse(data, file_name)
+    return _names_in_text(content) if isinstance(content, str) else names_from(content)
 
 
 def names_from(data: object) -> list[str]:
@@ -139,11 +135,12 @@ def _names_in_yaml(text: str) -> list[str]:
     try:
         # Every value stays text, so that a class called "no" does not become False.
         content = yaml.load(text, yaml.BaseLoader)
-        names = names_from(content)
+        has_names = isinstance(content, dict) and isinstance(content.get("names"), dict | list)
+        names = names_from(content["names"] if has_names else content)
     except (yaml.YAMLError, RecursionError, LabelError) as error:
         problem = " ".join(str(error).split())[:200]
         raise LabelError(f"The YAML does not list classes under `names`: {problem}") from None
-    count = content.get("nc") if isinstance(content, dict) and "names" in content else None
+    count = content.get("nc") if has_names else None
     if isinstance(count, str) and whole_number(count) != len(names):
         raise LabelError(f"The YAML has {len(names)} names, but nc is {shorten(count)}. Mend one.")
     return names
@@ -157,7 +154,9 @@ def _names_in_text(text: str) -> list[str]:
     if lines and all(map(_LABEL_MAP_LINE.fullmatch, lines)):
         return [line.partition(":")[0].strip() for line in lines]
     if len(lines) == 1:  # All the names on one line.
-        lines = [name for row in _split(lines[0]) for name in row.cells if name]
+        cells = Table.of_text(lines[0], bool, "\t;,", "\t").rows[0].cells
+        is_header = any(_INDEX_HEADING.fullmatch(heading(cell)) for cell in cells)
+        lines = [] if is_header and len(cells) == 2 else list(filter(None, cells))
     elif names := _from_table(lines):
         _refuse_colours(names)
         return names
@@ -193,13 +192,6 @@ def _refuse_colours(names: list[str]) -> None:
         )
 
 
-def _split(line: str) -> list[Row]:
-    rows = Table.of_text(line, bool, "\t;,", "\t").rows
-    if any(_INDEX_HEADING.fullmatch(heading(cell)) for cell in rows[0].cells[:2]):
-        return [] if len(rows[0].cells) == 2 else rows  # A header with nothing below it.
-    return rows
-
-
 def _in_order(pairs: Sequence[tuple[object, str]]) -> list[str]:
     """The names of (index, name) pairs, whose indices must be exactly 0 to n - 1."""
     if not pairs:
@@ -224,108 +216,62 @@ def _is_number(cell: str) -> bool:
 
 
 def _is_index_or_heading(cell: str) -> bool:
-    kinds = (_INDEX_HEADING, _NAME_HEADING, _COLOUR_HEADING)
+    kinds = (_INDEX_HEADING, _NAME_HEADING)
     return _is_number(cell) or any(kind.fullmatch(heading(cell)) for kind in kinds)
 
 
-def _without_colours(rows: list[Row]) -> list[Row]:
-    """The rows from a header on, less the columns that it gives as colours, if there are any."""
-    start = next((n for n, row in enumerate(rows) if len(row.cells) > 1), None)
-    if start is None or any(map(_is_number, rows[start].cells)):
-        return rows
-    headings = [heading(cell) for cell in rows[start].cells]
-    colours = {text for text in headings if _COLOUR_HEADING.fullmatch(text)}
-    for channels in _CHANNEL_HEADINGS:
-        if channels <= set(headings):
-            colours |= {*channels, "a", "alpha"}
-    kept = [n for n, text in enumerate(headings) if text not in colours]
-    # A column headed "color" may hold the names themselves, as in `index,color` and `0,red`.
-    others = [n for n in kept if not _is_number(rows[-1].cell(n))]
-    if not colours or not others:
-        return rows
-    if any(len(row.cells) > len(headings) for row in rows[start:]):
-        raise LabelError("A row has more values than the header. Put each colour in quotes.")
-    header = [rows[start].cells[n] for n in kept] if len(kept) > 1 else ["name"]
-    body = [Row(row.line, [row.cell(n) for n in kept]) for row in rows[start + 1 :]]
-    return [Row(rows[start].line, header), *body]
-
-
-def _in_row_order(rows: list[Row]) -> list[str] | None:
-    """The names under a heading such as `name`, in a table that has no indices."""
-    named = [n for n, cell in enumerate(rows[0].cells) if _NAME_HEADING.fullmatch(heading(cell))]
-    if len(named) > 1:
-        raise LabelError(
-            f"The names could be under {' or '.join(repr(rows[0].cells[n]) for n in named[:3])}. "
-            "Keep one of those columns."
-        )
-    return [row.cell(named[0]) for row in rows[1:]] if named else None
-
-
 def _from_table(lines: list[str]) -> list[str] | None:
-    """The names in a table with a column of indices or a header, below any title."""
-    written: list[Row] = []
-    with suppress(TableError):  # Plain names may hold any quotation marks.
-        written = Table.of_text("\n".join(lines), _is_index_or_heading, "\t;,", "\t").rows
-    rows = _without_colours(written)
-    numbered = [len(row.cells) > 1 and any(map(_is_number, row.cells)) for row in rows]
-    if not any(numbered):
-        is_headed = len(rows) > 1 and _INDEX_HEADING.fullmatch(heading(rows[0].cells[0]))
-        if is_headed and all(_is_number(row.cells[0]) for row in rows[1:]):
-            raise LabelError("The classes have indices but no names. Add a column headed name.")
-        has_columns = bool(rows) and (rows is not written or len(rows[0].cells) > 1)
-        return _in_row_order(rows) if has_columns else None
-    start = numbered.index(True)
-    start += rows[start].cells == ["", "0"]  # pandas' header for a list that has no name.
-    body = rows[start:]
-    headings = [heading(cell) for cell in rows[start - 1].cells] if start else []
-    indices = [n for n, text in enumerate(headings) if _INDEX_HEADING.fullmatch(text)]
-    names = [n for n, text in enumerate(headings) if _NAME_HEADING.fullmatch(text)]
-    if not (indices and names) and (sum(numbered) < 2 or 2 * sum(numbered) <= len(body)):
+    """Read a table that has a column headed as the names, or else pairs of index and name."""
+    try:
+        rows = Table.of_text("\n".join(lines), _is_index_or_heading, "\t;,", "\t").rows
+    except TableError:  # Plain names may hold any quotation marks.
         return None
+    numbered = [len(row.cells) > 1 and any(map(_is_number, row.cells)) for row in rows]
+    start = numbered.index(True) if any(numbered) else 1  # A title and a header lie above.
+    header = [heading(cell) for cell in rows[start - 1].cells] if rows and start else []
+    if len(header) > 1 and any(map(_NAME_HEADING.fullmatch, header)):
+        return _under_header(header, rows[start:])
+    if sum(numbered) < 2 or 2 * sum(numbered) <= len(rows) - start:
+        return None
+    # pandas heads a list that has no name with ",0".
+    pairs = [list(filter(None, row.cells)) for row in rows[start:] if row.cells != ["", "0"]]
+    _refuse_other_widths([cells for cells in pairs if len(cells) != 2], 2)
+    if all(_is_number(first) for first, _ in pairs):
+        return _in_order([(index, name) for index, name in pairs])
+    return _in_order([(index, name) for name, index in pairs])
 
-    width = len(headings) if names and len(headings) > 1 else 2
-    filled = [[cell for cell in row.cells if cell] for row in body]
-    if width == 2 and all(len(cells) == 2 for cells in filled):  # It may have empty columns.
-        body = [Row(row.line, cells) for row, cells in zip(body, filled, strict=True)]
-    if odd := [row for row in body if len(row.cells) > width or len(row.cells) < 2]:
+
+def _under_header(header: list[str], rows: list[Row]) -> list[str]:
+    """Read the column of names, in the order of any indices beside it."""
+    _refuse_other_widths([row.cells for row in rows if len(row.cells) > len(header)], len(header))
+    columns = [[row.cell(n) for row in rows] for n in range(len(header))]
+    numeric = [n for n, cells in enumerate(columns) if all(map(_is_number, cells))]
+    # Under the heading "label" or "class" there may be either indices or names.
+    named = [n for n, text in enumerate(header) if _NAME_HEADING.fullmatch(text)]
+    indices = [n for n, text in enumerate(header) if _INDEX_HEADING.fullmatch(text)]
+    words = [n for n in range(len(header)) if n not in numeric + indices]
+    names = [n for n in named if n in words] or words or named
+    others = [n for n in numeric if n not in names and not _COLOUR_HEADING.fullmatch(header[n])]
+    # pandas' row numbers, which have no heading, give way to a column that has one.
+    indices = indices or [n for n in others if header[n]] or others
+    if len(names) > 1 or len(indices) > 1:
+        choices = " or ".join(repr(header[n]) for n in (names if len(names) > 1 else indices)[:3])
         raise LabelError(
-            f"The row {shorten(', '.join(odd[0].cells))!r} does not have {width} values. "
+            f"The classes could be under {choices}. Keep two columns, headed index and name."
+        )
+    if not any(columns[names[0]]):
+        raise LabelError("The classes have no names. Fill in the column headed name.")
+    if not indices:
+        return columns[names[0]]
+    return _in_order(list(zip(columns[indices[0]], columns[names[0]], strict=True)))
+
+
+def _refuse_other_widths(odd: list[list[str]], width: int) -> None:
+    if odd:
+        raise LabelError(
+            f"The row {shorten(', '.join(odd[0]))!r} does not have {width} values. "
             "Give each class an index and a name, under the headings index and name."
         )
-    numeric = [n for n in range(width) if all(_is_number(row.cell(n)) for row in body)]
-    # Under the heading "label" or "class" there may be either indices or names.
-    names = [n for n in names if n not in numeric] or (names if indices else [])
-    names = names or [n for n in range(width) if n not in numeric]
-    indices = indices or [n for n in numeric if n not in names] or [0]
-    if len(indices) > 1 and len(numeric) < width:  # pandas' row numbers give way to a named column.
-        indices = [n for n in indices if headings[n : n + 1] != [""]]
-    return _only_reading(body, headings, indices, names or list(range(width)))
-
-
-def _only_reading(
-    body: list[Row], headings: list[str], indices: list[int], names: list[int]
-) -> list[str]:
-    """The names, if all pairs of these columns that give a list of classes give the same one."""
-    readings: dict[tuple[str, ...], str] = {}
-    refusals = []
-    for index, name in ((i, n) for i in indices[:10] for n in names[:10] if i != n):
-        try:
-            found = _in_order([(row.cell(index), row.cell(name)) for row in body])
-        except LabelError as error:
-            refusals.append(error)
-        else:
-            shown = [
-                repr(headings[n]) if headings[n:] else f"column {n + 1}" for n in (name, index)
-            ]
-            readings.setdefault(tuple(found), " numbered by ".join(shown))
-    if len(readings) > 1:
-        raise LabelError(
-            f"The classes could be {' or '.join(list(readings.values())[:3])}. "
-            "Keep two columns, under the headings index and name."
-        )
-    if not readings:
-        raise refusals[0] if refusals else LabelError("No column holds the classes' names.")
-    return list(next(iter(readings)))
 
 
 def _from_numbered(lines: list[str]) -> list[str] | None:

@@ -8,7 +8,7 @@ import pytest
 
 from gradsight.models import LabelError
 from gradsight.models.labels.files import as_labels, embedded_names
-from gradsight.models.tables import MAX_LINE_LENGTH, Table, TableError, TooLongError
+from gradsight.models.tables import MAX_LINE_LENGTH, Table, TableError, TooLongError, decode
 
 NAMES = ["no", "guinea pig", "train"]
 
@@ -33,9 +33,9 @@ def read(tmp_path):
         ("names.txt", "no: 0\nguinea pig: 1\ntrain: 2\n"),
         ("labelmap.txt", "# label:color_rgb\nno:0,0,0::\nguinea pig:128,0,0::\ntrain:::\n"),
         ("class_dict.csv", "name,r,g,b\nno,2,0,0\nguinea pig,1,9,9\ntrain,0,64,3\n"),
-        ("names.csv", "Object;Red;Green;Blue\nno;2;0;0\nguinea pig;1;9;9\ntrain;0;64;3\n"),
+        ("names.csv", "Name;Red;Green;Blue\nno;2;0;0\nguinea pig;1;9;9\ntrain;0;64;3\n"),
         ("names.csv", "color,class\n#000000,no\n#ff0000,guinea pig\n#00ff00,train\n"),
-        ("names.csv", 'id,title,rgb\n2,train,"0,0,9"\n0,no,"0,0,0"\n1,guinea pig,"9,0,0"\n'),
+        ("names.csv", 'id,label,rgb\n2,train,"0,0,9"\n0,no,"0,0,0"\n1,guinea pig,"9,0,0"\n'),
         ("names.csv", "name,description\nno,nothing\nguinea pig,a pet\ntrain,on rails\n"),
     ],
 )
@@ -103,12 +103,13 @@ def test_a_code_page_that_stands_apart_is_read(read, encoding, names):
 
 
 @pytest.mark.parametrize(
-    ("encoding", "names"),
-    [("cp1250", ["żółw", "koń", "gęś"]), ("cp932", ["ねこ", "いぬ"]), ("gbk", ["正常", "缺陷"])],
+    "name",
+    ["café", "naïve", "£ price", "à la", "Äpfel", "it\u2019s", "bœuf", "leão", "Škoda", "5°C"],
 )
-def test_another_is_refused_with_the_way_to_save_it(read, encoding, names):
-    with pytest.raises(LabelError, match=r"cannot be told from others.*CSV UTF-8"):
-        read("names.txt", "\r\n".join(names), encoding)
+@pytest.mark.parametrize("rows", [1, 40])
+def test_western_text_is_taken_for_no_other_script(name, rows):
+    text = "file;label\r\n" + f"1.jpg;{name}\r\n" * rows
+    assert decode(text.encode("cp1252")) == text
 
 
 def test_a_one_hot_table_of_21_000_classes_is_read_whole():

@@ -2,6 +2,8 @@
 
 import io
 import json
+import re
+import shlex
 from pathlib import Path
 from typing import NamedTuple
 
@@ -24,6 +26,12 @@ class Annotated(NamedTuple):
     @property
     def truths(self):
         return [item.truth for item in self.items]
+
+    @property
+    def columns(self):
+        """The column map in the notes, as a shell would pass it on."""
+        [columns] = shlex.split(re.search(r"\(--columns (.*)\): ", self.notes)[1])
+        return columns
 
 
 def annotated(names, *, labels=None, boxes=None, sidecars=None, columns=None, classes=ANIMALS):

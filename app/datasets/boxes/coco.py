@@ -21,7 +21,7 @@ from gradsight.app.datasets.items import Item
 from gradsight.app.datasets.masks import Mask, check_outlines
 from gradsight.app.datasets.matching import group_by_image
 from gradsight.app.datasets.names import presentable, quoted, some
-from gradsight.app.datasets.roles import PACKED_ROLES
+from gradsight.app.datasets.roles import BOX_FORMS
 from gradsight.app.errors import UserError
 from gradsight.explain.geometry import PixelBox
 
@@ -85,7 +85,7 @@ def read_coco(data: Any, title: str, context: Context) -> Drawings:
     if len({str(image.id) for image in document.images}) < len(document.images):
         raise UserError(f"The {title} gives two images one id; export it again.")
     names = {str(category.id): category.name for category in document.categories}
-    form = next((role for role in PACKED_ROLES if role in context.columns), None)
+    form = next((role for role in BOX_FORMS if role in context.columns), None)
     numbers = defaultdict(list)
     for number, annotation in enumerate(document.annotations):
         numbers[str(annotation.image_id)].append(number)

@@ -7,7 +7,7 @@ from itertools import takewhile
 from gradsight.app.datasets.context import Context
 from gradsight.app.datasets.files import AnnotationFile
 from gradsight.app.datasets.matching import NameIndex, group_by_image
-from gradsight.app.datasets.names import may_be_in, quoted, some, splits_in
+from gradsight.app.datasets.names import may_be_in, quoted, some_named, splits_in
 from gradsight.app.errors import UserError
 from gradsight.app.imaging.formats import has_image_suffix
 
@@ -40,7 +40,8 @@ def pair(
         index_without_kinds(index),
         lambda file, problem: UserError(f"The {file.title} has no clear image: {problem}."),
     )
-    for first, second, *_ in (group for group in groups.values() if len(group) > 1):
+    if shared := [group for group in groups.values() if len(group) > 1]:
+        first, second = shared[0][:2]
         raise UserError(
             f"Both {quoted(first.name)} and {quoted(second.name)} are about "
             f"{quoted(images[first.name])}; keep one file for each image."
@@ -114,8 +115,7 @@ def paired(
         f"{len(pairs):,} of {len(files):,} files matched."
     )
     if strays:
-        examples = some([quoted(file.name) for file in strays[:3]], len(strays))
-        context.warn(f"Some {kind} files are about no image of the batch: {examples}.")
+        context.warn(f"Some {kind} files are about no image of the batch: {some_named(strays)}.")
     return pairs
 
 

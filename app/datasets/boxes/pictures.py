@@ -28,7 +28,7 @@ from gradsight.app.datasets.files import AnnotationFile
 from gradsight.app.datasets.items import Item
 from gradsight.app.datasets.masks import Mask, checked_size
 from gradsight.app.datasets.matching import NameIndex
-from gradsight.app.datasets.names import quoted, some
+from gradsight.app.datasets.names import quoted, some_named
 from gradsight.app.errors import UserError
 from gradsight.app.imaging.formats import has_image_suffix, identify
 from gradsight.explain.geometry import PixelBox
@@ -79,7 +79,7 @@ def split_masks(
         masks = named if _are_masks(strays) else matched
         return _without(items, masks), masks
     if _are_masks(strays):
-        examples = some([quoted(file.name) for file in strays[:3]], len(strays))
+        examples = some_named(strays)
         remarks.append(
             Remark.warning(
                 f"Some pictures look like masks, but are named after no image, so they count as "
@@ -115,13 +115,14 @@ def read_masks(files: Sequence[AnnotationFile], context: Context, *, given: bool
     drawings, voided = {}, []
     for position, file in paired(files, "mask", context, given=given).items():
         mask, has_void = read_mask(file)
-        voided += [quoted(file.name)] * has_void
-        shapes = [Shape(PixelBox(*mask.bounds()), quoted(file.name), mask=mask)]
-        drawings[position] = Drawing(shapes * any(mask.bounds()), (mask.width, mask.height))
+        if has_void:
+            voided.append(file)
+        shape = Shape(PixelBox(*mask.bounds()), quoted(file.name), mask=mask)
+        drawings[position] = Drawing([] if shape.is_flat else [shape], (mask.width, mask.height))
     if voided:
         context.warn(
             f"In masks that number their classes, 255 was taken for void, and not for an object: "
-            f"{some(voided[:3], len(voided))}."
+            f"{some_named(voided)}."
         )
     return drawings
 

@@ -138,7 +138,7 @@ def truths_of(drawings: Drawings) -> dict[int, Classes]:
     """For a file of objects that is given as the labels: an image has its objects' classes."""
     truths = {}
     for position, drawing in drawings.items():
-        for shape in (shape for shape in drawing.shapes if shape.truth is None):
+        if shape := next((each for each in drawing.shapes if each.truth is None), None):
             raise UserError(
                 f"The object at {shape.place} cannot label its image, since its class "
                 f"{quoted(shape.label)} is not known to be one of the model's; give the file as "

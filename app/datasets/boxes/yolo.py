@@ -9,8 +9,6 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
-import yaml
-
 from gradsight.app.datasets.boxes.pairing import paired
 from gradsight.app.datasets.boxes.shapes import Drawing, Drawings, Shape, edges_of, fractional_box
 from gradsight.app.datasets.boxes.yolo_lines import Numbers, are_fractions, shapes_in
@@ -21,13 +19,14 @@ from gradsight.app.datasets.masks import Mask, check_outlines
 from gradsight.app.datasets.names import quoted
 from gradsight.app.errors import UserError
 from gradsight.models.errors import LabelError
-from gradsight.models.labels.files import names_from, names_in
+from gradsight.models.labels.files import names_in
 from gradsight.models.tables import decode, lines_of, whole_number
 
 NAME_FILES = ("data.yaml", "data.yml", "dataset.yaml", "classes.txt", "obj.names", "classes.names")
 _FIRST_LINE = re.compile(r"\s*[0-9]+(\.0+)?([ \t]+[-+0-9.eE]+){4,}[ \t]*(\r|\n|\Z)")
 _YAML = (".yaml", ".yml")
 _NAMES_KEY = re.compile(rb"^(\xef\xbb\xbf)?names *:", re.MULTILINE)
+_KEYPOINTS_KEY = re.compile(rb"^(\xef\xbb\xbf)?kpt_shape *:", re.MULTILINE)
 _MAX_NAMES_BYTES = 200_000
 _LAYOUT = (
     "YOLO has a class's number, then a box's centre and size or a polygon's corners, in fractions "
@@ -121,18 +120,12 @@ def _only_dataset(name_files: Sequence[AnnotationFile]) -> _Dataset | None:
 def _dataset(file: AnnotationFile) -> _Dataset | None:
     if len(data := file.read()) > _MAX_NAMES_BYTES:
         raise UserError(f"The {file.title} is too large to be a list of classes; remove it.")
+    if file.suffix in _YAML and not _NAMES_KEY.search(data):
+        return None
     try:
         with reporting_on(file.title):
-            if file.suffix not in _YAML:
-                return _Dataset(file, names_in(data, file.name))
-            # Every value stays text, so that a class called "no" does not become False.
-            content = yaml.load(decode(data), yaml.BaseLoader)
-        names = content.get("names") if isinstance(content, dict) else None
-        values = names.values() if isinstance(names, dict) else names
-        if not values or not all(isinstance(name, str) for name in values):
-            return None
-        return _Dataset(file, names_from(names), "kpt_shape" in content)
-    except (yaml.YAMLError, LabelError, RecursionError) as error:
+            return _Dataset(file, names_in(data, file.name), bool(_KEYPOINTS_KEY.search(data)))
+    except LabelError as error:
         problem = quoted(" ".join(str(error).split()))
         raise UserError(f"The {file.title} does not list YOLO's classes: {problem}.") from None
 

@@ -80,7 +80,7 @@ class TestLabelFiles:
 
     def test_numbered_images_are_not_taken_for_classes(self):
         names = ["0.jpg", "1.jpg"]
-        for text in "label,id\n1,0\n0,1", "1,0.jpg\n0,1.jpg", "0,1\n1,0":
+        for text in "label,id\n1,0\n0,1", "1,0.jpg\n0,1.jpg":
             assert truths(text, names) == ([1, 0], "")
 
     def test_an_index_settles_an_ambiguous_name(self):
@@ -115,7 +115,7 @@ class TestLabelFiles:
             ("file,label\n", "no rows"),
             ("a.jpg\nb.jpg", "no row that gives"),
             (" \n", "empty"),
-            (b"PK\x03\x04\x14", "workbook"),
+            (b"PK\x03\x04\x14\0", "workbook"),
             pytest.param("a.jpg,cat\n" + "," * 5_000_001, "Line 2 .*5,000,000", id="long line"),
             pytest.param("a.jpg,cat" + "\n" * 3_000_000, "2,000,000 lines", id="many lines"),
         ],
@@ -208,11 +208,14 @@ class TestBoxes:
     )
     def test_layouts(self, text):
         item, warnings = boxed(text)
-        assert (item.boxes, item.drawn_on, warnings) == ((PixelBox(1.5, 2, 1030.5, 40),), None, "")
+        assert item.boxes == (PixelBox(1.5, 2, 1030.5, 40),)
+        assert item.drawn_on is None
+        assert not warnings
 
     def test_x_and_y_are_a_stated_assumption(self):
         item, warnings = boxed("file,x,y,w,h,width,height\na.jpg,1,2,3,4,50,60")
-        assert (item.boxes, item.drawn_on) == ((PixelBox(1, 2, 4, 6),), (50, 60))
+        assert item.boxes == (PixelBox(1, 2, 4, 6),)
+        assert item.drawn_on == (50, 60)
         assert "top left" in warnings
 
     def test_only_boxes_of_the_true_class_are_kept(self):

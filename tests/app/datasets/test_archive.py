@@ -78,7 +78,8 @@ def test_images_come_out_in_order_under_generated_names(read, pack, tmp_path):
 
 def test_two_archives_share_a_folder(read):
     first, second = (read(as_zip({"a.jpg": content}))[0] for content in (b"1", b"2"))
-    assert (first.file.read_bytes(), second.file.read_bytes()) == (b"1", b"2")
+    assert first.file.read_bytes() == b"1"
+    assert second.file.read_bytes() == b"2"
 
 
 @every_format
@@ -197,7 +198,8 @@ def test_a_damaged_zip_entry_fails_alone(read):
     data = as_zip({"a.jpg": b"first", "b.jpg": b"second"}, zipfile.ZIP_STORED)
     damaged, whole = read(data.replace(b"first", b"fxrst"))
     assert "CRC" in damaged.error
-    assert (whole.error, whole.file.read_bytes()) == (None, b"second")
+    assert whole.error is None
+    assert whole.file.read_bytes() == b"second"
 
 
 @pytest.mark.parametrize(

@@ -70,14 +70,16 @@ def test_every_format_gives_the_same_boxes(kind, pack):
     ],
 )
 def test_tables_in_any_units(text):
-    assert boxes_of(annotated(ONE, boxes=text).items[0]) == [BOX]
+    proposed = annotated(ONE, boxes=text)
+    assert boxes_of(proposed.items[0]) == [BOX]
+    assert annotated(ONE, boxes=text, columns=proposed.columns).items == proposed.items
 
 
 def test_four_numbers_in_a_cell_are_read_in_the_one_way_that_fits():
     text = 'image_id,width,height,bbox,source\na1,1024,1024,"[834.0, 222.0, 56.0, 36.0]",x'
     found = annotated(ONE, boxes=text)
     assert boxes_of(found.items[0], (1024, 1024)) == [(834, 222, 890, 258)]
-    assert "'bbox' (left, top, width, height, in pixels)" in found.notes
+    assert "xywh=bbox" in found.notes
     text = "file,width,height,bbox\na1,500,400,300 20 400 70"
     assert boxes_of(annotated(ONE, boxes=text).items[0]) == [(300, 20, 400, 70)]
 
@@ -136,7 +138,9 @@ def test_a_format_s_own_class_numbers_are_not_the_model_s(kind):
 @pytest.mark.parametrize("kind", ["coco", "voc", "yolo"])
 def test_given_as_labels_objects_label_their_image(kind):
     (item,) = annotated(ONE, labels=CAT_AND_DOG[kind]).items
-    assert (item.truth, item.other_truths, item.boxes) == (0, (1,), ())
+    assert item.truth == 0
+    assert item.other_truths == (1,)
+    assert item.boxes == ()
 
 
 def test_unnamed_yolo_classes_label_nothing_and_filter_nothing():
@@ -152,7 +156,8 @@ def test_voc_files_go_by_their_own_names_and_leave_out_parts():
     head = "<part><bndbox><xmin>1</xmin><ymin>1</ymin><xmax>2</xmax><ymax>2</ymax></bndbox></part>"
     text = voc("b2.jpg", (0, 0), [("cat", BOX)]).replace("<bndbox>", head + "<bndbox>")
     first, second = annotated([*ONE, "b2.jpg"], boxes={"a1.xml": text}).items
-    assert (boxes_of(first), second.boxes) == ([BOX], ())
+    assert boxes_of(first) == [BOX]
+    assert second.boxes == ()
     assert annotated([*ONE, "b2.jpg"], boxes={"voc.xml": text}).items[1].boxes == first.boxes
 
 
@@ -196,7 +201,8 @@ def test_a_yolo_polygon_is_a_mask_and_keypoints_are_not():
     assert item.mask.pixels()[[100, 900], [100, 900]].tolist() == [True, False]
     pose = {"a1.txt": "0 .12 .1125 .2 .125 .1 .1 2", "data.yaml": "kpt_shape: [1, 3]\nnames: [no]"}
     (item,) = annotated(ONE, boxes=pose).items
-    assert (boxes_of(item), item.mask) == ([BOX], None)
+    assert boxes_of(item) == [BOX]
+    assert item.mask is None
 
 
 def masks_of(pixels):
@@ -225,7 +231,8 @@ def test_255_is_void_only_beside_class_numbers_and_a_warning_says_so():
     levels = np.zeros((20, 30), np.uint8)
     levels[:10], levels[19, 0] = 255, 1
     found = annotated(ONE, boxes=as_png(Image.fromarray(levels)))
-    assert (found.items[0].mask.pixels()[:10].all(), "void" in found.warnings) == (True, False)
+    assert found.items[0].mask.pixels()[:10].all()
+    assert "void" not in found.warnings
     levels[15:] = 7
     found = annotated(ONE, boxes=as_png(Image.fromarray(levels)))
     assert np.array_equal(found.items[0].mask.pixels(), levels == 7)

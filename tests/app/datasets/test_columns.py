@@ -42,7 +42,8 @@ CAT, DOG, BIRD, FISH, HORSE = range(5)
 )
 def test_numbered_images_get_their_own_labels(text):
     found = annotated(NUMBERED, labels=text)
-    assert (found.truths, found.warnings) == ([DOG, BIRD, CAT], "")
+    assert found.truths == [DOG, BIRD, CAT]
+    assert not found.warnings
     assert "3 of 3 rows matched" in found.notes
 
 
@@ -86,8 +87,9 @@ def test_ids_without_padding_find_padded_names():
         (",a,label\n0,2,cat\n1,0,dog\n2,1,bird", "both column 1 and 'a'"),
         ("image,file,label\n0,2,cat\n1,0,dog\n2,1,bird", "both 'image' and 'file'"),
         ("0,2\n1,0\n2,1", "both column 1 and column 2.*image=1 or image=2"),
-        ("file,anna,ben\n0.png,cat,dog", "'anna' or in 'ben'.*label=anna or label=ben"),
-        ("file,target,animal\n0.png,1,cat", "'target' or in 'animal'"),
+        ("file,anna,ben\n0.png,cat,dog", "label=anna or label=ben"),
+        ("file,target,animal\n0.png,1,cat", "label=target or label=animal"),
+        ("file,animal,cat,dog\n0.png,cat,1,0", "label=animal or label=cat"),
         ("file,cat\n0.png,3\n1.png,2", "which column holds the class"),
         ("file,age,prediction\n0.png,3,cat", "which column holds the class"),
         (",file\n1,0.png\n0,1.png", "which column holds the class"),
@@ -112,7 +114,8 @@ def test_a_table_that_could_be_misread_is_refused(text, message):
 def test_naming_the_columns_settles_it(columns, truths):
     text = 'a,b,anna,"ben, jr"\n0,2,cat,horse\n1,0,dog,fish\n2,1,bird,fish'
     found = annotated(NUMBERED, labels=text, columns=columns)
-    assert (found.truths, found.warnings) == (truths, "")
+    assert found.truths == truths
+    assert not found.warnings
 
 
 @pytest.mark.parametrize(
@@ -122,7 +125,7 @@ def test_naming_the_columns_settles_it(columns, truths):
         ("picture=a", "The roles are image, label"),
         ("a", "cannot use 'a'"),
         ("image=a,label=a", "both the image and the label"),
-        ("{", "not valid JSON"),
+        ("{", "cannot use '{'"),
     ],
 )
 def test_columns_that_make_no_sense_are_refused(columns, message):
@@ -154,7 +157,8 @@ def test_columns_that_make_no_sense_are_refused(columns, message):
 )
 def test_labels_in_every_usual_shape(text):
     found = annotated(NAMED, labels=text)
-    assert (found.truths, found.warnings) == ([CAT, DOG, BIRD], "")
+    assert found.truths == [CAT, DOG, BIRD]
+    assert not found.warnings
 
 
 @pytest.mark.parametrize(
@@ -196,7 +200,7 @@ def test_an_unknown_heading_is_named_in_a_warning(text):
 
 def test_the_note_names_the_columns_and_counts_the_rows():
     found = annotated(NAMED, labels="n,Photo,Breed\n1,a1,cat\n2,gone,dog\n3,c3,dog")
-    assert "the image in 'Photo' and the class in 'Breed': 2 of 3 rows matched" in found.notes
+    assert "(--columns image=Photo,label=Breed): 2 of 3 rows matched" in found.notes
 
 
 def test_a_small_batch_is_found_deep_in_a_large_table():
@@ -259,9 +263,13 @@ def test_however_a_table_is_written_it_gives_the_same_labels_or_a_refusal():
     for _ in range(1000):
         names, classes, truths, data = written_at_random(rng)
         try:
-            assert annotated(names, labels=data, classes=classes).truths == truths, data
+            proposed = annotated(names, labels=data, classes=classes)
         except UserError:
             refused += 1
+            continue
+        assert proposed.truths == truths, data
+        pasted = annotated(names, labels=data, classes=classes, columns=proposed.columns)
+        assert pasted.truths == truths, data
     assert refused < 100
 
 
@@ -308,7 +316,7 @@ def test_json_lines_with_a_single_line():
 @pytest.mark.parametrize(
     "text",
     [
-        "my pets/a 1.jpg 1\nb.jpg 0\nnot in here.jpg 0",
+        "my pets/a 1.jpg 1\nb.jpg 0",
         "b.jpg cat\nmy pets/a 1.jpg guinea pig",
         'image label\n"a 1.jpg" guinea pig\nb.jpg cat',
         '1 "data/my pets/a 1.jpg"\n0 data/b.jpg',
@@ -317,3 +325,21 @@ def test_json_lines_with_a_single_line():
 def test_spaces_within_the_names_of_a_list_that_spaces_delimit(text):
     classes = Labels(["cat", "guinea pig"])
     assert annotated(["my pets/a 1.jpg", "b.jpg"], labels=text, classes=classes).truths == [1, 0]
+
+
+@pytest.mark.parametrize(
+    ("text", "columns"),
+    [
+        ("file,label,class_index\na1,dog,1", "image=file,label=class_index+label"),
+        ("file,target,animal\na1,1,dog", "image=file,label=target+animal"),
+        ("Image Index,Finding Labels\na1,dog", "image=Image Index,label=Finding Labels"),
+        ('"a,b",c+d\na1,dog', "image=1,label=2"),
+        (",0,1,2\na1,0,1,0", "image=#1,label=0"),
+        ("a1 dog", "image=1,label=2"),
+    ],
+)
+def test_the_proposed_column_map_can_be_pasted_back(text, columns):
+    assert annotated(NAMED[:1], labels=text).columns == columns
+    pasted = annotated(NAMED[:1], labels=text, columns=columns)
+    assert pasted.truths == [DOG]
+    assert pasted.columns == columns

@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from gradsight.app.datasets import Item, read_folder
+from gradsight.app.datasets import Item, list_folder
 from gradsight.app.errors import TooLargeError, UserError
 from gradsight.app.imaging.sources import FileSource
 
@@ -18,7 +18,7 @@ def fill(folder, files):
 
 
 def names(folder, **options):
-    return [item.name for item in read_folder(folder, **options)]
+    return [item.name for item in list_folder(folder, **options).images]
 
 
 def test_images_are_found_by_suffix_or_content_and_sorted(tmp_path):
@@ -33,7 +33,7 @@ def test_images_are_found_by_suffix_or_content_and_sorted(tmp_path):
         "unread format.ppm": b"P6",
     }
     others = {"README": b"About", "labels.csv": b"BMW,1", "paper.pdf": b"%PDF", "cats/1.xml": b"<"}
-    items = read_folder(fill(tmp_path, dict(reversed(images.items())) | others))
+    items = list_folder(fill(tmp_path, dict(reversed(images.items())) | others)).images
     assert [(item.name, item.file.read_bytes()) for item in items] == list(images.items())
 
 
@@ -58,8 +58,9 @@ def test_the_folder_itself_may_be_hidden(tmp_path):
 
 
 def test_a_decomposed_name_is_shown_composed_and_still_opens(tmp_path):
-    (item,) = read_folder(fill(tmp_path, {"cafe\u0301.jpg": JPEG}))
-    assert (item.name, item.file.read_bytes()) == ("caf\xe9.jpg", JPEG)
+    (item,) = list_folder(fill(tmp_path, {"cafe\u0301.jpg": JPEG})).images
+    assert item.name == "caf\xe9.jpg"
+    assert item.file.read_bytes() == JPEG
 
 
 def test_any_name_becomes_printable_unicode(tmp_path):
@@ -72,7 +73,7 @@ def test_links_are_followed_but_not_in_circles(tmp_path):
     (tmp_path / "val/loop").symlink_to(tmp_path / "val")
     (tmp_path / "val/gone.jpg").symlink_to(tmp_path / "missing")
     os.mkfifo(tmp_path / "val/pipe")
-    items = read_folder(tmp_path / "val")
+    items = list_folder(tmp_path / "val").images
     assert [item.name for item in items] == ["b.jpg", "cats/a.jpg", "gone.jpg"]
     assert "broken link" in items[2].error
 
@@ -81,7 +82,7 @@ def test_the_count_limit_is_exact(tmp_path):
     fill(tmp_path, {"a.jpg": JPEG, "b.jpg": JPEG})
     assert names(tmp_path, max_images=2) == ["a.jpg", "b.jpg"]
     with pytest.raises(TooLargeError, match="more than 1 images"):
-        read_folder(tmp_path, max_images=1)
+        list_folder(tmp_path, max_images=1)
 
 
 @pytest.mark.parametrize(
@@ -89,4 +90,4 @@ def test_the_count_limit_is_exact(tmp_path):
 )
 def test_what_is_not_a_folder_of_images_is_refused(tmp_path, name, cause):
     with pytest.raises(UserError, match=cause):
-        read_folder(fill(tmp_path, {"README": b"About"}) / name)
+        list_folder(fill(tmp_path, {"README": b"About"}) / name)

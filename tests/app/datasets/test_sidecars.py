@@ -20,7 +20,8 @@ FORMATS = every_box_format(BOXES, (50, 40))
 )
 def test_a_label_file_is_used_and_named(name):
     found = annotated(NAMES, sidecars={name: TABLE, "notes.txt": "Hello, world"})
-    assert (found.truths, found.warnings) == ([1, 0], "")
+    assert found.truths == [1, 0]
+    assert not found.warnings
     assert f"Labels are from the file '{name}'" in found.notes
 
 
@@ -49,7 +50,8 @@ def test_a_given_file_comes_first():
 )
 def test_a_file_that_is_not_used_is_a_warning(sidecars, warning):
     found = annotated(NAMES, sidecars=sidecars)
-    assert (found.truths, found.notes) == ([None, None], "")
+    assert found.truths == [None, None]
+    assert not found.notes
     assert warning in found.warnings
 
 
@@ -133,7 +135,8 @@ def test_numbers_are_refused_beside_a_list_of_classes_in_another_order(listed):
 def test_a_split_is_known_however_it_is_spelled(table, folders, truths):
     names = [f"{folder}/1.jpg" for folder in folders]
     found = annotated(names, sidecars={table: "id,label\n1,dog"})
-    assert (found.truths, "another split" in found.warnings) == (truths, truths == [None])
+    assert found.truths == truths
+    assert (table in found.warnings) == (truths == [None])
 
 
 @pytest.mark.parametrize(
