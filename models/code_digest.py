@@ -139,7 +139,9 @@ def contents(tensor: Tensor) -> str:
             # Without asinh, an attention mask's huge values would drown all others.
             damped = values.double().nan_to_num(nan=np.pi).clamp(-1e30, 1e30).asinh().numpy()
             stream = np.random.RandomState(0)  # NumPy promises never to change this generator.
-            shown = " ".join(f"{stream.uniform(-1, 1, len(damped)) @ damped:z.4g}" for _ in "123")
+            shown = " ".join(
+                f"{stream.uniform(-1, 1, len(damped)) @ damped:z.4g}" for _ in range(3)
+            )
         else:
             shown = hashlib.sha256(values.long().numpy().tobytes()).hexdigest()
     return f"{list(tensor.shape)} {shown}"

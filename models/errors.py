@@ -48,10 +48,10 @@ def suggestion(text: str, known: Iterable[str]) -> str:
     return f" Did you mean {' or '.join(map(repr, close))}?" if close else ""
 
 
-def require_known(key: str, known: Collection[str]) -> None:
-    if key not in known:
-        hint = suggestion(str(key), known) or f" Use {', '.join(known)}."
-        raise ModelError(f"The key {key!r} is unknown.{hint}")
+def require_known(name: str, known: Collection[str], noun: str = "key") -> None:
+    if name not in known:
+        hint = suggestion(str(name), known) or f" Use {', '.join(known)}."
+        raise ModelError(f"The {noun} {name!r} is unknown.{hint}")
 
 
 def reason(error: BaseException) -> str:

@@ -29,6 +29,7 @@ from gradsight.explain.state import evaluating
 from gradsight.models.code_digest import UserCode, contents, described, digest_of, is_users
 from gradsight.models.inputs.preprocessing import InputSpec
 from gradsight.models.outputs.logits import Logits
+from gradsight.models.outputs.trial import any_weight
 
 
 def architecture_digest(network: nn.Module, spec: InputSpec, arch_args: Mapping[str, Any]) -> str:
@@ -79,7 +80,7 @@ def _code_of(layers: list[nn.Module]) -> list[str]:
 
 
 def _operations(network: nn.Module, spec: InputSpec) -> list[str]:
-    weight = next((p for p in network.parameters() if p.is_floating_point()), torch.empty(0))
+    weight = any_weight(network)
     shape = (1, spec.channels, *spec.trial_size)
     image = torch.randn(shape, generator=torch.Generator().manual_seed(0)).to(weight)
     with evaluating(network), seeded(image), torch.no_grad():

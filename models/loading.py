@@ -32,7 +32,8 @@ from gradsight.models.inputs.stated import (
 from gradsight.models.inputs.timm_config import is_timm, timm_labels
 from gradsight.models.labels.files import as_labels
 from gradsight.models.model import Model, checked_name, refuse_reordered
-from gradsight.models.networks import adapters, checkpoints, pretrained
+from gradsight.models.networks import checkpoints, pretrained
+from gradsight.models.networks.adapters import files as adapters
 from gradsight.models.parts import ModelParts, TaskName
 from gradsight.models.remarks import Remark
 from gradsight.models.tasks import task_named
@@ -81,7 +82,7 @@ class Description:
         with suppress(ModelError):  # An unreadable manifest names no further files.
             manifest = self._manifest()
             labels = manifest.labels
-            named = [manifest.checkpoint, manifest.adapter, _code_file(manifest.arch)]
+            named = [manifest.checkpoint, manifest.adapter, manifest.code_file]
             paths += [manifest.folder / Path(name).expanduser() for name in named if name]
         if isinstance(labels, str | Path):
             paths.append(Path(labels).expanduser())
@@ -105,7 +106,7 @@ class Description:
         manifest, arch = Manifest(str(self.source)), self.arch
         if self._is_manifest:
             manifest = read_manifest(Path(self.source).expanduser())
-            if arch and _code_file(arch):
+            if arch and replace(manifest, arch=arch).code_file:
                 # An argument is relative to the working directory, and not to the manifest.
                 arch = str(Path(arch).expanduser().absolute())
         return replace(
@@ -192,22 +193,16 @@ def _assembled(parts: ModelParts, manifest: Manifest, name: str, source: str) ->
     )
 
 
-def _code_file(arch: str | None) -> str | None:
-    file = (arch or "").rpartition(":")[0]
-    return file if file.endswith(".py") else None
-
-
 def _load(location: Path | HubId, manifest: Manifest) -> ModelParts:
     if isinstance(location, HubId):
         manifest.refuse_architecture("A Hub model")
         location = hub.fetch(location)
     if location.name in hub.ADAPTER_WEIGHTS:
-        return _load_on_base(location.parent, adapters.read(location), manifest)
-    if location.is_dir() and adapters.is_in(location) and not hub.has_weights(location):
-        return _load_on_base(location, adapters.read(location), manifest)
-    adapter = adapters.find(location, manifest)
+        return _load_on_base(location.parent, adapters.read_adapter(location), manifest)
+    if location.is_dir() and adapters.has_adapter(location) and not hub.has_weights(location):
+        return _load_on_base(location, adapters.read_adapter(location), manifest)
     load = pretrained.load if location.is_dir() else checkpoints.load
-    parts = load(location, manifest, adapter)
+    parts = load(location, manifest, adapters.find(location, manifest))
     parts.notes += adapters.passed_over(location, manifest)
     return parts
 
@@ -229,10 +224,9 @@ def _load_on_base(folder: Path, adapter: adapters.Adapter, manifest: Manifest) -
     load = pretrained.load if base.is_dir() else checkpoints.load
     parts = load(base, manifest, adapter)
     parts.notes.append(Remark.note(f"The adapter's base is {named}."))
-    if base.is_dir() and adapters.is_in(base) and not base.samefile(folder):
-        parts.notes.append(
-            Remark.warning("The base has an adapter of its own, which was not merged.")
-        )
+    if base.is_dir() and adapters.has_adapter(base) and not base.samefile(folder):
+        doubt = "The base has an adapter of its own, which was not merged."
+        parts.notes.append(Remark.warning(doubt))
     return parts
 
 
@@ -242,9 +236,8 @@ def _locate(manifest: Manifest) -> Path | HubId:
         if path.exists():
             return path
         # A mistyped `runs/best.pt` has the shape of an id, but is not worth asking the Hub for.
-        if path.suffix.lower() not in _FILE_SUFFIXES and (
-            found := HubId.parse(manifest.checkpoint)
-        ):
+        found = HubId.parse(manifest.checkpoint)
+        if found and path.suffix.lower() not in _FILE_SUFFIXES:
             return found
         hint = suggestion(path.name, (each.name for each in path.parent.glob("*")))
     raise ModelError(

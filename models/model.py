@@ -111,9 +111,10 @@ class Model:
         given = None if labels is None else as_labels(labels)
         if given and source == "memory":  # `load_model` checks for itself, as a manifest allows.
             refuse_reordered(given, configured_labels(network), "correct its config.id2label")
-        count = None if given is None else len(given)
-        stated = NetworkOptions(output, returns, channels_last, activation, count, task, threshold)
-        self.task_handler: Task = handler(network, spec, stated, given)
+        stated = NetworkOptions(
+            spec, given, output, returns, channels_last, activation, task, threshold
+        )
+        self.task_handler: Task = handler(network, stated)
         self.task: TaskName = handler.name
         self.notes += (*doubts, *scale_notes, *self.task_handler.notes)
         self.network: nn.Module = self.task_handler.network

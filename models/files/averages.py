@@ -17,7 +17,7 @@ _MMENGINE_RAW = "ema_state_dict."
 _MAY_BE_SWAPPED = re.compile(r"ema_state_dict\.steps$|state\.algorithms\.EMA\.")
 
 
-def as_meant(checkpoint: Checkpoint, selection: WeightSelection) -> Checkpoint:
+def without_swapped_weights(checkpoint: Checkpoint, selection: WeightSelection) -> Checkpoint:
     """Leave out the raw weights that MMEngine saves under the name of the average."""
     from_mmengine = "meta.mmengine_version" in checkpoint.strings
     has_average = f"{_MMENGINE_RAW}steps" in checkpoint.tensors
@@ -37,7 +37,7 @@ def refuse_unclear(
     """Raise unless `chosen`, of the complete `copies`, is the file's average, or it has none."""
     if selection.weights is not None:
         return
-    lines = " or ".join(f'weights = "{copy.prefix.rstrip(".")}"' for copy in copies)
+    lines = " or ".join(f'weights = "{copy.place}"' for copy in copies)
     if chosen.averaged:
         if any(_MAY_BE_SWAPPED.match(key) for key in tensors):
             raise ModelError(

@@ -7,8 +7,9 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
+import huggingface_hub as hf  # It imports each of its parts only when that is first used.
 from torch import Tensor
 
 from gradsight.models.errors import ModelError, as_model_error, reason
@@ -56,8 +57,11 @@ def fetch(model: HubId) -> Path:
         raise ModelError(_failure(model.repository, error)) from error
 
 
-def read_config(folder: Path) -> dict[str, object]:
+def read_config(folder: Path) -> dict[str, Any]:
+    """Read a folder's config.json, which is empty if there is none."""
     path = folder / "config.json"
+    if not path.is_file():
+        return {}
     with as_model_error(f"Cannot read {path}", "Copy or download the folder again."):
         return dict(json.loads(path.read_bytes()))
 
@@ -88,49 +92,45 @@ def _shards(path: Path) -> list[str]:
 
 def _current_commit(model: HubId) -> str | None:
     """Ask the Hub with one request. Without a network, a download would retry for 23 seconds."""
-    from huggingface_hub import constants, errors, get_hf_file_metadata, hf_hub_url
-
-    url = hf_hub_url(model.repository, "config.json", revision=model.revision)
+    url = hf.hf_hub_url(model.repository, "config.json", revision=model.revision)
     try:
-        return get_hf_file_metadata(url, timeout=_SECONDS_TO_ANSWER).commit_hash
-    except errors.RemoteEntryNotFoundError as error:  # An adapter has no config.json.
-        commit: str | None = error.response.headers.get(constants.HUGGINGFACE_HEADER_X_REPO_COMMIT)
+        return hf.get_hf_file_metadata(url, timeout=_SECONDS_TO_ANSWER).commit_hash
+    except hf.errors.RemoteEntryNotFoundError as error:  # An adapter has no config.json.
+        headers = error.response.headers
+        commit: str | None = headers.get(hf.constants.HUGGINGFACE_HEADER_X_REPO_COMMIT)
         return commit
 
 
 def _file(model: HubId, commit: str | None, name: str) -> Path:
     """One file of `commit`. The Hub is asked unless the cache holds it, or knows it is absent."""
-    from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache
-
     repository, revision = model
-    known = try_to_load_from_cache(repository, name, revision=revision)
+    cached = partial(hf.try_to_load_from_cache, repository, name)
+    known = cached(revision=revision)
     if isinstance(known, str):
         if Path(known).parent.name == commit:
             return Path(known)
-    elif commit and known is not None and try_to_load_from_cache(repository, name, revision=commit):
-        raise errors.EntryNotFoundError(name)
+    elif commit and known is not None and cached(revision=commit):
+        raise hf.errors.EntryNotFoundError(name)
     # Downloading by the revision's name moves that name in the cache, for later use offline.
-    path = Path(hf_hub_download(repository, name, revision=revision))
+    path = Path(hf.hf_hub_download(repository, name, revision=revision))
     if commit and commit not in path.parts:
         raise ModelError(f"{repository} changed on the Hub while it was fetched. Load it again.")
     return path
 
 
 def _from_cache(model: HubId, unanswered: Exception) -> Path:
-    from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache
-
     repository, revision = model
 
     def cached(name: str) -> Path:
-        return Path(hf_hub_download(repository, name, revision=revision, local_files_only=True))
+        return Path(hf.hf_hub_download(repository, name, revision=revision, local_files_only=True))
 
     try:
         folder = _gather(cached)
     except (OSError, ValueError):
         raise ModelError(_failure(repository, unanswered)) from unanswered
-    if not isinstance(unanswered, errors.OfflineModeIsEnabled):
+    if not isinstance(unanswered, hf.errors.OfflineModeIsEnabled):
         log.warning("Using %s as it is cached, since: %s", repository, reason(unanswered))
-    processor = try_to_load_from_cache(repository, PROCESSOR_FILES[0], revision=revision)
+    processor = hf.try_to_load_from_cache(repository, PROCESSOR_FILES[0], revision=revision)
     if processor is None and (folder / ADAPTER_CONFIG).is_file():
         log.warning(
             "The cache does not say whether %s has its own preprocessing. Load it once online.",
@@ -140,16 +140,14 @@ def _from_cache(model: HubId, unanswered: Exception) -> Path:
 
 
 def _gather(get: Callable[[str], Path]) -> Path:
-    from huggingface_hub.errors import EntryNotFoundError
-
     try:
         adapter = get(ADAPTER_CONFIG)
-    except EntryNotFoundError:
+    except hf.errors.EntryNotFoundError:
         return _gather_model(get)
     _first(get, ADAPTER_WEIGHTS)
     # An adapter's repository may hold its own preprocessing and labels, or the whole base.
     _gather_processor(get)
-    with suppress(EntryNotFoundError):
+    with suppress(hf.errors.EntryNotFoundError):
         _gather_model(get)
     return adapter.parent
 
@@ -167,37 +165,29 @@ def _gather_model(get: Callable[[str], Path]) -> Path:
 
 def _gather_processor(get: Callable[[str], Path]) -> None:
     """Fetch each of the files, so that which one is read does not depend on what was cached."""
-    from huggingface_hub.errors import EntryNotFoundError
-
     for name in PROCESSOR_FILES:
-        with suppress(EntryNotFoundError):
+        with suppress(hf.errors.EntryNotFoundError):
             get(name)
 
 
 def _first(get: Callable[[str], Path], names: Sequence[str]) -> Path:
-    from huggingface_hub.errors import EntryNotFoundError
-
-    failures = []
+    """Fetch the first of the files that exists, or raise the error of the preferred one."""
     for name in names:
-        try:
+        with suppress(hf.errors.EntryNotFoundError):
             return get(name)
-        except EntryNotFoundError as error:
-            failures.append(error)
-    raise failures[0]
+    return get(names[0])
 
 
 def _failure(repository: str, error: Exception) -> str:
-    from huggingface_hub import errors
-
-    if isinstance(error, errors.GatedRepoError):
+    if isinstance(error, hf.errors.GatedRepoError):
         return f"{repository} is gated. Accept its terms on the Hub and set HF_TOKEN."
-    if isinstance(error, errors.RepositoryNotFoundError | errors.RevisionNotFoundError):
+    if isinstance(error, hf.errors.RepositoryNotFoundError | hf.errors.RevisionNotFoundError):
         return (
             f"{repository} is neither a path here nor a model (or revision) on the Hugging Face "
             "Hub. Check the spelling; for a private model, set HF_TOKEN."
         )
-    is_unreached = isinstance(error, errors.LocalEntryNotFoundError)
-    if isinstance(error, errors.EntryNotFoundError) and not is_unreached:
+    is_unreached = isinstance(error, hf.errors.LocalEntryNotFoundError)
+    if isinstance(error, hf.errors.EntryNotFoundError) and not is_unreached:
         return (
             f"{repository} lacks a file that timm and transformers classifiers have "
             f"({reason(error)}). Download its checkpoint and give that with --arch."

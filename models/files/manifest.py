@@ -4,7 +4,7 @@ import tomllib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any, get_args, get_type_hints
 
 from gradsight.models.errors import ModelError, as_model_error, require_known
 from gradsight.models.files.weights import WeightSelection
@@ -13,48 +13,39 @@ from gradsight.models.inputs.stated import INPUT_KEYS, input_keys
 from gradsight.models.parts import Activation, Returns, TaskName
 from gradsight.models.tables import decode
 
-_KEYS: dict[str, tuple[type | tuple[type, ...], str]] = {
-    "name": (str, "text"),
-    "arch": (str, "text, such as 'timm:resnet50'"),
-    "checkpoint": (str, "a path or a Hub id"),
-    "task": (str, "classification, regression, embedding, segmentation or detection"),
-    "threshold": ((int, float), "a probability, such as 0.5"),
-    "labels": ((str, list), "a path or a list of names"),
-    "activation": (str, "softmax or sigmoid"),
-    "output": ((str, int), "a position or a key in what the network returns"),
-    "returns": (str, "logits, probabilities or log_probabilities"),
-    "channels_last": (bool, "true or false"),
-    "head_activation": (str, "the name of an activation, such as 'relu'"),
-    "final_activation": (str, "the name of an activation, such as 'sigmoid'"),
-    "adapter": (str, "a path"),
-    "weights": (str, "a prefix, such as 'state_dict'"),
-    "ignore": (list, "a list of prefixes"),
-    "arch_args": (dict, "a table"),
-    "input": (dict, "a table"),
-}
-
 
 @dataclass(frozen=True)
 class Manifest:
-    """The user's description of a model. Relative paths start at `folder`."""
+    """The user's description of a model. Each key has its TOML type, and words for that."""
 
-    checkpoint: str
-    folder: Path = Path()
-    name: str | None = None
-    arch: str | None = None
-    arch_args: Mapping[str, Any] = field(default_factory=dict)
-    task: TaskName | None = None
-    threshold: float | None = None
-    labels: str | Path | Sequence[str] | None = None
-    activation: Activation | None = None
-    output: str | int | None = None
-    returns: Returns | None = None
-    channels_last: bool | None = None
-    head_activation: str | None = None
-    final_activation: str | None = None
-    adapter: str | None = None
-    selection: WeightSelection = field(default_factory=WeightSelection)
-    input: Mapping[str, Any] = field(default_factory=dict)
+    checkpoint: Annotated[str, str, "a path or a Hub id"]
+    name: Annotated[str | None, str, "text"] = None
+    arch: Annotated[str | None, str, "text, such as 'timm:resnet50'"] = None
+    arch_args: Annotated[Mapping[str, Any], dict, "a table"] = field(default_factory=dict)
+    task: Annotated[TaskName | None, str, "the name of a task, such as 'regression'"] = None
+    threshold: Annotated[float | None, int | float, "a probability, such as 0.5"] = None
+    labels: Annotated[str | Path | Sequence[str] | None, str | list, "a path or a list"] = None
+    activation: Annotated[Activation | None, str, "softmax or sigmoid"] = None
+    output: Annotated[str | int | None, str | int, "a position or a key in the output"] = None
+    returns: Annotated[Returns | None, str, "logits, probabilities or log_probabilities"] = None
+    channels_last: Annotated[bool | None, bool, "true or false"] = None
+    head_activation: Annotated[str | None, str, "an activation's name, such as 'relu'"] = None
+    final_activation: Annotated[str | None, str, "an activation's name, such as 'tanh'"] = None
+    adapter: Annotated[str | None, str, "a path"] = None
+    weights: Annotated[str | None, str, "a prefix, such as 'state_dict'"] = None
+    ignore: Annotated[Sequence[str], list, "a list of prefixes"] = ()
+    input: Annotated[Mapping[str, Any], dict, "a table"] = field(default_factory=dict)
+    folder: Path = Path()  #: Where relative paths start. It is not a key.
+
+    @property
+    def selection(self) -> WeightSelection:
+        return WeightSelection(self.weights, tuple(self.ignore))
+
+    @property
+    def code_file(self) -> str | None:
+        """The user's Python file, if the architecture is in one."""
+        file = (self.arch or "").rpartition(":")[0]
+        return file if file.endswith(".py") else None
 
     @property
     def size(self) -> tuple[int, int] | None:
@@ -78,22 +69,23 @@ def read_manifest(path: Path) -> Manifest:
         raise ModelError(f"{path}: {error}") from None
     if isinstance(data.get("labels"), str):
         data["labels"] = path.parent / Path(data["labels"]).expanduser()
-    selection = WeightSelection(data.pop("weights", None), tuple(data.pop("ignore", ())))
-    return Manifest(folder=path.parent, selection=selection, **data)
+    return Manifest(folder=path.parent, **data)
 
 
 def _check(data: dict[str, Any]) -> None:
+    kinds = get_type_hints(Manifest, include_extras=True)
+    del kinds["folder"]
     for key, value in data.items():
         if key in INPUT_KEYS:
             raise ModelError(f"The key {key!r} is out of place. Move it below [input].")
-        require_known(key, _KEYS)
-        kind, wanted = _KEYS[key]
+        require_known(key, kinds)
+        _, kind, wanted = get_args(kinds[key])
         if not isinstance(value, kind):
             raise ModelError(f"The key {key!r} is {value!r}. Make it {wanted}.")
     if not data.get("checkpoint"):
         raise ModelError('It names no weights. Add a line such as checkpoint = "best.pt".')
     if not all(prefix and isinstance(prefix, str) for prefix in data.get("ignore", ())):
         raise ModelError("The key 'ignore' holds more than names. Make it a list of prefixes.")
-    if misplaced := _KEYS.keys() & data.get("input", {}).keys():
+    if misplaced := kinds.keys() & data.get("input", {}).keys():
         raise ModelError(f"The key {min(misplaced)!r} is out of place. Move it above [input].")
     input_keys(data.get("input", {}))

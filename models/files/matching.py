@@ -11,7 +11,6 @@ from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 
 import torch
-from pydantic.alias_generators import to_snake
 from torch import Tensor, nn
 
 from gradsight.models.errors import ModelError, some
@@ -36,6 +35,7 @@ _OPTIMIZER = re.compile(
     r"|exp_avg\w*|velocity|grads?|gradients|prev|step_size|(\w+_)?opt(im(i[sz]ers?)?)?(_\w+)?)\.",
     re.IGNORECASE,
 )
+_WORD_START = re.compile(r"(?<=[a-z])(?=[A-Z0-9])|(?<=[A-Z])(?=[A-Z][a-z]|[0-9])")
 _EMA = r"(?:model|net)?ema(?:model|net|weights)?"
 _AVERAGE = re.compile(
     rf"(^|[._])({_EMA}|swa|polyak|averaged|avg_model|model_avg|shadow_params)([._]|$)"
@@ -52,10 +52,14 @@ class Copy:
     missing: list[str]
 
     @property
+    def place(self) -> str:
+        """The prefix as a manifest's `weights` spells it."""
+        return self.prefix.rstrip(".")
+
+    @property
     def averaged(self) -> int:
         """How many levels of the prefix speak of a moving average; `ema.ema_model.` has two."""
-        words = re.split(r"[._]", to_snake(self.prefix))
-        return sum(bool(re.fullmatch(_EMA, word)) for word in words)
+        return sum(bool(re.fullmatch(_EMA, word)) for word in words_in(self.prefix))
 
     @property
     def substantial(self) -> bool:
@@ -72,10 +76,19 @@ def network_tensors(network: nn.Module) -> dict[str, Tensor]:
     return {name: value for name, value in state.items() if isinstance(value, Tensor)}
 
 
+def shapes_of(tensors: Mapping[str, Tensor]) -> set[tuple[str, tuple[int, ...]]]:
+    return {(name, tuple(value.shape)) for name, value in tensors.items() if not is_counter(name)}
+
+
 def plain_name(name: str) -> str:
     """`name` without the levels that wrappers add, and in today's spelling."""
     unwrapped = ".".join(level for level in name.split(".") if level not in _WRAPPERS)
     return _OLD_DENSENET.sub(r"\1\2.", unwrapped)
+
+
+def words_in(name: str) -> list[str]:
+    """Split a name in snake case or camel case into lower-case words."""
+    return re.findall(r"[^\W_]+", _WORD_START.sub("_", name).lower())
 
 
 def is_under(name: str, prefix: str) -> bool:
@@ -87,7 +100,7 @@ def is_optimizer_state(name: str) -> bool:
 
 
 def is_average(name: str) -> bool:
-    return bool(_AVERAGE.search(to_snake(name)))
+    return bool(_AVERAGE.search(_WORD_START.sub("_", name).lower()))
 
 
 def is_counter(name: str) -> bool:
@@ -117,6 +130,12 @@ def find_copies(wanted: Mapping[str, Tensor], keys: Iterable[str]) -> list[Copy]
     return sorted(distinct.values(), key=lambda copy: len(copy.missing))
 
 
+def fullest(copies: list[Copy]) -> list[Copy]:
+    """Keep the copies that miss the fewest tensors."""
+    fewest = min((len(copy.missing) for copy in copies), default=0)
+    return [copy for copy in copies if len(copy.missing) == fewest]
+
+
 def exact_copy(wanted: Mapping[str, Tensor], keys: Collection[str]) -> Copy:
     """The copy with no prefix and no wrappers. MindSpore's names for batch norm still count."""
     names = {name: name for name in wanted}
@@ -137,7 +156,7 @@ def choose_among_equals(copies: list[Copy], tensors: Mapping[str, Tensor], advic
         if first.keys.keys() != other.keys.keys() or not all(
             torch.equal(tensors[key], tensors[other.keys[name]]) for name, key in first.keys.items()
         ):
-            prefixes = some(repr(copy.prefix.rstrip(".")) for copy in copies)
+            prefixes = some(repr(copy.place) for copy in copies)
             raise ModelError(f"There are several sets of weights, under {prefixes}. {advice}")
     return first
 

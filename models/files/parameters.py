@@ -95,12 +95,9 @@ def load_param_into_net(
     wanted = matching.network_tensors(net)
     tensors = {key: value for key, value in parameter_dict.items() if isinstance(value, Tensor)}
     copy = matching.exact_copy(wanted, tensors)
-    if copy.missing and not strict_load:
-        copies = matching.find_copies(wanted, tensors)
-        if best := [other for other in copies if len(other.missing) == len(copies[0].missing)]:
-            copy = matching.choose_among_equals(
-                best, tensors, "Keep one of them with specify_prefix."
-            )
+    may_search = copy.missing and not strict_load
+    if may_search and (best := matching.fullest(matching.find_copies(wanted, tensors))):
+        copy = matching.choose_among_equals(best, tensors, "Keep one of them with specify_prefix.")
     if problems := matching.mismatches(wanted, tensors, copy, cast=not strict_load):
         raise ModelError(
             f"The parameters do not fit the network: {some(problems)}. Build it as it was "

@@ -62,9 +62,8 @@ def fold(
     for what, patterns, combine in _FORMS:
         for name in _TENSOR_NAMES:
             ends = [pattern.format(name) for pattern in patterns]
-            for layer in [
-                k.removesuffix(ends[0]) for k in result if f".{k}".endswith(f".{ends[0]}")
-            ]:
+            firsts = [key for key in result if f".{key}".endswith(f".{ends[0]}")]
+            for layer in (key.removesuffix(ends[0]) for key in firsts):
                 keys = [layer + end for end in ends]
                 if not result.keys() >= set(keys) or _ends_in_one_of(keys[0], own):
                     continue

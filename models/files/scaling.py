@@ -4,13 +4,12 @@ import json
 import re
 from collections.abc import Iterator, Mapping
 
-from pydantic.alias_generators import to_snake
 from torch import nn
 
 from gradsight.models.errors import NeedsCodeError, some
 from gradsight.models.files.formats import Checkpoint
 from gradsight.models.files.manifest import Manifest
-from gradsight.models.files.matching import Copy, is_under, plain_name
+from gradsight.models.files.matching import Copy, is_under, plain_name, words_in
 from gradsight.models.files.weights import DERIVED, is_training_only
 
 _OF_IMAGES = {"mean", "means", "std", "stds", "mu", "sigma"}
@@ -57,7 +56,7 @@ def _may_scale(key: str, checkpoint: Checkpoint, chosen: Copy, manifest: Manifes
         return False
     # What shares a state dict with the weights was a part of the module that held the network.
     is_buffer = _container(key, checkpoint) == state_dict
-    words, value = _words(name), checkpoint.tensors[key]
+    words, value = words_in(name), checkpoint.tensors[key]
     is_per_channel = value.is_floating_point() and value.numel() == 3
     if is_buffer and (is_per_channel or _OF_IMAGES.intersection(words[-1:])):
         return True
@@ -71,7 +70,7 @@ def _of_targets(lengths: Mapping[str, int], network: nn.Module) -> Iterator[str]
     outputs = [len(weight) for weight in network.parameters() if weight.ndim > 1][-1:]
     by_subject: dict[tuple[str, ...], list[str]] = {}
     for name, length in lengths.items():
-        words = _words(name)
+        words = words_in(name)
         if name.startswith(_TRAINERS) or not _STATISTICS.intersection(words):
             continue
         if _OF_TARGETS.intersection(words):
@@ -80,13 +79,9 @@ def _of_targets(lengths: Mapping[str, int], network: nn.Module) -> Iterator[str]
             subject = tuple(word for word in words if word not in _STATISTICS)
             by_subject.setdefault(subject, []).append(name)
     for names in by_subject.values():
-        used = {word for name in names for word in _words(name)}
+        used = {word for name in names for word in words_in(name)}
         if used & _CENTRES and used & _SPREADS:
             yield from names
-
-
-def _words(name: str) -> list[str]:
-    return re.findall(r"[^\W_]+", to_snake(name))
 
 
 def _container(key: str, checkpoint: Checkpoint) -> str:

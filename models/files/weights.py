@@ -62,15 +62,14 @@ def choose_copy(
     """The most complete copy of the weights; among equals, the moving average, as timm prefers."""
     wanted = matching.network_tensors(network)
     copies = matching.find_copies(wanted, tensors)
-    if selection.weights is not None:
-        offered = [copy for copy in copies if len(copy.missing) == len(copies[0].missing)]
+    if selection.weights is not None and copies:
+        places = some(repr(copy.place) for copy in matching.fullest(copies))
         copies = [copy for copy in copies if is_under(copy.prefix, selection.weights)]
-        if offered and not copies:
-            prefixes = some(repr(copy.prefix.rstrip(".")) for copy in offered)
-            raise ModelError(f"No weights are under {selection.weights!r}. Name one of {prefixes}.")
+        if not copies:
+            raise ModelError(f"No weights are under {selection.weights!r}. Name one of {places}.")
     if not copies:
         return matching.exact_copy(wanted, ())
-    fullest = [copy for copy in copies if len(copy.missing) == len(copies[0].missing)]
+    fullest = matching.fullest(copies)
     prefer = max if selection.weights is None else min
     averaged = prefer(copy.averaged for copy in fullest)
     best = [copy for copy in fullest if copy.averaged == averaged]
@@ -143,16 +142,14 @@ def _without_shared_levels(key: str, prefix: str) -> str:
     return key
 
 
+def misfits(missing: list[str], misshaped: list[str], extra: list[str]) -> str:
+    """Describe the tensors that do not fit a network. The text is empty if there are none."""
+    groups = {"missing": missing, "mis-shaped": misshaped, "extra": extra}
+    return "; ".join(f"{title}: {some(names, 4)}" for title, names in groups.items() if names)
+
+
 def _refuse_mismatch(copy: Copy, mismatches: list[str], stray: list[str]) -> None:
-    problems = [
-        f"{title}: {some(names, 4)}"
-        for title, names in (
-            ("missing", copy.missing),
-            ("mis-shaped", mismatches),
-            ("extra", stray),
-        )
-        if names
-    ]
+    problems = misfits(copy.missing, mismatches, stray)
     if not problems:
         return
     if adapting := [key for key in stray if is_adapter_weight(key)]:
@@ -169,9 +166,9 @@ def _refuse_mismatch(copy: Copy, mismatches: list[str], stray: list[str]) -> Non
     advice = _ADVICE
     if mismatches:
         advice += "; if it had another image size, give that under [input] in a manifest"
-    if stray and len(problems) == 1:
+    if not mismatches and not copy.missing:
         advice += "; if predictions do not use the extra ones, list them in a manifest's `ignore`"
-    raise NeedsCodeError(f"The weights do not fit the network ({'; '.join(problems)}). {advice}.")
+    raise NeedsCodeError(f"The weights do not fit the network ({problems}). {advice}.")
 
 
 def _notes(
@@ -180,9 +177,9 @@ def _notes(
     notes = []
     if copy.prefix:
         kind = "moving average (EMA) of the weights" if copy.averaged else "weights"
-        notes.append(f"Loaded the {kind} from under {copy.prefix.rstrip('.')!r}.")
+        notes.append(f"Loaded the {kind} from under {copy.place!r}.")
     if others:
-        prefixes = some(repr(other.prefix.rstrip(".")) for other in others)
+        prefixes = some(repr(other.place) for other in others)
         notes.append(f"The weights under {prefixes} were not used; `weights` can choose them.")
     dtypes = {tensors[key].dtype for key in copy.keys.values() if tensors[key].is_floating_point()}
     if cast := sorted(str(dtype).removeprefix("torch.") for dtype in dtypes - {torch.float32}):

@@ -4,6 +4,7 @@ import math
 import re
 import warnings
 from dataclasses import dataclass, replace
+from numbers import Real
 from typing import Any, Literal, get_args
 
 import numpy as np
@@ -301,7 +302,4 @@ def _repeated(value: object, count: int) -> tuple[float, ...]:
 
 
 def _is_real(value: object) -> bool:
-    number = isinstance(value, int | float | np.integer | np.floating) and not isinstance(
-        value, bool
-    )
-    return number and math.isfinite(value)  # type: ignore[arg-type]
+    return isinstance(value, Real) and not isinstance(value, bool) and math.isfinite(value)

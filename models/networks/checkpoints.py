@@ -11,12 +11,13 @@ from gradsight.models.files import averages
 from gradsight.models.files.formats import Checkpoint, Format, detect, read_checkpoint
 from gradsight.models.files.hub import ADAPTER_CONFIG
 from gradsight.models.files.manifest import Manifest
-from gradsight.models.inputs.preprocessing import InputSpec, for_channels
-from gradsight.models.inputs.stated import ESSENTIAL_KEYS
+from gradsight.models.inputs.preprocessing import InputSpec
+from gradsight.models.inputs.stated import ESSENTIAL_KEYS, adjusted
 from gradsight.models.inputs.timm_config import stem_channels
 from gradsight.models.labels.imagenet import readable_labels
-from gradsight.models.networks import adapters, architectures, exported, recorded
-from gradsight.models.networks.adapters import Adapter
+from gradsight.models.networks import architectures, exported, recorded
+from gradsight.models.networks.adapters.files import Adapter, read_adapter
+from gradsight.models.networks.adapters.lora import split_lora
 from gradsight.models.networks.architectures import libraries
 from gradsight.models.networks.filling import fill, ordinary
 from gradsight.models.networks.starter import starter
@@ -37,10 +38,10 @@ def load(path: Path, manifest: Manifest, adapter: Adapter | None = None) -> Mode
             raise ModelError(f"{path} is a torch.export program. Merge its adapter before export.")
         return exported.load(path, manifest.size)
 
-    checkpoint = averages.as_meant(read_checkpoint(path, kind), manifest.selection)
+    checkpoint = averages.without_swapped_weights(read_checkpoint(path, kind), manifest.selection)
     config = path.with_name(ADAPTER_CONFIG)
-    if manifest.adapter is None and config.is_file() and adapters.split(checkpoint.tensors)[1]:
-        adapter = adapter or adapters.read(config)
+    if manifest.adapter is None and config.is_file() and split_lora(checkpoint.tensors)[1]:
+        adapter = adapter or read_adapter(config)
     arch = manifest.arch or _STANDARD
     from_mindspore = _is_from_mindspore(checkpoint.tensors)
     if from_mindspore and arch.startswith(("timm:", "torchvision:")):
@@ -50,7 +51,7 @@ def load(path: Path, manifest: Manifest, adapter: Adapter | None = None) -> Mode
         )
     built, usual = _build(path, checkpoint, manifest)
     doubts = _check_architecture(path, checkpoint, manifest)
-    own_code = arch.rpartition(":")[0].endswith(".py")
+    own_code = manifest.code_file is not None
     try:
         network, filled = fill(
             built.to("cpu").float(), checkpoint, manifest, adapter, own_head=own_code
@@ -59,29 +60,24 @@ def load(path: Path, manifest: Manifest, adapter: Adapter | None = None) -> Mode
         needs_code = isinstance(error, NeedsCodeError) and not own_code
         files = starter(path, checkpoint, manifest) if needs_code else None
         raise ModelError(f"{path} as {arch}: {error}", starter=files) from None
-    if checkpoint.networks and (channels := stem_channels(network) or usual.channels):
-        mean, std = for_channels(usual.mean, channels), for_channels(usual.std, channels)
-        usual = replace(usual, channels=channels, mean=mean, std=std)
-    notes: list[Remark] = [
+    if checkpoint.networks and (channels := stem_channels(network)):
+        usual = adjusted(usual, {"channels": channels})
+    notes = [
         Remark.note(f"Read {path.name} as a {kind} file."),
         *checkpoint.notes,
         *filled,
         *doubts,
     ]
     if from_mindspore and not arch.startswith("mindspore:"):
-        notes.append(
-            Remark.warning(
-                "The weights are MindSpore's: the network must match its padding and eps."
-            )
-        )
+        doubt = "The weights are MindSpore's: the network must match its padding and eps."
+        notes.append(Remark.warning(doubt))
     labels = readable_labels(checkpoint.labels) if checkpoint.labels else None
     if labels and manifest.labels is None:
         notes.append(Remark.note("The labels are the ones saved in the checkpoint."))
     task, about = architectures.task_of(arch, manifest, recorded=bool(checkpoint.networks))
     spec = replace(usual, guessed=True)
     unknown = ESSENTIAL_KEYS if own_code or manifest.arch is None else ()
-    notes += about
-    return ModelParts(network, spec, arch, labels, notes=notes, task=task, unknown_input=unknown)
+    return ModelParts(network, spec, arch, labels, notes + about, task, unknown_input=unknown)
 
 
 def _build(path: Path, checkpoint: Checkpoint, manifest: Manifest) -> tuple[nn.Module, InputSpec]:

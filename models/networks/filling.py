@@ -12,14 +12,16 @@ from gradsight.models.files.manifest import Manifest
 from gradsight.models.files.matching import find_copies, network_tensors
 from gradsight.models.files.weights import choose_copy, load_weights
 from gradsight.models.networks import adapters, left_out, recorded
-from gradsight.models.networks.adapters import Adapter
+from gradsight.models.networks.adapters.config import MERGE_IN_PEFT
+from gradsight.models.networks.adapters.files import Adapter
+from gradsight.models.networks.adapters.lora import split_lora
 from gradsight.models.networks.architectures import heads
 from gradsight.models.remarks import Remark
 
 
 def ordinary(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """The tensors as a network with no adapter, pruning or weight norm would have saved them."""
-    return adapters.split(reparametrised.fold(tensors)[0])[0]
+    return split_lora(reparametrised.fold(tensors)[0])[0]
 
 
 def fill(
@@ -37,9 +39,9 @@ def fill(
     wanted, selection = network_tensors(network), manifest.selection
     tensors, notes = reparametrised.fold(checkpoint.tensors, wanted)
     reparametrised.refuse_unknown([key for key in tensors if not selection.ignores(key)], wanted)
-    tensors, lora = adapters.split(tensors, wanted)
+    tensors, lora = split_lora(tensors, wanted)
     if any(key.startswith(tuple(checkpoint.networks)) for key in lora):
-        raise ModelError(f"The network was pickled with its adapter. {adapters.MERGE_IN_PEFT}")
+        raise ModelError(f"The network was pickled with its adapter. {MERGE_IN_PEFT}")
     if restored := recorded.restore(network, replace(checkpoint, tensors=tensors), selection):
         network, changes = restored
         notes += changes

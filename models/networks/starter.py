@@ -9,15 +9,16 @@ import json
 import keyword
 import re
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
+from textwrap import indent
 
 from torch import Tensor, nn
 
 from gradsight.models.files.formats import Checkpoint, SavedLayer
 from gradsight.models.files.formats.records import read_layer
 from gradsight.models.files.manifest import Manifest
-from gradsight.models.files.matching import STATE_KEYS, is_counter, is_under, plain_name
+from gradsight.models.files.matching import STATE_KEYS, is_counter, is_under, plain_name, shapes_of
 from gradsight.models.files.weights import is_training_only
 from gradsight.models.networks import architectures, recorded
 from gradsight.models.networks.architectures import libraries
@@ -43,14 +44,12 @@ def starter(path: Path, checkpoint: Checkpoint, manifest: Manifest) -> str | Non
         return None
     if too_long or "todo(" not in body:
         body = _OWN_CODE
-    imports = [
-        *(["import torch"] if "torch.zeros" in body else []),
-        *([f"import {family}"] if "stock = " in body else []),
-        "from torch import nn",
-    ]
+    imports = ["import torch"] if "torch.zeros" in body else []
+    if "stock = " in body:
+        imports.append(f"import {family}")
     lines = [
         "# ---- net.py: replace each todo(...) ----",
-        "\n\n\n".join(["\n".join(imports), _TODO, body]),
+        "\n\n\n".join(["\n".join([*imports, "from torch import nn"]), _TODO, body]),
         "",
         "# ---- model.toml: save it beside net.py, and give it as the model ----",
         f"checkpoint = {json.dumps(path.absolute().as_posix(), ensure_ascii=False)}",
@@ -68,7 +67,7 @@ def starter(path: Path, checkpoint: Checkpoint, manifest: Manifest) -> str | Non
 
 def _tree(tensors: Mapping[str, Tensor], manifest: Manifest) -> tuple[str, SavedLayer]:
     """The prefix of a state dict's weights, and the tree of layers that their names spell."""
-    chosen = manifest.selection.weights
+    chosen = manifest.weights
     prefix = f"{chosen.rstrip('.')}." if chosen else ""
     names = [key for key in tensors if is_under(key, prefix) and not is_counter(key)]
     while names := [key for key in names if not is_training_only(key.removeprefix(prefix))]:
@@ -93,7 +92,7 @@ def _tree(tensors: Mapping[str, Tensor], manifest: Manifest) -> tuple[str, Saved
 
 
 def _shapes(layer: SavedLayer) -> set[tuple[str, tuple[int, ...]]]:
-    return {(name, tuple(t.shape)) for name, t in layer.named_tensors() if not is_counter(name)}
+    return shapes_of(dict(layer.named_tensors()))
 
 
 def _children(layer: SavedLayer) -> dict[str, SavedLayer]:
@@ -107,8 +106,8 @@ def _attribute(owner: str, name: str) -> str:
     return f"{owner}.{name}" if plain else f"{owner}._modules[{name!r}]"
 
 
-def _indented(lines: list[str], depth: int = 1) -> Iterator[str]:
-    return ("    " * depth + line for text in lines for line in text.splitlines())
+def _indented(lines: list[str]) -> list[str]:
+    return [indent(text, "    ") for text in lines]
 
 
 def _todo(what: str) -> str:
@@ -225,10 +224,11 @@ class _Source:
         argument = "stock" if any("stock" in line for line in lines) else ""
         title = re.sub(r"\W", "", layer.class_name or name.title().replace("_", ""))
         title = title if title[:1].isupper() and not keyword.iskeyword(title) else f"Part{title}"
-        constructor = [f"def __init__(self{argument and ', '}{argument}):", *_indented(lines)]
-        forward = ["def forward(self, x):", f"    return {_todo(f'the forward of {title}')}"]
-        methods = ["\n".join(_indented(each)) for each in (constructor, forward)[len(lines) == 1 :]]
-        text = "(nn.Module):\n" + "\n\n".join(methods)
+        body = ["def forward(self, x):", f"    return {_todo(f'the forward of {title}')}"]
+        if len(lines) > 1:
+            parameters = "self, stock" if argument else "self"
+            body = [f"def __init__({parameters}):", *_indented(lines), "", *body]
+        text = "(nn.Module):\n" + indent("\n".join(body), "    ")
         while self._classes.setdefault(title, f"class {title}{text}") != f"class {title}{text}":
             title += "_"
         return f"{title}({argument})"

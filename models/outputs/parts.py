@@ -10,7 +10,10 @@ from gradsight.explain.screen.outputs import feeds_a_layer, may_be_scores, outpu
 from gradsight.models.errors import ModelError, some
 from gradsight.models.remarks import Remark
 
-OTHER_TASKS = "If this is a detector, a segmenter or an embedding, set its task (--task)."
+CLASSIFIER_OUTPUT = (
+    "A classifier returns a row of logits for each image. If this is a detector, a segmenter or an "
+    "embedding, set its task (--task)."
+)
 
 
 def parts_of(output: object) -> dict[str, Tensor]:
@@ -22,9 +25,7 @@ def choose_part(
     output: object, images: int, asked: str | int | None, labels: int | None
 ) -> tuple[str, list[Remark]]:
     """The name of the part to explain, and notes on that choice."""
-    parts = parts_of(output)
-    if not parts:
-        raise ModelError(f"The network returns a {type(output).__name__} that holds no tensor.")
+    parts = _some_parts(output)
     if asked is not None:
         return _asked_for(asked, list(parts)), []
     if {"0.boxes", "pred_boxes"} & parts.keys():
@@ -34,10 +35,7 @@ def choose_part(
     rows = {name: t.reshape(images, -1) for name, t in parts.items() if is_rows(t, images)}
     if not rows:
         shapes = some(f"{name}: {tuple(tensor.shape)}" for name, tensor in parts.items())
-        raise ModelError(
-            f"For {images} images the network returns {shapes}. A classifier returns a "
-            f"row of logits for each image. {OTHER_TASKS}"
-        )
+        raise ModelError(f"For {images} images the network returns {shapes}. {CLASSIFIER_OUTPUT}")
     rows = _without_repeats(rows)
     # Each test narrows the choice, unless it would leave nothing.
     rows = {n: r for n, r in rows.items() if labels in (r.shape[1], max(r.shape[1], 2))} or rows
@@ -46,11 +44,7 @@ def choose_part(
     first, *others = rows
     if not others:
         return first, [Remark.note(f"The class scores are the network's output {_shown(first)}.")]
-    choices = some(f"{_shown(name)} ({row.shape[1]} values)" for name, row in rows.items())
-    raise ModelError(
-        f"The network has several heads: {choices}. Choose one with a manifest line such as "
-        f"output = {_shown(others[0])}."
-    )
+    raise _several_heads(rows, example=others[0])
 
 
 def only_part(
@@ -65,8 +59,7 @@ def only_part(
 
     With `largest`, parts on a coarser grid are taken for auxiliary outputs, and do not count.
     """
-    if not (parts := parts_of(output)):
-        raise ModelError(f"The network returns a {type(output).__name__} that holds no tensor.")
+    parts = _some_parts(output)
     if asked is not None:
         return _asked_for(asked, list(parts))
     if named := [name for name in usual if name in parts]:
@@ -76,11 +69,7 @@ def only_part(
         finest = max(parts[name].shape[-2:].numel() for name in fitting)
         fitting = [name for name in fitting if parts[name].shape[-2:].numel() == finest]
     if len(fitting) > 1:
-        choices = some(f"{_shown(name)} {tuple(parts[name].shape[1:])}" for name in fitting)
-        raise ModelError(
-            f"The network has several heads: {choices}. Choose one with a manifest line such as "
-            f"output = {_shown(fitting[0])}."
-        )
+        raise _several_heads({name: parts[name] for name in fitting}, example=fitting[0])
     return next(iter(fitting or parts))
 
 
@@ -90,6 +79,26 @@ def is_rows(tensor: Tensor, images: int) -> bool:
         tensor.is_floating_point()
         and tensor.shape[:1] == (images,)
         and 0 < tensor.numel() == tensor.shape[:2].numel()
+    )
+
+
+def wrong_output(values: Tensor, expected: str) -> ModelError:
+    """Make the refusal of a trial's output. `expected` says what the task needs."""
+    shape = tuple(values.shape)
+    return ModelError(f"The network gave {values.dtype} of shape {shape} for 2 images. {expected}")
+
+
+def _some_parts(output: object) -> dict[str, Tensor]:
+    if not (parts := parts_of(output)):
+        raise ModelError(f"The network returns a {type(output).__name__} that holds no tensor.")
+    return parts
+
+
+def _several_heads(heads: Mapping[str, Tensor], example: str) -> ModelError:
+    choices = some(f"{_shown(name)} ({head[0].numel()} values)" for name, head in heads.items())
+    return ModelError(
+        f"The network has several heads: {choices}. Choose one with a manifest line such as "
+        f"output = {_shown(example)}."
     )
 
 

@@ -1,7 +1,7 @@
 """A trial run on noise, which finds out how a network has to be called."""
 
 from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field, replace
 from typing import Self, get_args
 
@@ -14,6 +14,7 @@ from gradsight.explain.screen.watcher import SWITCHES, Watcher
 from gradsight.explain.state import evaluating, recording
 from gradsight.models.errors import ModelError, as_model_error, reason
 from gradsight.models.inputs.preprocessing import InputSpec
+from gradsight.models.labels import Labels
 from gradsight.models.outputs.final_activation import ActivationCalls, InverseActivation
 from gradsight.models.outputs.parts import parts_of
 from gradsight.models.parts import Activation, Returns, TaskName
@@ -24,11 +25,12 @@ from gradsight.models.remarks import Remark
 class NetworkOptions:
     """What the user says about a network's two ends. The rest is observed."""
 
+    input: InputSpec
+    labels: Labels | None = None
     output: str | int | None = None
     returns: Returns | None = None
     channels_last: bool | None = None
     activation: Activation | None = None
-    labels: int | None = None
     task: TaskName | None = None
     threshold: float | None = None
 
@@ -67,9 +69,7 @@ class Reading:
     ) -> Tensor:
         """That part as `shaped` lays it out, with the classes second, before any activation."""
         recorded = ActivationCalls(pixels=self.pixels)
-        with ExitStack() as modes:
-            if self.inverse.call is not None:
-                modes.enter_context(recorded)
+        with nullcontext() if self.inverse.call is None else recorded:
             output = self.read(network, images)
         return self.inverse.logits(shaped(output), recorded)
 
@@ -83,7 +83,7 @@ class TrialPass:
 
     @classmethod
     def run(cls, network: nn.Module, spec: InputSpec, reading: Reading, count: int) -> Self:
-        weight = _any_weight(network)
+        weight = any_weight(network)
         shape = (count, spec.channels, *spec.trial_size)
         fed = (count, *spec.trial_size, spec.channels) if reading.channels_last else shape
         with (
@@ -103,19 +103,14 @@ class TrialPass:
 
 
 def first_trial(
-    network: nn.Module,
-    spec: InputSpec,
-    channels_last: bool | None,
-    *,
-    count: int = 2,
-    pixels: bool = False,
+    network: nn.Module, stated: NetworkOptions, *, count: int = 2, pixels: bool = False
 ) -> tuple[TrialPass, list[Remark]]:
     """A trial on `count` images, called in the way that suits the network."""
-    reading = Reading(bool(channels_last), pixels=pixels)
+    spec, reading = stated.input, Reading(bool(stated.channels_last), pixels=pixels)
     try:
         return _recorded_trial(network, spec, reading, count)
     except ModelError as refusal:
-        if channels_last is None:
+        if stated.channels_last is None:
             with suppress(ModelError):
                 permuted = replace(reading, channels_last=True)
                 trial, notes = _recorded_trial(network, spec, permuted, count)
@@ -154,12 +149,12 @@ def _ignored(block: str) -> Remark:
 
 
 def _runs_unrecorded(network: nn.Module, spec: InputSpec, reading: Reading, count: int) -> bool:
-    weight = _any_weight(network)
+    weight = any_weight(network)
     with suppress(Exception), evaluating(network), seeded(weight), torch.no_grad():
         reading.call(network, torch.randn(count, spec.channels, *spec.trial_size).to(weight))
         return True
     return False
 
 
-def _any_weight(network: nn.Module) -> Tensor:
+def any_weight(network: nn.Module) -> Tensor:
     return next((p for p in network.parameters() if p.is_floating_point()), torch.empty(0))

@@ -89,9 +89,10 @@ class Task(ABC):
     """A network and the meaning of its output. Making one runs the network on trial images."""
 
     name: ClassVar[TaskName]
-    asks: ClassVar[
-        tuple[str, ...]
-    ]  #: The fields of `ResolvedQuestion` that make a question of this task.
+    #: The fields of `ResolvedQuestion` that make a question of this task.
+    asks: ClassVar[tuple[str, ...]]
+    #: The fields of `NetworkOptions` that it refuses.
+    unused_keys: ClassVar[tuple[str, ...]]
     #: Whether the questions about several images can be put in one batch.
     shares_batches: ClassVar[bool] = False
     #: The sign of the maps that benchmarks score, where it is not each method's own.
@@ -104,9 +105,9 @@ class Task(ABC):
     #: Why the gradient is known to differ from finite differences, if it is.
     detached_part: str | None = None
 
-    def __init__(
-        self, network: nn.Module, spec: InputSpec, stated: NetworkOptions, labels: Labels | None
-    ) -> None:
+    def __init__(self, network: nn.Module, stated: NetworkOptions) -> None:
+        self.refuse_keys(stated, *self.unused_keys)
+        self.input = stated.input
         self.notes: list[Remark] = []
         self._configured = configured_labels(network)
 
@@ -123,7 +124,7 @@ class Task(ABC):
     def outcome(self, output: Any, frame: Frame) -> ImageOutput: ...
 
     @abstractmethod
-    def subject(self, ask: ResolvedQuestion, frame: Frame) -> Subject: ...
+    def subject(self, question: ResolvedQuestion, frame: Frame) -> Subject: ...
 
     def activate(self, columns: Tensor) -> Tensor:
         """What the methods that need no gradient explain: a probability, or the number itself."""
@@ -135,19 +136,25 @@ class Task(ABC):
 
     def check_asks(self, given: Iterable[str]) -> None:
         """Raise if a question has a field that belongs to another task."""
-        for name in (name for name in given if name not in self.asks):
+        if foreign := [name for name in given if name not in self.asks]:
             raise QuestionError(
-                f"{name} does not apply to this model, whose task is {self.name}; leave it out. "
-                f"Ask with {' or '.join(self.asks)}."
+                f"{foreign[0]} does not apply to this model, whose task is {self.name}; leave it "
+                f"out. Ask with {' or '.join(self.asks)}."
             )
 
-    def check(self, ask: ResolvedQuestion) -> None:
+    def check(self, question: ResolvedQuestion) -> None:
         """Raise for a question that no image could answer."""
-        self.check_asks(name for name, value in vars(ask).items() if value is not None)
+        self.check_asks(name for name, value in vars(question).items() if value is not None)
 
     def refuse_keys(self, stated: NetworkOptions, *keys: str) -> None:
-        for key in (key for key in keys if getattr(stated, key) is not None):
-            raise ModelError(f"{key} does not apply to the task {self.name}. Leave it out.")
+        if given := [key for key in keys if getattr(stated, key) is not None]:
+            raise ModelError(f"{given[0]} does not apply to the task {self.name}. Leave it out.")
+
+    def note(self, text: str) -> None:
+        self.notes.append(Remark.note(text))
+
+    def warn(self, text: str) -> None:
+        self.notes.append(Remark.warning(text))
 
     def configured(self, count: int) -> Labels | None:
         """Give the network's own labels, unless they are of a head that it no longer has."""

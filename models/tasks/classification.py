@@ -9,14 +9,22 @@ from torch import Tensor, nn
 from gradsight.explain import Batch, Runner, Sign, Target
 from gradsight.explain.geometry import Frame
 from gradsight.explain.methods.base import Activation as ActivationFn
+from gradsight.explain.screen.outputs import is_ranking
+from gradsight.explain.state import recording
 from gradsight.models.errors import LabelError, ModelError, QuestionError, some
-from gradsight.models.inputs.preprocessing import InputSpec
 from gradsight.models.inputs.timm_config import is_timm, timm_labels
 from gradsight.models.labels import Labels, imagenet
-from gradsight.models.outputs.logits import dry_run
-from gradsight.models.outputs.trial import NetworkOptions
+from gradsight.models.outputs.final_activation import find_inverse
+from gradsight.models.outputs.logits import Logits
+from gradsight.models.outputs.parts import (
+    CLASSIFIER_OUTPUT,
+    choose_part,
+    is_rows,
+    parts_of,
+    wrong_output,
+)
+from gradsight.models.outputs.trial import NetworkOptions, Reading, TrialPass, first_trial
 from gradsight.models.parts import Activation
-from gradsight.models.remarks import Remark
 from gradsight.models.tasks.base import (
     Answer,
     Found,
@@ -39,26 +47,21 @@ class Classification(Task):
     name = "classification"
     asks = ("target", "versus", "weights")
     shares_batches = True
+    unused_keys = ("threshold",)
 
-    def __init__(
-        self, network: nn.Module, spec: InputSpec, stated: NetworkOptions, labels: Labels | None
-    ) -> None:
-        super().__init__(network, spec, stated, labels)
-        self.refuse_keys(stated, "threshold")
-        if spec.varies:
+    def __init__(self, network: nn.Module, stated: NetworkOptions) -> None:
+        super().__init__(network, stated)
+        if stated.input.varies:
             raise ModelError(
-                f'resize = "{spec.resize}" gives inputs of many sizes, and a classifier\'s go in '
-                "batches. Make it crop, squash or pad."
+                f'resize = "{stated.input.resize}" gives inputs of many sizes, and a classifier\'s '
+                "go in batches. Make it crop, squash or pad."
             )
-        run = dry_run(network, spec, stated)
-        self.network, self.notes = run.network, run.notes
-        self.activation = activation_for(stated.activation, run.activation, run.outputs)
-        clues = stated.task, stated.activation, stated.returns, run.activation, stated.labels == 2
-        if run.outputs == 1 and not any(clues):
+        outputs, own = self._try_out(network, stated)
+        self.activation = activation_for(stated.activation, own, outputs)
+        clues = stated.task, stated.activation, stated.returns, own, len(stated.labels or ()) == 2
+        if outputs == 1 and not any(clues):
             raise ModelError(_SINGLE_OUTPUT)
-        self.labels = labels_for(
-            self._default_labels(network, run.outputs) if labels is None else labels, run.outputs
-        )
+        self.labels = labels_for(stated.labels or self._default_labels(network, outputs), outputs)
 
     def activate(self, columns: Tensor) -> Tensor:
         return torch.sigmoid(columns) if self.activation == "sigmoid" else columns.softmax(-1)
@@ -77,15 +80,44 @@ class Classification(Task):
             Found(n, self.labels[n], finite(probabilities[n]), finite(logits[n])) for n in classes
         ]
 
-    def check(self, ask: ResolvedQuestion) -> None:
-        super().check(ask)
-        if ask.weights is not None and (ask.target, ask.versus) != (None, None):
+    def check(self, question: ResolvedQuestion) -> None:
+        super().check(question)
+        if question.weights is not None and (question.target, question.versus) != (None, None):
             raise QuestionError("weights replaces target and versus; give one or the other.")
-        if ask.versus is not None and ask.versus == ask.target:
+        if question.versus is not None and question.versus == question.target:
             raise QuestionError("target and versus are the same class; choose two different ones.")
 
-    def subject(self, ask: ResolvedQuestion, frame: Frame) -> Subject:
-        return _Classes(self, Target(ask.target, ask.versus, ask.weights))
+    def subject(self, question: ResolvedQuestion, frame: Frame) -> Subject:
+        return _Classes(self, Target(question.target, question.versus, question.weights))
+
+    def _try_out(self, network: nn.Module, stated: NetworkOptions) -> tuple[int, Activation | None]:
+        """Set `network` to one that gives logits. Returns their number and its own activation.
+
+        It runs two images and then one, since a stray `squeeze()` shows only in a batch of one.
+        """
+        pair, self.notes = first_trial(network, stated)
+        count = len(stated.labels) if stated.labels else None
+        name, choice_notes = choose_part(pair.output, 2, stated.output, count)
+        scores = parts_of(pair.output)[name]
+        alone = parts_of(TrialPass.run(network, stated.input, pair.reading, 1).output).get(name)
+        if not is_rows(scores, 2) or alone is None or scores.numel() != 2 * alone.numel():
+            raise wrong_output(scores, CLASSIFIER_OUTPUT)
+        if is_ranking(scores):
+            raise ModelError(
+                "The network returns its best scores in order, so a column is no one class. Return "
+                "the scores of all classes, without topk or sort."
+            )
+        with recording():
+            rows = scores.reshape(2, -1)
+            inverse, notes = find_inverse(rows, pair.calls, stated.returns, stated.activation)
+        self.notes += [*choice_notes, *notes]
+        if not inverse.logits(rows.detach(), pair.calls).isfinite().all():
+            self.warn("The logits for a trial image are not finite: the weights may be damaged.")
+        reading = replace(pair.reading, part=name, inverse=inverse)
+        declared = stated.returns is not None
+        is_plain = reading == Reading() and not declared and scores.ndim == alone.ndim == 2
+        self.network = network if is_plain else Logits(network, reading, declared=declared)
+        return rows.shape[1], inverse.activation
 
     def _default_labels(self, network: nn.Module, outputs: int) -> Labels:
         if is_timm(network) and (own := timm_labels(network)) and len(own) == outputs:
@@ -93,14 +125,11 @@ class Classification(Task):
         if own := self.configured(outputs):
             return own
         if outputs == imagenet.CLASSES:
-            note = "No labels were given, so the 1000 classes are assumed to be ImageNet's."
-            self.notes.append(Remark.note(note))
+            self.note("No labels were given, so the 1000 classes are assumed to be ImageNet's.")
             return imagenet.imagenet_labels()
         if outputs == 1:
             return Labels(["negative", "positive"])
-        self.notes.append(
-            Remark.note("No labels were given, so the classes are named by their indices.")
-        )
+        self.note("No labels were given, so the classes are named by their indices.")
         return self.named(None, outputs, "class")
 
 

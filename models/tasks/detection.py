@@ -15,7 +15,6 @@ from gradsight.models.inputs.preprocessing import InputSpec
 from gradsight.models.labels import Labels
 from gradsight.models.outputs.trial import NetworkOptions, first_trial
 from gradsight.models.parts import Activation
-from gradsight.models.remarks import Remark
 from gradsight.models.tasks import detectors
 from gradsight.models.tasks.base import Answer, Found, ImageOutput, ResolvedQuestion
 from gradsight.models.tasks.classification import activation_for
@@ -26,7 +25,7 @@ from gradsight.models.tasks.numbers import NumberTask
 SAME_OBJECT = 0.5
 _QUERY_THRESHOLD = 0.5  # That of transformers' pipeline.
 _PROPOSALS = "the gradient holds the region proposals fixed, as training does"
-_TWICE = Remark.warning(
+_TWICE = (
     "The input is normalised twice, since torchvision's detectors do that themselves. Unless this "
     "one was trained so, give the input a mean of 0 and a std of 1."
 )
@@ -36,13 +35,11 @@ class Detection(NumberTask):
     name = "detection"
     asks = ("detection",)
     traits = Traits(located=True)
+    unused_keys = ("returns", "output")
 
-    def __init__(
-        self, network: nn.Module, spec: InputSpec, stated: NetworkOptions, labels: Labels | None
-    ) -> None:
-        super().__init__(network, spec, stated, labels)
-        self.refuse_keys(stated, "returns", "output")
-        trial, self.notes = first_trial(network, spec, stated.channels_last, count=1)
+    def __init__(self, network: nn.Module, stated: NetworkOptions) -> None:
+        super().__init__(network, stated)
+        trial, self.notes = first_trial(network, stated, count=1)
         call: Listed | Queried
         if Listed.fits(trial.output):
             self.refuse_keys(stated, "activation")
@@ -52,7 +49,7 @@ class Detection(NumberTask):
             width = parts[0].shape[-1]
             self.activation = _query_activation(network, stated, width)
             call, usual = Queried(trial.reading, self.activation), _QUERY_THRESHOLD
-            count = width - (self.activation == "softmax")
+            count = width - 1 if self.activation == "softmax" else width
         else:
             raise detectors.no_detector(trial.output)
         self.threshold: float = usual if stated.threshold is None else stated.threshold
@@ -60,13 +57,13 @@ class Detection(NumberTask):
             raise ModelError(f"The threshold is {self.threshold}. Make it from 0 to below 1.")
         if detectors.has_proposals(network):
             self.detached_part = _PROPOSALS
-            self.notes.append(Remark.note(f"This detector has two stages, and {_PROPOSALS}."))
-        if detectors.normalises_twice(network, spec):
-            self.notes.append(_TWICE)
-        self.labels = self._labels(network, labels, count)
+            self.note(f"This detector has two stages, and {_PROPOSALS}.")
+        if detectors.normalises_twice(network, stated.input):
+            self.warn(_TWICE)
+        self.labels = self._labels(network, stated.labels, count)
         # A network that enlarges its inputs takes far more memory than their size suggests.
         singly = detectors.torchvision_in(network) is not None
-        self.network = self.read(network, call, _AllScores(), spec, singly=singly)
+        self.network = self.read(network, call, _AllScores(), singly=singly)
 
     @classmethod
     def usual_input(cls, network: nn.Module, known: InputSpec) -> InputSpec:
@@ -84,9 +81,13 @@ class Detection(NumberTask):
         return ImageOutput(found, bool(output.scores.isfinite().all()))
 
     def settle(
-        self, ask: ResolvedQuestion, output: Candidates, frame: Frame
+        self, question: ResolvedQuestion, output: Candidates, frame: Frame
     ) -> tuple[Quantity, Answer]:
-        outcome, kept, place = self.outcome(output, frame), self._kept(output), ask.detection or 0
+        outcome, kept, place = (
+            self.outcome(output, frame),
+            self._kept(output),
+            question.detection or 0,
+        )
         if not outcome.found:
             raise QuestionError("The model detects nothing in this image, so there is no map.")
         if not 0 <= place < len(outcome.found):
@@ -119,14 +120,10 @@ class Detection(NumberTask):
             return given or self.named(None, 1, "class")
         given = given or self.configured(count)
         if given is None and count == len(coco := detectors.coco_names()):
-            self.notes.append(
-                Remark.note("No labels were given, so the 91 classes are assumed to be COCO's.")
-            )
+            self.note("No labels were given, so the 91 classes are assumed to be COCO's.")
             return Labels(coco)
         if given and len(given) == count - 1 and detectors.has_proposals(network):
-            self.notes.append(
-                Remark.note("Class 0 is the background, so the labels name the classes from 1.")
-            )
+            self.note("Class 0 is the background, so the labels name the classes from 1.")
             return Labels(["background", *given])
         return self.named(given, count, "class")
 
@@ -196,7 +193,7 @@ def _query_activation(network: nn.Module, stated: NetworkOptions, width: int) ->
         return activation_for(stated.activation, None, width)
     configs = (getattr(layer, "config", None) for layer in network.modules())
     configured = next(filter(None, (getattr(each, "num_labels", None) for each in configs)), None)
-    classes = configured or stated.labels
+    classes = configured or len(stated.labels or ())
     activation: Activation = "sigmoid" if width in (classes, 1) else "softmax"
     # As many labels as logits prove nothing, since the last label may be "no object".
     if classes == width - 1 or width in (configured, 1):

@@ -9,11 +9,9 @@ from torch import Tensor, nn
 from gradsight.explain.backend.readout import Quantity, Traits
 from gradsight.explain.geometry import Frame
 from gradsight.models.errors import ModelError, QuestionError
-from gradsight.models.inputs.preprocessing import InputSpec
 from gradsight.models.labels import Labels, imagenet
-from gradsight.models.outputs.parts import is_rows, only_part, parts_of
+from gradsight.models.outputs.parts import is_rows, only_part, parts_of, wrong_output
 from gradsight.models.outputs.trial import NetworkOptions, Reading, first_trial
-from gradsight.models.remarks import Remark
 from gradsight.models.tasks.base import Answer, Found, ImageOutput, ResolvedQuestion
 from gradsight.models.tasks.grids import has_channels_last, patch_counts
 from gradsight.models.tasks.numbers import AsItIs, NumberTask
@@ -25,7 +23,7 @@ _AT_THE_PEAK = (
     "reference is this image's own vector. The cosine's gradient is zero there, so a map made from "
     "the plain gradient shows only rounding; give another image, or use auto or occlusion"
 )
-_LIKE_LOGITS = Remark.warning(
+_LIKE_LOGITS = (
     f"The vector has {imagenet.CLASSES} numbers, as an ImageNet classifier's logits do. For its "
     "features, take the head off the network."
 )
@@ -38,13 +36,11 @@ class Embedding(NumberTask):
     name = "embedding"
     asks = ("reference",)
     traits = Traits(compares=True)
+    unused_keys = ("activation", "returns", "threshold", "labels")
 
-    def __init__(
-        self, network: nn.Module, spec: InputSpec, stated: NetworkOptions, labels: Labels | None
-    ) -> None:
-        super().__init__(network, spec, stated, labels)
-        self.refuse_keys(stated, "activation", "returns", "threshold", "labels")
-        trial, self.notes = first_trial(network, spec, stated.channels_last)
+    def __init__(self, network: nn.Module, stated: NetworkOptions) -> None:
+        super().__init__(network, stated)
+        trial, self.notes = first_trial(network, stated)
         part = only_part(trial.output, stated.output, _USUAL_PARTS, lambda t: is_rows(t, 2))
         if part == "logits" and stated.output is None:
             raise ModelError(
@@ -54,46 +50,43 @@ class Embedding(NumberTask):
             )
         values = parts_of(trial.output)[part]
         if values.ndim not in (2, 3, 4) or len(values) != 2 or not values.is_floating_point():
-            raise ModelError(
-                f"The network gave {values.dtype} of shape {tuple(values.shape)} for 2 images. "
-                "An embedding is a row of numbers for each image."
-            )
-        pooling, how = _pooling(values, trial.reading, spec.trial_size)
+            raise wrong_output(values, "An embedding is a row of numbers for each image.")
+        pooling, how = _pooling(values, trial.reading, stated.input.trial_size)
         call = _Vectors(replace(trial.reading, part=part, axes=values.ndim), pooling)
         self.length = call.pooled(values).shape[1]
         if self.length < 2:
             raise ModelError('The network gives one number an image. Make the task "regression".')
         if part or how:
             where = f"the network's output {part}".rstrip()
-            self.notes.append(Remark.note(f"The vector is {how}{where}."))
+            self.note(f"The vector is {how}{where}.")
         if self.length == imagenet.CLASSES:
-            self.notes.append(_LIKE_LOGITS)
+            self.warn(_LIKE_LOGITS)
         self.labels = Labels(["similarity"])
-        self.network = self.read(network, call, AsItIs(), spec)
+        self.network = self.read(network, call, AsItIs())
 
     def outcome(self, output: Tensor, frame: Frame) -> ImageOutput:
         return ImageOutput([], bool(output.isfinite().all()), vector=output.tolist())
 
-    def check(self, ask: ResolvedQuestion) -> None:
-        super().check(ask)
-        if ask.reference is None:
+    def check(self, question: ResolvedQuestion) -> None:
+        super().check(question)
+        if question.reference is None:
             raise QuestionError(
                 "An embedding's map shows why an image is like another; give that image, or its "
                 "vector, as reference."
             )
-        if ask.reference.shape != (self.length,):
+        if question.reference.shape != (self.length,):
             raise QuestionError(
-                f"reference has {ask.reference.numel()} numbers, but this model's vectors have "
-                f"{self.length}; give one that the same model made."
+                f"reference has {question.reference.numel()} numbers, but this model's vectors "
+                f"have {self.length}; give one that the same model made."
             )
-        if not (ask.reference.isfinite().all() and ask.reference.any()):
+        if not (question.reference.isfinite().all() and question.reference.any()):
             raise QuestionError("reference is all zero or not finite, so it has no direction.")
 
     def settle(
-        self, ask: ResolvedQuestion, output: Tensor, frame: Frame
+        self, question: ResolvedQuestion, output: Tensor, frame: Frame
     ) -> tuple[Quantity, Answer]:
-        assert ask.reference is not None
-        direction = F.normalize(ask.reference.double() / ask.reference.abs().max(), dim=0)
+        assert question.reference is not None
+        direction = F.normalize(question.reference.double() / question.reference.abs().max(), dim=0)
         cosine = F.normalize(output.cpu().double(), dim=0) @ direction
         doubts = (_AT_THE_PEAK,) if 1 - cosine < _SAME_DIRECTION else ()
         answer = Answer(self.outcome(output, frame), Found(0, self.labels[0]), warnings=doubts)

@@ -16,6 +16,8 @@ from gradsight.explain.state import allow_interrupt, evaluating
 from gradsight.models.inputs.preprocessing import InputSpec
 from gradsight.models.tasks.base import Answer, ResolvedQuestion, Subject, Task, finite
 
+Call = Callable[[nn.Module, Tensor], Any]
+
 
 class NumberTask(Task):
     """A task whose network is a `Readout`, which each question reads for another quantity."""
@@ -29,8 +31,10 @@ class NumberTask(Task):
         return replace(known, resize="squash", crop_fraction=1.0) if whole else known
 
     @abstractmethod
-    def settle(self, ask: ResolvedQuestion, output: Any, frame: Frame) -> tuple[Quantity, Answer]:
-        """The quantity that `ask` means, given the image's own output. It has one column."""
+    def settle(
+        self, question: ResolvedQuestion, output: Any, frame: Frame
+    ) -> tuple[Quantity, Answer]:
+        """The quantity that `question` means, given the image's own output. It has one column."""
 
     def one(self, output: Any, row: int) -> Any:
         """One image's part of a batch's output, apart from its gradient."""
@@ -42,16 +46,10 @@ class NumberTask(Task):
         return lambda values: torch.sigmoid(4 * (values - (low + high) / 2) / (high - low))
 
     def read(
-        self,
-        network: nn.Module,
-        call: Callable[[nn.Module, Tensor], Any],
-        overview: Quantity,
-        spec: InputSpec,
-        *,
-        singly: bool = False,
+        self, network: nn.Module, call: Call, overview: Quantity, *, singly: bool = False
     ) -> Readout:
-        """`overview` stands for all questions when the network's structure is studied."""
-        trial_size = spec.trial_size if spec.varies else None
+        """Wrap the network. `overview` stands for all questions when its structure is studied."""
+        trial_size = self.input.trial_size if self.input.varies else None
         traits = replace(self.traits, trial_size=trial_size, singly=singly)
         return Readout(network, call, overview, traits)
 
@@ -63,8 +61,8 @@ class NumberTask(Task):
             output = readout.call(readout.wrapped, images.clone())
         return [self.one(output, row) for row in range(len(images))]
 
-    def subject(self, ask: ResolvedQuestion, frame: Frame) -> "Number":
-        return Number(self, ask, frame)
+    def subject(self, question: ResolvedQuestion, frame: Frame) -> "Number":
+        return Number(self, question, frame)
 
 
 class Number(Subject, Quantity):
@@ -72,8 +70,8 @@ class Number(Subject, Quantity):
 
     target = Target(0)
 
-    def __init__(self, task: NumberTask, ask: ResolvedQuestion, frame: Frame) -> None:
-        self._task, self._ask, self._frame = task, ask, frame
+    def __init__(self, task: NumberTask, question: ResolvedQuestion, frame: Frame) -> None:
+        self._task, self._question, self._frame = task, question, frame
         self._settled: tuple[Quantity, Answer] | None = None
 
     @property
@@ -82,7 +80,8 @@ class Number(Subject, Quantity):
 
     def __call__(self, output: Any, size: tuple[int, int]) -> Tensor:
         if self._settled is None:
-            self._settled = self._task.settle(self._ask, self._task.one(output, 0), self._frame)
+            own = self._task.one(output, 0)
+            self._settled = self._task.settle(self._question, own, self._frame)
         return self._settled[0](output, size)
 
     def moved(self, down: int, right: int, *, mirrored: bool) -> Quantity:

@@ -8,14 +8,13 @@ from gradsight.explain import Batch, Sign
 from gradsight.explain.backend.readout import Quantity, Traits
 from gradsight.explain.geometry import Frame
 from gradsight.explain.methods.base import Activation as ActivationFn
-from gradsight.models.errors import ModelError
-from gradsight.models.inputs.preprocessing import InputSpec
 from gradsight.models.labels import Labels
-from gradsight.models.outputs.parts import is_rows, only_part, parts_of
+from gradsight.models.outputs.parts import is_rows, only_part, parts_of, wrong_output
 from gradsight.models.outputs.trial import NetworkOptions, Reading, first_trial
-from gradsight.models.remarks import Remark
 from gradsight.models.tasks.base import Answer, Found, ImageOutput, ResolvedQuestion, finite
 from gradsight.models.tasks.numbers import AsItIs, NumberTask, number_range
+
+_OUTPUT = "A regression returns a number, or a row of numbers or points, for each image."
 
 
 class Regression(NumberTask):
@@ -24,27 +23,21 @@ class Regression(NumberTask):
     traits = Traits(low_is_an_answer=True)
     # A pixel that lowers the output matters as much as one that raises it.
     scored_sign = "absolute"
+    unused_keys = ("activation", "returns", "threshold")
 
-    def __init__(
-        self, network: nn.Module, spec: InputSpec, stated: NetworkOptions, labels: Labels | None
-    ) -> None:
-        super().__init__(network, spec, stated, labels)
-        self.refuse_keys(stated, "activation", "returns", "threshold")
-        trial, self.notes = first_trial(network, spec, stated.channels_last)
+    def __init__(self, network: nn.Module, stated: NetworkOptions) -> None:
+        super().__init__(network, stated)
+        trial, self.notes = first_trial(network, stated)
         part = only_part(trial.output, stated.output, (), _are_numbers)
         values = parts_of(trial.output)[part]
         if not _are_numbers(values):
-            raise ModelError(
-                f"The network gave {values.dtype} of shape {tuple(values.shape)} for 2 images. "
-                "A regression returns a number, or a row of numbers or points, for each image."
-            )
+            raise wrong_output(values, _OUTPUT)
         if not is_rows(values, 2):
             points, each = values.shape[1:]
-            self.notes.append(
-                Remark.note(f"The outputs are {points} points of {each} numbers, point by point.")
-            )
-        self.labels = Labels(self.named(labels, values.numel() // 2, "output"), noun="output")
-        self.network = self.read(network, _Rows(replace(trial.reading, part=part)), AsItIs(), spec)
+            self.note(f"The outputs are {points} points of {each} numbers, point by point.")
+        names = self.named(stated.labels, values.numel() // 2, "output")
+        self.labels = Labels(names, noun="output")
+        self.network = self.read(network, _Rows(replace(trial.reading, part=part)), AsItIs())
 
     def outcome(self, output: Tensor, frame: Frame) -> ImageOutput:
         values = output.cpu()
@@ -52,9 +45,9 @@ class Regression(NumberTask):
         return ImageOutput(found, bool(values.isfinite().all()))
 
     def settle(
-        self, ask: ResolvedQuestion, output: Tensor, frame: Frame
+        self, question: ResolvedQuestion, output: Tensor, frame: Frame
     ) -> tuple[Quantity, Answer]:
-        outcome, index = self.outcome(output, frame), ask.target or 0
+        outcome, index = self.outcome(output, frame), question.target or 0
         return _Output(index), Answer(outcome, outcome.found[index])
 
     def scale(self, batch: Batch, sign: Sign | None) -> ActivationFn:

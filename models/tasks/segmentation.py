@@ -9,58 +9,63 @@ from torch import Tensor, nn
 from gradsight.explain.backend.readout import Quantity, Traits
 from gradsight.explain.geometry import Frame, PixelBox, clipped
 from gradsight.explain.state import recording
-from gradsight.models.errors import ModelError, QuestionError, some
-from gradsight.models.inputs.preprocessing import InputSpec
+from gradsight.models.errors import QuestionError, some
 from gradsight.models.labels import Labels, fold
 from gradsight.models.outputs.final_activation import find_inverse
-from gradsight.models.outputs.parts import only_part, parts_of
+from gradsight.models.outputs.parts import only_part, parts_of, wrong_output
 from gradsight.models.outputs.trial import NetworkOptions, Reading, first_trial
-from gradsight.models.remarks import Remark
 from gradsight.models.tasks.base import Answer, Found, ImageOutput, ResolvedQuestion, finite
 from gradsight.models.tasks.classification import activation_for, labels_for
 from gradsight.models.tasks.grids import covers, has_channels_last
 from gradsight.models.tasks.numbers import NumberTask
 
 _BACKGROUNDS = ("background", "bg", "unlabeled", "unlabelled", "void", "class 0")
+_OUTPUT = "A segmenter returns logits or probabilities as (images, classes, height, width)."
 _LIKE_FRACTIONS = "box is in pixels, not fractions, so it is only the image's top left pixel"
+_STRETCHED = (
+    "The network gives {} by {} logits for {} by {} pixels, and they are stretched over the whole "
+    "input. If it leaves out a border, as unpadded convolutions do, masks and boxes are misplaced: "
+    "pad its output to the input's size."
+)
 
 
 class Segmentation(NumberTask):
     name = "segmentation"
     asks = ("target", "box")
     traits = Traits(located=True)
+    unused_keys = ("threshold",)
 
-    def __init__(
-        self, network: nn.Module, spec: InputSpec, stated: NetworkOptions, labels: Labels | None
-    ) -> None:
-        super().__init__(network, spec, stated, labels)
-        self.refuse_keys(stated, "threshold")
-        trial, self.notes = first_trial(network, spec, stated.channels_last, pixels=True)
-        parts, size = parts_of(trial.output), spec.trial_size
+    def __init__(self, network: nn.Module, stated: NetworkOptions) -> None:
+        super().__init__(network, stated)
+        trial, self.notes = first_trial(network, stated, pixels=True)
+        parts, size = parts_of(trial.output), stated.input.trial_size
         usual = [name for name in ("logits", "out") if name in parts and _has_places(parts[name])]
         part = only_part(trial.output, stated.output, usual, _has_places, largest=True)
         given = parts[part]
         if not _has_places(given) or len(given) != 2:
-            raise _no_segmenter(given)
+            raise wrong_output(given, _OUTPUT)
         if len(parts) > 1:
-            self.notes.append(Remark.note(f"The classes are those of the network's output {part}."))
+            self.note(f"The classes are those of the network's output {part}.")
         classes_last = given.ndim == 4 and has_channels_last(
             given.shape, size, usually=trial.reading.channels_last
         )
         with recording():
             logits = _classes_first(given, classes_last)
             if not _has_proportions(logits.shape[2:], size):
-                raise _no_segmenter(given)
+                raise wrong_output(given, _OUTPUT)
             inverse, notes = find_inverse(logits, trial.calls, stated.returns, stated.activation)
-        self.notes += [*notes, *_doubts_about_size(logits.shape[2:], size)]
+        self.notes += notes
+        if not covers(logits.shape[2:], size):
+            self.warn(_STRETCHED.format(*logits.shape[2:], *size))
         channels = logits.shape[1]
         self.activation = activation_for(stated.activation, inverse.activation, channels)
         self._overlapping = self.activation == "sigmoid" and channels > 1
+        labels = stated.labels
         if labels is None and channels == 1:
             labels = Labels(["background", "foreground"])
         self.labels = labels_for(labels or self.named(None, channels, "class"), channels)
         reading = replace(trial.reading, part=part, axes=given.ndim, inverse=inverse)
-        self.network = self.read(network, _PixelLogits(reading, classes_last), _ClassMeans(), spec)
+        self.network = self.read(network, _PixelLogits(reading, classes_last), _ClassMeans())
         named_as_one = fold(self.labels[0]) in _BACKGROUNDS and not self._overlapping
         self._has_background = named_as_one or channels == 1
 
@@ -72,14 +77,18 @@ class Segmentation(NumberTask):
         return self._segment(output, frame, _within_view(box, frame))[0]
 
     def settle(
-        self, ask: ResolvedQuestion, output: Tensor, frame: Frame
+        self, question: ResolvedQuestion, output: Tensor, frame: Frame
     ) -> tuple[Quantity, Answer]:
-        (outcome, predicted), box = self._segment(output, frame), ask.box
+        (outcome, predicted), box = self._segment(output, frame), question.box
         pixels = torch.ones(frame.size, dtype=torch.bool)
         if box is not None:
             box, pixels = _within_view(box, frame), torch.zeros_like(pixels)
             pixels[frame.cells(box)] = True
-        index = self._commonest(output, predicted, pixels) if ask.target is None else ask.target
+        index = (
+            self._commonest(output, predicted, pixels)
+            if question.target is None
+            else question.target
+        )
         if box is None and not (pixels := predicted[index].clone()).any():
             present = some(repr(each.label) for each in outcome.found) or "nothing"
             raise QuestionError(
@@ -88,7 +97,7 @@ class Segmentation(NumberTask):
             )
         area = int(pixels.sum()) * frame.pixel[0] * frame.pixel[1]
         target = Found(index, self.labels[index], box=box, area=area)
-        doubts = (_LIKE_FRACTIONS,) if ask.box and max(ask.box) <= 1 else ()
+        doubts = (_LIKE_FRACTIONS,) if question.box and max(question.box) <= 1 else ()
         answer = Answer(outcome, target, pixels=pixels.numpy(), warnings=doubts)
         return _MeanLogit(index, pixels.to(output.device)), answer
 
@@ -176,13 +185,6 @@ def _has_proportions(grid: torch.Size, size: tuple[int, int]) -> bool:
     return covers(grid, size) or 0.25 < (grid[0] / size[0]) / (grid[1] / size[1]) < 4
 
 
-def _no_segmenter(given: Tensor) -> ModelError:
-    return ModelError(
-        f"The network gave {given.dtype} of shape {tuple(given.shape)} for 2 images. "
-        "A segmenter returns logits or probabilities as (images, classes, height, width)."
-    )
-
-
 def _classes_first(values: Tensor, classes_last: bool) -> Tensor:
     """(N, K, h, w), also from a network that squeezes its one class or puts the classes last."""
     if values.ndim == 3:
@@ -202,15 +204,3 @@ def _within_view(box: PixelBox, frame: Frame) -> PixelBox:
             "give [left, top, right, bottom] in the upright image's pixels."
         )
     return inside
-
-
-def _doubts_about_size(output: torch.Size, size: tuple[int, int]) -> list[Remark]:
-    """An output is smaller than its input by a stride, or else by unpadded convolutions."""
-    if covers(output, size):
-        return []
-    doubt = (
-        f"The network gives {output[0]} by {output[1]} logits for {size[0]} by {size[1]} pixels, "
-        "and they are stretched over the whole input. If it leaves out a border, as unpadded "
-        "convolutions do, masks and boxes are misplaced: pad its output to the input's size."
-    )
-    return [Remark.warning(doubt)]

@@ -62,7 +62,8 @@ def test_each_form_gives_the_logits_of_the_network_that_wrote_it(
 ):
     model = load_stated(saved(FORMS[form](net), "best.ckpt"), arch=arch)
     same_logits(model, net)
-    assert (model.name, model.sha256) == ("best", Model(net).sha256)
+    assert model.name == "best"
+    assert model.sha256 == Model(net).sha256
 
 
 @pytest.mark.parametrize("name", ["a.safetensors", "a.pt", "a.ckpt", "a.pt2", "a.pth.tar", "a"])
@@ -170,7 +171,8 @@ def test_timm_heads_and_stems_follow_the_checkpoint(
     network = trained(timm.create_model(name, num_classes=classes, in_chans=channels))
     model = load_model(saved(network.state_dict()), arch=f"timm:{name}", task="classification")
     same_logits(model, network)
-    assert (len(model.labels), model.input.guessed) == (max(classes, 2), True)
+    assert len(model.labels) == max(classes, 2)
+    assert model.input.guessed
 
 
 def test_a_transformer_trained_at_another_size_needs_that_size(saved, manifest, same_logits):
@@ -188,7 +190,8 @@ def test_torchvision_heads_and_stems_follow_the_checkpoint(name, trained, saved,
     stem.weight = nn.Parameter(stem.weight[:, :1].clone())
     model = load_model(saved(trained(network).state_dict()), arch=f"torchvision:{name}")
     same_logits(model, network, (64, 64))
-    assert (model.input.channels, model.input.crop_fraction) == (1, 0.875)
+    assert model.input.channels == 1
+    assert model.input.crop_fraction == 0.875
 
 
 def test_googlenet_needs_to_be_told_how_it_scales_its_input(trained, saved, manifest, same_logits):
@@ -358,7 +361,8 @@ def test_each_net_py_gets_the_modules_beside_it(tmp_path, saved, monkeypatch):
         )
         model = load_stated(path, arch=f"{tmp_path / activation / 'net.py'}:build")
         assert type(model.network[-1]).__name__ == activation
-    assert (sys.modules["blocks"], sys.path) == (hosts, search_path)
+    assert sys.modules["blocks"] == hosts
+    assert sys.path == search_path
     assert not {"net", "blocks.last"} & sys.modules.keys()
 
 

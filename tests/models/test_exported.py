@@ -43,7 +43,9 @@ def layer_outputs(network, images):
 def test_any_batch_size_works(net, exported, batch, dynamic):
     size = {"size": (16, 20)} if 2 in dynamic else {}
     model = load_model(exported(net, (batch, 3, 16, 20), dynamic), input=SIZELESS | size)
-    assert (model.input.size, len(model.labels), model.arch) == ((16, 20), 4, None)
+    assert model.input.size == (16, 20)
+    assert len(model.labels) == 4
+    assert model.arch is None
     assert_same_logits_and_gradients(model.network, net, (3, 16, 20))
     assert isinstance(model.network.relu, nn.ReLU)
 

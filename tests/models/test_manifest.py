@@ -29,12 +29,15 @@ def test_a_full_manifest_from_another_directory(make_net, saved, manifest, tmp_p
     )
     model = load_model(path)
     same_logits(model, network)
-    assert (model.name, model.activation, model.arch) == ("x-ray", "sigmoid", "net.py:build")
+    assert model.name == "x-ray"
+    assert model.activation == "sigmoid"
+    assert model.arch == "net.py:build"
     assert list(model.labels) == ["fracture", "effusion"]
     assert model.input == InputSpec((16, 24), 1, (0.5,), (0.25,), "squash", color_management=False)
     assert not any("guess" in note for note in model.notes)
     other = load_model(path, name="other", labels=["a", "b"])
-    assert (other.name, list(other.labels)) == ("other", ["a", "b"])
+    assert other.name == "other"
+    assert list(other.labels) == ["a", "b"]
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
@@ -49,7 +52,9 @@ def test_what_is_left_out_is_reported_as_guessed(saved, manifest):
     saved(timm.create_model("test_resnet").state_dict())
     text = 'checkpoint = "best.pt"\narch = "timm:test_resnet"\n[input]\nsize = 16\nmean = 0.5'
     model = load_model(manifest(text))
-    assert (model.name, model.input.size, model.input.guessed) == ("model", (16, 16), True)
+    assert model.name == "model"
+    assert model.input.size == (16, 16)
+    assert model.input.guessed
     assert any("state its std, resize" in note for note in model.notes)
 
 

@@ -141,7 +141,8 @@ def test_trailing_axes_of_size_one_are_dropped():
 def test_dimensions_of_zero_mean_a_scalar_or_an_empty_tensor(tmp_path):
     (tmp_path / "a.ckpt").write_bytes(entry("a", [0], b"\0\0\x20\x40") + entry("b", [0], b""))
     loaded = load_checkpoint(tmp_path / "a.ckpt")
-    assert (loaded["a"].tolist(), loaded["b"].tolist()) == (2.5, [])
+    assert loaded["a"].tolist() == 2.5
+    assert loaded["b"].tolist() == []
 
 
 @pytest.mark.parametrize(

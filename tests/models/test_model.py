@@ -24,7 +24,7 @@ class Then(nn.Module):
 
 
 def test_importing_the_package_loads_no_model_library():
-    heavy = "{'timm', 'torchvision', 'transformers', 'huggingface_hub'}"
+    heavy = "{'timm', 'torchvision', 'transformers', 'huggingface_hub.constants'}"
     code = f"import sys, gradsight.models; print({heavy} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
 
@@ -45,7 +45,9 @@ def test_the_module_and_the_generator_are_left_as_found(net):
 
 def test_a_timm_modules_preprocessing_is_a_guess_from_its_configuration():
     model = Model(timm.create_model("test_vit", img_size=(32, 48), in_chans=1, num_classes=3))
-    assert (model.input.size, model.input.mean, model.input.guessed) == ((32, 48), (0.5,), True)
+    assert model.input.size == (32, 48)
+    assert model.input.mean == (0.5,)
+    assert model.input.guessed
     assert len(model.labels) == 3
 
 
@@ -90,7 +92,8 @@ def test_a_single_logit_has_two_labels_and_a_sigmoid(make_net, given, labels):
     model = Model(
         Then(make_net(classes=1), lambda z: z[:, 0]), given, input=SMALL, task="classification"
     )
-    assert (list(model.labels), model.activation) == (labels, "sigmoid")
+    assert list(model.labels) == labels
+    assert model.activation == "sigmoid"
     assert model.network(torch.zeros(3, 3, 8, 8)).shape == (3, 1)
 
 

@@ -44,7 +44,8 @@ def test_a_hub_model_equals_timms_own_pipeline(resnet18, offline):
         logits = resnet18.network(resnet18.preprocess(image)[0][None])
         assert torch.equal(logits, network(transform(image)[None]))
     assert resnet18.labels[logits.argmax()] in ("tabby", "tiger cat", "Egyptian cat")
-    assert (resnet18.name, resnet18.arch) == ("resnet18.a1_in1k", "timm:resnet18")
+    assert resnet18.name == "resnet18.a1_in1k"
+    assert resnet18.arch == "timm:resnet18"
     assert not resnet18.input.guessed
 
 
@@ -58,7 +59,8 @@ def test_offline_a_cached_model_serves(resnet18, offline, monkeypatch, manifest)
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", cache_only)
     model = load_model(manifest(f'checkpoint = "{RESNET18}"\ninput.color_management = false'))
     assert model.sha256 == resnet18.sha256
-    assert (model.input.color_management, model.input.guessed) == (False, False)
+    assert not model.input.color_management
+    assert not model.input.guessed
 
 
 def test_no_network_and_no_cache_is_a_clear_error_without_retries(monkeypatch, tmp_path):
@@ -79,11 +81,9 @@ def test_a_timm_folder_brings_its_labels(safetensors, tmp_path, trained, same_lo
     save_for_hf(network, tmp_path / "my pets", names, safe_serialization=safetensors)
     model = load_model(tmp_path / "my pets")
     same_logits(model, network)
-    assert (model.name, list(model.labels), model.labels.resolve("d")) == (
-        "my-pets",
-        ["cat", "dog"],
-        1,
-    )
+    assert model.name == "my-pets"
+    assert list(model.labels) == ["cat", "dog"]
+    assert model.labels.resolve("d") == 1
 
 
 def test_a_timm_folder_is_never_completed_at_random(tmp_path):
@@ -127,12 +127,11 @@ def test_a_transformers_folder(tmp_path, same_logits, capfd):
     model = load_model(tmp_path)
     assert capfd.readouterr() == ("", "")
     same_logits(model, lambda images: network(images).logits)
-    assert (list(model.labels), model.activation) == (["sea", "sky, clear"], "sigmoid")
-    assert (model.input.size, model.input.mean, model.input.guessed) == (
-        (32, 32),
-        (0.5,) * 3,
-        False,
-    )
+    assert list(model.labels) == ["sea", "sky, clear"]
+    assert model.activation == "sigmoid"
+    assert model.input.size == (32, 32)
+    assert model.input.mean == (0.5,) * 3
+    assert not model.input.guessed
     assert model.network.state_dict().keys() == network.state_dict().keys()
 
 

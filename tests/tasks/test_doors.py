@@ -170,7 +170,8 @@ def test_bulk_maps_equal_single_ones(client, task, caplog):
         for picture, saved in zip(pictures[:2], maps, strict=False):
             single = app.explain(picture, model, method="auto", **question)
             np.testing.assert_array_equal(saved.map, single.map)
-            assert (saved.value, saved.box) == (single.target.value, single.target.box)
+            assert saved.value == single.target.value
+            assert saved.box == single.target.box
             assert saved.overlay.tobytes() == single.overlay.tobytes()
         assert ("detects nothing" in (maps[2].error or "")) == (task == "detection")
     assert not [record for record in caplog.records if record.exc_info]

@@ -62,7 +62,8 @@ def test_a_hub_detector_equals_its_processors_detections(family, tmp_path):
     network, pixels = saved(tmp_path, kind, config, processor)
     (tmp_path / "model.toml").write_text('checkpoint = "."\nthreshold = 0.001')
     model = load_model(tmp_path / "model.toml")
-    assert (model.task, model.input.guessed) == ("detection", False)
+    assert model.task == "detection"
+    assert not model.input.guessed
     image = model.preprocess(PHOTO)[0][None].requires_grad_()
     assert (image - pixels).abs().max() < 0.02
 
@@ -102,13 +103,15 @@ def test_a_hub_segmenter_equals_its_processors_mask(tmp_path):
     processor = transformers.SegformerImageProcessor(size={"height": 64, "width": 64})
     network, _ = saved(tmp_path, transformers.SegformerForSemanticSegmentation, config, processor)
     model, photo = load_model(tmp_path), PHOTO.resize((64, 64))
-    assert (model.task, model.input.guessed) == ("segmentation", False)
+    assert model.task == "segmentation"
+    assert not model.input.guessed
     output = network(**processor(photo, return_tensors="pt"))
     (mask,) = processor.post_process_semantic_segmentation(output, [(64, 64)])
     assert len(mask.unique()) > 1
     assert (app.predict(photo, model).mask != mask.numpy()).mean() < 0.001
     auto = app.explain(photo, model, method="auto")
-    assert (auto.method, auto.warnings) == ("libragrad", [])
+    assert auto.method == "libragrad"
+    assert auto.warnings == []
 
 
 def test_hub_backbones_give_their_usual_vectors(tmp_path):
@@ -171,7 +174,8 @@ def test_a_hub_regressor_is_read_as_one(tmp_path):
     )
     network, pixels = saved(tmp_path, kind, config, processor)
     (found,) = app.predict(pixels[0], load_model(tmp_path))
-    assert (found.value, found.probability) == (pytest.approx(network(pixels).logits.item()), None)
+    assert found.value == pytest.approx(network(pixels).logits.item())
+    assert found.probability is None
 
 
 @pytest.mark.parametrize(("classes", "task"), [(0, None), (5, "embedding")])
@@ -197,7 +201,9 @@ def test_a_torchvision_checkpoint_needs_only_its_name(name, options, task, tmp_p
     network = seeded(lambda: build(name, num_classes=3, weights_backbone=None, **options))
     torch.save(network.state_dict(), tmp_path / "best.pt")
     model = load_model(tmp_path / "best.pt", arch=f"torchvision:{name}")
-    assert (model.task, len(model.labels), model.input.varies) == (task, 3, True)
+    assert model.task == task
+    assert len(model.labels) == 3
+    assert model.input.varies
     image = torch.rand(1, 3, 40, 56)
     with torch.no_grad():
         torch.testing.assert_close(model.network.wrapped(image), network(image))

@@ -160,7 +160,8 @@ def test_torchvisions_detectors(kind):
         found = app.explain(PICTURE, model, detection=place, method="gradient")
         assert_is_autograd(found, model, lambda output, n=place: output[0]["scores"][n])
     auto = app.explain(PICTURE, model, method="auto")
-    assert (auto.method, auto.warnings) == ("libragrad", [])
+    assert auto.method == "libragrad"
+    assert auto.warnings == []
     assert auto.map.any()
 
 

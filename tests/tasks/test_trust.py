@@ -129,7 +129,8 @@ def test_robustness_rejects_noise_that_moves_the_number():
         params = {"robustness": {"radius": radius}}
         return app.evaluate([scene(0)], regressor(0.001), params=params).rows[0].details["accepted"]
 
-    assert (accepted(0.01), accepted(8)) == (10, 0)
+    assert accepted(0.01) == 10
+    assert accepted(8) == 0
 
 
 @pytest.mark.parametrize("task", TASKS)

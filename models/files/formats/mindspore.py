@@ -10,6 +10,7 @@ A protobuf library would skip unknown fields, and so hide damage. This reader re
 """
 
 import math
+import re
 import zlib
 from collections.abc import Iterator
 from itertools import groupby
@@ -21,13 +22,7 @@ import torch
 from gradsight.models.errors import ModelError, shorten
 from gradsight.models.files.formats.checkpoint import Checkpoint
 
-_DTYPES = {
-    name: getattr(torch, name.lower())
-    for name in (
-        *("Float16", "BFloat16", "Float32", "Float64", "Bool"),
-        *("Int8", "Int16", "Int32", "Int64", "UInt8", "UInt16", "UInt32", "UInt64"),
-    )
-}
+_DTYPE = re.compile(r"Bool|BFloat16|Float(16|32|64)|U?Int(8|16|32|64)")  # torch has the same names.
 _CRC_MARK = b"crc_num"
 _CRC_BYTES = 10
 _VARINT, _BYTES = 0, 2
@@ -50,8 +45,8 @@ def read(path: Path) -> Checkpoint:
         data = bytearray().join(entry.data for entry in run)
         if dtype == "str":
             checkpoint.strings[name] = data.decode("utf-32-le").rstrip("\0")
-        elif dtype in _DTYPES:
-            checkpoint.tensors[name] = _tensor(name, _DTYPES[dtype], shape, data)
+        elif _DTYPE.fullmatch(dtype):
+            checkpoint.tensors[name] = _tensor(name, getattr(torch, dtype.lower()), shape, data)
         else:
             raise ModelError(
                 f"{path} holds {shorten(name)!r} as {shorten(dtype)!r}, which torch lacks. "

@@ -10,39 +10,16 @@ from gradsight.models.errors import ModelError
 from gradsight.models.files.hub import ADAPTER_CONFIG
 from gradsight.models.files.manifest import Manifest
 from gradsight.models.files.matching import is_under, network_tensors
-from gradsight.models.files.weights import WeightSelection, load_weights
+from gradsight.models.files.weights import load_weights
 from gradsight.models.networks.adapters import lora
-from gradsight.models.networks.adapters.config import MERGE_IN_PEFT
-from gradsight.models.networks.adapters.files import (
-    PEFT_PREFIX,
-    Adapter,
-    find,
-    is_in,
-    passed_over,
-    read,
-)
-from gradsight.models.networks.adapters.lora import split
+from gradsight.models.networks.adapters.files import Adapter
 from gradsight.models.networks.architectures import heads
 from gradsight.models.remarks import Remark
-
-__all__ = [
-    "MERGE_IN_PEFT",
-    "PEFT_PREFIX",
-    "Adapter",
-    "apply",
-    "find",
-    "is_in",
-    "new_outputs",
-    "passed_over",
-    "read",
-    "replaced",
-    "split",
-]
 
 
 def replaced(adapter: Adapter | None) -> set[str]:
     """The names of the base's tensors that the adapter holds whole, such as its head's."""
-    return set(split(adapter.tensors)[0]) if adapter else set()
+    return set(lora.split_lora(adapter.tensors)[0]) if adapter else set()
 
 
 def new_outputs(adapter: Adapter, network: nn.Module) -> int | None:
@@ -60,8 +37,8 @@ def apply(
 ) -> list[Remark]:
     """Merge an adapter into a loaded network, and return notes.
 
-    `embedded` is the LoRA that `split` took from the base's own file. `renamed` gives the present
-    name of a layer that the adapter knows by an older one.
+    `embedded` is the LoRA from the base's own file. `renamed` gives the present name of a layer
+    that the adapter knows by an older one.
     """
     if adapter is None:
         if embedded:
@@ -70,7 +47,7 @@ def apply(
                 f'their scale. Add adapter = "FOLDER/{ADAPTER_CONFIG}" to a manifest.'
             )
         return []
-    whole, own = split(adapter.tensors)
+    whole, own = lora.split_lora(adapter.tensors)
     if embedded and own and not _equal(embedded, own):
         raise ModelError(
             f"It has LoRA weights of its own, and others are in {adapter.folder}. To "
@@ -87,10 +64,8 @@ def apply(
         notes = _overwrite(network, renamed_whole, adapter.config.saved_modules, manifest)
     count = lora.merge(network, embedded or own, adapter.config, renamed)
     kind = "DoRA" if adapter.config.dora else "LoRA"
-    return [
-        Remark.note(f"Merged the {kind} adapter into {count} layer{'s' * (count > 1)}."),
-        *notes,
-    ]
+    layers = "1 layer" if count == 1 else f"{count} layers"
+    return [Remark.note(f"Merged the {kind} adapter into {layers}."), *notes]
 
 
 def _equal(first: Mapping[str, Tensor], second: Mapping[str, Tensor]) -> bool:
@@ -116,7 +91,7 @@ def _overwrite(
         for key, value in network_tensors(network).items()
         if not any(is_under(key, name) for name in modules)
     } | dict(whole)
-    manifest = replace(manifest, selection=WeightSelection(ignore=manifest.selection.ignore))
+    manifest = replace(manifest, weights=None)
     try:
         notes = heads.fit(network, tensors, manifest)
         return notes + load_weights(network, tensors, manifest.selection)

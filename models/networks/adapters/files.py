@@ -32,7 +32,7 @@ class Adapter:
         return self.config.path.parent
 
 
-def read(path: Path) -> Adapter:
+def read_adapter(path: Path) -> Adapter:
     """From an adapter's folder, from its weights, or from its configuration alone."""
     if not path.exists():
         raise ModelError(f"There is no adapter {path}. Give the folder that PEFT saved.")
@@ -46,21 +46,15 @@ def read(path: Path) -> Adapter:
         )
     config = LoraConfig.read(folder / ADAPTER_CONFIG)
     tensors = read_checkpoint(weights).tensors if weights else {}
-    return Adapter(
-        config,
-        {
-            key.removeprefix(PEFT_PREFIX): value
-            for key, value in tensors.items()
-            if not _REPEATED_BIAS.search(key)
-        },
-    )
+    kept = {key: value for key, value in tensors.items() if not _REPEATED_BIAS.search(key)}
+    return Adapter(config, {key.removeprefix(PEFT_PREFIX): value for key, value in kept.items()})
 
 
 def weights_in(folder: Path) -> Path | None:
     return next((folder / name for name in ADAPTER_WEIGHTS if (folder / name).is_file()), None)
 
 
-def is_in(folder: Path) -> bool:
+def has_adapter(folder: Path) -> bool:
     return (folder / ADAPTER_CONFIG).is_file() or weights_in(folder) is not None
 
 
@@ -68,9 +62,9 @@ def find(location: Path, manifest: Manifest) -> Adapter | None:
     """The adapter that the manifest names, else the one in the model's folder."""
     if manifest.adapter is not None:
         named = manifest.folder / Path(manifest.adapter).expanduser()
-        return read(named) if manifest.adapter else None
+        return read_adapter(named) if manifest.adapter else None
     if location.is_dir():
-        return read(location) if is_in(location) else None
+        return read_adapter(location) if has_adapter(location) else None
     # A folder of checkpoints is not one model: this file may be the base, or already merged.
     if beside := weights_in(location.parent):
         raise ModelError(

@@ -23,7 +23,7 @@ _PEFT_LEVELS = re.compile(r"\.(base_layer|modules_to_save\.[^.]+)(?=\.)")
 _LINEAR = {"Linear", "Conv1d", "Conv2d", "Conv3d", "Conv1D", "MultiheadAttention"}
 
 
-def split(
+def split_lora(
     tensors: Mapping[str, Tensor], wanted: Collection[str] = ()
 ) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
     """The ordinary tensors as named without PEFT, and LoRA's under names like `fc.A.weight`.

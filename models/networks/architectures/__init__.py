@@ -12,13 +12,11 @@ from gradsight.models.files.weights import choose_copy
 from gradsight.models.inputs.preprocessing import InputSpec
 from gradsight.models.inputs.timm_config import stem_channels
 from gradsight.models.networks.architectures import libraries, located, mindspore_resnet, user_code
-from gradsight.models.networks.architectures.request import Builder, BuildRequest
+from gradsight.models.networks.architectures.request import BuildRequest
 from gradsight.models.parts import TaskName
 from gradsight.models.remarks import Remark
 
-__all__ = ["as_source", "build", "task_of"]
-
-_FAMILIES: dict[str, Builder] = {
+_FAMILIES = {
     "timm": libraries.from_timm,
     "torchvision": libraries.from_torchvision,
     "mindspore": mindspore_resnet.build,
@@ -33,7 +31,7 @@ def build(
     `saved` is the checkpoint's record of its network, if that was pickled whole.
     """
     family, _, name = arch.rpartition(":")
-    if family.endswith(".py"):
+    if manifest.code_file:
         network = user_code.build(manifest.folder, family, name, manifest.arch_args)
         return network, InputSpec(channels=stem_channels(network) or 3)
     if family not in _FAMILIES:

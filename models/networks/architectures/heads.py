@@ -12,9 +12,15 @@ from itertools import pairwise, takewhile
 
 from torch import Tensor, nn
 
-from gradsight.models.errors import ModelError, some, suggestion
+from gradsight.models.errors import ModelError, require_known, some
 from gradsight.models.files.manifest import Manifest
-from gradsight.models.files.matching import is_counter, is_under, network_tensors, plain_name
+from gradsight.models.files.matching import (
+    is_counter,
+    is_under,
+    network_tensors,
+    plain_name,
+    shapes_of,
+)
 from gradsight.models.files.weights import choose_copy
 from gradsight.models.remarks import Remark
 
@@ -55,11 +61,8 @@ def fit(network: nn.Module, tensors: Mapping[str, Tensor], manifest: Manifest) -
         return []
     if manifest.task == "embedding" and not _below(saved, path):
         network.set_submodule(path, nn.Identity())
-        return [
-            Remark.note(
-                f"The head {path!r} has no weights, so the features before it are the embedding."
-            )
-        ]
+        note = f"The head {path!r} has no weights, so the features before it are the embedding."
+        return [Remark.note(note)]
     stock = network.get_submodule(path)
     kept = _kept_start(stock, _below(saved, path))
     layers = _weighted_layers(_below(saved, path), kept or ())
@@ -98,10 +101,6 @@ def _below(tensors: Mapping[str, Tensor], path: str) -> dict[str, Tensor]:
     return {n.removeprefix(f"{path}."): t for n, t in tensors.items() if n.startswith(f"{path}.")}
 
 
-def _shapes(tensors: Mapping[str, Tensor]) -> set[tuple[str, tuple[int, ...]]]:
-    return {(name, tuple(value.shape)) for name, value in tensors.items() if not is_counter(name)}
-
-
 def _differing_head(network: nn.Module, saved: Mapping[str, Tensor]) -> str | None:
     """The smallest part around the last Linear that holds every difference near it."""
     linears = [name for name, layer in network.named_modules() if isinstance(layer, nn.Linear)]
@@ -112,7 +111,7 @@ def _differing_head(network: nn.Module, saved: Mapping[str, Tensor]) -> str | No
         return None
     differing = [
         name.split(".")[:-1]
-        for name, _ in _shapes(saved) ^ _shapes(network_tensors(network))
+        for name, _ in shapes_of(saved) ^ shapes_of(network_tensors(network))
         if is_under(name, linears[-1].partition(".")[0])
     ]
     columns = zip(linears[-1].split("."), *differing, strict=False)
@@ -122,9 +121,9 @@ def _differing_head(network: nn.Module, saved: Mapping[str, Tensor]) -> str | No
 
 def _deep_head(network: nn.Module) -> str | None:
     """The stock head, if it is a Sequential with hidden layers, as VGG's and MobileNetV3's are."""
-    for name, head in [*network.named_children()][-1:]:
-        if type(head) is nn.Sequential and sum(isinstance(each, nn.Linear) for each in head) > 1:
-            return name
+    name, head = list(network.named_children())[-1]
+    if type(head) is nn.Sequential and sum(isinstance(each, nn.Linear) for each in head) > 1:
+        return name
     return None
 
 
@@ -134,7 +133,7 @@ def _kept_start(stock: nn.Module, saved: Mapping[str, Tensor]) -> dict[str, nn.M
         return {}
     start = takewhile(lambda named: not isinstance(named[1], nn.Linear), stock.named_children())
     kept = {name: layer for name, layer in start if not isinstance(layer, nn.Dropout)}
-    fits = all(_shapes(_below(saved, n)) == _shapes(network_tensors(kept[n])) for n in kept)
+    fits = all(shapes_of(_below(saved, n)) == shapes_of(network_tensors(kept[n])) for n in kept)
     return kept if fits else None
 
 
@@ -240,9 +239,7 @@ def _advice(path: str, places: list[list[str]]) -> str:
 def _activation(name: str) -> nn.Module:
     if slope := _SLOPE.fullmatch(name):
         return nn.LeakyReLU(float(slope[1]))
-    if name not in _ACTIVATIONS:
-        hint = suggestion(name, _ACTIVATIONS) or f" Use {', '.join(_ACTIVATIONS)}."
-        raise ModelError(f"The activation {name!r} is unknown.{hint}")
+    require_known(name, _ACTIVATIONS, "activation")
     return _ACTIVATIONS[name]()
 
 

@@ -1,13 +1,12 @@
 """The arguments that every family of architectures is built from."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 from torch import Tensor, nn
 
 from gradsight.models.files.matching import Copy, network_tensors
-from gradsight.models.inputs.preprocessing import InputSpec
 
 
 @dataclass(frozen=True)
@@ -44,6 +43,3 @@ class BuildRequest:
             classes=heads[-1] if heads else self.classes,
             channels=stems[0] if stems else self.channels,
         )
-
-
-Builder = Callable[[BuildRequest], tuple[nn.Module, InputSpec]]

@@ -17,8 +17,6 @@ from gradsight.models.networks.exported.network import ExportedNetwork
 from gradsight.models.parts import ModelParts
 from gradsight.models.remarks import Remark
 
-__all__ = ["load"]
-
 
 def load(path: Path, size: tuple[int, int] | None) -> ModelParts:
     """Load the program at `path`. `size` is the image size that the manifest gives, if any."""
@@ -49,12 +47,11 @@ def load(path: Path, size: tuple[int, int] | None) -> ModelParts:
         network = ExportedNetwork(program, graphs.with_layers(program))
         if isinstance(batch, int) and not _frees_batch(program, network, batch, spec):
             network = ExportedNetwork(program, graphs.plain(program), chunk=batch)
-            notes.append(
-                Remark.note(
-                    f"The program only runs {batch} at a time, which is slow and hides its layers. "
-                    "Export it with a dynamic batch size."
-                )
+            note = (
+                f"The program only runs {batch} at a time, which is slow and hides its layers. "
+                "Export it with a dynamic batch size."
             )
+            notes.append(Remark.note(note))
     has_size = isinstance(height, int) and isinstance(width, int)
     unknown = tuple(key for key in ESSENTIAL_KEYS if key != "size" or not has_size)
     return ModelParts(network, spec, notes=notes, unknown_input=unknown)

@@ -5,15 +5,13 @@ from pathlib import Path
 from gradsight.models.errors import ModelError
 from gradsight.models.files.hub import read_config
 from gradsight.models.files.manifest import Manifest
-from gradsight.models.networks.adapters import Adapter
+from gradsight.models.networks.adapters.files import Adapter
 from gradsight.models.networks.pretrained import timm_folder, transformers_folder
 from gradsight.models.parts import ModelParts
 
-__all__ = ["load"]
-
 
 def load(folder: Path, manifest: Manifest, adapter: Adapter | None = None) -> ModelParts:
-    config = read_config(folder) if (folder / "config.json").is_file() else {}
+    config = read_config(folder)
     if "architecture" not in config and "model_type" not in config:
         raise ModelError(
             f"{folder} has no config.json from timm or transformers. "

@@ -13,7 +13,7 @@ from gradsight.models.files.hub import read_config, read_weights
 from gradsight.models.files.manifest import Manifest
 from gradsight.models.inputs.timm_config import timm_input
 from gradsight.models.networks import adapters
-from gradsight.models.networks.adapters import Adapter
+from gradsight.models.networks.adapters.files import Adapter
 from gradsight.models.networks.filling import fill
 from gradsight.models.parts import WITHOUT_HEAD, ModelParts, TaskName
 from gradsight.models.remarks import Remark
@@ -46,8 +46,7 @@ def load(
     problem_type = config.get("problem_type")
     if adapter and adapter.folder != folder and adapters.new_outputs(adapter, network):
         vars(network)["pretrained_cfg"].pop("label_names", None)  # They were the old head's.
-        has_config = (adapter.folder / "config.json").is_file()
-        problem_type = read_config(adapter.folder).get("problem_type") if has_config else None
+        problem_type = read_config(adapter.folder).get("problem_type")
     if manifest.task == "embedding" and not is_backbone:
         cast(Any, network).reset_classifier(0)
         notes.append(WITHOUT_HEAD)
@@ -65,9 +64,8 @@ def _load(
     except NeedsCodeError as mismatch:
         # Weights published before timm renamed a family's layers need its own translation.
         try:
-            translated = sys.modules[type(network).__module__].checkpoint_filter_fn(
-                tensors, network
-            )
+            module = sys.modules[type(network).__module__]
+            translated = module.checkpoint_filter_fn(tensors, network)
             _, notes = fill(network, Checkpoint(translated), manifest, adapter)
         except Exception:
             raise mismatch from None

@@ -10,13 +10,16 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from gradsight.models.errors import ModelError, as_model_error, some
+from gradsight.models.errors import ModelError, as_model_error
 from gradsight.models.files.hub import PROCESSOR_FILES, read_config, read_weights, weight_files
 from gradsight.models.files.manifest import Manifest
+from gradsight.models.files.matching import is_counter
+from gradsight.models.files.weights import misfits
 from gradsight.models.inputs.preprocessing import InputSpec
 from gradsight.models.inputs.stated import ESSENTIAL_KEYS
 from gradsight.models.networks import adapters
-from gradsight.models.networks.adapters import Adapter
+from gradsight.models.networks.adapters.files import PEFT_PREFIX, Adapter, has_adapter
+from gradsight.models.networks.adapters.lora import split_lora
 from gradsight.models.networks.pretrained.processors import measured_input
 from gradsight.models.networks.pretrained.transformers_kinds import (
     ImageTower,
@@ -38,8 +41,8 @@ def load(
         )
     weight_files(folder)
     with _quiet():
-        kind = kind_of(manifest, stated, new_head=bool(adapter) or adapters.is_in(folder))
-        if adapter or adapters.is_in(folder):
+        kind = kind_of(manifest, stated, new_head=bool(adapter) or has_adapter(folder))
+        if adapter or has_adapter(folder):
             network, merged = _adapted(folder, kind, manifest, adapter)
         else:
             network, merged = _network(folder, kind, read_weights(folder)), []
@@ -62,8 +65,8 @@ def load(
 def _adapted(
     folder: Path, kind: Kind, manifest: Manifest, adapter: Adapter | None
 ) -> tuple[Any, list[Remark]]:
-    tensors, lora = adapters.split(
-        {key.removeprefix(adapters.PEFT_PREFIX): t for key, t in read_weights(folder).items()}
+    tensors, lora = split_lora(
+        {key.removeprefix(PEFT_PREFIX): t for key, t in read_weights(folder).items()}
     )
     network = _network(folder, kind, tensors, adapters.replaced(adapter))
     try:
@@ -72,7 +75,7 @@ def _adapted(
         raise ModelError(f"{folder} as {type(network).__name__}: {error}") from None
     if adapter and (outputs := adapters.new_outputs(adapter, network)):
         # Only a config.json beside the adapter can describe a head that was trained with it.
-        own = read_config(adapter.folder) if (adapter.folder / "config.json").is_file() else {}
+        own = read_config(adapter.folder)
         names = own.get("id2label")
         network.config.id2label = names if isinstance(names, dict) and len(names) == outputs else {}
         network.config.problem_type = own.get("problem_type")
@@ -133,18 +136,15 @@ def _network(
     if pooler and pooler <= set(report["missing_keys"]):
         network.pooler, supplied = None, {*supplied, *pooler}
     # transformers fills what is missing at random and drops what is extra, with only a log line.
-    problems = {
-        "missing": [
-            key
-            for key in report["missing_keys"]
-            if "num_batches_tracked" not in key and key not in supplied
-        ],
-        "mis-shaped": [key for key, *_ in report["mismatched_keys"]],
-        "extra": [key for key in report["unexpected_keys"] if not _is_unused(key)],
-    }
-    if listed := [f"{title}: {some(sorted(keys), 4)}" for title, keys in problems.items() if keys]:
+    if problems := misfits(
+        sorted(
+            key for key in report["missing_keys"] if not is_counter(key) and key not in supplied
+        ),
+        sorted(key for key, *_ in report["mismatched_keys"]),
+        sorted(key for key in report["unexpected_keys"] if not _is_unused(key)),
+    ):
         raise ModelError(
-            f"The weights in {folder} do not fit {type(network).__name__} ({'; '.join(listed)}). "
+            f"The weights in {folder} do not fit {type(network).__name__} ({problems}). "
             f"Use {kind.noun} with its own config.json."
         )
     return network

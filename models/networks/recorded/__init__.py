@@ -5,7 +5,7 @@ from itertools import product
 
 from torch import nn
 
-from gradsight.models.errors import NeedsCodeError, as_model_error, some
+from gradsight.models.errors import NeedsCodeError, as_model_error
 from gradsight.models.files.formats import Checkpoint, SavedLayer
 from gradsight.models.files.formats.records import name_of
 from gradsight.models.files.matching import Copy, find_copies, is_under, network_tensors
@@ -14,8 +14,6 @@ from gradsight.models.networks.recorded import kinds
 from gradsight.models.networks.recorded.restoring import Restorer
 from gradsight.models.networks.recorded.values import same
 from gradsight.models.remarks import Remark
-
-__all__ = ["is_standard", "largest", "rebuild", "restore"]
 
 
 def largest(checkpoint: Checkpoint, selection: WeightSelection) -> tuple[str, SavedLayer] | None:
@@ -29,7 +27,7 @@ def largest(checkpoint: Checkpoint, selection: WeightSelection) -> tuple[str, Sa
         for top, network in networks.items()
         for prefix, layer in network.named_layers(top)
         if is_under(prefix, selection.weights or "")
-        and prefix in (top, f"{selection.weights or ''}".rstrip(".") + ".")
+        and prefix in (top, (selection.weights or "").rstrip(".") + ".")
     }
     sizes = {prefix: len(dict(layer.named_tensors())) for prefix, layer in found.items()}
     best = max(sizes, key=sizes.__getitem__, default=None)
@@ -50,13 +48,11 @@ def is_standard(network: SavedLayer) -> bool:
 def rebuild(network: SavedLayer) -> nn.Module:
     """A network of standard layers, with room for its weights."""
     with _unreadable():
-        return Restorer(lambda _: False).restore(network, None)
+        return Restorer().restore(network, None)
 
 
 def restore(
-    built: nn.Module,
-    checkpoint: Checkpoint,
-    selection: WeightSelection,
+    built: nn.Module, checkpoint: Checkpoint, selection: WeightSelection
 ) -> tuple[nn.Module, list[Remark]] | None:
     """`built` as the checkpoint records it, and notes. None if it has no such record."""
     networks, tensors = checkpoint.networks, checkpoint.tensors
@@ -81,10 +77,10 @@ def _restore_head(
     for saved, (name, part) in product(checkpoint.networks.values(), built.named_children()):
         own = dict(saved.named_tensors(f"{prefix}{name}."))
         if own and all(same(value, checkpoint.tensors.get(key)) for key, value in own.items()):
-            restorer = Restorer(lambda _: False)
+            restorer = Restorer()
             with _unreadable():
                 built.set_submodule(name, restorer.restore(saved, part, name))
-            return built, _notes(restorer)
+            return built, restorer.notes()
     return None
 
 
@@ -106,7 +102,7 @@ def _restore(
             raise NeedsCodeError(
                 f"The architecture is saved inside a {layer.kind}, whose forward the file does not "
                 "hold. Build that in a net.py; or, if it only calls the network inside it, add "
-                f'weights = "{copy.prefix.rstrip(".")}" to a manifest.'
+                f'weights = "{copy.place}" to a manifest.'
             )
     # A Sequential may hold the built network, or its layers, among others.
     regrouped = len(around) > 1 or (
@@ -117,23 +113,8 @@ def _restore(
         lambda path: selection.ignores(top + path, top), built.modules() if regrouped else ()
     )
     with _unreadable():
-        return restorer.restore(saved, None if regrouped else built), _notes(restorer)
+        return restorer.restore(saved, None if regrouped else built), restorer.notes()
 
 
 def _unreadable() -> AbstractContextManager[None]:
     return as_model_error("The pickled network cannot be rebuilt", "Save its state_dict().")
-
-
-def _notes(restorer: Restorer) -> list[Remark]:
-    notes: list[Remark] = []
-    if restorer.changes:
-        notes.append(
-            Remark.note(f"Rebuilt the network as the file records it: {some(restorer.changes, 6)}.")
-        )
-    if restorer.doubts:
-        notes.append(
-            Remark.warning(
-                f"The net.py may not build the network that was saved: {some(restorer.doubts)}."
-            )
-        )
-    return notes

@@ -1,6 +1,7 @@
 """What is known about a layer from the name of its class. No name is ever imported."""
 
 import inspect
+import re
 import sys
 
 from torch import nn
@@ -9,23 +10,15 @@ from gradsight.models.files.formats import SavedLayer
 
 _LIBRARIES = ("torch", "torchvision", "timm", "transformers")
 # The parts of torch.nn whose layers are wholly described by their plain attributes and tensors.
-_PLAIN_MODULES = {
-    *("activation", "batchnorm", "channelshuffle", "container", "conv", "dropout", "flatten"),
-    *(
-        "instancenorm",
-        "linear",
-        "normalization",
-        "padding",
-        "pixelshuffle",
-        "pooling",
-        "upsampling",
-    ),
-}
+_PLAIN_MODULES = re.compile(
+    r"torch\.nn\.modules\.(activation|batchnorm|channelshuffle|container|conv|dropout|flatten"
+    r"|instancenorm|linear|normalization|padding|pixelshuffle|pooling|upsampling)"
+)
 STANDARD: dict[str, type[nn.Module]] = {
     f"{cls.__module__}.{name}": cls
     for name, cls in vars(nn).items()
     if isinstance(cls, type)
-    and cls.__module__.removeprefix("torch.nn.modules.") in _PLAIN_MODULES
+    and _PLAIN_MODULES.fullmatch(cls.__module__)
     and not name.startswith(("Lazy", "Parameter", "Container", "Multihead"))
 }
 # Wrappers whose forward only calls their one child.

@@ -8,6 +8,7 @@ difference is refused.
 
 from collections.abc import Callable, Iterable
 from dataclasses import replace
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -20,6 +21,7 @@ from gradsight.models.files.reparametrised import fold, is_folded_hook
 from gradsight.models.files.weights import is_training_only
 from gradsight.models.networks.recorded import kinds
 from gradsight.models.networks.recorded.values import is_data, is_inert, respelt, same
+from gradsight.models.remarks import Remark
 
 _CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
 _BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
@@ -30,7 +32,9 @@ _SIZES = ("in_features", "out_features", "in_channels", "out_channels", "num_fea
 class Restorer:
     """`ignores` tells which layers may go unused. `spares` are built layers that may be moved."""
 
-    def __init__(self, ignores: Callable[[str], bool], spares: Iterable[nn.Module] = ()) -> None:
+    def __init__(
+        self, ignores: Callable[[str], bool] = lambda _: False, spares: Iterable[nn.Module] = ()
+    ) -> None:
         self.changes: list[str] = []
         self.doubts: list[str] = []
         self._ignores = ignores
@@ -59,6 +63,12 @@ class Restorer:
             shown = saved.class_name + (parts if isinstance(layer, nn.Sequential) else "")
             self.changes.append(f"{path or 'the network'} is {shown}")
         return layer
+
+    def notes(self) -> list[Remark]:
+        change = f"Rebuilt the network as the file records it: {some(self.changes, 6)}."
+        doubt = f"The net.py may not build the network that was saved: {some(self.doubts)}."
+        notes = [Remark.note(change)] if self.changes else []
+        return [*notes, Remark.warning(doubt)] if self.doubts else notes
 
     def _unwrapped(self, saved: SavedLayer, path: str) -> SavedLayer:
         while kinds.is_wrapper(saved) and len(saved.children) == 1:
@@ -221,12 +231,8 @@ def _folded(saved: SavedLayer) -> SavedLayer:
 
 
 def _alike(first: SavedLayer, second: SavedLayer) -> bool:
-    return same(
-        *(
-            [layer.kind, layer.settings, layer.tensors, layer.hooks, list(layer.children)]
-            for layer in (first, second)
-        )
-    )
+    fields = attrgetter("kind", "settings", "tensors", "hooks")
+    return same(fields(first), fields(second)) and list(first.children) == list(second.children)
 
 
 def _is_standard_tensor(name: str) -> bool:

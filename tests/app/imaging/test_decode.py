@@ -110,7 +110,9 @@ def test_every_orientation_comes_out_upright(kind, orientation):
 @pytest.mark.parametrize("orientation", [1, 6])
 def test_no_metadata_is_left_to_be_applied_twice(orientation):
     image = decode(turned("JPEG", orientation)).image
-    assert (type(image), image.info, dict(image.getexif())) == (Image.Image, {}, {})
+    assert type(image) is Image.Image
+    assert image.info == {}
+    assert dict(image.getexif()) == {}
 
 
 def test_damaged_exif_does_not_cost_the_picture():

@@ -149,7 +149,8 @@ def test_a_table_starts_below_zero_if_the_rescale_goes_there_though_the_pixels_a
 
 def test_a_table_that_contradicts_its_descriptor():
     levels, warnings = shown(scan([[0, 1]], VOILUTSequence=table([2, 0, 8], [819, 4095])))
-    assert (levels, "declares 8 bits an entry but uses 12" in warnings) == ([51, 255], True)
+    assert levels == [51, 255]
+    assert "declares 8 bits an entry but uses 12" in warnings
     with pytest.raises(UserError, match="2 of its 9 entries"):
         shown(scan([[0, 1]], VOILUTSequence=table([9, 0, 16], [0, 1])))
 
@@ -165,7 +166,8 @@ def test_a_table_that_contradicts_its_descriptor():
 )
 def test_either_attribute_inverts_and_both_invert_once(photometric, shape, levels, warns):
     found, warnings = shown(scan([[0, 55]], photometric, "u1", PresentationLUTShape=shape))
-    assert (found, "disagree" in warnings) == (levels, warns)
+    assert found == levels
+    assert ("disagree" in warnings) == warns
 
 
 def test_a_presentation_table_spans_the_window():
@@ -218,12 +220,14 @@ def test_a_value_range_is_in_rescaled_units_and_replaces_the_window(photometric,
     window = {"WindowCenter": [40, 0], "WindowWidth": [80, 9]}
     ct = scan([[12, 262, 1012]], photometric, RescaleSlope=2, RescaleIntercept=-1024, **window)
     picture = decode(encode(ct), value_range=(-1000, 1000))
-    assert (picture.levels.tolist(), picture.warnings) == ([levels], ())
+    assert picture.levels.tolist() == [levels]
+    assert picture.warnings == ()
 
 
 def test_a_value_range_leaves_plain_8_bit_pixels_alone():
     picture = decode(encode(scan([[10, 20]], dtype="u1")), value_range=(0, 4095))
-    assert (picture.levels, np.asarray(picture.image)[0, :, 0].tolist()) == (None, [10, 20])
+    assert picture.levels is None
+    assert np.asarray(picture.image)[0, :, 0].tolist() == [10, 20]
     assert "8 bits a sample" in picture.warnings[0]
 
 

@@ -72,9 +72,11 @@ def test_deep_tiffs():
             read(f"tiff/{name}.tif")
     little = pixels("tiff/gray16-le.tif", value_range=(291, 694))
     assert off_by(little, pixels("tiff/gray16-be.tif", value_range=(291, 694))) == 0
-    assert (little.min(), little.max()) == (0, 255)
+    assert little.min() == 0
+    assert little.max() == 255
     color = pixels("tiff/rgb16.tif")
-    assert (color.shape, color.max()) == ((40, 100, 3), 154)
+    assert color.shape == (40, 100, 3)
+    assert color.max() == 154
 
 
 @pytest.mark.parametrize("orientation", range(2, 9))
@@ -146,7 +148,8 @@ def test_an_iphone_photo_is_upright_and_converted_from_display_p3():
 
 def test_10_bit_heif_and_its_refusals():
     levels = pixels("heic/rgb10.heif")
-    assert (levels.shape, round(levels.mean())) == ((128, 128, 3), 127)
+    assert levels.shape == (128, 128, 3)
+    assert round(levels.mean()) == 127
     data = (FORMATS / "heic/rgb10.heif").read_bytes()
     with pytest.raises(TooLargeError):
         decode(data, max_pixels=100)

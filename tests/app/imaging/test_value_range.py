@@ -200,7 +200,8 @@ def test_without_a_range_the_refusal_names_the_key(image):
 
 def test_the_picture_under_an_overlay_can_be_seen_however_faint_the_levels():
     faint = np.asarray(decode(png(GRAY), value_range=(0, 65535)).image)
-    assert (faint.min(), faint.max()) == (0, 255)
+    assert faint.min() == 0
+    assert faint.max() == 255
     plain = decode(png(np.array([[1800, 5000]], "u2")), value_range=RANGE)
     assert np.asarray(plain.image)[0, :, 0].tolist() == [51, 255]
 
