@@ -1,8 +1,5 @@
 """A discovery's findings, with a few examples of each cue in place of its images and trials."""
 
-from collections.abc import Sequence
-from typing import TypeVar
-
 from pydantic import BaseModel, Field
 
 from gradsight.app.analyses.discover.probes import with_mirrors
@@ -15,10 +12,10 @@ from gradsight.app.analyses.discover.record import (
     ProbeResult,
     Recheck,
 )
+from gradsight.app.analyses.drawing import spread
 from gradsight.app.runs.folder import RunFolder
 from gradsight.explain.geometry import PixelBox
 
-_T = TypeVar("_T")
 _EXAMPLES = 8
 
 
@@ -55,7 +52,8 @@ def findings(folder: RunFolder) -> Findings:
     sizes = {each.class_index: each.images for each in record.classes}
 
     def listed(cue: Cue) -> ListedCue:
-        examples = [CueExample(position=positions[e.name], **dict(e)) for e in _spread(cue.images)]
+        shown = spread(cue.images, _EXAMPLES)
+        examples = [CueExample(position=positions[each.name], **dict(each)) for each in shown]
         counts = {"images": len(cue.images), "class_images": sizes[cue.class_index]}
         return ListedCue.model_validate(dict(cue) | counts | {"examples": examples})
 
@@ -77,13 +75,7 @@ def _rechecked(record: DiscoveryRecord, folder: RunFolder) -> list[ListedRecheck
         boxes = {positions[t.source]: t.box for t in cue.trials if t.source in positions}
         examples = [
             CueExample(position=n, name=record.images[n].name, box=box)
-            for n, box in _spread([*boxes.items()])
+            for n, box in spread([*boxes.items()], _EXAMPLES)
         ]
         found.append(ListedRecheck(**dict(recheck), examples=examples))
     return found
-
-
-def _spread(values: Sequence[_T]) -> list[_T]:
-    """Evenly from the first to the last, so that the examples do not flatter the list."""
-    count = min(_EXAMPLES, len(values))
-    return [values[round(n * (len(values) - 1) / max(1, count - 1))] for n in range(count)]

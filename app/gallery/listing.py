@@ -34,7 +34,6 @@ _SORT_KEYS = {
     "score": f"(SELECT score FROM results WHERE {_OWN_RESULTS})",
     "strength": "strength",
 }
-_EDGES = ("left", "top", "right", "bottom")
 
 
 class Selection(BaseModel):
@@ -103,7 +102,8 @@ class GalleryListing:
             _SEARCH: bool(search),
         }
         conditions = [condition for condition, applies in filters.items() if applies]
-        conditions += [_ONLY[selection.only]] if selection.only else []
+        if selection.only:
+            conditions.append(_ONLY[selection.only])
         tables = "images" if selection.cue is None else "images JOIN sightings USING (position)"
         self._source = f"FROM {tables} WHERE {' AND '.join(conditions) or 'TRUE'}"
 
@@ -118,18 +118,21 @@ class GalleryListing:
         return [each for each in columns if self._index.execute(query.format(each)).fetchone()]
 
     def images(self, offset: int = 0, limit: int = MOST) -> Iterator[ListedImage]:
-        key, direction = _SORT_KEYS[self._selection.sort], "DESC" * self._selection.descending
+        key = _SORT_KEYS[self._selection.sort]
+        direction = "DESC" if self._selection.descending else "ASC"
         query = f"""SELECT * {self._source} ORDER BY {key} {direction} NULLS LAST, position
             LIMIT :limit OFFSET :offset"""
         values = self._values | {"limit": limit, "offset": offset}
         return map(self._image, self._index.execute(query, values))
 
     def csv(self) -> Iterator[str]:
-        """A line an image, for a spreadsheet. It has the score if the selection picks one."""
+        """Write a line for each image, with its score if the selection picks one."""
         selection = self._selection
         columns = ["name", "truth", "predicted", "probability", "value"]
-        columns += ["score"] if selection.method and selection.benchmark else []
-        columns += [*_EDGES, "strength"] if selection.cue else []
+        if selection.method and selection.benchmark:
+            columns.append("score")
+        if selection.cue:
+            columns += [*PixelBox._fields, "strength"]
         yield "\N{BYTE ORDER MARK}"
         yield from csv_lines([*columns, "error", "position"], map(_line, self.images()))
 
@@ -148,7 +151,7 @@ class GalleryListing:
 
 
 def _check(index: Index, selection: Selection) -> None:
-    """A name that the evaluation lacks is refused, since an empty list would pass for an answer."""
+    """Refuse a name that the evaluation lacks, since an empty list would pass for an answer."""
     if selection.sort == "score" and None in (selection.method, selection.benchmark):
         raise UserError("sort=score needs a method and a benchmark; give both.")
     if selection.sort == "strength" and selection.cue is None:
@@ -174,5 +177,5 @@ def _line(image: ListedImage) -> dict[str, object]:
         "predicted": class_name(image.predicted_label, image.predicted),
         "score": image.results[0].score if image.results else None,
         "error": next((result.error for result in image.results if result.error), None),
-        **dict(zip(_EDGES, image.box or (), strict=False)),
+        **(image.box._asdict() if image.box else {}),
     }

@@ -69,10 +69,10 @@ class Roster:
         """The members that are alive. They must all use the data folder whose id is `folder`."""
         rows = self._execute(_ALIVE, [self.timeout])
         self.members = [Member(row[0], row[1], row[2], WorkerState(*row[3:])) for row in rows]
-        for stranger in (member for member in self.members if member.folder != folder):
+        if strangers := [member for member in self.members if member.folder != folder]:
             self._close()
             raise UnavailableError(
-                f"{stranger.id} uses this database with another data folder; point "
+                f"{strangers[0].id} uses this database with another data folder; point "
                 "GRADSIGHT_DATA_DIR at one shared folder, or use a database for each."
             )
         return self.members

@@ -17,13 +17,13 @@ Content = Iterable[str | bytes] | Callable[[BinaryIO], object]
 
 
 def write(path: Path, content: Content) -> None:
-    """Never creates a folder, so a late writer cannot bring back a deleted evaluation."""
+    """Replace a file whole. It makes no folder, so it cannot bring back a deleted evaluation."""
     with _draft(path, content) as draft:
         draft.replace(path)
 
 
 def write_once(path: Path, text: str, *, mode: int = 0o666) -> None:
-    """If several processes write the file, the first wins and the others change nothing."""
+    """Write a file unless it exists. Of several processes, the first wins."""
     with _draft(path, [text], mode) as draft:
         try:
             path.hardlink_to(draft)

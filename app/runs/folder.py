@@ -25,7 +25,7 @@ import shutil
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property, partial
-from itertools import count, islice
+from itertools import islice
 from pathlib import Path
 from typing import Any, BinaryIO, Protocol, TypeVar
 from zipfile import BadZipFile, ZipFile
@@ -46,7 +46,8 @@ log = logging.getLogger("gradsight")
 
 _Document = TypeVar("_Document", bound=BaseModel)
 _CHUNK_FILE = re.compile(r"(\d+)-(\d+)\.jsonl")
-_ROWS, _ARTEFACTS, _ATTACHMENTS, _ROUNDS = "rows", "sightings", "attachments", "rounds"
+_ROWS, _ARTEFACTS, _ATTACHMENTS = "rows", "sightings", "attachments"
+_ROUNDS, _STAGES, _CHANGED = "rounds", "stages", "changed"
 EXCEL_COLUMNS = ("truth_label", "predicted_label", "probability")
 
 
@@ -64,8 +65,8 @@ class RunFolder:
         self.path, self.id = path, path.name
         self.images, self.attempts = path / "images", path / "attempts"
         self._request, self._outcome = path / "evaluation.json", path / "outcome.json"
-        self._stages, self.cache = path / "stages", path / "cache"
-        self._changed = path / "changed"
+        self._stages, self.cache = path / _STAGES, path / "cache"
+        self._changed = path / _CHANGED
 
     def create(self, record: RunRecord) -> None:
         self.path.mkdir(parents=True, exist_ok=True)
@@ -105,14 +106,7 @@ class RunFolder:
 
     def start_over(self) -> None:
         """Forget the request and all results. Only for a run that no other process is using."""
-        for name in (
-            _ROWS,
-            _ARTEFACTS,
-            _ATTACHMENTS,
-            _ROUNDS,
-            self._stages.name,
-            self._changed.name,
-        ):
+        for name in (_ROWS, _ARTEFACTS, _ATTACHMENTS, _ROUNDS, _STAGES, _CHANGED):
             with suppress(FileNotFoundError):
                 shutil.rmtree(self.path / name)
         for path in (self.path / "start.json", self._request):
@@ -141,11 +135,13 @@ class RunFolder:
         return _first(self.path / "start.json", start)
 
     def rounds(self) -> list[Round]:
-        found = (_read(self.path / _ROUNDS / f"{number}.json", Round) for number in count())
-        return list(iter(found.__next__, None))
+        found: list[Round] = []
+        while next_round := _read(self.path / _ROUNDS / f"{len(found)}.json", Round):
+            found.append(next_round)
+        return found
 
     def add_round(self, new: Round) -> None:
-        """Only for the process that holds the lock for finishing."""
+        """Store the next round. Only the holder of the lock for finishing may."""
         (self.path / _ROUNDS).mkdir(exist_ok=True)
         _first(self.path / _ROUNDS / f"{len(self.rounds())}.json", new)
 
@@ -223,7 +219,8 @@ class RunFolder:
     def chunks(self) -> list[range]:
         """The spans of images that have a file of rows, in order. They may overlap."""
         found = (_CHUNK_FILE.fullmatch(path.name) for path in (self.path / _ROWS).glob("*.jsonl"))
-        return [range(*ends) for ends in sorted((int(m[1]), int(m[2])) for m in found if m)]
+        ends = sorted((int(match[1]), int(match[2])) for match in found if match)
+        return [range(start, stop) for start, stop in ends]
 
     def rows_of(self, chunk: range) -> list[bytes]:
         """One of the `chunks`' rows, or none if its file is damaged."""
@@ -238,7 +235,7 @@ class RunFolder:
         return self._lines(_ARTEFACTS)
 
     def attachments(self) -> Iterator[dict[str, bytes]]:
-        """Each image's, from the same chunk as its rows."""
+        """Read each image's attachments, from the same chunk as its rows."""
         reached = 0
         for span in self.chunks():
             with ZipFile(self._chunk_file(_ATTACHMENTS, span)) as archive:
@@ -252,7 +249,7 @@ class RunFolder:
     def tidy(self) -> None:
         """Remove what a run that has succeeded no longer needs."""
         shutil.rmtree(self.path / _ATTACHMENTS, ignore_errors=True)
-        for name in (".", _ROWS, _ARTEFACTS, _ROUNDS, self._stages.name):
+        for name in (".", _ROWS, _ARTEFACTS, _ROUNDS, _STAGES):
             files.remove_drafts(self.path / name)
 
     def csv(self) -> Iterator[str]:
@@ -280,7 +277,7 @@ class RunFolder:
         return self.record.total - sum(map(len, gaps(self.chunks(), range(self.record.total))))
 
     def discard_damaged_chunks(self) -> None:
-        """Their images then count as missing, and are measured again."""
+        """Remove the damaged chunks, whose images are then missing and are measured again."""
         kinds = (_ROWS, _ARTEFACTS) if self.record.layout.artefacts else (_ROWS,)
         for span in self.chunks():
             whole = all(self._whole_chunk(kind, span) for kind in kinds)
@@ -363,7 +360,8 @@ class RunFolder:
         reached = 0
         for span in self.chunks():
             if lines := self._whole_chunk(kind, span):
-                yield from lines[max(0, reached - span.start) * len(lines) // len(span) :]
+                repeated = max(0, reached - span.start)
+                yield from lines[repeated * len(lines) // len(span) :]
                 reached = max(reached, span.stop)
 
     def _whole_chunk(self, kind: str, span: range) -> list[bytes]:
@@ -382,7 +380,7 @@ class RunFolder:
         return lines if len(lines) == each * len(span) and lines[-1].endswith(b"\n") else []
 
     def _has_its_attachments(self, span: range) -> bool:
-        """They are no longer needed once every stage has ended."""
+        """Check a chunk's attachments, which are needed only until the last stage has ended."""
         layout = self.record.layout
         if not layout.attachments or len(self.finished_stages()) == len(layout.stages):
             return True

@@ -87,10 +87,8 @@ class Run:
     ) -> None:
         self.folder, self._analysis, self._served = folder, analysis, analysis.served
         self._given_items, self._watch, self._priority = items, watch, priority
-        self._marks, self._isolation = (
-            CrashMarks(folder.attempts),
-            isolation or CrashIsolationLock(),
-        )
+        self._marks = CrashMarks(folder.attempts)
+        self._isolation = isolation or CrashIsolationLock()
         self._abandoned = _PolledEvent(
             lambda: bool(stopping and stopping.is_set()) or not folder.unfinished
         )
@@ -157,7 +155,7 @@ class Run:
         return map(self._analysis.Row.model_validate_json, self.folder.rows())
 
     def summary(self) -> list[Summary]:
-        """That of a run which has succeeded."""
+        """Give the summary of a run that has succeeded."""
         outcome = self.folder.outcome()
         assert outcome is not None
         return outcome.summary or []
@@ -204,7 +202,7 @@ class Run:
         return len(done)
 
     def _load_references(self, chunk: range) -> None:
-        """The step is named for the chunk, or workers would take each other's marks for crashes."""
+        """Load the references once. Each chunk has its own mark, lest another's seem a crash."""
         with self._loading_references:
             if not self._references:
                 return
@@ -222,7 +220,7 @@ class Run:
             self._references = ()
 
     def _results(self, chunk: range) -> Generator[list[_Lines]]:
-        """In batches. After a crash in this chunk, images go singly, to find the one to blame."""
+        """Measure a chunk in batches or, after a crash in it, singly to find the image to blame."""
         images, deaths = list(enumerate(self._items(chunk), chunk.start)), self._marks.counts()
         if not _crashed_in(chunk, deaths):
             # One costly image makes enough passes to fill a batch, so take fewer at a time.
@@ -266,7 +264,7 @@ class Run:
             self.folder.mark_changed(self._watch.changed(positions))
 
     def _measured(self, cases: list[Case]) -> list[_Lines]:
-        """If the batch raises, each of its images is tried alone, and only the faulty ones fail."""
+        """Measure a batch. If it raises, each image is tried alone, and only faulty ones fail."""
         try:
             results = self._on_device(partial(self._measure_on_device, cases))
             return self._each(self._completed, zip(cases, results, strict=True))
@@ -293,7 +291,7 @@ class Run:
         return list(self._threads.map(work, values) if shared else map(work, values))
 
     def _measure_on_device(self, cases: list[Case]) -> list[ImageResult | Deferred | None]:
-        """None for an image on which the model gives NaN, since whatever was measured is void."""
+        """Run the analysis. An image on which the model gives NaN gets None for a result."""
         served = self._served
 
         def measure(part: range) -> list[ImageResult | Deferred | None]:
@@ -316,7 +314,7 @@ class Run:
         return self._as_lines(self._analysis.failed(position, item, error))._replace(measured=False)
 
     def _as_lines(self, result: ImageResult) -> _Lines:
-        """Raises for a result that could not be read back, while its image can still be blamed."""
+        """Serialise a result. One that cannot be read back raises now, and fails only its image."""
         layout = self.folder.record.layout
         if (len(result.rows), bool(result.artefact)) != (layout.rows_per_image, layout.artefacts):
             raise RuntimeError("the analysis gave other rows or artefacts than it declares")
@@ -346,7 +344,7 @@ class Run:
 
     @contextmanager
     def _vital_step(self, name: str) -> Iterator[None]:
-        """A step that cannot be skipped, so one that keeps dying fails the run."""
+        """Mark a step that cannot be skipped. If it keeps killing the process, the run fails."""
         if (died := self._marks.counts()[name]) > _MOST_DEATHS:
             self._marks.forget(name)  # A local run may be repeated once it has more memory.
             raise UserError(
@@ -358,7 +356,7 @@ class Run:
 
     @contextmanager
     def _finishing_alone(self) -> Iterator[None]:
-        """One process at a time, or each would take the others' marks for crashes."""
+        """Let one process finish at a time, or each would take the others' marks for crashes."""
         lock = FileLock(self.folder.path / "finish.lock")
         while True:
             if not self.folder.unfinished:  # Taking the lock would bring a deleted folder back.
@@ -374,7 +372,7 @@ class Run:
             lock.release()
 
     def _check_device(self) -> None:
-        """After some faults a GPU fails on every input, and then no image is to blame."""
+        """Raise if the device fails on every input, as after some faults, so no image is blamed."""
         try:
             self._on_device(self._served.try_out)
         except _STOPS:
@@ -405,7 +403,7 @@ def _crashed_in(chunk: range, steps: Iterable[str]) -> bool:
 
 
 def _checked_json(document: BaseModel) -> str:
-    """NaN is written as null, which a field that allows no null would refuse on reading."""
+    """Serialise a document and read it back, since NaN becomes a null that it may not allow."""
     text = document.model_dump_json()
     document.model_validate_json(text)
     return text

@@ -114,7 +114,9 @@ def test_the_oracle_passes(audit):
 )
 def test_planted_explainers_and_controls_fail_for_the_right_reason(audit, name, gate):
     finding = audit.verdicts[name]
-    assert (finding.verdict, finding.gates[gate].verdict, finding.rank) == ("fail", "fail", None)
+    assert finding.verdict == "fail"
+    assert finding.gates[gate].verdict == "fail"
+    assert finding.rank is None
     assert finding.gates[gate].reason in finding.reasons
 
 
@@ -126,7 +128,8 @@ def test_one_number_would_have_misled(audit):
 
 def test_the_classs_mean_map_shows_the_watermark(audit):
     (mean,) = (each for each in audit.exhibits.class_means if each.label == HOSTILE)
-    assert (mean.count, mean.agreement > 0.5) == (20, True)
+    assert mean.count == 20
+    assert mean.agreement > 0.5
     for method in ("oracle", "input_x_gradient"):
         assert mean.maps[method][MARK].mean() > 10 * mean.maps[method].mean()
 
@@ -163,7 +166,9 @@ def test_the_report_is_whole_offline_and_keeps_text_as_text(audit):
     for text in (HOSTILE, "<b>broken.png", audit.record.summary, "wrong on 1 of 2 labelled"):
         assert text in page.text
     (mistake,) = audit.exhibits.mistakes
-    assert (mistake.name, mistake.predicted, mistake.truth) == ("00.png", HOSTILE, "plain")
+    assert mistake.name == "00.png"
+    assert mistake.predicted == HOSTILE
+    assert mistake.truth == "plain"
     assert Page(audit._repr_html_()).tags[0][1]["srcdoc"] == audit.html
 
 
@@ -176,7 +181,8 @@ def test_the_record_is_strict_json_and_reads_back(audit, tmp_path):
 
 def test_the_first_formats_file_still_opens():
     record = AuditRecord.parse((Path(__file__).with_name("audit_format_1.json")).read_bytes())
-    assert (record.format_version, record.verdicts["gradient"].verdict) == (1, "inconclusive")
+    assert record.format_version == 1
+    assert record.verdicts["gradient"].verdict == "inconclusive"
 
 
 @pytest.mark.parametrize("readable", [0, 1])
@@ -220,7 +226,8 @@ def test_a_custom_explainer_needs_its_own_name_and_this_network(marked, model, n
 
 def test_empty_maps_have_no_class_sensitivity_and_their_zero_gain_is_explained(audit):
     empty = audit.verdicts["empty"]
-    assert (empty.unusable, empty.scores["relevance_gain"].mean) == (20, 0)
+    assert empty.unusable == 20
+    assert empty.scores["relevance_gain"].mean == 0
     assert empty.scores["class_sensitivity"].mean is None
     assert audit.verdicts["constant"].scores["class_sensitivity"].mean is None
     assert any(
@@ -259,7 +266,8 @@ def test_routine_notes_are_not_warnings_but_doubts_about_the_model_are(tmp_path)
     write_all(tmp_path / "photos", photos(16))
     manifest = tiny_manifest(tmp_path)
     found = app.audit(tmp_path / "photos", manifest, **CHEAP)
-    assert (found.record.warnings, found.record.notes[0][:15]) == ([], "Read weights.pt")
+    assert found.record.warnings == []
+    assert found.record.notes[0][:15] == "Read weights.pt"
     assert "before relying on these verdicts" not in found.html
 
     saved = {"state_dict": tiny_cnn().state_dict(), "classes": LABELS[::-1]}
@@ -275,7 +283,8 @@ def test_a_certain_but_tiny_gain_does_not_pass(tmp_path):
     usual = app.audit(tmp_path, tiny_model(), **asked).verdicts["gradcam"]
     lenient = app.audit(tmp_path, tiny_model(), params={"verdicts": {"min_lead": 0}}, **asked)
     assert 0 < usual.scores["relevance_gain"].mean < 0.01
-    assert (usual.verdict, lenient.verdicts["gradcam"].verdict) == ("fail", "pass")
+    assert usual.verdict == "fail"
+    assert lenient.verdicts["gradcam"].verdict == "pass"
     assert lenient.record.rules.min_lead == 0
 
 

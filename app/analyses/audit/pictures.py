@@ -14,6 +14,7 @@ from torch import Tensor
 from gradsight.app.analyses.audit.class_means import ClassMean
 from gradsight.app.analyses.audit.options import GAIN, RANDOMISATION
 from gradsight.app.analyses.audit.tally import Tally
+from gradsight.app.analyses.drawing import fitted, input_picture
 from gradsight.app.analyses.provenance import file_digest
 from gradsight.app.analyses.scores import Scores, answers_of, subject_of
 from gradsight.app.datasets import Item
@@ -26,7 +27,6 @@ from gradsight.explain.benchmarks.base import ExplainedBatch
 from gradsight.explain.benchmarks.randomisation import randomised_maps
 from gradsight.explain.geometry import Region
 from gradsight.explain.targets import Target
-from gradsight.models.inputs.normalisation import as_seen
 
 log = logging.getLogger("gradsight")
 
@@ -170,24 +170,18 @@ class ReportPictures:
         return ExplainedBatch.run(self._analysis.explainers[method], batch, [target])
 
     def _photo(self, batch: Batch) -> Image.Image:
-        pixels = 255 * as_seen(batch.inputs[0].float().cpu().numpy(), self._served.model.input)
-        photo = Image.fromarray(pixels.round().astype("uint8"))
-        return photo.resize(_tile_size(batch.inputs), Image.Resampling.LANCZOS)
+        return input_picture(batch.inputs[0], self._served.model.input, _SIDE)
 
     def _overlay(self, method: str, batch: Batch, target: int) -> Image.Image:
         each = self._explained(method, batch, Target(target))
         return _drawn(each.maps, each, self._photo(batch))
 
 
-def _tile_size(like: Tensor) -> tuple[int, int]:
-    height, width = like.shape[-2:]
-    scale = _SIDE / max(height, width)
-    return max(1, round(width * scale)), max(1, round(height * scale))
-
-
 def _bare(maps: Tensor, each: ExplainedBatch) -> Image.Image:
-    """With no photo underneath, which would make any two maps look alike."""
-    ground = Image.new("L", _tile_size(maps), 255 * (each.sign == "signed"))
+    """Draw a map with no photo underneath, which would make any two maps look alike."""
+    height, width = maps.shape[-2:]
+    colour = "white" if each.sign == "signed" else "black"
+    ground = Image.new("L", fitted((width, height), _SIDE), colour)
     return _drawn(maps, each, ground)
 
 

@@ -47,7 +47,7 @@ class RemarksTally:
 
     def warnings(self) -> list[str]:
         return [
-            f"{source} warned on {count:,} image{'s, such as' * (count > 1)}: "
+            f"{source} warned on {count:,} {'image' if count == 1 else 'images, such as'}: "
             + self._examples[source, kind]
             for source, counts in self._counts.items()
             for kind, count in counts.most_common(_MOST_KINDS)

@@ -22,8 +22,8 @@ from gradsight.app.analyses.discover.record import (
 from gradsight.app.analyses.provenance import environment, model_record
 from gradsight.app.datasets.export import csv_lines
 from gradsight.app.runs.files import for_excel
-
-_EDGES = ("left", "top", "right", "bottom")
+from gradsight.explain.geometry import PixelBox
+from gradsight.models.errors import some
 
 
 def conclude(
@@ -69,17 +69,17 @@ def conclude(
 
 
 def image_list(record: DiscoveryRecord, cues: Sequence[Cue]) -> bytes:
-    """As CSV: each image that has one of these cues."""
+    """List each image that has one of these cues, as CSV."""
     images = {image.name: image for image in record.images}
-
     rows = (
         {"cue": cue.id, "class": cue.label, "verdict": cue.verdict, "strength": each.strength}
         | dict(images[each.name])
-        | dict(zip(_EDGES, each.box, strict=True))
+        | each.box._asdict()
         for cue in cues
         for each in cue.images
     )
-    columns = ("name", "truth", "predicted", "cue", "class", "verdict", *_EDGES, "strength")
+    edges = PixelBox._fields
+    columns = ("name", "truth", "predicted", "cue", "class", "verdict", *edges, "strength")
     return b"".join(for_excel(csv_lines(columns, rows)))
 
 
@@ -95,9 +95,8 @@ def _errors(experiment: Experiment, cues: Sequence[Cue]) -> Errors | None:
         for image in cue.images:
             carried[image.name].append(cue.id)
     mistakes = [photo for photo in labelled if photo.mistaken]
-    sizes, wrong = (
-        Counter(group for photo in each for group in photo.groups) for each in (labelled, mistakes)
-    )
+    sizes = Counter(group for photo in labelled for group in photo.groups)
+    wrong = Counter(group for photo in mistakes for group in photo.groups)
     confusions = Counter((photo.group, photo.predicted) for photo in mistakes)
     return Errors(
         accuracy=1 - len(mistakes) / len(labelled),
@@ -136,11 +135,11 @@ def _summary(
 ) -> str:
     relied = [cue for cue in cues if cue.verdict == "relied_on"]
     properties = {probe.name for probe in probes if probe.verdict == "relied_on"}
-    parts = [f"{len(relied)} cue{'s' * (len(relied) > 1)}"] if relied else []
-    if properties:
-        parts.append(
-            f"{len(properties)} whole-image propert{'ies' if len(properties) > 1 else 'y'}"
-        )
+    counts = (
+        (len(relied), "cue", "cues"),
+        (len(properties), "whole-image property", "whole-image properties"),
+    )
+    parts = [f"{count} {one if count == 1 else many}" for count, one, many in counts if count]
     if not searched:
         text = "No class has enough images to search."
     elif rechecked:
@@ -150,8 +149,7 @@ def _summary(
     else:
         text = "Nothing was found that the model clearly relies on."
     if suspects := [f"{cue.id} ({cue.label})" for cue in relied if cue.signs]:
-        more = f" and {len(suspects) - 3} more" if len(suspects) > 3 else ""
-        text += f" Signs of a shortcut are on {', '.join(suspects[:3])}{more}."
+        text += f" Signs of a shortcut are on {some(suspects, 3)}."
     if not rechecked:
         return text
     now = sum(cue.verdict == "relied_on" for cue in rechecked)

@@ -72,8 +72,8 @@ class Experiment:
 
     def __init__(self, served: ServedModel, run: StageInput, seed: int) -> None:
         self.served, self.run, self.seed = served, run, seed
-        pairs = zip(run.rows(), run.artefacts(), run.items, strict=True)
-        photos = (_photo(*each) for each in pairs if not each[0].error)
+        images = zip(run.rows(), run.artefacts(), run.items, strict=True)
+        photos = (_photo(row, seen, item) for row, seen, item in images if not row.error)
         self.photos = sorted(photos, key=lambda photo: _shuffled(seed, photo.sha256))
         self.by_position = {photo.position: photo for photo in self.photos}
         #: By class, without copies, since a copy of a forming image would be no fresh test.
@@ -104,7 +104,7 @@ class Experiment:
         return (depths.features(runner, runner.place(batch)) for batch in self.batches(photos))
 
     def logits(self, inputs: Tensor) -> Tensor:
-        """On the CPU. An altered image on which the network raises gets NaN, and fails alone."""
+        """Compute logits, returned on the CPU. An image on which the network raises gets NaN."""
         runner = self.served.runner
 
         def some(rows: range) -> Tensor:
@@ -154,23 +154,22 @@ def by_class(photos: Iterable[Photo]) -> dict[int, list[Photo]]:
 
 
 def distinct(photos: Iterable[Photo]) -> list[Photo]:
-    """With one of each file's copies."""
+    """Keep one of each file's copies."""
     return list({photo.sha256: photo for photo in photos}.values())
 
 
 def _photo(row: DiscoveryRow, seen: Seen, item: Item) -> Photo:
     assert seen.region is not None
     assert row.predicted is not None
-    digest, probability = seen.sha256 or item.name, row.probability or 0.0
     return Photo(
-        row.position,
-        item,
-        digest,
-        seen.size,
-        seen.region,
-        row.predicted,
-        probability,
-        seen.properties,
+        position=row.position,
+        item=item,
+        sha256=seen.sha256 or item.name,
+        size=seen.size,
+        region=seen.region,
+        predicted=row.predicted,
+        probability=row.probability or 0.0,
+        properties=seen.properties,
     )
 
 

@@ -110,7 +110,8 @@ def search(
     done = 0
     for features in experiment.features(depths, experiment.photos):
         descriptors = _described(candidates.whitenings, features)
-        rows = slice(done, done := done + len(features[0]))
+        rows = slice(done, done + len(features[0]))
+        done = rows.stop
         for cue, detector in zip(table, candidates.detectors, strict=True):
             cue[rows] = [(m.strength, m.rival, *m.box) for m in detector.matches(descriptors)]
     for cue, group, typical in zip(table, candidates.groups, candidates.typical, strict=True):
@@ -128,7 +129,7 @@ def _described(whitenings: Sequence[Whitening], features: Sequence[Tensor]) -> l
 
 
 def _pushes(experiment: Experiment, depths: Depths, group: int, photos: Sequence[Photo]) -> Tensor:
-    """The sweep followed each image's first label, so a later one needs a pass of its own."""
+    """Gather the pushes toward a class. The sweep has only those toward an image's first label."""
     wanted = {photo.position for photo in photos}
     cells = {s.position: s.push_cells() for s in experiment.run.artefacts() if s.position in wanted}
     for photo in (photo for photo in photos if photo.group != group):
@@ -139,7 +140,7 @@ def _pushes(experiment: Experiment, depths: Depths, group: int, photos: Sequence
 
 
 def _most_effective(experiment: Experiment, group: int, groups: list[Group]) -> list[Group]:
-    """A few pastes among the forming images choose the cues that are worth a full test."""
+    """Choose the cues that are worth a full test, by a few pastes among the forming images."""
     if len(groups) <= MOST_CUES:
         return groups
     own, score = experiment.forming(group), score_of(experiment.served, group)

@@ -20,7 +20,7 @@ TRIALS = 36  #: Of pasting, and as many of removal.
 _FIRST_TRIALS = 14
 #: The least effect, as a share of the gap between the margins of a class's images and the others'.
 MIN_SHARE = 0.04
-# It applies to the mean of pasting and removal, and each must reach this part of it alone.
+# The mean of pasting and removal has to reach that effect, and each of the two this share of it.
 _EACH_SHARE = 0.4
 
 
@@ -101,7 +101,7 @@ def as_effect(estimate: MeanEffect, trials: int, flips: int = 0) -> Effect:
 
 
 def prove(experiment: Experiment, found: Iterable[CueMatches]) -> list[Cue]:
-    """By class, and within it the relied-on cues first, by their effects' lower bounds."""
+    """Test the cues. Within a class they are ranked by verdict, then by their lower bounds."""
     tests = [(cue, _tested(experiment, cue)) for cue in found if cue.sightings]
     p_values = holm([tested.both.p for _, tested in tests])
     order = list(dict.fromkeys(cue.group for cue, _ in tests))
@@ -121,7 +121,7 @@ def prove(experiment: Experiment, found: Iterable[CueMatches]) -> list[Cue]:
 
 
 def _tested(experiment: Experiment, cue: CueMatches) -> Tested:
-    """A hopeless cue is given up early, which can only make a false verdict rarer."""
+    """Test a cue. A hopeless one is given up early, which can only make a false verdict rarer."""
     rounds = _trials(experiment, cue)
     first = Tested.run(experiment, cue.group, [*chain(*rounds[:_FIRST_TRIALS])])
     if (interval := first.both.ci95) and (interval[1] < first.min_effect or sum(interval) < 0):
@@ -131,7 +131,7 @@ def _tested(experiment: Experiment, cue: CueMatches) -> Tested:
 
 
 def _trials(experiment: Experiment, cue: CueMatches) -> list[list[Trial]]:
-    """In rounds, each of which removes the cue from one source and pastes it on one host."""
+    """Draw the trials in pairs: the cue is removed from one source, and pasted on one host."""
     boxes = {position: box for position, _, box in cue.sightings}
     forming = {
         photo.sha256

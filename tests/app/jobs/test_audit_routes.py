@@ -21,7 +21,8 @@ def test_an_audit_in_chunks_gives_what_one_process_gives(serve, tmp_path):
     asked = {"methods": ["gradient"], "benchmarks": ["sparseness"], "seed": 2}
     local = app.audit(write_all(tmp_path / "photos", images), tiny_model(), **asked).record
     assert differences(local, record).reproduced
-    assert (record.images, record.counted) == (local.images, 18)
+    assert record.images == local.images
+    assert record.counted == 18
     report = client.get(f"{url}/report.html")
     assert report.headers["content-type"] == "text/html; charset=utf-8"
     assert record.summary in report.text
@@ -29,7 +30,8 @@ def test_an_audit_in_chunks_gives_what_one_process_gives(serve, tmp_path):
 
 def test_an_audit_has_its_own_defaults(serve):
     status = post(serve(), photos(1), analysis="audit").json()
-    assert (status["methods"], status["audit"]) == (list(DEFAULT_METHODS), True)
+    assert status["methods"] == list(DEFAULT_METHODS)
+    assert status["audit"] is True
     assert "every verdict is inconclusive" in status["warnings"][0]
 
 
@@ -55,9 +57,11 @@ def test_only_an_audit_may_have_no_further_benchmarks(serve):
 def test_only_a_finished_audit_has_the_files(serve, name):
     client = serve()
     plain = client.get(f"{submit(client, photos(1))}/{name}")
-    assert (plain.status_code, "audit=true" in plain.json()["detail"]) == (404, True)
+    assert plain.status_code == 404
+    assert "audit=true" in plain.json()["detail"]
     url = submit(client, photos(1), audit="true", **ENDLESS)
     assert "has not finished" in client.get(f"{url}/{name}").json()["detail"]
     client.post(f"{url}/cancel")
     cancelled = client.get(f"{url}/{name}")
-    assert (cancelled.status_code, "cancelled" in cancelled.json()["detail"]) == (409, True)
+    assert cancelled.status_code == 409
+    assert "cancelled" in cancelled.json()["detail"]

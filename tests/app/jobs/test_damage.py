@@ -95,7 +95,8 @@ def test_damaged_results_of_a_finished_job_are_refused(serve, tmp_path, damage):
     spoil(tmp_path, "data/*/*/audit.json", DAMAGES["cut in a line"])
     for name in ("results.csv", "results.jsonl", "audit.json"):
         answer = client.get(f"{url}/{name}")
-        assert (answer.status_code, "is damaged" in answer.text) == (409, True), name
+        assert answer.status_code == 409, name
+        assert "is damaged" in answer.text, name
 
 
 def test_so_are_results_that_have_lost_a_whole_file(serve, tmp_path):

@@ -71,7 +71,8 @@ def test_an_evaluation_waits_for_its_own_model(interrupted, serve, other):
     done = client.get(url).json()["progress"]["done"]
     finished(client, submit(client, photos(2)))
     status = client.get(url).json()
-    assert (status["status"], status["progress"]["done"]) == ("running", done)
+    assert status["status"] == "running"
+    assert status["progress"]["done"] == done
     assert f"weights {tiny_model().sha256[:12]}" in status["waiting"]
 
     serve(tiny_model(name="renamed"))
@@ -167,7 +168,8 @@ def test_a_broken_device_blames_no_image(serve, gate, monkeypatch):
         patch.setattr(Runner, "place", lambda *_: 1 / 0)
         gate.open()
         status = until(client, url, lambda status: status["waiting"])
-    assert ("no longer runs" in status["waiting"], rows(client, url)) == (True, [])
+    assert "no longer runs" in status["waiting"]
+    assert rows(client, url) == []
     wait_for(lambda: "stopped evaluations" in client.get("/readyz").text)
     serve()
     assert finished(client, url)["summary"][0]["failed"] == 0
@@ -182,7 +184,8 @@ def test_a_full_disk_refuses_uploads_and_only_delays_evaluations(
     with monkeypatch.context() as patch:
         patch.setattr(os, "fsync", full_disk)
         refused = post(client, photos(2))
-        assert (refused.status_code, "disk is full" in refused.text) == (507, True)
+        assert refused.status_code == 507
+        assert "disk is full" in refused.text
         assert not list(tmp_path.glob("data/incoming/*"))
 
         gate.open()
@@ -242,7 +245,9 @@ def test_a_second_server_on_one_data_folder_waits_for_the_queue(serve, tmp_path)
 def test_only_evaluations_need_the_data_folder_and_the_database(serve, settings, words):
     client = serve(**settings)
     answer = post(client, photos(1))
-    assert (answer.status_code, words in answer.text, "secret" in answer.text) == (503, True, False)
+    assert answer.status_code == 503
+    assert words in answer.text
+    assert "secret" not in answer.text
     assert client.post("/v1/predict", files={"image": photo()}).status_code == 200
 
 

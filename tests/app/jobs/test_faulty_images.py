@@ -108,7 +108,8 @@ def test_a_traceback_is_only_for_debugging(
     monkeypatch.setenv("GRADSIGHT_DEBUG", debug)
     main([command, folder, "--model", model, "--out", str(tmp_path)])
     err = capsys.readouterr().err
-    assert ("Traceback" in err, err.count("RuntimeError: a <b>red</b> image")) == (bool(debug), 1)
+    assert ("Traceback" in err) == bool(debug)
+    assert err.count("RuntimeError: a <b>red</b> image") == 1
 
 
 def test_the_audit_command(where, folder, tmp_path, clean_audit):
@@ -125,7 +126,8 @@ def test_the_explain_command(where, folder, tmp_path, capsys):
     out, err = capsys.readouterr()
     assert "gradsight: 0003 red.png" in err
     assert "gradsight: 0009 green.png: The model's output for this image is not finite." in err
-    assert ("green" in out, list(tmp_path.glob("*green*"))) == (False, [])
+    assert "green" not in out
+    assert list(tmp_path.glob("*green*")) == []
     assert all((tmp_path / name.replace(".png", ".auto.npy")).exists() for name in GOOD)
 
 
@@ -146,7 +148,9 @@ def test_a_job_and_the_robustness_route_give_one_summary(service):
     named = {"method": "auto", "benchmark": "robustness"}
     assert_only_the_faulty_failed([result | named for result in answer["results"]])
     theirs = answer["summary"]
-    assert (theirs["count"], theirs["scored"], theirs["failed"]) == (18, summary["count"], 2)
+    assert theirs["count"] == 18
+    assert theirs["scored"] == summary["count"]
+    assert theirs["failed"] == 2
     assert theirs["ci95"] == pytest.approx(summary["ci95"], abs=1e-4)
     assert service.get("/readyz").is_success
 

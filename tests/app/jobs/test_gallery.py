@@ -136,7 +136,9 @@ def test_the_confusion_table_counts_the_rows(client, scored):
     table = client.get(f"{scored}/confusion").json()
     assert {(cell["truth"], cell["predicted"]): cell["images"] for cell in table["cells"]} == pairs
     wrong = sum(count for (truth, predicted), count in pairs.items() if truth != predicted)
-    assert (table["images"], table["compared"], table["mistakes"]) == (32, 24, wrong)
+    assert table["images"] == 32
+    assert table["compared"] == 24
+    assert table["mistakes"] == wrong
     assert table["classes"][3] == {"index": 3, "label": "=sum(1)", "true": 6, "predicted": 0}
 
 
@@ -173,7 +175,8 @@ def test_a_selection_downloads_as_text_that_no_spreadsheet_runs(client, scored):
 )
 def test_what_an_evaluation_lacks_is_named(client, scored, path, status, complaint):
     answer = client.get(f"{scored}/{path}")
-    assert (answer.status_code, complaint in answer.json()["detail"]) == (status, True), answer.text
+    assert answer.status_code == status, answer.text
+    assert complaint in answer.json()["detail"], answer.text
 
 
 def test_a_thumbnail_and_its_box_are_upright(client):
@@ -234,7 +237,8 @@ def test_a_batch_outlives_its_model_and_gets_no_map_from_another(serve):
     assert listed(client, scores)["images"][1]["predicted_label"] in LABELS
     assert distance(thumbnail(client, scores, 1), photo(1)) < 5
     refused = client.get(f"{scores}/images/1/thumbnail?method=auto")
-    assert (refused.status_code, "no longer served" in refused.text) == (409, True)
+    assert refused.status_code == 409
+    assert "no longer served" in refused.text
 
 
 def test_one_key_never_sees_anothers_thumbnails(serve, tmp_path):
@@ -248,7 +252,8 @@ def test_one_key_never_sees_anothers_thumbnails(serve, tmp_path):
             thumbnail(client, urls[secret], 0, method="auto")
     for query in ("", "?method=auto", "?box=0,0,9,9"):
         own, other = (client.get(f"{urls[s]}/images/0/thumbnail{query}") for s in ("two", "one"))
-        assert (own.headers["Cache-Control"], other.status_code) == ("no-store", 404)
+        assert own.headers["Cache-Control"] == "no-store"
+        assert other.status_code == 404
     assert post(client, {}, source=urls["one"].rpartition("/")[2]).status_code == 404
     client.delete(urls["two"])
     assert {path.parents[1] for path in tmp_path.rglob("*.jpg")} == {folder_of(client, urls["one"])}
@@ -289,7 +294,8 @@ def test_an_image_that_a_method_skipped_is_listed_with_no_result(client, scored)
     min(copy.path.glob("rows/*")).unlink()
     copy.save_chunk(chunk, [*map(json.dumps, lines)], [])
     first, second, *_ = listed(client, f"{ROUTE}/{copy.id}", method="smoothgrad")["images"]
-    assert (len(first["results"]), len(second["results"])) == (0, 2)
+    assert len(first["results"]) == 0
+    assert len(second["results"]) == 2
 
 
 def test_a_batch_can_be_renamed(client):
@@ -318,7 +324,8 @@ def test_its_images_run_again_with_their_classes_matched_by_name(client):
     status, found = finished(client, again), rows(client, again)
     assert [row["truth_label"] for row in found] == ["dog", "Cat", None, None]
     assert [row["score"] is not None for row in found] == [True, False, False, False]
-    assert (status["source"], "left out: '=sum(1)'" in status["warnings"][0]) == (source, True)
+    assert status["source"] == source
+    assert "left out: '=sum(1)'" in status["warnings"][0]
     assert RunFolder(folder_of(client, again)).items(range(1, 2))[0].other_truths == (0,)
     assert client.get(f"{again}/images/2").content == images["2.png"]
     finished(client, relabelled)
@@ -328,4 +335,5 @@ def test_its_images_run_again_with_their_classes_matched_by_name(client):
 def test_a_discovery_needs_a_name_for_each_image(client):
     files = [("images", ("a.png", photo(seed))) for seed in (1, 2)]
     answer = client.post(ROUTE, files=files, data={"model": "tiny", "analysis": "discover"})
-    assert (answer.status_code, "named 'a.png'" in answer.text) == (422, True)
+    assert answer.status_code == 422
+    assert "named 'a.png'" in answer.text

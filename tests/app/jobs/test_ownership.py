@@ -34,7 +34,8 @@ def test_to_another_name_an_evaluation_does_not_exist(serve):
     holding(client, "secret-of-ben")
     for method, path in routes:
         answer = client.request(method, path, json={"name": "x"} if method == "patch" else None)
-        assert (answer.status_code, answer.json()["detail"][:22]) == (404, "There is no evaluation")
+        assert answer.status_code == 404
+        assert answer.json()["detail"][:22] == "There is no evaluation"
     assert listed(client) == ([], None)
     assert listed(holding(client, "secret-of-ana")) == ([url], None)
 
@@ -80,7 +81,8 @@ def test_a_full_backlog_sheds_only_its_owners_new_work(serve, key):
     client = serve(api_keys=KEYS, max_unfinished_evaluations=1)
     url = submit(holding(client, "secret-of-ana"), photos(1), key="first", **ENDLESS)
     refused = post(client, photos(1), key=key)
-    assert (refused.status_code, refused.headers["Retry-After"]) == (429, "30")
+    assert refused.status_code == 429
+    assert refused.headers["Retry-After"] == "30"
     assert submit(client, photos(1), key="first", **ENDLESS) == url
     submit(holding(client, "secret-of-ben"), photos(1))
     holding(client, "secret-of-ana").post(f"{url}/cancel")

@@ -32,7 +32,8 @@ def test_postgres_restarts_in_mid_job(postgres, workers, serve, gate):
     try:
         gate.open()
         refused = post(client, photos(1))
-        assert (refused.status_code, "secret" in refused.text) == (503, False)
+        assert refused.status_code == 503
+        assert "secret" not in refused.text
         assert "The database cannot be used (Connection refused)" in refused.json()["detail"]
         assert client.post("/v1/saliency", files={"image": photo()}).status_code == 200
         assert client.get(url).status_code == 200
@@ -58,7 +59,8 @@ def test_a_paused_worker_doubles_no_row_and_sigterm_drains(workers, serve, gate,
     finished(client, url)
     assert_undisturbed(rows(client, url), images)
     status = client.get(foreign).json()
-    assert (status["status"], "No worker here has other" in status["waiting"]) == ("queued", True)
+    assert status["status"] == "queued"
+    assert "No worker here has other" in status["waiting"]
 
     endless = submit(client, photos(9), model="tiny", **ENDLESS)
     attempts = tmp_path / "data/evaluations" / endless.rpartition("/")[2] / "attempts"
@@ -87,11 +89,14 @@ def test_a_worker_with_another_data_folder_is_refused(query, serve, tmp_path, ca
     client = serve()
     finished(client, submit(client, photos(1)))
     line = ["worker", str(tiny_manifest(tmp_path / "model")), "--data-dir", str(tmp_path / "own")]
-    assert (main(line), "another data folder" in capsys.readouterr().err) == (1, True)
+    assert main(line) == 1
+    assert "another data folder" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("url", ["", "mysql://me:secret@host/db"])
 def test_a_worker_needs_postgres(monkeypatch, capsys, url):
     monkeypatch.setenv("GRADSIGHT_DATABASE_URL", url)
     code, error = main(["worker"]), capsys.readouterr().err
-    assert (code, "GRADSIGHT_DATABASE_URL" in error, "secret" in error) == (1, True, False)
+    assert code == 1
+    assert "GRADSIGHT_DATABASE_URL" in error
+    assert "secret" not in error

@@ -47,7 +47,8 @@ def judged_on(record, method):
 
 def test_it_measures_only_open_gates_and_gets_the_full_audits_scores(quick, out, folder, tmp_path):
     full = app.audit(folder, tiny_model(), benchmarks=[], out=tmp_path, **CLOSE)
-    assert (judged_on(quick, CLEAR), judged_on(quick, "gradient")) == ([16] * 3, [24, 16, 24])
+    assert judged_on(quick, CLEAR) == [16] * 3
+    assert judged_on(quick, "gradient") == [24, 16, 24]
     for name, finding in full.verdicts.items():
         assert quick.verdicts[name].verdict == finding.verdict
     for row, wanted in zip(csv_rows(out), csv_rows(tmp_path), strict=True):
@@ -55,11 +56,13 @@ def test_it_measures_only_open_gates_and_gets_the_full_audits_scores(quick, out,
         if is_open or row["name"] in ORDER[:16]:
             assert float(row["score"]) == pytest.approx(float(wanted["score"]), abs=1e-4)
         else:
-            assert (row["score"], row["error"]) == ("", NOT_NEEDED)
+            assert row["score"] == ""
+            assert row["error"] == NOT_NEEDED
 
     lead, full_lead = (a.verdicts["gradient"].advantage["control_centre"] for a in (quick, full))
     assert lead.ci95[0] < full_lead.ci95[0] < full_lead.ci95[1] < lead.ci95[1]
-    assert (quick.record.exclusions, quick.record.rules.looks) == ([], [16, 24])
+    assert quick.record.exclusions == []
+    assert quick.record.rules.looks == [16, 24]
     assert quick.exhibits.class_means[0].count == 16
 
 
@@ -76,11 +79,14 @@ def test_a_job_makes_up_for_images_that_are_left_out_and_then_stops(serve):
     url = submit(client, images, audit="true", quick="true", methods="gradcam")
     status = finished(client, url)
     progress = status["progress"]
-    assert (progress["done"], progress["total"], status["failed_images"]) == (18, 24, 1)
+    assert progress["done"] == 18
+    assert progress["total"] == 24
+    assert status["failed_images"] == 1
     assert status["options"]["quick"] is True
     record = AuditRecord.parse(client.get(f"{url}/audit.json").content)
     why = {image.name: image.excluded for image in record.images}
-    assert (record.counted, why[ORDER[16]]) == (16, f"The file is a copy of {ORDER[1]}.")
+    assert record.counted == 16
+    assert why[ORDER[16]] == f"The file is a copy of {ORDER[1]}."
     assert {name for name in why if why[name] == UNUSED} == set(ORDER[18:])
     assert {
         row["name"] for row in map(json.loads, client.get(f"{url}/results.jsonl").iter_lines())
@@ -138,7 +144,8 @@ def test_the_command_says_what_it_used_and_replays(tmp_path, monkeypatch, capsys
 def test_it_refuses_what_decides_nothing_and_is_only_for_audits(serve):
     client = serve()
     beside = post(client, photos(1), audit="true", quick="true", benchmarks="robustness")
-    assert (beside.status_code, "leave out robustness" in beside.json()["detail"]) == (422, True)
+    assert beside.status_code == 422
+    assert "leave out robustness" in beside.json()["detail"]
     assert "quick" in post(client, photos(1), quick="true").json()["detail"]
 
 

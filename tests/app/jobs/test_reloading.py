@@ -198,7 +198,8 @@ def test_a_bad_file_leaves_the_old_model_serving_until_a_good_one_comes(serve, m
         path.unlink() if content is None else path.write_bytes(content)
         refused = card(client, lambda card, text=message: text in (card["reload_error"] or ""))
         assert str(manifest.parent) not in refused["reload_error"]
-        assert (refused["sha256"], refused["labels"]) == (model(0).sha256, LABELS)
+        assert refused["sha256"] == model(0).sha256
+        assert refused["labels"] == LABELS
         assert probabilities(client) == pytest.approx(truth(0)[0], abs=1e-5)
         assert client.get("/readyz").status_code == 200
         path.write_bytes(before)

@@ -114,7 +114,9 @@ def test_an_edited_plugin_starts_afresh(run, interrupt, old, new, score):
     (left,) = Path("out").glob(".unfinished-*")
     edit_plugin(old, new)
     err = run(WITH_PLUGIN)
-    assert (scores(), "Starting afresh" in err, str(left) in err) == ({score}, True, True)
+    assert scores() == {score}
+    assert "Starting afresh" in err
+    assert str(left) in err
 
 
 def test_so_does_a_constant_that_changes_within_the_process(run, interrupt):
@@ -138,7 +140,8 @@ def test_a_damaged_local_run_starts_afresh(run, interrupt, document):
     interrupt(HERE)
     next(Path("out").glob(f".unfinished-*/{document}")).write_text("{")
     err = run(HERE)
-    assert ("is damaged" in err, "resuming" in err) == (True, False)
+    assert "is damaged" in err
+    assert "resuming" not in err
     assert_undisturbed(csv_rows(Path("out")), IMAGES)
 
 

@@ -38,7 +38,8 @@ def test_an_evaluation_gives_the_library_s_rows_and_their_summary(client):
     assert status["precision"] == client.get("/v1/models/tiny").json()["precision"]
     assert status["params"]["robustness"]["radius"] == 0.2
     summary, scores = status["summary"][0], [row["score"] for row in found[:-4:4]]
-    assert (summary["count"], summary["failed"]) == (30, 1)
+    assert summary["count"] == 30
+    assert summary["failed"] == 1
     assert summary["ci95"][0] < summary["mean"] == pytest.approx(np.mean(scores))
     assert summary["worst"][0]["score"] == min(scores)
     assert sum(mean["count"] for mean in summary["by_class"].values()) == 30
@@ -99,7 +100,8 @@ def test_every_method_and_benchmark_runs_from_an_archive_with_boxes(client):
 def test_a_refused_request_leaves_nothing(serve, tmp_path, fields, code, words):
     client = serve()
     answer = post(client, photos(2), **fields)
-    assert (answer.status_code, words in answer.json()["detail"]) == (code, True), answer.text
+    assert answer.status_code == code, answer.text
+    assert words in answer.json()["detail"], answer.text
     assert not list(tmp_path.glob("data/*/*"))
 
 
@@ -113,7 +115,8 @@ def test_an_idempotency_key_makes_a_retry_the_same_evaluation(serve):
         post(client, photos(3), key="one", seed=1),
         post(client, photos(3) | {"0001.png": photo(9)}, key="one"),
     ):
-        assert (other.status_code, "use a new key" in other.text) == (422, True)
+        assert other.status_code == 422
+        assert "use a new key" in other.text
     client.delete(url)
     assert submit(client, photos(3), key="one") != url
 
@@ -135,7 +138,8 @@ def test_progress_and_partial_results_then_cancel(serve, gate):
     url = submit(client, photos(40, gate_at=39))
     gate.holder()
     status = until(client, url, lambda status: status["summary"])
-    assert (status["status"], status["waiting"]) == ("running", None)
+    assert status["status"] == "running"
+    assert status["waiting"] is None
     assert 0 < status["summary"][0]["count"] <= len(rows(client, url)) < 40
     assert status["progress"]["seconds_left"] >= 0
 
@@ -166,7 +170,8 @@ def test_delete_removes_the_files(serve, tmp_path):
     assert client.delete(url).status_code == 204
     assert not list(tmp_path.glob("data/*/*"))
     for gone in (client.get(url), client.get(f"{url}/results.csv"), client.delete(url)):
-        assert (gone.status_code, "no evaluation" in gone.text) == (404, True)
+        assert gone.status_code == 404
+        assert "no evaluation" in gone.text
     assert client.get(f"{ROUTE}/%2E%2E").status_code == 404
 
 

@@ -59,11 +59,9 @@ def test_it_runs_as_a_job_with_its_own_options_and_files(serve):
     client, images = serve(plugins=[TOY]), photos(12)
     url = submit(client, images | {"bad.png": b"\0"}, analysis="brightness", scale=2, name="<b>")
     status = finished(client, url)
-    assert (status["analysis"], status["name"], status["options"]) == (
-        "brightness",
-        "<b>",
-        {"scale": 2},
-    )
+    assert status["analysis"] == "brightness"
+    assert status["name"] == "<b>"
+    assert status["options"] == {"scale": 2}
     assert status["progress"]["stages"] == {"done": 2, "total": 2, "running": None}
     *found, bad = rows(client, url)
     assert [row["brightness"] / 2 for row in found] == pytest.approx(brightness(images), abs=1e-5)
@@ -119,5 +117,6 @@ def test_a_stage_that_keeps_dying_fails_the_job_and_keeps_its_rows(
     with server("--plugin", TOY) as client:
         status = finished(client, url, "failed")
         assert "died 3 times in the name stage" in status["error"]
-        assert (status["progress"]["stages"]["done"], len(rows(client, url))) == (1, 3)
+        assert status["progress"]["stages"]["done"] == 1
+        assert len(rows(client, url)) == 3
     assert next(tmp_path.glob("data/evaluations/*/ranking.json")).stat().st_mtime_ns == ranked

@@ -98,7 +98,8 @@ def test_a_map_of_too_many_passes_is_refused(serve, tmp_path):
     client = serve()
     for analysis in ("scores", "audit"):
         answer = post(client, photos(1), analysis=analysis, **asked)
-        assert (answer.status_code, "40,020,001" in answer.text) == (422, True)
+        assert answer.status_code == 422
+        assert "40,020,001" in answer.text
     strict = serve(max_map_passes=1, data_dir=tmp_path / "other")
     assert "GRADSIGHT_MAX_MAP_PASSES" in post(strict, photos(1)).json()["detail"]
 

@@ -3,9 +3,8 @@
 import base64
 from dataclasses import dataclass
 
-import numpy as np
 import torch
-from PIL import Image, ImageDraw
+from PIL import Image
 from torch import Tensor
 
 from gradsight.app.analyses.discover.conclusion import image_list
@@ -18,7 +17,8 @@ from gradsight.app.analyses.discover.probes import (
 )
 from gradsight.app.analyses.discover.recheck import Earlier
 from gradsight.app.analyses.discover.record import Cue, DiscoveryRecord, Mistake, ProbeResult
-from gradsight.app.analyses.discover.sweep import input_pixels, score_of
+from gradsight.app.analyses.discover.sweep import score_of
+from gradsight.app.analyses.drawing import input_picture, outline, spread, square_around
 from gradsight.app.analyses.pages import templates
 from gradsight.explain.cues.interventions import Trial
 from gradsight.explain.geometry import PixelBox, UnitBox, scaled
@@ -69,19 +69,16 @@ class _Pictures:
         self._photos = {photo.item.name: photo for photo in experiment.photos}
 
     def crops(self, cue: Cue, most: int = _CROPS) -> list[Image.Image]:
-        """From the strongest sighting to the weakest, so that they do not flatter the list."""
-        places = np.linspace(0, len(cue.images) - 1, min(most, len(cue.images))).round()
-        images = (cue.images[int(place)] for place in places)
-        return [self._crop(self._photos[image.name], image.box) for image in images]
+        return [self._crop(self._photos[each.name], each.box) for each in spread(cue.images, most)]
 
     def earlier_crops(self, cue: str) -> list[Image.Image]:
-        """They say which thing a rechecked cue is, since its id now names another."""
+        """Show a rechecked cue, since in this run its id names another."""
         photos = self._earlier_photos
         boxes = {t.source: t.box for t in self._earlier_trials[cue] if t.source in photos}
         return [self._crop(photos[name], box) for name, box in list(boxes.items())[:2]]
 
     def trial(self, cue: Cue, *, pasted: bool) -> Change:
-        """The one of median effect."""
+        """Show the trial whose effect is the median."""
         trials = [each for each in cue.trials if (each.host is not None) == pasted]
         chosen = sorted(trials, key=lambda each: each.effect)[len(trials) // 2]
         source = self._photos[chosen.source]
@@ -95,7 +92,7 @@ class _Pictures:
         return self._change(cue.class_index, self._experiment.load(source.position), without, box)
 
     def probe(self, probe: ProbeResult) -> Change:
-        """An image that is less so, and the same one more so."""
+        """Show an image with less of the property, and the same image with more."""
         experiment, group = self._experiment, probe.class_index
         (found,) = (d for d in differences_of(experiment, group) if d.about.name == probe.name)
         toward = found.about.raises == found.higher
@@ -107,7 +104,7 @@ class _Pictures:
         return self._change(group, *(pair if toward else pair[::-1]))
 
     def mistake(self, mistake: Mistake) -> Image.Image:
-        """With the cues on it that the model relies on for the class that it chose."""
+        """Show the image, and outline the cues that the model relies on for its prediction."""
         photo = self._photos[mistake.name]
         boxes = [
             photo.region.to_unit(image.box)
@@ -120,12 +117,7 @@ class _Pictures:
 
     def _crop(self, photo: Photo, box: PixelBox) -> Image.Image:
         picture = self._picture(self._experiment.load(photo.position))
-        left, top, right, bottom = scaled(photo.region.to_unit(box), picture.size)
-        side = min(max(1.2 * max(right - left, bottom - top), 1), *picture.size)
-        x = min(max((left + right - side) / 2, 0), picture.width - side)
-        y = min(max((top + bottom - side) / 2, 0), picture.height - side)
-        area = x, y, min(x + side, picture.width), min(y + side, picture.height)
-        return picture.resize((_CROP_SIDE, _CROP_SIDE), Image.Resampling.BICUBIC, area)
+        return square_around(picture, scaled(photo.region.to_unit(box), picture.size), _CROP_SIDE)
 
     def _change(self, group: int, before: Tensor, after: Tensor, *boxes: UnitBox) -> Change:
         logits = self._experiment.logits(torch.stack([before, after]))
@@ -136,11 +128,7 @@ class _Pictures:
         )
 
     def _picture(self, tensor: Tensor, *boxes: UnitBox) -> Image.Image:
-        pixels = 255 * input_pixels(self._experiment.served, tensor)
-        picture = Image.fromarray(pixels.round().astype(np.uint8))
-        scale = _SIDE / max(picture.size)
-        picture = picture.resize([max(1, round(side * scale)) for side in picture.size])
+        picture = input_picture(tensor, self._experiment.served.model.input, _SIDE)
         for box in boxes:
-            for colour, width in (("black", 3), ("yellow", 2)):
-                ImageDraw.Draw(picture).rectangle(scaled(box, picture.size), None, colour, width)
+            outline(picture, scaled(box, picture.size), width=2)
         return picture
