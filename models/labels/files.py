@@ -215,13 +215,16 @@ def _is_number(cell: str) -> bool:
     return whole_number(cell) is not None
 
 
+def _is_heading(cell: str) -> bool:
+    return any(kind.fullmatch(heading(cell)) for kind in (_INDEX_HEADING, _NAME_HEADING))
+
+
 def _is_index_or_heading(cell: str) -> bool:
-    kinds = (_INDEX_HEADING, _NAME_HEADING)
-    return _is_number(cell) or any(kind.fullmatch(heading(cell)) for kind in kinds)
+    return _is_number(cell) or _is_heading(cell)
 
 
 def _from_table(lines: list[str]) -> list[str] | None:
-    """Read a table that has a column headed as the names, or else pairs of index and name."""
+    """Read a table with a heading for names or indices, or else pairs of index and name."""
     try:
         rows = Table.of_text("\n".join(lines), _is_index_or_heading, "\t;,", "\t").rows
     except TableError:  # Plain names may hold any quotation marks.
@@ -229,16 +232,19 @@ def _from_table(lines: list[str]) -> list[str] | None:
     numbered = [len(row.cells) > 1 and any(map(_is_number, row.cells)) for row in rows]
     start = numbered.index(True) if any(numbered) else 1  # A title and a header lie above.
     header = [heading(cell) for cell in rows[start - 1].cells] if rows and start else []
-    if len(header) > 1 and any(map(_NAME_HEADING.fullmatch, header)):
+    has_indices = any(map(_INDEX_HEADING.fullmatch, header)) and _is_number(rows[-1].cells[0])
+    if has_indices or (len(header) > 1 and any(map(_is_heading, header))):
         return _under_header(header, rows[start:])
     if sum(numbered) < 2 or 2 * sum(numbered) <= len(rows) - start:
         return None
     # pandas heads a list that has no name with ",0".
     pairs = [list(filter(None, row.cells)) for row in rows[start:] if row.cells != ["", "0"]]
     _refuse_other_widths([cells for cells in pairs if len(cells) != 2], 2)
-    if all(_is_number(first) for first, _ in pairs):
-        return _in_order([(index, name) for index, name in pairs])
-    return _in_order([(index, name) for name, index in pairs])
+    left, right = zip(*pairs, strict=True)
+    if left != right and sorted(left) == sorted(right):
+        raise LabelError("Either column could hold the indices. Head them index and name.")
+    indices, names = (left, right) if all(map(_is_number, left)) else (right, left)
+    return _in_order(list(zip(indices, names, strict=True)))
 
 
 def _under_header(header: list[str], rows: list[Row]) -> list[str]:
@@ -250,7 +256,7 @@ def _under_header(header: list[str], rows: list[Row]) -> list[str]:
     named = [n for n, text in enumerate(header) if _NAME_HEADING.fullmatch(text)]
     indices = [n for n, text in enumerate(header) if _INDEX_HEADING.fullmatch(text)]
     words = [n for n in range(len(header)) if n not in numeric + indices]
-    names = [n for n in named if n in words] or words or named
+    names = [n for n in named if n in words] or words or named or sorted({*numeric} - {*indices})
     others = [n for n in numeric if n not in names and not _COLOUR_HEADING.fullmatch(header[n])]
     # pandas' row numbers, which have no heading, give way to a column that has one.
     indices = indices or [n for n in others if header[n]] or others
@@ -259,8 +265,8 @@ def _under_header(header: list[str], rows: list[Row]) -> list[str]:
         raise LabelError(
             f"The classes could be under {choices}. Keep two columns, headed index and name."
         )
-    if not any(columns[names[0]]):
-        raise LabelError("The classes have no names. Fill in the column headed name.")
+    if not names or not any(columns[names[0]]):
+        raise LabelError("The classes have no names. Give them in a column headed name.")
     if not indices:
         return columns[names[0]]
     return _in_order(list(zip(columns[indices[0]], columns[names[0]], strict=True)))

@@ -73,6 +73,8 @@ def test_punctuation_may_be_the_classes(read):
         ("colors.txt", "cat #000000\ndog #FF0000\n", "holds a colour"),
         ("colors.csv", "0,#000000\n1,#FF0000\n", "holds a colour"),
         ("colors.csv", "cat,1,0,0\ndog,0,9,9\n", "does not have 2 values"),
+        ("names.csv", "index\n0\n1\n", "no names"),
+        ("names.csv", "2,0\n0,1\n1,2\n", "Either column"),
         ("names.csv", "class,name\npet,cat\nwild,fox\n", "could be under"),
     ],
 )
@@ -140,3 +142,7 @@ def test_what_is_too_long_is_refused_with_its_limit():
 )
 def test_a_checkpoints_own_names_are_found_among_its_settings(saved, names):
     assert embedded_names(saved) == names
+
+
+def test_a_heading_tells_the_indices_from_names_that_are_numbers(read):
+    assert read("names.csv", "folder,index\n2,0\n0,1\n1,2\n") == ["2", "0", "1"]
