@@ -40,7 +40,7 @@ def test_a_full_manifest_from_another_directory(make_net, saved, manifest, tmp_p
     assert list(other.labels) == ["a", "b"]
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
 def test_a_manifest_opens_as_notepad_saves_it(encoding, net, saved, manifest):
     saved(net.state_dict())
     path = manifest("")
