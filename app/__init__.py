@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 _MODULES = {
     "Audit": "analyses.audit",
-    "Client": "client",
+    "Client": "calls.public",
     "Discovery": "analyses.discover",
     "Evaluation": "analyses.scores",
     "Maps": "analyses.maps",
@@ -17,13 +17,13 @@ _MODULES = {
     "Saliency": "service.saliency",
     "SavedMap": "analyses.maps",
     "UserError": "errors",
-    "audit": "notebook",
+    "audit": "calls.public",
     "create_app": "api.factory",
-    "discover": "notebook",
-    "evaluate": "notebook",
-    "explain": "notebook",
-    "explain_many": "notebook",
-    "predict": "notebook",
+    "discover": "calls.public",
+    "evaluate": "calls.public",
+    "explain": "calls.public",
+    "explain_many": "calls.public",
+    "predict": "calls.public",
 }
 __all__ = list(_MODULES)
 
@@ -34,14 +34,14 @@ if TYPE_CHECKING:
     from gradsight.app.analyses.maps import SavedMap as SavedMap
     from gradsight.app.analyses.scores import Evaluation as Evaluation
     from gradsight.app.api.factory import create_app as create_app
-    from gradsight.app.client import Client as Client
+    from gradsight.app.calls.public import Client as Client
+    from gradsight.app.calls.public import audit as audit
+    from gradsight.app.calls.public import discover as discover
+    from gradsight.app.calls.public import evaluate as evaluate
+    from gradsight.app.calls.public import explain as explain
+    from gradsight.app.calls.public import explain_many as explain_many
+    from gradsight.app.calls.public import predict as predict
     from gradsight.app.errors import UserError as UserError
-    from gradsight.app.notebook import audit as audit
-    from gradsight.app.notebook import discover as discover
-    from gradsight.app.notebook import evaluate as evaluate
-    from gradsight.app.notebook import explain as explain
-    from gradsight.app.notebook import explain_many as explain_many
-    from gradsight.app.notebook import predict as predict
     from gradsight.app.service.predictions import Predictions as Predictions
     from gradsight.app.service.saliency import Saliency as Saliency
 else:

@@ -15,12 +15,12 @@ from typing import Annotated
 
 import typer
 
-from gradsight.app.commands.flags import COMMANDS, Loading
+from gradsight.app.commands.flags import COMMANDS, Flags, parser_of
 from gradsight.app.terminal import escaped
 
 
-def _run(flags: Loading, **_: object) -> None:
-    """typer calls a command's dataclass with its flags, and then this with the instance."""
+def _run(flags: Flags, **_: object) -> None:
+    """typer calls a command's parser with its flags, and then this with what that gave."""
     name = next(name for name, kind in COMMANDS.items() if kind is type(flags))
     with _without_collection() if "torch" not in sys.modules else nullcontext():
         from gradsight.app.logs import terminal_log
@@ -54,7 +54,7 @@ cli = typer.Typer(
     result_callback=_run,
 )
 for _name, _flags in COMMANDS.items():
-    cli.command(_name)(_flags)
+    cli.command(_name, epilog=_flags.epilog)(parser_of(_flags))
 
 
 def _show_version(asked: bool) -> None:

@@ -16,11 +16,12 @@ from pathlib import Path
 from unittest.mock import patch
 
 from gradsight.app.analyses.audit import AuditAnalysis
-from gradsight.app.analyses.audit.options import AuditOptions
 from gradsight.app.analyses.audit.record import AuditRecord
 from gradsight.app.analyses.scores import ScoreRow
-from gradsight.app.datasets import Item
-from gradsight.app.runs.local import local_images, run_locally
+from gradsight.app.datasets import Item, list_folder
+from gradsight.app.options.analyses import AuditOptions
+from gradsight.app.options.checking import checked
+from gradsight.app.runs.local import run_locally
 from gradsight.app.runs.progress import Progress
 from gradsight.app.service.catalog import Catalog
 from gradsight.app.service.served import ServedModel
@@ -42,7 +43,7 @@ class Timed:
 
 
 def timed(served: ServedModel, items: Sequence[Item], *, quick: bool = False) -> Timed:
-    analysis, marks = AuditAnalysis.plan(served, AuditOptions(quick=quick), items), []
+    analysis, marks = AuditAnalysis.plan(served, checked(AuditOptions, {"quick": quick}), items), []
 
     def mark(progress: Progress) -> None:
         if progress.stages.running:
@@ -107,8 +108,10 @@ if __name__ == "__main__":
     match sys.argv[1:]:
         case ["shared" | "quick" as part, folder, *model]:
             settings = read_settings(models=model or ["timm/resnet18.a1_in1k"])
-            with Catalog(settings) as catalog, local_images(Path(folder), settings) as found:
+            with Catalog(settings) as catalog:
                 print(f"{catalog.get().name}, {catalog.get().network.plan.name}")
-                {"shared": shared, "quick": quick}[part](catalog.get(), found.images)
+                {"shared": shared, "quick": quick}[part](
+                    catalog.get(), list_folder(Path(folder)).images
+                )
         case _:
             sys.exit(__doc__)

@@ -11,7 +11,6 @@ import subprocess
 import sys
 import tempfile
 import time
-from contextlib import redirect_stdout
 from pathlib import Path
 
 import torch
@@ -19,11 +18,10 @@ from measuring import with_peak_megabytes
 from PIL import Image
 from torch import nn
 
-from gradsight.app.commands.explain import ExplainRequest
-from gradsight.app.datasets import Annotations
+from gradsight.app.calls.backend import Observer
+from gradsight.app.calls.batches import draw_maps
+from gradsight.app.calls.local import LocalBackend
 from gradsight.app.samples import SAMPLES
-from gradsight.app.service.catalog import Catalog
-from gradsight.app.service.questions import Question
 from gradsight.app.settings import read_settings
 from gradsight.explain import Gradient
 from gradsight.models import InputSpec, Model
@@ -43,33 +41,39 @@ def write_photos(folder: Path, count: int, size: tuple[int, int]) -> Path:
     return folder
 
 
-def explain_folder(catalog: Catalog, folder: Path, out: Path) -> None:
-    """All that `gradsight explain FOLDER --npy` does once its model is loaded."""
-    report = ExplainRequest([folder], Question(), Annotations(), True, out).here(catalog)
-    with redirect_stdout(io.StringIO()):
-        report.show()
-    assert not report.failed
+def explain_folder(backend: LocalBackend, folder: Path, out: Path) -> None:
+    """All that `gradsight explain FOLDER --method gradient --npy` does once its model is loaded."""
+    errors = []
+    draw_maps(
+        backend,
+        folder,
+        {"out": out, "method": "gradient"},
+        out,
+        lambda row, _: errors.append(row.error),
+        Observer(),
+    )
+    assert not any(errors)
 
 
 def speed(model: str, scratch: Path) -> None:
     """The library gets its tensors ready made, and keeps its maps in memory."""
     folder = write_photos(scratch / "photos", IMAGES, (500, 375))
-    with Catalog(read_settings(models=[model])) as catalog:
-        served = catalog.get()
-        tensors = torch.stack([served.reader.prepare(path).tensor for path in folder.iterdir()])
-        explainer, outs = Gradient(served.network), (scratch / str(n) for n in itertools.count())
-        works = {
-            "library": lambda: served.call(lambda: explainer(tensors)),
-            "folder": lambda: explain_folder(catalog, folder, next(outs)),
-        }
-        assert served.identity  # Taken once for a loaded model.
-        taken = {(name, clock): [] for name in works for clock in ("wall", "CPU")}
-        for number in range(ROUNDS):
-            for name in sorted(works, reverse=number % 2 == 0):
-                wall, cpu = time.perf_counter(), time.process_time()
-                works[name]()
-                taken[name, "wall"].append(time.perf_counter() - wall)
-                taken[name, "CPU"].append(time.process_time() - cpu)
+    backend = LocalBackend(model, read_settings())
+    backend.card()  # It calibrates the model.
+    served = backend.served
+    tensors = torch.stack([served.reader.prepare(path).tensor for path in folder.iterdir()])
+    explainer, outs = Gradient(served.network), (scratch / str(n) for n in itertools.count())
+    works = {
+        "library": lambda: explainer(tensors),
+        "folder": lambda: explain_folder(backend, folder, next(outs)),
+    }
+    taken = {(name, clock): [] for name in works for clock in ("wall", "CPU")}
+    for number in range(ROUNDS):
+        for name in sorted(works, reverse=number % 2 == 0):
+            wall, cpu = time.perf_counter(), time.process_time()
+            works[name]()
+            taken[name, "wall"].append(time.perf_counter() - wall)
+            taken[name, "CPU"].append(time.process_time() - cpu)
     print(f"{model}, {served.network.plan.name}, {torch.get_num_threads()} threads")
     for clock in ("wall", "CPU"):
         library, ours = (1000 * statistics.median(taken[name, clock]) / IMAGES for name in works)
@@ -87,10 +91,11 @@ def memory(count: int, scratch: Path) -> None:
     )
     model = Model(nn.Sequential(*layers), ["a", "b", "c"], input=InputSpec(size=(96, 96)))
     folder = write_photos(scratch / "photos", count, (128, 96))
-    with Catalog(read_settings(), [model]) as catalog:
-        _, peak = with_peak_megabytes(
-            lambda: explain_folder(catalog, folder, scratch / "out"), torch.device("cpu")
-        )
+    backend = LocalBackend(model, read_settings())
+    assert backend.served.identity  # Taken once for a loaded model.
+    _, peak = with_peak_megabytes(
+        lambda: explain_folder(backend, folder, scratch / "out"), torch.device("cpu")
+    )
     print(f"{count:,} images: a peak of {peak:.0f} MB above the loaded model's")
 
 

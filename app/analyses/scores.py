@@ -10,18 +10,20 @@ from typing import Any, ClassVar, Self
 
 import numpy as np
 import torch
-from pydantic import BaseModel, Field, field_validator
+from pydantic import BaseModel, Field
 from torch import Tensor, nn
 
 from gradsight.app.datasets import Item
 from gradsight.app.errors import UserError
+from gradsight.app.imaging.erase import Erasure, stored_erasure
 from gradsight.app.imaging.reader import Prepared
+from gradsight.app.options.analyses import ScoresOptions
 from gradsight.app.plain import plain
-from gradsight.app.runs.analysis import ANALYSES, Analysis, AnalysisOptions, Case, ImageResult
+from gradsight.app.runs.analysis import ANALYSES, Analysis, Case, ImageResult
 from gradsight.app.runs.folder import EXCEL_COLUMNS, Results
 from gradsight.app.runs.summary import Summary, SummaryBuilder
 from gradsight.app.samples import SAMPLES
-from gradsight.app.service.questions import Seed, TaskQuestion, resolved, spelled_reference
+from gradsight.app.service.questions import resolved, spelled_reference
 from gradsight.app.service.served import ServedModel
 from gradsight.explain import (
     BENCHMARKS,
@@ -33,7 +35,6 @@ from gradsight.explain import (
     Focus,
     Remarks,
     Score,
-    Sign,
 )
 from gradsight.explain.benchmarks.base import OutputBenchmark
 from gradsight.explain.benchmarks.tiles import Tiles
@@ -44,7 +45,10 @@ from gradsight.models.tasks.base import Answer, Subject
 
 TRUTH = "truth"
 NO_TRUTH = "The image has no label, which target=truth needs."
-NO_TRUTHS = "target=truth needs labels: a CSV file, or folders named after classes."
+NO_TRUTHS = (
+    "target=truth needs labels: a CSV file, or folders named after classes. Numbered folders count "
+    "once --columns has folders=sorted or folders=indices."
+)
 NOT_NEEDED = "Not measured, since no verdict depended on it any more."
 NEEDS_CLASSES = "target=truth explains a true class, so it needs a classifier"
 _MOST_TILES = 64  # Each process decodes and keeps this many images for the mosaics of `focus`.
@@ -52,32 +56,6 @@ _SAMPLES_AS_TILES = (
     "the run has no other image, so the mosaics use Gradsight's sample photos; if those are unlike "
     "the model's own images, the score may be too high"
 )
-
-
-class MapOptions(AnalysisOptions, TaskQuestion):
-    """The options that every analysis of maps has."""
-
-    params: dict[str, dict[str, Any]] = Field(
-        {}, description="JSON, from a method's or a benchmark's name to its parameters."
-    )
-    target: str | int | None = Field(
-        None, description="A class, or `truth` for each image's label; the prediction if left out."
-    )
-    sign: Sign | None = Field(None, description="Each method's own if left out.")
-    seed: Seed = 0
-
-    @field_validator("target")
-    @classmethod
-    def _blank_is_left_out(cls, target: str | int | None) -> str | int | None:
-        """An empty form field, or an unset shell variable, names no class."""
-        return None if isinstance(target, str) and not target.strip() else target
-
-
-class ScoresOptions(MapOptions):
-    methods: list[str] = Field(["auto"], min_length=1, description="Names from /v1/methods.")
-    benchmarks: list[str] = Field(
-        ["robustness"], min_length=1, description="Names from /v1/benchmarks."
-    )
 
 
 class ScoreRow(BaseModel):
@@ -130,42 +108,44 @@ class Evaluation:
 class Scores(Analysis):
     """Each method's maps, scored by each benchmark."""
 
-    Options: ClassVar[type[AnalysisOptions]] = ScoresOptions
+    Options: ClassVar[type] = ScoresOptions
     Row = ScoreRow
 
     def __init__(self, served: ServedModel, options: ScoresOptions) -> None:
-        params = options.params
-        self._sign = options.sign or served.model.task_handler.scored_sign
+        params = options["params"]
+        self._sign = options["sign"] or served.model.task_handler.scored_sign
         self.explainers = {
-            name: served.settled_explainer(name, params.get(name), self._sign, options.seed)
-            for name in options.methods
+            name: served.settled_explainer(name, params.get(name), self._sign, options["seed"])
+            for name in options["methods"]
         }
         context = {
             "num_labels": len(served.labels),
             "activation_fn": served.activation,
-            "seed": options.seed,
+            "seed": options["seed"],
         }
         self.benchmarks = {
             name: BENCHMARKS[name].create(params.get(name), **context)
-            for name in options.benchmarks
+            for name in options["benchmarks"]
         }
-        for name in params.keys() - {*options.methods, *options.benchmarks}:
+        for name in params.keys() - {*options["methods"], *options["benchmarks"]}:
             raise UserError(f"params has {name!r}, which is not among the methods and benchmarks.")
         for name, benchmark in self.benchmarks.items():
             if benchmark.needs_classes:
                 served.require_classifier(f"{name} compares classes, so it needs a classifier")
-        if options.target == TRUTH:
+        if options["target"] == TRUTH:
             served.require_classifier(NEEDS_CLASSES)
-        asked = options.model_copy(update={"target": None} if options.target == TRUTH else {})
+        asked = options | {"target": None} if options["target"] == TRUTH else options
+        self.erasure = Erasure.of(options["erase"], options["fill"])
         self._ask, warnings = resolved(served, asked)
         spelled_out = {
             **spelled_reference(self._ask),
+            **stored_erasure(self.erasure),
             "methods": list(self.explainers),
             "benchmarks": list(self.benchmarks),
             "params": open_settings(METHODS, self.explainers)
             | open_settings(BENCHMARKS, self.benchmarks),
         }
-        super().__init__(served, options.model_copy(update=spelled_out))
+        super().__init__(served, {**options, **spelled_out})
         self.warnings += warnings
         self.count_costs()
 
@@ -192,7 +172,7 @@ class Scores(Analysis):
 
     def check(self, items: Sequence[Item]) -> None:
         """Refuse, before any long work, what could only give errors or would hardly end."""
-        if self.options.target == TRUTH and all(item.truth is None for item in items):
+        if self.options["target"] == TRUTH and all(item.truth is None for item in items):
             raise UserError(NO_TRUTHS)
         for name, benchmark in self.benchmarks.items():
             if benchmark.needs_masks and not any(item.boxes for item in items):
@@ -203,7 +183,7 @@ class Scores(Analysis):
         if not self._focuses:
             return ()
         # Of Python's random functions, only `random()` is promised to be the same in every version.
-        draw = random.Random(self.options.seed).random
+        draw = random.Random(self.options["seed"]).random
         return sorted(sorted(range(total), key=lambda _: draw())[:_MOST_TILES])
 
     def take_references(self, cases: Sequence[Case]) -> None:
@@ -217,12 +197,14 @@ class Scores(Analysis):
             benchmark.tiles = tiles
 
     def load(self, position: int, item: Item) -> Case:
-        if self.options.target == TRUTH and item.truth is None:
+        if self.options["target"] == TRUTH and item.truth is None:
             raise UserError(NO_TRUTH)
         case = super().load(position, item)
         if self._needs_masks:
             item.boxes_on(case.prepared.size)  # Raises if the boxes cannot belong to this image.
-        ask = replace(self._ask, target=item.truth) if self.options.target == TRUTH else self._ask
+        ask = (
+            replace(self._ask, target=item.truth) if self.options["target"] == TRUTH else self._ask
+        )
         return replace(
             case, subject=self.served.model.task_handler.subject(ask, case.prepared.frame)
         )

@@ -125,8 +125,7 @@ class _Parts:
         texts = {key: value.decode(errors="replace") for key, value in options.items()}
         filename = texts.get(b"filename")
         # HTML's form encoding, which curl and most clients follow, writes a quotation mark as %22.
-        # Our own client escapes it instead, and says so, since a name may really hold %22.
-        if filename and b"verbatim" not in texts:
+        if filename:
             filename = filename.replace("%22", '"')
         self._sink = self._open_part(texts.get(b"name", ""), filename)
 

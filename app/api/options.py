@@ -1,50 +1,23 @@
 """A route's options, which come as text in the query or in the form, and their OpenAPI."""
 
-import json
 from collections.abc import Callable, Mapping
-from typing import Any, Generic, TypeVar, get_args, get_origin
+from functools import partial
+from typing import Annotated, Any
 
 from fastapi import Request
-from pydantic import BaseModel, ConfigDict, Field
-from pydantic.fields import FieldInfo
+from typing_extensions import TypedDict
 
-from gradsight.app.errors import TooLargeError, UserError, validated
-from gradsight.app.imaging.erase import Erasure
-from gradsight.app.settings import comma_separated
+from gradsight.app.errors import TooLargeError, UserError
+from gradsight.app.imaging.reader import image_too_large
+from gradsight.app.options.fields import fields_of, file_mark, model_of, option
+from gradsight.app.options.text import from_text
 
 MOST_OPTION_BYTES = 1_000_000
-MOST_MASK_BYTES = 4_000_000
 BINARY = {"type": "string", "format": "binary"}
-_WANTED: dict[Any, str] = {
-    dict: 'JSON, such as {"name": 1}',
-    list: 'names with commas between them, or JSON such as ["a, b", "c"]',
-}
 
 
-class Options(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
-
-    model: str | None = Field(None, description="May be left out when one model is loaded.")
-
-
-class EraseOptions(Options):
-    erase: bytes | None = Field(
-        None,
-        description="What to erase first: a JSON list of [left, top, right, bottom] in the upright "
-        "image's pixels, or a PNG mask of its size in which black is kept.",
-        json_schema_extra={"maxLength": MOST_MASK_BYTES},
-    )
-    fill: str | None = Field(
-        None,
-        description="What replaces the erased pixels: mean (the model's mean colour, if left out), "
-        "blur, road, or a colour such as black or #808080.",
-    )
-
-    def erasure(self) -> Erasure | None:
-        return Erasure.of(self.erase, self.fill)
-
-
-_Options = TypeVar("_Options", bound=BaseModel)
+class ModelOption(TypedDict, total=False):
+    model: Annotated[str | None, option(None, "May be left out when one model is loaded.")]
 
 
 class Buffer:
@@ -63,76 +36,72 @@ class Buffer:
         pass
 
 
-class Form(Generic[_Options]):
+class Form:
     """Collects options and other small parts. An unknown or repeated field is refused at once."""
 
-    def __init__(self, request: Request, options: type[_Options], files: Mapping[str, Any]) -> None:
-        self._options, self._files = options, files
+    def __init__(
+        self, request: Request, declaration: type, files: Mapping[str, Any], most_image_bytes: int
+    ) -> None:
+        self._fields, self._files = fields_of(declaration), files
+        self._most_image_bytes = most_image_bytes
         self._parts: dict[str, Buffer] = {}
         for name, value in request.query_params.multi_items():
             if name in files:
                 raise UserError(f"{name} is a file; send it in the body, not in the query.")
             self.open(name).write(value.encode(errors="replace"))
 
+    @property
+    def most_bytes(self) -> int:
+        """The room that all of its options may take."""
+        marks = filter(None, map(file_mark, self._fields.values()))
+        return MOST_OPTION_BYTES + sum(m.most_bytes or self._most_image_bytes for m in marks)
+
     def open(self, name: str, buffer: Buffer | None = None) -> Buffer:
-        if name not in self._options.model_fields and name not in self._files:
-            known = ", ".join([*self._files, *self._options.model_fields])
+        if name not in self._fields and name not in self._files:
+            known = ", ".join([*self._files, *self._fields])
             raise UserError(f"Unknown field {name[:100]!r}; this route takes {known}.")
         if name in self._parts:
             raise UserError(f"The field {name} is given twice; give it once.")
-        most = _most_bytes(self._options.model_fields.get(name))
-        self._parts[name] = buffer or Buffer(most, lambda: field_too_large(name, most))
+        self._parts[name] = buffer or self._buffer(name)
         return self._parts[name]
+
+    def image_buffer(self) -> Buffer:
+        return Buffer(self._most_image_bytes, partial(image_too_large, self._most_image_bytes))
 
     def data(self, name: str) -> bytes | None:
         return bytes(self._parts[name].data) if name in self._parts else None
 
-    def options(self) -> _Options:
+    def given(self) -> dict[str, Any]:
         """An empty field counts as left out, since that is what an HTML form sends."""
-        given = {name: part.data for name, part in self._parts.items() if name not in self._files}
-        values = {name: self._value(name, data) for name, data in given.items() if data.strip()}
-        return validated(self._options, values)
+        parts = {name: part.data for name, part in self._parts.items() if name not in self._files}
+        return {name: self._value(name, data) for name, data in parts.items() if data.strip()}
+
+    def _buffer(self, name: str) -> Buffer:
+        mark = file_mark(self._fields[name]) if name in self._fields else None
+        most = mark.most_bytes if mark else MOST_OPTION_BYTES
+        if most is None:
+            return self.image_buffer()
+        return Buffer(most, partial(field_too_large, name, most))
 
     def _value(self, name: str, data: bytearray) -> Any:
-        hint = self._options.model_fields[name].annotation
-        kinds = {get_origin(kind) or kind for kind in (hint, *get_args(hint))}
-        if bytes in kinds:
+        """An option that may be a file stays bytes, so that no request can name a path here."""
+        if file_mark(self._fields[name]):
             return bytes(data)
         try:
-            text = data.decode("utf-8-sig").strip()
-            if dict in kinds or (list in kinds and text.startswith('["')):
-                return json.loads(text, object_pairs_hook=_without_repeats)
-        except (ValueError, RecursionError) as error:
-            wanted = next((_WANTED[kind] for kind in kinds & _WANTED.keys()), "UTF-8 text")
-            raise UserError(f"{name} must be {wanted} ({error}).") from None
-        if list in kinds:
-            return [] if text.lower() == "none" else comma_separated(text)
-        return (
-            None
-            if kinds & {float, int} and str not in kinds and text.lower() in ("none", "null")
-            else text
-        )
-
-
-def _most_bytes(field: FieldInfo | None) -> int:
-    """An option that holds a whole document states a `maxLength` of its own."""
-    extra: dict[str, Any] = getattr(field, "json_schema_extra", None) or {}
-    return int(extra.get("maxLength", MOST_OPTION_BYTES))
-
-
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    if len(found := dict(pairs)) < len(pairs):
-        raise ValueError("it has one key twice")
-    return found
+            text = data.decode("utf-8-sig")
+        except UnicodeDecodeError as error:
+            raise UserError(f"{name} must be UTF-8 text ({error}).") from None
+        return from_text(name, self._fields[name], text)
 
 
 def field_too_large(name: str, most: int) -> TooLargeError:
     return TooLargeError(f"The field {name} is larger than {most:,} bytes; shorten it.")
 
 
-def described(options: type[BaseModel], files: Mapping[str, Any], raw: str) -> dict[str, Any]:
+def described(declaration: type, files: Mapping[str, Any], raw: str) -> dict[str, Any]:
     """The OpenAPI of a route that takes a form, or the file `raw` as its body with a query."""
-    fields = {name: _as_text(s) for name, s in options.model_json_schema()["properties"].items()}
+    schemas = model_of(declaration).model_json_schema()["properties"]
+    fields = {name: _as_text(schema) for name, schema in schemas.items()}
     form = {"type": "object", "properties": {**files, **fields}, "additionalProperties": False}
     return {
         "parameters": [{"name": name, "in": "query", "schema": s} for name, s in fields.items()],
@@ -153,7 +122,7 @@ def _as_text(schema: dict[str, Any]) -> dict[str, Any]:
         key: schema[key] for key in ("description", "default") if schema.get(key) not in (None, {})
     }
     # With a `contentMediaType` or a binary format, Swagger UI would show a file picker.
-    if kind.get("type") == "object" or kind.get("format") == "binary":
+    if kind.get("type") in ("object", None):
         return {"type": "string", **about}
     if kind.get("type") == "array":
         return {"type": "string", **about, "default": ",".join(schema.get("default") or [])}

@@ -1,21 +1,19 @@
 """The two kinds of upload: one image, kept in memory, and a batch, streamed to disk."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Any, Generic, Self, TypeVar
+from typing import Annotated, Any, Self, TypeVar
 
 from fastapi import Request
-from pydantic import BaseModel, Field
 
 from gradsight.app.api.multipart import Sink, read_body
 from gradsight.app.api.options import (
     BINARY,
-    MOST_MASK_BYTES,
-    MOST_OPTION_BYTES,
     Buffer,
     Form,
-    Options,
+    ModelOption,
     field_too_large,
 )
 from gradsight.app.datasets import AnnotationFile, Annotations, BatchLimits, Item, Listing, unpack
@@ -25,13 +23,14 @@ from gradsight.app.datasets.roles import COLUMNS_HELP, parse_columns
 from gradsight.app.errors import TooLargeError, UserError
 from gradsight.app.imaging.reader import image_too_large
 from gradsight.app.imaging.sources import FileSource
+from gradsight.app.options.checking import checked, part_of
+from gradsight.app.options.fields import option
 from gradsight.app.service.served import ServedModel
 from gradsight.app.settings import Settings
 from gradsight.models.remarks import Remark
 
-_Options = TypeVar("_Options", bound=BaseModel)
+_Options = TypeVar("_Options", bound=Mapping[str, Any])
 
-_REFERENCE = "reference"  # An option that may be a second image.
 IMAGE: dict[str, Any] = {"image": BINARY}
 BATCH: dict[str, Any] = {
     "images": {"type": "array", "items": BINARY, "description": "One field for each image."},
@@ -48,38 +47,37 @@ _BOXES = "A table, COCO, Pascal VOC, YOLO or a mask, or an archive of such files
 BATCH_WITH_BOXES = BATCH | {"boxes": {**BINARY, "description": _BOXES}}
 
 
-class BatchOptions(Options):
-    columns: str | None = Field(None, description=COLUMNS_HELP)
-    keep_overlays: bool = Field(
-        False,
-        description="Gradsight's own overlays are left out of `images` that have folders in their "
-        "names or come with `sidecars`. This keeps them.",
-    )
-
-    @property
-    def reuses_images(self) -> bool:
-        """Whether the options say where the images are, so that none is uploaded."""
-        return False
-
-
-_BatchOptions = TypeVar("_BatchOptions", bound=BatchOptions)
+class UploadOptions(ModelOption, total=False):
+    columns: Annotated[str | None, option(None, COLUMNS_HELP)]
+    keep_overlays: Annotated[
+        bool,
+        option(
+            False,
+            "Gradsight's own overlays are left out of `images` that have folders in their names "
+            "or come with `sidecars`. This keeps them.",
+        ),
+    ]
+    escaped_names: Annotated[
+        bool,
+        option(
+            False,
+            "The files' names have %25 for each %. Otherwise a name cannot hold %22, which in a "
+            "form stands for a quotation mark.",
+        ),
+    ]
 
 
 async def receive_image(
     request: Request, options: type[_Options], settings: Settings, files: dict[str, Any] = IMAGE
 ) -> tuple[bytes, _Options]:
     """`files` are the names that the image may come under, of which the first is the usual one."""
-    form, field = Form(request, options, files), next(iter(files))
-    too_large = partial(image_too_large, settings.max_image_bytes)
-    pictures = {*files, *{_REFERENCE} & options.model_fields.keys()}
+    form, field = Form(request, options, files, settings.max_image_bytes), next(iter(files))
 
     def open_part(name: str, filename: str | None) -> Sink:
-        return form.open(
-            name, Buffer(settings.max_image_bytes, too_large) if name in pictures else None
-        )
+        return form.open(name, form.image_buffer() if name in files else None)
 
-    most = settings.max_image_bytes * (1 + (_REFERENCE in pictures))
-    most += MOST_OPTION_BYTES + MOST_MASK_BYTES
+    most = settings.max_image_bytes + form.most_bytes
+    too_large = partial(image_too_large, settings.max_image_bytes)
     await read_body(request, open_part, raw_field=field, most_bytes=most, too_large=too_large)
     images = [data for name in files if (data := form.data(name)) is not None]
     if len(images) != 1:
@@ -87,7 +85,7 @@ async def receive_image(
             f"There is {'more than one' if images else 'no'} image; send it as the field "
             f"`{field}` (curl -F {field}=@cat.jpg)."
         )
-    return images[0], form.options()
+    return images[0], checked(options, form.given())
 
 
 class _File:
@@ -111,15 +109,16 @@ class _File:
 
 
 @dataclass(frozen=True)
-class BatchUpload(Generic[_BatchOptions]):
-    options: _BatchOptions
+class BatchUpload:
+    given: dict[str, Any]  #: The options that were sent, which their route has yet to check.
+    _keeps_overlays: bool
     _annotations: Annotations
     _listing: Listing
     _archive: Path | None
     _limits: BatchLimits
 
     def with_images(self, items: list[Item]) -> Self:
-        """For one that `reuses_images`. Labels and boxes that it uploads replace all of theirs."""
+        """For one with a `source`. Labels and boxes that it uploads replace all of theirs."""
         if self._annotations.labels:
             items = [replace(item, truth=None, other_truths=()) for item in items]
         if self._annotations.boxes:
@@ -133,7 +132,7 @@ class BatchUpload(Generic[_BatchOptions]):
             unpacked = unpack(self._archive, self._archive.parent, limits=self._limits)
             listing = Listing(unpacked.images, unpacked.sidecars + listing.sidecars)
             self._archive.unlink()
-        elif not (self.options.keep_overlays or self.options.reuses_images):
+        elif not self._keeps_overlays:
             is_folder = listing.sidecars or any("/" in item.name for item in listing.images)
             listing = without_own_output(listing) if is_folder else listing
         items, remarks = served.annotated(listing, self._annotations)
@@ -146,13 +145,13 @@ class BatchUpload(Generic[_BatchOptions]):
 
 async def receive_batch(
     request: Request,
-    options: type[_BatchOptions],
+    options: type,
     files: dict[str, Any],
     folder: Path,
     limits: BatchLimits,
-) -> BatchUpload[_BatchOptions]:
+) -> BatchUpload:
     """Store the request's images or archive in `folder`, under names of our own."""
-    form = Form(request, options, files)
+    form = Form(request, options, files, limits.max_image_bytes)
     images: list[_File] = []
     sidecars: list[_File] = []
     names: dict[str, str | None] = {}
@@ -175,9 +174,6 @@ async def receive_batch(
             path = folder / f"sidecar-{len(sidecars):06d}"
             sidecars.append(_File(filename or "", path, MAX_FILE_BYTES))
             return sidecars[-1]
-        if name == _REFERENCE:
-            most = limits.max_image_bytes
-            return form.open(name, Buffer(most, partial(image_too_large, most)))
         names[name] = filename
         table = Buffer(MAX_FILE_BYTES, partial(field_too_large, name, MAX_FILE_BYTES))
         opened = form.open(name, table if name in files else None)
@@ -195,10 +191,14 @@ async def receive_batch(
     await read_body(
         request, open_part, raw_field="archive", most_bytes=most, too_large=too_large, to_disk=True
     )
-    asked = form.options()
-    if asked.reuses_images and (images or archive.size):
+    given = form.given()
+    own, reuses_images = part_of(UploadOptions, given), "source" in given
+    if own["escaped_names"]:
+        for file in (*images, *sidecars):
+            file.name = file.name.replace("%25", "%")
+    if reuses_images and (images or archive.size):
         raise UserError("source takes the place of images and archive; give one or the other.")
-    if not asked.reuses_images and bool(images) == bool(archive.size):
+    if not reuses_images and bool(images) == bool(archive.size):
         raise UserError(
             "Send either repeated `images` fields (curl -F images=@a.jpg -F images=@b.jpg) or one "
             "`archive` (curl -F archive=@photos.zip) that is not empty."
@@ -214,7 +214,11 @@ async def receive_batch(
         [AnnotationFile(names[name] or name, data)] if (data := form.data(name)) else []
         for name in ("labels", "boxes")
     )
-    given = Annotations(labels, boxes, parse_columns(asked.columns))
     return BatchUpload(
-        asked, given, Listing(items, beside), archive.path if archive.size else None, limits
+        given,
+        own["keep_overlays"] or reuses_images,
+        Annotations(labels, boxes, parse_columns(own["columns"])),
+        Listing(items, beside),
+        archive.path if archive.size else None,
+        limits,
     )

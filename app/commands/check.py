@@ -1,70 +1,65 @@
 """`gradsight check`."""
 
 import os
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
-from tempfile import TemporaryDirectory
+from typing import Any
 
-from gradsight.app import remote
 from gradsight.app.analyses.accuracy import NO_LABELS
-from gradsight.app.commands import shared
+from gradsight.app.calls.backend import Backend, Observer
+from gradsight.app.calls.batches import requested
+from gradsight.app.calls.local import LocalBackend
+from gradsight.app.commands import printing, shared
 from gradsight.app.commands.flags import CheckFlags
-from gradsight.app.commands.folder_runs import FolderRun
-from gradsight.app.datasets import Annotations
 from gradsight.app.errors import UserError
 from gradsight.app.runs.summary import Summary
 from gradsight.app.service import inspection
-from gradsight.app.service.catalog import Catalog
 from gradsight.app.service.inspection import ModelCard
 from gradsight.app.service.served import ServedModel
 from gradsight.app.settings import read_settings
 
 
 def run(flags: CheckFlags) -> None:
-    if flags.labels and not flags.folder:
+    given = shared.keywords(flags)
+    if "labels" in given and not flags.folder:
         raise UserError("--labels needs its images: gradsight check MODEL FOLDER --labels FILE.")
-    fault = None
-    with _accuracy_run(flags.folder, Annotations.at(flags.labels, None, flags.columns)) as accuracy:
-        if flags.server is None:
-            with Catalog(shared.settings(flags, flags.model)) as catalog:
-                served = catalog.get()
-                summaries = accuracy.here(served) if accuracy else None
-                count = sum(parameter.numel() for parameter in served.model.network.parameters())
-                card = inspection.card(served)
-                facts = [*_facts(card, f"{count:,} parameters, "), *_methods(served)]
-                gradient, fault = _gradient(served)
-        else:
-            shared.refuse_with_server(flags)
-            with remote.connect(flags.server) as service:
-                card = ModelCard.model_validate(service.card(flags.model))
-                facts = list(_facts(card, ""))
-                summaries = accuracy.on_server(service, flags.model) if accuracy else None
-            gradient = "not checked; run this command without --server, where the model's files are"
-    report = shared.table("", "")
+    with shared.calls(flags) as calls:
+        backend = calls.backend(flags.model)
+        card = backend.card()
+        summaries = _measure(backend, flags.folder, given, calls.observer) if flags.folder else None
+    if isinstance(backend, LocalBackend):
+        count = sum(parameter.numel() for parameter in backend.served.model.network.parameters())
+        facts = [*_facts(card, f"{count:,} parameters, "), *_methods(backend.served)]
+        gradient, fault = _gradient(backend.served)
+    else:
+        facts, fault = list(_facts(card, "")), None
+        gradient = "not checked; run this command without --server, where the model's files are"
+    report = printing.table("", "")
     report.show_header = False
     facts.append(("gradient", gradient))
     if card.task == "classification":
         facts.append(("accuracy", _accuracy(summaries)))
     for line in facts:
         report.add_row(*line)
-    shared.console().print(report)
+    printing.console().print(report)
     if fault:
         raise UserError(fault)
 
 
-@contextmanager
-def _accuracy_run(folder: Path | None, given: Annotations) -> Iterator[FolderRun | None]:
+def _measure(
+    backend: Backend, folder: Path, given: Mapping[str, Any], observer: Observer
+) -> list[Summary]:
     """This command writes no files, so an interrupted run waits in the cache folder."""
-    if folder is None:
-        yield None
-        return
     cache = read_settings().cache_dir.expanduser()
     with suppress(OSError):
         cache.mkdir(parents=True, exist_ok=True)
-    with TemporaryDirectory(prefix="gradsight-") as out:
-        keep_in = cache if os.access(cache, os.W_OK) else None
-        yield FolderRun("accuracy", {}, folder, Path(out), given, keep_in=keep_in)
+    keep_in = cache if os.access(cache, os.W_OK) else None
+    with (
+        requested(backend, "accuracy", folder, given, keep_in) as request,
+        backend.run(request, observer) as results,
+    ):
+        return results.summary()
 
 
 def _facts(card: ModelCard, size: str) -> Iterator[tuple[str, str]]:

@@ -4,85 +4,54 @@ from pathlib import Path
 
 import typer
 
-from gradsight.app import remote
 from gradsight.app.analyses.discover import Discover
 from gradsight.app.analyses.discover.analysis import REPORT
 from gradsight.app.analyses.discover.probes import with_mirrors
-from gradsight.app.analyses.discover.recheck import Earlier, check_forbidden, read_record
 from gradsight.app.analyses.discover.record import (
-    RECORD,
     DiscoveryGate,
     DiscoveryRecord,
     Effect,
     ProbeResult,
 )
 from gradsight.app.analyses.timing import seconds_a_pass
-from gradsight.app.commands import shared
+from gradsight.app.commands import printing, shared
 from gradsight.app.commands.flags import NOT_PASSED, DiscoverFlags
-from gradsight.app.commands.folder_runs import FolderRun
-from gradsight.app.datasets import Annotations
 from gradsight.app.errors import UserError
-from gradsight.app.service.catalog import Catalog
 
 
 def run(flags: DiscoverFlags) -> None:
-    shared.check_name(flags.name, flags.server)
-    out = flags.out or (flags.recheck.parent / "recheck" if flags.recheck else None)
-    earlier = read_record(flags.recheck, out)
-    check_forbidden(flags.forbid or [], None if earlier is None else Earlier.of(earlier))
-    asked = {
-        "only": flags.only or None,
-        "recheck": earlier,
-        "forbid": flags.forbid or None,
-        "seed": flags.seed,
-    }
-    given = {key: value for key, value in asked.items() if value is not None}
-    folder_run = FolderRun(
-        "discover",
-        given,
-        flags.folder,
-        out,
-        Annotations.at(flags.labels, flags.boxes, flags.columns),
-        overwrite=flags.overwrite,
-        reads=[flags.recheck, flags.labels, flags.boxes],
-    )
-    folder_run.check_options()
-    if flags.server is None:
-        with Catalog(shared.settings(flags, flags.model)) as catalog:
-            folder_run.here(catalog.get(), _announce)
-    else:
-        shared.refuse_with_server(flags)
-        with remote.connect(flags.server) as service:
-            folder_run.on_server(service, flags.model, flags.name)
-    record = DiscoveryRecord.model_validate_json((folder_run.output.path / RECORD).read_bytes())
+    given = shared.keywords(flags)
+    with shared.calls(flags, printing.TerminalObserver(_estimate)) as calls:
+        out = shared.choose_out(calls, "discover", given, beside="recheck")
+        record = calls.discover(flags.folder, flags.model, **given).record
     if all(image.error for image in record.images):
         raise UserError("No image could be measured; the error column of results.csv says why.")
-    _show(record, folder_run.output.path)
+    _show(record, out)
     if record.gate:
         _show_gate(record.gate)
-    if flags.forbid and not (record.gate and record.gate.passed):
+    if "forbid" in given and not (record.gate and record.gate.passed):
         raise typer.Exit(NOT_PASSED)
 
 
 def _show_gate(gate: DiscoveryGate) -> None:
     if gate.passed:
-        shared.console().print("\n".join(["The gate passed.", *gate.reasons]), soft_wrap=True)
+        printing.console().print("\n".join(["The gate passed.", *gate.reasons]), soft_wrap=True)
     else:
-        shared.warn(["The gate failed.", *gate.reasons], "gradsight")
+        printing.warn(["The gate failed.", *gate.reasons], "gradsight")
 
 
-def _announce(analysis: Discover, images: int) -> None:
+def _estimate(analysis: Discover, images: int) -> str:
     served = analysis.served
     seconds = analysis.expected_passes(images) * seconds_a_pass(served, served.network)
-    shared.console(stderr=True).print(f"Discovery will take {shared.roughly(seconds)}.")
+    return f"Discovery will take {printing.roughly(seconds)}."
 
 
 def _show(record: DiscoveryRecord, out: Path) -> None:
-    console = shared.console()
+    console = printing.console()
     if record.errors:
         wrong = len(record.errors.misclassified)
         console.print(f"Accuracy {record.errors.accuracy:.1%}, with {wrong:,} misclassified.")
-    table = shared.table("finding", "class", "verdict", "images", "pasted", "removed", "signs")
+    table = printing.table("finding", "class", "verdict", "images", "pasted", "removed", "signs")
     for cue in record.cues:
         effects, signs = map(_figure, (cue.paste, cue.removal)), (s.name for s in cue.signs)
         table.add_row(
@@ -93,7 +62,7 @@ def _show(record: DiscoveryRecord, out: Path) -> None:
     if table.rows:
         console.print(table)
     if record.recheck:
-        table = shared.table("earlier cue", "class", "verdict now", "pasted before", "pasted now")
+        table = printing.table("earlier cue", "class", "verdict now", "pasted before", "pasted now")
         for each in record.recheck:
             effects = map(_figure, (each.before.paste, each.now.paste))
             table.add_row(each.id, each.label, each.verdict, *effects)

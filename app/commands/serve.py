@@ -13,7 +13,7 @@ import uvicorn
 from gradsight.app.api.factory import app_for
 from gradsight.app.api.middleware.timeouts import timing_out
 from gradsight.app.api.own_key import keys_for, own_key
-from gradsight.app.commands import shared
+from gradsight.app.commands import printing, shared
 from gradsight.app.commands.flags import ServeFlags
 from gradsight.app.errors import UserError
 from gradsight.app.logs import log_after_loading
@@ -35,7 +35,7 @@ def run(flags: ServeFlags) -> None:
     # The port and the models come first, so that a failure of either is one line and no log.
     with _bound(settings.host, settings.port) as listener:
         with log_after_loading(settings.log_format):
-            with shared.console(stderr=True).status("Loading"):
+            with printing.console(stderr=True).status("Loading"):
                 catalog = Catalog(settings)
             with _naming_the_address(settings.host, settings.port):
                 listener.listen()  # Two servers that load at once can both bind; one can listen.
@@ -45,7 +45,8 @@ def run(flags: ServeFlags) -> None:
                 log.info("%s: %s", served.name, line)
         port = listener.getsockname()[1]
         log.info("Serving on %s (Ctrl-C stops it)", _url(settings.host, port))
-        print(f"Open {_page_link(settings, port)}", flush=True)
+        if sys.stdout.isatty():  # The link holds a key, and others may read a log.
+            print(f"Open {_page_link(settings, port)}", flush=True)
         config = uvicorn.Config(
             app_for(settings, lambda: catalog, lambda: keys),
             http=timing_out(settings.client_timeout_seconds),
@@ -62,10 +63,9 @@ def _url(host: str, port: int) -> str:
 
 
 def _page_link(settings: Settings, port: int) -> str:
-    """It holds the server's own key only in a terminal, since others may read a log."""
     host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(settings.host, settings.host)
     link = f"{_url(host, port)}/"
-    if settings.api_keys is None and not settings.no_auth and sys.stdout.isatty():
+    if settings.api_keys is None and not settings.no_auth:
         with suppress(UserError):  # Maps are served even if the data folder cannot be used.
             link += "#/?" + urlencode({"key": own_key(settings).first_secret})
     return link

@@ -1,110 +1,68 @@
-"""What several commands share: reading their flags, and printing."""
+"""What several commands share: from their flags to a call."""
 
-import json
-from collections.abc import Iterable
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import fields
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
-import typer
-from pydantic import BaseModel
-from rich.console import Console
-from rich.table import Table
-from rich.text import Text
-
-from gradsight.app import errors
-from gradsight.app.commands.flags import Asking, Loading
+from gradsight.app.calls.public import Calls, Client, Here
+from gradsight.app.commands.flags import DEFAULT_OUT, CallFlags, Flags, Loading
+from gradsight.app.commands.printing import TerminalObserver, warn
+from gradsight.app.cores import fit_torch_to_cores
 from gradsight.app.errors import UserError
-from gradsight.app.imaging.arrays import as_file
-from gradsight.app.plugins import load_plugins
-from gradsight.app.service.questions import TaskQuestion
-from gradsight.app.settings import Settings, read_settings
-from gradsight.app.terminal import escaped
-from gradsight.models.remarks import Remark
-
-_Model = TypeVar("_Model", bound=BaseModel)
+from gradsight.app.options.checking import checked
+from gradsight.app.options.fields import fields_of
+from gradsight.app.options.text import from_text
+from gradsight.app.runs.output import OutputFolder
 
 
 def loading_settings(flags: Loading) -> dict[str, Any]:
-    """The flags that say how a model is loaded, under the names of their settings."""
+    """Give the flags that say how a model is loaded, under the names of their settings."""
     given = {field.name: getattr(flags, field.name) for field in fields(Loading)}
     given["plugins"] = given.pop("plugin") or None
     return given
 
 
-def settings(flags: Loading, model: str | None) -> Settings:
-    """Also loads the plugins, so that their names are known from here on."""
-    found = read_settings(models=model and [model], **loading_settings(flags))
-    load_plugins(found.plugins)
-    return found
+def keywords(flags: Flags, *, check: bool = True) -> dict[str, Any]:
+    """Read the flags that are keywords of the command's call, so that an error names a flag."""
+    declared = fields_of(flags.keywords)
+    given = {
+        name: from_text(f"--{name}", declared[name], value) if isinstance(value, str) else value
+        for name, value in flags.given.items()
+    }
+    if check:
+        checked(flags.keywords, given, prefix="--")
+    return given
 
 
-def refuse_with_server(flags: Loading) -> None:
-    for flag in (field.name for field in fields(Loading) if getattr(flags, field.name)):
-        raise UserError(f"--{flag} is the service's to choose; leave out either it or --server.")
+@contextmanager
+def calls(flags: CallFlags, observer: TerminalObserver | None = None) -> Iterator[Calls]:
+    """Give the calls on the server that the flags name, or else here, with their progress shown."""
+    observer = observer or TerminalObserver()
+    if flags.server is None:
+        fit_torch_to_cores(1)
+        here = Here(**loading_settings(flags))
+        here.observer = observer
+        yield here
+        return
+    if given := [field.name for field in fields(Loading) if getattr(flags, field.name)]:
+        raise UserError(f"--{given[0]} is the service's to choose; leave out it or --server.")
+    with Client(flags.server) as client:
+        client.observer = observer
+        yield client
 
 
-def task_question(flags: Asking) -> dict[str, Any]:
-    """Those of --box, --detection and --reference that were given, as checked options."""
-    given: dict[str, Any] = {name: getattr(flags, name) for name in TaskQuestion.model_fields}
-    if flags.reference is not None and not flags.reference.lstrip().startswith("["):
-        given["reference"] = as_file(Path(flags.reference))
-    return validated(TaskQuestion, **given).model_dump()
+def choose_out(calls: Calls, analysis: str, given: dict[str, Any], beside: str = "") -> Path:
+    """Set `out` if it was left out. In the default folder, a further analysis gets a subfolder.
 
-
-def check_name(name: str | None, server: str | None) -> None:
-    if name is not None and server is None:
-        raise UserError("--name names an evaluation on a server; add --server, or leave it out.")
-
-
-def was_given(context: typer.Context, option: str) -> bool:
-    source = context.get_parameter_source(option)
-    return source is not None and source.name != "DEFAULT"
-
-
-class _Console(Console):
-    def render_str(self, text: str, **options: Any) -> Text:
-        """Every printed string and every cell of a table passes through here."""
-        return super().render_str(escaped(text), **options)
-
-
-def console(*, stderr: bool = False) -> Console:
-    """File names and labels are printed as they are, never read as markup."""
-    plain = Console(stderr=stderr)
-    width = None if plain.is_terminal else 200
-    return _Console(stderr=stderr, width=width, markup=False, emoji=False, highlight=False)
-
-
-def warn(messages: Iterable[str], about: str = "warning") -> None:
-    for message in messages:
-        kind = "note" if isinstance(message, Remark) and message.level == "note" else about
-        console(stderr=True).print(f"{kind}: {message}", soft_wrap=True)
-
-
-def table(*columns: str) -> Table:
-    made = Table(box=None, pad_edge=False)
-    for column in columns:
-        made.add_column(column, overflow="fold")
-    return made
-
-
-def from_json(text: str | None, option: str) -> Any:
-    try:
-        return None if text is None else json.loads(text)
-    except ValueError as error:
-        raise UserError(f"--{option} must be JSON, such as '{{\"name\": 1}}' ({error}).") from None
-
-
-def validated(kind: type[_Model], **given: Any) -> _Model:
-    present = {name: value for name, value in given.items() if value is not None}
-    return errors.validated(kind, present, prefix="--")
-
-
-def roughly(seconds: float) -> str:
-    if seconds < 90:
-        return "about a minute" if seconds > 45 else "under a minute"
-    return (
-        f"about {seconds / 60:.0f} minutes"
-        if seconds < 5400
-        else f"about {seconds / 3600:.1f} hours"
-    )
+    If the option `beside` names a file, the folder lies beside that, and has the option's name.
+    """
+    if not given.get("out") and given.get(beside):
+        given["out"] = Path(given[beside]).parent / beside
+    elif not given.get("out"):
+        given["out"] = calls.keep_in = DEFAULT_OUT
+        if OutputFolder(DEFAULT_OUT).holds_another_analysis(analysis):
+            given["out"] = out = DEFAULT_OUT / analysis
+            warn([f"{DEFAULT_OUT} has another analysis's results; writing to {out}"], "note")
+    return Path(given["out"])

@@ -6,7 +6,7 @@ import signal
 import threading
 from contextlib import ExitStack
 
-from gradsight.app.commands import shared
+from gradsight.app.commands import printing, shared
 from gradsight.app.commands.flags import WorkerFlags
 from gradsight.app.errors import UserError
 from gradsight.app.jobs.service import Jobs
@@ -33,7 +33,7 @@ def run(flags: WorkerFlags) -> None:
         )
     with ExitStack() as stack:
         with log_after_loading(settings.log_format):
-            with shared.console(stderr=True).status("Loading"):
+            with printing.console(stderr=True).status("Loading"):
                 catalog = stack.enter_context(Catalog(settings))
             jobs = Jobs(catalog, serving=False)
             jobs.check()

@@ -19,10 +19,11 @@ from gradsight.app.gallery.index import opened_index
 from gradsight.app.imaging.decode import decode
 from gradsight.app.imaging.depth import UnstatedRangeError
 from gradsight.app.imaging.reader import ImageReader
+from gradsight.app.options.analyses import Question
+from gradsight.app.options.checking import checked, given_of
 from gradsight.app.runs import files
 from gradsight.app.runs.folder import RunFolder
 from gradsight.app.service.identity import digest
-from gradsight.app.service.questions import Question
 from gradsight.explain.geometry import PixelBox
 from gradsight.explain.methods.auto import AUTO
 from gradsight.models import InputSpec
@@ -89,13 +90,13 @@ def map_thumbnail(
 
 def _question(plan: dict[str, Any], method: str, target: int, task: Task) -> Question:
     """The row's class is named, since in a near tie a second pass might predict another."""
-    asked = {name: plan[name] for name in Question.model_fields if name in plan}
+    asked = given_of(Question, plan)
     asked |= {"method": method, "params": plan.get("params", {}).get(method)}
     if "target" in task.asks and not asked.get("weights"):
         asked["target"] = target
     if plan.get("benchmarks"):
         asked["sign"] = plan.get("sign") or task.scored_sign
-    return Question.model_validate(asked)
+    return checked(Question, asked)
 
 
 def _cached(folder: RunFolder, key: list[Any], draw: Callable[[], Image.Image]) -> bytes:

@@ -1,5 +1,6 @@
 """Replacing part of a picture, to see whether the model's answer depends on that part."""
 
+import base64
 import io
 import json
 import math
@@ -7,7 +8,6 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
-from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
@@ -16,7 +16,7 @@ from PIL import Image, ImageColor
 from torch import Tensor
 
 from gradsight.app.errors import TooLargeError, UserError
-from gradsight.app.imaging.arrays import Array, as_file
+from gradsight.app.imaging.arrays import Array
 from gradsight.app.imaging.decode import Picture
 from gradsight.app.imaging.depth import for_display
 from gradsight.app.imaging.formats import identify
@@ -26,8 +26,8 @@ from gradsight.explain.methods.imputation import imputed
 from gradsight.models import InputSpec
 from gradsight.models.inputs.normalisation import as_input, as_seen
 
-#: Boxes, or their JSON; or a mask as a PNG's path or bytes, a PIL image or an (H, W) array.
-EraseSource = Sequence[Sequence[float]] | str | Path | bytes | Image.Image | Array
+#: Boxes, or their JSON; or a mask as a PNG's bytes, a PIL image, an (H, W) array or as stored.
+EraseSource = Sequence[Sequence[float]] | bytes | Image.Image | Array | dict[str, str]
 _Box = tuple[float, float, float, float]
 _Hidden = NDArray[np.bool_]  # (H, W)
 
@@ -48,14 +48,12 @@ class Erasure:
 
     @classmethod
     def of(cls, erase: EraseSource | None, fill: str | None = None) -> Self | None:
-        """None if nothing is to be erased. Only a `str` or a `Path` can name a file."""
+        """None if nothing is to be erased."""
         fill = _checked_fill("mean" if fill is None else fill)
         if erase is None:
             return None
-        if isinstance(erase, str) and erase.lstrip().startswith("["):
-            erase = erase.encode()
-        elif isinstance(erase, str | Path):
-            erase = as_file(erase)
+        if isinstance(erase, dict):
+            erase = base64.b64decode(erase.get("png", ""))
         elif isinstance(erase, Image.Image | np.ndarray | Tensor) and _is_mask(erase):
             erase = _as_png(erase)
         if isinstance(erase, bytes) and identify(erase) == "PNG":
@@ -63,10 +61,6 @@ class Erasure:
             return cls(mask=erase, fill=fill)
         boxes = _checked_boxes(_from_json(erase) if isinstance(erase, bytes) else erase)
         return cls(boxes, fill=fill) if boxes else None
-
-    def as_fields(self) -> dict[str, Any]:
-        """The fields of a request that erases the same."""
-        return {"erase": self.mask or json.dumps(self.boxes), "fill": self.fill}
 
     def applied(self, picture: Picture, spec: InputSpec) -> Picture:
         """The picture as it would be had it been painted over before it was given."""
@@ -157,6 +151,20 @@ def _road(
     return Image.fromarray(smooth.astype(np.float32)).resize(
         plane.size, Image.Resampling.BILINEAR, box
     )
+
+
+def erase_content(erase: EraseSource) -> bytes:
+    """Turn any of Python's values for `erase` into a PNG mask, or the JSON of boxes."""
+    erasure = Erasure.of(erase) or Erasure()
+    return erasure.mask or json.dumps(erasure.boxes).encode()
+
+
+def stored_erasure(erasure: Erasure | None) -> dict[str, Any]:
+    """Give the options `erase` and `fill` as JSON can hold them."""
+    if erasure is None:
+        return {"erase": None, "fill": None}
+    mask = erasure.mask and {"png": base64.b64encode(erasure.mask).decode()}
+    return {"erase": mask or erasure.boxes, "fill": erasure.fill}
 
 
 def _checked_fill(fill: object) -> str:

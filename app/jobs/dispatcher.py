@@ -129,6 +129,10 @@ class Dispatcher:
 
     def _launch(self, url: str, worker_timeout: float | None) -> None:
         BINDING.worker = self._worker
+        # DBOS's own handler would keep today's `sys.stderr`, which its owner may close.
+        if not (logger := logging.getLogger("dbos")).handlers:
+            logger.addHandler(logging.lastResort or logging.NullHandler())
+            logger.propagate = False
         self._dbos = DBOS(
             config={
                 "name": "gradsight",

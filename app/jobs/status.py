@@ -9,19 +9,22 @@ from typing import Any, Literal
 from pydantic import Field
 
 from gradsight.app.analyses import ANALYSES
-from gradsight.app.analyses.scores import MapOptions
+from gradsight.app.options.analyses import ScoresOptions
+from gradsight.app.options.checking import given_of
+from gradsight.app.options.fields import model_of
 from gradsight.app.runs.folder import RunFolder
 from gradsight.app.runs.progress import Progress
-from gradsight.app.runs.records import RunOutcome
+from gradsight.app.runs.records import RunOutcome, RunRecord
 from gradsight.app.runs.summary import Summary
 from gradsight.app.service.inspection import PrecisionPlan
-from gradsight.app.service.questions import TaskQuestion
 
 _KEPT_SUMMARIES = 100
 
 
-class EvaluationStatus(MapOptions):
-    methods: list[str] = Field(["gradient"], description="Empty if the analysis makes no maps.")
+class EvaluationStatus(model_of(ScoresOptions)):  # type: ignore[misc]
+    """The options of `scores` are also fields of its own."""
+
+    methods: list[str] = Field(["auto"], description="Empty if the analysis makes no maps.")
     benchmarks: list[str] = Field(["robustness"])
     analysis: str
     audit: bool = Field(description="Whether the analysis is `audit`.")
@@ -99,7 +102,7 @@ class StatusReader:
             warnings=folder.warnings(),
             notes=record.notes,
             summary=self._summary(folder, outcome, progress.done),
-            **_map_options(record.plan),
+            **{"methods": [], "benchmarks": []} | _as_scores(record),
         )
 
     def _summary(self, folder: RunFolder, outcome: RunOutcome | None, done: int) -> list[Summary]:
@@ -120,9 +123,6 @@ class StatusReader:
             return known.summary
 
 
-def _map_options(plan: dict[str, Any]) -> dict[str, Any]:
-    """The options that a status also has as fields of its own, as it has had from the start."""
-    names = ("methods", "benchmarks", *MapOptions.model_fields)
-    always = MapOptions.model_fields.keys() - TaskQuestion.model_fields.keys()
-    given = names if always <= plan.keys() else ()
-    return {"methods": [], "benchmarks": []} | {name: plan[name] for name in given if name in plan}
+def _as_scores(record: RunRecord) -> dict[str, Any]:
+    """A plugin's analysis may give an option's name another meaning."""
+    return given_of(ScoresOptions, record.plan) if "params" in record.plan else {}

@@ -12,6 +12,7 @@ from gradsight.app.analyses import ANALYSES
 from gradsight.app.errors import AbandonedError, BusyError, DeviceError, describe, disk_error
 from gradsight.app.gallery.index import update_index
 from gradsight.app.jobs.store import Store
+from gradsight.app.options.checking import checked
 from gradsight.app.runs.crashes import CrashIsolationLock
 from gradsight.app.runs.folder import RunFolder
 from gradsight.app.runs.loop import Run
@@ -168,7 +169,7 @@ class Worker:
                 served = self._model_for(folder)
                 served = model_for_job(served, folder, shares_device=self._shares_device)
                 kind = ANALYSES[folder.record.analysis].cls
-                analysis = kind(served, kind.Options.model_validate(folder.record.plan))
+                analysis = kind(served, checked(kind.Options, folder.record.plan))
                 run = Run(folder, analysis, stopping=self.stopping, isolation=self._isolation)
                 self._runs = self._runs | {folder.id: run}
             return self._runs[folder.id]

@@ -5,11 +5,12 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Self
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel
 
 from gradsight.app.datasets import Item
 from gradsight.app.imaging.erase import Erasure
 from gradsight.app.imaging.reader import Prepared
+from gradsight.app.options.analyses import NoOptions
 from gradsight.app.runs.files import Content
 from gradsight.app.runs.folder import RunFolder
 from gradsight.app.runs.records import Round
@@ -18,12 +19,6 @@ from gradsight.app.service.served import ServedModel
 from gradsight.explain import Batch, Runner
 from gradsight.explain.registry import Registry
 from gradsight.models.tasks.base import Subject
-
-
-class AnalysisOptions(BaseModel):
-    """What a user may ask of an analysis. Its fields become those of `POST /v1/evaluations`."""
-
-    model_config = ConfigDict(extra="forbid", frozen=True)
 
 
 class ImageRow(BaseModel):
@@ -99,7 +94,7 @@ class Analysis(ABC):
     kept between calls.
     """
 
-    Options: ClassVar[type[AnalysisOptions]] = AnalysisOptions
+    Options: ClassVar[type] = NoOptions  #: Its declaration. `options` has every key of it.
     Row: ClassVar[type[BaseModel]] = ImageRow
     Artefact: ClassVar[type[BaseModel] | None] = None
     has_attachments: ClassVar[bool] = False
@@ -113,8 +108,7 @@ class Analysis(ABC):
     resumable = True  #: False if the results depend on something that the options do not hold.
     #: Whether it chooses its images a round at a time, and may end without the rest.
     in_rounds = False
-    #: For every image. It is not stored, so a run that has one is not resumed, and is never a job.
-    erasure: Erasure | None = None
+    erasure: Erasure | None = None  #: For every image.
 
     def __init__(self, served: ServedModel, options: Any) -> None:
         """Raise for options that do not fit the model. `self.options` spells out every default."""
@@ -130,6 +124,10 @@ class Analysis(ABC):
     def columns(cls) -> list[str]:
         """Those of `results.csv`."""
         return sorted(cls.Row.model_fields, key=lambda column: column == "position")
+
+    def expected_passes(self, images: int) -> int:
+        """Estimate the model passes of a whole run."""
+        return self.passes * images
 
     def reference_positions(self, total: int) -> Sequence[int]:
         """Which of the run's images every image is compared with. The same in every process."""

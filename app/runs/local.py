@@ -4,7 +4,7 @@ import logging
 import re
 import shutil
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -12,8 +12,9 @@ from typing import Any, TypeVar
 
 from filelock import FileLock, Timeout
 
-from gradsight.app.datasets import Item, Listing, list_folder, unpack
+from gradsight.app.datasets import Item, Listing, unpack
 from gradsight.app.errors import USER_ERRORS, DamagedError, UserError
+from gradsight.app.options.checking import checked
 from gradsight.app.runs import files
 from gradsight.app.runs.analysis import Analysis
 from gradsight.app.runs.changes import FileWatch
@@ -42,28 +43,24 @@ FORMER_DEFAULT = "gradient"
 
 
 @contextmanager
-def local_images(source: Path, settings: Settings) -> Iterator[Listing]:
-    """Those of a folder or an archive on this machine. No HTTP request can name a path here."""
-    limits = batch_limits(settings)
-    if not source.is_file():
-        yield list_folder(source, max_images=limits.max_images)
-        return
+def unpacked_archive(archive: Path, settings: Settings) -> Iterator[Listing]:
     with TemporaryDirectory(prefix="gradsight-") as scratch:
-        yield unpack(source, Path(scratch), limits=limits)
+        yield unpack(archive, Path(scratch), limits=batch_limits(settings))
 
 
 def plan_run(
     kind: type[_Kind],
     served: ServedModel,
-    options: Any,
+    given: Mapping[str, Any],
     items: Sequence[Item],
     keep_in: Path | None,
 ) -> _Kind:
     """Plan an analysis. With no method named, an unfinished run keeps the one it began with."""
-    is_default = "methods" not in options.model_fields_set and dict(options).get("methods")
+    options: Mapping[str, Any] = checked(kind.Options, given)
+    is_default = "methods" not in given and options.get("methods")
     if is_default and keep_in and _older_runs(keep_in):
-        params = {FORMER_DEFAULT if k == AUTO else k: v for k, v in options.params.items()}
-        as_begun = options.model_copy(update={"methods": [FORMER_DEFAULT], "params": params})
+        params = {FORMER_DEFAULT if k == AUTO else k: v for k, v in options["params"].items()}
+        as_begun = {**options, "methods": [FORMER_DEFAULT], "params": params}
         with suppress(*USER_ERRORS):  # No run can have begun with options that are refused.
             analysis = kind.plan(served, as_begun, items)
             if _older_run_of(record_for(analysis, items, (), with_digest=True), keep_in):
@@ -121,7 +118,10 @@ def _request_digest(record: RunRecord) -> str | None:
     """Digest all that can change a result, so that any such change makes another request."""
     if record.request_sha256 is None:
         return None
-    request = record.model_dump(mode="json", exclude={"created_at": True, "model": {"name"}})
+    request = record.model_dump(
+        mode="json",
+        exclude={"created_at": True, "notes": True, "warnings": True, "model": {"name"}},
+    )
     now = extensions(read_anew=True)  # In a notebook, a constant changes with no restart.
     return digest([request, [now[each] for each in record.extensions]])[:16]
 

@@ -17,7 +17,6 @@ from dataclasses import dataclass
 from functools import cached_property
 from itertools import count
 from pathlib import Path
-from typing import Self
 
 from filelock import FileLock
 from pydantic import BaseModel, ValidationError
@@ -52,12 +51,6 @@ class OutputFolder:
     path: Path
     overwrite: bool = False
     reads: Collection[Path] = ()
-
-    @classmethod
-    def of(cls, out: str | Path | None, overwrite: bool, *reads: object) -> Self | None:
-        """Make one from the arguments of a Python call. Those of `reads` that are paths count."""
-        paths = [Path(each) for each in reads if isinstance(each, str | os.PathLike)]
-        return cls(Path(out), overwrite, paths) if out else None
 
     def check(self, names: Iterable[str], request: str | None) -> None:
         """Raise if a file is in the way of one of these results."""

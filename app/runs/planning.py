@@ -11,6 +11,7 @@ from typing import Any
 from pydantic_core import PydanticSerializationError, to_jsonable_python
 
 from gradsight.app.datasets import BatchLimits, Item
+from gradsight.app.options.checking import as_stored
 from gradsight.app.runs.analysis import ANALYSES, Analysis
 from gradsight.app.runs.records import Layout, RunRecord
 from gradsight.app.service.identity import digest
@@ -35,7 +36,7 @@ def record_for(
 
     A request has none if its analysis cannot be resumed, or if an option is a tensor or the like.
     """
-    served, options = analysis.served, analysis.options.model_dump()
+    served, options = analysis.served, as_stored(analysis.Options, analysis.options)
     try:
         plan = to_jsonable_python(options)
     except PydanticSerializationError:
@@ -63,7 +64,7 @@ def record_for(
         warnings=[*texts(remarks, "warning"), *analysis.warnings],
         notes=texts(remarks, "note"),
     )
-    if with_digest and analysis.resumable and not analysis.erasure:
+    if with_digest and analysis.resumable:
         record.request_sha256 = digest([plan, images_digest(items)])
     return record
 

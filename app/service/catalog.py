@@ -8,30 +8,21 @@ from typing import Self
 
 from gradsight.app.errors import NotFoundError, UserError
 from gradsight.app.plugins import load_plugins
-from gradsight.app.service.device_thread import STOPPED, DeviceCall, DeviceThread, Priority
+from gradsight.app.service.device_thread import STOPPED, DeviceCall, DeviceThread
 from gradsight.app.service.factory import ModelSource, build_served, described
 from gradsight.app.service.model_files import ModelFiles
 from gradsight.app.service.placement import share_of_machine
 from gradsight.app.service.served import ServedModel
 from gradsight.app.settings import Settings
-from gradsight.explain import Accelerated
 from gradsight.models.loading import Description
 
 log = logging.getLogger("gradsight")
 
-# Below this many passes, even rebuilding and checking a cached plan takes longer than it saves.
-_FEWEST_PASSES_TO_CALIBRATE = 100
-
 
 class Catalog:
-    """Loads `sources` (by default the settings' models), picks each one's plan, and warms it.
+    """Loads `sources` (by default the settings' models), picks each one's plan, and warms it."""
 
-    With `plain`, each is only moved to its device, until `suited_to` is told of much work for it.
-    """
-
-    def __init__(
-        self, settings: Settings, sources: Sequence[ModelSource] = (), *, plain: bool = False
-    ) -> None:
+    def __init__(self, settings: Settings, sources: Sequence[ModelSource] = ()) -> None:
         self.settings = settings
         load_plugins(settings.plugins)
         sources = sources or settings.models
@@ -52,9 +43,7 @@ class Catalog:
             for source in sources:
                 is_named = isinstance(source, str | Path)
                 files = ModelFiles(described(str(source), settings)) if is_named else None
-                served = self.thread.run(
-                    DeviceCall(lambda one: [self._load(one[0], plain)], source)
-                )
+                served = self.thread.run(DeviceCall(lambda one: [self._load(one[0])], source))
                 self.put(served)
                 if files:
                     self.files[served.name] = files
@@ -84,18 +73,6 @@ class Catalog:
     def put(self, served: ServedModel) -> None:
         """Serve it from now on. Whoever got an earlier model of that name goes on with that one."""
         self._models[served.name] = served
-
-    def suited_to(self, plain: ServedModel, passes: int) -> ServedModel:
-        """The model calibrated, if that pays over so many passes, and otherwise as it is."""
-        if passes < _FEWEST_PASSES_TO_CALIBRATE or isinstance(plain.network, Accelerated):
-            return plain
-
-        def calibrated() -> ServedModel:
-            plain.model.network.cpu()  # `accelerate` puts a copy of its own on the device.
-            return build_served(plain, self.settings, self.thread, calibrate=True)
-
-        self.put(served := plain.call(calibrated, Priority.QUICK))
-        return served
 
     def fault(self, name: str | None = None) -> str | None:
         """Why the named model, or any, cannot run. This never waits for the device."""
@@ -128,8 +105,8 @@ class Catalog:
         self._faults = faults
         return not faults
 
-    def _load(self, source: ModelSource, plain: bool) -> ServedModel:
-        served = build_served(source, self.settings, self.thread, calibrate=not plain)
+    def _load(self, source: ModelSource) -> ServedModel:
+        served = build_served(source, self.settings, self.thread, calibrate=True)
         if served.name in self._models:
             raise UserError(f"Two models are named {served.name}; give one a name in a manifest.")
         return served

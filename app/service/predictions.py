@@ -16,21 +16,30 @@ from torch import Tensor
 from gradsight.app.errors import UserError
 from gradsight.app.imaging.erase import Erasure
 from gradsight.app.imaging.reader import ImageSource
+from gradsight.app.options.analyses import PredictOptions
 from gradsight.app.plain import plain
 from gradsight.app.service.device_thread import DeviceCall, Priority
+from gradsight.app.service.identity import digest, stored_input
 from gradsight.app.service.served import Prediction, ServedModel
-from gradsight.explain.geometry import Frame, PixelBox
+from gradsight.explain.geometry import Frame
+from gradsight.models import Model
 from gradsight.models.parts import TaskName
-from gradsight.models.tasks.base import Found, ImageOutput
+from gradsight.models.tasks.base import Found, ImageOutput, checked_box
 from gradsight.models.tasks.segmentation import Segmentation
 
 NOT_FINITE_OUTPUT = "the model's output is not finite"
 
 
 class Vector(list[float]):
-    """An embedding that knows its model's weights, so that another model can refuse it."""
+    """An embedding that knows its model, so that another model can refuse it."""
 
     sha256: str = ""
+    space: str | None = None
+
+
+def vector_space(model: Model) -> str:
+    """Digest what decides an embedding beside the weights: the preprocessing."""
+    return digest({k: v for k, v in stored_input(model.input).items() if k != "guessed"})[:16]
 
 
 class Predictions(list[Prediction]):
@@ -50,13 +59,14 @@ class Predictions(list[Prediction]):
         task: TaskName = "classification",
         vector: list[float] | None = None,
         mask: NDArray[Any] | None = None,
+        space: str | None = None,
     ) -> None:
         super().__init__(predictions)
         self.model, self.sha256, self.warnings = model, sha256, warnings
-        self.task, self.mask = task, mask
+        self.task, self.mask, self.space = task, mask, space
         self.vector = None if vector is None else Vector(vector)
         if self.vector is not None:
-            self.vector.sha256 = sha256
+            self.vector.sha256, self.vector.space = sha256, space
 
     @classmethod
     def from_dict(cls, answer: Mapping[str, Any]) -> Self:
@@ -65,7 +75,9 @@ class Predictions(list[Prediction]):
             with Image.open(io.BytesIO(base64.b64decode(answer["mask_png"]))) as picture:
                 mask = np.asarray(picture)
         about = answer["model"], answer["sha256"], answer["warnings"]
-        return cls(predictions, *about, answer["task"], answer.get("vector"), mask)
+        return cls(
+            predictions, *about, answer["task"], answer.get("vector"), mask, answer.get("space")
+        )
 
     def to_dict(self) -> dict[str, Any]:
         """The answer of `/v1/predict`."""
@@ -79,20 +91,16 @@ class Predictions(list[Prediction]):
 def predict(
     served: ServedModel,
     image: ImageSource,
+    options: PredictOptions,
     abandoned: threading.Event | None = None,
-    erasure: Erasure | None = None,
-    include: Sequence[str | int] = (),
-    box: PixelBox | None = None,
 ) -> Predictions:
-    """`include` names classes that are listed last, unless they are among the predictions.
-
-    With a `box`, a segmenter's predictions are about that part of the image alone.
-    """
+    erasure = Erasure.of(options["erase"], options["fill"])
+    include, box = options["include"], options["box"]
     model, read = served.model, served.model.task_handler.outcome
     if box is not None:
         if not isinstance(model.task_handler, Segmentation):
             raise UserError(f"box does not apply to this model, whose task is {model.task}.")
-        read = partial(model.task_handler.outcome_within, box)
+        read = partial(model.task_handler.outcome_within, checked_box(box))
     if include and "target" not in model.task_handler.asks:
         raise UserError(f"include does not apply to this model, whose task is {model.task}.")
     included = dict.fromkeys(served.labels.resolve(name) for name in include)
@@ -113,6 +121,7 @@ def predict(
         model.task,
         outcome.vector,
         _mask(outcome, prepared.frame, len(served.labels)),
+        vector_space(model) if model.task == "embedding" else None,
     )
 
 

@@ -20,9 +20,10 @@ from gradsight.app.imaging.erase import Erasure
 from gradsight.app.imaging.png import png_bytes
 from gradsight.app.imaging.reader import ImageSource, Prepared
 from gradsight.app.imaging.sources import Source
+from gradsight.app.options.analyses import Question
 from gradsight.app.plain import plain
 from gradsight.app.service.device_thread import DeviceCall, Priority
-from gradsight.app.service.questions import Question, resolved
+from gradsight.app.service.questions import resolved
 from gradsight.app.service.served import Prediction, ServedModel
 from gradsight.explain import Auto, Explainer, Explanation
 from gradsight.explain.geometry import Region
@@ -121,18 +122,16 @@ class SaliencyRequest:
     def __init__(self, served: ServedModel, question: Question) -> None:
         self.served, self.question = served, question
         self.explainer: Explainer = served.settled_explainer(
-            question.method, question.params, question.sign, question.seed
+            question["method"], question["params"], question["sign"], question["seed"]
         )
+        self.erasure = Erasure.of(question["erase"], question["fill"])
         self.ask, self.warnings = resolved(served, question)
         self.passes = self.explainer.passes(served.model.input.size)
 
     def answer(
-        self,
-        image: ImageSource | Source,
-        abandoned: threading.Event | None = None,
-        erasure: Erasure | None = None,
+        self, image: ImageSource | Source, abandoned: threading.Event | None = None
     ) -> Saliency:
-        prepared = self.served.reader.prepare(image, to_draw=True, erasure=erasure)
+        prepared = self.served.reader.prepare(image, to_draw=True, erasure=self.erasure)
         subject = self.served.model.task_handler.subject(self.ask, prepared.frame)
         return self.saliency(prepared, subject, *self.explain(prepared.tensor, subject, abandoned))
 
@@ -151,14 +150,14 @@ class SaliencyRequest:
             *result.remarks[row].warnings,
             *self._sign_warnings(subject, result),
         ]
-        method, params = method_used(question.method, self.explainer)
+        method, params = method_used(question["method"], self.explainer)
         return Saliency(
             model=served.name,
             sha256=served.model.sha256,
             task=served.model.task,
             method=method,
             params=params,
-            seed=question.seed,
+            seed=question["seed"],
             sign=result.sign,
             legend=_legend(self.explainer, result.sign, served.model.task),
             predictions=[Prediction.of(each) for each in answer.outcome.found],
@@ -183,13 +182,13 @@ class SaliencyRequest:
             task.priority = Priority.QUICK
         if self.passes <= _QUICK_PASSES and served.model.task_handler.shares_batches:
             task.group_size = served.runner.batch_size(tensor)
-            settings = json.dumps(question.params, sort_keys=True, default=id)
+            settings = json.dumps(question["params"], sort_keys=True, default=id)
             task.group = (
                 served,
-                question.method,
+                question["method"],
                 settings,
-                question.sign,
-                question.seed,
+                question["sign"],
+                question["seed"],
                 subject.target.contrastive,
             )
         found: tuple[Explanation, int] = served.run(task)

@@ -8,8 +8,10 @@ import pytest
 from gradsight import app
 from gradsight.app.analyses.audit.options import DEFAULT_METHODS
 from gradsight.app.analyses.audit.replay import differences, recorded_options
-from gradsight.app.analyses.scores import Scores, ScoresOptions
+from gradsight.app.analyses.scores import Scores
 from gradsight.app.cli import main
+from gradsight.app.options.analyses import ScoresOptions
+from gradsight.app.options.checking import checked
 from gradsight.app.service.served import ServedModel
 from gradsight.app.settings import read_settings
 from gradsight.explain import METHODS
@@ -80,11 +82,14 @@ def test_a_parameter_that_the_pick_lacks_is_refused(client):
 
 def test_a_stored_run_keeps_its_pick(vit, monkeypatch):
     served = ServedModel(vit, read_settings())
-    stored = Scores(served, ScoresOptions(methods=["auto"])).options.model_dump_json()
+    stored = json.dumps(Scores(served, checked(ScoresOptions, {"methods": ["auto"]})).options)
     pick_otherwise(monkeypatch)
-    resumed = Scores(served, ScoresOptions.model_validate_json(stored))
+    resumed = Scores(served, checked(ScoresOptions, json.loads(stored)))
     assert resumed.explainers["auto"].settings == STORED
-    assert Scores(served, ScoresOptions(methods=["auto"])).explainers["auto"].method == "gradient"
+    assert (
+        Scores(served, checked(ScoresOptions, {"methods": ["auto"]})).explainers["auto"].method
+        == "gradient"
+    )
 
 
 def test_a_replayed_audit_keeps_its_pick(vit, tmp_path, monkeypatch):

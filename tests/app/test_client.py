@@ -13,7 +13,7 @@ from torchvision.datasets import ImageFolder
 
 from gradsight import app
 from gradsight.app import remote
-from gradsight.app.remote import service
+from gradsight.app.calls.remote import service
 from gradsight.models import Labels
 from support.jobs import ROUTE, photos, write_all
 from support.service import photo, tiny_model

@@ -32,7 +32,7 @@ def _python():
         for name in names:
             value, path = getattr(importlib.import_module(module), name), f"{module}.{name}"
             yield f"name {path}"
-            if inspect.isclass(value) or inspect.isfunction(value):
+            if inspect.isclass(value) or inspect.isroutine(value):
                 yield from _parameters(path, value)
             if inspect.isclass(value):
                 yield from _members(path, value)

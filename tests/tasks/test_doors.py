@@ -16,8 +16,8 @@ from fastapi.testclient import TestClient
 from PIL import Image
 
 from gradsight import app
+from gradsight.app.calls.remote import service
 from gradsight.app.cli import main
-from gradsight.app.remote import service
 from support.jobs import finished, rows, submit
 from support.service import encoded, tiny_model
 from support.tasks import TASKS, patches, scene

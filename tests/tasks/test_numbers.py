@@ -8,7 +8,8 @@ from PIL import Image
 from torch import nn
 
 from gradsight import app
-from gradsight.app.service.questions import Question
+from gradsight.app.options.analyses import Question
+from gradsight.app.options.checking import checked
 from gradsight.app.service.saliency import SaliencyRequest
 from gradsight.app.service.served import ServedModel
 from gradsight.app.settings import Settings
@@ -276,7 +277,7 @@ def test_shifted_and_mirrored_views_ask_about_the_same_place(task):
 @pytest.mark.parametrize("method", ["gradient", "auto"])
 def test_a_question_about_the_prediction_costs_no_pass_of_its_own(task, method):
     model = segmenter() if task == "segmentation" else detector()
-    request = SaliencyRequest(ServedModel(model, Settings()), Question(method=method))
+    request = SaliencyRequest(ServedModel(model, Settings()), checked(Question, {"method": method}))
     request.answer(scene(1))
     passes = []
     model.network.wrapped.register_forward_hook(lambda *_: passes.append(1))

@@ -9,14 +9,15 @@ from gradsight.app.analyses.audit.image_summary import ImageSummary, image_summa
 from gradsight.app.analyses.audit.options import (
     USABLE,
     VERDICTS,
-    AuditOptions,
     GateLimits,
     with_defaults,
 )
 from gradsight.app.analyses.provenance import file_digest
-from gradsight.app.analyses.scores import Scores, ScoresOptions
+from gradsight.app.analyses.scores import Scores
 from gradsight.app.datasets import Item
 from gradsight.app.errors import UserError
+from gradsight.app.options.analyses import AuditOptions, ScoresOptions
+from gradsight.app.options.checking import given_of, part_of
 from gradsight.app.runs.analysis import ANALYSES, Case, ImageResult, StageInput, StageOutput
 from gradsight.app.runs.records import Round
 from gradsight.app.service.served import ServedModel
@@ -42,19 +43,20 @@ class AuditAnalysis(Scores):
         custom: Mapping[str, Explainer] | None = None,
     ) -> None:
         """`options` come from `plan`. `custom` names the caller's own explainers."""
-        self._limits, params = GateLimits.of(options.params), dict(options.params)
+        self._limits, params = GateLimits.of(options["params"]), dict(options["params"])
         given_limits = {VERDICTS: params.pop(VERDICTS)} if VERDICTS in params else {}
-        scored = {name: getattr(options, name) for name in ScoresOptions.model_fields}
-        super().__init__(served, ScoresOptions.model_validate(scored | {"params": params}))
-        self.options = options.model_copy(update=dict(self.options))
-        self.in_rounds = options.quick
-        self.options.params.update(given_limits)
+        super().__init__(served, part_of(ScoresOptions, {**options, "params": params}))
+        self.options = {**options, **given_of(AuditOptions, self.options)}
+        self.in_rounds = options["quick"]
+        self.options["params"].update(given_limits)
         for name, explainer in (custom or {}).items():
             _check_custom(name, explainer, served)
             self.explainers[name], self.resumable = explainer, False
         self.methods = list(self.explainers)
         for name in CONTROLS:
-            self.explainers[name] = CONTROLS[name].create(network=served.network, seed=options.seed)
+            self.explainers[name] = CONTROLS[name].create(
+                network=served.network, seed=options["seed"]
+            )
         self.benchmarks = {USABLE: UsableMap(), **self.benchmarks}
         self.count_costs()
         self._concluded: Audit | None = None

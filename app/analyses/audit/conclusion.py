@@ -17,8 +17,10 @@ from gradsight.app.analyses.audit.record import (
     GateRules,
     MethodReport,
 )
+from gradsight.app.analyses.audit.replay import Differences
 from gradsight.app.analyses.audit.report.render import render
 from gradsight.app.analyses.audit.tally import Tally
+from gradsight.app.analyses.gate import GateResult
 from gradsight.app.analyses.pages import in_frame
 from gradsight.app.analyses.provenance import environment, file_digest, model_record
 from gradsight.app.analyses.scores import Scores
@@ -48,6 +50,8 @@ class Audit:
     html: str = field(repr=False)
     #: The report's pictures. A server gives them only within `html`.
     exhibits: Exhibits | None = field(repr=False)
+    gate: GateResult | None = None  #: With `require`.
+    differences: Differences | None = None  #: With `replay`.
 
     @classmethod
     def of(cls, results: Results) -> Self:

@@ -4,11 +4,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from pydantic import Field
-
-from gradsight.app.analyses.scores import MapOptions
 from gradsight.app.datasets import Item
 from gradsight.app.errors import UserError
+from gradsight.app.options.analyses import AuditOptions
 from gradsight.app.service.served import ServedModel
 from gradsight.explain import BENCHMARKS, NotApplicableError, setting
 from gradsight.explain.benchmarks.verdicts import MIN_LEAD
@@ -40,16 +38,6 @@ _CHEAPER_SETTINGS: dict[str, dict[str, Any]] = {
 _FEWEST_STAGES = 4
 
 
-class AuditOptions(MapOptions):
-    methods: list[str] | None = Field(None, min_length=1)
-    benchmarks: list[str] | None = Field(None, description="Beside those that the gates need.")
-    quick: bool = Field(
-        False,
-        description="For an audit: measure only what decides a verdict, and stop once it is.",
-        exclude_if=lambda quick: not quick,
-    )
-
-
 @dataclass
 class GateLimits(Configurable):
     min_lead: float = setting(MIN_LEAD, "The least lead over each control.", low=0, high=1)
@@ -63,27 +51,31 @@ def with_defaults(
     served: ServedModel, options: AuditOptions, items: Sequence[Item]
 ) -> tuple[AuditOptions, list[str]]:
     """Options with both lists filled in, and a warning for each default method that is left out."""
-    methods, warnings = options.methods, []
+    methods, warnings = options["methods"], []
     if methods is None:
         refusals = _refusals(served, options)
         methods = [name for name in DEFAULT_METHODS if name not in refusals]
         methods, options = _with_auto(served, methods, options)
         warnings = [f"{name} was left out: {reason}" for name, reason in refusals.items()]
-    beside = options.benchmarks
-    if options.quick:
+    beside = options["benchmarks"]
+    if options["quick"]:
         beside = _nothing_beside(beside or ())
     elif beside is None:
         beside = [*DEFAULT_BENCHMARKS, *["localization"] * any(item.boxes for item in items)]
         beside = [n for n in beside if served.true_classes or not BENCHMARKS[n].cls.needs_classes]
     benchmarks = list(dict.fromkeys([RANDOMISATION, GAIN, *beside]))
     cheaper = {
-        name: settings | options.params.get(name, {})
+        name: {**settings, **options["params"].get(name, {})}
         for name, settings in _CHEAPER_SETTINGS.items()
         if name in benchmarks
     }
-    _check_stages(options.params.get(RANDOMISATION, {}))
-    chosen = {"methods": methods, "benchmarks": benchmarks, "params": options.params | cheaper}
-    return options.model_copy(update=chosen), warnings
+    _check_stages(options["params"].get(RANDOMISATION, {}))
+    chosen: AuditOptions = {
+        "methods": methods,
+        "benchmarks": benchmarks,
+        "params": {**options["params"], **cheaper},
+    }
+    return options | chosen, warnings
 
 
 def _nothing_beside(benchmarks: Sequence[str]) -> list[str]:
@@ -99,20 +91,23 @@ def _with_auto(
     served: ServedModel, methods: list[str], options: AuditOptions
 ) -> tuple[list[str], AuditOptions]:
     """Add the method that `auto` picks. It keeps the name `auto` if `params` has that entry."""
-    if AUTO in options.params:
+    if AUTO in options["params"]:
         return [AUTO, *methods], options
     choice = served.choice()
     if choice.method in methods:
         return methods, options
-    params = options.params | {choice.method: choice.params | options.params.get(choice.method, {})}
-    return [choice.method, *methods], options.model_copy(update={"params": params})
+    params = {
+        **options["params"],
+        choice.method: {**choice.params, **options["params"].get(choice.method, {})},
+    }
+    return [choice.method, *methods], options | {"params": params}
 
 
 def _refusals(served: ServedModel, options: AuditOptions) -> dict[str, str]:
     refusals = {}
     for name in DEFAULT_METHODS:
         try:
-            served.check(served.explainer(name, options.params.get(name), None, 0))
+            served.check(served.explainer(name, options["params"].get(name), None, 0))
         except NotApplicableError as error:
             refusals[name] = str(error)
     return refusals

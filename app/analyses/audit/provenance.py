@@ -5,7 +5,6 @@ from pydantic_core import to_jsonable_python
 from gradsight.app.analyses.audit.options import USABLE
 from gradsight.app.analyses.audit.record import PlanRecord
 from gradsight.app.analyses.scores import TRUTH, Scores, open_settings
-from gradsight.app.service.questions import TaskQuestion
 from gradsight.explain import BENCHMARKS, METHODS
 from gradsight.explain.methods.controls import CONTROLS
 
@@ -15,7 +14,7 @@ def plan_record(analysis: Scores) -> PlanRecord:
     methods = {name: each for name, each in analysis.explainers.items() if name not in CONTROLS}
     benchmarks = {name: each for name, each in analysis.benchmarks.items() if name != USABLE}
     params = open_settings(METHODS, methods) | open_settings(BENCHMARKS, benchmarks)
-    target = options.target
+    target = options["target"]
     if target is not None and target != TRUTH:
         target = f"index:{analysis.served.labels.resolve(target)}"
     return PlanRecord(
@@ -23,8 +22,10 @@ def plan_record(analysis: Scores) -> PlanRecord:
         benchmarks=list(benchmarks),
         params=to_jsonable_python(params, fallback=lambda value: f"<{type(value).__name__}>"),
         target=target,
-        sign=options.sign,
-        seed=options.seed,
-        quick=options.quick,
-        **options.model_dump(include=set(TaskQuestion.model_fields)),
+        sign=options["sign"],
+        seed=options["seed"],
+        quick=options["quick"],
+        box=options["box"],
+        detection=options["detection"],
+        reference=options["reference"],
     )

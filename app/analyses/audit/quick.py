@@ -19,7 +19,7 @@ _BENCHMARK_OF = {USABLE_MAPS: USABLE, DEPENDS_ON_MODEL: RANDOMISATION, BEATS_CON
 def next_round(analysis: Scores, min_lead: float, run: StageInput) -> Round:
     """The images that the next look lacks. One that was left out is made up for by another."""
     tally, found = standing(analysis, min_lead, run)
-    order = shuffled(run.items, analysis.options.seed)[len(tally.order) :]
+    order = shuffled(run.items, analysis.options["seed"])[len(tally.order) :]
     needs = {name: [_BENCHMARK_OF[g] for g in gates] for name, gates in found.open_gates.items()}
     return Round(positions=order[: found.more_images], needs=needs)
 

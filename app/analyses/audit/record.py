@@ -11,8 +11,8 @@ from gradsight.app.datasets import Mask
 from gradsight.app.errors import UserError
 from gradsight.app.runs.summary import Mean
 from gradsight.app.runs.upgrades.evaluation import upgrade_audit
-from gradsight.app.service.questions import Seed, TaskQuestion
 from gradsight.explain.benchmarks.verdicts import Verdict
+from gradsight.explain.geometry import PixelBox
 from gradsight.explain.methods.base import Sign
 
 FORMAT_VERSION = 1
@@ -79,15 +79,18 @@ class GateRules(BaseModel):
     )
 
 
-class PlanRecord(TaskQuestion):
+class PlanRecord(BaseModel):
     """`params` has every setting, so that a later release's defaults change no replay."""
 
+    box: PixelBox | None = Field(None, exclude_if=lambda box: box is None)
+    detection: int | None = Field(None, exclude_if=lambda place: place is None)
+    reference: list[float] | None = Field(None, exclude_if=lambda vector: vector is None)
     methods: list[str]
     benchmarks: list[str] = Field(min_length=1)
     params: dict[str, dict[str, Any]]
     target: str | None
     sign: Sign | None
-    seed: Seed
+    seed: int
     quick: bool = False
 
 

@@ -2,15 +2,17 @@
 
 from collections.abc import Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
-from gradsight.app.analyses.audit.options import VERDICTS, AuditOptions
+from gradsight.app.analyses.audit.options import VERDICTS
 from gradsight.app.analyses.audit.record import CORRECTIONS, AuditRecord, ImageRecord, MethodReport
-from gradsight.app.analyses.provenance import file_digest
+from gradsight.app.analyses.provenance import ModelRecord, file_digest
 from gradsight.app.datasets import Item
 from gradsight.app.errors import UserError
 from gradsight.explain.benchmarks.verdicts import MIN_LEAD
 from gradsight.explain.geometry import PixelBox
+from gradsight.models.files.manifest import read_manifest
 
 #: A mean that moves less than this is the same to the two decimals that the report shows.
 TOLERANCE = 0.01
@@ -28,7 +30,39 @@ class Differences:
         return not (self.inputs or self.results)
 
 
-def recorded_options(record: AuditRecord, known_methods: Container[str]) -> AuditOptions:
+def read(path: Path, keywords: Mapping[str, Any]) -> AuditRecord:
+    """Read the audit to replay, whose settings no keyword of the call may change."""
+    if given := [name for name in keywords if name not in ("out", "overwrite", "name")]:
+        raise UserError(f"--replay takes its settings from the file; leave out --{given[0]}.")
+    return AuditRecord.parse(path.read_bytes())
+
+
+def recorded_model(model: ModelRecord, arch: str | None) -> tuple[str, dict[str, Any]]:
+    """Give the model's source, and the settings that it was loaded with.
+
+    The file may be a stranger's, so it does not get to choose a Python file to run.
+    """
+    if model.source == "memory":
+        raise UserError("This audit was of a network in memory; name its files with --model.")
+    source = Path(model.source).expanduser()
+    is_manifest = source.suffix.lower() == ".toml"
+    settings: dict[str, Any] = {"task": None if model.task == "classification" else model.task}
+    steps = dict(model.preprocessing)
+    # A guess is made anew, and a manifest states its own, so that a change in either shows.
+    if not (steps.pop("guessed", False) or is_manifest):
+        settings["input"] = steps
+    if source.is_file() and not arch:
+        built_by = read_manifest(source).arch if is_manifest else model.arch
+        if built_by and built_by.rpartition(":")[0].endswith(".py"):
+            raise UserError(
+                f"This audit's model, {model.source}, is built by the code in {built_by}; "
+                "if you trust that, name it yourself with --model (and --arch for a checkpoint)."
+            )
+        settings["arch"] = None if is_manifest else built_by
+    return model.source, settings
+
+
+def recorded_options(record: AuditRecord, known_methods: Container[str]) -> dict[str, Any]:
     """Custom explainers are not in the file, so they are left out, and show as a difference."""
     plan = record.plan
     methods = [name for name in plan.methods if name in known_methods]
@@ -38,7 +72,7 @@ def recorded_options(record: AuditRecord, known_methods: Container[str]) -> Audi
         )
     params = {name: plan.params.get(name, {}) for name in (*methods, *plan.benchmarks)}
     params[VERDICTS] = {"min_lead": record.rules.min_lead}
-    return AuditOptions.model_validate(plan.model_dump() | {"methods": methods, "params": params})
+    return plan.model_dump() | {"methods": methods, "params": params}
 
 
 def recorded_items(record: AuditRecord, found: Sequence[Item]) -> list[Item]:

@@ -1,13 +1,12 @@
 """The `discover` analysis: one pass over the images, and then its stages."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from pathlib import Path
 from typing import Any, Self
 
-from pydantic import Field, TypeAdapter
+from pydantic import TypeAdapter
 
 from gradsight.app.analyses.discover import finding, sweep
 from gradsight.app.analyses.discover.conclusion import conclude, image_list
@@ -19,12 +18,12 @@ from gradsight.app.analyses.discover.recheck import (
     check_forbidden,
     gate_of,
     out_of_view,
-    read_record,
     recheck,
 )
 from gradsight.app.analyses.discover.record import (
     RECORD,
     Cue,
+    DiscoveryGate,
     DiscoveryPlanRecord,
     DiscoveryRecord,
     ProbeResult,
@@ -35,18 +34,17 @@ from gradsight.app.analyses.pages import in_frame
 from gradsight.app.analyses.provenance import file_digest
 from gradsight.app.datasets import Item
 from gradsight.app.datasets.names import quoted
-from gradsight.app.errors import UserError, validated
+from gradsight.app.errors import UserError
+from gradsight.app.options.analyses import DiscoverOptions
 from gradsight.app.runs.analysis import (
     ANALYSES,
     Analysis,
-    AnalysisOptions,
     Case,
     ImageResult,
     StageInput,
     StageOutput,
 )
 from gradsight.app.runs.folder import Results
-from gradsight.app.service.questions import Seed
 from gradsight.app.service.served import ServedModel
 from gradsight.explain import Batch, NotApplicableError
 from gradsight.explain.cues.features import Depths
@@ -63,42 +61,6 @@ _CUES, _PROBES, _RECHECKED = (
     TypeAdapter(list[ProbeResult]),
     TypeAdapter(list[Recheck]),
 )
-
-
-class DiscoverOptions(AnalysisOptions):
-    only: list[str] | None = Field(
-        None, min_length=1, description="For discover: the classes to search."
-    )
-    recheck: dict[str, Any] | None = Field(
-        None,
-        description=f"For discover: an earlier {RECORD}, whose cues are tested again.",
-        json_schema_extra={"maxLength": 64_000_000},
-    )
-    forbid: list[str] | None = Field(
-        None,
-        min_length=1,
-        description="For discover: cues of `recheck`. The `gate` of the result passes if they are "
-        "shown to be gone, and the accuracy has not fallen.",
-        exclude_if=lambda cues: cues is None,
-    )
-    seed: Seed = 0
-
-    @classmethod
-    def of(
-        cls,
-        only: str | int | Sequence[str | int] | None,
-        earlier: "Discovery | str | Path | None",
-        seed: int,
-        out: str | Path | None = None,
-    ) -> Self:
-        """From the arguments of a Python call."""
-        classes = [only] if isinstance(only, str | int) else only
-        if isinstance(earlier, Discovery):
-            record: dict[str, Any] | None = Earlier.of(earlier.to_dict()).model_dump(mode="json")
-        else:
-            record = read_record(earlier, out)
-        names = classes and [c if isinstance(c, str) else f"index:{c}" for c in classes]
-        return validated(cls, {"only": names, "recheck": record, "seed": seed})
 
 
 @dataclass(frozen=True)
@@ -122,6 +84,11 @@ class Discovery:
         return self.record.probes
 
     @property
+    def gate(self) -> DiscoveryGate | None:
+        """With `forbid`."""
+        return self.record.gate
+
+    @property
     def summary(self) -> str:
         return self.record.summary
 
@@ -133,6 +100,12 @@ class Discovery:
 
     def _repr_html_(self) -> str:
         return in_frame(self.html)
+
+
+def recheck_content(earlier: Discovery | Mapping[str, Any] | bytes) -> bytes:
+    """Give the part of an earlier discovery that a recheck needs, as JSON."""
+    document = earlier.to_dict() if isinstance(earlier, Discovery) else earlier
+    return Earlier.of(document).model_dump_json().encode()
 
 
 @ANALYSES.register("discover")
@@ -148,16 +121,18 @@ class Discover(Analysis):
         served.require_classifier(
             "Discovery compares the images of classes, so it needs a classifier"
         )
-        self._only = list(dict.fromkeys(map(served.labels.resolve, options.only or ())))
-        self._earlier = None if options.recheck is None else Earlier.of(options.recheck)
-        doubts = check_forbidden(options.forbid or (), self._earlier)
-        if self._earlier and not options.forbid:
+        only = options["only"]
+        classes = [only] if isinstance(only, str | int) else only or ()
+        self._only = list(dict.fromkeys(map(served.labels.resolve, classes)))
+        self._earlier = None if options["recheck"] is None else Earlier.of(options["recheck"])
+        doubts = check_forbidden(options["forbid"] or (), self._earlier)
+        if self._earlier and not options["forbid"]:
             self._earlier = self._earlier.without_predictions()
         spelled = {
             "only": [f"index:{index}" for index in self._only] or None,
             "recheck": self._earlier and self._earlier.model_dump(mode="json"),
         }
-        super().__init__(served, options.model_copy(update=spelled))
+        super().__init__(served, {**options, **spelled})
         self.warnings += doubts
         self._depths: Depths | None = None
         sample = served.samples()[:1]
@@ -202,7 +177,7 @@ class Discover(Analysis):
         return sweep.measure(self.served, self._depths, cases, batch)
 
     def run_stage(self, stage: str, run: StageInput) -> StageOutput:
-        experiment = Experiment(self.served, run, self.options.seed)
+        experiment = Experiment(self.served, run, self.options["seed"])
         output: StageOutput = run.on_device(partial(getattr(self, f"_{stage}"), experiment))
         return output
 
@@ -233,13 +208,13 @@ class Discover(Analysis):
     def _report(self, experiment: Experiment) -> StageOutput:
         plan = DiscoveryPlanRecord(
             only=[self.served.labels[index] for index in self._only] or None,
-            seed=self.options.seed,
+            seed=self.options["seed"],
             layers=[layer.name for layer in self._depths.layers] if self._depths else [],
         )
         rechecked, gate = None, None
         if self._earlier:
             rechecked = _RECHECKED.validate_json(_read(experiment, "rechecked.json"))
-            if forbidden := [cue for cue in rechecked if cue.id in (self.options.forbid or ())]:
+            if forbidden := [cue for cue in rechecked if cue.id in (self.options["forbid"] or ())]:
                 gate = gate_of(experiment, self._earlier, forbidden)
         record = conclude(
             experiment,

@@ -1,7 +1,6 @@
 """Repeating an earlier discovery's trials on another model."""
 
 from collections.abc import Container, Iterator, Mapping, Sequence
-from pathlib import Path
 from typing import Any, Self
 
 from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, ValidationError
@@ -64,7 +63,12 @@ class Earlier(BaseModel):
     images: list[EarlierImage]
 
     @classmethod
-    def of(cls, document: Mapping[str, Any]) -> Self:
+    def of(cls, document: Mapping[str, Any] | bytes) -> Self:
+        if isinstance(document, bytes):
+            try:
+                document = TypeAdapter(dict[str, Any]).validate_json(document)
+            except ValidationError:
+                raise UserError(f"recheck is not a {RECORD}: it holds no JSON object.") from None
         version = document.get("format_version")
         if isinstance(version, int) and version > FORMAT_VERSION:
             raise UserError(f"That {RECORD} has format {version}; upgrade Gradsight to read it.")
@@ -109,21 +113,6 @@ class Earlier(BaseModel):
         """This run's images, by the names that they had then."""
         by_digest = {photo.sha256: photo for photo in experiment.photos}
         return {i.name: by_digest[i.sha256] for i in self.images if i.sha256 in by_digest}
-
-
-def read_record(path: str | Path | None, out: str | Path | None = None) -> dict[str, Any] | None:
-    """The part of a `discovery.json` that is sent as the option `recheck`, by a run into `out`."""
-    if path is None:
-        return None
-    if out is not None and Path(out, RECORD).resolve() == Path(path).resolve():
-        raise UserError("The recheck would overwrite the file that it reads; give another `out`.")
-    try:
-        document = TypeAdapter(dict[str, Any]).validate_json(Path(path).read_bytes())
-    except OSError as error:
-        raise UserError(f"Cannot read {str(path)!r}: {error.strerror}.") from error
-    except ValidationError:
-        raise UserError(f"{str(path)!r} is not a {RECORD}: it holds no JSON object.") from None
-    return Earlier.of(document).model_dump(mode="json")
 
 
 def check_forbidden(forbidden: Sequence[str], earlier: Earlier | None) -> list[str]:

@@ -6,7 +6,7 @@ saving    from `maps.zip` into the user's folder, beside the maps of earlier run
 results   what a Python call gives
 """
 
-from gradsight.app.analyses.maps.analysis import MapsAnalysis, MapsOptions
-from gradsight.app.analyses.maps.results import MapFolder, Maps, SavedMap
+from gradsight.app.analyses.maps.analysis import MapsAnalysis
+from gradsight.app.analyses.maps.results import MapCollector, Maps, SavedMap
 
-__all__ = ["MapFolder", "Maps", "MapsAnalysis", "MapsOptions", "SavedMap"]
+__all__ = ["MapCollector", "Maps", "MapsAnalysis", "SavedMap"]

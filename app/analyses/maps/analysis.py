@@ -1,12 +1,10 @@
 """Drawing every image's maps, and packing them as `maps.zip`."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any, BinaryIO, Self
 from zipfile import ZipFile, ZipInfo
-
-from pydantic import Field
 
 from gradsight.app.analyses.maps.index import (
     ARCHIVE,
@@ -25,13 +23,15 @@ from gradsight.app.analyses.scores import (
     NO_TRUTH,
     NO_TRUTHS,
     TRUTH,
-    MapOptions,
     check_methods,
     open_settings,
     subject_of,
 )
 from gradsight.app.datasets import Item, csv_lines
 from gradsight.app.errors import UserError
+from gradsight.app.imaging.erase import stored_erasure
+from gradsight.app.options.analyses import MapsOptions, Question
+from gradsight.app.options.checking import part_of
 from gradsight.app.runs.analysis import (
     ANALYSES,
     Analysis,
@@ -42,31 +42,23 @@ from gradsight.app.runs.analysis import (
     StageOutput,
 )
 from gradsight.app.runs.files import for_excel
-from gradsight.app.service.questions import Question, Weight, spelled_reference
+from gradsight.app.service.questions import spelled_reference
 from gradsight.app.service.saliency import SaliencyRequest
 from gradsight.app.service.served import ServedModel
 from gradsight.explain import METHODS, Batch, ExplainedBatch, Explanation
+from gradsight.explain.methods.auto import AUTO
 from gradsight.explain.methods.base import map_faults
 
 
-class MapsOptions(MapOptions):
-    methods: list[str] = Field(["auto"], min_length=1)
-    versus: str | int | None = Field(
-        None, description="For maps: explain the target minus this class."
-    )
-    weights: dict[str | int, Weight] | None = Field(
-        None, description="For maps: explain a weighted sum. JSON, from class to weight."
-    )
-    npy: bool = Field(True, description="For maps: false leaves out the raw values.")
-
-    @classmethod
-    def of(cls, question: Question, *, npy: bool) -> Self:
-        """The options that put one question to every image."""
-        given = {name: value for name, value in question if name not in ("method", "params")}
-        if "method" in question.model_fields_set:  # Otherwise a resumed run keeps its own.
-            given["methods"] = [question.method]
-        params = {question.method: question.params} if question.params else {}
-        return cls(params=params, npy=npy, **given)
+def by_one_method(keywords: Mapping[str, Any]) -> dict[str, Any]:
+    """Turn the `method` and `params` of a question into this analysis's."""
+    options = dict(keywords)
+    method, params = options.pop("method", None), options.pop("params", None)
+    if method is not None:  # Otherwise a resumed run keeps its own.
+        options["methods"] = [method]
+    if params:
+        options["params"] = {method or AUTO: params}
+    return options
 
 
 @ANALYSES.register("maps")
@@ -78,26 +70,27 @@ class MapsAnalysis(Analysis):
     stages, files = ("pack",), (ARCHIVE,)
 
     def __init__(self, served: ServedModel, options: MapsOptions) -> None:
-        for name in options.params.keys() - set(options.methods):
+        for name in options["params"].keys() - set(options["methods"]):
             raise UserError(f"params has {name!r}, which is not among the methods.")
         # For one image, `truth` can only be a class's name, and so it is here if there is one.
-        self._by_truth = options.target == TRUTH and TRUTH not in served.labels
-        if self._by_truth and options.weights is not None:
+        self._by_truth = options["target"] == TRUTH and TRUTH not in served.labels
+        if self._by_truth and options["weights"] is not None:
             raise UserError("weights replaces target and versus; give one or the other.")
         if self._by_truth:
             served.require_classifier(NEEDS_CLASSES)
-        asked = options.model_dump(include=Question.model_fields.keys() - {"params"})
-        asked |= {"target": None} if self._by_truth else {}
+        asked = {**options, "target": None} if self._by_truth else dict(options)
         questions = {
-            name: Question(method=name, params=options.params.get(name), **asked)
-            for name in options.methods
+            name: part_of(Question, asked | {"method": name, "params": options["params"].get(name)})
+            for name in options["methods"]
         }
         self._requests = {name: SaliencyRequest(served, each) for name, each in questions.items()}
         self._cells = {name: question_cells(each) for name, each in questions.items()}
         self._explainers = {name: request.explainer for name, request in self._requests.items()}
         first = next(iter(self._requests.values()))
         self._ask, weights = first.ask, first.ask.weights
+        self.erasure = first.erasure
         spelled_out = {
+            **stored_erasure(self.erasure),
             **spelled_reference(self._ask),
             "methods": list(self._requests),
             "params": open_settings(METHODS, self._explainers),
@@ -106,7 +99,7 @@ class MapsAnalysis(Analysis):
             if isinstance(weights, dict)
             else None,
         }
-        super().__init__(served, options.model_copy(update=spelled_out))
+        super().__init__(served, {**options, **spelled_out})
         self.warnings += first.warnings
         for request in self._requests.values():
             request.warnings = []  # They are the run's, and another process would not have them.
@@ -156,7 +149,7 @@ class MapsAnalysis(Analysis):
             if case.item.other_truths:
                 truth = case.item.truth_for(found.predictions[0].index)
                 about |= {"truth": truth, "truth_label": self.served.labels[truth or 0]}
-            drawn = Drawn.of(found, npy=self.options.npy, method=name, **about)
+            drawn = Drawn.of(found, npy=self.options["npy"], method=name, **about)
             rows.append(drawn.row)
             attachments |= zip((name + each for each in SUFFIXES), drawn.contents, strict=False)
         return ImageResult(rows, attachments=attachments)
@@ -172,7 +165,7 @@ class MapsAnalysis(Analysis):
 
     def _pack(self, run: StageInput, file: BinaryIO) -> None:
         """One image is in memory at a time. PNG and floats hardly shrink, so all is stored."""
-        npy = self.options.npy
+        npy = self.options["npy"]
         each_row = (found for found in run.attachments() for _ in range(self.rows_per_image))
         made = run.folder.record.created_at.timetuple()[:6]
 

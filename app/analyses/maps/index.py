@@ -14,8 +14,8 @@ from gradsight.app.datasets.names import split_path
 from gradsight.app.imaging.draw import npy_bytes
 from gradsight.app.imaging.erase import Erasure
 from gradsight.app.imaging.png import png_bytes
+from gradsight.app.options.analyses import Question
 from gradsight.app.runs.analysis import ImageRow
-from gradsight.app.service.questions import Question
 from gradsight.app.service.saliency import Saliency
 from gradsight.explain.geometry import PixelBox, Region
 from gradsight.explain.methods.base import Sign
@@ -120,10 +120,11 @@ def in_archive(rows: Iterable[MapRow], *, npy: bool) -> Iterator[tuple[MapRow, l
         yield row, [name + suffix for suffix in suffixes] if name else []
 
 
-def question_cells(question: Question, erasure: Erasure | None = None) -> dict[str, object]:
+def question_cells(question: Question) -> dict[str, object]:
     """Give the cells that tell a map from others of the same image, class and method."""
-    cells = question.model_dump(include={"params", "versus", "weights", "seed"})
-    if erasure:
+    names = ("params", "versus", "weights", "seed")
+    cells = {name: value for name, value in question.items() if name in names}
+    if erasure := Erasure.of(question["erase"], question["fill"]):
         mask = erasure.mask and f"mask {hashlib.sha256(erasure.mask).hexdigest()}"
         cells |= {"erase": mask or erasure.boxes, "fill": erasure.fill}
     return cells

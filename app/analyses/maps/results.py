@@ -4,7 +4,7 @@ import shutil
 import tempfile
 import weakref
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, overload
 
@@ -12,16 +12,12 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from gradsight.app.analyses.maps.index import MapRow, question_cells
-from gradsight.app.analyses.maps.saving import save_maps, unpacked
-from gradsight.app.datasets import Item
+from gradsight.app.analyses.maps.index import MapRow
 from gradsight.app.datasets.names import quoted
 from gradsight.app.errors import UserError
 from gradsight.app.imaging.draw import aligned
+from gradsight.app.imaging.png import mark_as_map
 from gradsight.app.plain import plain
-from gradsight.app.runs.folder import Results
-from gradsight.app.runs.output import OutputFolder
-from gradsight.app.service.questions import Question
 
 
 class SavedMap(MapRow):
@@ -33,7 +29,7 @@ class SavedMap(MapRow):
     @property
     def overlay(self) -> Image.Image:
         with Image.open(self._file(".png")) as image:
-            return image.copy()
+            return mark_as_map(image.copy())
 
     @property
     def map(self) -> NDArray[np.float32]:
@@ -84,22 +80,19 @@ class Maps(Sequence[SavedMap]):
         return plain(self)
 
 
-class MapFolder:
-    """Where a call's maps go: `out`, or else a temporary folder that lasts as long as they do."""
+class MapCollector:
+    """Gathers a call's maps in `out`, or else in a temporary folder that lasts as they do."""
 
-    def __init__(self, out: OutputFolder | None) -> None:
-        self.path = Path(out.path if out else tempfile.mkdtemp(prefix="gradsight-")).absolute()
-        self._out = replace(out, path=self.path) if out else OutputFolder(self.path)
+    def __init__(self, out: str | Path | None) -> None:
+        self.folder = Path(out or tempfile.mkdtemp(prefix="gradsight-")).absolute()
+        self._maps: list[SavedMap] = []
         if not out:
-            weakref.finalize(self, shutil.rmtree, self.path, ignore_errors=True)
+            weakref.finalize(self, shutil.rmtree, self.folder, ignore_errors=True)
 
-    def collect(self, results: Results, items: Sequence[Item], question: Question) -> Maps:
-        """`items` are the run's, or none if they came from an archive."""
-        maps = []
+    def add(self, row: MapRow, files: list[Path]) -> None:
+        self._maps.append(SavedMap(**dict(row), files=files))
+        self._maps[-1]._folder = self
 
-        def keep(row: MapRow, files: list[Path]) -> None:
-            maps.append(SavedMap(**dict(row), files=files))
-            maps[-1]._folder = self
-
-        index = save_maps(unpacked(results), self._out, items, question_cells(question), keep)
-        return Maps(index, results.warnings(), maps, results.notes())
+    def result(self, index: Path, warnings: list[str], notes: list[str]) -> Maps:
+        maps, self._maps = self._maps, []  # A cycle would keep the folder until a collection.
+        return Maps(index, warnings, maps, notes)

@@ -9,8 +9,9 @@ from torch import Tensor
 
 from gradsight.app.api.adapters.instances import Instance
 from gradsight.app.errors import UserError
+from gradsight.app.options.analyses import Question
+from gradsight.app.options.checking import checked
 from gradsight.app.service.predictions import NOT_FINITE_OUTPUT, output_for
-from gradsight.app.service.questions import Question
 from gradsight.app.service.saliency import SaliencyRequest
 from gradsight.app.service.served import ServedModel
 from gradsight.explain.geometry import Frame
@@ -35,7 +36,7 @@ class InstanceResult:
 
 def attribution_request(served: ServedModel, target: str | int | None = None) -> SaliencyRequest:
     served.require_classifier(_PROTOCOLS)
-    return SaliencyRequest(served, Question.model_validate({**_TORCHSERVES, "target": target}))
+    return SaliencyRequest(served, checked(Question, {**_TORCHSERVES, "target": target}))
 
 
 def predicted(

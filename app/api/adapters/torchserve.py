@@ -2,11 +2,12 @@
 
 import re
 import threading
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 from fastapi import APIRouter, Response
 from fastapi.responses import JSONResponse
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel
+from typing_extensions import TypedDict
 
 from gradsight.app.api.adapter_errors import TorchServeError, error_responses
 from gradsight.app.api.adapters.answers import (
@@ -22,6 +23,7 @@ from gradsight.app.api.headers import sha256_header, warnings_header
 from gradsight.app.api.options import BINARY, described
 from gradsight.app.api.uploads import receive_image
 from gradsight.app.errors import NotFoundError, UserError
+from gradsight.app.options.fields import option
 from gradsight.app.service.served import ServedModel
 
 router = APIRouter(tags=["TorchServe"], responses=error_responses(TorchServeError))
@@ -36,10 +38,8 @@ class Ping(BaseModel):
     status: Literal["Healthy", "Unhealthy"]
 
 
-class _Fields(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True)
-
-    target: str | None = Field(None, description="The class to explain; the prediction by default.")
+class _Fields(TypedDict, total=False):
+    target: Annotated[str | None, option(None, "The class to explain; the prediction by default.")]
 
 
 def _body() -> dict[str, Any]:
@@ -103,8 +103,8 @@ def _instance(served: ServedModel, data: bytes, fields: _Fields) -> Instance:
         instance = read_instance(data.decode(), spec)
     else:
         instance = Instance(data)
-    if fields.target is None:
+    if fields["target"] is None:
         return instance
     if instance.target is not None:
         raise UserError("The target is given twice; give it in the JSON or as a field.")
-    return Instance(instance.image, fields.target)
+    return Instance(instance.image, fields["target"])

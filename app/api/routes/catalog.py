@@ -6,9 +6,11 @@ from fastapi import APIRouter
 from pydantic import BaseModel, Field
 from torch import nn
 
+from gradsight.app.analyses import ANALYSES
 from gradsight.app.api.admission import Models
 from gradsight.app.api.routing import MODEL_NAME
 from gradsight.app.errors import BusyError
+from gradsight.app.options.fields import model_of
 from gradsight.app.service.inspection import ModelCard, card
 from gradsight.explain import BENCHMARKS, METHODS
 from gradsight.explain.methods.base import Sign
@@ -43,6 +45,17 @@ class Method(_Listed):
 
 class ListedBenchmark(_Listed):
     needs_boxes: bool
+
+
+class ListedAnalysis(BaseModel):
+    name: str
+    summary: str
+    options: dict[str, Any] = Field(description="The JSON Schema of its options.")
+    files: list[str] = Field(description="What it ends with, beside its rows.")
+
+
+class AnalysisList(BaseModel):
+    analyses: list[ListedAnalysis]
 
 
 class MethodList(BaseModel):
@@ -99,6 +112,17 @@ def list_methods() -> MethodList:
         )
 
     return MethodList(methods=[method(name) for name in METHODS])
+
+
+@router.get("/v1/analyses")
+def list_analyses() -> AnalysisList:
+    def analysis(name: str) -> ListedAnalysis:
+        entry = ANALYSES[name]
+        options = model_of(entry.cls.Options).model_json_schema()
+        files = list(entry.cls.files)
+        return ListedAnalysis(name=name, summary=entry.summary, options=options, files=files)
+
+    return AnalysisList(analyses=[analysis(name) for name in ANALYSES])
 
 
 @router.get("/v1/benchmarks")

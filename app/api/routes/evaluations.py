@@ -1,26 +1,25 @@
 """`/v1/evaluations`."""
 
 import threading
+from collections.abc import Mapping
 from contextlib import ExitStack
-from functools import cache
 from typing import Annotated, Any, BinaryIO
 
 from anyio import CancelScope, to_thread
 from fastapi import APIRouter, Header, Path, Query, Response
 from fastapi.responses import HTMLResponse
-from pydantic import BaseModel, ConfigDict, Field, create_model
+from pydantic import BaseModel, ConfigDict, Field
 
 from gradsight.app.analyses import ANALYSES
 from gradsight.app.analyses.audit.conclusion import RECORD, REPORT
 from gradsight.app.analyses.audit.record import AuditRecord
-from gradsight.app.analyses.scores import ScoresOptions
 from gradsight.app.api.admission import Models, Uploading
 from gradsight.app.api.downloads import Download, spooled
 from gradsight.app.api.options import described
 from gradsight.app.api.ownership import CallerJobs, OwnJobs
 from gradsight.app.api.results import result_file_of, stored_item
 from gradsight.app.api.routing import FILE_NAME
-from gradsight.app.api.uploads import BATCH_WITH_BOXES, BatchOptions, BatchUpload, receive_batch
+from gradsight.app.api.uploads import BATCH_WITH_BOXES, BatchUpload, UploadOptions, receive_batch
 from gradsight.app.datasets import Item
 from gradsight.app.datasets.names import presentable
 from gradsight.app.errors import (
@@ -31,10 +30,12 @@ from gradsight.app.errors import (
     KeyTakenError,
     UserError,
     disk_errors_explained,
-    validated,
 )
 from gradsight.app.gallery.index import class_labels, opened_index
 from gradsight.app.jobs.status import EvaluationStatus
+from gradsight.app.options.analyses import ScoresOptions
+from gradsight.app.options.checking import checked, part_of
+from gradsight.app.options.fields import joined, option
 from gradsight.app.runs.folder import RunFolder
 from gradsight.app.runs.planning import batch_limits, record_for
 from gradsight.app.runs.records import RunOutcome
@@ -45,52 +46,34 @@ from gradsight.models.remarks import Remark
 router = APIRouter(prefix="/v1/evaluations", tags=["Evaluations"])
 
 
-class _Submission(BatchOptions):
+class _Submission(UploadOptions, total=False):
     """The fields that are the evaluation's own. All others go to its analysis."""
 
-    analysis: str = Field(
-        "scores",
-        description=f"One of {', '.join(ANALYSES)}. Each has its own options and defaults.",
-    )
-    audit: bool = Field(False, description="The same as analysis=audit.")
-    name: str | None = Field(None, max_length=200, description="To know it by, in lists.")
-    source: str | None = Field(
-        None,
-        description="In place of an upload: the id of one of your evaluations, whose images, "
-        "labels and boxes are taken. Classes are matched by their names.",
-    )
-
-    @property
-    def reuses_images(self) -> bool:
-        return self.source is not None
-
-    def chosen_analysis(self) -> str:
-        if self.audit and "analysis" in self.model_fields_set and self.analysis != "audit":
-            raise UserError(
-                f"audit=true contradicts analysis={self.analysis[:100]}; leave one out."
-            )
-        return "audit" if self.audit else self.analysis
+    analysis: Annotated[str, option("scores", "A name from /v1/analyses, which has its options.")]
+    audit: Annotated[bool, option(False, "The same as analysis=audit.")]
+    name: Annotated[str | None, option(None, "To know it by, in lists."), Field(max_length=200)]
+    source: Annotated[
+        str | None,
+        option(
+            None,
+            "In place of an upload: the id of one of your evaluations, whose images, labels and "
+            "boxes are taken. Classes are matched by their names.",
+        ),
+    ]
 
 
-class EvaluationOptions(ScoresOptions, _Submission):
-    benchmarks: list[str] = Field(
-        ["robustness"], description="Names from /v1/benchmarks. An audit may have `none`."
+def _form() -> type:
+    """Declare the options of every analysis. The chosen one checks its own afterwards."""
+    return joined(
+        "Evaluation", _Submission, ScoresOptions, *(ANALYSES[n].cls.Options for n in ANALYSES)
     )
 
 
-@cache
-def _form_for(analyses: tuple[str, ...]) -> type[EvaluationOptions]:
-    """With the options of these analyses too. The chosen one checks its own afterwards."""
-    others: dict[str, Any] = {
-        name: (
-            field.annotation,
-            Field(None, description=field.description, json_schema_extra=field.json_schema_extra),
-        )
-        for analysis in analyses
-        for name, field in ANALYSES[analysis].cls.Options.model_fields.items()
-        if name not in EvaluationOptions.model_fields
-    }
-    return create_model("EvaluationForm", __base__=EvaluationOptions, **others)
+def _chosen_analysis(given: Mapping[str, Any]) -> str:
+    form = part_of(_Submission, given)
+    if form["audit"] and given.get("analysis", "audit") != "audit":
+        raise UserError(f"audit=true contradicts analysis={form['analysis'][:100]}; leave one out.")
+    return "audit" if form["audit"] else form["analysis"]
 
 
 class Paging(BaseModel):
@@ -131,7 +114,7 @@ ForExcel = Annotated[
 @router.post(
     "",
     status_code=202,
-    openapi_extra=described(_form_for(tuple(ANALYSES)), BATCH_WITH_BOXES, "archive"),
+    openapi_extra=described(_form(), BATCH_WITH_BOXES, "archive"),
 )
 async def submit_evaluation(
     admitted: Uploading,
@@ -149,12 +132,12 @@ async def submit_evaluation(
                 await to_thread.run_sync(own.check_backlog)
             draft = await to_thread.run_sync(lambda: stack.enter_context(jobs.store.draft()))
             upload = await receive_batch(
-                admitted.request, _form_for(tuple(ANALYSES)), BATCH_WITH_BOXES, draft.images, limits
+                admitted.request, _form(), BATCH_WITH_BOXES, draft.images, limits
             )
 
             def store(abandoned: threading.Event) -> EvaluationStatus:
                 try:
-                    with jobs.submitting(upload.options.model) as served:
+                    with jobs.submitting(upload.given.get("model")) as served:
                         folder = _store(served, own, draft, upload, idempotency_key, abandoned)
                 except USER_ERRORS as error:
                     # A model that has been replaced may refuse what the first try was accepted for.
@@ -176,19 +159,19 @@ def _store(
     served: ServedModel,
     own: CallerJobs,
     draft: RunFolder,
-    upload: BatchUpload[EvaluationOptions],
+    upload: BatchUpload,
     key: str | None,
     abandoned: threading.Event,
 ) -> RunFolder:
-    form, keyed = upload.options, key is not None
-    kind = ANALYSES[form.chosen_analysis()].cls
-    asked = form.model_dump(exclude=set(_Submission.model_fields), exclude_unset=True)
-    options = validated(kind.Options, asked)
+    form, keyed = part_of(_Submission, upload.given), key is not None
+    kind = ANALYSES[_chosen_analysis(upload.given)].cls
+    asked = {name: value for name, value in upload.given.items() if name not in form}
+    options: Mapping[str, Any] = checked(kind.Options, asked)
     items, warnings = _items(served, own, draft, upload)
     record = record_for(kind.plan(served, options, items), items, warnings, with_digest=keyed)
-    name = form.name and presentable(form.name)
+    name = form["name"] and presentable(form["name"])
     draft.create(
-        record.model_copy(update={"owner": own.owner, "name": name, "source": form.source})
+        record.model_copy(update={"owner": own.owner, "name": name, "source": form["source"]})
     )
     draft.save_items(items)
     if abandoned.is_set() and not keyed:  # The client has left, and can never learn the id.
@@ -197,11 +180,11 @@ def _store(
 
 
 def _items(
-    served: ServedModel, own: CallerJobs, draft: RunFolder, upload: BatchUpload[EvaluationOptions]
+    served: ServedModel, own: CallerJobs, draft: RunFolder, upload: BatchUpload
 ) -> tuple[list[Item], list[Remark]]:
-    if upload.options.source is None:
+    if "source" not in upload.given:
         return upload.items(served)
-    with own.opened(upload.options.source) as source:
+    with own.opened(upload.given["source"]) as source:
         with opened_index(source) as index:
             labels_then = class_labels(index, source, own.jobs.catalog)
         reused, remarks = reused_items(source, draft.images, labels_then, served.labels)

@@ -21,7 +21,7 @@ from gradsight.app.gallery.index import class_labels, opened_index
 from gradsight.app.gallery.listing import MOST, GalleryListing, ListedImage, Selection
 from gradsight.app.gallery.thumbnails import box_thumbnail, map_thumbnail, photo_thumbnail
 from gradsight.app.imaging.budget import decoding
-from gradsight.app.service.questions import Question
+from gradsight.app.options.analyses import Question
 from gradsight.app.service.saliency import SaliencyRequest
 from gradsight.app.service.served import ServedModel
 from gradsight.explain.geometry import PixelBox

@@ -3,23 +3,24 @@
 import threading
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any, get_type_hints
+from typing import Annotated, Any, get_type_hints
 
 from fastapi import APIRouter
-from pydantic import BaseModel, Field, create_model
+from pydantic import BaseModel, Field
 
-from gradsight.app.analyses.scores import ScoreRow, Scores, ScoresOptions
+from gradsight.app.analyses.scores import ScoreRow, Scores
 from gradsight.app.api.admission import Admitted, check_budget
-from gradsight.app.api.options import EraseOptions, described
-from gradsight.app.api.uploads import BATCH, BatchOptions, BatchUpload, receive_batch
+from gradsight.app.api.options import described
+from gradsight.app.api.uploads import BATCH, BatchUpload, UploadOptions, receive_batch
 from gradsight.app.datasets import BatchLimits
+from gradsight.app.options.analyses import EraseOptions, MethodOptions, ScoresOptions, TargetOptions
+from gradsight.app.options.checking import checked, part_of
+from gradsight.app.options.fields import joined
 from gradsight.app.runs.local import run_locally
 from gradsight.app.service.catalog import Catalog
-from gradsight.app.service.questions import Question, Seed, TaskQuestion
 from gradsight.app.service.saliency import method_used
 from gradsight.app.service.served import ServedModel
 from gradsight.explain import Robustness
-from gradsight.explain.methods.base import Sign
 from gradsight.explain.settings import settings_of
 from gradsight.models.remarks import texts
 
@@ -27,22 +28,18 @@ router = APIRouter(prefix="/v1", tags=["Batches"])
 _SETTINGS = settings_of(Robustness)
 
 
-class _BatchOptions(TaskQuestion, EraseOptions, BatchOptions):
-    method: str = Field("auto", description=Question.model_fields["method"].description)
-    params: dict[str, Any] = Field({}, description=Question.model_fields["params"].description)
-    target: str | None = Field(None, description=ScoresOptions.model_fields["target"].description)
-    sign: Sign | None = None
-    seed: Seed = 0
+class _OneMethod(TargetOptions, EraseOptions, MethodOptions, UploadOptions, total=False):
+    pass
 
 
-_FIELDS: dict[str, Any] = {
-    name: (
+_FIELDS = {
+    name: Annotated[
         get_type_hints(Robustness)[name],
         Field(s.default, description=s.about, json_schema_extra={**s.bounds}),
-    )
+    ]
     for name, s in _SETTINGS.items()
 }
-RobustnessOptions = create_model("RobustnessOptions", __base__=_BatchOptions, **_FIELDS)
+_Form = joined("RobustnessOptions", _OneMethod, **_FIELDS)
 
 
 class Class(BaseModel):
@@ -82,7 +79,7 @@ class RobustnessAnswer(BaseModel):
     notes: list[str] = Field([], description="How the labels were read.")
 
 
-@router.post("/robustness", openapi_extra=described(RobustnessOptions, BATCH, "archive"))
+@router.post("/robustness", openapi_extra=described(_Form, BATCH, "archive"))
 async def score_robustness(admitted: Admitted) -> RobustnessAnswer:
     """How little each image's map changes under small noise. A bad image fails only its own row."""
     settings = admitted.catalog.settings
@@ -96,25 +93,18 @@ async def score_robustness(admitted: Admitted) -> RobustnessAnswer:
         "send them to /v1/evaluations, or raise GRADSIGHT_MAX_ROBUSTNESS_IMAGES",
     )
     with TemporaryDirectory(prefix="gradsight-") as folder:
-        upload = await receive_batch(
-            admitted.request, RobustnessOptions, BATCH, Path(folder), limits
-        )
+        upload = await receive_batch(admitted.request, _Form, BATCH, Path(folder), limits)
         return await admitted.run(lambda abandoned: _score(admitted.catalog, upload, abandoned))
 
 
-def _score(
-    catalog: Catalog, upload: BatchUpload[_BatchOptions], abandoned: threading.Event
-) -> RobustnessAnswer:
-    options = upload.options
-    served = catalog.get(options.model)
-    settings = options.model_dump(include=set(_SETTINGS))
-    asked = ScoresOptions(
-        methods=[options.method],
-        params={"robustness": settings, options.method: options.params},
-        **options.model_dump(include={"target", "sign", "seed", *TaskQuestion.model_fields}),
+def _score(catalog: Catalog, upload: BatchUpload, abandoned: threading.Event) -> RobustnessAnswer:
+    options: dict[str, Any] = checked(_Form, upload.given)
+    served, asked = catalog.get(options["model"]), options["method"]
+    settings = {name: options[name] for name in _SETTINGS}
+    params = {"robustness": settings, asked: options["params"] or {}}
+    analysis = Scores(
+        served, part_of(ScoresOptions, options | {"methods": [asked], "params": params})
     )
-    analysis = Scores(served, asked)
-    analysis.erasure = options.erasure()
     items, warnings = upload.items(served)
     advice = "send fewer images, lower the parameters, or use /v1/evaluations"
     check_budget(len(items) * analysis.passes, catalog.settings, advice)
@@ -127,13 +117,13 @@ def _score(
         none_accepted=sum(result.accepted == 0 for result in results),
         **scores.model_dump(include={"failed", "mean", "ci95"}),
     )
-    method, params = method_used(options.method, analysis.explainers[options.method])
+    method, params = method_used(asked, analysis.explainers[asked])
     return RobustnessAnswer(
         model=served.name,
         sha256=served.model.sha256,
         method=method,
         params=params,
-        settings=settings | {"seed": options.seed},
+        settings=settings | {"seed": options["seed"]},
         results=results,
         summary=summary,
         warnings=texts(warnings, "warning"),

@@ -4,7 +4,7 @@ import base64
 import json
 import threading
 from dataclasses import asdict
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 from urllib.parse import quote
 
 from fastapi import APIRouter, Response
@@ -13,13 +13,15 @@ from pydantic import BaseModel, Field
 
 from gradsight.app.api.admission import Admitted, check_budget
 from gradsight.app.api.headers import sha256_header, warnings_header
-from gradsight.app.api.options import BINARY, EraseOptions, described
+from gradsight.app.api.options import BINARY, ModelOption, described
 from gradsight.app.api.uploads import IMAGE, receive_image
 from gradsight.app.errors import UserError
 from gradsight.app.imaging.draw import aligned_npy, npy_bytes
+from gradsight.app.imaging.erase import Erasure
 from gradsight.app.imaging.png import png_bytes
+from gradsight.app.options.analyses import EraseOptions, PredictOptions, Question
+from gradsight.app.options.fields import option
 from gradsight.app.service.predictions import predict
-from gradsight.app.service.questions import OptionalBox, Question
 from gradsight.app.service.saliency import Saliency, SaliencyRequest
 from gradsight.app.service.served import Prediction
 from gradsight.explain.geometry import Region
@@ -35,23 +37,25 @@ _PREDICTIONS = (
 )
 
 
-class PredictOptions(EraseOptions):
-    include: list[str] = Field(
-        [], max_length=100, description="Classes to list after the five likeliest."
-    )
-    box: OptionalBox = Field(
-        None, description="For a segmenter: count the areas within [left, top, right, bottom]."
-    )
+class _PredictForm(PredictOptions, ModelOption, total=False):
+    pass
 
 
-class SaliencyOptions(Question, EraseOptions):
-    format: Format = Field(
-        "json",
-        description="png: the overlay. heatmap: the map alone, as a gray PNG of that size. npy: "
-        "the raw (H, W) map on the model's grid. npy_aligned: the raw map at the upright upload's "
-        "size, NaN where the model did not look. npy_channels: the signed (C, H, W) attribution. "
-        "npz: the JSON answer and the raw arrays in one NumPy archive.",
-    )
+class _PreviewForm(EraseOptions, ModelOption, total=False):
+    pass
+
+
+class _SaliencyForm(Question, ModelOption, total=False):
+    format: Annotated[
+        Format,
+        option(
+            "json",
+            "png: the overlay. heatmap: the map alone, as a gray PNG of that size. npy: the raw "
+            "(H, W) map on the model's grid. npy_aligned: the raw map at the upright upload's "
+            "size, NaN where the model did not look. npy_channels: the signed (C, H, W) "
+            "attribution. npz: the JSON answer and the raw arrays in one NumPy archive.",
+        ),
+    ]
 
 
 class PredictAnswer(BaseModel):
@@ -61,6 +65,11 @@ class PredictAnswer(BaseModel):
     predictions: list[Prediction] = Field(description=_PREDICTIONS)
     vector: list[float | None] | None = Field(
         None, description="An embedding's.", exclude_if=lambda vector: vector is None
+    )
+    space: str | None = Field(
+        None,
+        description="A digest of an embedding's preprocessing, which a `reference` has to share.",
+        exclude_if=lambda space: space is None,
     )
     mask_png: str | None = Field(
         None,
@@ -95,16 +104,15 @@ class SaliencyAnswer(BaseModel):
     overlay_png: str = Field(description="Base64.")
 
 
-@router.post("/predict", openapi_extra=described(PredictOptions, IMAGE, "image"))
+@router.post("/predict", openapi_extra=described(_PredictForm, IMAGE, "image"))
 async def predict_classes(admitted: Admitted) -> PredictAnswer:
     """What the model says of the image."""
     settings = admitted.catalog.settings
-    image, options = await receive_image(admitted.request, PredictOptions, settings)
-    served = admitted.catalog.get(options.model)
+    image, options = await receive_image(admitted.request, _PredictForm, settings)
+    served = admitted.catalog.get(options["model"])
 
     def answer(abandoned: threading.Event) -> PredictAnswer:
-        erasure = options.erasure()
-        predictions = predict(served, image, abandoned, erasure, options.include, options.box)
+        predictions = predict(served, image, options, abandoned)
         return PredictAnswer.model_validate(predictions.to_dict())
 
     return await admitted.run(answer)
@@ -120,7 +128,7 @@ async def predict_classes(admitted: Admitted) -> PredictAnswer:
             }
         }
     },
-    openapi_extra=described(SaliencyOptions, IMAGE, "image"),
+    openapi_extra=described(_SaliencyForm, IMAGE, "image"),
 )
 async def explain_image(admitted: Admitted) -> Response:
     """A saliency map.
@@ -131,19 +139,19 @@ async def explain_image(admitted: Admitted) -> Response:
     `Gradsight-Warnings` (a JSON list).
     """
     settings = admitted.catalog.settings
-    image, options = await receive_image(admitted.request, SaliencyOptions, settings)
+    image, options = await receive_image(admitted.request, _SaliencyForm, settings)
 
     def answer(abandoned: threading.Event) -> Response:
-        asked = SaliencyRequest(admitted.catalog.get(options.model), options)
+        asked = SaliencyRequest(admitted.catalog.get(options["model"]), options)
         check_budget(
             asked.passes, settings, "lower the method's parameters, or use gradsight explain"
         )
-        if options.format == "npy_channels" and not asked.explainer.per_channel:
+        if options["format"] == "npy_channels" and not asked.explainer.per_channel:
             raise UserError(
-                f"{options.method} gives no values for each channel here; add method=gradient, or "
-                "use format=npy."
+                f"{options['method']} gives no values for each channel here; add "
+                "method=gradient, or use format=npy."
             )
-        return _response(asked.answer(image, abandoned, options.erasure()), options.format)
+        return _response(asked.answer(image, abandoned), options["format"])
 
     return await admitted.run(answer)
 
@@ -192,7 +200,7 @@ def _headers(result: Saliency) -> dict[str, str]:
     "/preview",
     response_class=Response,
     responses={200: {"content": {"image/png": {"schema": BINARY}}}},
-    openapi_extra=described(EraseOptions, IMAGE, "image"),
+    openapi_extra=described(_PreviewForm, IMAGE, "image"),
 )
 async def preview_image(admitted: Admitted) -> Response:
     """The upright sRGB picture as the model's decoder reads it, at the size of its overlays.
@@ -200,11 +208,13 @@ async def preview_image(admitted: Admitted) -> Response:
     The header `Gradsight-Image` has the upright upload's own `width` and `height`, and
     `Gradsight-Region` the part of it that the model sees, both as JSON.
     """
-    image, options = await receive_image(admitted.request, EraseOptions, admitted.catalog.settings)
-    served = admitted.catalog.get(options.model)
+    image, options = await receive_image(admitted.request, _PreviewForm, admitted.catalog.settings)
+    served = admitted.catalog.get(options["model"])
 
     def answer(_: threading.Event) -> Response:
-        picture, (width, height), region = served.reader.preview(image, options.erasure())
+        picture, (width, height), region = served.reader.preview(
+            image, Erasure.of(options["erase"], options["fill"])
+        )
         headers = sha256_header(served.model.sha256)
         headers["Gradsight-Image"] = json.dumps({"width": width, "height": height})
         headers["Gradsight-Region"] = json.dumps(asdict(region))

@@ -2,12 +2,11 @@
 
 import http.client
 import os
-import pty
 import re
 import socket
 import stat
 import sys
-from contextlib import closing, redirect_stdout
+from contextlib import closing
 
 import pytest
 
@@ -97,18 +96,14 @@ def test_the_own_account_is_known_over_either_protocol(bound, dialled):
 
 def test_a_log_gets_the_link_without_the_key(server):
     log = server.log.read_text()
-    assert server.get(re.search(r"^Open (\S+)", log, re.MULTILINE)[1]).is_success
+    assert server.get(re.search(r"Serving on (\S+)", log)[1]).is_success
     assert server.secret not in log
 
 
-def test_a_terminal_gets_the_link_with_only_the_servers_own_key(tmp_path):
+def test_the_link_holds_only_the_servers_own_key(tmp_path):
     (tmp_path / "api-key").write_text("default:abc")
-    main, other = pty.openpty()
-    with os.fdopen(main), os.fdopen(other, "w") as terminal, redirect_stdout(terminal):
-        own = _page_link(Settings(data_dir=tmp_path), 81)
-        given = _page_link(Settings(host="0.0.0.0", api_keys="ana:xyz"), 81)
-    assert own == "http://127.0.0.1:81/#/?key=abc"
-    assert given == "http://127.0.0.1:81/"
+    assert _page_link(Settings(data_dir=tmp_path), 81) == "http://127.0.0.1:81/#/?key=abc"
+    assert _page_link(Settings(host="0.0.0.0", api_keys="ana:xyz"), 81) == "http://127.0.0.1:81/"
 
 
 def open_to_others(folder):

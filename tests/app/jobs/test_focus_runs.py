@@ -7,9 +7,11 @@ from torch import nn
 from gradsight import app
 from gradsight import explain as gs
 from gradsight.app.analyses import scores
-from gradsight.app.analyses.scores import Scores, ScoresOptions
-from gradsight.app.datasets import Annotations
-from gradsight.app.runs.local import local_images, run_locally
+from gradsight.app.analyses.scores import Scores
+from gradsight.app.datasets import Annotations, list_folder
+from gradsight.app.options.analyses import ScoresOptions
+from gradsight.app.options.checking import checked
+from gradsight.app.runs.local import run_locally
 from gradsight.app.service.served import ServedModel
 from gradsight.app.settings import Settings
 from support.jobs import finished, photos, rows, submit, write_all
@@ -60,12 +62,11 @@ def test_a_resumed_run_draws_the_same_tiles_from_a_part_of_its_images(
             raise InterruptedError
 
     served = ServedModel(model, Settings())
-    with local_images(folder, served.settings) as found:
-        items, warnings = served.annotated(found, Annotations())
-        analysis = Scores.plan(served, ScoresOptions(**PLAN), items)
-        run = run_locally(analysis, items, warnings, keep_in=tmp_path, on_progress=stop_part_way)
-        with pytest.raises(InterruptedError), run:
-            pass
+    items, warnings = served.annotated(list_folder(folder), Annotations())
+    analysis = Scores.plan(served, checked(ScoresOptions, PLAN), items)
+    run = run_locally(analysis, items, warnings, keep_in=tmp_path, on_progress=stop_part_way)
+    with pytest.raises(InterruptedError), run:
+        pass
     assert list(tmp_path.glob(".unfinished-*/rows/*"))
     resumed = app.evaluate(folder, model, out=tmp_path, **PLAN).rows
     assert not list(tmp_path.glob(".unfinished-*"))

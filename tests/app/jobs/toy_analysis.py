@@ -3,21 +3,22 @@
 import json
 import os
 from pathlib import Path
+from typing import Annotated, TypedDict
 
 from pydantic import BaseModel
 
+from gradsight.app.options.fields import option
 from gradsight.app.runs.analysis import (
     ANALYSES,
     Analysis,
-    AnalysisOptions,
     ImageResult,
     ImageRow,
     StageOutput,
 )
 
 
-class BrightnessOptions(AnalysisOptions):
-    scale: float = 1.0
+class BrightnessOptions(TypedDict, total=False):
+    scale: Annotated[float, option(1.0, "Multiplies each brightness.")]
 
 
 class BrightnessRow(ImageRow):
@@ -34,7 +35,7 @@ class Brightness(Analysis):
     stages, files = ("rank", "name"), ("brightest.txt",)
 
     def measure(self, cases, batch):
-        means = (self.options.scale * batch.inputs.mean((1, 2, 3))).tolist()
+        means = (self.options["scale"] * batch.inputs.mean((1, 2, 3))).tolist()
         rows = (
             BrightnessRow(position=case.position, name=case.item.name, brightness=mean)
             for case, mean in zip(cases, means, strict=True)

@@ -1,10 +1,9 @@
 """Requests to a Gradsight server, which are repeated while it is busy or restarting."""
 
-import json
 import logging
 import os
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from email.utils import parsedate_to_datetime
 from functools import partial
@@ -15,10 +14,7 @@ from urllib.parse import quote
 import httpx2
 
 from gradsight.app.errors import ConflictError, NotFoundError, UserError
-from gradsight.app.imaging.erase import Erasure
 from gradsight.app.runs import files
-from gradsight.app.service.questions import Question
-from gradsight.app.service.saliency import Saliency
 
 log = logging.getLogger("gradsight")
 
@@ -58,40 +54,21 @@ class Service:
                 )
         return self.get(f"v1/models/{quote(model, safe='')}")
 
-    def predict(
-        self,
-        image: bytes,
-        model: str | None,
-        erasure: Erasure | None = None,
-        include: Sequence[str | int] = (),
-        box: Sequence[float] | None = None,
-    ) -> dict[str, Any]:
-        classes = [_as_class(each) for each in include] or None
-        fields = {"model": model, "include": classes, "box": box}
-        return dict(self._ask("v1/predict", image, fields, erasure).json())
-
-    def saliency(
-        self, image: bytes, model: str | None, question: Question, erasure: Erasure | None = None
-    ) -> Saliency:
-        fields = dict(question) | {"model": model, "format": "npz"}
-        return Saliency.from_npz(self._ask("v1/saliency", image, fields, erasure).content)
-
-    def post(
-        self, route: str, body: Callable[[], Iterable[bytes]], headers: Mapping[str, str]
-    ) -> dict[str, Any]:
-        """Create something under `route`. `body` is called anew for each try."""
+    def post(self, route: str, parts: Sequence[Any], key: str | None = None) -> httpx2.Response:
+        """Send a form. With an idempotency `key`, the answer is about what the first try made."""
+        headers = {"Idempotency-Key": key} if key else {}
         tries = 0
 
         def send() -> httpx2.Response:
             nonlocal tries
             tries += 1
-            answer = self._client.post(route, content=body(), headers=headers)
+            answer = self._client.post(route, files=parts, headers=headers)
             if tries > 1 and answer.status_code == 422 and "Location" in answer.headers:
                 # An earlier try did arrive, and the model has been replaced since.
                 return self._client.get(f"{route}/{answer.headers['Location'].rpartition('/')[2]}")
             return answer
 
-        return dict(self._patiently(send).json())
+        return self._patiently(send)
 
     def download(self, route: str, to: Path) -> None:
         def fetch() -> httpx2.Response:
@@ -107,14 +84,6 @@ class Service:
     def delete(self, route: str) -> None:
         with suppress(NotFoundError):  # An earlier try may have arrived without its answer.
             self._patiently(partial(self._client.delete, route))
-
-    def _ask(
-        self, route: str, image: bytes, fields: dict[str, Any], erasure: Erasure | None
-    ) -> httpx2.Response:
-        fields = fields | (erasure.as_fields() if erasure else {})
-        parts = {name: (None, value) for name, value in as_fields(fields).items()}
-        form: Any = parts | {"image": ("image", image)}
-        return self._patiently(partial(self._client.post, route, files=form))
 
     def _patiently(self, send: Callable[[], httpx2.Response]) -> httpx2.Response:
         """An address that has never answered may be wrong, so only any other is waited for."""
@@ -157,34 +126,6 @@ def connect(
     timeout = httpx2.Timeout(3600, connect=10)  # An upload is answered only once it is unpacked.
     with httpx2.Client(base_url=url, headers=headers, timeout=timeout) as client:
         yield Service(client, patience)
-
-
-def _as_class(value: str | int) -> str:
-    """A class's index says that it is one, since a name may be digits."""
-    return value if isinstance(value, str) else f"index:{value}"
-
-
-def as_fields(values: Mapping[str, Any]) -> dict[str, bytes]:
-    """Options as a form's text."""
-
-    def as_field(name: str, value: Any) -> bytes:
-        if name in ("target", "versus"):
-            value = _as_class(value)
-        elif name == "weights":
-            value = {_as_class(key): weight for key, weight in value.items()}
-        elif name in ("box", "reference") and not isinstance(value, bytes):
-            value = json.dumps(value)
-        elif isinstance(value, list):
-            plain = all("," not in each and each.lower() != "none" for each in value)
-            value = (",".join(value) or "none") if plain else json.dumps(value)
-        if isinstance(value, bytes):
-            return value
-        try:
-            return (json.dumps(value) if isinstance(value, dict) else str(value)).encode()
-        except TypeError as error:
-            raise UserError(f"{name} goes to the server as JSON, but: {error}.") from None
-
-    return {name: as_field(name, value) for name, value in values.items() if value is not None}
 
 
 def _retry_after(answer: httpx2.Response) -> float:

@@ -4,7 +4,7 @@ import logging
 import shutil
 import time
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -14,12 +14,13 @@ from typing import Any, Self
 from filelock import FileLock, Timeout
 from pydantic import BaseModel, ValidationError
 
+from gradsight.app.calls.backend import RunRequest
+from gradsight.app.calls.remote.service import Service, UnreachableError
+from gradsight.app.calls.remote.upload import Upload
 from gradsight.app.errors import ConflictError, NotFoundError, UserError
-from gradsight.app.remote.service import Service, UnreachableError
-from gradsight.app.remote.upload import Upload
 from gradsight.app.runs import files
 from gradsight.app.runs.analysis import ANALYSES
-from gradsight.app.runs.local import FORMER_DEFAULT
+from gradsight.app.runs.changes import FileWatch
 from gradsight.app.runs.output import BOOKKEEPING, RESULTS, OutputFolder
 from gradsight.app.runs.summary import Summary
 from gradsight.app.service.identity import digest
@@ -50,43 +51,37 @@ class RemoteRun:
     _service: Service
     _folder: Path
     _request: str
+    _notes: Sequence[str]  #: Those of the upload.
 
     @classmethod
     @contextmanager
     def submitted(
-        cls,
-        service: Service,
-        upload: Upload,
-        model: str | None,
-        keep_in: Path | None,
-        out: OutputFolder | None = None,
+        cls, service: Service, upload: Upload, identity: str, request: RunRequest
     ) -> Iterator[Self]:
         """Submit an evaluation, unless a file in `out` is in the way of its results.
 
         Until the block ends well, the same request finds it again by a receipt in `keep_in`, with
-        no new upload. It is a new one if the service has meanwhile got another model or plugin
-        under that name.
+        no new upload. It is a new one if the model's `identity` or a plugin has changed meanwhile.
         """
-        identity = service.card(model)["identity"]  # A wrong URL or key shows before the upload.
-        watch = upload.watch()
-        request = digest([identity, upload.signature()])
+        out, keep_in = request.out, request.keep_in
+        if keep_in:
+            upload = _with_methods_begun(upload, keep_in / _OLDER_RECEIPT, service)
+        watch = FileWatch([item for _, item in upload.files])
+        signature = digest([identity, upload.signature()])
         if out:
-            analysis = upload.fields["analysis"].decode()
-            known = ANALYSES[analysis].cls.files if analysis in ANALYSES else ()
-            out.check([RESULTS, *known], request)
-        with _own_folder(keep_in, digest([service.url, request])[:16]) as folder:
+            known = ANALYSES[request.analysis].cls.files if request.analysis in ANALYSES else ()
+            out.check([RESULTS, *known], signature)
+        with _own_folder(keep_in, digest([service.url, signature])[:16]) as folder:
             receipt = folder / _RECEIPT
-            if keep_in:
-                _take_older_receipt(keep_in / _OLDER_RECEIPT, receipt, service, identity, upload)
             try:
                 status = _earlier_status(service, receipt) or _post(service, upload, receipt)
             finally:
                 if watch.changed():  # What was sent may not be what a repeated request has.
                     receipt.unlink(missing_ok=True)
-            run = cls(status, service, folder, request)
+            run = cls(status, service, folder, signature, upload.notes)
             try:
                 if out:  # Only the server knows the files of its plugins' analyses.
-                    out.check([name for name in status["files"] if name not in known], request)
+                    out.check([name for name in status["files"] if name not in known], signature)
             except UserError:
                 run.delete()
                 raise
@@ -144,7 +139,10 @@ class RemoteRun:
         return list(self.status["warnings"])
 
     def notes(self) -> list[str]:
-        return list(self.status.get("notes", ()))
+        return [*self._notes, *self.status["notes"]]
+
+    def sha256(self) -> str:
+        return str(self.status["sha256"])
 
     def delete(self) -> None:
         self._service.delete(self._route)
@@ -195,22 +193,27 @@ def _mention_others(own: Path) -> None:
             )
 
 
-def _take_older_receipt(
-    older: Path, own: Path, service: Service, identity: str, upload: Upload
-) -> None:
-    """Move an earlier release's receipt to `own`, if it is of this request."""
-    if not (receipt := _read(older)) or not receipt.id or own.exists():
-        return
-    as_begun = [upload]
-    if "methods" not in upload.fields:
-        fields = {**upload.fields, "methods": FORMER_DEFAULT.encode()}
-        if "params" in fields:
-            fields["params"] = fields["params"].replace(b'{"auto":', b'{"gradient":', 1)
-        as_begun.append(replace(upload, fields=fields))
-    if any(
-        receipt.request == digest([service.url, identity, u.older_signature()]) for u in as_begun
-    ):
-        shutil.move(older, own)
+def _with_methods_begun(upload: Upload, older: Path, service: Service) -> Upload:
+    """Keep the methods of an evaluation that an earlier release's receipt leads to.
+
+    That receipt cannot show that the images are still the same, so they are sent again.
+    """
+    if "methods" in upload.fields or not (receipt := _read(older)) or not receipt.id:
+        return upload
+    with suppress(NotFoundError, ConflictError):
+        begun = service.get(f"{_ROUTE}/{receipt.id}")
+        if (
+            begun["methods"] == ["gradient"]
+            and begun["analysis"].encode() == upload.fields["analysis"]
+        ):
+            log.warning(
+                "Going on with gradient, as %s began; delete %s for auto.", receipt.id, older
+            )
+            params = upload.fields.get("params", b"").replace(b'{"auto":', b'{"gradient":', 1)
+            return replace(
+                upload, fields={**upload.fields, "methods": b"gradient", "params": params}
+            )
+    return upload
 
 
 def _earlier_status(service: Service, path: Path) -> dict[str, Any] | None:
@@ -233,28 +236,15 @@ def _post(service: Service, upload: Upload, path: Path) -> dict[str, Any]:
     earlier = _read(path)
     receipt = earlier or _Receipt(request=path.parent.name, key=uuid.uuid4().hex)
     files.write(path, [receipt.model_dump_json()])
-    boundary = uuid.uuid4().hex
-    headers = {
-        "Content-Type": f"multipart/form-data; boundary={boundary}",
-        "Idempotency-Key": receipt.key,
-    }
-    tries = 1 if earlier else 0
-
-    def body() -> Iterator[bytes]:
-        nonlocal tries
-        tries += 1
-        return upload.body(boundary)
-
     try:
-        status = service.post(_ROUTE, body, headers)
+        status = dict(service.post(_ROUTE, upload.parts(), receipt.key).json())
     except UnreachableError:
         raise
     except UserError:
         path.unlink()
-        if tries == 1:
+        if not earlier:
             raise
-        # The key may belong to an earlier try, which met other weights or sent other contents.
-        status = service.post(_ROUTE, body, headers | {"Idempotency-Key": uuid.uuid4().hex})
+        return _post(service, upload, path)  # The earlier try may have sent other contents.
     receipt.id = status["id"]
     files.write(path, [receipt.model_dump_json()])
     return status

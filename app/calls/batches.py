@@ -1,0 +1,106 @@
+"""From a call's images and keywords to a run on a backend."""
+
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from gradsight.app.analyses import ANALYSES
+from gradsight.app.analyses.maps.analysis import by_one_method
+from gradsight.app.analyses.maps.index import MapRow, question_cells
+from gradsight.app.analyses.maps.saving import save_maps, unpacked
+from gradsight.app.calls.arguments import files_named, read_options
+from gradsight.app.calls.backend import Backend, Observer, RunRequest
+from gradsight.app.datasets import Annotations, Listing, list_folder, without_masks
+from gradsight.app.datasets.in_memory import Images, spooled
+from gradsight.app.options.analyses import Question, ScoresOptions
+from gradsight.app.options.calls import BatchKeywords, ExplainManyKeywords
+from gradsight.app.options.checking import checked, given_of, part_of
+from gradsight.app.options.fields import joined
+from gradsight.app.runs.output import OutputFolder
+from gradsight.app.runs.signals import clean_stop
+from gradsight.app.settings import read_settings
+
+
+def declaration_of(analysis: str) -> type:
+    """An analysis that only a server's plugin has is sent the options of `scores`."""
+    return ANALYSES[analysis].cls.Options if analysis in ANALYSES else ScoresOptions
+
+
+@contextmanager
+def requested(
+    backend: Backend,
+    analysis: str,
+    images: Images | Listing,
+    keywords: Mapping[str, Any],
+    keep_in: Path | None = None,
+    reads: Sequence[Path] = (),
+) -> Iterator[RunRequest]:
+    """Check a call's keywords, and list its images, which can be read until the block ends.
+
+    An interrupted run waits in `keep_in`, or else in `out`. No result replaces a file that the
+    keywords name, or one of `reads`.
+    """
+    declaration = declaration_of(analysis)
+    given = read_options(joined(analysis, declaration, BatchKeywords), keywords)
+    annotations = Annotations.at(given.get("labels"), given.get("boxes"), given.get("columns"))
+    out = None
+    if given.get("out"):
+        reads = [*reads, *files_named(declaration, keywords)]
+        out = OutputFolder(Path(given["out"]), given.get("overwrite", False), reads)
+    with clean_stop(), _listed(backend, images) as (listing, warnings):
+        yield RunRequest(
+            analysis=analysis,
+            declaration=declaration,
+            options=given_of(declaration, given),
+            images=listing,
+            annotations=annotations,
+            out=out,
+            keep_in=keep_in or (out.path if out else None),
+            warnings=warnings,
+            name=given.get("name"),
+        )
+
+
+def draw_maps(
+    backend: Backend,
+    images: Images | Listing,
+    keywords: Mapping[str, Any],
+    folder: Path,
+    on_map: Callable[[MapRow, list[Path]], object],
+    observer: Observer,
+    *,
+    annotate: bool = True,
+) -> tuple[Path, list[str], list[str]]:
+    """Save each image's map in `folder`. Gives their index, and the run's warnings and notes."""
+    checked(ExplainManyKeywords, {k: v for k, v in keywords.items() if v is not None})
+    with requested(backend, "maps", images, by_one_method(keywords)) as request:
+        out = replace(request.out, path=folder) if request.out else OutputFolder(folder)
+        question = part_of(Question, {**request.options, "params": keywords.get("params")})
+        request = replace(request, out=None, stays_on_server=False)
+        items = []
+        if not annotate:
+            request = replace(request, annotations=None)
+        if isinstance(listing := request.images, Listing):
+            items = (without_masks(listing) if annotate else listing).images
+        with backend.run(request, observer) as results:
+            index = save_maps(unpacked(results), out, items, question_cells(question), on_map)
+            return index, results.warnings(), results.notes()
+
+
+@contextmanager
+def _listed(
+    backend: Backend, images: Images | Listing
+) -> Iterator[tuple[Listing | Path, Sequence[str]]]:
+    """Give the images or their archive, with any warnings."""
+    most = read_settings().max_evaluation_images
+    if isinstance(images, Listing):
+        yield images, ()
+    elif isinstance(images, str | os.PathLike):
+        path = Path(images)
+        yield (path if path.is_file() else list_folder(path, max_images=most)), ()
+    else:
+        with spooled(images, backend.true_classes(), max_images=most) as (items, warnings):
+            yield Listing(items), warnings

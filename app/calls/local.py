@@ -1,0 +1,159 @@
+"""A model in this process. It runs on the caller's own thread."""
+
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from gradsight.app.analyses import ANALYSES
+from gradsight.app.analyses.audit import AuditAnalysis
+from gradsight.app.analyses.audit.gate import check_required
+from gradsight.app.calls.backend import Observer, RunRequest
+from gradsight.app.datasets import Item
+from gradsight.app.errors import DeviceError, UserError
+from gradsight.app.imaging.reader import ImageSource
+from gradsight.app.options.analyses import AuditOptions, PredictOptions, Question
+from gradsight.app.options.checking import checked
+from gradsight.app.plugins import load_plugins
+from gradsight.app.runs.analysis import Analysis
+from gradsight.app.runs.local import plan_run, run_locally, unpacked_archive
+from gradsight.app.runs.loop import Run
+from gradsight.app.runs.progress import Progress
+from gradsight.app.runs.summary import Summary
+from gradsight.app.service.factory import ModelSource, build_served
+from gradsight.app.service.inspection import ModelCard, card
+from gradsight.app.service.predictions import Predictions, predict
+from gradsight.app.service.saliency import Saliency, SaliencyRequest
+from gradsight.app.service.served import ServedModel
+from gradsight.app.settings import Settings
+from gradsight.explain import METHODS, Accelerated
+from gradsight.models import Labels, Model
+from gradsight.models.remarks import Remark, texts
+
+# Below this many passes, even rebuilding and checking a cached plan takes longer than it saves.
+_FEWEST_PASSES_TO_CALIBRATE = 100
+
+
+class LocalBackend:
+    """A `Model` is used as and where it is. Any other is loaded when it is first needed."""
+
+    def __init__(self, model: ModelSource, settings: Settings) -> None:
+        load_plugins(settings.plugins)
+        self._source, self._settings = model, settings
+
+    @cached_property
+    def served(self) -> ServedModel:
+        return build_served(self._source, self._settings)
+
+    def _calibrate(self) -> None:
+        """Go on with the fastest precision plan that is precise enough."""
+        if not isinstance(self.served.network, Accelerated):
+            self.served.model.network.cpu()  # `accelerate` puts a copy of its own on the device.
+            self.served = build_served(self.served, self._settings, calibrate=True)
+
+    def card(self) -> ModelCard:
+        self._calibrate()
+        return card(self.served)
+
+    def notes(self) -> Sequence[str]:
+        return self.served.model.notes
+
+    def warnings(self) -> Sequence[str]:
+        return self.served.warnings
+
+    def true_classes(self) -> Labels | None:
+        return self.served.true_classes
+
+    def methods(self) -> Collection[str]:
+        return list(METHODS)
+
+    def predict(self, image: ImageSource, options: Mapping[str, Any]) -> Predictions:
+        return predict(self.served, image, checked(PredictOptions, options))
+
+    def explain(self, image: ImageSource, question: Mapping[str, Any]) -> Saliency:
+        return SaliencyRequest(self.served, checked(Question, question)).answer(image)
+
+    @contextmanager
+    def run(self, request: RunRequest, observer: Observer) -> Iterator["LocalResults"]:
+        if request.name is not None:
+            raise UserError("name is for an evaluation on a server; use one, or leave it out.")
+        with ExitStack() as stack:
+            listing = request.images
+            if isinstance(listing, Path):
+                listing = stack.enter_context(unpacked_archive(listing, self._settings))
+            items, remarks = listing.images, self.served.remarks
+            if request.annotations is not None:
+                items, remarks = self.served.annotated(listing, request.annotations)
+            remarks = [*remarks, *map(Remark.warning, request.warnings)]
+            analysis = self._planned(request, items)
+            check_required(request.required_methods, analysis.options)
+            observer.remarked(
+                texts(remarks, "note"), [*texts(remarks, "warning"), *analysis.warnings]
+            )
+            has_started = False
+
+            def on_progress(progress: Progress) -> None:
+                nonlocal has_started
+                if not has_started:
+                    observer.starting(analysis, progress)
+                has_started = True
+                observer.advanced(progress)
+
+            running = run_locally(
+                analysis,
+                items,
+                remarks,
+                keep_in=request.keep_in,
+                out=request.out,
+                on_progress=on_progress,
+            )
+            try:
+                run = stack.enter_context(running)
+            except DeviceError as error:
+                raise UserError(f"{error}; repeat the request to resume.") from error
+            finally:
+                observer.ended()
+            observer.remarked(run.folder.notes(), run.folder.warnings())
+            yield LocalResults(run, analysis)
+
+    def _planned(self, request: RunRequest, items: Sequence[Item]) -> Analysis:
+        """Plan the analysis, on a calibrated model if the work repays that."""
+
+        def plan() -> Analysis:
+            if request.custom:
+                options = checked(AuditOptions, request.options)
+                return AuditAnalysis.plan(self.served, options, items, request.custom)
+            kind = ANALYSES[request.analysis].cls
+            return plan_run(kind, self.served, request.options, items, request.keep_in)
+
+        analysis = plan()
+        is_long = analysis.expected_passes(len(items)) >= _FEWEST_PASSES_TO_CALIBRATE
+        if is_long and not isinstance(self._source, Model):  # Its owner may go on training it.
+            self._calibrate()
+        return analysis if analysis.served is self.served else plan()
+
+
+@dataclass(frozen=True)
+class LocalResults:
+    run: Run
+    analysis: Analysis
+
+    def rows(self) -> Iterator[bytes]:
+        return self.run.folder.rows()
+
+    def file(self, name: str) -> Path:
+        return self.run.folder.file(name)
+
+    def warnings(self) -> list[str]:
+        return self.run.folder.warnings()
+
+    def notes(self) -> list[str]:
+        return self.run.folder.notes()
+
+    def summary(self) -> list[Summary]:
+        return self.run.summary()
+
+    def sha256(self) -> str:
+        return self.run.folder.record.model.sha256

@@ -1,0 +1,265 @@
+"""The six calls, which run here as `gradsight.app`'s functions and on a server as `Client`'s."""
+
+import weakref
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from contextlib import ExitStack
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, Self, Unpack
+
+from gradsight.app.analyses.audit import Audit, AuditAnalysis, gate, replay
+from gradsight.app.analyses.audit.record import AuditRecord
+from gradsight.app.analyses.discover import Discovery
+from gradsight.app.analyses.maps import MapCollector, Maps
+from gradsight.app.analyses.scores import Evaluation
+from gradsight.app.calls.arguments import read_options, with_keywords
+from gradsight.app.calls.backend import Backend, Observer, RunRequest
+from gradsight.app.calls.batches import draw_maps, requested
+from gradsight.app.calls.local import LocalBackend, LocalResults
+from gradsight.app.calls.remote import PATIENCE_SECONDS, RemoteBackend, connect
+from gradsight.app.datasets import Listing
+from gradsight.app.datasets.in_memory import Images
+from gradsight.app.errors import UserError
+from gradsight.app.imaging.reader import ImageSource
+from gradsight.app.options.analyses import PredictOptions, Question
+from gradsight.app.options.calls import (
+    AuditKeywords,
+    DiscoverKeywords,
+    EvaluateKeywords,
+    ExplainManyKeywords,
+)
+from gradsight.app.runs.local import unpacked_archive
+from gradsight.app.service.factory import ModelSource
+from gradsight.app.service.predictions import Predictions
+from gradsight.app.service.saliency import Saliency
+from gradsight.app.settings import DEFAULT_MODEL, read_settings
+from gradsight.explain import Explainer
+
+
+class Calls(ABC):
+    """`images` is a folder, an archive, or a list, a `Dataset` or a `DataLoader`.
+
+    With `out`, a call writes the files of its command, and continues if it was interrupted.
+    """
+
+    observer = Observer()
+    keep_in: Path | None = None  #: Where an interrupted run waits, if not in its `out`.
+
+    @abstractmethod
+    def backend(self, model: ModelSource | None, replayed: AuditRecord | None = None) -> Backend:
+        """With no `model`, give that of the `replayed` audit, or else the default."""
+
+    @with_keywords
+    def predict(
+        self,
+        image: ImageSource,
+        model: ModelSource | None = None,
+        **options: Unpack[PredictOptions],
+    ) -> Predictions:
+        """Give the model's answer for a path, a file's bytes, a PIL image, an array or a tensor.
+
+        Example::
+
+            best = predict("cat.jpg", "timm/resnet18.a1_in1k")[0]
+            print(best.label, best.probability)
+        """
+        return self.backend(model).predict(image, read_options(PredictOptions, options))
+
+    @with_keywords
+    def explain(
+        self, image: ImageSource, model: ModelSource | None = None, **question: Unpack[Question]
+    ) -> Saliency:
+        """Draw a photo's map. `.overlay` is the picture, and `.map` the numbers.
+
+        Example::
+
+            explain("cat.jpg", model, target="tabby", versus="lynx").overlay.save("why.png")
+        """
+        return self.backend(model).explain(image, read_options(Question, question))
+
+    @with_keywords
+    def explain_many(
+        self,
+        images: Images,
+        model: ModelSource | None = None,
+        **keywords: Unpack[ExplainManyKeywords],
+    ) -> Maps:
+        """Draw every image's map. With no `out`, the files last as long as you hold a map.
+
+        Example::
+
+            for each in explain_many("photos", model, target="truth", out="maps"):
+                print(each.name, each.error or each.files)
+        """
+        maps, backend = MapCollector(keywords.get("out")), self.backend(model)
+        found = draw_maps(backend, images, keywords, maps.folder, maps.add, self.observer)
+        return maps.result(*found)
+
+    @with_keywords
+    def evaluate(
+        self, images: Images, model: ModelSource | None = None, **keywords: Unpack[EvaluateKeywords]
+    ) -> Evaluation:
+        """Score each method's maps by each benchmark.
+
+        Example::
+
+            found = evaluate("photos", model, methods=["auto", "gradient"], benchmarks=["deletion"])
+            print({each.method: each.mean for each in found.summary})
+        """
+        backend = self.backend(model)
+        with (
+            requested(backend, "scores", images, keywords, self.keep_in) as request,
+            backend.run(request, self.observer) as results,
+        ):
+            return Evaluation.of(results, results.summary(), results.sha256())
+
+    @with_keywords
+    def audit(
+        self,
+        images: Images,
+        model: ModelSource | None = None,
+        *,
+        custom: Mapping[str, Explainer] | None = None,
+        **keywords: Unpack[AuditKeywords],
+    ) -> Audit:
+        """Give a verdict on each method, with a report.
+
+        `custom` names your own explainers of `model.network`. They cannot go to a server, and a
+        run that has any is not resumed.
+
+        Example::
+
+            found = audit("photos", model, require=["gradcam"], out="audit")
+            assert found.gate.passed, found.gate.reasons
+        """
+        given: dict[str, Any] = {k: v for k, v in keywords.items() if v is not None}
+        required = gate.required_methods(given.pop("require", None))
+        reads = [Path(given.pop("replay"))] if "replay" in given else []
+        then = replay.read(reads[0], given) if reads else None
+        backend = self.backend(model, then)
+        if then:
+            given |= replay.recorded_options(then, backend.methods())
+        else:
+            given = gate.naming_auto(required, given)
+        with ExitStack() as stack:
+            request = stack.enter_context(
+                requested(backend, "audit", images, given, self.keep_in, reads)
+            )
+            request = replace(request, required_methods=required, custom=custom or {})
+            if then:
+                request = _as_recorded(request, then, stack)
+            results = stack.enter_context(backend.run(request, self.observer))
+            if isinstance(results, LocalResults) and isinstance(results.analysis, AuditAnalysis):
+                found = results.analysis.conclusion(results.run.stage_input())  # With its pictures.
+            else:
+                found = Audit.of(results)
+        return replace(
+            found,
+            gate=gate.decide(required, found.record) if required else None,
+            differences=replay.differences(then, found.record) if then else None,
+        )
+
+    @with_keywords
+    def discover(
+        self, images: Images, model: ModelSource | None = None, **keywords: Unpack[DiscoverKeywords]
+    ) -> Discovery:
+        """Find what the model relies on in these images, and test each finding by intervention.
+
+        Example::
+
+            before = discover("photos", old_model)
+            after = discover("photos", new_model, recheck=before, forbid=["c0-1"])
+            assert after.gate.passed, after.gate.reasons
+        """
+        backend = self.backend(model)
+        with (
+            requested(backend, "discover", images, keywords, self.keep_in) as request,
+            backend.run(request, self.observer) as results,
+        ):
+            return Discovery.of(results)
+
+
+def _as_recorded(request: RunRequest, then: AuditRecord, stack: ExitStack) -> RunRequest:
+    """Take only the record's images, with the labels and boxes that they had."""
+    listing = request.images
+    if isinstance(listing, Path):
+        listing = stack.enter_context(unpacked_archive(listing, read_settings()))
+    recorded = Listing(replay.recorded_items(then, listing.images))
+    return replace(request, images=recorded, annotations=None)
+
+
+class Here(Calls):
+    """The calls in this process. The keywords are settings, and override their variables.
+
+    A `Model` is used as it is at that moment, so it may go on training between calls. A Hub id or
+    a path is loaded for the one call, onto the GPU if there is one.
+    """
+
+    def __init__(self, **settings: Any) -> None:
+        self._settings = {name: value for name, value in settings.items() if value is not None}
+
+    def backend(
+        self, model: ModelSource | None, replayed: AuditRecord | None = None
+    ) -> LocalBackend:
+        recorded: dict[str, Any] = {}
+        if replayed:
+            recorded = {"precision": replayed.environment.precision}
+        if replayed and model is None:
+            model, stated = replay.recorded_model(replayed.model, self._settings.get("arch"))
+            recorded |= stated
+        settings = read_settings(**recorded | self._settings)
+        if model is None and len(settings.models) > 1:
+            raise UserError("GRADSIGHT_MODELS names several models; choose one with --model.")
+        return LocalBackend(settings.models[0] if model is None else model, settings)
+
+
+class Client(Calls):
+    """The calls of `gradsight.app`, with the same arguments and results, against a server.
+
+    `model` is a served name, and may be left out where there is only one. `key` is
+    `GRADSIGHT_API_KEY` unless given. While the server is busy or restarting, a request is repeated
+    when its `Retry-After` allows, for `patience` seconds at most.
+
+    Example::
+
+        with Client("http://gpu-box:8000") as client:
+            client.explain("cat.jpg").overlay.save("cat.png")
+    """
+
+    def __init__(
+        self, url: str, key: str | None = None, *, patience: float = PATIENCE_SECONDS
+    ) -> None:
+        connection = ExitStack()
+        self._service = connection.enter_context(connect(url, key, patience))
+        self._close = weakref.finalize(self, connection.close)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._close()
+
+    def models(self) -> list[str]:
+        return list(self._service.get("v1/models")["models"])
+
+    def backend(
+        self, model: ModelSource | None, replayed: AuditRecord | None = None
+    ) -> RemoteBackend:
+        if not isinstance(model, str | None):
+            raise UserError("On a server, model is one of the names that it serves.")
+        if replayed and model is None and replayed.model.name in self.models():
+            model = replayed.model.name
+        return RemoteBackend(self._service, model)
+
+
+_here = Here(models=[DEFAULT_MODEL])
+predict = _here.predict
+explain = _here.explain
+explain_many = _here.explain_many
+evaluate = _here.evaluate
+audit = _here.audit
+discover = _here.discover

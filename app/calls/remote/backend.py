@@ -1,0 +1,99 @@
+"""One of a server's models."""
+
+import logging
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import cached_property
+from typing import Any
+
+from gradsight.app.analyses.audit.gate import check_required
+from gradsight.app.calls.backend import Observer, RunRequest
+from gradsight.app.calls.remote.run import RemoteRun
+from gradsight.app.calls.remote.service import Service
+from gradsight.app.calls.remote.upload import Upload, as_fields, as_parts
+from gradsight.app.errors import UserError
+from gradsight.app.imaging.arrays import as_file
+from gradsight.app.imaging.reader import ImageSource
+from gradsight.app.options.analyses import PredictOptions, Question
+from gradsight.app.runs.progress import Progress
+from gradsight.app.service.inspection import ModelCard
+from gradsight.app.service.predictions import Predictions
+from gradsight.app.service.saliency import Saliency
+from gradsight.models import Labels
+
+log = logging.getLogger("gradsight")
+
+
+class RemoteBackend:
+    def __init__(self, service: Service, model: str | None) -> None:
+        self._service, self._model = service, model
+
+    @cached_property
+    def _card(self) -> ModelCard:
+        return ModelCard.model_validate(self._service.card(self._model))
+
+    def card(self) -> ModelCard:
+        return self._card
+
+    def notes(self) -> Sequence[str]:
+        return self._card.notes
+
+    def warnings(self) -> Sequence[str]:
+        return self._card.warnings
+
+    def true_classes(self) -> Labels | None:
+        card = self._card
+        return Labels(card.labels, card.aliases) if card.task == "classification" else None
+
+    def methods(self) -> Collection[str]:
+        return [each["name"] for each in self._service.get("v1/methods")["methods"]]
+
+    def predict(self, image: ImageSource, options: Mapping[str, Any]) -> Predictions:
+        fields = as_fields(PredictOptions, options, model=self._model)
+        answer = self._service.post("v1/predict", [*as_parts(fields), _image_part(image)])
+        return Predictions.from_dict(answer.json())
+
+    def explain(self, image: ImageSource, question: Mapping[str, Any]) -> Saliency:
+        fields = as_fields(Question, question, model=self._model, format="npz")
+        answer = self._service.post("v1/saliency", [*as_parts(fields), _image_part(image)])
+        return Saliency.from_npz(answer.content)
+
+    @contextmanager
+    def run(self, request: RunRequest, observer: Observer) -> Iterator[RemoteRun]:
+        if request.custom:
+            raise UserError("custom explainers cannot go to a server; load them there as plugins.")
+        identity = self._card.identity  # A wrong URL or key shows before the upload.
+        for warning in request.warnings:
+            log.warning("%s", warning)
+        with ExitStack() as stack:
+            with observer.uploading():
+                upload = Upload.of(request, self._model)
+                run = stack.enter_context(
+                    RemoteRun.submitted(self._service, upload, identity, request)
+                )
+            try:
+                check_required(request.required_methods, run.status["options"])
+            except UserError:
+                run.delete()
+                raise
+            observer.submitted(run.status["id"])
+            observer.remarked(run.notes(), run.warnings())
+            try:
+                run.wait(lambda status: observer.advanced(Progress(**status["progress"])))
+            except (KeyboardInterrupt, SystemExit):
+                if not request.keep_in:  # No later call could find it, so it would run for nobody.
+                    run.delete()
+                raise
+            finally:
+                observer.ended()
+            observer.remarked(run.notes(), run.warnings())
+            if request.out:
+                run.save_results(request.out)
+            run.check_success()
+            yield run
+            if not request.stays_on_server:
+                run.delete()
+
+
+def _image_part(image: ImageSource) -> tuple[str, tuple[str, bytes]]:
+    return "image", ("image", as_file(image))

@@ -1,0 +1,199 @@
+"""What may be asked of a model: about one image, and of each analysis."""
+
+from collections.abc import Mapping, Sequence
+from typing import Annotated, Any, Literal
+
+from pydantic import Field
+from typing_extensions import TypedDict  # pydantic refuses typing's own before Python 3.12.
+
+from gradsight.app.options.fields import BLANK_IS_NONE, CLASSES, LISTED, REPEATED, File, option
+
+MOST_MASK_BYTES = 4_000_000
+MOST_RECORD_BYTES = 64_000_000
+
+Class = str | int
+Seed = Annotated[
+    int, option(0, "With an image's content, fixes all randomness."), Field(ge=0, lt=2**63)
+]
+Edges = Annotated[Sequence[float], LISTED]
+Weight = Annotated[float, Field(ge=-1e6, le=1e6)]
+Names = Annotated[Sequence[str], Field(min_length=1)]
+ParamsByName = Annotated[
+    Mapping[str, dict[str, Any]],
+    option({}, "JSON, from a method's or a benchmark's name to its parameters."),
+]
+
+
+class NoOptions(TypedDict, total=False):
+    pass
+
+
+class EraseOptions(TypedDict, total=False):
+    erase: Annotated[
+        Any,
+        File(MOST_MASK_BYTES),
+        option(
+            None,
+            "What to erase first: a JSON list of [left, top, right, bottom] in the upright image's "
+            "pixels, or a PNG mask of its size in which black is kept.",
+            stored_if_given=True,
+        ),
+    ]
+    fill: Annotated[
+        str | None,
+        option(
+            None,
+            "What replaces the erased pixels: mean (the model's mean colour, if left out), blur, "
+            "road, or a colour such as black or #808080.",
+            stored_if_given=True,
+        ),
+    ]
+
+
+class PredictOptions(EraseOptions, total=False):
+    include: Annotated[
+        Sequence[Class],
+        CLASSES,
+        option((), "Classes to list after the five likeliest."),
+        Field(max_length=100),
+    ]
+    box: Annotated[
+        Edges | None, option(None, "For a segmenter: count the areas within left,top,right,bottom.")
+    ]
+
+
+class TargetOptions(TypedDict, total=False):
+    """Which number of the model's output a map explains, and how."""
+
+    target: Annotated[
+        Class | None,
+        CLASSES,
+        BLANK_IS_NONE,
+        option(
+            None,
+            "The class or the output to explain; the prediction if left out. For many images, "
+            "`truth` is each image's label.",
+        ),
+    ]
+    box: Annotated[
+        Edges | None,
+        option(
+            None,
+            "For a segmenter: left,top,right,bottom in the upright image's pixels. If left out, "
+            "the pixels that are predicted as the target.",
+            stored_if_given=True,
+        ),
+    ]
+    detection: Annotated[
+        Annotated[int, Field(ge=0)] | None,
+        option(
+            None,
+            "For a detector: a place in its predictions, from 0. The best if left out.",
+            stored_if_given=True,
+        ),
+    ]
+    reference: Annotated[
+        Any,
+        File(),
+        option(
+            None,
+            "For an embedding: the image to compare with, or as JSON its vector or its answer "
+            "from predict.",
+            stored_if_given=True,
+        ),
+    ]
+    sign: Annotated[
+        Literal["absolute", "positive", "signed"] | None,
+        option(None, "absolute, positive or signed; the method's own if left out."),
+    ]
+    seed: Seed
+
+
+class MapOptions(TargetOptions, EraseOptions, total=False):
+    """What may be asked of a map, for one image and for many alike."""
+
+    versus: Annotated[Class | None, CLASSES, option(None, "Explain the target minus this class.")]
+    weights: Annotated[
+        Mapping[Class, Weight] | None,
+        CLASSES,
+        option(None, "Explain a weighted sum of classes: JSON, from class to weight."),
+    ]
+
+
+class MethodOptions(TypedDict, total=False):
+    method: Annotated[str, option("auto", "A method's name; `auto` picks one for the network.")]
+    params: Annotated[dict[str, Any] | None, option(None, "The method's parameters, as JSON.")]
+
+
+class Question(MethodOptions, MapOptions, total=False):
+    """What to ask about an image, by one method."""
+
+
+class MapFileOptions(TypedDict, total=False):
+    npy: Annotated[bool, option(True, "Save each raw map too.")]
+
+
+class MapsOptions(MapOptions, MapFileOptions, total=False):
+    methods: Annotated[Names, option(("auto",), "The methods' names.")]
+    params: ParamsByName
+
+
+class ScoresOptions(TargetOptions, EraseOptions, total=False):
+    methods: Annotated[Names, option(("auto",), "The methods' names.")]
+    benchmarks: Annotated[Names, option(("robustness",), "The benchmarks' names.")]
+    params: ParamsByName
+
+
+class AuditOptions(TargetOptions, total=False):
+    methods: Annotated[
+        Names | None,
+        option(
+            None,
+            "The methods' names. If left out: gradient, input_x_gradient, integrated_gradients, "
+            "guided_backprop, gradcam, and auto's pick.",
+        ),
+    ]
+    benchmarks: Annotated[
+        Sequence[str] | None,
+        option(
+            None,
+            "Benchmarks to show beside the verdicts, or `none`. If left out: robustness, "
+            "class_sensitivity, and localization with boxes.",
+        ),
+    ]
+    params: ParamsByName
+    quick: Annotated[
+        bool,
+        option(
+            False,
+            "Measure only what decides a verdict, on only as many images as that takes.",
+            stored_if_given=True,
+        ),
+    ]
+
+
+class DiscoverOptions(TypedDict, total=False):
+    only: Annotated[
+        Annotated[Sequence[Class], Field(min_length=1)] | Class | None,
+        CLASSES,
+        REPEATED,
+        option(None, "The classes to search; the largest ones if left out."),
+    ]
+    recheck: Annotated[
+        Any,
+        File(MOST_RECORD_BYTES),
+        option(
+            None, "An earlier discovery.json of these images, whose cues are tested on this model."
+        ),
+    ]
+    forbid: Annotated[
+        Names | None,
+        REPEATED,
+        option(
+            None,
+            "Cues of `recheck`. The gate passes only if they are shown to have next to no effect, "
+            "and the accuracy has not fallen.",
+            stored_if_given=True,
+        ),
+    ]
+    seed: Seed

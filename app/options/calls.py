@@ -1,0 +1,77 @@
+"""The keywords of the calls on many images, which are also the flags of their commands."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Annotated
+
+from pydantic import SkipValidation
+from typing_extensions import TypedDict
+
+from gradsight.app.options.analyses import (
+    AuditOptions,
+    DiscoverOptions,
+    MapFileOptions,
+    Question,
+    ScoresOptions,
+)
+from gradsight.app.options.fields import REPEATED, option
+
+#: Whoever opens it says what is wrong with it.
+_Path = Annotated[str | Path | None, SkipValidation]
+Columns = Annotated[
+    str | Mapping[str, str | int] | None,
+    option(
+        None,
+        "Says how to read the label and box files, as in image=id,label=dx. A role that is not "
+        "known is refused with the list of roles.",
+    ),
+]
+
+
+class LabelKeywords(TypedDict, total=False):
+    labels: Annotated[_Path, option(None, "A CSV or JSON table of true classes.")]
+    columns: Columns
+
+
+class OutputKeywords(TypedDict, total=False):
+    out: Annotated[
+        _Path, option(None, "The folder for the results, in which an interrupted run waits too.")
+    ]
+    overwrite: Annotated[
+        bool,
+        option(
+            False,
+            "Replace another run's results there. A file of your own, or one that you have "
+            "changed, is never replaced.",
+        ),
+    ]
+
+
+class BatchKeywords(LabelKeywords, OutputKeywords, total=False):
+    boxes: Annotated[
+        _Path, option(None, "Objects: a table, COCO, Pascal VOC, YOLO or masks, or a folder.")
+    ]
+    name: Annotated[str | None, option(None, "On a server, a name for the evaluation.")]
+
+
+class ExplainManyKeywords(Question, MapFileOptions, LabelKeywords, OutputKeywords, total=False):
+    pass
+
+
+class EvaluateKeywords(ScoresOptions, BatchKeywords, total=False):
+    pass
+
+
+class AuditKeywords(AuditOptions, BatchKeywords, total=False):
+    require: Annotated[
+        Sequence[str] | str | None,
+        REPEATED,
+        option(None, "The gate passes only if these methods pass."),
+    ]
+    replay: Annotated[
+        _Path, option(None, "An audit.json to run again with its own settings, and compare with.")
+    ]
+
+
+class DiscoverKeywords(DiscoverOptions, BatchKeywords, total=False):
+    pass
