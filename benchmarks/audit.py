@@ -110,8 +110,7 @@ if __name__ == "__main__":
             settings = read_settings(models=model or ["timm/resnet18.a1_in1k"])
             with Catalog(settings) as catalog:
                 print(f"{catalog.get().name}, {catalog.get().network.plan.name}")
-                {"shared": shared, "quick": quick}[part](
-                    catalog.get(), list_folder(Path(folder)).images
-                )
+                items = list_folder(Path(folder)).images
+                {"shared": shared, "quick": quick}[part](catalog.get(), items)
         case _:
             sys.exit(__doc__)

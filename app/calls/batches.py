@@ -15,6 +15,7 @@ from gradsight.app.calls.arguments import files_named, read_options
 from gradsight.app.calls.backend import Backend, Observer, RunRequest
 from gradsight.app.datasets import Annotations, Listing, list_folder, without_masks
 from gradsight.app.datasets.in_memory import Images, spooled
+from gradsight.app.errors import UserError
 from gradsight.app.options.analyses import Question, ScoresOptions
 from gradsight.app.options.calls import BatchKeywords, ExplainManyKeywords
 from gradsight.app.options.checking import checked, given_of, part_of
@@ -48,6 +49,8 @@ def requested(
     annotations = Annotations.at(given.get("labels"), given.get("boxes"), given.get("columns"))
     out = None
     if given.get("out"):
+        if Path(given["out"]).is_file():
+            raise UserError(f"{given['out']} is a file; give a folder as --out (out= in Python).")
         reads = [*reads, *files_named(declaration, keywords)]
         out = OutputFolder(Path(given["out"]), given.get("overwrite", False), reads)
     with clean_stop(), _listed(backend, images) as (listing, warnings):

@@ -13,11 +13,11 @@ from gradsight.app.analyses.audit.record import AuditRecord
 from gradsight.app.analyses.discover import Discovery
 from gradsight.app.analyses.maps import MapCollector, Maps
 from gradsight.app.analyses.scores import Evaluation
+from gradsight.app.calls import remote
 from gradsight.app.calls.arguments import read_options, with_keywords
 from gradsight.app.calls.backend import Backend, Observer, RunRequest
 from gradsight.app.calls.batches import draw_maps, requested
 from gradsight.app.calls.local import LocalBackend, LocalResults
-from gradsight.app.calls.remote import PATIENCE_SECONDS, RemoteBackend, connect
 from gradsight.app.datasets import Listing
 from gradsight.app.datasets.in_memory import Images
 from gradsight.app.errors import UserError
@@ -228,10 +228,10 @@ class Client(Calls):
     """
 
     def __init__(
-        self, url: str, key: str | None = None, *, patience: float = PATIENCE_SECONDS
+        self, url: str, key: str | None = None, *, patience: float = remote.PATIENCE_SECONDS
     ) -> None:
         connection = ExitStack()
-        self._service = connection.enter_context(connect(url, key, patience))
+        self._service = connection.enter_context(remote.connect(url, key, patience))
         self._close = weakref.finalize(self, connection.close)
 
     def __enter__(self) -> Self:
@@ -248,12 +248,12 @@ class Client(Calls):
 
     def backend(
         self, model: ModelSource | None, replayed: AuditRecord | None = None
-    ) -> RemoteBackend:
+    ) -> remote.RemoteBackend:
         if not isinstance(model, str | None):
             raise UserError("On a server, model is one of the names that it serves.")
         if replayed and model is None and replayed.model.name in self.models():
             model = replayed.model.name
-        return RemoteBackend(self._service, model)
+        return remote.RemoteBackend(self._service, model)
 
 
 _here = Here(models=[DEFAULT_MODEL])

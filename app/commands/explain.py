@@ -25,6 +25,7 @@ from gradsight.app.options.checking import checked, given_of
 from gradsight.app.runs.output import OutputFolder
 from gradsight.app.runs.signals import clean_stop
 from gradsight.app.service.saliency import Saliency
+from gradsight.explain import METHODS
 from gradsight.explain.methods.auto import AUTO
 
 _ARCHIVES = (".zip", ".tar", ".tar.gz", ".tgz")
@@ -42,8 +43,8 @@ def run(flags: ExplainFlags) -> None:
     observer = printing.TerminalObserver(with_bar=with_bar)
     with clean_stop(), shared.calls(flags, observer) as calls:
         backend = calls.backend(flags.model)
-        if (method := given.get("method", AUTO)) not in (methods := backend.methods()):
-            raise UserError(f"Unknown method {method!r}; use one of {', '.join(methods)}.")
+        if flags.server is None:
+            METHODS[given.get("method", AUTO)]  # An unknown name is refused before the model loads.
         report = _Report(backend.warnings(), backend.notes(), shares_log=flags.server is None)
         if flags.server and isinstance(images, Listing) and not is_batch:
             printing.warn(backend.warnings())

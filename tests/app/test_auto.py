@@ -101,7 +101,7 @@ def test_a_replayed_audit_keeps_its_pick(vit, tmp_path, monkeypatch):
     assert then.verdicts["auto"].params == STORED
     assert then.verdicts["auto"].details["method"] == "libragrad"
     pick_otherwise(monkeypatch)
-    now = app.audit(folder, vit, **recorded_options(then, METHODS).model_dump()).record
+    now = app.audit(folder, vit, **recorded_options(then, METHODS)).record
     assert differences(then, now).reproduced
     assert now.verdicts == then.verdicts
 

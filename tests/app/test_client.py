@@ -12,7 +12,7 @@ from fastapi.testclient import TestClient
 from torchvision.datasets import ImageFolder
 
 from gradsight import app
-from gradsight.app import remote
+from gradsight.app.calls import remote
 from gradsight.app.calls.remote import service
 from gradsight.models import Labels
 from support.jobs import ROUTE, photos, write_all
@@ -124,7 +124,7 @@ def test_an_interrupted_call(client, server, tmp_path, monkeypatch, keeps):
         return client.evaluate([TENSOR], name=tmp_path.name, out=tmp_path if keeps else None)
 
     with monkeypatch.context() as patch:
-        patch.setattr(remote.RemoteRun, "wait", ctrl_c)
+        patch.setattr(remote.run.RemoteRun, "wait", ctrl_c)
         with pytest.raises(KeyboardInterrupt):
             call()
     assert len(call().rows) == 1

@@ -17,7 +17,7 @@ import torch
 from PIL import Image
 
 from gradsight import app
-from gradsight.app import remote
+from gradsight.app.calls import remote
 from gradsight.app.cli import main
 from gradsight.app.imaging.reader import ImageReader
 from gradsight.app.runs.loop import Run
@@ -50,7 +50,7 @@ def explain(request, client, tmp_path, monkeypatch):
     """Runs the command, and gives its standard error."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("GRADSIGHT_PRECISION", "exact")
-    monkeypatch.setattr(remote, "connect", lambda url: nullcontext(remote.Service(client)))
+    monkeypatch.setattr(remote, "connect", lambda *_: nullcontext(remote.Service(client)))
     here = request.param == "here"
     where = ["--model", str(tiny_manifest(tmp_path))] if here else ["--server", "http://testserver"]
 

@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 from gradsight import app
-from gradsight.app import remote
+from gradsight.app.calls import remote
 from gradsight.app.cli import main
 from gradsight.app.runs.loop import Run
 from support.jobs import ROUTE, csv_rows, photos, write_all

@@ -10,8 +10,8 @@ from pathlib import Path
 import pytest
 
 from gradsight import app
-from gradsight.app import remote
 from gradsight.app.analyses.scores import Scores
+from gradsight.app.calls import remote
 from gradsight.app.cli import main
 from gradsight.app.commands import folder_runs
 from gradsight.app.runs.loop import Run
@@ -117,7 +117,7 @@ def test_the_other_chunks_are_kept(monkeypatch):
 
 def test_an_upload_that_lacked_a_file_is_not_followed_again(monkeypatch):
     line = ["evaluate", "photos", "--server", "x", "--out", "o", "--benchmarks", "sparseness"]
-    body = remote.Upload.body
+    body = remote.upload.Upload.parts
 
     def without_one(upload, boundary):
         Path("photos/0003.png").rename("aside.png")
@@ -125,7 +125,7 @@ def test_an_upload_that_lacked_a_file_is_not_followed_again(monkeypatch):
         Path("aside.png").rename("photos/0003.png")
 
     with monkeypatch.context() as patch:
-        patch.setattr(remote.Upload, "body", without_one)
+        patch.setattr(remote.upload.Upload, "parts", without_one)
         patch.setattr(folder_runs, "_follow", ctrl_c)
         assert main(line) == 130
     assert main(line) == 0

@@ -5,13 +5,11 @@ import subprocess
 import sys
 
 import pytest
-import typer
 
 from gradsight import app
 from gradsight.app.analyses import ANALYSES
 from gradsight.app.analyses.audit.options import DEFAULT_BENCHMARKS, DEFAULT_METHODS
-from gradsight.app.cli import cli, main
-from gradsight.app.datasets.roles import COLUMNS_HELP
+from gradsight.app.cli import main
 from gradsight.app.logs import log_after_loading, terminal_log
 from gradsight.app.service import catalog, factory
 from gradsight.app.settings import DEFAULT_MODEL, read_settings
@@ -38,20 +36,19 @@ def built_in(registry):
 
 
 @pytest.mark.parametrize(
-    ("command", "flag", "words"),
+    ("command", "words"),
     [
-        ("explain", "method", f"One of {built_in(METHODS)}."),
-        ("evaluate", "benchmarks", f"of {built_in(BENCHMARKS)}."),
-        ("evaluate", "analysis", f"One of {built_in(ANALYSES)}."),
-        ("evaluate", "columns", COLUMNS_HELP),
-        ("audit", "methods", f"default: {','.join(DEFAULT_METHODS)}, and"),
-        ("audit", "benchmarks", f"default: {','.join(DEFAULT_BENCHMARKS)}, and"),
-        ("audit", "model", f"default: {DEFAULT_MODEL}]"),
+        ("explain", f"The methods are {built_in(METHODS)}."),
+        ("evaluate", f"The benchmarks are {built_in(BENCHMARKS)}."),
+        ("evaluate", f"One of {built_in(ANALYSES)}."),
+        ("audit", f"left out: {', '.join(DEFAULT_METHODS)}, and"),
+        ("audit", f"left out: {', '.join(DEFAULT_BENCHMARKS)}, and"),
+        ("audit", f"default: {DEFAULT_MODEL}]"),
     ],
 )
-def test_the_help_agrees_with_what_it_repeats(command, flag, words):
-    flags = typer.main.get_command(cli).commands[command].params
-    assert words in next(each.help for each in flags if each.name == flag)
+def test_the_help_agrees_with_what_it_repeats(command, words, capsys):
+    main([command, "--help"])
+    assert words in " ".join(capsys.readouterr().out.split())
 
 
 def test_the_package_lists_its_names_and_has_no_others():

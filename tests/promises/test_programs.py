@@ -160,7 +160,8 @@ def run(project, server, tmp_path, monkeypatch, capsys, own_registries):
                     continue
                 count += 1
                 # The examples that write there are alternatives, and no run replaces another's.
-                shutil.rmtree("results", ignore_errors=True)
+                for folder in ("results", "gradsight-out"):
+                    shutil.rmtree(folder, ignore_errors=True)
                 if language == "python":
                     exec(program, names)
                 else:

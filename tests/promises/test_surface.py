@@ -22,6 +22,10 @@ def has_only_another_default(line, offered):
     option, _, default = line.partition(" = ")
     listed = re.findall("`([^`]+)`", (ROOT / "CHANGELOG.md").read_text())
     is_there = option in offered or any(each.startswith(f"{option} = ") for each in offered)
+    if re.search(
+        r" 20\d application/json ", option
+    ):  # An answer's field has no default to rely on.
+        return is_there
     return f"{option} = None" in offered or (is_there and default.strip("[](),'") in listed)
 
 

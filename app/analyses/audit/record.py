@@ -90,7 +90,7 @@ class PlanRecord(BaseModel):
     params: dict[str, dict[str, Any]]
     target: str | None
     sign: Sign | None
-    seed: int
+    seed: int = Field(ge=0, lt=2**63)
     quick: bool = False
 
 

@@ -7,6 +7,6 @@ backend  the calls' view of these
 """
 
 from gradsight.app.calls.remote.backend import RemoteBackend
-from gradsight.app.calls.remote.service import PATIENCE_SECONDS, UnreachableError, connect
+from gradsight.app.calls.remote.service import PATIENCE_SECONDS, Service, UnreachableError, connect
 
-__all__ = ["PATIENCE_SECONDS", "RemoteBackend", "UnreachableError", "connect"]
+__all__ = ["PATIENCE_SECONDS", "RemoteBackend", "Service", "UnreachableError", "connect"]

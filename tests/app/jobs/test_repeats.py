@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from gradsight.app import remote
+from gradsight.app.calls import remote
 from gradsight.app.cli import main
 from gradsight.app.commands import folder_runs
 from gradsight.app.runs.loop import Run
@@ -87,7 +87,7 @@ def restart(serve, monkeypatch):
     def start(*models, **settings):
         client = serve(*models, **settings)
         service = contextlib.nullcontext(remote.Service(client))
-        monkeypatch.setattr(remote, "connect", lambda server: service)
+        monkeypatch.setattr(remote, "connect", lambda *_: service)
         return client
 
     return start
