@@ -17,7 +17,7 @@ from gradsight import explain as gs
 from gradsight.app.analyses.audit.record import AuditRecord
 from support.jobs import photos, write_all
 from support.networks import fingerprint, tiny_cnn
-from support.service import LABELS, photo, tiny_manifest, tiny_model
+from support.service import photo, tiny_manifest, tiny_model
 
 HOSTILE = "<img src=x onerror=alert(1)>{{7*7}}&\"'"
 MARK = np.s_[2:8, 22:28]
@@ -270,10 +270,10 @@ def test_routine_notes_are_not_warnings_but_doubts_about_the_model_are(tmp_path)
     assert found.record.notes[0][:15] == "Read weights.pt"
     assert "before relying on these verdicts" not in found.html
 
-    saved = {"state_dict": tiny_cnn().state_dict(), "classes": LABELS[::-1]}
+    saved = {"state_dict": tiny_cnn().state_dict(), "arch": "no_such_net"}
     torch.save(saved, tmp_path / "weights.pt")
     (warning,) = app.audit(tmp_path / "photos", manifest, **CHEAP).record.warnings
-    assert "in another order" in warning
+    assert "no_such_net" in warning
 
 
 def test_a_certain_but_tiny_gain_does_not_pass(tmp_path):

@@ -131,7 +131,6 @@ def test_a_record_that_cannot_be_replayed_is_refused(run, change, message):
         (f"{AUDIT} --require=", "names no method"),
         ("audit photos --replay tiny.toml", "not JSON"),
         ("audit photos --replay tiny.toml --seed 0", "leave out --seed"),
-        ("audit photos --replay audit.json --out .", "would overwrite"),
     ],
 )
 def test_mistakes_are_refused_before_any_work(run, line, message):
@@ -172,3 +171,12 @@ def test_a_corrected_metric_or_method_explains_what_it_moves(run):
     edit_record(as_then)
     code, out, _ = run(REPLAY)
     assert (code, " ".join(out.split()).count("a later release corrected")) == (0, 4), out
+
+
+def test_a_replay_never_overwrites_the_file_that_it_reads(run):
+    run(f"{AUDIT} --out kept")
+    code, _, err = run(
+        "audit photos --replay kept/audit.json --out kept --overwrite --model tiny.toml"
+    )
+    assert code == 1
+    assert "would overwrite" in err

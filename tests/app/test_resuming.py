@@ -12,10 +12,9 @@ import pytest
 from gradsight import app
 from gradsight.app.analyses.scores import Scores
 from gradsight.app.calls import remote
+from gradsight.app.calls.remote.run import RemoteRun
 from gradsight.app.cli import main
-from gradsight.app.commands import folder_runs
 from gradsight.app.runs.loop import Run
-from gradsight.app.service.identity import digest
 from support.jobs import ROUTE, assert_undisturbed, csv_rows, photos, write_all
 from support.service import photo, tiny_manifest, tiny_model
 
@@ -117,16 +116,17 @@ def test_the_other_chunks_are_kept(monkeypatch):
 
 def test_an_upload_that_lacked_a_file_is_not_followed_again(monkeypatch):
     line = ["evaluate", "photos", "--server", "x", "--out", "o", "--benchmarks", "sparseness"]
-    body = remote.upload.Upload.parts
+    post = remote.Service.post
 
-    def without_one(upload, boundary):
+    def without_one(*arguments):
         Path("photos/0003.png").rename("aside.png")
-        yield from body(upload, boundary)
+        answer = post(*arguments)
         Path("aside.png").rename("photos/0003.png")
+        return answer
 
     with monkeypatch.context() as patch:
-        patch.setattr(remote.upload.Upload, "parts", without_one)
-        patch.setattr(folder_runs, "_follow", ctrl_c)
+        patch.setattr(remote.Service, "post", without_one)
+        patch.setattr(RemoteRun, "wait", ctrl_c)
         assert main(line) == 130
     assert main(line) == 0
     assert not any(row["error"] for row in csv_rows(Path("o")))
@@ -134,14 +134,14 @@ def test_an_upload_that_lacked_a_file_is_not_followed_again(monkeypatch):
 
 def test_two_equal_commands_on_a_server_both_finish(monkeypatch):
     line = ["explain", "photos", "--server", "x", "--out", "o", "--method", "gradient"]
-    follow = folder_runs._follow
+    follow = RemoteRun.wait
 
-    def overtaken(run):
-        monkeypatch.setattr(folder_runs, "_follow", follow)
+    def overtaken(run, on_status):
+        monkeypatch.setattr(RemoteRun, "wait", follow)
         assert main(line) == 0
-        follow(run)
+        follow(run, on_status)
 
-    monkeypatch.setattr(folder_runs, "_follow", overtaken)
+    monkeypatch.setattr(RemoteRun, "wait", overtaken)
     assert main(line) == 0
     assert len(list(Path("o").glob("*.png"))) == len(IMAGES)
 
@@ -172,11 +172,7 @@ def test_so_does_one_on_a_server(client):
     files = sorted(Path("photos").iterdir())
     parts = [("images", (file.name, file.read_bytes())) for file in files]
     begun = client.post(ROUTE, files=parts, data={"methods": "gradient"}).json()
-    fields = {"methods": b"gradient", "benchmarks": b"robustness", "analysis": b"scores"}
-    stamps = [(str(f.absolute()), f.stat().st_size, f.stat().st_mtime_ns) for f in files]
-    upload = digest([stamps, list(IMAGES), {name: text.hex() for name, text in fields.items()}])
-    request = digest([str(client.base_url), begun["identity"], upload])
-    receipt = {"request": request, "key": "k", "id": begun["id"]}
+    receipt = {"request": "0123", "key": "k", "id": begun["id"]}
     write_all(Path("o"), {".submitted.json": json.dumps(receipt).encode()})
     assert {row.method for row in app.Client("x").evaluate("photos", out="o").rows} == {"gradient"}
     assert not Path("o/.submitted.json").exists()

@@ -30,6 +30,8 @@ def write_all(folder, images):
 
 def post(client, images, *, key=None, **fields):
     files = [("images", (name, data)) for name, data in images.items()]
+    for name in [name for name, value in fields.items() if isinstance(value, bytes)]:
+        files.append((name, (name, fields.pop(name))))
     if "source" in fields:  # It takes the place of the images, and keeps the form multipart.
         files.append(("source", (None, fields.pop("source"))))
     headers = {"Idempotency-Key": key} if key else {}

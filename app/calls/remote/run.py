@@ -64,8 +64,9 @@ class RemoteRun:
         no new upload. It is a new one if the model's `identity` or a plugin has changed meanwhile.
         """
         out, keep_in = request.out, request.keep_in
-        if keep_in:
-            upload = _with_methods_begun(upload, keep_in / _OLDER_RECEIPT, service)
+        older = keep_in / _OLDER_RECEIPT if keep_in else None
+        as_begun = _with_methods_begun(upload, older, service) if older else None
+        upload = as_begun or upload
         watch = FileWatch([item for _, item in upload.files])
         signature = digest([identity, upload.signature()])
         if out:
@@ -87,6 +88,8 @@ class RemoteRun:
                 raise
             yield run
             receipt.unlink(missing_ok=True)
+            if older and as_begun:
+                older.unlink(missing_ok=True)
 
     def wait(self, on_status: Callable[[dict[str, Any]], object] = lambda status: None) -> None:
         """Return once the evaluation has ended, in whatever way."""
@@ -193,13 +196,13 @@ def _mention_others(own: Path) -> None:
             )
 
 
-def _with_methods_begun(upload: Upload, older: Path, service: Service) -> Upload:
+def _with_methods_begun(upload: Upload, older: Path, service: Service) -> Upload | None:
     """Keep the methods of an evaluation that an earlier release's receipt leads to.
 
     That receipt cannot show that the images are still the same, so they are sent again.
     """
     if "methods" in upload.fields or not (receipt := _read(older)) or not receipt.id:
-        return upload
+        return None
     with suppress(NotFoundError, ConflictError):
         begun = service.get(f"{_ROUTE}/{receipt.id}")
         if (
@@ -213,7 +216,7 @@ def _with_methods_begun(upload: Upload, older: Path, service: Service) -> Upload
             return replace(
                 upload, fields={**upload.fields, "methods": b"gradient", "params": params}
             )
-    return upload
+    return None
 
 
 def _earlier_status(service: Service, path: Path) -> dict[str, Any] | None:

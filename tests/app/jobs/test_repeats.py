@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 
 from gradsight.app.calls import remote
+from gradsight.app.calls.remote.run import RemoteRun
 from gradsight.app.cli import main
-from gradsight.app.commands import folder_runs
 from gradsight.app.runs.loop import Run
 from gradsight.explain import BENCHMARKS, METHODS
 from support.jobs import ROUTE, assert_undisturbed, csv_rows, finished, photos, write_all
@@ -72,7 +72,7 @@ def interrupt(run, monkeypatch):
 
     def command(line):
         with monkeypatch.context() as patch:
-            patch.setattr(folder_runs, "_follow", ctrl_c)
+            patch.setattr(RemoteRun, "wait", ctrl_c)
             if "--server" not in line:
                 patch.setattr(Run, "finish", ctrl_c)
             run(line, 130)
