@@ -78,7 +78,9 @@ class LocalBackend:
     @contextmanager
     def run(self, request: RunRequest, observer: Observer) -> Iterator["LocalResults"]:
         if request.name is not None:
-            raise UserError("name is for an evaluation on a server; use one, or leave it out.")
+            raise UserError(
+                "Only an evaluation on a server has a name; add --server, or leave it out."
+            )
         with ExitStack() as stack:
             listing = request.images
             if isinstance(listing, Path):

@@ -30,7 +30,8 @@ def to_text(name: str, field: FieldInfo, value: Any) -> str:
     if CLASSES in field.metadata:
         value = named_classes(value)
     if isinstance(value, str | int | float):
-        return str(value)
+        # A list's only member may hold a comma.
+        return json.dumps([value]) if list in kinds_of(field.annotation) else str(value)
     try:
         return json.dumps(value)
     except TypeError as error:

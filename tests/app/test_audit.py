@@ -270,10 +270,8 @@ def test_routine_notes_are_not_warnings_but_doubts_about_the_model_are(tmp_path)
     assert found.record.notes[0][:15] == "Read weights.pt"
     assert "before relying on these verdicts" not in found.html
 
-    saved = {"state_dict": tiny_cnn().state_dict(), "arch": "no_such_net"}
-    torch.save(saved, tmp_path / "weights.pt")
-    (warning,) = app.audit(tmp_path / "photos", manifest, **CHEAP).record.warnings
-    assert "no_such_net" in warning
+    (warning,) = app.audit(tmp_path / "photos", tiny_model(guessed=True), **CHEAP).record.warnings
+    assert "preprocessing is a guess" in warning
 
 
 def test_a_certain_but_tiny_gain_does_not_pass(tmp_path):
