@@ -17,7 +17,7 @@ from unittest.mock import patch
 
 from gradsight.app.analyses.audit import AuditAnalysis
 from gradsight.app.analyses.audit.record import AuditRecord
-from gradsight.app.analyses.scores import ScoreRow
+from gradsight.app.analyses.scorer import ScoreRow
 from gradsight.app.datasets import Item, list_folder
 from gradsight.app.options.analyses import AuditOptions
 from gradsight.app.options.checking import checked

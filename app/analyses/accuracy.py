@@ -8,22 +8,19 @@ from torch import Tensor
 
 from gradsight.app.datasets import Item
 from gradsight.app.errors import UserError
-from gradsight.app.runs.analysis import ANALYSES, Analysis, Case, ImageResult, ImageRow
+from gradsight.app.runs.analysis import ANALYSES, Analysis, Case, ImageResult
+from gradsight.app.runs.rows import ImageRow, image_fields
 from gradsight.app.runs.summary import Summary, SummaryBuilder
 from gradsight.app.service.served import ServedModel
 from gradsight.explain import Batch
 
 NO_LABELS = (
     "No readable image has a label; give a labels file, or name folders after the model's classes."
+    " Numbered folders count once --columns has folders=sorted or folders=indices."
 )
 
 
 class AccuracyRow(ImageRow):
-    truth: int | None = None
-    truth_label: str | None = None
-    predicted: int | None = None
-    predicted_label: str | None = None
-    probability: float | None = Field(None, description="Of the predicted class.")
     truth_rank: int | None = Field(None, description="1 if the true class is the prediction.")
 
 
@@ -53,7 +50,7 @@ class Accuracy(Analysis):
 
     @classmethod
     def summarise(cls, options: Mapping[str, Any], rows: Iterable[AccuracyRow]) -> list[Summary]:
-        """Of the labelled images, under the method `prediction`."""
+        """Summarise the labelled images, under the method `prediction`."""
         builders = {k: SummaryBuilder("prediction", f"top{k}", (0, 1)) for k in (1, 5)}
         for row in (row for row in rows if row.truth is not None):
             for k, builder in builders.items():
@@ -66,13 +63,6 @@ class Accuracy(Analysis):
         prediction = self.served.prediction(logits, likeliest_first[0])
         assert case.item.truth is not None
         truth = min(case.item.truths, key=likeliest_first.index)
-        return AccuracyRow(
-            position=case.position,
-            name=case.item.name,
-            truth=truth,
-            truth_label=self.served.labels[truth],
-            predicted=prediction.index,
-            predicted_label=prediction.label,
-            probability=prediction.probability,
-            truth_rank=likeliest_first.index(truth) + 1,
-        )
+        fields = image_fields(case.position, case.item, self.served.labels, [prediction])
+        fields.update(truth=truth, truth_label=self.served.labels[truth])
+        return AccuracyRow(truth_rank=likeliest_first.index(truth) + 1, **fields)

@@ -107,7 +107,7 @@ class LocalBackend:
                 analysis,
                 items,
                 remarks,
-                keep_in=request.keep_in,
+                keep_in=None if request.custom else request.keep_in,  # No option holds those.
                 out=request.out,
                 on_progress=on_progress,
             )

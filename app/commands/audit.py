@@ -32,7 +32,7 @@ def run(flags: AuditFlags) -> None:
 
 
 def _estimate(analysis: AuditAnalysis, images: int) -> str:
-    first = min(images, MIN_IMAGES) if analysis.in_rounds else images
+    first = min(images, MIN_IMAGES) if analysis.options["quick"] else images
     duration = printing.roughly(expected_seconds(analysis, first))
     estimate = f"Auditing {', '.join(analysis.methods)} on {first:,} images will take {duration}."
     if first < images:

@@ -8,11 +8,11 @@ from gradsight.app.analyses.discover import Discover
 from gradsight.app.analyses.discover.analysis import REPORT
 from gradsight.app.analyses.discover.probes import with_mirrors
 from gradsight.app.analyses.discover.record import (
-    DiscoveryGate,
     DiscoveryRecord,
     Effect,
     ProbeResult,
 )
+from gradsight.app.analyses.gate import GateResult
 from gradsight.app.analyses.timing import seconds_a_pass
 from gradsight.app.commands import printing, shared
 from gradsight.app.commands.flags import NOT_PASSED, DiscoverFlags
@@ -33,7 +33,7 @@ def run(flags: DiscoverFlags) -> None:
         raise typer.Exit(NOT_PASSED)
 
 
-def _show_gate(gate: DiscoveryGate) -> None:
+def _show_gate(gate: GateResult) -> None:
     if gate.passed:
         printing.console().print("\n".join(["The gate passed.", *gate.reasons]), soft_wrap=True)
     else:

@@ -10,7 +10,7 @@ import typer
 from gradsight.app.analyses.maps.index import Drawn, MapRow, question_cells
 from gradsight.app.analyses.maps.saving import save_maps
 from gradsight.app.analyses.provenance import file_digest
-from gradsight.app.analyses.scores import TRUTH
+from gradsight.app.analyses.subjects import TRUTH
 from gradsight.app.calls.arguments import files_named, read_options
 from gradsight.app.calls.backend import Backend
 from gradsight.app.calls.batches import draw_maps
@@ -23,6 +23,7 @@ from gradsight.app.imaging.sources import FileSource
 from gradsight.app.options.analyses import Question
 from gradsight.app.options.checking import checked, given_of
 from gradsight.app.runs.output import OutputFolder
+from gradsight.app.runs.rows import image_fields
 from gradsight.app.runs.signals import clean_stop
 from gradsight.app.service.saliency import Saliency
 from gradsight.explain import METHODS
@@ -123,16 +124,19 @@ def _draw_singly(
 
     def drawn(some: Sequence[Item]) -> Iterator[Drawn]:
         for position, item in enumerate(some):
-            about: dict[str, Any] = {"position": position, "name": item.name}
-            about |= {"method": question["method"], "image_sha256": file_digest(item)}
+            about: dict[str, Any] = {
+                "method": question["method"],
+                "image_sha256": file_digest(item),
+            }
             try:
                 if not _is_finite(found := backend.explain(item.file, asked)):
                     raise UserError(NOT_FINITE)
+                about |= image_fields(position, item, (), found.predictions)
                 yield Drawn.of(found, npy=given["npy"], **about)
             except UnreachableError:
                 raise
             except UserError as error:
-                yield Drawn(MapRow(error=str(error), **about))
+                yield Drawn(MapRow(position=position, name=item.name, error=str(error), **about))
 
     for start in range(0, len(items), _SAVED_TOGETHER):
         some = items[start : start + _SAVED_TOGETHER]

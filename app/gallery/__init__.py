@@ -2,6 +2,5 @@
 
 index       the rows as a SQLite database, which follows the run as it goes on
 listing     a page of images, filtered and sorted; `confusion` counts them by class
-cues        a discovery's findings, without their long lists
 thumbnails  an image, its map or a part of it, as a small JPEG
 """

@@ -1,11 +1,10 @@
 """How many of an evaluation's images of each true class got each prediction."""
 
 from collections import Counter
-from collections.abc import Mapping
 
 from pydantic import BaseModel, Field
 
-from gradsight.app.gallery.index import Index
+from gradsight.app.gallery.index import Index, class_labels
 
 
 class ClassCounts(BaseModel):
@@ -31,7 +30,8 @@ class ConfusionTable(BaseModel):
     cells: list[Cell] = Field(description="Those that are not empty, the fullest first.")
 
 
-def confusion_table(index: Index, labels: Mapping[int, str]) -> ConfusionTable:
+def confusion_table(index: Index) -> ConfusionTable:
+    labels = class_labels(index)
     groups = index.execute(
         "SELECT truth, predicted, count(*) FROM images GROUP BY 1, 2 ORDER BY 3 DESC, 1, 2"
     ).fetchall()

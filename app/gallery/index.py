@@ -5,21 +5,19 @@ The database is only a cache. It takes in each chunk of rows once, and is rebuil
 
 import json
 import sqlite3
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
 from itertools import groupby
-from zipfile import ZipFile
 
-from pydantic import BaseModel
+from pydantic import Field
 
-from gradsight.app.analyses.discover.record import RECORD, DiscoveryRecord
-from gradsight.app.analyses.maps.index import ARCHIVE, MapRow, in_archive
-from gradsight.app.analyses.scores import NOT_NEEDED
+from gradsight.app.analyses import ANALYSES
 from gradsight.app.errors import DISK_FULL, BusyError, DamagedError, DiskFullError
+from gradsight.app.runs.exhibits import CuePlace
 from gradsight.app.runs.folder import RunFolder
-from gradsight.app.service.served import ServedModel
+from gradsight.app.runs.rows import ImageRow
 
-_FILE = "index-2.sqlite"  # Other tables need another number, since servers may share a folder.
+_FILE = "index-3.sqlite"  # Other tables need another number, since servers may share a folder.
 # SQLite uses no index to compare an INTEGER with a column that has no type.
 _TABLES = (
     "chunks (start, stop, PRIMARY KEY (start, stop))",
@@ -29,7 +27,7 @@ _TABLES = (
         PRIMARY KEY (position, number)) WITHOUT ROWID""",
     "labels (class INTEGER PRIMARY KEY, label)",
     "sightings (position INTEGER, cue, box, strength, PRIMARY KEY (cue, position)) WITHOUT ROWID",
-    """overlays (position INTEGER, method, offset, size,
+    """overlays (position INTEGER, method, file, offset, size,
         PRIMARY KEY (position, method)) WITHOUT ROWID""",
 )
 _LOCK_SECONDS = 30
@@ -38,21 +36,13 @@ _UNREADABLE = ("SQLITE_CORRUPT", "SQLITE_NOTADB")
 Index = sqlite3.Connection
 
 
-class _Row(BaseModel):
+class _Row(ImageRow):
     """The fields that the gallery shows, of a row of any analysis."""
 
-    position: int
-    name: str
     method: str | None = None
     benchmark: str | None = None
     score: float | None = None
-    error: str | None = None
-    warnings: list[str] = []
-    truth: int | None = None
-    truth_label: str | None = None
-    predicted: int | None = None
-    predicted_label: str | None = None
-    probability: float | None = None
+    warnings: list[str] = Field(default_factory=list)
     target: int | None = None
     target_label: str | None = None
     value: float | None = None
@@ -91,11 +81,8 @@ def update_index(folder: RunFolder) -> None:
         pass
 
 
-def class_labels(index: Index, folder: RunFolder, models: Iterable[ServedModel]) -> dict[int, str]:
-    """Rows of the first release name only their target. A model with their labels has the rest."""
-    wanted = folder.record.model.labels_sha256
-    if served := next((each for each in models if each.identity.labels_sha256 == wanted), None):
-        return dict(enumerate(served.labels))
+def class_labels(index: Index) -> dict[int, str]:
+    """Name the classes that occur in the rows."""
     return dict(index.execute("SELECT class, label FROM labels"))
 
 
@@ -124,22 +111,22 @@ def _catch_up(index: Index, folder: RunFolder) -> None:
         folder.check_rows()  # It reads every row, which a cancelled run should not do each time.
     if outcome.status == "succeeded":
         with suppress(DamagedError):  # The images can be browsed without the damaged file.
-            _add_files(index, folder)
+            _add_exhibits(index, folder)
             index.execute("PRAGMA user_version = 1")
 
 
 def _add_rows(index: Index, rows: list[_Row]) -> None:
-    """Two workers may have stored the same image, and the first of them counts."""
+    """Add a chunk's rows. If two workers have stored the same image, the first counts."""
     images, results, labels = [], [], {}
     for position, group in groupby(rows, lambda row: row.position):
         own = list(group)
-        row = next((each for each in own if not each.error), own[0])
+        row = next((each for each in own if each.status == "ok"), own[0])
         classes = row.truth, row.predicted, row.probability, row.target, row.value
         images.append((position, row.name, row.name.casefold(), *classes))
         results += [
             (position, number, r.method, r.benchmark, r.score, r.error, _as_json(r.warnings))
             for number, r in enumerate(own)
-            if r.error != NOT_NEEDED  # A quick audit's skipped measurement is no failure.
+            if r.status != "skipped"
         ]
         for number, label in (
             (row.truth, row.truth_label),
@@ -157,23 +144,12 @@ def _as_json(warnings: list[str]) -> str | None:
     return json.dumps(warnings) if warnings else None
 
 
-def _add_files(index: Index, folder: RunFolder) -> None:
-    """Where a discovery's cues lie on the images, and where the overlays lie in `maps.zip`."""
-    if RECORD in folder.record.layout.files:
-        record = DiscoveryRecord.model_validate_json(folder.file(RECORD).read_bytes())
-        positions = {image.name: position for position, image in enumerate(record.images)}
-        sightings = (
-            (positions[each.name], cue.id, json.dumps(each.box), each.strength)
-            for cue in record.cues
-            for each in cue.images
-        )
-        index.executemany("INSERT OR IGNORE INTO sightings VALUES (?, ?, ?, ?)", sightings)
-    if ARCHIVE in folder.record.layout.files:
-        rows = map(MapRow.model_validate_json, folder.rows())
-        with ZipFile(folder.file(ARCHIVE)) as archive:
-            overlays = (
-                (row.position, row.method, entry.header_offset, entry.file_size)
-                for row, names in in_archive(rows, npy=False)
-                for entry in map(archive.getinfo, names)
-            )
-            index.executemany("INSERT OR IGNORE INTO overlays VALUES (?, ?, ?, ?)", overlays)
+def _add_exhibits(index: Index, folder: RunFolder) -> None:
+    if folder.record.analysis not in ANALYSES:  # It is a plugin's, which is not loaded here.
+        return
+    for each in ANALYSES[folder.record.analysis].cls.exhibits(folder):
+        if isinstance(each, CuePlace):
+            place = each.position, each.cue, json.dumps(each.box), each.strength
+            index.execute("INSERT OR IGNORE INTO sightings VALUES (?, ?, ?, ?)", place)
+        else:
+            index.execute("INSERT OR IGNORE INTO overlays VALUES (?, ?, ?, ?, ?)", each)

@@ -2,7 +2,7 @@
 
 import json
 import sqlite3
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
@@ -10,7 +10,7 @@ from pydantic import BaseModel, ConfigDict, Field
 from gradsight.app.datasets import csv_lines
 from gradsight.app.datasets.names import presentable, quoted, some
 from gradsight.app.errors import NotFoundError, UserError
-from gradsight.app.gallery.index import Index
+from gradsight.app.gallery.index import Index, class_labels
 from gradsight.explain.geometry import PixelBox
 
 MOST = 2**31  #: Of any index or count in a request. SQLite's integers do not go on for ever.
@@ -88,8 +88,9 @@ class ListedImage(BaseModel):
 class GalleryListing:
     """The images of a selection. Use it while `index` is open."""
 
-    def __init__(self, index: Index, selection: Selection, labels: Mapping[int, str]) -> None:
+    def __init__(self, index: Index, selection: Selection) -> None:
         _check(index, selection)
+        labels = class_labels(index)
         self._index, self._selection, self._labels = index, selection, labels
         search = presentable(selection.search.strip()).casefold()
         named = [number for number in labels if search and search in labels[number].casefold()]

@@ -1,17 +1,15 @@
 """An evaluation's image as a small JPEG: the photo, its map, or the part around a box."""
 
 import io
-import os
-import struct
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from PIL import Image, ImageDraw
+from PIL import Image
 
-from gradsight.app.analyses.maps.index import ARCHIVE
+from gradsight.app.analyses.drawing import fitted, outline, square_around
 from gradsight.app.datasets import Item
 from gradsight.app.datasets.names import quoted
 from gradsight.app.errors import ConflictError, NotFoundError, UserError
@@ -24,23 +22,20 @@ from gradsight.app.options.checking import checked, given_of
 from gradsight.app.runs import files
 from gradsight.app.runs.folder import RunFolder
 from gradsight.app.service.identity import digest
-from gradsight.explain.geometry import PixelBox
+from gradsight.explain.geometry import PixelBox, clipped, scaled
 from gradsight.explain.methods.auto import AUTO
 from gradsight.models import InputSpec
 from gradsight.models.tasks.base import Task
 
 SIDE, CROP_SIDE = 320, 160
 _VERSION = 1  # Raise it when thumbnails are to look different, so that stored ones are not used.
-_CROP_MARGIN = 1.2
-# A zip entry's header ends with the lengths of its name and its extra field (APPNOTE 4.3.7).
-_ZIP_HEADER = struct.Struct("<26xHH")
 
 #: Gives an image's overlay on the evaluation's model, for the question that suits that one's task.
 Explain = Callable[[Item, Callable[[Task], Question]], Image.Image]
 
 
 def photo_thumbnail(folder: RunFolder, item: Item, position: int) -> bytes:
-    """It needs no model, so a batch can still be browsed once its model has been replaced."""
+    """Draw the photo with no model, so a batch can be browsed after its model is replaced."""
     return _cached(folder, [position], lambda: _photo(folder, item, _shrunk))
 
 
@@ -54,7 +49,7 @@ def box_thumbnail(folder: RunFolder, item: Item, box: PixelBox, *, crop: bool) -
                 f"The box has no pixel of the {photo.width} x {photo.height} image; give its "
                 "left, top, right and bottom."
             )
-        return _cropped(photo, box) if crop else _outlined(photo, box)
+        return square_around(photo, box, CROP_SIDE) if crop else _outlined(photo, box)
 
     return _jpeg(_photo(folder, item, draw))
 
@@ -62,7 +57,7 @@ def box_thumbnail(folder: RunFolder, item: Item, box: PixelBox, *, crop: bool) -
 def map_thumbnail(
     folder: RunFolder, item: Item, position: int, method: str, explain: Explain
 ) -> bytes:
-    """The overlay in `maps.zip`, or else one drawn with the parameters, seed and class scored."""
+    """Give the stored overlay, or else draw one with the parameters, seed and class scored."""
     plan = folder.record.plan
     if method not in (methods := plan.get("methods") or [AUTO]):
         raise UserError(
@@ -73,7 +68,7 @@ def map_thumbnail(
         with opened_index(folder) as index:
             image = index.execute("SELECT * FROM images WHERE position = ?", [position]).fetchone()
             stored = index.execute(
-                "SELECT offset, size FROM overlays WHERE position = ? AND method = ?",
+                "SELECT file, offset, size FROM overlays WHERE position = ? AND method = ?",
                 [position, method],
             ).fetchone()
         if image is None:
@@ -126,11 +121,9 @@ def _photo(
     return reduce(picture.image)
 
 
-def _stored_overlay(folder: RunFolder, offset: int, size: int) -> Image.Image:
-    """`ZipFile` would first read the archive's whole list of names, for each thumbnail."""
-    with folder.file(ARCHIVE).open("rb") as file:
+def _stored_overlay(folder: RunFolder, name: str, offset: int, size: int) -> Image.Image:
+    with folder.file(name).open("rb") as file:
         file.seek(offset)
-        file.seek(sum(_ZIP_HEADER.unpack(file.read(_ZIP_HEADER.size))), os.SEEK_CUR)
         return decode(file.read(size)).image
 
 
@@ -141,22 +134,10 @@ def _shrunk(picture: Image.Image) -> Image.Image:
 
 def _outlined(photo: Image.Image, box: PixelBox) -> Image.Image:
     """A small photo is enlarged, or the outline would hide what it marks."""
+    picture = photo.resize(fitted(photo.size, SIDE), Image.Resampling.LANCZOS, reducing_gap=2)
     scale = SIDE / max(photo.size)
-    size = max(1, round(scale * photo.width)), max(1, round(scale * photo.height))
-    picture = photo.resize(size, Image.Resampling.LANCZOS, reducing_gap=2)
-    edges = [min(max(scale * edge, 0), side) for edge, side in zip(box, size * 2, strict=True)]
-    for colour, width in (("black", 4), ("yellow", 3)):
-        ImageDraw.Draw(picture).rectangle(edges, None, colour, width)
+    outline(picture, clipped(scaled(box, (scale, scale)), PixelBox(0, 0, *picture.size)), width=3)
     return picture
-
-
-def _cropped(photo: Image.Image, box: PixelBox) -> Image.Image:
-    left, top, right, bottom = box
-    side = min(max(_CROP_MARGIN * max(right - left, bottom - top), 1), *photo.size)
-    x = min(max((left + right - side) / 2, 0), photo.width - side)
-    y = min(max((top + bottom - side) / 2, 0), photo.height - side)
-    area = x, y, min(x + side, photo.width), min(y + side, photo.height)
-    return photo.resize((CROP_SIDE, CROP_SIDE), Image.Resampling.BICUBIC, area)
 
 
 def _jpeg(picture: Image.Image) -> bytes:

@@ -3,30 +3,23 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Protocol, Self
 
 from pydantic import BaseModel
 
 from gradsight.app.datasets import Item
-from gradsight.app.imaging.erase import Erasure
 from gradsight.app.imaging.reader import Prepared
 from gradsight.app.options.analyses import NoOptions
+from gradsight.app.runs.exhibits import Exhibit
 from gradsight.app.runs.files import Content
 from gradsight.app.runs.folder import RunFolder
 from gradsight.app.runs.records import Round
+from gradsight.app.runs.rows import ImageRow, image_fields
 from gradsight.app.runs.summary import Summary
 from gradsight.app.service.served import ServedModel
 from gradsight.explain import Batch, Runner
 from gradsight.explain.registry import Registry
 from gradsight.models.tasks.base import Subject
-
-
-class ImageRow(BaseModel):
-    """The least that a row says. An analysis adds its columns, each with a default."""
-
-    position: int
-    name: str
-    error: str | None = None
 
 
 @dataclass(frozen=True)
@@ -47,7 +40,7 @@ class Case:
 
 @dataclass(frozen=True)
 class ImageResult:
-    rows: Sequence[BaseModel]  #: `rows_per_image` of them, which users download.
+    rows: Sequence[ImageRow]  #: `rows_per_image` of them, which users download.
     artefact: BaseModel | None = None  #: A few kilobytes more, which only the stages read.
     #: Whole files by name, such as pictures. They too are kept only for the stages.
     attachments: Mapping[str, bytes] = field(default_factory=dict)
@@ -86,29 +79,48 @@ class LostImagesError(Exception):
         self.reasons = reasons  #: By position.
 
 
+class References(Protocol):
+    """Some of a run's images, with which every image is compared."""
+
+    def positions(self, total: int) -> Sequence[int]:
+        """Choose them, in the same way in every process."""
+
+    def take(self, cases: Sequence[Case]) -> None:
+        """Receive those that could be decoded, before this process measures any image."""
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """How a run's images depend on each other. By default each is measured, and by itself."""
+
+    references: References | None = None
+    #: Chooses the images a round at a time, whenever those so far have their rows. The run may
+    #: then end without the rest.
+    next_round: Callable[[StageInput], Round] | None = None
+
+    def reference_positions(self, total: int) -> Sequence[int]:
+        return self.references.positions(total) if self.references else ()
+
+
 class Analysis(ABC):
     """Options that have been checked against their model.
 
     Any process may build one from the stored options and measure any of the images. So an image's
-    result depends on no other image but through the references or its round, and nothing else is
+    result depends on no other image but through the `schedule`, and nothing else is
     kept between calls.
     """
 
     Options: ClassVar[type] = NoOptions  #: Its declaration. `options` has every key of it.
-    Row: ClassVar[type[BaseModel]] = ImageRow
+    Row: ClassVar[type[ImageRow]] = ImageRow
     Artefact: ClassVar[type[BaseModel] | None] = None
+    #: Making them costs so much, beside the model, that all cores share `load` and deferred work.
     has_attachments: ClassVar[bool] = False
-    #: Whether `load` and deferred work cost so much, beside the model, that all cores share them.
-    uses_all_cores: ClassVar[bool] = False
     stages: ClassVar[tuple[str, ...]] = ()  #: Run in this order, once every image has its rows.
     files: ClassVar[tuple[str, ...]] = ()  #: The stages' files that users get.
 
     rows_per_image = 1
     passes = 1  #: The most model passes that one image costs.
-    resumable = True  #: False if the results depend on something that the options do not hold.
-    #: Whether it chooses its images a round at a time, and may end without the rest.
-    in_rounds = False
-    erasure: Erasure | None = None  #: For every image.
+    schedule = Schedule()
 
     def __init__(self, served: ServedModel, options: Any) -> None:
         """Raise for options that do not fit the model. `self.options` spells out every default."""
@@ -117,55 +129,39 @@ class Analysis(ABC):
 
     @classmethod
     def plan(cls, served: ServedModel, options: Any, items: Sequence[Item]) -> Self:
-        """The analysis for a new run. Override it to choose defaults or refuse a hopeless batch."""
+        """Make the analysis of a new run. Override it to choose defaults, or to refuse a batch."""
         return cls(served, options)
-
-    @classmethod
-    def columns(cls) -> list[str]:
-        """Those of `results.csv`."""
-        return sorted(cls.Row.model_fields, key=lambda column: column == "position")
 
     def expected_passes(self, images: int) -> int:
         """Estimate the model passes of a whole run."""
         return self.passes * images
 
-    def reference_positions(self, total: int) -> Sequence[int]:
-        """Which of the run's images every image is compared with. The same in every process."""
-        return ()
-
-    def take_references(self, cases: Sequence[Case]) -> None:
-        """Gets those that could be decoded, before this process measures any image."""
-        raise NotImplementedError(f"{type(self).__name__} asks for references but takes none")
-
-    def next_round(self, run: StageInput) -> Round:
-        """Called at the start, and whenever the images of the rounds so far have their rows."""
-        raise NotImplementedError(f"{type(self).__name__} is in rounds but chooses none")
-
     def load(self, position: int, item: Item) -> Case:
-        """Runs off the device's thread. An error fails this image alone."""
-        return Case(position, item, self.served.reader.prepare(item.source, erasure=self.erasure))
+        """Decode an image, off the device's thread. An error fails this image alone."""
+        return Case(position, item, self.served.reader.prepare(item.source))
 
     @abstractmethod
     def measure(self, cases: Sequence[Case], batch: Batch) -> Sequence[ImageResult | Deferred]:
-        """A result for each case, on the device's thread. `batch` holds the cases' tensors."""
+        """Measure each case, on the device's thread. `batch` holds the cases' tensors."""
 
     def failed(self, position: int, item: Item, error: str) -> ImageResult:
-        """The result of an image that cannot be measured."""
-        about = {"position": position, "name": item.name, "truth": item.truth, "error": error}
-        artefact = self.Artefact.model_validate(about) if self.Artefact else None
-        return ImageResult([self.Row.model_validate(about)] * self.rows_per_image, artefact)
+        """Give the result of an image that cannot be measured."""
+        fields = image_fields(position, item, self.served.labels) | {"error": error}
+        artefact = self.Artefact.model_validate(fields) if self.Artefact else None
+        return ImageResult([self.Row.model_validate(fields)] * self.rows_per_image, artefact)
 
     def run_stage(self, stage: str, run: StageInput) -> StageOutput:
         raise NotImplementedError(f"{type(self).__name__} lists the stage {stage} but lacks it")
 
     @classmethod
     def summarise(cls, options: Mapping[str, Any], rows: Iterable[Any]) -> list[Summary]:
-        """For the status, of the rows so far. It is also called where the model is not loaded."""
+        """Summarise the rows so far. This is also called where the model is not loaded."""
         return []
 
-    @property
-    def name(self) -> str:
-        return next(name for name in ANALYSES if ANALYSES[name].cls is type(self))
+    @classmethod
+    def exhibits(cls, folder: RunFolder) -> Iterable[Exhibit]:
+        """Offer the gallery what a run that has succeeded has in its files."""
+        return ()
 
 
 ANALYSES: Registry[Analysis] = Registry("analysis")

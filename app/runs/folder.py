@@ -39,7 +39,6 @@ from gradsight.app.imaging.sources import FileSource
 from gradsight.app.runs import files
 from gradsight.app.runs.records import ItemRecord, Round, RunOutcome, RunRecord, StageRecord, Start
 from gradsight.app.runs.spans import gaps
-from gradsight.app.service.identity import ModelIdentity
 from gradsight.explain.geometry import PixelBox
 
 log = logging.getLogger("gradsight")
@@ -48,7 +47,6 @@ _Document = TypeVar("_Document", bound=BaseModel)
 _CHUNK_FILE = re.compile(r"(\d+)-(\d+)\.jsonl")
 _ROWS, _ARTEFACTS, _ATTACHMENTS = "rows", "sightings", "attachments"
 _ROUNDS, _STAGES, _CHANGED = "rounds", "stages", "changed"
-EXCEL_COLUMNS = ("truth_label", "predicted_label", "probability")
 
 
 class Results(Protocol):
@@ -93,9 +91,6 @@ class RunFolder:
 
     def rename(self, name: str) -> None:
         files.write(self.path / "name.txt", [name])
-
-    def model(self) -> ModelIdentity:
-        return self.record.model
 
     @property
     def started(self) -> bool:
@@ -227,8 +222,8 @@ class RunFolder:
         return self._whole_chunk(_ROWS, chunk)
 
     def count_failed(self) -> int:
-        """The images whose every row has an error."""
-        usable = (row["position"] for row in map(from_json, self.rows()) if not row.get("error"))
+        """Count the images that have rows, and none that is ok."""
+        usable = (row["position"] for row in map(from_json, self.rows()) if row["status"] == "ok")
         return self.done() - len(set(usable))
 
     def artefacts(self) -> Iterator[bytes]:
@@ -253,20 +248,9 @@ class RunFolder:
             files.remove_drafts(self.path / name)
 
     def csv(self) -> Iterator[str]:
-        return _csv(self.record.layout.columns, map(json.loads, self.rows()))
-
-    def csv_for_excel(self, labels: Sequence[str] | None) -> Iterator[str]:
-        """The model's `labels`, if they are at hand, name the classes that a row has not named."""
-
-        def named(row: dict[str, Any]) -> dict[str, Any]:
-            for column in ("truth", "predicted"):
-                if labels and row.get(column) is not None and not row.get(f"{column}_label"):
-                    row[f"{column}_label"] = labels[row[column]]
-            return row
-
-        yield "\N{BYTE ORDER MARK}"  # Without it, Excel reads the file in the system's code page.
-        columns = list(dict.fromkeys([*self.record.layout.columns, *EXCEL_COLUMNS]))
-        yield from _csv(columns, (named(json.loads(line)) for line in self.rows()))
+        rows = map(json.loads, self.rows())
+        cells = ({column: _as_cell(value) for column, value in row.items()} for row in rows)
+        return csv_lines(self.record.layout.columns, cells)
 
     def missing(self, within: range | None = None) -> list[range]:
         """The images that are to be measured, and have no rows."""
@@ -393,11 +377,6 @@ class RunFolder:
     def _chunk_file(self, kind: str, span: range) -> Path:
         suffix = "zip" if kind == _ATTACHMENTS else "jsonl"
         return self.path / kind / f"{span.start:06d}-{span.stop:06d}.{suffix}"
-
-
-def _csv(columns: Sequence[str], rows: Iterable[Mapping[str, Any]]) -> Iterator[str]:
-    cells = ({column: _as_cell(value) for column, value in row.items()} for row in rows)
-    return csv_lines(columns, cells)
 
 
 def _as_cell(value: Any) -> Any:

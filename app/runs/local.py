@@ -1,19 +1,19 @@
 """A whole run in the calling process, with no queue. It resumes where an earlier one stopped."""
 
 import logging
-import re
 import shutil
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any, TypeVar
+from typing import Any
 
 from filelock import FileLock, Timeout
+from pydantic_core import PydanticSerializationError, to_json
 
 from gradsight.app.datasets import Item, Listing, unpack
-from gradsight.app.errors import USER_ERRORS, DamagedError, UserError
+from gradsight.app.errors import DamagedError, UserError
 from gradsight.app.options.checking import checked
 from gradsight.app.runs import files
 from gradsight.app.runs.analysis import Analysis
@@ -21,25 +21,21 @@ from gradsight.app.runs.changes import FileWatch
 from gradsight.app.runs.folder import RunFolder
 from gradsight.app.runs.loop import Run
 from gradsight.app.runs.output import RESULTS, OutputFolder
-from gradsight.app.runs.planning import batch_limits, extensions, record_for
+from gradsight.app.runs.planning import batch_limits, extensions, images_digest, record_for
 from gradsight.app.runs.precision import model_for_job
 from gradsight.app.runs.progress import Progress
 from gradsight.app.runs.records import RunRecord
 from gradsight.app.runs.spans import cut
+from gradsight.app.runs.upgrades.local_runs import earlier_run, planned_as_begun
 from gradsight.app.service.device_thread import Priority
 from gradsight.app.service.identity import digest
 from gradsight.app.service.served import ServedModel
 from gradsight.app.settings import Settings
-from gradsight.explain.methods.auto import AUTO
 from gradsight.models.remarks import Remark
 
 log = logging.getLogger("gradsight")
 
-_Kind = TypeVar("_Kind", bound=Analysis)
 _UNFINISHED = ".unfinished-"
-#: The releases whose default method was `FORMER_DEFAULT` left the analysis out of a run's name.
-_OLDER_NAME = re.compile(r"\.unfinished-[0-9a-f]{16}")
-FORMER_DEFAULT = "gradient"
 
 
 @contextmanager
@@ -49,23 +45,15 @@ def unpacked_archive(archive: Path, settings: Settings) -> Iterator[Listing]:
 
 
 def plan_run(
-    kind: type[_Kind],
+    kind: type[Analysis],
     served: ServedModel,
     given: Mapping[str, Any],
     items: Sequence[Item],
     keep_in: Path | None,
-) -> _Kind:
+) -> Analysis:
     """Plan an analysis. With no method named, an unfinished run keeps the one it began with."""
-    options: Mapping[str, Any] = checked(kind.Options, given)
-    is_default = "methods" not in given and options.get("methods")
-    if is_default and keep_in and _older_runs(keep_in):
-        params = {FORMER_DEFAULT if k == AUTO else k: v for k, v in options["params"].items()}
-        as_begun = {**options, "methods": [FORMER_DEFAULT], "params": params}
-        with suppress(*USER_ERRORS):  # No run can have begun with options that are refused.
-            analysis = kind.plan(served, as_begun, items)
-            if _older_run_of(record_for(analysis, items, (), with_digest=True), keep_in):
-                return analysis
-    return kind.plan(served, options, items)
+    begun = planned_as_begun(kind, served, given, items, keep_in) if keep_in else None
+    return begun or kind.plan(served, checked(kind.Options, given), items)
 
 
 @contextmanager
@@ -85,11 +73,16 @@ def run_locally(
     the same request finds it again.
     """
     watch = FileWatch(items) if keep_in else None
-    record = record_for(analysis, items, remarks, with_digest=keep_in is not None)
-    request = _request_digest(record)
+    record = record_for(analysis, items, remarks)
+    request, kept = None, None
+    if keep_in and _is_all_json(analysis.options):
+        images = images_digest(items)
+        request = _request_digest(record, images)
+        own = RunFolder(keep_in / f"{_UNFINISHED}{record.analysis}-{request}")
+        kept = earlier_run(record, images, keep_in) or own
     if out:
         out.check([RESULTS, *record.layout.files], request)
-    with _folder_for(analysis, record, request, keep_in) as folder:
+    with _opened(kept, analysis, record) as folder:
         served = model_for_job(analysis.served, folder, shares_device=False)
         if served.network is not analysis.served.network:
             analysis = type(analysis)(served, analysis.options)
@@ -104,8 +97,8 @@ def run_locally(
         report()
         while folder.unfinished:
             size = run.chunk_size(paced=bool(keep_in or on_progress))
-            for chunk in cut(folder.missing(), size)[:1]:
-                run.measure(chunk)
+            if parts := cut(folder.missing(), size):
+                run.measure(parts[0])
             run.finish(on_stage=report)
             report()
         if out:
@@ -114,36 +107,41 @@ def run_locally(
         yield run
 
 
-def _request_digest(record: RunRecord) -> str | None:
+def _is_all_json(options: Mapping[str, Any]) -> bool:
+    """Tell whether a request can be known again, which it cannot if an option is a tensor."""
+    try:
+        to_json(options)
+    except PydanticSerializationError:
+        return False
+    return True
+
+
+def _request_digest(record: RunRecord, images: str) -> str:
     """Digest all that can change a result, so that any such change makes another request."""
-    if record.request_sha256 is None:
-        return None
     request = record.model_dump(
         mode="json",
         exclude={"created_at": True, "notes": True, "warnings": True, "model": {"name"}},
     )
     now = extensions(read_anew=True)  # In a notebook, a constant changes with no restart.
-    return digest([request, [now[each] for each in record.extensions]])[:16]
+    return digest([request, images, [now[each] for each in record.extensions]])[:16]
 
 
 @contextmanager
-def _folder_for(
-    analysis: Analysis, record: RunRecord, request: str | None, keep_in: Path | None
-) -> Iterator[RunFolder]:
+def _opened(folder: RunFolder | None, analysis: Analysis, record: RunRecord) -> Iterator[RunFolder]:
+    """Take the folder that outlasts an interruption, or with none make a temporary one."""
     with ExitStack() as stack:
-        if keep_in is None or request is None:
+        if folder is None:
             scratch = stack.enter_context(TemporaryDirectory(prefix="gradsight-"))
             folder = RunFolder(Path(scratch, "run"))
         else:
-            own = RunFolder(keep_in / f"{_UNFINISHED}{record.analysis}-{request}")
-            folder = _older_run_of(record, keep_in) or own
             _mention_others(folder)
             folder.path.mkdir(mode=0o700, parents=True, exist_ok=True)
             try:
                 stack.enter_context(FileLock(folder.path / "run.lock", timeout=0))
             except Timeout:
                 raise UserError(
-                    f"Another process is running this very request into {keep_in}; wait for it."
+                    f"Another process is running this very request into {folder.path.parent}; "
+                    "wait for it."
                 ) from None
             _start_over_if_damaged(folder.path)
             _forget_changed_files(folder, analysis, record.total)
@@ -154,27 +152,10 @@ def _folder_for(
     shutil.rmtree(folder.path, ignore_errors=True)
 
 
-def _older_runs(keep_in: Path) -> list[RunFolder]:
-    paths = keep_in.glob(f"{_UNFINISHED}*")
-    return [RunFolder(path) for path in sorted(paths) if _OLDER_NAME.fullmatch(path.name)]
-
-
-def _older_run_of(record: RunRecord, keep_in: Path) -> RunFolder | None:
-    """Find this request among the runs that an earlier release left unfinished."""
-    fields = {"request_sha256", "precision", "extensions", "max_image_bytes", "max_image_pixels"}
-    asked = record.model_dump(include=fields)
-    for folder in _older_runs(keep_in):
-        with suppress(OSError, DamagedError):
-            is_same_model = folder.record.model.digest == record.model.digest
-            if is_same_model and folder.record.model_dump(include=fields) == asked:
-                return folder
-    return None
-
-
 def _forget_changed_files(folder: RunFolder, analysis: Analysis, total: int) -> None:
     """Discard what an earlier process made of files that were then away, or were others."""
-    changed = folder.changed()
-    if changed and (analysis.in_rounds or changed & {*analysis.reference_positions(total)}):
+    changed, schedule = folder.changed(), analysis.schedule
+    if changed and (schedule.next_round or changed & {*schedule.reference_positions(total)}):
         log.warning("Starting afresh, since images changed during the unfinished run.")
         folder.start_over()  # Every later row may depend on them.
     folder.forget_changed()

@@ -94,7 +94,7 @@ class Run:
         )
         self._device_time = DeviceTime()
         self._seconds_an_image: float | None = None
-        self._references = analysis.reference_positions(folder.record.total)  # Until loaded.
+        self._references = analysis.schedule.references  # Until they are loaded.
         self._loading_references = threading.Lock()
         # Its threads start only when it has work, and end with the run.
         self._threads = ThreadPoolExecutor(torch.get_num_threads(), "gradsight images")
@@ -136,9 +136,9 @@ class Run:
                 folder.discard_damaged_chunks()
             if not folder.unfinished or folder.missing():
                 return
-            while folder.may_take_more:
+            while (next_round := analysis.schedule.next_round) and folder.may_take_more:
                 with self._vital_step("choice of the next images"):
-                    folder.add_round(analysis.next_round(self.stage_input()))
+                    folder.add_round(next_round(self.stage_input()))
                 if folder.missing():
                     return
             while stages := analysis.stages[len(folder.finished_stages()) :]:
@@ -207,17 +207,17 @@ class Run:
             if not self._references:
                 return
             items, cases = self._items(range(self.folder.record.total)), []
+            positions = self._references.positions(len(items))
             with self._vital_step(f"loading of the images to compare image {chunk.start} with"):
-                for position in self._references:
+                for position in positions:
                     self._stop_if_abandoned()
                     if not (item := items[position]).error:
                         with suppress(UserError):  # The image's own rows will say why.
-                            cases.append(
-                                Case(position, item, self._served.reader.prepare(item.source))
-                            )
-            self._mark_changes(self._references)
-            self._analysis.take_references(cases)
-            self._references = ()
+                            prepared = self._served.reader.prepare(item.source)
+                            cases.append(Case(position, item, prepared))
+            self._mark_changes(positions)
+            self._references.take(cases)
+            self._references = None
 
     def _results(self, chunk: range) -> Generator[list[_Lines]]:
         """Measure a chunk in batches or, after a crash in it, singly to find the image to blame."""
@@ -254,7 +254,7 @@ class Run:
             case = self._analysis.load(position, item)
         except Exception as error:
             return self._blamed(position, item, error)
-        rounds = self.folder.rounds() if self._analysis.in_rounds else ()
+        rounds = self.folder.rounds() if self._analysis.schedule.next_round else ()
         own = next((each for each in rounds if position in each.positions), None)
         return replace(case, needs=own.needs) if own else case
 
@@ -287,7 +287,7 @@ class Run:
             return self._blamed(case.position, case.item, error)
 
     def _each(self, work: Callable[[_In], _T], values: Iterable[_In]) -> list[_T]:
-        shared = self._analysis.uses_all_cores and torch.get_num_threads() > 1
+        shared = self._analysis.has_attachments and torch.get_num_threads() > 1
         return list(self._threads.map(work, values) if shared else map(work, values))
 
     def _measure_on_device(self, cases: list[Case]) -> list[ImageResult | Deferred | None]:

@@ -8,7 +8,7 @@ from functools import cache
 from importlib.metadata import version
 from typing import Any
 
-from pydantic_core import PydanticSerializationError, to_jsonable_python
+from pydantic_core import to_jsonable_python
 
 from gradsight.app.datasets import BatchLimits, Item
 from gradsight.app.options.checking import as_stored
@@ -30,32 +30,26 @@ def batch_limits(settings: Settings) -> BatchLimits:
 
 
 def record_for(
-    analysis: Analysis, items: Sequence[Item], remarks: Sequence[Remark], *, with_digest: bool
+    analysis: Analysis, items: Sequence[Item], remarks: Sequence[Remark] = ()
 ) -> RunRecord:
-    """The digest, by which the same request is known again, costs a read of every image.
-
-    A request has none if its analysis cannot be resumed, or if an option is a tensor or the like.
-    """
     served, options = analysis.served, as_stored(analysis.Options, analysis.options)
-    try:
-        plan = to_jsonable_python(options)
-    except PydanticSerializationError:
-        plan, with_digest = to_jsonable_python(options, serialize_unknown=True), False
-    named = {analysis.name, *_texts_in(plan)}
-    record = RunRecord(
+    plan = to_jsonable_python(options, serialize_unknown=True)
+    name = next(name for name in ANALYSES if ANALYSES[name].cls is type(analysis))
+    named = {name, *_texts_in(plan)}
+    return RunRecord(
         release=version("gradsight"),
         model=served.identity,
         precision=served.settings.precision,
-        analysis=analysis.name,
+        analysis=name,
         plan=plan,
         layout=Layout(
-            columns=analysis.columns(),
+            columns=analysis.Row.columns(),
             rows_per_image=analysis.rows_per_image,
             artefacts=analysis.Artefact is not None,
             attachments=analysis.has_attachments,
             stages=list(analysis.stages),
             files=list(analysis.files),
-            in_rounds=analysis.in_rounds,
+            in_rounds=analysis.schedule.next_round is not None,
         ),
         extensions={k: code for k, code in extensions().items() if k.partition(" ")[2] in named},
         max_image_bytes=served.settings.max_image_bytes,
@@ -64,9 +58,6 @@ def record_for(
         warnings=[*texts(remarks, "warning"), *analysis.warnings],
         notes=texts(remarks, "note"),
     )
-    if with_digest and analysis.resumable:
-        record.request_sha256 = digest([plan, images_digest(items)])
-    return record
 
 
 def extensions(*, read_anew: bool = False) -> dict[str, str]:

@@ -52,7 +52,6 @@ class RunRecord(BaseModel):
     total: int
     warnings: list[str] = []
     notes: list[str] = []  #: How its labels and boxes were read.
-    request_sha256: str | None = None  #: Of a local run that can be resumed.
 
 
 class Start(BaseModel):

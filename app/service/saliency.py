@@ -116,36 +116,32 @@ class Saliency:
         return png_bytes(self.overlay)
 
 
-class SaliencyRequest:
-    """A question that has been checked against its model, and can be put to any image."""
+class MapMaker:
+    """One method on one model. Every map, of one image or of a batch, is put together here."""
 
     def __init__(self, served: ServedModel, question: Question) -> None:
         self.served, self.question = served, question
         self.explainer: Explainer = served.settled_explainer(
             question["method"], question["params"], question["sign"], question["seed"]
         )
-        self.erasure = Erasure.of(question["erase"], question["fill"])
-        self.ask, self.warnings = resolved(served, question)
         self.passes = self.explainer.passes(served.model.input.size)
 
-    def answer(
-        self, image: ImageSource | Source, abandoned: threading.Event | None = None
-    ) -> Saliency:
-        prepared = self.served.reader.prepare(image, to_draw=True, erasure=self.erasure)
-        subject = self.served.model.task_handler.subject(self.ask, prepared.frame)
-        return self.saliency(prepared, subject, *self.explain(prepared.tensor, subject, abandoned))
-
     def saliency(
-        self, prepared: Prepared, subject: Subject, result: Explanation, row: int
+        self,
+        prepared: Prepared,
+        subject: Subject,
+        result: Explanation,
+        row: int,
+        doubts: Sequence[str] = (),
     ) -> Saliency:
-        """The answer for an image that was prepared `to_draw`, and is in that row of `result`."""
+        """Give the map in that row of `result`, of an image that was prepared `to_draw`."""
         served, question = self.served, self.question
         answer = subject.answer(result.logits[row], result.weights[row])
         assert prepared.canvas is not None
         warnings = [
             *served.warnings_for(self.explainer),
             *prepared.warnings,
-            *self.warnings,
+            *doubts,
             *answer.warnings,
             *result.remarks[row].warnings,
             *self._sign_warnings(subject, result),
@@ -172,10 +168,36 @@ class SaliencyRequest:
             _canvas=prepared.canvas.marked(prepared.size, answer.target.box, answer.pixels),
         )
 
+    def _sign_warnings(self, subject: Subject, result: Explanation) -> list[str]:
+        if two_sided([subject.target], result.logits) and (
+            result.sign == "absolute" or "signed" not in self.explainer.signs
+        ):
+            return [
+                "this map has no sign, so it does not show which of the classes a pixel favours"
+            ]
+        return []
+
+
+class SaliencyRequest(MapMaker):
+    """A question that has been checked against its model, and can be put to any one image."""
+
+    def __init__(self, served: ServedModel, question: Question) -> None:
+        super().__init__(served, question)
+        self.erasure = Erasure.of(question["erase"], question["fill"])
+        self.ask, self.warnings = resolved(served, question)
+
+    def answer(
+        self, image: ImageSource | Source, abandoned: threading.Event | None = None
+    ) -> Saliency:
+        prepared = self.served.reader.prepare(image, to_draw=True, erasure=self.erasure)
+        subject = self.served.model.task_handler.subject(self.ask, prepared.frame)
+        result, row = self.explain(prepared.tensor, subject, abandoned)
+        return self.saliency(prepared, subject, result, row, self.warnings)
+
     def explain(
         self, tensor: Tensor, subject: Subject, abandoned: threading.Event | None
     ) -> tuple[Explanation, int]:
-        """For a preprocessed image: the batch that it was explained in, and its row there."""
+        """Explain a preprocessed image. Give the batch that it was in, and its row there."""
         served, question = self.served, self.question
         task = DeviceCall(self._explain, (tensor, subject), Priority.LONG, abandoned)
         if self.passes <= _QUICK_PASSES:
@@ -200,15 +222,6 @@ class SaliencyRequest:
         explainer.runner = subjects[0].runner(self.served.runner)
         result = explainer.explain(torch.stack(tensors), [each.target for each in subjects])
         return [(result, row) for row in range(len(items))]
-
-    def _sign_warnings(self, subject: Subject, result: Explanation) -> list[str]:
-        if two_sided([subject.target], result.logits) and (
-            result.sign == "absolute" or "signed" not in self.explainer.signs
-        ):
-            return [
-                "this map has no sign, so it does not show which of the classes a pixel favours"
-            ]
-        return []
 
 
 def method_used(asked: str, explainer: Explainer) -> tuple[str, dict[str, Any]]:

@@ -85,9 +85,11 @@ def test_a_stored_run_keeps_its_pick(vit, monkeypatch):
     stored = json.dumps(Scores(served, checked(ScoresOptions, {"methods": ["auto"]})).options)
     pick_otherwise(monkeypatch)
     resumed = Scores(served, checked(ScoresOptions, json.loads(stored)))
-    assert resumed.explainers["auto"].settings == STORED
+    assert resumed.scorer.explainers["auto"].settings == STORED
     assert (
-        Scores(served, checked(ScoresOptions, {"methods": ["auto"]})).explainers["auto"].method
+        Scores(served, checked(ScoresOptions, {"methods": ["auto"]}))
+        .scorer.explainers["auto"]
+        .method
         == "gradient"
     )
 

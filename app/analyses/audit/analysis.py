@@ -1,25 +1,30 @@
-"""The `audit` analysis: the `scores` analysis with controls, and then a report."""
+"""The `audit` analysis: scores beside those of controls, and then a report."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
 from typing import Any, Self
 
 from gradsight.app.analyses.audit import quick
 from gradsight.app.analyses.audit.conclusion import RECORD, REPORT, Audit, conclude
 from gradsight.app.analyses.audit.image_summary import ImageSummary, image_summaries
-from gradsight.app.analyses.audit.options import (
-    USABLE,
-    VERDICTS,
-    GateLimits,
-    with_defaults,
-)
+from gradsight.app.analyses.audit.options import VERDICTS, GateLimits, with_defaults
+from gradsight.app.analyses.audit.provenance import plan_record
 from gradsight.app.analyses.provenance import file_digest
-from gradsight.app.analyses.scores import Scores
+from gradsight.app.analyses.scorer import USABLE, Scorer, ScoreRow, summarise_scores
 from gradsight.app.datasets import Item
 from gradsight.app.errors import UserError
 from gradsight.app.options.analyses import AuditOptions, ScoresOptions
 from gradsight.app.options.checking import given_of, part_of
-from gradsight.app.runs.analysis import ANALYSES, Case, ImageResult, StageInput, StageOutput
-from gradsight.app.runs.records import Round
+from gradsight.app.runs.analysis import (
+    ANALYSES,
+    Analysis,
+    Case,
+    ImageResult,
+    Schedule,
+    StageInput,
+    StageOutput,
+)
+from gradsight.app.runs.summary import Summary
 from gradsight.app.service.served import ServedModel
 from gradsight.explain import BENCHMARKS, METHODS, Batch, Explainer
 from gradsight.explain.benchmarks.usable import UsableMap
@@ -28,37 +33,33 @@ from gradsight.explain.methods.controls import CONTROLS
 
 
 @ANALYSES.register("audit")
-class AuditAnalysis(Scores):
+class AuditAnalysis(Analysis):
     """A verdict on each method, from its scores beside those of the controls."""
 
-    Options = AuditOptions
-    Artefact = ImageSummary
-    stages = ("report",)
-    files = (RECORD, REPORT)
+    Options, Row, Artefact = AuditOptions, ScoreRow, ImageSummary
+    stages, files = ("report",), (RECORD, REPORT)
 
     def __init__(
-        self,
-        served: ServedModel,
-        options: AuditOptions,
-        custom: Mapping[str, Explainer] | None = None,
+        self, served: ServedModel, options: AuditOptions, custom: Mapping[str, Explainer] = {}
     ) -> None:
         """`options` come from `plan`. `custom` names the caller's own explainers."""
         self._limits, params = GateLimits.of(options["params"]), dict(options["params"])
         given_limits = {VERDICTS: params.pop(VERDICTS)} if VERDICTS in params else {}
-        super().__init__(served, part_of(ScoresOptions, {**options, "params": params}))
-        self.options = {**options, **given_of(AuditOptions, self.options)}
-        self.in_rounds = options["quick"]
-        self.options["params"].update(given_limits)
-        for name, explainer in (custom or {}).items():
+        for name, explainer in custom.items():
             _check_custom(name, explainer, served)
-            self.explainers[name], self.resumable = explainer, False
-        self.methods = list(self.explainers)
-        for name in CONTROLS:
-            self.explainers[name] = CONTROLS[name].create(
-                network=served.network, seed=options["seed"]
-            )
-        self.benchmarks = {USABLE: UsableMap(), **self.benchmarks}
-        self.count_costs()
+        controls = {
+            name: CONTROLS[name].create(network=served.network, seed=options["seed"])
+            for name in CONTROLS
+        }
+        scored = part_of(ScoresOptions, {**options, "params": params})
+        self.scorer = scorer = Scorer(served, scored, {**custom, **controls}, {USABLE: UsableMap()})
+        stored = given_of(AuditOptions, scorer.stored)
+        super().__init__(served, {**options, **stored, "params": stored["params"] | given_limits})
+        self.warnings += scorer.subjects.warnings
+        self.rows_per_image, self.passes = scorer.rows_per_image, scorer.passes
+        rounds = partial(quick.next_round, scorer, options["seed"], self._limits.min_lead)
+        self.schedule = Schedule(scorer.references, rounds if options["quick"] else None)
+        self.methods = [name for name in scorer.explainers if name not in CONTROLS]
         self._concluded: Audit | None = None
 
     @classmethod
@@ -67,11 +68,11 @@ class AuditAnalysis(Scores):
         served: ServedModel,
         options: AuditOptions,
         items: Sequence[Item],
-        custom: Mapping[str, Explainer] | None = None,
+        custom: Mapping[str, Explainer] = {},
     ) -> Self:
         options, left_out = with_defaults(served, options, items)
         analysis = cls(served, options, custom)
-        analysis.check(items)
+        analysis.scorer.check(items)
         analysis.warnings += left_out
         if len(items) < MIN_IMAGES:
             analysis.warnings.append(
@@ -80,19 +81,19 @@ class AuditAnalysis(Scores):
             )
         return analysis
 
-    def next_round(self, run: StageInput) -> Round:
-        return quick.next_round(self, self._limits.min_lead, run)
+    def load(self, position: int, item: Item) -> Case:
+        return self.scorer.load(position, item)
 
     def measure(self, cases: Sequence[Case], batch: Batch) -> list[ImageResult]:
-        explained = self.explain(cases, batch)
-        rows = self.rows_of(cases, explained)
+        explained = self.scorer.explain(cases, batch)
+        rows = self.scorer.rows(cases, explained)
         maps = {method: each for method, each in explained.items() if method in self.methods}
         summaries = image_summaries(self.served, cases, maps)
         return [ImageResult(*pair) for pair in zip(rows, summaries, strict=True)]
 
     def failed(self, position: int, item: Item, error: str) -> ImageResult:
         summary = ImageSummary(position=position, sha256=file_digest(item), error=error)
-        return ImageResult(super().failed(position, item, error).rows, summary)
+        return ImageResult(self.scorer.failed_rows(position, item, error), summary)
 
     def run_stage(self, stage: str, run: StageInput) -> StageOutput:
         audit = self.conclusion(run)
@@ -100,15 +101,15 @@ class AuditAnalysis(Scores):
         return StageOutput(audit.files, [w for w in audit.record.warnings if w not in known])
 
     def conclusion(self, run: StageInput) -> Audit:
-        """Kept, since a Python caller gets this object as well as the stage's files."""
-        self._concluded = self._concluded or conclude(self, self._limits, run)
+        """Conclude once, since a Python caller gets this object as well as the stage's files."""
+        if self._concluded is None:
+            plan = plan_record(self.scorer, self.options)
+            self._concluded = conclude(self.scorer, plan, self._limits, run)
         return self._concluded
 
     @classmethod
-    def score_range(cls, benchmark: str, options: Mapping[str, Any]) -> tuple[float, float]:
-        if benchmark == USABLE:
-            return UsableMap.score_range
-        return super().score_range(benchmark, options)
+    def summarise(cls, options: Mapping[str, Any], rows: Iterable[Any]) -> list[Summary]:
+        return summarise_scores(rows, options["params"])
 
 
 def _check_custom(name: str, explainer: Explainer, served: ServedModel) -> None:

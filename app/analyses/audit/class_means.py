@@ -9,8 +9,8 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from gradsight.app.analyses.audit.image_summary import THUMBNAIL, ImageSummary
-from gradsight.app.analyses.audit.options import USABLE
 from gradsight.app.analyses.audit.tally import Tally
+from gradsight.app.analyses.scorer import USABLE
 from gradsight.app.imaging.draw import levels, palette
 
 _FEWEST_IMAGES = 3

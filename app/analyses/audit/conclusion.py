@@ -6,7 +6,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, Self
 
-from gradsight.app.analyses.audit import provenance, quick
+from gradsight.app.analyses.audit import quick
 from gradsight.app.analyses.audit.class_means import class_means
 from gradsight.app.analyses.audit.options import GateLimits
 from gradsight.app.analyses.audit.pictures import Exhibits, ReportPictures
@@ -16,6 +16,7 @@ from gradsight.app.analyses.audit.record import (
     AuditRecord,
     GateRules,
     MethodReport,
+    PlanRecord,
 )
 from gradsight.app.analyses.audit.replay import Differences
 from gradsight.app.analyses.audit.report.render import render
@@ -23,7 +24,7 @@ from gradsight.app.analyses.audit.tally import Tally
 from gradsight.app.analyses.gate import GateResult
 from gradsight.app.analyses.pages import in_frame
 from gradsight.app.analyses.provenance import environment, file_digest, model_record
-from gradsight.app.analyses.scores import Scores
+from gradsight.app.analyses.scorer import Scorer
 from gradsight.app.plain import plain
 from gradsight.app.runs.analysis import StageInput
 from gradsight.app.runs.folder import Results
@@ -33,7 +34,6 @@ from gradsight.explain.benchmarks.verdicts import (
     MAX_SIMILARITY,
     MAX_UNUSABLE,
     MIN_IMAGES,
-    Judgement,
     judge,
 )
 from gradsight.explain.methods.controls import CONTROLS
@@ -82,12 +82,16 @@ class Audit:
         return in_frame(self.html)
 
 
-def conclude(analysis: Scores, limits: GateLimits, run: StageInput) -> Audit:
-    """Streams the rows and summaries, and runs the model on the few images in the report."""
-    served, plan = analysis.served, provenance.plan_record(analysis)
-    tally, judged = _judged(analysis, limits.min_lead, run)
-    looks = look_sizes(len(run.items)) if plan.quick else None
-    findings = tally.findings(judged, analysis, plan.params, len(looks) if looks else 1)
+def conclude(scorer: Scorer, plan: PlanRecord, limits: GateLimits, run: StageInput) -> Audit:
+    """Stream the rows and summaries, and run the model on the few images in the report."""
+    served, looks = scorer.served, None
+    if plan.quick:
+        tally, standing = quick.standing(scorer, limits.min_lead, run)
+        judged, looks = standing.judged, look_sizes(len(run.items))
+    else:
+        tally = Tally(run, range(len(run.items)))
+        judged = judge(tally.gate_inputs(scorer.explainers), list(CONTROLS), limits.min_lead)
+    findings = tally.findings(judged, scorer, plan.params, len(looks) if looks else 1)
     for image, item in zip(tally.images, run.items, strict=True):
         if image.excluded == UNUSED:  # A replay has to find it, even under another name.
             image.sha256 = file_digest(item)
@@ -107,7 +111,7 @@ def conclude(analysis: Scores, limits: GateLimits, run: StageInput) -> Audit:
         ),
         randomised_from=tally.randomised_from,
         plan=plan,
-        model=model_record(served, run.folder.model()),
+        model=model_record(served, run.folder.record.model),
         environment=environment(served),
         warnings=list(dict.fromkeys(warnings)),
         notes=[*(n for n in served.model.notes if n not in warnings), *run.folder.record.notes],
@@ -116,7 +120,7 @@ def conclude(analysis: Scores, limits: GateLimits, run: StageInput) -> Audit:
     )
     methods = [name for name, finding in findings.items() if not finding.control]
     means = class_means(tally, run.artefacts(), methods, served.model.task_handler.label)
-    pictures = ReportPictures(analysis, run.items, tally)
+    pictures = ReportPictures(scorer, run.items, tally)
     exhibits = run.on_device(
         lambda: Exhibits(
             strip=pictures.strip([name for name in methods if _was_randomised(findings[name])]),
@@ -131,16 +135,6 @@ def conclude(analysis: Scores, limits: GateLimits, run: StageInput) -> Audit:
             f"picture them: {some(sorted(pictures.changed))}."
         )
     return Audit(record, render(record, exhibits), exhibits)
-
-
-def _judged(
-    analysis: Scores, min_lead: float, run: StageInput
-) -> tuple[Tally, dict[str, Judgement]]:
-    if analysis.in_rounds:
-        tally, standing = quick.standing(analysis, min_lead, run)
-        return tally, standing.judged
-    tally = Tally(run, range(len(run.items)))
-    return tally, judge(tally.gate_inputs(analysis.explainers), list(CONTROLS), min_lead)
 
 
 def _was_randomised(finding: MethodReport) -> bool:
@@ -166,4 +160,5 @@ def _summary(findings: Mapping[str, MethodReport], images: int) -> str:
 
 
 def _listed(names: Sequence[str]) -> str:
-    return " and ".join(filter(None, [", ".join(names[:-1]), *names[-1:]]))
+    *others, last = names
+    return f"{', '.join(others)} and {last}" if others else last

@@ -14,9 +14,10 @@ def expected_seconds(analysis: AuditAnalysis, images: int) -> float:
     Shared passes are counted in full, so it errs on the long side.
     """
     served, size = analysis.served, analysis.served.model.input.size
+    benchmarks = analysis.scorer.benchmarks
     on_network = on_copies = 0
-    for name, explainer in analysis.explainers.items():
-        costs = {n: _usual(b).passes(size, explainer) for n, b in analysis.benchmarks.items()}
+    for name, explainer in analysis.scorer.explainers.items():
+        costs = {n: _usual(b).passes(size, explainer) for n, b in benchmarks.items()}
         randomised = costs.pop(RANDOMISATION)
         on_copies += randomised if name in analysis.methods else 0
         on_network += explainer.passes(size) + sum(costs.values())

@@ -14,7 +14,7 @@ from gradsight.explain.methods.auto import AUTO
 from gradsight.explain.registry import Registration
 from gradsight.explain.settings import Configurable
 
-USABLE, RANDOMISATION, GAIN = "usable_map", "randomisation", "relevance_gain"
+RANDOMISATION, GAIN = "randomisation", "relevance_gain"
 VERDICTS = "verdicts"  #: The entry of `params` that sets the gates' limits.
 
 #: The usual methods of each family, as far as two cores can audit them in a quarter of an hour.
@@ -61,7 +61,9 @@ def with_defaults(
     if options["quick"]:
         beside = _nothing_beside(beside or ())
     elif beside is None:
-        beside = [*DEFAULT_BENCHMARKS, *["localization"] * any(item.boxes for item in items)]
+        beside = list(DEFAULT_BENCHMARKS)
+        if any(item.boxes for item in items):
+            beside.append("localization")
         beside = [n for n in beside if served.true_classes or not BENCHMARKS[n].cls.needs_classes]
     benchmarks = list(dict.fromkeys([RANDOMISATION, GAIN, *beside]))
     cheaper = {

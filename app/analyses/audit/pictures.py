@@ -16,7 +16,8 @@ from gradsight.app.analyses.audit.options import GAIN, RANDOMISATION
 from gradsight.app.analyses.audit.tally import Tally
 from gradsight.app.analyses.drawing import fitted, input_picture
 from gradsight.app.analyses.provenance import file_digest
-from gradsight.app.analyses.scores import Scores, answers_of, subject_of
+from gradsight.app.analyses.scorer import Scorer, answers_of
+from gradsight.app.analyses.subjects import subject_of
 from gradsight.app.datasets import Item
 from gradsight.app.errors import AbandonedError
 from gradsight.app.imaging.draw import Canvas
@@ -83,8 +84,8 @@ class Exhibits:
 class ReportPictures:
     """Draws from an audit's images. It runs the model, so use it on the device's thread."""
 
-    def __init__(self, analysis: Scores, items: Sequence[Item], tally: Tally) -> None:
-        self._analysis, self._served = analysis, analysis.served
+    def __init__(self, scorer: Scorer, items: Sequence[Item], tally: Tally) -> None:
+        self._scorer, self._served = scorer, scorer.served
         self._items, self._tally = items, tally
         self.changed: set[str] = set()  #: The images that were left out, as their files changed.
 
@@ -105,13 +106,13 @@ class ReportPictures:
 
     def strip(self, methods: Sequence[str]) -> Strip | None:
         """Shows the image that the model is surest about, so that no method is favoured."""
-        benchmark = self._analysis.benchmarks[RANDOMISATION]
+        benchmark = self._scorer.benchmarks[RANDOMISATION]
         assert isinstance(benchmark, Randomisation)
 
         def strip(case: Case, batch: Batch) -> Strip:
             target = self._target(case)
             run = partial(ExplainedBatch.run, batch=batch, targets=[target], benchmarks=[benchmark])
-            explained = {method: run(self._analysis.explainers[method]) for method in methods}
+            explained = {method: run(self._scorer.explainers[method]) for method in methods}
             maps = {method: [_bare(t.maps, t)] for method, t in explained.items()}
             for stage, copies in benchmark.copies(batch):
                 for method, each in explained.items():
@@ -151,7 +152,7 @@ class ReportPictures:
                 self.changed.add(self._items[position].name)
                 continue
             try:
-                case = self._analysis.load(position, self._items[position])
+                case = self._scorer.load(position, self._items[position])
                 drawn.append(
                     draw(case, Batch(case.runner(self._served), case.prepared.tensor[None]))
                 )
@@ -167,7 +168,7 @@ class ReportPictures:
         return Target(int(self._tally.targets[case.position])) if target.predicted else target
 
     def _explained(self, method: str, batch: Batch, target: Target) -> ExplainedBatch:
-        return ExplainedBatch.run(self._analysis.explainers[method], batch, [target])
+        return ExplainedBatch.run(self._scorer.explainers[method], batch, [target])
 
     def _photo(self, batch: Batch) -> Image.Image:
         return input_picture(batch.inputs[0], self._served.model.input, _SIDE)

@@ -1,22 +1,24 @@
 """What an audit measured, in enough detail to run it again."""
 
+from collections.abc import Mapping
+from typing import Any
+
 from pydantic_core import to_jsonable_python
 
-from gradsight.app.analyses.audit.options import USABLE
 from gradsight.app.analyses.audit.record import PlanRecord
-from gradsight.app.analyses.scores import TRUTH, Scores, open_settings
+from gradsight.app.analyses.scorer import USABLE, Scorer
+from gradsight.app.analyses.subjects import TRUTH, open_settings
 from gradsight.explain import BENCHMARKS, METHODS
 from gradsight.explain.methods.controls import CONTROLS
 
 
-def plan_record(analysis: Scores) -> PlanRecord:
-    options = analysis.options
-    methods = {name: each for name, each in analysis.explainers.items() if name not in CONTROLS}
-    benchmarks = {name: each for name, each in analysis.benchmarks.items() if name != USABLE}
+def plan_record(scorer: Scorer, options: Mapping[str, Any]) -> PlanRecord:
+    methods = {name: each for name, each in scorer.explainers.items() if name not in CONTROLS}
+    benchmarks = {name: each for name, each in scorer.benchmarks.items() if name != USABLE}
     params = open_settings(METHODS, methods) | open_settings(BENCHMARKS, benchmarks)
     target = options["target"]
     if target is not None and target != TRUTH:
-        target = f"index:{analysis.served.labels.resolve(target)}"
+        target = f"index:{scorer.served.labels.resolve(target)}"
     return PlanRecord(
         methods=list(methods),
         benchmarks=list(benchmarks),

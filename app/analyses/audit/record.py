@@ -30,7 +30,7 @@ A replay of an earlier revision's audit expects those to differ.
 REVISION = len(CORRECTIONS)
 
 
-class GateResult(BaseModel):
+class GateReport(BaseModel):
     verdict: Verdict
     reason: str
     images: int | None = Field(None, description="How many it was judged on.")
@@ -52,7 +52,7 @@ class MethodReport(BaseModel):
     control: bool
     rank: int | None = Field(description="One more than the passing methods that clearly beat it.")
     tied_with: list[str] = Field(description="Passing methods that it cannot be told from.")
-    gates: dict[str, GateResult]
+    gates: dict[str, GateReport]
     scores: dict[str, Mean] = Field(description="By benchmark.")
     similarity: list[Mean] = Field(description="To the map on randomised weights, by stage.")
     advantage: dict[str, Mean] = Field(description="Its relevance gain minus each control's.")

@@ -7,7 +7,7 @@ from statistics import fmean
 
 from gradsight.app.analyses.audit.image_summary import ImageSummary
 from gradsight.app.analyses.audit.record import Spread
-from gradsight.app.analyses.scores import ScoreRow
+from gradsight.app.analyses.scorer import ScoreRow
 
 _MOST_KINDS = 5
 _DECODING = "Decoding"

@@ -12,11 +12,11 @@ from gradsight.app.datasets import Item
 from gradsight.app.errors import UserError
 from gradsight.explain.benchmarks.verdicts import MIN_LEAD
 from gradsight.explain.geometry import PixelBox
+from gradsight.models.errors import some
 from gradsight.models.files.manifest import read_manifest
 
 #: A mean that moves less than this is the same to the two decimals that the report shows.
 TOLERANCE = 0.01
-_NAMED = 5
 
 
 @dataclass(frozen=True)
@@ -145,15 +145,14 @@ def _images(then: Sequence[ImageRecord], now: Sequence[ImageRecord]) -> Iterator
     edited = [i.name for i in then if i.name in names and (i.name, i.sha256) not in same]
     for what, which in (("missing", gone), ("changed", edited)):
         if which:
-            more = ", ..." if len(which) > _NAMED else ""
-            yield f"{what} images ({len(which)}): {', '.join(which[:_NAMED])}{more}"
+            yield f"{what} images ({len(which)}): {some(which)}"
 
 
 def _findings(then: MethodReport, now: MethodReport) -> Iterator[tuple[str, str]]:
     """Each difference, after the field or the benchmark that it is about."""
     for field in ("verdict", "rank"):
-        for change in _changed({field: getattr(then, field)}, {field: getattr(now, field)}):
-            yield field, change
+        if (was := getattr(then, field)) != getattr(now, field):
+            yield field, f"{field} was {was}, and is {getattr(now, field)}"
     for benchmark, score in then.scores.items():
         old, new = score.mean, now.scores[benchmark].mean if benchmark in now.scores else None
         if (old is None) != (new is None) or abs((old or 0) - (new or 0)) > TOLERANCE:

@@ -10,16 +10,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gradsight.app.analyses.audit.image_summary import ImageSummary
-from gradsight.app.analyses.audit.options import GAIN, RANDOMISATION, USABLE
+from gradsight.app.analyses.audit.options import GAIN, RANDOMISATION
 from gradsight.app.analyses.audit.record import (
     UNUSED,
     Exclusion,
-    GateResult,
+    GateReport,
     ImageRecord,
     MethodReport,
 )
 from gradsight.app.analyses.audit.remarks import RemarksTally
-from gradsight.app.analyses.scores import NOT_NEEDED, ScoreRow, Scores
+from gradsight.app.analyses.scorer import USABLE, Scorer, ScoreRow
 from gradsight.app.datasets import Item
 from gradsight.app.runs.analysis import StageInput
 from gradsight.app.runs.summary import Mean
@@ -57,7 +57,7 @@ class Tally:
         self._curves: dict[str, dict[str, _Numbers]] = defaultdict(dict)
         self._missing: Counter[tuple[str, str, str]] = Counter()
         for row in run.rows():
-            if self.counted[row.position] and row.error != NOT_NEEDED:
+            if self.counted[row.position] and row.status != "skipped":
                 self._add(row)
 
     def gate_inputs(self, names: Iterable[str]) -> dict[str, GateInputs]:
@@ -68,7 +68,7 @@ class Tally:
     def findings(
         self,
         judged: Mapping[str, Judgement],
-        analysis: Scores,
+        scorer: Scorer,
         params: Mapping[str, dict[str, Any]],
         looks: int,
     ) -> dict[str, MethodReport]:
@@ -80,7 +80,7 @@ class Tally:
             return name in CONTROLS, standing, each.rank or 0, -(each.gain.mean or 0)
 
         return {
-            n: self._finding(n, judged[n], analysis, params.get(n, {}), looks)
+            n: self._finding(n, judged[n], scorer, params.get(n, {}), looks)
             for n in sorted(judged, key=order)
         }
 
@@ -148,11 +148,11 @@ class Tally:
         )
 
     def _finding(
-        self, name: str, judged: Judgement, analysis: Scores, params: dict[str, Any], looks: int
+        self, name: str, judged: Judgement, scorer: Scorer, params: dict[str, Any], looks: int
     ) -> MethodReport:
         scores = {
             key: bootstrap(self.scores[name, key], looks).within(*benchmark.score_range)
-            for key, benchmark in analysis.benchmarks.items()
+            for key, benchmark in scorer.benchmarks.items()
             if key != GAIN
         }
         drawn = np.isfinite(self.scores[name, GAIN]).sum()
@@ -163,14 +163,14 @@ class Tally:
             rank=judged.rank,
             tied_with=list(judged.tied_with),
             gates={
-                key: GateResult(**asdict(gate), images=judged.images[key])
+                key: GateReport(**asdict(gate), images=judged.images[key])
                 for key, gate in judged.gates.items()
             },
             scores={key: _mean(value) for key, value in ({GAIN: judged.gain} | scores).items()},
             similarity=[_mean(stage) for stage in judged.similarity],
             advantage={control: _mean(lead) for control, lead in judged.advantage.items()},
             curves={key: (total / drawn).tolist() for key, total in self._curves[name].items()},
-            passes=analysis.explainers[name].passes(analysis.served.model.input.size),
+            passes=scorer.explainers[name].passes(scorer.served.model.input.size),
             params=params,
             details=self._remarks.details(name),
             unusable=self._unusable(name),

@@ -1,7 +1,7 @@
 """The `discover` analysis: one pass over the images, and then its stages."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, Self
@@ -11,6 +11,7 @@ from pydantic import TypeAdapter
 from gradsight.app.analyses.discover import finding, sweep
 from gradsight.app.analyses.discover.conclusion import conclude, image_list
 from gradsight.app.analyses.discover.experiment import Experiment
+from gradsight.app.analyses.discover.overview import cue_places
 from gradsight.app.analyses.discover.probes import PROBE_IMAGES, probe
 from gradsight.app.analyses.discover.proof import TRIALS, prove
 from gradsight.app.analyses.discover.recheck import (
@@ -23,13 +24,13 @@ from gradsight.app.analyses.discover.recheck import (
 from gradsight.app.analyses.discover.record import (
     RECORD,
     Cue,
-    DiscoveryGate,
     DiscoveryPlanRecord,
     DiscoveryRecord,
     ProbeResult,
     Recheck,
 )
 from gradsight.app.analyses.discover.report.render import render
+from gradsight.app.analyses.gate import GateResult
 from gradsight.app.analyses.pages import in_frame
 from gradsight.app.analyses.provenance import file_digest
 from gradsight.app.datasets import Item
@@ -44,7 +45,8 @@ from gradsight.app.runs.analysis import (
     StageInput,
     StageOutput,
 )
-from gradsight.app.runs.folder import Results
+from gradsight.app.runs.exhibits import CuePlace
+from gradsight.app.runs.folder import Results, RunFolder
 from gradsight.app.service.served import ServedModel
 from gradsight.explain import Batch, NotApplicableError
 from gradsight.explain.cues.features import Depths
@@ -84,7 +86,7 @@ class Discovery:
         return self.record.probes
 
     @property
-    def gate(self) -> DiscoveryGate | None:
+    def gate(self) -> GateResult | None:
         """With `forbid`."""
         return self.record.gate
 
@@ -180,6 +182,10 @@ class Discover(Analysis):
         experiment = Experiment(self.served, run, self.options["seed"])
         output: StageOutput = run.on_device(partial(getattr(self, f"_{stage}"), experiment))
         return output
+
+    @classmethod
+    def exhibits(cls, folder: RunFolder) -> Iterator[CuePlace]:
+        return cue_places(folder)
 
     def _find(self, experiment: Experiment) -> StageOutput:
         classes, warnings = self._classes(experiment)

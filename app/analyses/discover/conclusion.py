@@ -9,7 +9,6 @@ from gradsight.app.analyses.discover.record import (
     ClassAccuracy,
     Confusion,
     Cue,
-    DiscoveryGate,
     DiscoveryImage,
     DiscoveryPlanRecord,
     DiscoveryRecord,
@@ -19,6 +18,7 @@ from gradsight.app.analyses.discover.record import (
     ProbeResult,
     Recheck,
 )
+from gradsight.app.analyses.gate import GateResult
 from gradsight.app.analyses.provenance import environment, model_record
 from gradsight.app.datasets.export import csv_lines
 from gradsight.app.runs.files import for_excel
@@ -33,7 +33,7 @@ def conclude(
     cues: list[Cue],
     probes: list[ProbeResult],
     rechecked: list[Recheck] | None,
-    gate: DiscoveryGate | None,
+    gate: GateResult | None,
 ) -> DiscoveryRecord:
     served, run = experiment.served, experiment.run
     members = by_class(experiment.photos)
@@ -41,7 +41,7 @@ def conclude(
         DiscoveryImage(
             name=row.name,
             sha256=seen.sha256,
-            truth=None if row.truth is None else served.labels[row.truth],
+            truth=row.truth_label,
             predicted=row.predicted_label,
             error=row.error,
         )

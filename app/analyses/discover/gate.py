@@ -10,7 +10,8 @@ from statistics import fmean
 
 import scipy
 
-from gradsight.app.analyses.discover.record import DiscoveryGate, Recheck
+from gradsight.app.analyses.discover.record import Recheck
+from gradsight.app.analyses.gate import GateResult
 from gradsight.explain.cues.evidence import ALPHA, FEWEST_SOURCES, MeanEffect, holm
 from gradsight.explain.cues.interventions import Outcome
 from gradsight.models.errors import some
@@ -95,7 +96,7 @@ def decide(
     images: Sequence[PairedImage],
     failed: Sequence[str],
     new_images: int = 0,
-) -> DiscoveryGate:
+) -> GateResult:
     """Decide the gate.
 
     `failed` names the images that fail now, and did not in the earlier run. `new_images` counts
@@ -106,7 +107,7 @@ def decide(
         reason = f"Some images could not be measured, and their rows say why: {some(failed)}."
         checks.append(Check(False, reason))
     passed = all(check.passed for check in checks)
-    return DiscoveryGate(passed=passed, reasons=[c.reason for c in checks if c.passed == passed])
+    return GateResult(passed=passed, reasons=[c.reason for c in checks if c.passed == passed])
 
 
 def _cue_check(cue: Recheck) -> Check:

@@ -11,13 +11,13 @@ from gradsight.app.analyses.discover.proof import Tested, as_effect
 from gradsight.app.analyses.discover.record import (
     FORMAT_VERSION,
     RECORD,
-    DiscoveryGate,
     Effect,
     Effects,
     Recheck,
     TrialRecord,
     Verdict,
 )
+from gradsight.app.analyses.gate import GateResult
 from gradsight.app.errors import UserError
 from gradsight.explain.cues.evidence import FEWEST_SOURCES, MeanEffect
 from gradsight.explain.cues.interventions import Trial
@@ -212,9 +212,7 @@ def _no_effect(tested: Tested, verdict: Verdict) -> gate.Check:
     return small
 
 
-def gate_of(
-    experiment: Experiment, earlier: Earlier, forbidden: Sequence[Recheck]
-) -> DiscoveryGate:
+def gate_of(experiment: Experiment, earlier: Earlier, forbidden: Sequence[Recheck]) -> GateResult:
     failed_before = {image.name for image in earlier.images if image.predicted is None}
     failed = [
         row.name for row in experiment.run.rows() if row.error and row.name not in failed_before

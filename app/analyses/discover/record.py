@@ -4,6 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field
 
+from gradsight.app.analyses.gate import GateResult
 from gradsight.app.analyses.provenance import Environment, ModelRecord
 from gradsight.explain.geometry import PixelBox
 
@@ -106,11 +107,6 @@ class Recheck(_OfAClass):
     no_effect_reason: str = Field("", description="The figures that show it, or why none do.")
 
 
-class DiscoveryGate(BaseModel):
-    passed: bool
-    reasons: list[str] = Field(description="Why it failed, or else what it passed on.")
-
-
 class ClassAccuracy(_OfAClass):
     images: int
     accuracy: Figure
@@ -167,7 +163,7 @@ class DiscoveryRecord(BaseModel):
     cues: list[Cue]
     probes: list[ProbeResult] = Field(description="The properties that differ between the classes.")
     recheck: list[Recheck] | None
-    gate: DiscoveryGate | None = Field(None, description="Only if cues were forbidden.")
+    gate: GateResult | None = Field(None, description="Only if cues were forbidden.")
     warnings: list[str]
     notes: list[str] = Field([], description="How the labels and boxes were read.")
     images: list[DiscoveryImage]

@@ -10,7 +10,8 @@ from torch import Tensor
 
 from gradsight.app.analyses.provenance import file_digest
 from gradsight.app.datasets import Item
-from gradsight.app.runs.analysis import Case, ImageResult, ImageRow
+from gradsight.app.runs.analysis import Case, ImageResult
+from gradsight.app.runs.rows import ImageRow, image_fields
 from gradsight.app.service.served import ServedModel
 from gradsight.explain import Batch
 from gradsight.explain.cues.features import Depths
@@ -21,11 +22,6 @@ from gradsight.models.inputs.normalisation import as_seen
 
 
 class DiscoveryRow(ImageRow):
-    truth: int | None = None
-    truth_label: str | None = None
-    predicted: int | None = None
-    predicted_label: str | None = None
-    probability: float | None = Field(None, description="Of the predicted class.")
     warnings: list[str] = Field(default_factory=list)
 
 
@@ -42,9 +38,8 @@ class Seen(BaseModel):
     properties: dict[str, float] = {}
 
     def push_cells(self) -> Tensor:
-        return torch.tensor(np.frombuffer(self.pushes, "<f2").astype(np.float32)).nan_to_num(
-            0, 0, 0
-        )
+        cells = np.frombuffer(self.pushes, "<f2").astype(np.float32)
+        return torch.tensor(cells).nan_to_num(0, 0, 0)
 
 
 @dataclass(frozen=True)
@@ -77,18 +72,9 @@ def measure(
     results = []
     for row, case in enumerate(cases):
         assert isinstance(case, MeasuredCase)
-        truth = case.item.truth_for(predicted[row])
         prediction = served.prediction(logits[row], predicted[row])
-        about = DiscoveryRow(
-            position=case.position,
-            name=case.item.name,
-            truth=truth,
-            truth_label=None if truth is None else served.labels[truth],
-            predicted=prediction.index,
-            predicted_label=prediction.label,
-            probability=prediction.probability,
-            warnings=list(case.prepared.warnings),
-        )
+        fields = image_fields(case.position, case.item, served.labels, [prediction])
+        about = DiscoveryRow(warnings=list(case.prepared.warnings), **fields)
         seen = Seen(
             position=case.position,
             sha256=case.sha256,

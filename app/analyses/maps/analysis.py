@@ -1,8 +1,9 @@
 """Drawing every image's maps, and packing them as `maps.zip`."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
+from itertools import pairwise
+from pathlib import PurePosixPath
 from typing import Any, BinaryIO, Self
 from zipfile import ZipFile, ZipInfo
 
@@ -18,18 +19,15 @@ from gradsight.app.analyses.maps.index import (
     question_cells,
 )
 from gradsight.app.analyses.provenance import file_digest
-from gradsight.app.analyses.scores import (
-    NEEDS_CLASSES,
-    NO_TRUTH,
-    NO_TRUTHS,
+from gradsight.app.analyses.subjects import (
     TRUTH,
+    Subjects,
     check_methods,
     open_settings,
     subject_of,
 )
 from gradsight.app.datasets import Item, csv_lines
 from gradsight.app.errors import UserError
-from gradsight.app.imaging.erase import stored_erasure
 from gradsight.app.options.analyses import MapsOptions, Question
 from gradsight.app.options.checking import part_of
 from gradsight.app.runs.analysis import (
@@ -41,13 +39,15 @@ from gradsight.app.runs.analysis import (
     StageInput,
     StageOutput,
 )
+from gradsight.app.runs.exhibits import StoredOverlay
 from gradsight.app.runs.files import for_excel
-from gradsight.app.service.questions import spelled_reference
-from gradsight.app.service.saliency import SaliencyRequest
+from gradsight.app.runs.folder import RunFolder
+from gradsight.app.runs.rows import image_fields
+from gradsight.app.service.saliency import MapMaker
 from gradsight.app.service.served import ServedModel
-from gradsight.explain import METHODS, Batch, ExplainedBatch, Explanation
+from gradsight.explain import METHODS, Batch, Explainer, Explanation
 from gradsight.explain.methods.auto import AUTO
-from gradsight.explain.methods.base import map_faults
+from gradsight.explain.targets import Target
 
 
 def by_one_method(keywords: Mapping[str, Any]) -> dict[str, Any]:
@@ -66,106 +66,95 @@ class MapsAnalysis(Analysis):
     """Each image's overlay and raw map by each method, with an index."""
 
     Options, Row = MapsOptions, MapRow
-    has_attachments = uses_all_cores = True
+    has_attachments = True
     stages, files = ("pack",), (ARCHIVE,)
 
     def __init__(self, served: ServedModel, options: MapsOptions) -> None:
-        for name in options["params"].keys() - set(options["methods"]):
-            raise UserError(f"params has {name!r}, which is not among the methods.")
+        params = options["params"]
+        if strays := [name for name in params if name not in options["methods"]]:
+            raise UserError(f"params has {strays[0]!r}, which is not among the methods.")
         # For one image, `truth` can only be a class's name, and so it is here if there is one.
-        self._by_truth = options["target"] == TRUTH and TRUTH not in served.labels
-        if self._by_truth and options["weights"] is not None:
+        by_truth = options["target"] == TRUTH and TRUTH not in served.labels
+        if by_truth and options["weights"] is not None:
             raise UserError("weights replaces target and versus; give one or the other.")
-        if self._by_truth:
-            served.require_classifier(NEEDS_CLASSES)
-        asked = {**options, "target": None} if self._by_truth else dict(options)
         questions = {
-            name: part_of(Question, asked | {"method": name, "params": options["params"].get(name)})
+            name: part_of(Question, {**options, "method": name, "params": params.get(name)})
             for name in options["methods"]
         }
-        self._requests = {name: SaliencyRequest(served, each) for name, each in questions.items()}
-        self._cells = {name: question_cells(each) for name, each in questions.items()}
-        self._explainers = {name: request.explainer for name, request in self._requests.items()}
-        first = next(iter(self._requests.values()))
-        self._ask, weights = first.ask, first.ask.weights
-        self.erasure = first.erasure
-        spelled_out = {
-            **stored_erasure(self.erasure),
-            **spelled_reference(self._ask),
-            "methods": list(self._requests),
+        self._makers = {name: MapMaker(served, each) for name, each in questions.items()}
+        self._explainers = {name: maker.explainer for name, maker in self._makers.items()}
+        self._subjects = Subjects(served, options, by_truth=by_truth)
+        stored = {
+            **self._subjects.stored,
+            "methods": list(questions),
             "params": open_settings(METHODS, self._explainers),
-            # A key in JSON is text, and a number as text may also be a class's name.
-            "weights": {f"index:{index}": weight for index, weight in weights.items()}
-            if isinstance(weights, dict)
-            else None,
         }
-        super().__init__(served, {**options, **spelled_out})
-        self.warnings += first.warnings
-        for request in self._requests.values():
-            request.warnings = []  # They are the run's, and another process would not have them.
-        self.rows_per_image = len(self._requests)
-        self.passes = sum(request.passes for request in self._requests.values())
+        if isinstance(weights := self._subjects.question.weights, dict):
+            # A key in JSON is text, and a number as text may also be a class's name.
+            stored["weights"] = {f"index:{index}": weight for index, weight in weights.items()}
+        super().__init__(served, {**options, **stored})
+        self.warnings += self._subjects.warnings
+        self.rows_per_image = len(questions)
+        self.passes = sum(maker.passes for maker in self._makers.values())
 
     @classmethod
     def plan(cls, served: ServedModel, options: Any, items: Sequence[Item]) -> Self:
         if not items:
             raise UserError("The folder holds only the overlays of an earlier run; add images.")
         analysis = cls(served, options)
-        if analysis._by_truth and all(item.truth is None for item in items):
-            raise UserError(NO_TRUTHS)
+        analysis._subjects.check(items)
         check_methods(served, analysis._explainers)
         return analysis
 
     def load(self, position: int, item: Item) -> Case:
-        if self._by_truth and item.truth is None:
-            raise UserError(NO_TRUTH)
-        if self._by_truth and item.truth == self._ask.versus:
-            raise UserError("versus is the image's label, and so its target too.")
-        prepared = self.served.reader.prepare(item.source, to_draw=True, erasure=self.erasure)
-        ask = replace(self._ask, target=item.truth) if self._by_truth else self._ask
-        subject = self.served.model.task_handler.subject(ask, prepared.frame)
-        return Case(position, item, prepared, subject=subject)
+        return self._subjects.load(position, item, to_draw=True)
 
     def measure(self, cases: Sequence[Case], batch: Batch) -> list[Deferred]:
         targets = [subject_of(case).target for case in cases]
         explained = {
-            name: _on_the_host(ExplainedBatch.run(explainer, batch, targets, with_remarks=True))
+            name: _explained(explainer, batch, targets)
             for name, explainer in self._explainers.items()
         }
         return [partial(self._drawn, case, explained, row) for row, case in enumerate(cases)]
 
     def failed(self, position: int, item: Item, error: str) -> ImageResult:
-        about = self._about(position, item)
-        about["sha256"] = self.served.model.sha256
-        return ImageResult([MapRow(method=name, error=error, **about) for name in self._requests])
+        fields = image_fields(position, item, self.served.labels)
+        fields.update(error=error, image_sha256=file_digest(item), sha256=self.served.model.sha256)
+        return ImageResult([MapRow(method=name, **fields) for name in self._makers])
 
     def run_stage(self, stage: str, run: StageInput) -> StageOutput:
         return StageOutput({ARCHIVE: partial(self._pack, run)})
 
+    @classmethod
+    def exhibits(cls, folder: RunFolder) -> Iterator[StoredOverlay]:
+        """Locate the overlays once, since `ZipFile` reads every name whenever it is opened."""
+        with ZipFile(folder.file(ARCHIVE)) as archive:
+            entries = archive.infolist()
+        # Entries are stored as they are, so each ends where the next begins. The index is the last.
+        places = {
+            entry.filename: (following.header_offset - entry.file_size, entry.file_size)
+            for entry, following in pairwise(entries)
+        }
+        for row, names in in_archive(map(MapRow.model_validate_json, folder.rows()), npy=False):
+            if names:
+                yield StoredOverlay(row.position, row.method, ARCHIVE, *places[names[0]])
+
     def _drawn(self, case: Case, explained: dict[str, Explanation], row: int) -> ImageResult:
-        rows, attachments, about = [], dict[str, bytes](), self._about(case.position, case.item)
-        for name, request in self._requests.items():
-            found = request.saliency(case.prepared, subject_of(case), explained[name], row)
-            if case.item.other_truths:
-                truth = case.item.truth_for(found.predictions[0].index)
-                about |= {"truth": truth, "truth_label": self.served.labels[truth or 0]}
-            drawn = Drawn.of(found, npy=self.options["npy"], method=name, **about)
+        rows, attachments, image_sha256 = [], {}, file_digest(case.item)
+        for name, maker in self._makers.items():
+            found = maker.saliency(case.prepared, subject_of(case), explained[name], row)
+            fields = image_fields(case.position, case.item, self.served.labels, found.predictions)
+            fields.update(method=name, image_sha256=image_sha256)
+            drawn = Drawn.of(found, npy=self.options["npy"], **fields)
             rows.append(drawn.row)
-            attachments |= zip((name + each for each in SUFFIXES), drawn.contents, strict=False)
+            for suffix, content in zip(SUFFIXES, drawn.contents, strict=False):
+                attachments[name + suffix] = content
         return ImageResult(rows, attachments=attachments)
 
-    def _about(self, position: int, item: Item) -> dict[str, Any]:
-        return {
-            "position": position,
-            "name": item.name,
-            "truth": item.truth,
-            "truth_label": None if item.truth is None else self.served.labels[item.truth],
-            "image_sha256": file_digest(item),
-        }
-
     def _pack(self, run: StageInput, file: BinaryIO) -> None:
-        """One image is in memory at a time. PNG and floats hardly shrink, so all is stored."""
+        """Write `maps.zip` an image at a time, uncompressed, since PNG and floats hardly shrink."""
         npy = self.options["npy"]
+        cells = {name: question_cells(maker.question) for name, maker in self._makers.items()}
         each_row = (found for found in run.attachments() for _ in range(self.rows_per_image))
         made = run.folder.record.created_at.timetuple()[:6]
 
@@ -177,16 +166,16 @@ class MapsAnalysis(Analysis):
         with ZipFile(file, "w") as archive:
             for (row, names), found in zip(in_archive(run.rows(), npy=npy), each_row, strict=True):
                 for name in names:
-                    archive.writestr(entry(name), found[row.method + name[name.rindex(".") :]])
+                    archive.writestr(entry(name), found[row.method + PurePosixPath(name).suffix])
             listed = in_archive(run.rows(), npy=npy)
-            lines = (index_line(row, names, self._cells[row.method]) for row, names in listed)
+            lines = (index_line(row, names, cells[row.method]) for row, names in listed)
             with archive.open(entry(INDEX), "w") as index:
                 index.writelines(for_excel(csv_lines(COLUMNS, lines)))
 
 
-def _on_the_host(explained: ExplainedBatch) -> Explanation:
-    maps, remarks = explained.maps.float().cpu(), list(explained.remarks)
-    for entry, fault in zip(remarks, map_faults(maps), strict=True):
-        entry.warnings += [fault] if fault else []
-    logits, weights = explained.batch.logits().cpu(), explained.weights.cpu()
-    return Explanation(maps, None, logits, weights, explained.sign, remarks)
+def _explained(explainer: Explainer, batch: Batch, targets: Sequence[Target]) -> Explanation:
+    """Explain a batch as a single image's is explained, and bring the maps to the CPU."""
+    sign = explainer.sign_for(targets, batch.logits(explainer.probe(batch)))
+    found = explainer.explain_batch(batch, targets, sign)
+    maps, logits, weights = found.maps.float().cpu(), found.logits.cpu(), found.weights.cpu()
+    return Explanation(maps, None, logits, weights, sign, found.remarks)

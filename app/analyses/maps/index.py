@@ -15,7 +15,7 @@ from gradsight.app.imaging.draw import npy_bytes
 from gradsight.app.imaging.erase import Erasure
 from gradsight.app.imaging.png import png_bytes
 from gradsight.app.options.analyses import Question
-from gradsight.app.runs.analysis import ImageRow
+from gradsight.app.runs.rows import ImageRow
 from gradsight.app.service.saliency import Saliency
 from gradsight.explain.geometry import PixelBox, Region
 from gradsight.explain.methods.base import Sign
@@ -34,17 +34,17 @@ COLUMNS = (
 class MapRow(ImageRow):
     """One image and method. Without a map, `error` says why."""
 
+    first_columns = (
+        *("name", "error", "method", "predicted", "predicted_label", "probability"),
+        *("target", "target_label", "target_probability", "value", "box"),
+    )
+
     method: str
-    predicted: int | None = None
-    predicted_label: str | None = None
-    probability: float | None = Field(None, description="Of the predicted class.")
     target: int | None = None
     target_label: str | None = None
     target_probability: float | None = None
     value: float | None = Field(None, description="The number that was explained.")
     box: PixelBox | None = Field(None, description="That was asked about, in the image's pixels.")
-    truth: int | None = None
-    truth_label: str | None = None
     width: int | None = Field(None, description="Of the upright image.")
     height: int | None = None
     region: Region | None = Field(None, description="What the model saw, in that image's pixels.")
@@ -63,13 +63,9 @@ class Drawn(NamedTuple):
     contents: Sequence[bytes] = ()
 
     @classmethod
-    def of(cls, found: Saliency, *, npy: bool, **about: Any) -> Self:
-        """`about` has the row's fields that do not come from the map."""
-        best = next(iter(found.predictions), None)
+    def of(cls, found: Saliency, *, npy: bool, **fields: Any) -> Self:
+        """Draw a map. `fields` are those of its row that are about its image and its method."""
         row = MapRow(
-            predicted=best.index if best else None,
-            predicted_label=best.label if best else None,
-            probability=best.probability if best else None,
             target=found.target.index,
             target_label=found.target.label,
             target_probability=found.target.probability,
@@ -83,9 +79,10 @@ class Drawn(NamedTuple):
             details=found.details,
             warnings=found.warnings,
             sha256=found.sha256,
-            **about,
+            **fields,
         )
-        return cls(row, [png_bytes(found.overlay), *([npy_bytes(found.map)] if npy else [])])
+        overlay = png_bytes(found.overlay)
+        return cls(row, [overlay, npy_bytes(found.map)] if npy else [overlay])
 
 
 class FileNames:

@@ -51,8 +51,9 @@ class SavedMap(MapRow):
         return self.files[0].read_bytes() if self.files else None
 
     def _file(self, suffix: str) -> Path:
-        for path in (path for path in self.files if path.suffix == suffix):
-            return path
+        for path in self.files:
+            if path.suffix == suffix:
+                return path
         why = self.error or "Its raw values were left out, by npy=False."
         raise UserError(f"{quoted(self.name)} has no map. {why}")
 

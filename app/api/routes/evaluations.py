@@ -1,8 +1,9 @@
 """`/v1/evaluations`."""
 
 import threading
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import ExitStack
+from itertools import chain
 from typing import Annotated, Any, BinaryIO
 
 from anyio import CancelScope, to_thread
@@ -13,7 +14,7 @@ from pydantic import BaseModel, ConfigDict, Field
 from gradsight.app.analyses import ANALYSES
 from gradsight.app.analyses.audit.conclusion import RECORD, REPORT
 from gradsight.app.analyses.audit.record import AuditRecord
-from gradsight.app.api.admission import Models, Uploading
+from gradsight.app.api.admission import Uploading
 from gradsight.app.api.downloads import Download, spooled
 from gradsight.app.api.options import described
 from gradsight.app.api.ownership import CallerJobs, OwnJobs
@@ -107,7 +108,7 @@ IdempotencyKey = Annotated[
 ]
 ForExcel = Annotated[
     bool,
-    Query(description="Adds a byte-order mark, the classes' names and the probability."),
+    Query(description="Adds a byte-order mark, by which Excel knows UTF-8."),
 ]
 
 
@@ -163,18 +164,18 @@ def _store(
     key: str | None,
     abandoned: threading.Event,
 ) -> RunFolder:
-    form, keyed = part_of(_Submission, upload.given), key is not None
+    form = part_of(_Submission, upload.given)
     kind = ANALYSES[_chosen_analysis(upload.given)].cls
     asked = {name: value for name, value in upload.given.items() if name not in form}
     options: Mapping[str, Any] = checked(kind.Options, asked)
     items, warnings = _items(served, own, draft, upload)
-    record = record_for(kind.plan(served, options, items), items, warnings, with_digest=keyed)
+    record = record_for(kind.plan(served, options, items), items, warnings)
     name = form["name"] and presentable(form["name"])
     draft.create(
         record.model_copy(update={"owner": own.owner, "name": name, "source": form["source"]})
     )
     draft.save_items(items)
-    if abandoned.is_set() and not keyed:  # The client has left, and can never learn the id.
+    if abandoned.is_set() and key is None:  # The client has left, and can never learn the id.
         raise AbandonedError
     return own.jobs.store.commit(draft, key, own.jobs.settings.max_unfinished_evaluations)
 
@@ -185,11 +186,19 @@ def _items(
     if "source" not in upload.given:
         return upload.items(served)
     with own.opened(upload.given["source"]) as source:
-        with opened_index(source) as index:
-            labels_then = class_labels(index, source, own.jobs.catalog)
+        labels_then = _labels_of(source, own.jobs.catalog)
         reused, remarks = reused_items(source, draft.images, labels_then, served.labels)
     items, warnings = upload.with_images(reused).items(served)
     return items, [*remarks, *warnings]
+
+
+def _labels_of(source: RunFolder, models: Iterable[ServedModel]) -> dict[int, str]:
+    """Name an evaluation's classes from a model that has the same ones, or else from its rows."""
+    for served in models:
+        if served.identity.labels_sha256 == source.record.model.labels_sha256:
+            return dict(enumerate(served.labels))
+    with opened_index(source) as index:
+        return class_labels(index)
 
 
 @router.get("")
@@ -237,17 +246,12 @@ def results_as_json_lines(evaluation_id: str, own: OwnJobs) -> Response:
 
 
 @router.get("/{evaluation_id}/results.csv", response_class=_Csv, status_code=200)
-def results_as_csv(
-    evaluation_id: str, own: OwnJobs, catalog: Models, excel: ForExcel = False
-) -> Response:
+def results_as_csv(evaluation_id: str, own: OwnJobs, excel: ForExcel = False) -> Response:
     """The same rows, as a table."""
     with own.opened(evaluation_id) as folder:
         folder.check_rows()
-        if not excel:
-            return _Csv(spooled(map(str.encode, folder.csv())))
-        wanted = folder.record.model.labels_sha256
-        fitting = (each.labels for each in catalog if each.identity.labels_sha256 == wanted)
-        return _Csv(spooled(map(str.encode, folder.csv_for_excel(next(fitting, None)))))
+        mark = ["\N{BYTE ORDER MARK}"] if excel else []
+        return _Csv(spooled(map(str.encode, chain(mark, folder.csv()))))
 
 
 class _Stored(Download):

@@ -8,16 +8,16 @@ from fastapi import APIRouter, Path, Query, Response
 from PIL import Image
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
+from gradsight.app.analyses.discover.overview import Findings, findings
 from gradsight.app.analyses.discover.record import RECORD
-from gradsight.app.api.admission import Admitted, Models, check_budget
+from gradsight.app.api.admission import Admitted, check_budget
 from gradsight.app.api.options import BINARY
 from gradsight.app.api.ownership import OwnJobs
 from gradsight.app.api.results import result_file_of, stored_item
 from gradsight.app.datasets import Item
 from gradsight.app.errors import UserError
 from gradsight.app.gallery.confusion import ConfusionTable, confusion_table
-from gradsight.app.gallery.cues import Findings, findings
-from gradsight.app.gallery.index import class_labels, opened_index
+from gradsight.app.gallery.index import opened_index
 from gradsight.app.gallery.listing import MOST, GalleryListing, ListedImage, Selection
 from gradsight.app.gallery.thumbnails import box_thumbnail, map_thumbnail, photo_thumbnail
 from gradsight.app.imaging.budget import decoding
@@ -69,31 +69,29 @@ class _Csv(Response):
 
 @router.get("/images")
 def list_images(
-    evaluation_id: str, own: OwnJobs, catalog: Models, asked: Annotated[PagedSelection, Query()]
+    evaluation_id: str, own: OwnJobs, asked: Annotated[PagedSelection, Query()]
 ) -> ImagePage:
     """A page of the images that have been measured, each with its classes and its rows."""
     with own.opened(evaluation_id) as folder, opened_index(folder) as index:
-        listing = GalleryListing(index, asked, class_labels(index, folder, catalog))
+        listing = GalleryListing(index, asked)
         images = list(listing.images(asked.offset, asked.limit))
         return ImagePage(total=listing.count(), images=images, numbers=listing.numbers())
 
 
 @router.get("/images.csv", response_class=_Csv)
 def list_images_as_csv(
-    evaluation_id: str, own: OwnJobs, catalog: Models, asked: Annotated[Selection, Query()]
+    evaluation_id: str, own: OwnJobs, asked: Annotated[Selection, Query()]
 ) -> Response:
     """All of the images that pass the filters, for a spreadsheet."""
     with own.opened(evaluation_id) as folder, opened_index(folder) as index:
-        return _Csv(
-            "".join(GalleryListing(index, asked, class_labels(index, folder, catalog)).csv())
-        )
+        return _Csv("".join(GalleryListing(index, asked).csv()))
 
 
 @router.get("/confusion")
-def count_by_class(evaluation_id: str, own: OwnJobs, catalog: Models) -> ConfusionTable:
+def count_by_class(evaluation_id: str, own: OwnJobs) -> ConfusionTable:
     """How many images of each true class got each prediction."""
     with own.opened(evaluation_id) as folder, opened_index(folder) as index:
-        return confusion_table(index, class_labels(index, folder, catalog))
+        return confusion_table(index)
 
 
 @router.get("/cues")

@@ -8,7 +8,8 @@ from typing import Annotated, Any, get_type_hints
 from fastapi import APIRouter
 from pydantic import BaseModel, Field
 
-from gradsight.app.analyses.scores import ScoreRow, Scores
+from gradsight.app.analyses.scorer import ScoreRow
+from gradsight.app.analyses.scores import Scores
 from gradsight.app.api.admission import Admitted, check_budget
 from gradsight.app.api.options import described
 from gradsight.app.api.uploads import BATCH, BatchUpload, UploadOptions, receive_batch
@@ -108,7 +109,7 @@ def _score(catalog: Catalog, upload: BatchUpload, abandoned: threading.Event) ->
     items, warnings = upload.items(served)
     advice = "send fewer images, lower the parameters, or use /v1/evaluations"
     check_budget(len(items) * analysis.passes, catalog.settings, advice)
-    analysis.check(items)
+    analysis.scorer.check(items)
     with run_locally(analysis, items, stopping=abandoned) as run:
         results, (scores,) = [_result(row, served) for row in run.rows()], run.summary()
     summary = RobustnessSummary(
@@ -117,7 +118,7 @@ def _score(catalog: Catalog, upload: BatchUpload, abandoned: threading.Event) ->
         none_accepted=sum(result.accepted == 0 for result in results),
         **scores.model_dump(include={"failed", "mean", "ci95"}),
     )
-    method, params = method_used(asked, analysis.explainers[asked])
+    method, params = method_used(asked, analysis.scorer.explainers[asked])
     return RobustnessAnswer(
         model=served.name,
         sha256=served.model.sha256,

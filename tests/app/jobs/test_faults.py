@@ -95,7 +95,7 @@ def test_of_two_models_with_one_identity_a_job_runs_on_its_own(serve, monkeypatc
 def test_a_coarser_worker_continues_on_the_plain_network(tmp_path):
     with Catalog(read_settings(precision="exact"), [tiny_model()]) as catalog:
         served = catalog.get()
-        record = record_for(Scores(served, checked(ScoresOptions, {})), [], [], with_digest=False)
+        record = record_for(Scores(served, checked(ScoresOptions, {})), [])
 
         def keeps_its_plan(evaluation, asked, plan):
             served.network.plan = plan
@@ -119,7 +119,7 @@ def test_a_server_on_a_cpu_keeps_only_its_jobs_batches_small(tmp_path):
     with Catalog(read_settings(), [tiny_model(size=(224, 224))]) as catalog:
         served = catalog.get()
         served.runner.max_pixels = 8 * 224 * 224
-        record = record_for(Scores(served, checked(ScoresOptions, {})), [], [], with_digest=False)
+        record = record_for(Scores(served, checked(ScoresOptions, {})), [])
         sharing = model_for_job(served, new_folder(tmp_path, record), shares_device=True)
         image = served.samples()[0]
         assert sharing.explainer("gradient", None, None, 0).runner.batch_size(image) == 3

@@ -6,7 +6,7 @@ from torch import nn
 
 from gradsight import app
 from gradsight import explain as gs
-from gradsight.app.analyses import scores
+from gradsight.app.analyses import scorer
 from gradsight.app.analyses.scores import Scores
 from gradsight.app.datasets import Annotations, list_folder
 from gradsight.app.options.analyses import ScoresOptions
@@ -53,7 +53,7 @@ def test_python_a_job_and_an_audit_agree_with_the_tensor_call(model, folder, ser
 def test_a_resumed_run_draws_the_same_tiles_from_a_part_of_its_images(
     model, folder, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr(scores, "_MOST_TILES", 6)
+    monkeypatch.setattr(scorer, "_MOST_TILES", 6)
     whole = app.evaluate(folder, model, **PLAN).rows
     assert 3 <= len({name for row in whole for name in row.details.get("tiles", ())}) <= 6
 

@@ -15,7 +15,6 @@ from PIL import Image
 from torch import nn
 
 from gradsight.app import create_app
-from gradsight.app.analyses.scores import NOT_NEEDED
 from gradsight.app.gallery.index import opened_index
 from gradsight.app.gallery.listing import GalleryListing, Selection
 from gradsight.app.runs.folder import RunFolder
@@ -290,7 +289,9 @@ def test_an_image_that_a_method_skipped_is_listed_with_no_result(client, scored)
     copy = RunFolder(folder_of(client, scored).with_name("e" * 32))
     shutil.copytree(folder_of(client, scored), copy.path, ignore=shutil.ignore_patterns("cache"))
     lines = [*map(json.loads, copy.rows_of(chunk := copy.chunks()[0]))]
-    lines[2:4] = [line | {"score": None, "error": NOT_NEEDED} for line in lines[2:4]]
+    lines[2:4] = [
+        line | {"score": None, "error": "Not needed.", "status": "skipped"} for line in lines[2:4]
+    ]
     min(copy.path.glob("rows/*")).unlink()
     copy.save_chunk(chunk, [*map(json.dumps, lines)], [])
     first, second, *_ = listed(client, f"{ROUTE}/{copy.id}", method="smoothgrad")["images"]

@@ -10,7 +10,6 @@ from gradsight.app.analyses.audit import AuditAnalysis
 from gradsight.app.analyses.audit.quick import shuffled
 from gradsight.app.analyses.audit.record import UNUSED, AuditRecord
 from gradsight.app.analyses.audit.replay import differences
-from gradsight.app.analyses.scores import NOT_NEEDED
 from gradsight.app.cli import main
 from gradsight.app.datasets import Item
 from gradsight.app.errors import AbandonedError
@@ -57,7 +56,7 @@ def test_it_measures_only_open_gates_and_gets_the_full_audits_scores(quick, out,
             assert float(row["score"]) == pytest.approx(float(wanted["score"]), abs=1e-4)
         else:
             assert row["score"] == ""
-            assert row["error"] == NOT_NEEDED
+            assert row["status"] == "skipped"
 
     lead, full_lead = (a.verdicts["gradient"].advantage["control_centre"] for a in (quick, full))
     assert lead.ci95[0] < full_lead.ci95[0] < full_lead.ci95[1] < lead.ci95[1]

@@ -12,9 +12,9 @@ from gradsight.app.runs.analysis import (
     ANALYSES,
     Analysis,
     ImageResult,
-    ImageRow,
     StageOutput,
 )
+from gradsight.app.runs.rows import ImageRow
 
 
 class BrightnessOptions(TypedDict, total=False):

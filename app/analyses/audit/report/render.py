@@ -2,11 +2,12 @@
 
 from collections import defaultdict
 
-from gradsight.app.analyses.audit.options import GAIN, RANDOMISATION, USABLE
+from gradsight.app.analyses.audit.options import GAIN, RANDOMISATION
 from gradsight.app.analyses.audit.pictures import Exhibits
 from gradsight.app.analyses.audit.record import UNUSED, AuditRecord, Exclusion, settings_text
 from gradsight.app.analyses.audit.report.axes import Axis
 from gradsight.app.analyses.pages import templates
+from gradsight.app.analyses.scorer import USABLE
 
 
 def render(record: AuditRecord, exhibits: Exhibits) -> str:

@@ -1,4 +1,6 @@
-"""A discovery's findings, with a few examples of each cue in place of its images and trials."""
+"""What the gallery shows of a discovery: its findings in short, and where its cues lie."""
+
+from collections.abc import Iterator
 
 from pydantic import BaseModel, Field
 
@@ -13,6 +15,7 @@ from gradsight.app.analyses.discover.record import (
     Recheck,
 )
 from gradsight.app.analyses.drawing import spread
+from gradsight.app.runs.exhibits import CuePlace
 from gradsight.app.runs.folder import RunFolder
 from gradsight.explain.geometry import PixelBox
 
@@ -46,9 +49,16 @@ class Findings(BaseModel):
     recheck: list[ListedRecheck] | None
 
 
+def cue_places(folder: RunFolder) -> Iterator[CuePlace]:
+    record, positions = _read(folder)
+    for cue in record.cues:
+        for each in cue.images:
+            yield CuePlace(positions[each.name], cue.id, each.box, each.strength)
+
+
 def findings(folder: RunFolder) -> Findings:
-    record = DiscoveryRecord.model_validate_json(folder.file(RECORD).read_bytes())
-    positions = {image.name: position for position, image in enumerate(record.images)}
+    """Give the findings, with a few examples of each cue in place of its images and trials."""
+    record, positions = _read(folder)
     sizes = {each.class_index: each.images for each in record.classes}
 
     def listed(cue: Cue) -> ListedCue:
@@ -63,6 +73,12 @@ def findings(folder: RunFolder) -> Findings:
         probes=[ListedProbe(**dict(p), mirror=mirror) for p, mirror in with_mirrors(record.probes)],
         recheck=None if record.recheck is None else _rechecked(record, folder),
     )
+
+
+def _read(folder: RunFolder) -> tuple[DiscoveryRecord, dict[str, int]]:
+    """Read the record, with each image's position by its name."""
+    record = DiscoveryRecord.model_validate_json(folder.file(RECORD).read_bytes())
+    return record, {image.name: position for position, image in enumerate(record.images)}
 
 
 def _rechecked(record: DiscoveryRecord, folder: RunFolder) -> list[ListedRecheck]:

@@ -1,0 +1,79 @@
+"""Finding a run that an earlier release left unfinished in a user's folder.
+
+Such a run's name has no analysis in it, and its default method was `gradient`.
+"""
+
+import json
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from gradsight.app.datasets import Item
+from gradsight.app.errors import USER_ERRORS
+from gradsight.app.options.checking import checked
+from gradsight.app.runs.analysis import Analysis
+from gradsight.app.runs.folder import RunFolder
+from gradsight.app.runs.planning import images_digest, record_for
+from gradsight.app.runs.records import RunRecord
+from gradsight.app.runs.upgrades import evaluation
+from gradsight.app.service.identity import digest
+from gradsight.app.service.served import ServedModel
+from gradsight.explain.methods.auto import AUTO
+
+_NAMES = ".unfinished-" + "[0-9a-f]" * 16
+_FORMER_DEFAULT = "gradient"
+_SAME_FIELDS = {"precision", "extensions", "max_image_bytes", "max_image_pixels"}
+
+
+def planned_as_begun(
+    kind: type[Analysis],
+    served: ServedModel,
+    given: Mapping[str, Any],
+    items: Sequence[Item],
+    keep_in: Path,
+) -> Analysis | None:
+    """Plan a request that names no method with the former default, if it was begun with that."""
+    options: Mapping[str, Any] = checked(kind.Options, given)
+    if "methods" in given or not options.get("methods") or not any(keep_in.glob(_NAMES)):
+        return None
+    params = dict(options["params"])
+    if AUTO in params:
+        params[_FORMER_DEFAULT] = params.pop(AUTO)
+    with suppress(*USER_ERRORS):  # No run can have begun with options that are refused.
+        analysis = kind.plan(
+            served, {**options, "methods": [_FORMER_DEFAULT], "params": params}, items
+        )
+        if earlier_run(record_for(analysis, items), images_digest(items), keep_in):
+            return analysis
+    return None
+
+
+def earlier_run(record: RunRecord, images: str, keep_in: Path) -> RunFolder | None:
+    """Find the run of this request, whose `images_digest` is `images`, and upgrade it."""
+    for path in sorted(keep_in.glob(_NAMES)):
+        with suppress(OSError, ValueError, LookupError, TypeError):  # A damaged run is not it.
+            stored = json.loads((path / "evaluation.json").read_bytes())
+            asked = record.model_dump(include=_SAME_FIELDS)
+            if (
+                stored["request_sha256"] == _former_digest(record, images)
+                and stored["model"]["architecture"] == record.model.architecture
+                and all(stored[field] == value for field, value in asked.items())
+            ):
+                evaluation.upgrade(path)
+                return RunFolder(path)
+    return None
+
+
+def _former_digest(record: RunRecord, images: str) -> str:
+    """Digest a request as format 2 did, which left out the architecture and a `fill` of zero."""
+    asked = dict(record.plan)
+    if params := asked.get("params"):
+        asked["params"] = {
+            name: dict(pair for pair in settings.items() if pair != ("fill", "zero"))
+            for name, settings in params.items()
+        }
+    if record.analysis != "scores":
+        asked[record.analysis] = True
+    model = record.model.model_dump(exclude={"name", "architecture"}, exclude_none=True)
+    return digest([digest(model)[:32], asked, images])
