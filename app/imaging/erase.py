@@ -55,18 +55,21 @@ class Erasure:
         if isinstance(erase, dict):
             erase = base64.b64decode(erase.get("png", ""))
         elif isinstance(erase, Image.Image | np.ndarray | Tensor) and _is_mask(erase):
-            erase = _as_png(erase)
+            erase = mask_as_png(erase)
         if isinstance(erase, bytes) and identify(erase) == "PNG":
             _open_mask(erase)
             return cls(mask=erase, fill=fill)
         boxes = _checked_boxes(_from_json(erase) if isinstance(erase, bytes) else erase)
         return cls(boxes, fill=fill) if boxes else None
 
+    def hidden(self, size: tuple[int, int], warnings: list[str]) -> _Hidden:
+        """Mark the pixels to replace in a picture of this size, and add to `warnings`."""
+        return _marked(self.mask, size) if self.mask else _covered(self.boxes, size, warnings)
+
     def applied(self, picture: Picture, spec: InputSpec) -> Picture:
         """The picture as it would be had it been painted over before it was given."""
         warnings = list(picture.warnings)
-        size = picture.image.size
-        hidden = _marked(self.mask, size) if self.mask else _covered(self.boxes, size, warnings)
+        hidden = self.hidden(picture.image.size, warnings)
         if not hidden.any():
             if self.mask:
                 warnings.append("The mask is all black or transparent, so nothing was erased.")
@@ -221,10 +224,16 @@ def _is_edge(value: object) -> bool:
     return is_number and not isinstance(value, bool) and bool(abs(value) < 1e300)  # type: ignore[arg-type]
 
 
+def whole_pixels(boxes: Sequence[_Box], size: tuple[int, int]) -> NDArray[np.int_]:
+    """Give the (N, 4) edges of the picture's pixels whose centre is in each box."""
+    edges: NDArray[np.int_] = np.ceil(np.array(boxes) - 0.5).clip(0, size * 2).astype(int)
+    return edges
+
+
 def _covered(boxes: Sequence[_Box], size: tuple[int, int], warnings: list[str]) -> _Hidden:
     """The pixels whose centre is in a box. The cost does not grow with the boxes' overlap."""
     width, height = size
-    edges = np.ceil(np.array(boxes) - 0.5).clip(0, size * 2).astype(int)
+    edges = whole_pixels(boxes, size)
     useful = (edges[:, 2] > edges[:, 0]) & (edges[:, 3] > edges[:, 1])
     if missed := int((~useful).sum()):
         warnings.append(
@@ -252,7 +261,7 @@ def _is_mask(given: Image.Image | Array) -> bool:
     return given.ndim == 2 and (given.shape[1] != 4 or "bool" in str(given.dtype))
 
 
-def _as_png(mask: Image.Image | Array) -> bytes:
+def mask_as_png(mask: Image.Image | Array) -> bytes:
     if not isinstance(mask, Image.Image):
         values = mask.detach().cpu().double().numpy() if isinstance(mask, Tensor) else mask
         if values.dtype.kind not in "biuf" or not np.isin(values, (0, 1, 255)).all():

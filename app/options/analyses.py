@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, Literal
 
-from pydantic import Field
+from pydantic import BeforeValidator, ConfigDict, Field, with_config
 from typing_extensions import TypedDict  # pydantic refuses typing's own before Python 3.12.
 
 from gradsight.app.options.fields import BLANK_IS_NONE, CLASSES, LISTED, REPEATED, File, option
@@ -22,6 +22,27 @@ ParamsByName = Annotated[
     Mapping[str, dict[str, Any]],
     option({}, "JSON, from a method's or a benchmark's name to its parameters."),
 ]
+Reference = Annotated[
+    Any,
+    File(),
+    option(
+        None,
+        "For an embedding: the image to compare with, or as JSON its vector or its answer "
+        "from predict.",
+        stored_if_given=True,
+    ),
+]
+
+
+@with_config(ConfigDict(extra="ignore", allow_inf_nan=False))
+class KnownObject(TypedDict):
+    """What counts of a detection in an earlier answer."""
+
+    label: str
+    box: tuple[float, float, float, float]
+
+
+_AS_DICT = BeforeValidator(lambda value: value.to_dict() if hasattr(value, "to_dict") else value)
 
 
 class NoOptions(TypedDict, total=False):
@@ -60,6 +81,20 @@ class PredictOptions(EraseOptions, total=False):
     box: Annotated[
         Edges | None, option(None, "For a segmenter: count the areas within left,top,right,bottom.")
     ]
+    reference: Reference
+    match: Annotated[
+        Annotated[list[Annotated[KnownObject, _AS_DICT]], Field(max_length=1000)] | None,
+        option(
+            None,
+            "For a detector: the predictions of another answer about this image, as JSON. "
+            "`matches` then has each detection's place among them.",
+        ),
+    ]
+    control: Annotated[
+        bool,
+        option(False, "In place of `erase`, erase the same shape at a random other place."),
+    ]
+    seed: Annotated[int, option(0, "Picks the place of `control`."), Field(ge=0, lt=2**63)]
 
 
 class TargetOptions(TypedDict, total=False):
@@ -92,16 +127,7 @@ class TargetOptions(TypedDict, total=False):
             stored_if_given=True,
         ),
     ]
-    reference: Annotated[
-        Any,
-        File(),
-        option(
-            None,
-            "For an embedding: the image to compare with, or as JSON its vector or its answer "
-            "from predict.",
-            stored_if_given=True,
-        ),
-    ]
+    reference: Reference
     sign: Annotated[
         Literal["absolute", "positive", "signed"] | None,
         option(None, "absolute, positive or signed; the method's own if left out."),
@@ -130,7 +156,9 @@ class Question(MethodOptions, MapOptions, total=False):
 
 
 class MapFileOptions(TypedDict, total=False):
-    npy: Annotated[bool, option(True, "Save each raw map too.")]
+    npy: Annotated[
+        bool, option(True, "Keep the raw values too, as NumPy files beside the overlays.")
+    ]
 
 
 class MapsOptions(MapOptions, MapFileOptions, total=False):
@@ -166,7 +194,7 @@ class AuditOptions(TargetOptions, total=False):
         bool,
         option(
             False,
-            "Measure only what decides a verdict, on only as many images as that takes.",
+            "Be quick: measure only what decides a verdict, and stop once it is decided.",
             stored_if_given=True,
         ),
     ]

@@ -3,14 +3,17 @@
 import base64
 import io
 import threading
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
 from functools import partial
-from typing import Any, Self
+from typing import Annotated, Any, Self
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from PIL import Image
+from pydantic import BaseModel, Field, TypeAdapter, ValidationError
 from torch import Tensor
 
 from gradsight.app.errors import UserError
@@ -19,21 +22,37 @@ from gradsight.app.imaging.reader import ImageSource
 from gradsight.app.options.analyses import PredictOptions
 from gradsight.app.plain import plain
 from gradsight.app.service.device_thread import DeviceCall, Priority
+from gradsight.app.service.erasing import RandomPart, moved_elsewhere
 from gradsight.app.service.identity import digest, stored_input
+from gradsight.app.service.matching import matched
 from gradsight.app.service.served import Prediction, ServedModel
 from gradsight.explain.geometry import Frame
 from gradsight.models import Model
 from gradsight.models.parts import TaskName
-from gradsight.models.tasks.base import Found, ImageOutput, checked_box
+from gradsight.models.tasks.base import Found, ImageOutput, ResolvedQuestion, checked_box
+from gradsight.models.tasks.embedding import Embedding
 from gradsight.models.tasks.segmentation import Segmentation
 
 NOT_FINITE_OUTPUT = "the model's output is not finite"
+#: For each option of some tasks only, the question that such a task has.
+_NEEDED_QUESTIONS = {"box": "box", "reference": "reference", "match": "detection"}
 
 
 class Vector(list[float]):
     """An embedding that knows its model, so that another model can refuse it."""
 
     sha256: str = ""
+    space: str | None = None
+
+
+_Number = Annotated[float, Field(strict=True, gt=-1e300, lt=1e300)]
+
+
+class _SavedVector(BaseModel):
+    """What counts of a saved answer of `predict`, or of a bare vector."""
+
+    vector: list[_Number] = Field(min_length=1)
+    sha256: str | None = None
     space: str | None = None
 
 
@@ -46,8 +65,9 @@ class Predictions(list[Prediction]):
     """A list that also says which model gave it.
 
     It holds the five likeliest classes, a regression's outputs, the classes of a segmentation by
-    area, or the detections, best first. An embedding has only its `vector`. A segmentation's `mask`
-    has each pixel's class, and the largest number of its type where there is none.
+    area, or the detections, best first. An embedding has its `vector`, and with a `reference` the
+    cosine as its one prediction. A segmentation's `mask` has each pixel's class, and the largest
+    number of its type where there is none. `control` and `matches` answer those two options.
     """
 
     def __init__(
@@ -60,10 +80,13 @@ class Predictions(list[Prediction]):
         vector: list[float] | None = None,
         mask: NDArray[Any] | None = None,
         space: str | None = None,
+        control: RandomPart | None = None,
+        matches: list[int | None] | None = None,
     ) -> None:
         super().__init__(predictions)
         self.model, self.sha256, self.warnings = model, sha256, warnings
         self.task, self.mask, self.space = task, mask, space
+        self.control, self.matches = control, matches
         self.vector = None if vector is None else Vector(vector)
         if self.vector is not None:
             self.vector.sha256, self.vector.space = sha256, space
@@ -74,9 +97,18 @@ class Predictions(list[Prediction]):
         if "mask_png" in answer:
             with Image.open(io.BytesIO(base64.b64decode(answer["mask_png"]))) as picture:
                 mask = np.asarray(picture)
-        about = answer["model"], answer["sha256"], answer["warnings"]
+        control = answer.get("control")
         return cls(
-            predictions, *about, answer["task"], answer.get("vector"), mask, answer.get("space")
+            predictions,
+            answer["model"],
+            answer["sha256"],
+            answer["warnings"],
+            answer["task"],
+            vector=answer.get("vector"),
+            mask=mask,
+            space=answer.get("space"),
+            control=control and RandomPart.model_validate(control),
+            matches=answer.get("matches"),
         )
 
     def to_dict(self) -> dict[str, Any]:
@@ -94,16 +126,15 @@ def predict(
     options: PredictOptions,
     abandoned: threading.Event | None = None,
 ) -> Predictions:
-    erasure = Erasure.of(options["erase"], options["fill"])
-    include, box = options["include"], options["box"]
-    model, read = served.model, served.model.task_handler.outcome
-    if box is not None:
-        if not isinstance(model.task_handler, Segmentation):
-            raise UserError(f"box does not apply to this model, whose task is {model.task}.")
-        read = partial(model.task_handler.outcome_within, checked_box(box))
-    if include and "target" not in model.task_handler.asks:
-        raise UserError(f"include does not apply to this model, whose task is {model.task}.")
-    included = dict.fromkeys(served.labels.resolve(name) for name in include)
+    model, known = served.model, options["match"]
+    erasure, control = Erasure.of(options["erase"], options["fill"]), None
+    read, warnings = _reading(served, options)
+    included = dict.fromkeys(served.labels.resolve(name) for name in options["include"])
+    if options["control"]:
+        if erasure is None:
+            raise UserError("control moves the erased part elsewhere, so it needs erase.")
+        frame = served.reader.prepare(image).frame
+        erasure, control = moved_elsewhere(erasure, frame, options["seed"])
     prepared = served.reader.prepare(image, erasure=erasure)
     output = output_for(served, prepared.tensor, abandoned)
     outcome_of = partial(read, output, prepared.frame)
@@ -117,12 +148,33 @@ def predict(
         map(Prediction.of, [*outcome.found, *others]),
         served.name,
         model.sha256,
-        [*served.warnings, *prepared.warnings, *doubts],
+        [*served.warnings, *prepared.warnings, *warnings, *doubts],
         model.task,
-        outcome.vector,
-        _mask(outcome, prepared.frame, len(served.labels)),
-        vector_space(model) if model.task == "embedding" else None,
+        vector=outcome.vector,
+        mask=_mask(outcome, prepared.frame, len(served.labels)),
+        space=vector_space(model) if model.task == "embedding" else None,
+        control=control,
+        matches=None if known is None else matched(outcome.found, known),
     )
+
+
+def _reading(
+    served: ServedModel, options: PredictOptions
+) -> tuple[Callable[[Any, Frame], ImageOutput], list[str]]:
+    """Check the options against the task. Give what reads its output, and any warnings."""
+    task = served.model.task_handler
+    for name, needed in _NEEDED_QUESTIONS.items():
+        if options.get(name) is not None and needed not in task.asks:
+            raise UserError(f"{name} does not apply to this model, whose task is {task.name}.")
+    if options["include"] and "target" not in task.asks:
+        raise UserError(f"include does not apply to this model, whose task is {task.name}.")
+    if isinstance(task, Segmentation) and options["box"] is not None:
+        return partial(task.outcome_within, checked_box(options["box"])), []
+    if isinstance(task, Embedding) and options["reference"] is not None:
+        vector, warnings = reference_vector(served, options["reference"])
+        task.check(question := ResolvedQuestion(reference=vector))
+        return partial(_likeness, task, question), warnings
+    return task.outcome, []
 
 
 def output_for(
@@ -136,6 +188,49 @@ def output_for(
 
     group, size = (served, tensor.shape), runner.batch_size(tensor)
     return served.run(DeviceCall(outputs, tensor, Priority.QUICK, abandoned, group, size))
+
+
+def reference_vector(served: ServedModel, given: bytes | list[float]) -> tuple[Tensor, list[str]]:
+    """Give the vector of a reference, and the warnings about it if it is an image."""
+    document: Any = given
+    if isinstance(given, bytes):
+        with suppress(ValidationError):
+            document = TypeAdapter(list[Any] | dict[str, Any]).validate_json(given)
+    if isinstance(document, bytes):
+        return _vector_of(served, document)
+    try:
+        saved = _SavedVector.model_validate(
+            document if isinstance(document, dict) else {"vector": document}
+        )
+    except ValidationError:
+        raise UserError(
+            "reference must be an image, or a vector as a flat list of finite numbers."
+        ) from None
+    model = served.model
+    if saved.sha256 not in (None, model.sha256) or saved.space not in (None, vector_space(model)):
+        raise UserError(
+            f"reference is a vector of another model than {served.name}, whose weights or "
+            "preprocessing differ. Give the image itself, or predict it again with this model."
+        )
+    return torch.tensor(saved.vector, dtype=torch.float64), []
+
+
+def _vector_of(served: ServedModel, image: bytes) -> tuple[Tensor, list[str]]:
+    try:
+        prepared = served.reader.prepare(image)
+    except UserError as error:
+        raise type(error)(f"reference: {error}") from error
+    vector = output_for(served, prepared.tensor).cpu().double()
+    return vector, [f"reference: {warning}" for warning in prepared.warnings]
+
+
+def _likeness(
+    task: Embedding, question: ResolvedQuestion, output: Tensor, frame: Frame
+) -> ImageOutput:
+    """Give an embedding's outcome, with the cosine that its map would explain."""
+    cosine, answer = task.settle(question, output, frame)
+    value = float(cosine(output[None], frame.size))
+    return replace(answer.outcome, found=[replace(answer.target, value=value)])
 
 
 def _unlisted(served: ServedModel, output: Any, index: int) -> Found:

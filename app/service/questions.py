@@ -2,32 +2,19 @@
 
 import json
 from collections.abc import Mapping
-from contextlib import suppress
 from dataclasses import fields
-from typing import Annotated, Any
+from typing import Any
 
 import numpy as np
-import torch
-from pydantic import BaseModel, Field, TypeAdapter, ValidationError
 from torch import Tensor
 
 from gradsight.app.errors import UserError
 from gradsight.app.imaging.arrays import as_file
 from gradsight.app.options.analyses import TargetOptions
-from gradsight.app.service.predictions import Predictions, Vector, output_for, vector_space
+from gradsight.app.service.predictions import Predictions, Vector, reference_vector
 from gradsight.app.service.served import ServedModel
 from gradsight.models import Labels
 from gradsight.models.tasks.base import ResolvedQuestion, checked_box
-
-_Number = Annotated[float, Field(strict=True, gt=-1e300, lt=1e300)]
-
-
-class _SavedVector(BaseModel):
-    """What counts of a saved answer of `predict`, or of a bare vector."""
-
-    vector: list[_Number] = Field(min_length=1)
-    sha256: str | None = None
-    space: str | None = None
 
 
 def reference_content(given: Any) -> bytes:
@@ -61,7 +48,7 @@ def resolved(served: ServedModel, question: TargetOptions) -> tuple[ResolvedQues
     if "box" in given:
         given["box"] = checked_box(given["box"])
     if "reference" in given:
-        given["reference"], warnings = _reference(served, given["reference"])
+        given["reference"], warnings = reference_vector(served, given["reference"])
     task.check(ask := ResolvedQuestion(**given))
     return ask, warnings
 
@@ -69,39 +56,6 @@ def resolved(served: ServedModel, question: TargetOptions) -> tuple[ResolvedQues
 def spelled_reference(ask: ResolvedQuestion) -> dict[str, list[float]]:
     """A run stores its reference as a vector, so that any process can continue it."""
     return {} if ask.reference is None else {"reference": ask.reference.tolist()}
-
-
-def _reference(served: ServedModel, given: bytes | list[float]) -> tuple[Tensor, list[str]]:
-    document: Any = given
-    if isinstance(given, bytes):
-        with suppress(ValidationError):
-            document = TypeAdapter(list[Any] | dict[str, Any]).validate_json(given)
-    if isinstance(document, bytes):
-        return _vector_of(served, document)
-    try:
-        saved = _SavedVector.model_validate(
-            document if isinstance(document, dict) else {"vector": document}
-        )
-    except ValidationError:
-        raise UserError(
-            "reference must be an image, or a vector as a flat list of finite numbers."
-        ) from None
-    model = served.model
-    if saved.sha256 not in (None, model.sha256) or saved.space not in (None, vector_space(model)):
-        raise UserError(
-            f"reference is a vector of another model than {served.name}, whose weights or "
-            "preprocessing differ. Give the image itself, or predict it again with this model."
-        )
-    return torch.tensor(saved.vector, dtype=torch.float64), []
-
-
-def _vector_of(served: ServedModel, image: bytes) -> tuple[Tensor, list[str]]:
-    try:
-        prepared = served.reader.prepare(image)
-    except UserError as error:
-        raise type(error)(f"reference: {error}") from error
-    vector = output_for(served, prepared.tensor).cpu().double()
-    return vector, [f"reference: {warning}" for warning in prepared.warnings]
 
 
 def _weights(given: Mapping[str | int, float], labels: Labels) -> dict[int, float]:

@@ -8,9 +8,10 @@ from torch import nn
 
 from gradsight.app.analyses import ANALYSES
 from gradsight.app.api.admission import Models
+from gradsight.app.api.options import BINARY
 from gradsight.app.api.routing import MODEL_NAME
 from gradsight.app.errors import BusyError
-from gradsight.app.options.fields import model_of
+from gradsight.app.options.fields import fields_of, file_mark, model_of
 from gradsight.app.service.inspection import ModelCard, card
 from gradsight.explain import BENCHMARKS, METHODS
 from gradsight.explain.methods.base import Sign
@@ -119,6 +120,9 @@ def list_analyses() -> AnalysisList:
     def analysis(name: str) -> ListedAnalysis:
         entry = ANALYSES[name]
         options = model_of(entry.cls.Options).model_json_schema()
+        for key, field in fields_of(entry.cls.Options).items():
+            if file_mark(field):
+                options["properties"][key] |= BINARY
         files = list(entry.cls.files)
         return ListedAnalysis(name=name, summary=entry.summary, options=options, files=files)
 

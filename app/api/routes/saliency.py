@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal
 from urllib.parse import quote
 
 from fastapi import APIRouter, Response
-from fastapi.responses import StreamingResponse
+from fastapi.responses import JSONResponse, StreamingResponse
 from pydantic import BaseModel, Field
 
 from gradsight.app.api.admission import Admitted, check_budget
@@ -19,8 +19,9 @@ from gradsight.app.errors import UserError
 from gradsight.app.imaging.draw import aligned_npy, npy_bytes
 from gradsight.app.imaging.erase import Erasure
 from gradsight.app.imaging.png import png_bytes
-from gradsight.app.options.analyses import EraseOptions, PredictOptions, Question
-from gradsight.app.options.fields import option
+from gradsight.app.options.analyses import MOST_MASK_BYTES, EraseOptions, PredictOptions, Question
+from gradsight.app.options.fields import File, option
+from gradsight.app.service.erasing import BRIGHTEST_SHARE, RandomPart
 from gradsight.app.service.predictions import predict
 from gradsight.app.service.saliency import Saliency, SaliencyRequest
 from gradsight.app.service.served import Prediction
@@ -29,7 +30,7 @@ from gradsight.explain.methods.base import Sign
 from gradsight.models.parts import TaskName
 
 router = APIRouter(prefix="/v1", tags=["One image"])
-Format = Literal["json", "png", "heatmap", "npy", "npy_aligned", "npy_channels", "npz"]
+Format = Literal["json", "png", "heatmap", "npy", "npy_aligned", "npy_channels", "npz", "brightest"]
 SHA256 = "Of the model's weights."
 _PREDICTIONS = (
     "The five likeliest classes, a regression's outputs, a segmentation's classes by area, or the "
@@ -53,8 +54,19 @@ class _SaliencyForm(Question, ModelOption, total=False):
             "png: the overlay. heatmap: the map alone, as a gray PNG of that size. npy: the raw "
             "(H, W) map on the model's grid. npy_aligned: the raw map at the upright upload's "
             "size, NaN where the model did not look. npy_channels: the signed (C, H, W) "
-            "attribution. npz: the JSON answer and the raw arrays in one NumPy archive.",
+            "attribution. npz: the JSON answer and the raw arrays in one NumPy archive. "
+            "brightest: the boxes where the map is highest, as `erase` takes them.",
         ),
+    ]
+    share: Annotated[
+        float,
+        option(BRIGHTEST_SHARE, "For format=brightest: how much of what the model sees to give."),
+        Field(gt=0, le=1),
+    ]
+    without: Annotated[
+        Any,
+        File(MOST_MASK_BYTES),
+        option(None, "For format=brightest: a part to leave out, written as `erase` is."),
     ]
 
 
@@ -76,6 +88,12 @@ class PredictAnswer(BaseModel):
         description="A segmentation's, in base64: each pixel's class at the upright upload's size, "
         "and 255 where there is none (65535 with over 255 classes).",
         exclude_if=lambda mask: mask is None,
+    )
+    control: RandomPart | None = Field(None, exclude_if=lambda control: control is None)
+    matches: list[int | None] | None = Field(
+        None,
+        description="For each detection, the place in `match` of the same object, or null.",
+        exclude_if=lambda matches: matches is None,
     )
     warnings: list[str]
 
@@ -151,17 +169,20 @@ async def explain_image(admitted: Admitted) -> Response:
                 f"{options['method']} gives no values for each channel here; add "
                 "method=gradient, or use format=npy."
             )
-        return _response(asked.answer(image, abandoned), options["format"])
+        return _response(asked.answer(image, abandoned), options)
 
     return await admitted.run(answer)
 
 
-def _response(result: Saliency, form: Format) -> Response:
+def _response(result: Saliency, options: _SaliencyForm) -> Response:
+    form = options["format"]
     if form == "json":
         overlay = base64.b64encode(png_bytes(result.overlay)).decode()
         document = SaliencyAnswer(**result.about(), overlay_png=overlay)
         return Response(document.model_dump_json(), media_type="application/json")
     headers = _headers(result)
+    if form == "brightest":
+        return JSONResponse(result.brightest(options["share"], options["without"]), headers=headers)
     if form in ("png", "heatmap"):
         picture = result.overlay if form == "png" else result.heatmap
         return Response(png_bytes(picture), headers=headers, media_type="image/png")

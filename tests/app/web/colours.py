@@ -4,6 +4,7 @@ import contextlib
 import threading
 
 import httpx2
+import numpy as np
 import torch
 import uvicorn
 from PIL import Image, ImageDraw
@@ -28,6 +29,18 @@ def picture(*painted):
 
 
 PICTURE = encoded(picture())
+
+
+def coverage(boxes):
+    """How many of the boxes hold each pixel's centre."""
+    y, x = np.indices(SIZE[::-1]) + 0.5
+    return sum(
+        (
+            (left <= x) & (x < right) & (top <= y) & (y < bottom)
+            for left, top, right, bottom in boxes
+        ),
+        np.zeros_like(x),
+    )
 
 
 def colour_model(name, labels, gain=20, stem="stem"):
