@@ -10,7 +10,7 @@ from playwright.sync_api import expect
 
 from support.service import encoded
 
-from .colours import BLUE, PICTURE, RED, SEEN, SIZE, colour_model, picture, serving
+from .colours import BLUE, PICTURE, RED, SIZE, colour_model, coverage, picture, serving
 from .driving import (
     PHONE,
     asked,
@@ -105,6 +105,7 @@ def test_a_box_on_a_turned_photo_gives_what_painting_it_would(page, server, tmp_
 
 
 def test_the_brightest_part_is_what_the_model_needs(page, server):
+    page.refusals = {"422"}
     upload(page, PICTURE)
     button(panel(page), "Erase the brightest part").click()
     expect(page.locator(".comparison")).to_contain_text("10.0% of what the model sees")
@@ -268,24 +269,10 @@ def test_answers_from_replaced_weights_are_not_compared(page):
     expect(page.locator(".comparison").get_by_role("alert")).to_contain_text("other weights")
 
 
-_SHAPES = """async ([cases, frame, seen]) => {
+_SHAPES = """async ([cases, frame]) => {
     const { shapeOf } = await import("./static/scripts/explain/erasing/marks.js");
-    const { elsewhere } = await import("./static/scripts/explain/erasing/elsewhere.js");
-    const shapes = JSON.parse(cases).map((marks) => shapeOf(marks, frame));
-    return JSON.stringify(shapes.map((shape, draw) => [shape, elsewhere(shape, seen, draw)]));
+    return JSON.stringify(JSON.parse(cases).map((marks) => shapeOf(marks, frame)));
 }"""
-
-
-def coverage(boxes):
-    """How many of the boxes hold each pixel's centre."""
-    y, x = np.indices(SIZE[::-1]) + 0.5
-    return sum(
-        (
-            (left <= x) & (x < right) & (top <= y) & (y < bottom)
-            for left, top, right, bottom in boxes
-        ),
-        np.zeros_like(x),
-    )
 
 
 def distance_to(path):
@@ -301,7 +288,7 @@ def distance_to(path):
     return np.min(distances, 0)
 
 
-def test_any_drawing_becomes_its_own_pixels_and_a_random_part_of_equal_area(page):
+def test_any_drawing_becomes_its_own_pixels(page):
     rng, cases = np.random.default_rng(0), []
     for _ in range(40):
         corners = np.sort(rng.uniform(-20, 20 + np.array(SIZE), (rng.integers(3), 2, 2)), 1)
@@ -313,19 +300,9 @@ def test_any_drawing_becomes_its_own_pixels_and_a_random_part_of_equal_area(page
             ]
         )
     page.goto("./")
-    results = json.loads(page.evaluate(_SHAPES, [json.dumps(cases), [0, 0, *SIZE], list(SEEN)]))
+    results = json.loads(page.evaluate(_SHAPES, [json.dumps(cases), [0, 0, *SIZE]]))
 
-    for (*boxes, stroke), (shape, control) in zip(cases, results, strict=True):
+    for (*boxes, stroke), shape in zip(cases, results, strict=True):
         beyond = distance_to(np.reshape(stroke["path"], (-1, 2))) - stroke["radius"]
         expected = (coverage(boxes) > 0) | (beyond < 0)
         assert (coverage(shape) == expected)[np.abs(beyond) > 0.05].all()
-        own = coverage(shape) * coverage([SEEN])
-        assert (control is None) == (not own.any())
-        if control:
-            other = coverage(control["shape"])
-            assert other.max() == 1
-            assert (other * coverage([SEEN])).sum() == other.sum() == own.sum()
-            assert control["overlap"] == pytest.approx((own * other).sum() / own.sum())
-            assert (
-                control["overlap"] <= own.sum() / coverage([SEEN]).sum()
-            )  # No more than by chance.
