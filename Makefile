@@ -3,7 +3,7 @@ BIN := .venv/bin
 INSTALLED := .venv/installed
 LINTERS := .venv/linters
 
-.PHONY: install serve test bench gpu-check lint lint-container format pin
+.PHONY: install serve test quick bench gpu-check lint lint-container format pin
 
 install: $(INSTALLED)
 
@@ -21,6 +21,9 @@ serve: install
 # each, or their threads would spin while they wait for a core.
 test: lint
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 3 --dist loadfile $(ARGS)
+
+quick: install
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile -m 'not (slow or process or browser)' $(ARGS)
 
 bench: install
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[bench]'

@@ -36,3 +36,20 @@ def own_registries(monkeypatch):
         file = getattr(sys.modules[name], "__dict__", {}).get("__file__") or ""
         if str(Path(file).parent) in sys.path[folders:]:
             del sys.modules[name]
+
+
+#: Whole folders and files that `make quick` leaves out. A single test is marked where it stands.
+MARKED = {
+    "browser": ["app/web/"],
+    "process": ["app/jobs/", "app/test_connections", "app/test_real_server", "app/test_placement"],
+    "slow": ["app/discover/", "app/test_ways_in", "promises/", "test_gpu_check", "test_packaging"],
+}
+
+
+@pytest.hookimpl(tryfirst=True)  # Before `-m` selects by the markers.
+def pytest_collection_modifyitems(items):
+    for item in items:
+        path = item.path.relative_to(Path(__file__).parent).as_posix()
+        for marker, places in MARKED.items():
+            if path.startswith(tuple(places)):
+                item.add_marker(marker)

@@ -17,6 +17,7 @@ from gradsight.app.settings import Settings
 from support.jobs import ROUTE, finished, photos, submit
 from support.service import photo, running_server, tiny_manifest
 
+pytestmark = pytest.mark.process
 NOBODY = 65534
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="only Linux names a socket's account")
 as_root = pytest.mark.skipif(
