@@ -86,12 +86,8 @@ def test_a_stored_run_keeps_its_pick(vit, monkeypatch):
     pick_otherwise(monkeypatch)
     resumed = Scores(served, checked(ScoresOptions, json.loads(stored)))
     assert resumed.scorer.explainers["auto"].settings == STORED
-    assert (
-        Scores(served, checked(ScoresOptions, {"methods": ["auto"]}))
-        .scorer.explainers["auto"]
-        .method
-        == "gradient"
-    )
+    anew = Scores(served, checked(ScoresOptions, {"methods": ["auto"]}))
+    assert anew.scorer.explainers["auto"].method == "gradient"
 
 
 def test_a_replayed_audit_keeps_its_pick(vit, tmp_path, monkeypatch):

@@ -1,5 +1,6 @@
 """What e95b2d3 stored opens whole: each analysis, a job that `kill -9` cut off, and a discovery."""
 
+import csv
 import json
 import shutil
 import tarfile
@@ -10,6 +11,7 @@ from fastapi.testclient import TestClient
 
 from gradsight.app import create_app
 from gradsight.app.cli import main
+from gradsight.app.runs.loop import Run
 from support.jobs import ROUTE, finished, rows, submit
 from support.stored import assert_extends, assert_holds
 
@@ -98,3 +100,32 @@ def test_its_audit_replays(recorded, capsys, name):
     (Path(images) / "000004").rename(Path(images) / "bad.png")
     line = ["audit", images, "--replay", folder / "audit.json", "--model", "first.toml"]
     assert main([*map(str, line), "--out", f"replayed-{name}"]) == 0, capsys.readouterr()
+
+
+@pytest.mark.parametrize(
+    ("line", "table", "images"),
+    [
+        ("evaluate photos --benchmarks relevance_gain --out evaluate", "results.csv", 120),
+        ("explain photos/cat --out explain", "index.csv", 60),
+    ],
+)
+def test_its_unfinished_command_resumes_with_the_method_it_began_with(
+    recorded, monkeypatch, line, table, images
+):
+    out = Path(line.split()[-1])
+    with tarfile.open(Path(__file__).with_name("e95b2d3") / "unfinished.tar.xz") as archive:
+        archive.extractall(
+            members=[m for m in archive if m.name.startswith(out.name)], filter="data"
+        )
+    starts, measure = [], Run.measure
+
+    def noting(run, span):
+        starts.append(span.start)
+        measure(run, span)
+
+    monkeypatch.setattr(Run, "measure", noting)
+    assert main([*line.split(), "--model", "first.toml"]) == 0
+    assert starts[0] > 0
+    with (out / table).open(encoding="utf-8-sig") as file:
+        assert [row["method"] for row in csv.DictReader(file)] == ["gradient"] * images
+    assert not list(out.glob(".unfinished-*"))

@@ -57,7 +57,7 @@ def test_format_1_opens_and_its_unfinished_evaluation_continues(data, model, ser
         assert new["score"] == pytest.approx(old["score"], abs=0.005)
 
 
-@pytest.mark.parametrize("version", range(2, 3))
+@pytest.mark.parametrize("version", range(2, data_folder.VERSION + 1))
 def test_a_later_format_opens_and_its_unfinished_audit_continues(tmp_path, model, serve, version):
     unpack(version, tmp_path)
     client = serve(model)
