@@ -8,9 +8,18 @@ from typing import Self
 
 import numpy as np
 import scipy
+from numpy.typing import ArrayLike
 
 FEWEST_SOURCES = 5  #: Fewer independent images confirm nothing.
 ALPHA = 0.05  #: The chance that any of a run's confirmed cues has no effect at all.
+#: The least effect, as a share of the gap between the margins of a class's images and the others'.
+MIN_SHARE = 0.04
+#: A small effect's 95% interval ends under this share of that gap.
+SMALL_SHARE = 0.1
+#: It begins above minus this share. The bound is wider, because a control is another patch of an
+#: image of the class, and so often does more for the class than a cue that means nothing.
+REVERSED_SHARE = 1 / 3
+MOST_FLIPS = 0.2  #: A larger share of flips is an effect even where it could be chance.
 
 
 @dataclass(frozen=True)
@@ -30,15 +39,33 @@ class MeanEffect:
             if math.isfinite(effect):
                 by_image[image].append(effect)
         means = [float(np.mean(each)) for each in by_image.values()]
-        if len(means) < 2:
-            return cls(means[0] if means else None, None, 1.0, len(means))
+        if not means:
+            return cls(None, None, 1.0, 0)
+        deviation = np.std(means, ddof=1) if len(means) > 1 else 0
+        return cls.of_moments([np.mean(means)], [deviation], len(means))[0]
+
+    @classmethod
+    def of_moments(cls, means: ArrayLike, deviations: ArrayLike, images: int) -> list[Self]:
+        """Make one for each of several means over the same images, from their sample deviations."""
+        means = np.asarray(means, float)
+        if images < 2:
+            return [cls(mean, None, 1.0, images) for mean in means.tolist()]
         # Equal effects have no spread, for which a t statistic is undefined.
-        error = max(float(np.std(means, ddof=1)), 1e-9) / len(means) ** 0.5
-        mean = float(np.mean(means))
-        spread = scipy.stats.t(len(means) - 1)
-        half = float(spread.ppf(0.975)) * error
-        p = float(spread.sf(mean / error)) if len(means) >= FEWEST_SOURCES else 1.0
-        return cls(mean, (mean - half, mean + half), p, len(means))
+        errors = np.maximum(deviations, 1e-9) / images**0.5
+        halves = scipy.stats.t.ppf(0.975, images - 1) * errors
+        p_values = scipy.stats.t.sf(means / errors, images - 1)
+        return [
+            cls(mean, (mean - half, mean + half), p if images >= FEWEST_SOURCES else 1.0, images)
+            for mean, half, p in np.stack([means, halves, p_values], 1).tolist()
+        ]
+
+    def negated(self) -> Self:
+        """Give the effect in the other direction, whose `p` is the chance of one so far below 0."""
+        if self.mean is None or self.ci95 is None:
+            return replace(self, mean=None if self.mean is None else -self.mean)
+        low, high = self.ci95
+        error = (high - low) / 2 / scipy.stats.t.ppf(0.975, self.images - 1)
+        return self.of_moments([-self.mean], [error * self.images**0.5], self.images)[0]
 
     def no_surer_than(self, other: Self) -> Self:
         """With the wider of two intervals, for trials that can be grouped by image in two ways."""
@@ -49,6 +76,22 @@ class MeanEffect:
 
     def reaches(self, least: float) -> bool:
         return self.mean is not None and self.mean >= least
+
+    def lies_within(self, lowest: float, highest: float) -> bool:
+        """Whether the effect is shown to be between these bounds: a test of equivalence."""
+        if self.ci95 is None or self.images < FEWEST_SOURCES:
+            return False
+        return lowest <= self.ci95[0] and self.ci95[1] <= highest
+
+
+def chance_of_excess(more: int, fewer: int) -> float:
+    """Give the p-value of McNemar's exact test, one-sided, for these counts of changes."""
+    return float(scipy.stats.binom.cdf(fewer, more + fewer, 0.5))
+
+
+def decides_more(flips: int, back: int, trials: int) -> bool:
+    """Whether a change decides more of its trials than the `back` that its control decides."""
+    return chance_of_excess(flips, back) <= ALPHA or flips - back > MOST_FLIPS * trials
 
 
 def class_gap(inside: Sequence[float], outside: Sequence[float]) -> float:

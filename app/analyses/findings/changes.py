@@ -1,0 +1,293 @@
+"""The changes that need no other image: a paste, a hidden region and a transform."""
+
+import io
+from collections.abc import Callable
+from dataclasses import replace
+from functools import cached_property
+from typing import Annotated, Literal, Self
+
+import numpy as np
+from PIL import Image
+from pydantic import AfterValidator, BaseModel, Field, model_validator
+
+from gradsight.app.analyses.findings.change import Arms, Change, Scene, UnsuitableImageError
+from gradsight.app.analyses.findings.pictures import (
+    Edges,
+    edges_of,
+    pixels_of,
+    resized,
+    with_pixels,
+)
+from gradsight.app.analyses.findings.wording import Wording
+from gradsight.app.errors import UserError
+from gradsight.app.imaging.decode import Picture
+from gradsight.app.imaging.erase import Erasure
+from gradsight.app.imaging.readers import OPENERS
+from gradsight.app.service.erasing import moved_elsewhere
+from gradsight.explain.cues.properties import PROPERTIES, Pixels
+from gradsight.explain.geometry import PixelBox, UnitBox, overlap, scaled
+
+MOST_PATCHES = 64
+MOST_PATCH_PIXELS = 16_000_000  #: Of all of a paste's patches together.
+_MOST_COVERED = 0.5  # Of what the model sees, by a patch that was given no place.
+_CONTROL_DRAWS = 12
+_PROPERTIES = {each.name: each for each in PROPERTIES}
+
+
+def _checked_box(box: UnitBox) -> UnitBox:
+    if not (0 <= box.left < box.right <= 1 and 0 <= box.top < box.bottom <= 1):
+        raise ValueError(
+            f"{','.join(f'{edge:g}' for edge in box)} is no box; give left,top,right,bottom in "
+            "shares of the image's sides, from 0 to 1, such as 0,0.8,0.3,1"
+        )
+    return box
+
+
+Place = Annotated[UnitBox, AfterValidator(_checked_box)]
+
+
+class Patch(BaseModel):
+    """Something to paste. The pictures are PNG files."""
+
+    model_config = Change.model_config
+
+    picture: bytes
+    at: Place | None = Field(None, description="On the upright image. By default, anywhere.")
+    control: bytes | None = Field(None, description="By default, another part of the image.")
+
+    @classmethod
+    def of(
+        cls, picture: Image.Image, at: UnitBox | None = None, control: Image.Image | None = None
+    ) -> Self:
+        return cls(picture=_png(picture), at=at, control=_png(control) if control else None)
+
+    @cached_property
+    def image(self) -> Image.Image:
+        return _opened(self.picture).convert("RGBA")
+
+    @cached_property
+    def control_image(self) -> Image.Image | None:
+        return _opened(self.control).convert("RGB") if self.control else None
+
+
+class Paste(Change):
+    """Paste one of the patches on each image.
+
+    The control covers the same pixels, just as opaquely, with other content. So it has the same
+    seam and hides the same things, and lacks only what the patch shows.
+    """
+
+    kind: Literal["paste"] = "paste"
+    patches: list[Patch] = Field(min_length=1, max_length=MOST_PATCHES)
+    favours: str | None = Field(None, description="The class of which it is a cue, if known.")
+
+    @model_validator(mode="after")
+    def _check_size(self) -> Self:
+        files = [file for each in self.patches for file in (each.picture, each.control) if file]
+        if sum(image.width * image.height for image in map(_opened, files)) > MOST_PATCH_PIXELS:
+            raise ValueError(
+                f"the pictures have over {MOST_PATCH_PIXELS:,} pixels; scale them down"
+            )
+        return self
+
+    @property
+    def wording(self) -> Wording:
+        subject = "the pasted picture" if len(self.patches) == 1 else "what the pasted crops show"
+        return Wording(subject, "with it pasted on", "with other content in its place")
+
+    def arms(self, scene: Scene) -> Arms:
+        draws = scene.draws()
+        patch = self.patches[draws.integers(len(self.patches))]
+        place = _place_of(patch, scene, draws)
+        size = place[2] - place[0], place[3] - place[1]
+        overlay = _levels(patch.image.resize(size, Image.Resampling.BICUBIC))
+        alpha, ground = overlay[..., 3:], pixels_of(scene.picture, scene.spec, place)
+        if patch.at is None and alpha.sum() > _MOST_COVERED * _pixel_count(_seen(scene)):
+            raise UserError(
+                f"The picture to paste, of {patch.image.width} x {patch.image.height} pixels, "
+                "would cover most of this image; scale it down, or give its place with --at."
+            )
+        if patch.control_image:
+            other = _levels(patch.control_image.resize(size, Image.Resampling.BICUBIC))
+        else:
+            # Turning it over keeps it from restoring the image where the two places overlap.
+            other = pixels_of(scene.picture, scene.spec, _elsewhere(place, scene, draws))[
+                ::-1, ::-1
+            ]
+
+        def pasted(content: Pixels) -> Picture:
+            blended = ground + alpha * (content - ground)
+            return with_pixels(scene.picture, scene.spec, blended, place[:2])
+
+        return Arms(control=pasted(other), changed=pasted(overlay[..., :3]))
+
+
+class Hide(Change):
+    """Fill a region. The control fills as much of what the model sees, somewhere else."""
+
+    kind: Literal["hide"] = "hide"
+    box: Place
+    fill: str = "mean"
+
+    @property
+    def wording(self) -> Wording:
+        region = f"the region {','.join(f'{edge:g}' for edge in self.box)}"
+        return Wording(region, "with it hidden", "with another region hidden")
+
+    def arms(self, scene: Scene) -> Arms:
+        erasure = Erasure.of([_visible(self.box, scene)], self.fill)
+        assert erasure is not None
+        control, _ = moved_elsewhere(erasure, scene.frame, scene.seed)
+        return Arms(*(each.applied(scene.picture, scene.spec) for each in (control, erasure)))
+
+
+class Transform(Change):
+    """Change a whole-image property, as a probe does.
+
+    A probe's amounts are for what the network sees. So a larger picture is first brought to the
+    network's scale, and the control is that picture without the change.
+    """
+
+    kind: Literal["transform"] = "transform"
+    name: str
+    amount: float
+
+    @classmethod
+    def parsed(cls, text: str) -> Self:
+        """Read NAME[:AMOUNT]. The default amount is a strong one among those that probes try."""
+        name, colon, amount = text.strip().partition(":")
+        if name not in _PROPERTIES:
+            raise UserError(
+                f"There is no transform {name[:60]!r}; choose from {', '.join(_PROPERTIES)}, or "
+                "give FILE.py:FUNCTION."
+            )
+        try:
+            return cls(name=name, amount=float(amount) if colon else _PROPERTIES[name].amounts[-3])
+        except ValueError:
+            low, high = _amount_range(name)
+            raise UserError(
+                f"The amount of {name} is {amount[:60]!r}; give a number from {low} to {high}."
+            ) from None
+
+    @model_validator(mode="after")
+    def _check_amount(self) -> Self:
+        if self.name not in _PROPERTIES:
+            raise ValueError(f"there is no transform {self.name[:60]!r}")
+        low, high = _amount_range(self.name)
+        if not low <= self.amount <= high:
+            raise ValueError(f"the amount of {self.name} must be from {low} to {high}")
+        return self
+
+    @property
+    def wording(self) -> Wording:
+        about = _PROPERTIES[self.name]
+        made = about.more if about.raises == (self.amount >= 0) else about.less
+        subject = "colour" if self.name.startswith("colour") else self.name
+        return Wording(f"the images' {subject}", f"with the images made {made}", "without that")
+
+    def arms(self, scene: Scene) -> Arms:
+        about, picture = _PROPERTIES[self.name], scene.picture
+        steps = (1.0, 1.0)
+        if not about.lost_in_resizing and min(scene.frame.pixel) > 1:
+            steps = scene.frame.pixel
+            width, height = picture.image.size
+            picture = resized(picture, (round(width / steps[0]), round(height / steps[1])))
+        seen = edges_of(scaled(scene.frame.seen, [1 / step for step in steps]), picture.image.size)
+        changed = about.changed(pixels_of(picture, scene.spec, seen), self.amount)
+        return Arms(picture, with_pixels(picture, scene.spec, changed, seen[:2]))
+
+
+class OwnTransform(Change):
+    """Call the user's function on the picture. The control is the picture without it.
+
+    Only its name is stored, so no file that is read later can bring code with it.
+    """
+
+    kind: Literal["function"] = "function"
+    name: str
+    function: Callable[[Image.Image], object] | None = Field(None, exclude=True)
+
+    @property
+    def wording(self) -> Wording:
+        return Wording(f"what {self.name} changes", "with it applied", "without it")
+
+    def arms(self, scene: Scene) -> Arms:
+        assert self.function is not None
+        original = scene.picture.image
+        try:
+            result = self.function(original.copy())
+        except (Exception, SystemExit) as error:
+            raise UserError(f"{self.name} raised {type(error).__name__}: {error}") from error
+        if isinstance(result, np.ndarray) and result.dtype == np.uint8 and result.ndim in (2, 3):
+            result = Image.fromarray(result)
+        if not isinstance(result, Image.Image) or 0 in result.size:
+            raise UserError(
+                f"{self.name} returned {type(result).__name__}; return a PIL image with pixels, "
+                "or an array of uint8."
+            )
+        # The function sees 8 bits, so the control of a deep picture has no more.
+        deep = scene.picture.levels is not None or scene.picture.preprocessed is not None
+        control = Picture(original) if deep else scene.picture
+        return Arms(control, replace(control, image=result.convert("RGB")))
+
+
+def _amount_range(name: str) -> tuple[int, int]:
+    if name in ("colour_red_green", "colour_blue_yellow", "brightness", "saturation", "contrast"):
+        return -1, 1
+    return {"sharpness": (0, 50), "compression": (1, 100)}.get(name, (0, 1))
+
+
+def _png(image: Image.Image) -> bytes:
+    image.save(file := io.BytesIO(), "PNG")
+    return file.getvalue()
+
+
+def _opened(png: bytes) -> Image.Image:
+    try:
+        return OPENERS["PNG"](io.BytesIO(png))
+    except Exception as error:  # A damaged file raises nearly every type.
+        raise ValueError("a stored picture is not a PNG file") from error
+
+
+def _levels(image: Image.Image) -> Pixels:
+    return np.asarray(image, np.float32) / np.float32(255)
+
+
+def _seen(scene: Scene) -> Edges:
+    return edges_of(scene.frame.seen, scene.picture.image.size)
+
+
+def _pixel_count(edges: Edges) -> int:
+    return (edges[2] - edges[0]) * (edges[3] - edges[1])
+
+
+def _visible(box: UnitBox, scene: Scene) -> Edges:
+    """Convert a box to pixels, unless the model would see none of them."""
+    size = scene.picture.image.size
+    edges = edges_of(scaled(box, size), size)
+    if not overlap(PixelBox(*edges), PixelBox(*_seen(scene))):
+        raise UnsuitableImageError("The box lies outside the model's crop of this image.")
+    return edges
+
+
+def _place_of(patch: Patch, scene: Scene, draws: np.random.Generator) -> Edges:
+    """Stretch a patch over its box. With none it keeps its size, if that fits in the crop."""
+    if patch.at is not None:
+        return _visible(patch.at, scene)
+    left, top, right, bottom = seen = _seen(scene)
+    width, height = patch.image.size
+    scale = min(1, (right - left) / width, (bottom - top) / height)
+    return _drawn((max(1, int(width * scale)), max(1, int(height * scale))), seen, draws)
+
+
+def _drawn(size: tuple[int, int], within: Edges, draws: np.random.Generator) -> Edges:
+    left = int(draws.integers(within[0], within[2] - size[0] + 1))
+    top = int(draws.integers(within[1], within[3] - size[1] + 1))
+    return left, top, left + size[0], top + size[1]
+
+
+def _elsewhere(place: Edges, scene: Scene, draws: np.random.Generator) -> Edges:
+    """Draw a part of the picture that has the size of `place`, and overlaps it least."""
+    size, whole = (place[2] - place[0], place[3] - place[1]), (0, 0, *scene.picture.image.size)
+    parts = [_drawn(size, whole, draws) for _ in range(_CONTROL_DRAWS)]
+    return min(parts, key=lambda part: overlap(PixelBox(*part), PixelBox(*place)))

@@ -1,0 +1,288 @@
+"""From observations to a verdict and a finding.
+
+A change is measured on the margin of the class that it should favour. Where there is none, it is
+measured in both directions, on each image's own class and on every class of the model. Either is
+also measured within each class of images, so that a shortcut of one class is not averaged away.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from statistics import fmean
+
+from gradsight.app.analyses.findings.observation import AFTER, BEFORE, CONTROL, Observation
+from gradsight.app.analyses.findings.record import (
+    Accuracies,
+    ClassResult,
+    Finding,
+    Flip,
+    Pull,
+    Verdict,
+)
+from gradsight.app.analyses.findings.tally import Outcome, Tally
+from gradsight.app.analyses.findings.wording import Wording, sentence
+from gradsight.explain.cues.evidence import (
+    ALPHA,
+    FEWEST_SOURCES,
+    MIN_SHARE,
+    MOST_FLIPS,
+    REVERSED_SHARE,
+    SMALL_SHARE,
+    MeanEffect,
+    chance_of_excess,
+    class_gap,
+    decides_more,
+)
+
+MOST_PULLS = 10
+_LEAST_FALL = 0.1  # A fall in accuracy that counts, whatever the margins do.
+_STRAY_FLIPS = 0.05  # Any change tips a few images that lie on a boundary between classes.
+
+
+@dataclass(frozen=True)
+class Measure:
+    """How far the change moves one margin: from where the control has it, and from before."""
+
+    name: str  #: To begin a sentence with.
+    over_control: MeanEffect
+    over_before: MeanEffect
+    whole: bool = True  #: Whether it covers all of the images, and not only one class's.
+
+    @property
+    def size(self) -> float:
+        return abs(self.over_control.mean or 0)
+
+    def __str__(self) -> str:
+        low, high = self.over_control.ci95 or (0, 0)
+        return (
+            f"{self.name} moves by {self.over_control.mean:+.2f} against the control "
+            f"({low:+.2f} to {high:+.2f})"
+        )
+
+
+def weigh(
+    observations: Iterable[Observation],
+    labels: Sequence[str] | None,
+    *,
+    independent: bool = False,
+    least_share: float | None = None,
+) -> "Evidence":
+    """Gather the evidence on one change. `labels` is None where the outputs are one number.
+
+    `independent` is for sigmoid outputs. `least_share` is the least effect that counts, as a share
+    of the gap between the classes' margins. By default it is higher for a change with no direction,
+    since the largest of many effects is then taken.
+    """
+    return Evidence(Tally(observations, independent=independent), labels, least_share)
+
+
+class Evidence:
+    def __init__(self, tally: Tally, labels: Sequence[str] | None, share: float | None) -> None:
+        self.outcomes, self._labels = tally.outcomes, labels
+        self.images = len({each.image for each in self.outcomes})
+        self._directed = any(each.directed for each in self.outcomes)
+        self._pulls = tally.pulls() if labels else []
+        self._groups: dict[int, list[Outcome]] = defaultdict(list)
+        for outcome in self.outcomes:
+            self._groups[outcome.group].append(outcome)
+        own, other = [o.own for o in self.outcomes], [o.other for o in self.outcomes]
+        #: The scale of every bound. For one number, it is that number's distance from 0.
+        self.gap = class_gap(own if labels else list(map(abs, own)), other)
+        self.least = (share or (MIN_SHARE if self._directed else SMALL_SHARE)) * self.gap
+        name = (
+            "The margin of the class in question" if self._directed else "The margin of its class"
+        )
+        self.followed = _measure(name if labels else "The score", self.outcomes)
+
+    @cached_property
+    def p(self) -> float:
+        """The chance of such evidence if there is no effect, corrected for all of the measures."""
+        return self._strongest[0]
+
+    def verdict(self, p: float | None = None) -> tuple[Verdict, str]:
+        """Decide, and say why. `p` replaces `self.p` once it is corrected for other findings."""
+        if self.images < FEWEST_SOURCES:
+            return "unconfirmed", (
+                f"Only {self.images} images were tested, and a test needs {FEWEST_SOURCES}."
+            )
+        if (self.p if p is None else p) <= ALPHA and self.p <= ALPHA:
+            return "relied_on", self._strongest[1]
+        if doubt := self._doubt():
+            return "unconfirmed", doubt
+        lowest, highest = self._bounds
+        return "no_effect", (
+            f"{self.followed}. An effect between {lowest:+.2f} and {highest:+.2f} counts as small, "
+            "and the change is shown to do no more."
+        )
+
+    def finding(
+        self,
+        finding_id: str,
+        wording: Wording,
+        verdict: tuple[Verdict, str] | None = None,
+    ) -> Finding:
+        """Make the record. A caller with a rule of its own gives the verdict and its reason."""
+        decision, reason = verdict or self.verdict()
+        flipped = self._flipped(self.outcomes)
+        finding = Finding(
+            id=finding_id,
+            verdict=decision,
+            reason=reason,
+            tested=self.images,
+            flips=len(flipped),
+            accuracy=_accuracies(self.outcomes),
+            classes=self._classes(),
+            pulled_toward=self._pulled_toward(),
+            flipped=flipped,
+        )
+        finding.sentence = sentence(finding, wording, self._scores(wording))
+        return finding
+
+    @cached_property
+    def _measures(self) -> list[Measure]:
+        measures = [self.followed]
+        if self._labels and len(self._groups) > 1:
+            for group, outcomes in self._groups.items():
+                name = f"On the images of “{self._labels[group]}”, the margin"
+                within = _measure(name, outcomes, whole=False)
+                if within.over_control.images >= FEWEST_SOURCES:
+                    measures.append(within)
+        if self._labels and not self._directed:
+            pulls = zip(self._labels, self._pulls, strict=False)
+            measures += [Measure(f"The margin of “{label}”", *pull) for label, pull in pulls]
+        return measures
+
+    @cached_property
+    def _strongest(self) -> tuple[float, str]:
+        """The least p-value among effects that are large enough, by Bonferroni's correction."""
+        tests = len(self._measures) * (1 if self._directed else 2) + 1
+        candidates = [(1.0, "")]
+        for measure in self._measures:
+            specific, plain = measure.over_control, measure.over_before
+            if not self._directed and (specific.mean or 0) <= -self.least:
+                specific, plain = specific.negated(), plain.negated()
+            # Without the second condition, a control that does harm would count as an effect.
+            if specific.reaches(self.least) and plain.reaches(self.least / 2):
+                reason = f"{measure}, and an effect counts from {self.least:.2f}."
+                candidates.append((tests * specific.p, reason))
+        if fall := self._fall():
+            candidates.append((tests * fall[0], fall[1]))
+        return min(candidates)
+
+    def _fall(self) -> tuple[float, str] | None:
+        """Test a large fall in accuracy, on one trial of each image."""
+        outcomes = {each.image: each for each in self.outcomes}.values()
+        lost = sum(o.is_right(CONTROL) and not o.is_right(AFTER) for o in outcomes)
+        gained = sum(o.is_right(AFTER) and not o.is_right(CONTROL) for o in outcomes)
+        from_before = sum(o.is_right(BEFORE) - o.is_right(AFTER) for o in outcomes)
+        if not lost or min(lost - gained, from_before) < _LEAST_FALL * len(outcomes):
+            return None
+        return chance_of_excess(lost, gained), (
+            f"Of {len(outcomes):,} images, {lost:,} lose their class under the change alone, and "
+            f"{gained:,} under the control alone."
+        )
+
+    @property
+    def _bounds(self) -> tuple[float, float]:
+        lowest = REVERSED_SHARE if self._directed else SMALL_SHARE
+        return -lowest * self.gap, SMALL_SHARE * self.gap
+
+    def _doubt(self) -> str | None:
+        """Say why the effect is not shown to be small, or give None if it is."""
+        trials = len(self.outcomes)
+        altered = sum(o.answers[AFTER] != o.answers[BEFORE] for o in self.outcomes)
+        if altered <= _STRAY_FLIPS * trials and all(
+            self._is_small(each.over_before, each.whole) for each in self._measures
+        ):
+            return None  # The change does nothing at all, so its control does not matter.
+        flips, back = (sum(o.is_flipped_by(arm) for o in self.outcomes) for arm in (AFTER, CONTROL))
+        if flips - back > _STRAY_FLIPS * trials and decides_more(flips, back, trials):
+            return f"It decides {flips} of {trials} answers, where its control decides {back}."
+        if large := [m for m in self._measures if not self._is_small(m.over_control, m.whole)]:
+            lowest, highest = self._bounds
+            return (
+                f"{max(large, key=lambda measure: measure.size)}. That is neither sure to be an "
+                f"effect of the change, nor sure to lie between {lowest:+.2f} and {highest:+.2f}."
+            )
+        masked = sum(o.answers[CONTROL] != o.answers[BEFORE] for o in self.outcomes)
+        if masked > MOST_FLIPS * trials:
+            return f"The control alters {masked} of {trials} answers, which could hide an effect."
+        return None
+
+    def _is_small(self, effect: MeanEffect, whole: bool) -> bool:
+        """One class has too few images for a narrow interval, so only its mean has to be small."""
+        lowest, highest = self._bounds
+        if whole:
+            return effect.lies_within(lowest, highest)
+        return lowest <= (effect.mean or 0) <= highest
+
+    def _flipped(self, outcomes: Sequence[Outcome]) -> list[Flip]:
+        labels = self._labels or ()
+        flipped = {o.image: o.answers for o in outcomes if o.is_flipped_by(AFTER)}
+        return [
+            Flip(name=name, before=labels[answers[BEFORE]], after=labels[answers[AFTER]])
+            for name, answers in flipped.items()
+        ]
+
+    def _classes(self) -> list[ClassResult]:
+        if not self._labels:
+            return []
+        results = []
+        for group, outcomes in sorted(self._groups.items()):
+            accuracy = _accuracies(outcomes)
+            result = ClassResult(
+                label=self._labels[group],
+                class_index=group,
+                images=len({each.image for each in outcomes}),
+                before=accuracy.before if accuracy else None,
+                control=accuracy.control if accuracy else None,
+                after=accuracy.after if accuracy else None,
+                flips=len(self._flipped(outcomes)),
+            )
+            results.append(result)
+        return results
+
+    def _pulled_toward(self) -> list[Pull]:
+        labels = self._labels or ()
+        pulls = [
+            Pull(label=labels[index], class_index=index, effect=effect.mean or 0, ci95=effect.ci95)
+            for index, (effect, _) in enumerate(self._pulls)
+        ]
+        favoured = sorted((p for p in pulls if p.effect > 0), key=lambda pull: -pull.effect)
+        return favoured[:MOST_PULLS]
+
+    def _scores(self, wording: Wording) -> str | None:
+        """Give the figures of a task with one number, which has no accuracy and no flips."""
+        if self._labels or not self.outcomes:
+            return None
+        before, control, after = (fmean(o.followed[arm] for o in self.outcomes) for arm in range(3))
+        return (
+            f"its mean score on {self.images:,} images goes from {before:.3g} to {after:.3g} "
+            f"({control:.3g} {wording.control})"
+        )
+
+
+def _measure(name: str, outcomes: Sequence[Outcome], *, whole: bool = True) -> Measure:
+    def over(arm: int) -> MeanEffect:
+        moves = [(o, o.followed[AFTER] - o.followed[arm]) for o in outcomes]
+        by_image = MeanEffect.of((o.image, move) for o, move in moves)
+        by_source = MeanEffect.of((o.source, move) for o, move in moves if o.source is not None)
+        return by_image.no_surer_than(by_source)
+
+    return Measure(name, over(CONTROL), over(BEFORE), whole)
+
+
+def _accuracies(outcomes: Sequence[Outcome]) -> Accuracies | None:
+    """Average over the labelled images, each of which counts once however many trials it has."""
+    by_image = defaultdict(list)
+    for outcome in outcomes:
+        if outcome.truths:
+            by_image[outcome.image].append(outcome)
+    if not by_image:
+        return None
+    before, control, after = (
+        fmean(fmean(o.is_right(arm) for o in trials) for trials in by_image.values())
+        for arm in range(3)
+    )
+    return Accuracies(before=before, control=control, after=after)

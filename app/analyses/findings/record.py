@@ -1,0 +1,63 @@
+"""The record of a finding. Fields may be added, with a default, but never renamed or changed."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field
+
+Verdict = Literal["relied_on", "no_effect", "unconfirmed"]
+#: Rounded, because the last digits depend on how images were batched.
+Figure = Annotated[float, AfterValidator(lambda value: round(value, 3))]
+
+
+class OfAClass(BaseModel):
+    model_config = ConfigDict(validate_by_name=True, serialize_by_alias=True)
+
+    label: str = Field(validation_alias="class", serialization_alias="class")
+    class_index: int = Field(description="Among the model's outputs, whose labels may repeat.")
+
+
+class Accuracies(BaseModel):
+    """On the labelled images as they are, under the matched control, and under the change."""
+
+    before: Figure
+    control: Figure
+    after: Figure
+
+
+class ClassResult(OfAClass):
+    """The images of one class. An image with no label is of the class that was predicted."""
+
+    images: int
+    before: Figure | None
+    control: Figure | None
+    after: Figure | None
+    flips: int
+
+
+class Pull(OfAClass):
+    """How far the change raises a class's margin, which is its log-odds, above its control."""
+
+    effect: Figure
+    ci95: tuple[Figure, Figure] | None
+
+
+class Flip(BaseModel):
+    """An image whose answer the change alters, where its control does not."""
+
+    name: str
+    before: str
+    after: str
+
+
+class Finding(BaseModel):
+    id: str
+    verdict: Verdict
+    sentence: str = ""
+    reason: str = Field("", description="The figures behind the verdict.")
+    tested: int = Field(0, description="How many images were changed.")
+    flips: int = Field(0, description="How many of them are in `flipped`.")
+    accuracy: Accuracies | None = Field(None, description="Only with labels.")
+    classes: list[ClassResult] = []
+    pulled_toward: list[Pull] = Field([], description="The most favoured classes, strongest first.")
+    flipped: list[Flip] = []
+    change: dict[str, Any] | None = Field(None, description="What it takes to apply it again.")
