@@ -39,7 +39,6 @@ from gradsight.app.imaging.sources import FileSource
 from gradsight.app.runs import files
 from gradsight.app.runs.records import ItemRecord, Round, RunOutcome, RunRecord, StageRecord, Start
 from gradsight.app.runs.spans import gaps
-from gradsight.explain.geometry import PixelBox
 
 log = logging.getLogger("gradsight")
 
@@ -154,16 +153,7 @@ class RunFolder:
 
     def save_items(self, items: Iterable[Item]) -> None:
         records = (
-            ItemRecord(
-                name=item.name,
-                file=item.file.relative_to(self.path).as_posix(),
-                truth=item.truth,
-                boxes=list(item.boxes),
-                drawn_on=item.drawn_on,
-                mask=item.mask,
-                other_truths=item.other_truths,
-                error=item.error,
-            )
+            ItemRecord.of(item, file=item.file.relative_to(self.path).as_posix(), error=item.error)
             for item in items
         )
         lines = (record.model_dump_json(exclude_defaults=True) + "\n" for record in records)
@@ -173,12 +163,12 @@ class RunFolder:
         try:
             with (self.path / "items.jsonl").open("rb") as file:
                 lines = islice(file, span.start, span.stop)
-                items = [self._item(ItemRecord.model_validate_json(line)) for line in lines]
+                records = [ItemRecord.model_validate_json(line) for line in lines]
         except (FileNotFoundError, ValidationError):
-            items = []
-        if len(items) < len(span):
+            records = []
+        if len(records) < len(span):
             raise _damaged("items.jsonl")
-        return items
+        return [each.item(FileSource(self.path / each.file), each.error) for each in records]
 
     def save_chunk(
         self,
@@ -288,8 +278,7 @@ class RunFolder:
             files.write(
                 self.path / name, [content] if isinstance(content, str | bytes) else content
             )
-        sizes = {name: (self.path / name).stat().st_size for name in contents}
-        record = StageRecord(sizes=sizes, warnings=list(warnings))
+        record = StageRecord(sizes=self._sizes(contents), warnings=list(warnings))
         files.write(self._stages / f"{stage}.json", [record.model_dump_json()])
 
     def finished_stages(self) -> list[StageRecord]:
@@ -297,8 +286,8 @@ class RunFolder:
         found = []
         for stage in self.record.layout.stages:
             try:
-                record = _read(self._stages / f"{stage}.json", StageRecord)
-                if not record or any(self._size(n) != size for n, size in record.sizes.items()):
+                record = _parsed(self._stages / f"{stage}.json", StageRecord)
+                if self._sizes(record.sizes) != record.sizes:
                     break
             except (FileNotFoundError, DamagedError):
                 break
@@ -325,20 +314,8 @@ class RunFolder:
         taken = (range(n, n + 1) for each in self.rounds() for n in each.positions)
         return gaps(taken, range(self.record.total))
 
-    def _item(self, record: ItemRecord) -> Item:
-        return Item(
-            name=record.name,
-            source=FileSource(self.path / record.file),
-            truth=record.truth,
-            boxes=tuple(PixelBox(*box) for box in record.boxes),
-            error=record.error,
-            drawn_on=record.drawn_on,
-            mask=record.mask,
-            other_truths=record.other_truths,
-        )
-
-    def _size(self, name: str) -> int:
-        return (self.path / name).stat().st_size
+    def _sizes(self, names: Iterable[str]) -> dict[str, int]:
+        return {name: (self.path / name).stat().st_size for name in names}
 
     def _lines(self, kind: str) -> Iterator[bytes]:
         reached = 0

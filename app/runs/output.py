@@ -7,7 +7,6 @@ lock, drafts/   held by whoever is saving; the files that are not yet in their p
 submitted-*/    an evaluation that is on a server, until its results are here
 """
 
-import hashlib
 import logging
 import os
 import shutil
@@ -22,6 +21,7 @@ from filelock import FileLock
 from pydantic import BaseModel, ValidationError
 
 from gradsight.app.errors import UserError
+from gradsight.app.imaging.sources import FileSource
 from gradsight.app.runs import files
 from gradsight.app.runs.analysis import ANALYSES
 from gradsight.app.service.identity import digest
@@ -153,8 +153,7 @@ class Ledger:
     def draft(self, name: str, content: files.Content) -> str:
         """Write a file among the drafts, and give its digest."""
         files.write(self.drafts / name, content)
-        with (self.drafts / name).open("rb") as file:
-            return hashlib.file_digest(file, "sha256").hexdigest()
+        return FileSource(self.drafts / name).file_digest().hex()
 
     def record(self, written: Written) -> None:
         """Record files before they are put in place, so that a kill leaves none unknown."""
@@ -174,8 +173,7 @@ def _sha256(path: Path) -> str | None:
     """None for all but a readable, regular file. Gradsight writes no links."""
     with suppress(OSError):
         if path.is_file() and not path.is_symlink():
-            with path.open("rb") as file:
-                return hashlib.file_digest(file, "sha256").hexdigest()
+            return FileSource(path).file_digest().hex()
     return None
 
 

@@ -5,15 +5,17 @@ step in `upgrades`.
 """
 
 from datetime import UTC, datetime
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 from pydantic import BaseModel, Field
 
-from gradsight.app.datasets import Mask
+from gradsight.app.datasets import Item, Mask
+from gradsight.app.imaging.sources import Source
 from gradsight.app.keys import DEFAULT_NAME
 from gradsight.app.runs.summary import Summary
 from gradsight.app.service.identity import ModelIdentity
 from gradsight.app.settings import Precision
+from gradsight.explain.geometry import PixelBox
 
 
 def now() -> datetime:
@@ -82,14 +84,28 @@ class RunOutcome(BaseModel):
     failed_images: int | None = None
 
 
-class ItemRecord(BaseModel):
-    """`file` is relative to the run's folder. A box is left, top, right, bottom."""
+class AnnotatedImage(BaseModel):
+    """An image's name, labels and boxes, as they are stored."""
 
     name: str
-    file: str
     truth: int | None = None
-    boxes: list[tuple[float, float, float, float]] = []
-    drawn_on: tuple[int, int] | None = None
-    mask: Mask | None = None
-    other_truths: tuple[int, ...] = ()
+    boxes: tuple[PixelBox, ...] = Field((), description="xmin, ymin, xmax, ymax")
+    drawn_on: tuple[int, int] | None = Field(None, description="The boxes' image's width, height.")
+    mask: Mask | None = Field(None, description="Its width, height and COCO's compressed runs.")
+    other_truths: tuple[int, ...] = Field((), description="An image's labels after the first.")
+
+    @classmethod
+    def of(cls, item: Item, **others: Any) -> Self:
+        return cls(**_annotations(item), **others)
+
+    def item(self, source: Source, error: str | None) -> Item:
+        return Item(source=source, error=error, **_annotations(self))
+
+
+class ItemRecord(AnnotatedImage):
+    file: str  #: Relative to the run's folder.
     error: str | None = None
+
+
+def _annotations(image: Item | AnnotatedImage) -> dict[str, Any]:
+    return {field: getattr(image, field) for field in AnnotatedImage.model_fields}

@@ -16,17 +16,18 @@ from PIL import Image
 from torch import Tensor
 
 from gradsight.app.imaging.draw import Canvas, aligned
-from gradsight.app.imaging.erase import Erasure
+from gradsight.app.imaging.erase import EraseSource, Erasure
 from gradsight.app.imaging.png import png_bytes
 from gradsight.app.imaging.reader import ImageSource, Prepared
 from gradsight.app.imaging.sources import Source
 from gradsight.app.options.analyses import Question
 from gradsight.app.plain import plain
 from gradsight.app.service.device_thread import DeviceCall, Priority
+from gradsight.app.service.erasing import BRIGHTEST_SHARE, brightest_part
 from gradsight.app.service.questions import resolved
 from gradsight.app.service.served import Prediction, ServedModel
 from gradsight.explain import Auto, Explainer, Explanation
-from gradsight.explain.geometry import Region
+from gradsight.explain.geometry import Frame, Region
 from gradsight.explain.methods.base import Sign, two_sided
 from gradsight.models.parts import TaskName
 from gradsight.models.tasks.base import Subject
@@ -69,6 +70,17 @@ class Saliency:
     def aligned(self) -> NDArray[np.float32]:
         """The map at the upright image's own size, and NaN where the model did not look."""
         return aligned(self.map, self.region, self.size)
+
+    def brightest(
+        self, share: float = BRIGHTEST_SHARE, without: EraseSource | None = None
+    ) -> list[tuple[int, int, int, int]]:
+        """Give the boxes where the map is highest, for `erase`. They cover `share` of the region.
+
+        `without` is a part to leave out, such as one that is erased already.
+        """
+        height, width = self.map.shape
+        frame = Frame(self.region, self.size, (height, width))
+        return brightest_part(self.map, frame, share, without, signed=self.sign == "signed")
 
     def to_dict(self) -> dict[str, Any]:
         """The JSON answer of `/v1/saliency`, with `map` in place of the overlay."""

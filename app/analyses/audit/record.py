@@ -7,8 +7,8 @@ from typing import Any, Self
 from pydantic import BaseModel, Field, ValidationError
 
 from gradsight.app.analyses.provenance import Environment, ModelRecord
-from gradsight.app.datasets import Mask
 from gradsight.app.errors import UserError
+from gradsight.app.runs.records import AnnotatedImage
 from gradsight.app.runs.summary import Mean
 from gradsight.app.runs.upgrades.evaluation import upgrade_audit
 from gradsight.explain.benchmarks.verdicts import Verdict
@@ -94,14 +94,8 @@ class PlanRecord(BaseModel):
     quick: bool = False
 
 
-class ImageRecord(BaseModel):
-    name: str
+class ImageRecord(AnnotatedImage):
     sha256: str | None = Field(description="Of the file.")
-    truth: int | None = None
-    boxes: list[tuple[float, float, float, float]] = Field([], description="xmin, ymin, xmax, ymax")
-    drawn_on: tuple[int, int] | None = Field(None, description="The boxes' image's width, height.")
-    mask: Mask | None = Field(None, description="Its width, height and COCO's compressed runs.")
-    other_truths: tuple[int, ...] = Field((), description="An image's labels after the first.")
     predicted: int | None = None
     excluded: str | None = Field(None, description="Why it counts towards no verdict.")
 

@@ -1,7 +1,7 @@
 """Running a recorded audit again, and saying what came out otherwise."""
 
 from collections.abc import Container, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +11,6 @@ from gradsight.app.analyses.provenance import ModelRecord, file_digest
 from gradsight.app.datasets import Item
 from gradsight.app.errors import UserError
 from gradsight.explain.benchmarks.verdicts import MIN_LEAD
-from gradsight.explain.geometry import PixelBox
 from gradsight.models.errors import some
 from gradsight.models.files.manifest import read_manifest
 
@@ -83,9 +82,7 @@ def recorded_items(record: AuditRecord, found: Sequence[Item]) -> list[Item]:
     items = []
     for image in record.images:
         if item := by_content.get(image.sha256) or by_name.get(image.name):
-            boxes = tuple(PixelBox(*box) for box in image.boxes)
-            recorded = Item(image.name, item.source, image.truth, boxes, item.error, image.drawn_on)
-            items.append(replace(recorded, mask=image.mask, other_truths=image.other_truths))
+            items.append(image.item(item.source, item.error))
     if not items:
         raise UserError("None of the audit's images is here; give the folder that it was made of.")
     return items

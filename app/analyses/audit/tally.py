@@ -178,16 +178,8 @@ class Tally:
 
 
 def _image(item: Item, *, taken: bool) -> ImageRecord:
-    return ImageRecord(
-        name=item.name,
-        sha256=None,
-        truth=item.truth,
-        boxes=list(item.boxes),
-        drawn_on=item.drawn_on,
-        mask=item.mask,
-        other_truths=item.other_truths,
-        excluded=item.error or (_NOT_MEASURED if taken else UNUSED),
-    )
+    excluded = item.error or (_NOT_MEASURED if taken else UNUSED)
+    return ImageRecord.of(item, sha256=None, excluded=excluded)
 
 
 def _mean(found: Estimate) -> Mean:
