@@ -52,7 +52,7 @@ _SAYS_DATA = re.compile(r"meta|^data|dataset|target")
 # Gradsight's own results, which may have been written into the folder, and other bookkeeping.
 _IGNORED = re.compile(
     r"(.*/)?((?![^/]*(label|truth|annot|box))"
-    r"(results[^/]*\.(csv|jsonl)|cues[^/]*\.csv|(audit|discovery)[^/]*\.json)"
+    r"(results[^/]*\.(csv|jsonl)|cues[^/]*\.csv|(audit|discovery|whatif)[^/]*\.json)"
     r"|(readme|licen)[^/]*|imagesets/.*)",
     re.IGNORECASE,
 )

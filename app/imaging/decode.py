@@ -51,11 +51,13 @@ def decode(
     max_pixels: int = 120_000_000,
     color_management: bool = True,
     value_range: ValueRange | None = None,
+    keep_alpha: bool = False,
 ) -> Picture:
     """Decode an image file, whose format is told by its content. Safe to call from many threads.
 
-    Transparent pixels are laid over white. Without `color_management`, ICC profiles are ignored,
-    as most training pipelines ignore them. Whatever is wrong with the file raises a `UserError`.
+    Transparent pixels are laid over white, or with `keep_alpha` make the image's mode "RGBA".
+    Without `color_management`, ICC profiles are ignored, as most training pipelines ignore them.
+    Whatever is wrong with the file raises a `UserError`.
     """
     if not data:
         raise UserError("The image file is empty; check the path or upload it again.")
@@ -69,7 +71,7 @@ def decode(
                 "The file declares a gamma or colour space other than sRGB without an ICC "
                 "profile; its stored values are used as they are."
             )
-        return _finish(raster, color_management, value_range)
+        return _finish(raster, color_management, value_range, keep_alpha=keep_alpha)
 
 
 def from_pillow(
@@ -114,7 +116,13 @@ def _read(kind: str, data: bytes, max_pixels: int, value_range: ValueRange | Non
     return read_dicom(data, max_pixels, value_range)
 
 
-def _finish(raster: Raster, color_management: bool, value_range: ValueRange | None) -> Picture:
+def _finish(
+    raster: Raster,
+    color_management: bool,
+    value_range: ValueRange | None,
+    *,
+    keep_alpha: bool = False,
+) -> Picture:
     """Each step replaces the raster's image, so that only two copies of it ever exist at once."""
     raster.image, alpha = _split_alpha(raster.image)
     levels = raster.levels
@@ -125,7 +133,9 @@ def _finish(raster: Raster, color_management: bool, value_range: ValueRange | No
         )
     profile = raster.profile if color_management else None
     raster.image = to_srgb(raster.image, profile, raster.warnings)
-    if alpha is not None and alpha.getextrema() != (255, 255):
+    if alpha is not None and keep_alpha:
+        raster.image.putalpha(alpha)
+    elif alpha is not None and alpha.getextrema() != (255, 255):
         raster.image.paste("white", mask=ImageChops.invert(alpha))
         levels = None if levels is None else _over_white(levels, alpha)
         raster.warnings.append("Transparent pixels were laid over white.")

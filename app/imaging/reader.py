@@ -58,17 +58,21 @@ class ImageReader:
         """Make the network's input, and with `to_draw` a canvas for its overlays."""
         with self._decoding(erasure):
             picture = self.picture(source, erasure)
-            if picture.preprocessed is not None:
-                tensor = torch.from_numpy(picture.preprocessed)
-                region = Region(0.0, 0.0, *map(float, picture.image.size))
-            elif picture.levels is None:
-                tensor, region = preprocess(picture.image, self.spec)
-            else:
-                tensor, region = preprocess_levels(picture.levels, self.spec)
-            canvas = Canvas.of(picture.image, region) if to_draw else None
-            prepared = Prepared(tensor, picture.image.size, region, picture.warnings, canvas)
+            prepared = self.preprocessed(picture, to_draw=to_draw)
             del picture  # The block gives its memory back as it ends.
             return prepared
+
+    def preprocessed(self, picture: Picture, *, to_draw: bool = False) -> Prepared:
+        """Do as `prepare` does for a picture that has been decoded."""
+        if picture.preprocessed is not None:
+            tensor = torch.from_numpy(picture.preprocessed)
+            region = Region(0.0, 0.0, *map(float, picture.image.size))
+        elif picture.levels is None:
+            tensor, region = preprocess(picture.image, self.spec)
+        else:
+            tensor, region = preprocess_levels(picture.levels, self.spec)
+        canvas = Canvas.of(picture.image, region) if to_draw else None
+        return Prepared(tensor, picture.image.size, region, picture.warnings, canvas)
 
     def preview(
         self, source: ImageSource | Source, erasure: Erasure | None = None
