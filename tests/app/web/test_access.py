@@ -42,7 +42,8 @@ def test_the_page_asks_for_a_key_until_it_is_right_and_can_forget_it(page):
     expect(page.locator(".overlay")).to_have_count(2)
     page.reload()
     expect(page.locator(".overlay")).to_have_count(2)
-    assert (page.evaluate("localStorage.length"), page.context.cookies()) == (0, [])
+    assert page.evaluate("localStorage.length") == 0
+    assert page.context.cookies() == []
 
     button(page, "Forget key").click()
     expect(page.get_by_role("dialog")).to_be_visible()

@@ -70,6 +70,9 @@ def test_a_batch_is_scored_and_listed_worst_first(page, server):
     expect(page.locator(".dropzone b")).to_have_text("5 images")
     expect(page.get_by_text("Left out: old.zip, 0.xmp, x.md.")).to_be_visible()
     page.get_by_role("checkbox", name="auto", exact=True).uncheck()
+    button(page, "Start").click()
+    expect(page.get_by_role("alert")).to_have_text("Tick at least one of the methods.")
+    page.get_by_role("checkbox", name="gradient", exact=True).check()
     page.get_by_role("checkbox", name="sparseness").check()
     page.get_by_role("group", name="About robustness").get_by_text("Parameters").click()
     page.get_by_label("radius").fill("0.5")
@@ -78,7 +81,8 @@ def test_a_batch_is_scored_and_listed_worst_first(page, server):
 
     evaluation = batch_in(page)
     status = server.get(f"/v1/evaluations/{evaluation}").json()
-    assert (status["methods"], status["params"]["robustness"]["radius"]) == (["gradient"], 0.5)
+    assert status["methods"] == ["gradient"]
+    assert status["params"]["robustness"]["radius"] == 0.5
     for benchmark in ("robustness", "sparseness"):
         rows = [row for row in rows_of(server, evaluation) if row["benchmark"] == benchmark]
         ranked = [row["name"] for row in sorted(rows[:4], key=lambda row: row["score"])]
@@ -117,7 +121,8 @@ def test_a_folder_keeps_its_paths_which_serve_as_labels(page, server, tmp_path):
     button(page, "Start").click()
     expect(names(page)).to_have_text([f"val/{MARKUP}/a.png"])
     [row] = rows_of(server, batch_in(page))
-    assert (row["truth_label"], row["target_label"]) == (MARKUP, MARKUP)
+    assert row["truth_label"] == MARKUP
+    assert row["target_label"] == MARKUP
 
 
 def test_a_folder_is_sorted_as_the_server_would_sort_it(page, server, tmp_path):
@@ -249,7 +254,8 @@ def test_a_refused_batch_says_why_and_keeps_the_form(page, server):
     set_parameter(page, "Seed", "7")
     expect_status(page, "succeeded")
     status = server.get(f"/v1/evaluations/{batch_in(page)}").json()
-    assert (status["target"], status["seed"]) == ("index:2", 7)
+    assert status["target"] == "index:2"
+    assert status["seed"] == 7
 
 
 def test_an_upload_can_be_stopped_and_sent_again_as_the_same_batch(page):

@@ -127,7 +127,8 @@ def test_a_recheck_shows_that_retraining_cured_the_cue(page, pets, batch):
     expect(page.locator("h1")).to_have_text("Discovery on 120 images, on second")
     expect_status(page, "succeeded")
     again = pets.get(f"{ROUTE}/{batch_in(page)}/discovery.json").json()
-    assert (again["model"]["name"], again["plan"]["only"]) == ("second", [MARKUP])
+    assert again["model"]["name"] == "second"
+    assert again["plan"]["only"] == [MARKUP]
     row, cue = page.locator(".recheck tbody tr").first, again["recheck"][0]
     expect(row).to_contain_text(re.compile("c0-1.*unconfirmedwas relied on"))
     effects = [size_of(cue[when]["paste"]) for when in ("before", "now", "difference")]

@@ -28,7 +28,8 @@ def test_an_unchanged_file_is_not_sent_again(client):
     first = client.get("/static/scripts/main.js")
     assert first.headers["content-type"].startswith("text/javascript")
     again = client.get(first.url, headers={"If-None-Match": first.headers["etag"]})
-    assert (again.status_code, again.content) == (304, b"")
+    assert again.status_code == 304
+    assert again.content == b""
 
 
 def test_a_browser_keeps_the_code_until_any_of_it_changes(client, monkeypatch, tmp_path):

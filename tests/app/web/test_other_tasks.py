@@ -205,7 +205,7 @@ def test_an_image_of_a_batch_opens_with_the_batchs_question(page, server, task):
 def test_a_batch_shows_and_sorts_by_the_number_explained(page, server, task):
     page.goto(f"./#/batches?kind=scores&model={TASKS[task][0]().name}")
     page.locator("[multiple]").set_input_files([file("a.png", PICTURE), file("b.png", OTHER)])
-    for ticked in ("auto", "robustness", "sparseness"):
+    for ticked in ("auto", "gradient", "robustness", "sparseness"):
         page.get_by_role("checkbox", name=ticked, exact=True).click()
     if task == "embedding":
         button(page, "Start").click()

@@ -1,7 +1,7 @@
 /** An evaluation's status: following it, and putting it into words. */
 
 import { h } from "../lib/dom.js";
-import { count, counted, duration } from "../lib/format.js";
+import { capitalised, count, counted, duration } from "../lib/format.js";
 import { pause } from "../lib/tasks.js";
 
 const POLL_SECONDS = 1;
@@ -34,7 +34,7 @@ export function statusBadge({ status, summary, progress, failed_images: failed }
 export function kindOf({ analysis, options, progress }) {
   const kind = options.recheck ? "Recheck" : KINDS[analysis];
   const named = options.quick ? `quick ${analysis}` : analysis;
-  const word = kind ?? named[0].toUpperCase() + named.slice(1);
+  const word = kind ?? capitalised(named);
   return `${word} ${kind ? "on" : "of"} ${counted(progress.total, "image")}`;
 }
 

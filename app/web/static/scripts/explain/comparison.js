@@ -8,7 +8,6 @@ import { onSettled } from "../widgets/commit.js";
 import { field, select } from "../widgets/fields.js";
 import { failure, loading, warnings } from "../widgets/notices.js";
 import { areaOf, clipped, totalArea } from "./erasing/boxes.js";
-import { elsewhere } from "./erasing/elsewhere.js";
 import { layer, pathOf } from "./erasing/outline.js";
 import { erasureOf } from "./fields.js";
 import { hasMasks, loadMask } from "./mask.js";
@@ -41,14 +40,20 @@ export function comparison(subject, signal, onOutcome) {
     settings.show(question);
     const measure = question.box ? "Share of the region" : task.measure;
     fill(heading, isErased ? `${measure}, before and after` : measure);
-    const plans = isErased
-      ? sides.map((side) => erasedPlan(side, subject, question))
-      : [modelsPlan(subject)];
     // The old figures are hidden by the style sheet, and the old table keeps their room.
     tables.ariaBusy = "true";
     if (!tables.querySelector("table")) fill(tables, loading("Asking the model…"));
 
-    function done(rows) {
+    async function load() {
+      const plans = isErased
+        ? await Promise.all(sides.map((side) => erasedPlan(side, subject, question)))
+        : [modelsPlan(subject)];
+      current.throwIfAborted();
+      const loads = plans.map(({ columns }) => loadRows(subject, columns, question));
+      return { plans, rows: await Promise.all(loads) };
+    }
+
+    function done({ plans, rows }) {
       tables.ariaBusy = null;
       fill(
         tables,
@@ -66,8 +71,7 @@ export function comparison(subject, signal, onOutcome) {
       onOutcome(isErased ? error.message : null);
     }
 
-    const loaded = Promise.all(plans.map(({ columns }) => loadRows(subject, columns, question)));
-    unlessAborted(current, loaded, done, failed);
+    unlessAborted(current, load(), done, failed);
   }
 
   return { element, show };
@@ -79,23 +83,26 @@ function modelsPlan(subject) {
   return { columns: subject.sides.map((side) => ({ side, erasure: {}, heading: heading(side) })) };
 }
 
-function erasedPlan(side, subject, { shape, fill: filler, place }) {
-  const column = (name, part) => ({
+async function erasedPlan(side, subject, { shape, fill: filler, place }) {
+  const column = (name, erasure, part) => ({
     side,
-    erasure: erasureOf(part, filler),
-    heading: [thumbnail(subject, side, part, filler), name],
+    erasure,
+    heading: [thumbnail(subject, side, erasure, part), name],
   });
-  const control = elsewhere(shape, side.seen, place);
-  const columns = [column("Before", []), column("Erased", shape)];
+  const erased = erasureOf(shape, filler);
+  const columns = [column("Before", {}, []), column("Erased", erased, shape)];
   const caption = subject.sides.length > 1 ? side.model.name : null;
-  if (!control) {
+  const seen = totalArea(clipped(shape, side.seen));
+  if (!seen) {
     return {
       caption,
       columns,
       notes: warnings(["The erased part is cropped away before the model sees it."]),
     };
   }
-  const share = percent(totalArea(clipped(shape, side.seen)) / areaOf(side.seen));
+  const random = { ...erased, control: true, seed: place };
+  const control = await side.control(random);
+  const share = percent(seen / areaOf(side.seen));
   const overlap =
     control.overlap > 0 && ` It overlaps the erased part by ${percent(control.overlap)}.`;
   const notes = h(
@@ -104,14 +111,14 @@ function erasedPlan(side, subject, { shape, fill: filler, place }) {
     `${share} of what the model sees is erased. Random erases the same shape elsewhere.`,
     overlap,
   );
-  return { caption, columns: [...columns, column("Random", control.shape)], notes };
+  return { caption, columns: [...columns, column("Random", random, control.boxes)], notes };
 }
 
-function thumbnail(subject, side, shape = [], filler) {
+function thumbnail(subject, side, erasure = {}, shape = []) {
   const [{ frame }, photo] = [side, h("img", { src: side.original, alt: "" })];
   const element = h("span.thumbnail", {}, photo, layer(frame, svg("path", { d: pathOf(shape) })));
   // The table's figures fail for the same reason as a mask, and say why.
-  loadMask(subject, side, erasureOf(shape, filler)).then(
+  loadMask(subject, side, erasure).then(
     (mask) => mask && photo.after(mask),
     () => {},
   );

@@ -1,32 +1,14 @@
-/** Telling which detections are the same object. */
+/** A detector's objects, on the photo and in a request. */
 
 import { svg } from "../lib/dom.js";
-import { areaOf, overlapOf } from "./erasing/boxes.js";
+import { areaOf } from "./erasing/boxes.js";
 import { longerSide } from "./erasing/marks.js";
 import { pathOf } from "./erasing/outline.js";
 
-const SAME_OBJECT = 0.5; // The intersection over union that the server asks for too.
-
-/**
- * Lines up lists of detections. It gives a row for each object, which has that object's detection
- * in each list or else null. The first list's objects come first, in their order. A detection goes
- * to the object that it overlaps most, so a neighbour never stands in for one that is gone.
- */
-export function sameObjects(lists) {
-  const rows = [];
-  lists.forEach((list, column) => {
-    const known = rows.map((row) => ({ row, object: row.find(Boolean) }));
-    for (const found of list) {
-      const near = known
-        .filter(({ object }) => object.label === found.label)
-        .map(({ row, object }) => ({ row, overlap: overlapOf(object.box, found.box) }))
-        .sort((a, b) => b.overlap - a.overlap)[0];
-      if (near?.overlap >= SAME_OBJECT && !near.row[column]) near.row[column] = found;
-      else rows.push(lists.map((_, each) => (each === column ? found : null)));
-    }
-  });
-  return rows;
-}
+/** The API's field for matching an answer's detections with these. */
+export const matchField = (detections) => ({
+  match: JSON.stringify(detections.map(({ label, box }) => ({ label, box }))),
+});
 
 /** The place of the smallest detection around the point, or null. */
 export function detectionAt([x, y], detections) {

@@ -1,7 +1,7 @@
 /** A question as the API's fields, for one of the models. */
 
 import { classField, nameOf, sameClass } from "../server/catalog.js";
-import { sameObjects } from "./detections.js";
+import { matchField } from "./detections.js";
 
 /** What the question asks about does not exist for this model, or in the erased picture. */
 export class Absent extends Error {}
@@ -58,7 +58,8 @@ async function checkPredicted(side, target, erasure) {
 async function detectionFor(side, first, place, erasure) {
   if (place === null) return null;
   if (place >= first.predictions.length) throw new Absent(`There is no detection ${place}.`);
-  const [asked, own] = sameObjects([first.predictions, await side.predict(erasure)])[place];
+  const found = await side.predict({ ...erasure, ...matchField(first.predictions) });
+  const [asked, own] = [first.predictions[place], found.find(({ match }) => match === place)];
   const where = erasure.erase ? " in the erased picture" : "";
   if (!own) throw new Absent(`${side.model.name} does not find ${asked.name}${where}.`);
   return own.place;

@@ -1,12 +1,11 @@
 /** One method's map by one model, and what can be done with that map. */
 
-import { readNpy } from "../lib/data.js";
 import { fill, h } from "../lib/dom.js";
 import { count } from "../lib/format.js";
 import { successive, unlessAborted } from "../lib/tasks.js";
 import { action, failure, loading, warnings } from "../widgets/notices.js";
 import { downloads, fileName } from "./downloads.js";
-import { brightestPart } from "./erasing/brightest.js";
+import { union } from "./erasing/boxes.js";
 import { Absent, mapErasure, mapFields, mapKey } from "./fields.js";
 import { caption, colourScale, loadMap } from "./map.js";
 import { robustnessBox } from "./robustness.js";
@@ -94,14 +93,14 @@ export function figure({ catalog, subject, pen, signal, onCalls }, side) {
     robustness.show(question, drawing);
   }
 
-  /** The overlay's colours are clipped and blended with the photo, so the values are fetched. */
   async function eraseBrightest() {
     const { signal: current, map } = drawing;
-    const { answer, fields: own } = await map;
-    const { content } = await side.send("v1/saliency", { ...own, format: "npy" }, current);
-    const values = await readNpy(content);
+    const { fields: own } = await map;
+    const asked = { ...own, format: "brightest", without: JSON.stringify(question.shape) };
+    const { content } = await side.send("v1/saliency", asked, current);
+    const boxes = JSON.parse(await content.text());
     current.throwIfAborted();
-    pen.erase({ boxes: brightestPart(values, answer, side.seen, question.shape) });
+    pen.erase({ boxes: union(boxes) });
   }
 
   function calls() {

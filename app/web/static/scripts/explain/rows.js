@@ -1,7 +1,7 @@
 /** Lining up several answers about one image: before and after erasing, or by two models. */
 
 import { classField, nameOf, sameClass } from "../server/catalog.js";
-import { sameObjects } from "./detections.js";
+import { matchField } from "./detections.js";
 import { swatch } from "./mask.js";
 
 const [MOST_OF_THE_FIRST, MOST_OF_ANOTHER] = [10, 2];
@@ -12,21 +12,26 @@ const [MOST_OF_THE_FIRST, MOST_OF_ANOTHER] = [10, 2];
  * segmenter's rows have a `swatch`, and count within the question's region if it has one.
  */
 export async function loadRows(subject, columns, question) {
+  if (subject.task.asks("detection")) return objectRows(subject.sides[0], columns, question);
   const lists = await Promise.all(columns.map((column) => predict(column, question)));
-  return subject.task.asks("detection")
-    ? objectRows(subject.sides[0], lists)
-    : classRows(subject, columns, lists, question);
+  return classRows(subject, columns, lists, question);
 }
 
 const predict = ({ side, erasure }, { box }, others) =>
   side.predict({ ...erasure, ...(box && { box: JSON.stringify(box) }), ...others });
 
-function objectRows(first, lists) {
-  return sameObjects([first.predictions, ...lists]).map(([own, ...cells]) => ({
-    name: own?.name ?? `${cells.find(Boolean).label} (new)`,
-    own,
-    cells,
-  }));
+/** The columns are asked in turn, so that an object that is new in two of them has one row. */
+async function objectRows(first, columns, question) {
+  const rowFor = (object, name, own) => ({ object, name, own, cells: columns.map(() => null) });
+  const rows = first.predictions.map((own) => rowFor(own, own.name, own));
+  for (const [place, column] of columns.entries()) {
+    const known = matchField(rows.map(({ object }) => object));
+    for (const found of await predict(column, question, known)) {
+      if (found.match === null) rows.push(rowFor(found, `${found.label} (new)`, null));
+      rows.at(found.match ?? -1).cells[place] = found;
+    }
+  }
+  return rows;
 }
 
 /** A class that leads in one column is looked up in all, however unlikely it is there. */

@@ -11,7 +11,7 @@ import { clipped, totalArea } from "./erasing/boxes.js";
  * is the API's `{erase, fill}`, or `{}`. `reference` is a `{vector, sha256}`.
  */
 export async function loadSide(image, model, signal) {
-  const verbs = { post, send, predict, photo, mask, compareWith, turnTo };
+  const verbs = { post, send, predict, control, photo, mask, compareWith, turnTo };
   const side = { image, model, reference: null, ...verbs };
   const nextSignal = successive(signal);
   const whole = { signal, promises: new Map() };
@@ -61,21 +61,27 @@ export async function loadSide(image, model, signal) {
     if (key !== erased.key) erased = { key, signal: nextSignal(), promises: new Map() };
   }
 
-  const answer = (fields) => shared("v1/predict", fields, post);
+  function answer(fields) {
+    const reference = side.reference && JSON.stringify(side.reference);
+    return shared("v1/predict", { ...fields, reference }, post);
+  }
 
-  /** The predictions, each with its `name`, its `place` in the list and its bar's `share`. */
+  /** The predictions, each with its `name`, its `place` in the list, any `match`, and a `share`. */
   async function predict(fields) {
-    const { predictions, vector } = await answer(fields);
+    const { predictions, matches } = await answer(fields);
     const counted = fields.box ? clipped([JSON.parse(fields.box)], side.seen) : [side.seen];
-    const likeness = () => [
-      { index: 0, label: model.labels[0], value: cosine(vector, side.reference.vector) },
-    ];
-    return (side.reference ? likeness() : predictions).map((found, place) => ({
+    return predictions.map((found, place) => ({
       ...found,
       place,
+      match: matches?.[place],
       name: found.box ? `${found.label} (${place})` : nameOf(model.labels, found.index),
       share: found.area === undefined ? found.probability : found.area / totalArea(counted),
     }));
+  }
+
+  /** The `boxes` and `overlap` of the random part that an erasure with `control` stands for. */
+  async function control(erasure) {
+    return (await answer(erasure)).control;
   }
 
   /** The address of the picture that the model is given. */
@@ -109,10 +115,4 @@ export const addressOf = async ({ content }) => (await loadedImage(await toDataU
 function seenIn(frame, { left, top, width, height }) {
   const box = [left, top, left + width, top + height];
   return clipped([box.map(Math.round)], frame)[0] ?? frame;
-}
-
-function cosine(one, other) {
-  const dot = (a, b) => a.reduce((sum, value, place) => sum + value * b[place], 0);
-  const result = dot(one, other) / Math.sqrt(dot(one, one) * dot(other, other));
-  return Number.isFinite(result) && !one.includes(null) ? result : null;
 }

@@ -24,15 +24,3 @@ export function loadedImage(src) {
     picture.src = src;
   });
 }
-
-/** The `values` and `shape` of a float32 array in NumPy's format, version 1. */
-export async function readNpy(blob) {
-  const bytes = await blob.arrayBuffer();
-  const start = 10 + new DataView(bytes).getUint16(8, true);
-  const header = new TextDecoder().decode(bytes.slice(10, start));
-  const shape = header
-    .match(/'shape': \((.*?)\)/)[1]
-    .match(/\d+/g)
-    .map(Number);
-  return { values: new Float32Array(bytes, start), shape };
-}

@@ -42,3 +42,5 @@ export function duration(seconds) {
 export function moment(timestamp) {
   return new Date(timestamp).toLocaleString([], { dateStyle: "medium", timeStyle: "short" });
 }
+
+export const capitalised = (text) => text[0].toUpperCase() + text.slice(1);

@@ -2,14 +2,22 @@
 
 import { json } from "./api.js";
 
-/** `methods` and `benchmarks` are maps by name. */
+/** `methods`, `benchmarks` and `analyses` are maps by name. */
 export async function loadCatalog(signal) {
   const { models } = await json("v1/models", { signal }); // First, since it may ask for the key.
-  const paths = ["v1/methods", "v1/benchmarks", "static/samples.json", "static/file-kinds.json"];
-  const [{ methods }, { benchmarks }, samples, fileKinds] = await Promise.all(
+  const lists = ["v1/methods", "v1/benchmarks", "v1/analyses"];
+  const paths = [...lists, "static/samples.json", "static/file-kinds.json"];
+  const [{ methods }, { benchmarks }, { analyses }, samples, fileKinds] = await Promise.all(
     paths.map((path) => json(path, { signal })),
   );
-  return { models, samples, fileKinds, methods: byName(methods), benchmarks: byName(benchmarks) };
+  return {
+    models,
+    samples,
+    fileKinds,
+    methods: byName(methods),
+    benchmarks: byName(benchmarks),
+    analyses: byName(analyses),
+  };
 }
 
 /** Never kept, since a restart may have put other weights and labels under the name. */

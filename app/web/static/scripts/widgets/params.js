@@ -1,4 +1,4 @@
-/** Controls for a method's or benchmark's parameters, made from their JSON Schema. */
+/** Controls for parameters or options, made from their JSON Schema. */
 
 import { h, uniqueId } from "../lib/dom.js";
 import { onSettled } from "./commit.js";
@@ -26,6 +26,13 @@ export function paramsForm(schema, { suggestions = {}, showsDefaults = true, onC
     );
   }
 
+  /** The same as the fields of a form: each text as it was typed, or a file. */
+  function fields() {
+    return Object.fromEntries(
+      parts.map(({ name, control }) => [name, control.files?.[0] ?? control.value]),
+    );
+  }
+
   function show(values) {
     for (const { name, about, control } of parts) {
       const isAutomatic = !(name in values) || (values[name] === null && about.default === null);
@@ -40,11 +47,13 @@ export function paramsForm(schema, { suggestions = {}, showsDefaults = true, onC
       parts.map((part) => part.element),
     ),
     read,
+    fields,
     show,
   };
 }
 
 function controlFor(kinds, fallback, suggested = []) {
+  if (kinds[0].format === "binary") return { control: h("input", { type: "file" }) };
   const words = kinds.flatMap(
     (kind) => kind.enum ?? (kind.type === "boolean" ? ["true", "false"] : []),
   );

@@ -5,6 +5,9 @@ import { classField } from "../../server/catalog.js";
 import { disclosure, field, select } from "../../widgets/fields.js";
 import { classList, oneClass } from "./classes.js";
 
+/** The analyses' options that have their controls here. */
+export const EXTRAS = ["target", "only", "reference", "sign", "seed"];
+
 /** What may be explained, by the model's task. A detector's batch explains each best detection. */
 const TARGETS = {
   classification: [
@@ -27,7 +30,7 @@ export function extrasForm(catalog) {
   const target = select([], "", { onchange: draw });
   const signs = new Set([...catalog.methods.values()].flatMap((method) => method.signs));
   const sign = select([["", "Each method’s own"], ...signs], "");
-  const seed = h("input", { inputmode: "numeric", placeholder: "0" });
+  const seed = h("input", { inputmode: "numeric" });
   const columns = h("input", { placeholder: "image=id,label=dx" });
   const picked = h("div");
   const fields = {
@@ -44,19 +47,22 @@ export function extrasForm(catalog) {
     seed: field("Seed", seed),
   };
   const referenceField = field("Reference", reference, "The image that each one is compared with.");
-  let [isDiscovery, task, one, searched] = [false, null, null, null];
+  let [options, task, one, searched] = [{}, null, null, null];
 
   function draw() {
     fields.labels.hidden = task !== "classification";
-    fields.target.hidden = isDiscovery || !(task in TARGETS);
-    fields.sign.hidden = isDiscovery;
-    referenceField.hidden = task !== "embedding";
-    fill(picked, isDiscovery ? searched?.element : target.value === "class" && one.element);
+    fields.target.hidden = !(options.target && task in TARGETS);
+    fields.sign.hidden = !options.sign;
+    fields.seed.hidden = !options.seed;
+    referenceField.hidden = !(options.reference && task === "embedding");
+    const picksOne = !fields.target.hidden && target.value === "class";
+    fill(picked, options.only && searched?.element, picksOne && one.element);
   }
 
   function question() {
-    if (isDiscovery) return { only: searched?.read().map(classField).join() };
-    if (task === "embedding") return { reference: needed(reference.files[0], "a reference image") };
+    if (!referenceField.hidden)
+      return { reference: needed(reference.files[0], "a reference image") };
+    if (fields.target.hidden) return {};
     if (target.value !== "class") return { target: target.value };
     return { target: classField(needed(one.read(), "the class to explain")) };
   }
@@ -72,12 +78,13 @@ export function extrasForm(catalog) {
       ),
     );
     one = card && oneClass(task === "regression" ? "Output" : "Class", card);
-    searched = card && classList("Classes to search", "The 10 largest", card);
+    searched = card && classList("Classes to search", "The largest", card);
     draw();
   }
 
   function showKind(kind) {
-    isDiscovery = kind === "discover";
+    options = catalog.analyses.get(kind).options.properties;
+    seed.placeholder = options.seed?.default ?? "";
     draw();
   }
 
@@ -85,8 +92,9 @@ export function extrasForm(catalog) {
     labels: fields.labels.hidden ? null : labels.files[0],
     boxes: boxes.files[0],
     columns: columns.value,
-    sign: fields.sign.hidden ? null : sign.value,
-    seed: seed.value,
+    sign: options.sign && sign.value,
+    seed: options.seed && seed.value,
+    only: options.only && searched.read().map(classField).join(),
     ...question(),
   });
   const grid = h("div.params.wide", {}, Object.values(fields));

@@ -11,7 +11,7 @@ import { loadEvaluation } from "../frame.js";
 import { LONGEST_NAME } from "../renaming.js";
 import { extrasForm } from "./extras.js";
 import { batchFiles } from "./files.js";
-import { KINDS, planForm } from "./plan.js";
+import { planForm } from "./plan.js";
 import { submission } from "./submission.js";
 
 /**
@@ -50,8 +50,6 @@ function newForm(catalog) {
     await loaded;
     if (!files.read()) throw new Error("Choose the images first.");
     if (!card) throw new Error("This model cannot be used just now.");
-    if (plan.kind() === "discover" && card.task !== "classification")
-      throw new Error("Discovery compares the images of classes, so it needs a classifier.");
     const own = { name: name.value, model: model.value };
     return { ...own, ...plan.read(), ...extras.read(), ...files.read() };
   }
@@ -97,7 +95,10 @@ function newForm(catalog) {
   }
 
   function update(params, signal) {
-    const isKnown = { kind: KINDS.has(params.kind), model: catalog.models.includes(params.model) };
+    const isKnown = {
+      kind: catalog.analyses.has(params.kind),
+      model: catalog.models.includes(params.model),
+    };
     if (isKnown.kind) plan.show(params.kind);
     if (isKnown.model) model.value = params.model;
     const lacked = Object.keys(isKnown).filter((key) => params[key] && !isKnown[key]);
@@ -124,6 +125,7 @@ function newForm(catalog) {
     plan.element,
     extras.reference,
     extras.element,
+    plan.more,
     sending.element,
   );
   return { element, update, onDrop: files.onDrop, stopUpload: sending.stop };

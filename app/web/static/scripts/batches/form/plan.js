@@ -1,113 +1,114 @@
-/** What a new batch is to measure. */
+/** What a new batch is to measure: one of the server's analyses, with its options. */
 
 import { fill, h } from "../../lib/dom.js";
+import { capitalised } from "../../lib/format.js";
+import { disclosure } from "../../widgets/fields.js";
+import { paramsForm } from "../../widgets/params.js";
 import { choices } from "./choices.js";
+import { EXTRAS } from "./extras.js";
 
-/** By the name of the API's `analysis`. */
-export const KINDS = new Map([
-  ["maps", { title: "Maps", about: "Where did it look? A gallery, and the maps to download." }],
-  ["scores", { title: "Scores", about: "The same gallery, with each map scored by benchmarks." }],
-  ["audit", { title: "Audit", about: "Which methods can be trusted? It takes much longer." }],
-  ["discover", { title: "Discovery", about: "What has it learnt? The cues that it relies on." }],
+/** These analyses come first. Any other goes by its name. */
+const TITLES = new Map([
+  ["maps", "Maps"],
+  ["scores", "Scores"],
+  ["audit", "Audit"],
+  ["discover", "Discovery"],
 ]);
+
+/** The options that have a control of their own here. */
+const LISTS = ["methods", "benchmarks"];
+const TICKS = ["quick", "npy"];
 
 const FOR_DISCOVERY =
   "Give it images that the model was not trained on: 30 or more for each class, and better 100.";
 
 /** `onKind` hears of the user's choice. */
 export function planForm(catalog, onKind) {
-  const plans = {
-    maps: mapsPlan(catalog),
-    scores: scoresPlan(catalog),
-    audit: auditPlan(catalog),
-    discover: { elements: h("p.soft", {}, FOR_DISCOVERY), read: () => ({}) },
-  };
+  const names = [...new Set([...TITLES.keys(), ...catalog.analyses.keys()])];
+  const plans = new Map(names.map((name) => [name, planOf(catalog.analyses.get(name), catalog)]));
   const radios = new Map();
-  const shown = h("div.stack");
+  const [shown, more] = [h("div.stack"), h("div")];
   let kind;
 
   function show(next) {
-    if (next !== kind) fill(shown, plans[next].elements);
+    if (next === kind) return;
     kind = next;
+    fill(shown, kind === "discover" && h("p.soft", {}, FOR_DISCOVERY), plans.get(kind).elements);
+    fill(more, plans.get(kind).more);
     radios.get(kind).checked = true;
   }
 
-  function option([value, { title, about }]) {
-    const onchange = () => (show(value), onKind(value));
-    radios.set(value, h("input", { type: "radio", name: "kind", onchange }));
-    const text = h("span", {}, h("b", {}, title), " ", h("small", {}, about));
-    return h("label.chip", {}, radios.get(value), text);
+  function option(name) {
+    function onchange() {
+      show(name);
+      onKind(name);
+    }
+
+    radios.set(name, h("input", { type: "radio", name: "kind", onchange }));
+    const title = h("b", {}, TITLES.get(name) ?? capitalised(name));
+    const about = h("small", {}, catalog.analyses.get(name).summary);
+    return h("label.chip", {}, radios.get(name), h("span", {}, title, " ", about));
   }
 
   const group = { role: "radiogroup", "aria-label": "Kind of batch" };
-  const element = h("div.stack", {}, h("div.kinds", group, [...KINDS].map(option)), shown);
-  show("maps");
+  const element = h("div.stack", {}, h("div.kinds", group, names.map(option)), shown);
+  show(names[0]);
   return {
     element,
+    more,
     show,
     kind: () => kind,
-    read: () => ({ analysis: kind, ...plans[kind].read() }),
+    read: () => ({ analysis: kind, ...plans.get(kind).read() }),
   };
 }
 
-function mapsPlan({ methods }) {
-  const list = choices({ title: "Methods", entries: methods, ticked: ["auto"] });
-  const raw = h("input", { type: "checkbox", checked: true });
+/** `more` has a plain control for each option that the page has no other for. */
+function planOf({ options: { properties } }, catalog) {
+  const has = (name) => name in properties;
+  const lists = new Map(LISTS.filter(has).map((name) => [name, list(name, properties, catalog)]));
+  const ticks = new Map(TICKS.filter(has).map((name) => [name, tick(properties[name])]));
+  const own = [...EXTRAS, ...LISTS, ...TICKS, lists.size > 0 && "params"];
+  const others = Object.entries(properties).filter(([name]) => !own.includes(name));
+  const rest = paramsForm({ properties: Object.fromEntries(others) });
+
+  // A quick audit takes no benchmarks.
+  const [quick, benchmarks] = [ticks.get("quick")?.box, lists.get("benchmarks")?.element];
+  if (quick && benchmarks) quick.onchange = () => (benchmarks.hidden = quick.checked);
+
+  function read() {
+    const [fields, params] = [rest.fields(), {}];
+    for (const [name, { box }] of ticks) fields[name] = box.checked;
+    for (const [name, chosen] of lists) {
+      if (chosen.element.hidden) continue;
+      // The server would take an empty field for the default, which the user has just unticked.
+      if (!chosen.names().length && properties[name].default?.length)
+        throw new Error(`Tick at least one of the ${name}.`);
+      fields[name] = chosen.names().join();
+      Object.assign(params, chosen.params());
+    }
+    return lists.size ? { ...fields, params: JSON.stringify(params) } : fields;
+  }
+
   return {
-    elements: [list.element, tick(raw, "Keep the raw values, as NumPy files beside the overlays")],
-    read() {
-      if (!list.names().length) throw new Error("Tick at least one method.");
-      return { ...fieldsOf({ methods: list }), npy: raw.checked };
-    },
+    elements: [ticks.get("quick"), ...lists.values(), ticks.get("npy")].map((each) => each?.element),
+    more: others.length > 0 && disclosure("More options", rest.element),
+    read,
   };
 }
 
-function scoresPlan(catalog) {
-  const methods = choices({
-    title: "Methods",
-    entries: catalog.methods,
-    ticked: ["auto", "gradient"],
+/** With no default the analysis chooses, and may then have its own defaults for the benchmarks. */
+function list(name, properties, catalog) {
+  const { title, description, default: ticked } = properties[name];
+  return choices({
+    title,
+    hint: !ticked && description,
+    entries: catalog[name],
+    ticked: ticked ?? [],
+    showsDefaults: Boolean(ticked) || name === "methods",
   });
-  const benchmarks = choices({
-    title: "Benchmarks",
-    entries: catalog.benchmarks,
-    ticked: ["robustness"],
-  });
-  return {
-    elements: [methods.element, benchmarks.element],
-    read() {
-      if (!methods.names().length || !benchmarks.names().length)
-        throw new Error("Tick at least one method and one benchmark.");
-      return fieldsOf({ methods, benchmarks });
-    },
-  };
 }
 
-function auditPlan(catalog) {
-  const hint = "With none ticked, the audit chooses.";
-  const methods = choices({ title: "Methods", entries: catalog.methods, hint });
-  // An audit has defaults of its own for some benchmarks, which the schemas do not show.
-  const benchmarks = choices({
-    title: "Benchmarks",
-    entries: catalog.benchmarks,
-    hint,
-    showsDefaults: false,
-  });
-  const quick = h("input", { type: "checkbox" });
-  quick.addEventListener("change", () => (benchmarks.element.hidden = quick.checked));
-  const about = "Quick: measure only what decides a verdict, and stop once it is decided";
-  return {
-    elements: [tick(quick, about), methods.element, benchmarks.element],
-    read: () =>
-      quick.checked ? { ...fieldsOf({ methods }), quick: true } : fieldsOf({ methods, benchmarks }),
-  };
-}
-
-const tick = (box, text) => h("label.tick", {}, box, text);
-
-/** `lists` are `choices`, by the name of their field. */
-function fieldsOf(lists) {
-  const names = Object.entries(lists).map(([field, list]) => [field, list.names().join()]);
-  const params = Object.assign({}, ...Object.values(lists).map((list) => list.params()));
-  return { ...Object.fromEntries(names), params: JSON.stringify(params) };
+function tick({ description, default: checked }) {
+  const box = h("input", { type: "checkbox", checked });
+  return { box, element: h("label.tick", {}, box, description) };
 }

@@ -5,9 +5,6 @@ export const areaOf = ([left, top, right, bottom]) => (right - left) * (bottom -
 /** The shape's boxes must not overlap, which those from `union` never do. */
 export const totalArea = (shape) => shape.reduce((sum, box) => sum + areaOf(box), 0);
 
-export const shifted = (shape, x, y) =>
-  shape.map(([left, top, right, bottom]) => [left + x, top + y, right + x, bottom + y]);
-
 /** The part of the shape that is inside `frame`. */
 export function clipped(shape, frame) {
   const clip = (edge, side) => (side < 2 ? Math.max : Math.min)(edge, frame[side]);
@@ -18,18 +15,6 @@ export const hasArea = ([left, top, right, bottom]) => left < right && top < bot
 
 export const isBox = (value) =>
   Array.isArray(value) && value.length === 4 && value.every(Number.isFinite) && hasArea(value);
-
-export function boundsOf(shape) {
-  const edges = (side) => shape.map((box) => box[side]);
-  return [0, 1, 2, 3].map((side) => (side < 2 ? Math.min : Math.max)(...edges(side)));
-}
-
-/** Intersection over union. */
-export function overlapOf(one, other) {
-  if (String(one) === String(other)) return 1; // Even if they have no area.
-  const shared = totalArea(clipped([one], other));
-  return shared && shared / (areaOf(one) + areaOf(other) - shared);
-}
 
 /** The same pixels as boxes that do not overlap. It sweeps from the top to the bottom. */
 export function union(shape) {
