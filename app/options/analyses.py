@@ -97,8 +97,8 @@ class PredictOptions(EraseOptions, total=False):
     seed: Annotated[int, option(0, "Picks the place of `control`."), Field(ge=0, lt=2**63)]
 
 
-class TargetOptions(TypedDict, total=False):
-    """Which number of the model's output a map explains, and how."""
+class SubjectOptions(TypedDict, total=False):
+    """Which number of the model's output is asked about."""
 
     target: Annotated[
         Class | None,
@@ -128,6 +128,11 @@ class TargetOptions(TypedDict, total=False):
         ),
     ]
     reference: Reference
+
+
+class TargetOptions(SubjectOptions, total=False):
+    """Which number a map explains, and how."""
+
     sign: Annotated[
         Literal["absolute", "positive", "signed"] | None,
         option(None, "absolute, positive or signed; the method's own if left out."),

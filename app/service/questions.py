@@ -10,7 +10,7 @@ from torch import Tensor
 
 from gradsight.app.errors import UserError
 from gradsight.app.imaging.arrays import as_file
-from gradsight.app.options.analyses import TargetOptions
+from gradsight.app.options.analyses import SubjectOptions
 from gradsight.app.service.predictions import Predictions, Vector, reference_vector
 from gradsight.app.service.served import ServedModel
 from gradsight.models import Labels
@@ -30,7 +30,7 @@ def reference_content(given: Any) -> bytes:
     return json.dumps(given, default=lambda value: value.tolist()).encode()
 
 
-def resolved(served: ServedModel, question: TargetOptions) -> tuple[ResolvedQuestion, list[str]]:
+def resolved(served: ServedModel, question: SubjectOptions) -> tuple[ResolvedQuestion, list[str]]:
     """Give the question in the model's own terms, and warnings about a reference image.
 
     A reference image waits for the device's thread, so this cannot be called from there.
