@@ -87,10 +87,10 @@ class _MosaicTiles:
     benchmarks: Sequence[Focus]
     seed: int
 
-    def positions(self, total: int) -> Sequence[int]:
+    def positions(self, items: Sequence[Item]) -> Sequence[int]:
         # Of Python's random functions, only `random()` is promised to be the same in every version.
         draw = random.Random(self.seed).random
-        return sorted(sorted(range(total), key=lambda _: draw())[:_MOST_TILES])
+        return sorted(sorted(range(len(items)), key=lambda _: draw())[:_MOST_TILES])
 
     def take(self, cases: Sequence[Case]) -> None:
         if len(cases) > 1:

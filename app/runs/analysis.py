@@ -82,7 +82,7 @@ class LostImagesError(Exception):
 class References(Protocol):
     """Some of a run's images, with which every image is compared."""
 
-    def positions(self, total: int) -> Sequence[int]:
+    def positions(self, items: Sequence[Item]) -> Sequence[int]:
         """Choose them, in the same way in every process."""
 
     def take(self, cases: Sequence[Case]) -> None:
@@ -98,8 +98,8 @@ class Schedule:
     #: then end without the rest.
     next_round: Callable[[StageInput], Round] | None = None
 
-    def reference_positions(self, total: int) -> Sequence[int]:
-        return self.references.positions(total) if self.references else ()
+    def reference_positions(self, items: Sequence[Item]) -> Sequence[int]:
+        return self.references.positions(items) if self.references else ()
 
 
 class Analysis(ABC):

@@ -82,7 +82,7 @@ def run_locally(
         kept = earlier_run(record, images, keep_in) or own
     if out:
         out.check([RESULTS, *record.layout.files], request)
-    with _opened(kept, analysis, record) as folder:
+    with _opened(kept, analysis, record, items) as folder:
         served = model_for_job(analysis.served, folder, shares_device=False)
         if served.network is not analysis.served.network:
             analysis = type(analysis)(served, analysis.options)
@@ -127,7 +127,9 @@ def _request_digest(record: RunRecord, images: str) -> str:
 
 
 @contextmanager
-def _opened(folder: RunFolder | None, analysis: Analysis, record: RunRecord) -> Iterator[RunFolder]:
+def _opened(
+    folder: RunFolder | None, analysis: Analysis, record: RunRecord, items: Sequence[Item]
+) -> Iterator[RunFolder]:
     """Take the folder that outlasts an interruption, or with none make a temporary one."""
     with ExitStack() as stack:
         if folder is None:
@@ -144,7 +146,7 @@ def _opened(folder: RunFolder | None, analysis: Analysis, record: RunRecord) -> 
                     "wait for it."
                 ) from None
             _start_over_if_damaged(folder.path)
-            _forget_changed_files(folder, analysis, record.total)
+            _forget_changed_files(folder, analysis, items)
         folder.create(record)
         # An earlier process may have got to the end, and died before it had saved the results.
         (folder.path / "outcome.json").unlink(missing_ok=True)
@@ -152,10 +154,10 @@ def _opened(folder: RunFolder | None, analysis: Analysis, record: RunRecord) -> 
     shutil.rmtree(folder.path, ignore_errors=True)
 
 
-def _forget_changed_files(folder: RunFolder, analysis: Analysis, total: int) -> None:
+def _forget_changed_files(folder: RunFolder, analysis: Analysis, items: Sequence[Item]) -> None:
     """Discard what an earlier process made of files that were then away, or were others."""
     changed, schedule = folder.changed(), analysis.schedule
-    if changed and (schedule.next_round or changed & {*schedule.reference_positions(total)}):
+    if changed and (schedule.next_round or changed & {*schedule.reference_positions(items)}):
         log.warning("Starting afresh, since images changed during the unfinished run.")
         folder.start_over()  # Every later row may depend on them.
     folder.forget_changed()

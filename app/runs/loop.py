@@ -207,7 +207,7 @@ class Run:
             if not self._references:
                 return
             items, cases = self._items(range(self.folder.record.total)), []
-            positions = self._references.positions(len(items))
+            positions = self._references.positions(items)
             with self._vital_step(f"loading of the images to compare image {chunk.start} with"):
                 for position in positions:
                     self._stop_if_abandoned()

@@ -119,7 +119,7 @@ def test_any_selection_is_what_the_rows_give(client, scored):
 def test_no_image_costs_a_search_through_all_rows(client, scored):
     selection = Selection(method="gradient", benchmark="deletion", sort="score", only="warned")
     with opened_index(RunFolder(folder_of(client, scored))) as index:
-        listing = GalleryListing(index, selection, {})
+        listing = GalleryListing(index, selection)
         index.set_trace_callback((queries := []).append)
         assert [*listing.images()]
         index.set_trace_callback(None)

@@ -78,7 +78,10 @@ def stated(way, task):
 
 def scores(model, task, **options):
     plan = {key: [value] for key, value in PLAN.items()}
-    found = app.evaluate("photos", model, **plan, **QUESTIONS[task], **options)
+    question = dict(QUESTIONS[task])
+    if "box" in question:
+        question["box"] = [float(edge) for edge in question["box"].split(",")]
+    found = app.evaluate("photos", model, **plan, **question, **options)
     return pytest.approx([row.score for row in found.rows], abs=1e-5)
 
 

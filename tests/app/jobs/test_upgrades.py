@@ -92,6 +92,14 @@ def test_an_upgrade_may_be_cut_off_at_any_write(data, model, tmp_path, monkeypat
     assert allowed > 10
 
 
+def test_upgrading_again_changes_nothing(tmp_path):
+    data = unpack(data_folder.VERSION, tmp_path)
+    before = contents(data / "evaluations")
+    (data / "format.json").write_text('{"version": 2, "id": "0"}')
+    assert len(Store(data).ids()) == 2
+    assert contents(data / "evaluations") == before
+
+
 def test_an_evaluation_is_completed_when_its_model_is_first_served(data, model):
     store = Store(data)
     oldest = store.ids()[-1]
