@@ -1,0 +1,134 @@
+"""Separating a picture's subject from its surroundings, by colour and texture alone.
+
+The surroundings are what looks like the picture's edge. Two mixtures of Gaussians, one for each
+part, are fitted in turn with the mask, as in GrabCut (Rother et al. 2004), but with a blur in
+place of its graph cut. No model takes part, so a picture has the same mask for every model.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+import scipy
+from numpy.typing import NDArray
+from PIL import Image
+
+Mask = NDArray[np.bool_]  # (H, W)
+_Features = NDArray[np.float64]  # (cells, features)
+
+_SIDE = 64  # Cells along each side of the grid on which a mask is found.
+_RING = 3  # Cells at the edge that are first taken for the surroundings.
+_COMPONENTS = 4
+_ROUNDS = 4
+_NOISE = 2.0  # Differences of fewer levels than this, out of 255, mean nothing.
+_MOST_EVIDENCE = 4.0  # In log-odds, so that no cell outvotes all of its neighbours.
+
+_SMALLEST, _LARGEST = 0.02, 0.8  # A subject's share of the picture.
+_MOST_AT_EDGE = 0.2  # The share of the edge that a subject may cover.
+_MOST_STRAY = 0.15  # Cells that look like the subject and lie apart from it, against its own.
+_LEAST_CONTRAST = 2.5  # Across the outline, in standard deviations.
+_OUTLINE = 4  # Cells on each side of the outline that are compared.
+_BAY = 5  # The radius of the notches that count as subject, such as a lesion at a leaf's edge.
+_NO_SUBJECT = "no subject stands out"
+
+
+@dataclass(frozen=True)
+class Subject:
+    """A mask that covers the whole picture, at a resolution of its own."""
+
+    mask: Mask
+    doubt: str | None = None  #: Why the mask may be wrong.
+
+
+def find_subject(picture: Image.Image) -> Subject:
+    """Find the one thing that stands out from what lies along the picture's edge."""
+    features = _features(picture)
+    ring = ~_middle(_RING)
+    middle = _middle(_SIDE * 3 // 16)
+    mask = _largest_piece(_evidence(features, middle, ring) > _MOST_EVIDENCE / 2)
+    for _ in range(_ROUNDS):
+        if (mask & ~ring).mean() < _SMALLEST / 2 or mask.mean() > _LARGEST:
+            return Subject(mask, _NO_SUBJECT)
+        alike = _evidence(features, mask & ~ring, ~mask) > 0
+        mask = _largest_piece(alike)
+    return Subject(_without_bays(mask), _doubt(features, mask, alike))
+
+
+def _doubt(features: _Features, mask: Mask, alike: Mask) -> str | None:
+    if not _SMALLEST <= mask.mean() <= _LARGEST:
+        return _NO_SUBJECT
+    if mask[~_middle(_RING)].mean() > _MOST_AT_EDGE:
+        return "the subject runs out of the picture"
+    if (alike & ~mask).sum() > _MOST_STRAY * mask.sum():
+        return "several things stand out"
+    if _contrast(features, mask) < _LEAST_CONTRAST:
+        return "the subject has no clear outline"
+    return None
+
+
+def _features(picture: Image.Image) -> _Features:
+    """Give each cell's brightness, its two colour differences, and how rough it is."""
+    fine = picture.convert("YCbCr").resize((2 * _SIDE, 2 * _SIDE), Image.Resampling.BOX)
+    cells = np.asarray(fine, float).reshape(_SIDE, 2, _SIDE, 2, 3)
+    colour = cells.mean((1, 3))
+    roughness = scipy.ndimage.median_filter(cells[..., 0].std((1, 3)), 3)
+    return np.dstack([colour, roughness]).reshape(_SIDE * _SIDE, -1)
+
+
+def _middle(margin: int) -> Mask:
+    return np.pad(np.ones((_SIDE - 2 * margin,) * 2, bool), margin)
+
+
+def _evidence(features: _Features, inside: Mask, outside: Mask) -> NDArray[np.float64]:
+    """Give the log-odds that the cells around each cell are like `inside`, and not `outside`."""
+    odds = _log_density(features, inside) - _log_density(features, outside)
+    return np.asarray(scipy.ndimage.gaussian_filter(odds.clip(-_MOST_EVIDENCE, _MOST_EVIDENCE), 1.3))
+
+
+def _log_density(features: _Features, where: Mask) -> NDArray[np.float64]:
+    """Fit a mixture of Gaussians to the cells `where`, and give every cell's log density."""
+    groups = [features[where.ravel()]]
+    for _ in range(_COMPONENTS - 1):
+        groups.sort(key=lambda group: group.var(0).sum() * len(group))
+        widest = groups.pop()
+        centred = widest - widest.mean(0)
+        side = centred @ np.linalg.eigh(centred.T @ centred)[1][:, -1] > 0
+        groups += [half for half in (widest[side], widest[~side]) if len(half)]
+    densities = []
+    for group in groups:
+        whitening = np.linalg.inv(np.linalg.cholesky(_covariance(group)))
+        distances = np.square((features - group.mean(0)) @ whitening.T).sum(1)
+        weight = len(group) / where.sum() * whitening.diagonal().prod()
+        densities.append(np.log(weight) - distances / 2)
+    return np.asarray(np.max(densities, 0)).reshape(where.shape)
+
+
+def _covariance(features: _Features) -> NDArray[np.float64]:
+    return np.cov(features.T, bias=True) + _NOISE**2 * np.eye(features.shape[1])
+
+
+def _contrast(features: _Features, mask: Mask) -> float:
+    """Measure the Mahalanobis distance between the cells just inside and just outside a mask."""
+    sides = grown(~mask, _OUTLINE) & mask, grown(mask, _OUTLINE) & ~mask
+    inner, outer = (features[side.ravel()] for side in sides)
+    difference = inner.mean(0) - outer.mean(0)
+    spread = (_covariance(inner) + _covariance(outer)) / 2
+    return float(np.sqrt(difference @ np.linalg.solve(spread, difference)))
+
+
+def grown(mask: Mask, radius: float) -> Mask:
+    """Add the cells that are within `radius` of a mask."""
+    return np.asarray(scipy.ndimage.distance_transform_edt(~mask) <= radius) if mask.any() else mask
+
+
+def _without_bays(mask: Mask) -> Mask:
+    margin = _BAY + 1  # So that the gap between a subject and the picture's edge is no bay.
+    closed = ~grown(~grown(np.pad(mask, margin), _BAY), _BAY)
+    return closed[margin:-margin, margin:-margin]
+
+
+def _largest_piece(mask: Mask) -> Mask:
+    pieces, count = scipy.ndimage.label(mask)
+    if not count:
+        return mask
+    largest = 1 + np.bincount(pieces.ravel())[1:].argmax()
+    return np.asarray(scipy.ndimage.binary_fill_holes(pieces == largest))
