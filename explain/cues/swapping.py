@@ -1,45 +1,47 @@
 """Putting one picture's subject in another's surroundings, as in ImageNet-9 (Xiao et al. 2021).
 
-A mask covers its whole picture, at a resolution of its own. The donor is stretched to the host's
-size, so that what lay along its edge lies along the host's.
+A mask covers its whole picture, at a resolution of its own. Surroundings are stretched to the
+host's size, so that what lay along their edge lies along the host's.
 """
 
 import numpy as np
 from PIL import Image, ImageFilter
 
+from gradsight.explain.cues.properties import Pixels
 from gradsight.explain.cues.subject import Mask, grown
 from gradsight.explain.methods.imputation import imputed
 
-BORDER = 0.15  #: The width of the band at the border, as a share of each side.
+BORDER_PERCENT = 15  #: The width of the band at the border, against each side.
 
-_FILL_SIDE = 64  # A fill has no detail, so it is computed on a grid of this many cells a side.
-_HALO = 2  # Cells around a donor's subject that go with it, in case its mask falls short.
+_FILL_GRID = (64, 64)  # A fill has no detail, so it is computed on this many cells.
+_HALO = 2  # Cells around a subject that are filled too, in case its mask falls short.
 _FEATHER = 0.005  # The radius of the blur of an outline, as a share of the shorter side.
 
 
 def inside_border() -> Mask:
     """Make the mask of all but the band at the border."""
-    band = round(100 * BORDER)
-    return np.pad(np.ones((100 - 2 * band,) * 2, bool), band)
+    return np.pad(np.ones((100 - 2 * BORDER_PERCENT,) * 2, bool), BORDER_PERCENT)
 
 
-def in_surroundings(host: Image.Image, subject: Mask, surroundings: Image.Image) -> Image.Image:
-    """Keep the host's subject, and take the rest from `surroundings`."""
-    stretched = surroundings.resize(host.size, Image.Resampling.BICUBIC)
-    return Image.composite(host, stretched, _feathered(subject, host.size))
+def in_surroundings(host: Pixels, subject: Mask, surroundings: Pixels) -> Pixels:
+    """Keep the host's subject, and blend it into `surroundings`."""
+    size = host.shape[1], host.shape[0]
+    mask = Image.fromarray(subject).convert("L").resize(size, Image.Resampling.BILINEAR)
+    feathered = mask.filter(ImageFilter.GaussianBlur(_FEATHER * min(size)))
+    alpha = np.asarray(feathered, np.float32)[..., None] / np.float32(255)
+    ground = _resized(surroundings, size, Image.Resampling.BICUBIC)
+    return ground + alpha * (host - ground)
 
 
-def without_subject(picture: Image.Image, subject: Mask) -> Image.Image:
-    """Fill the subject's place smoothly from around it. Nothing of the subject is left."""
-    grid = (_FILL_SIDE, _FILL_SIDE)
-    cover = Image.fromarray(subject).convert("F").resize(grid, Image.Resampling.BOX)
+def without_subject(pixels: Pixels, subject: Mask) -> Pixels:
+    """Fill the subject's place smoothly from around it, so that nothing of the subject is left."""
+    cover = Image.fromarray(subject).convert("F").resize(_FILL_GRID, Image.Resampling.BOX)
     hole = grown(np.asarray(cover) > 0, _HALO)
-    colours = np.asarray(picture.resize(grid, Image.Resampling.BOX), np.float32)
+    colours = _resized(pixels, _FILL_GRID, Image.Resampling.BOX)
     fill = imputed(colours.transpose(2, 0, 1), hole).transpose(1, 2, 0)
-    small = Image.fromarray(fill.round().clip(0, 255).astype(np.uint8))
-    return in_surroundings(picture, ~hole, small)
+    return in_surroundings(pixels, ~hole, fill)
 
 
-def _feathered(mask: Mask, size: tuple[int, int]) -> Image.Image:
-    alpha = Image.fromarray(mask).convert("L").resize(size, Image.Resampling.BILINEAR)
-    return alpha.filter(ImageFilter.GaussianBlur(_FEATHER * min(size)))
+def _resized(pixels: Pixels, size: tuple[int, int], resample: Image.Resampling) -> Pixels:
+    planes = np.moveaxis(pixels.astype(np.float32), -1, 0)
+    return np.dstack([Image.fromarray(plane).resize(size, resample) for plane in planes]).clip(0, 1)

@@ -1,0 +1,179 @@
+"""The change that puts an image's subject in the surroundings of another class's image."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from itertools import chain, zip_longest
+from typing import Literal, Self, get_args
+
+import numpy as np
+from PIL import Image, ImageDraw
+from pydantic import Field, PrivateAttr
+
+from gradsight.app.analyses.findings.change import Arms, Change, Scene, UnsuitableImageError
+from gradsight.app.analyses.findings.pictures import pixels_of, resized, with_pixels
+from gradsight.app.analyses.findings.wording import Wording
+from gradsight.app.analyses.provenance import file_digest
+from gradsight.app.datasets import Item
+from gradsight.app.errors import UserError
+from gradsight.app.imaging.decode import Picture
+from gradsight.explain.cues.evidence import FEWEST_SOURCES
+from gradsight.explain.cues.properties import Pixels
+from gradsight.explain.cues.subject import Mask, find_subject
+from gradsight.explain.cues.swapping import in_surroundings, inside_border, without_subject
+from gradsight.explain.geometry import scaled
+
+#: Where a subject's mask comes from, from the best source to the last resort.
+Regions = Literal["masks", "boxes", "found", "border"]
+
+_DONORS, _MOST_DONORS = 48, 128  # There are more only so that each class has two.
+_MOST_CANDIDATES = 2000  # Each of them is read for its digest.
+_MOST_DETAIL = 2  # A larger picture is scaled down to this many pixels for each of the input's.
+_MASK_SIDE = 256
+_LARGEST_GIVEN = 0.9  # A larger subject leaves no surroundings to speak of.
+_LEAST_FOUND = 0.5  # Below this share of clear masks, the rest of them are not trusted either.
+
+
+@dataclass(frozen=True)
+class _Donor:
+    name: str
+    seed: int  #: Copies of a file have the same.
+    group: int
+    groups: frozenset[int]
+    subject: Mask
+    surroundings: Pixels
+
+
+class Swap(Change):
+    """Give each image the surroundings of an image of another class.
+
+    The control gives it those of another image of its own class. So it has the same seam and the
+    same kind of fill, and differs only in the class that the surroundings come from.
+    """
+
+    kind: Literal["swap"] = "swap"
+    regions: Regions = Field("masks", description="If a folder lacks them, the next best are used.")
+    _donors: list[_Donor] = PrivateAttr(default_factory=list)
+
+    @property
+    def wording(self) -> Wording:
+        if self.regions == "border":
+            return Wording(
+                "the image's border", "with another class's border", "with its own class's"
+            )
+        return Wording("the background", "on another class's background", "on its own class's")
+
+    @property
+    def least_share(self) -> float:
+        """Every model moves a little with so large a change, and a band may hold some subject."""
+        return 0.25 if self.regions == "border" else 0.15
+
+    def donors(self, items: Sequence[Item], seed: int) -> list[int]:
+        """Take images from each class in turn, by their content and the seed."""
+        draws = np.random.default_rng(seed % 2**64)
+        positions = draws.permutation(len(items))[:_MOST_CANDIDATES].tolist()
+        by_content = {digest: n for n in sorted(positions) if (digest := file_digest(items[n]))}
+        positions = [by_content[digest] for digest in sorted(by_content)]
+        draws.shuffle(positions)
+        if self.regions in ("masks", "boxes"):
+            positions.sort(key=lambda position: not items[position].boxes)
+        by_class = defaultdict(list)
+        for position in positions:
+            by_class[items[position].truth].append(position)
+        largest = sorted(by_class.values(), key=len, reverse=True)[: _MOST_DONORS // 2]
+        in_turn = [n for n in chain.from_iterable(zip_longest(*largest)) if n is not None]
+        return in_turn[: max(_DONORS, 2 * len(largest))]
+
+    def with_donors(self, donors: Iterable[Scene]) -> Self:
+        """Settle on the best regions that the donors have, and take their surroundings."""
+        scenes = [_at_working_size(scene) for scene in donors if scene.group is not None]
+        if len({scene.group for scene in scenes}) < 2:
+            raise UserError(
+                "A swap gives each image the surroundings of another class, and these images are "
+                "of one class only; add images of a second class."
+            )
+        sources: tuple[Regions, ...] = get_args(Regions)
+        for regions in sources[sources.index(self.regions) :]:
+            swap = self.model_copy(update={"regions": regions})
+            swap._donors = []
+            swap._donors = [donor for scene in scenes if (donor := swap._donor(scene))]
+            if swap._has_enough(len(scenes)):
+                break
+        return swap
+
+    def arms(self, scene: Scene) -> Arms:
+        scene = _at_working_size(scene)
+        subject, groups = self.subject(scene), _groups(scene)
+        own = [d for d in self._donors if d.group == scene.group and d.seed != scene.seed]
+        others = [donor for donor in self._donors if not donor.groups & groups]
+        if not own:
+            raise UnsuitableImageError("No other image of its class can lend it surroundings.")
+        if not others:
+            raise UnsuitableImageError("No image of another class can lend it surroundings.")
+        # One draw picks both, so that the trials that share a control also share a `source`.
+        draw = int(scene.draws().integers(len(others)))
+        donor, control = others[draw], own[draw % len(own)]
+        host = pixels_of(scene.picture, scene.spec)
+
+        def among(lender: _Donor) -> Picture:
+            pixels = in_surroundings(host, subject, lender.surroundings)
+            return with_pixels(scene.picture, scene.spec, pixels)
+
+        return Arms(among(control), among(donor), toward=donor.group, source=donor.name)
+
+    def subject(self, scene: Scene) -> Mask:
+        """Give the part of a picture that is kept, or raise `UnsuitableImageError`."""
+        if self.regions == "border":
+            return inside_border()
+        if self.regions != "found":
+            return _given_subject(scene, outlined=self.regions == "masks")
+        if known := [donor for donor in self._donors if donor.seed == scene.seed]:
+            return known[0].subject
+        found = find_subject(_at_working_size(scene).picture.image)
+        if found.doubt:
+            raise UnsuitableImageError(f"Its mask is doubtful, since {found.doubt}.")
+        return found.mask
+
+    def _donor(self, scene: Scene) -> _Donor | None:
+        assert scene.group is not None
+        try:
+            subject = self.subject(scene)
+        except UnsuitableImageError:
+            return None
+        pixels = pixels_of(scene.picture, scene.spec)
+        if self.regions != "border":  # Every host covers the middle, so that needs no fill.
+            pixels = without_subject(pixels, subject)
+        return _Donor(scene.item.name, scene.seed, scene.group, _groups(scene), subject, pixels)
+
+    def _has_enough(self, offered: int) -> bool:
+        sizes = Counter(donor.group for donor in self._donors)
+        least = _LEAST_FOUND * offered if self.regions == "found" else 0
+        return len(sizes) > 1 and sizes.total() >= max(least, min(FEWEST_SOURCES, offered))
+
+
+def _groups(scene: Scene) -> frozenset[int]:
+    return frozenset(scene.item.truths if scene.group is None else (scene.group, *scene.item.truths))
+
+
+def _at_working_size(scene: Scene) -> Scene:
+    """Scale down a picture that has far more pixels than the model sees. Its frame is kept."""
+    scale = min(1, _MOST_DETAIL / min(scene.frame.pixel))
+    width, height = (max(1, round(scale * side)) for side in scene.frame.picture)
+    return replace(scene, picture=resized(scene.picture, (width, height)))
+
+
+def _given_subject(scene: Scene, *, outlined: bool) -> Mask:
+    item, (width, height) = scene.item, scene.frame.picture
+    if not (item.mask if outlined else item.boxes):
+        raise UnsuitableImageError(f"It has no {'mask' if outlined else 'box'}.")
+    grid = (_MASK_SIDE, _MASK_SIDE)
+    if outlined and item.mask:
+        cover = Image.fromarray(item.mask.pixels()).convert("L").resize(grid, Image.Resampling.BOX)
+    else:
+        cover = Image.new("L", grid)
+        for box in item.boxes_on((width, height)):
+            ImageDraw.Draw(cover).rectangle(scaled(box, (grid[0] / width, grid[1] / height)), 255)
+    subject = np.asarray(cover) > 0
+    if not 0 < subject.mean() <= _LARGEST_GIVEN:
+        raise UnsuitableImageError("Its subject fills the picture, or none of it.")
+    return subject
