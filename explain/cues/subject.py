@@ -81,7 +81,9 @@ def _middle(margin: int) -> Mask:
 def _evidence(features: _Features, inside: Mask, outside: Mask) -> NDArray[np.float64]:
     """Give the log-odds that the cells around each cell are like `inside`, and not `outside`."""
     odds = _log_density(features, inside) - _log_density(features, outside)
-    return np.asarray(scipy.ndimage.gaussian_filter(odds.clip(-_MOST_EVIDENCE, _MOST_EVIDENCE), 1.3))
+    return np.asarray(
+        scipy.ndimage.gaussian_filter(odds.clip(-_MOST_EVIDENCE, _MOST_EVIDENCE), 1.3)
+    )
 
 
 def _log_density(features: _Features, where: Mask) -> NDArray[np.float64]:

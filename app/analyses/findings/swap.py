@@ -152,7 +152,9 @@ class Swap(Change):
 
 
 def _groups(scene: Scene) -> frozenset[int]:
-    return frozenset(scene.item.truths if scene.group is None else (scene.group, *scene.item.truths))
+    return frozenset(
+        scene.item.truths if scene.group is None else (scene.group, *scene.item.truths)
+    )
 
 
 def _at_working_size(scene: Scene) -> Scene:
