@@ -61,7 +61,7 @@ class Scene:
 
 def leaf_mask(photo):
     """Cut a leaf from its purplish cloth by a threshold on colour, which discovery does not do."""
-    red, green, blue = np.asarray(photo, float).transpose(2, 0, 1)
+    _, green, blue = np.asarray(photo, float).transpose(2, 0, 1)
     leafy = scipy.ndimage.gaussian_filter(green - blue, 2) > 5
     pieces, _ = scipy.ndimage.label(scipy.ndimage.binary_opening(leafy, iterations=2))
     return scipy.ndimage.binary_fill_holes(pieces == 1 + np.bincount(pieces.ravel())[1:].argmax())
