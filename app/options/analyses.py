@@ -83,7 +83,7 @@ class PredictOptions(EraseOptions, total=False):
     ]
     reference: Reference
     match: Annotated[
-        Annotated[list[Annotated[KnownObject, _AS_DICT]], Field(max_length=1000)] | None,
+        list[Annotated[KnownObject, _AS_DICT]] | None,
         option(
             None,
             "For a detector: the predictions of another answer about this image, as JSON. "

@@ -70,12 +70,12 @@ def moved_elsewhere(erasure: Erasure, frame: Frame, seed: int) -> tuple[Erasure,
         raise UserError("The model sees none of the erased part, so that has no control.")
     shift, shared = (0, 0), math.inf
     for tried in _shifts(own, np.random.default_rng(seed)):
-        count = np.count_nonzero(own & np.roll(own, tried, (1, 0)))
+        count = int(np.count_nonzero(own & np.roll(own, tried, (1, 0))))
         if count < shared:
             shift, shared = tried, count
         if not shared:
             break
-    overlap = shared / np.count_nonzero(own)
+    overlap = shared / int(np.count_nonzero(own))
     if erasure.mask:
         moved = np.zeros(frame.picture[::-1], bool)
         _within(moved, seen)[:] = np.roll(own, shift, (1, 0))

@@ -21,10 +21,3 @@ export async function unlessAborted(signal, promise, done, failed) {
 }
 
 export const pause = (seconds) => new Promise((resolve) => setTimeout(resolve, 1000 * seconds));
-
-/** Lets the browser draw and take input. A timer would crawl in a hidden tab. */
-export function breathe() {
-  const { port1, port2 } = new MessageChannel();
-  port2.postMessage(null);
-  return new Promise((resolve) => (port1.onmessage = resolve)).finally(() => port1.close());
-}

@@ -7,7 +7,7 @@ const MOST_RETRIES = 2;
 const LONGEST_RETRY_SECONDS = 10;
 
 /** A refusal in the server's own words, or with status 0 a server that did not answer. */
-export class Problem extends Error {
+class Problem extends Error {
   constructor(status, detail) {
     super(detail);
     this.status = status;
