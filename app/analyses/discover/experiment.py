@@ -12,6 +12,8 @@ import torch
 from torch import Tensor
 
 from gradsight.app.analyses.discover.sweep import DiscoveryRow, Seen, picture_pixels
+from gradsight.app.analyses.findings.evidence import Evidence, weigh
+from gradsight.app.analyses.findings.observation import Observation
 from gradsight.app.analyses.provenance import file_digest
 from gradsight.app.datasets import Item
 from gradsight.app.errors import AbandonedError, BusyError
@@ -80,6 +82,7 @@ class Experiment:
         self.groups = {group: distinct(photos) for group, photos in by_class(self.photos).items()}
         height, width = served.model.input.size
         self.load = lru_cache(max(8, _CACHED_PIXELS // (height * width)))(self._load)
+        self._plain: dict[int, Tensor] = {}
 
     def forming(self, group: int) -> list[Photo]:
         """The half of a class's images in which its cues are looked for. The rest test them."""
@@ -121,18 +124,29 @@ class Experiment:
             log.warning("The model raised on an altered image, whose trial is left out: %s", error)
             return torch.full((1, len(self.served.labels)), torch.nan)
 
+    def plain_logits(self, photos: Sequence[Photo]) -> list[Tensor]:
+        """Give the logits of these photos as they are. Each is computed once."""
+        new = [*{p.position: p for p in photos if p.position not in self._plain}.values()]
+        rows = (row for batch in self.batches(new) for row in self.logits(batch))
+        self._plain.update(zip((photo.position for photo in new), rows, strict=True))
+        return [self._plain[photo.position] for photo in photos]
+
+    def weigh(self, observations: Sequence[Observation]) -> Evidence:
+        independent = self.served.model.activation == "sigmoid"
+        return weigh(observations, list(self.served.labels), independent=independent)
+
     def picture(self, photo: Photo) -> Pixels:
         """Read a photo at the size of its overlays."""
-        with self._unchanged(photo):
+        with self.unchanged(photo):
             return picture_pixels(self.served, photo.item)
 
     def _load(self, position: int) -> Tensor:
         photo = self.by_position[position]
-        with self._unchanged(photo):
+        with self.unchanged(photo):
             return self.served.reader.prepare(photo.item.source).tensor
 
     @contextmanager
-    def _unchanged(self, photo: Photo) -> Iterator[None]:
+    def unchanged(self, photo: Photo) -> Iterator[None]:
         """Raise after a read of a file that has changed since the sweep, whatever the read gave.
 
         All such files are reported at once, since each report makes the stages start again.
