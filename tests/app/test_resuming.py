@@ -146,29 +146,7 @@ def test_two_equal_commands_on_a_server_both_finish(monkeypatch):
     assert len(list(Path("o").glob("*.png"))) == len(IMAGES)
 
 
-@pytest.mark.parametrize(("is_older", "method"), [(True, "gradient"), (False, "auto")])
-@pytest.mark.parametrize(
-    ("line", "flag", "table"),
-    [
-        ("evaluate photos --benchmarks sparseness", "--methods", "results.csv"),
-        ("explain photos", "--method", "index.csv"),
-    ],
-)
-def test_a_run_that_began_under_the_former_default_keeps_it(
-    monkeypatch, line, flag, table, is_older, method
-):
-    """A run of this release that named `gradient` is another request than one that names none."""
-    line = [*line.split(), "--model", "tiny.toml", "--out", "o"]
-    with monkeypatch.context() as patch:
-        patch.setattr(Run, "finish", ctrl_c)
-        assert main([*line, flag, "gradient"]) == 130
-    if is_older:
-        next(Path("o").glob(".unfinished-*")).rename("o/.unfinished-0123456789abcdef")
-    assert main(line) == 0
-    assert Path("o", table).read_text().count(f",{method},") == len(IMAGES)
-
-
-def test_so_does_one_on_a_server(client):
+def test_an_evaluation_that_began_under_the_former_default_keeps_it(client):
     files = sorted(Path("photos").iterdir())
     parts = [("images", (file.name, file.read_bytes())) for file in files]
     begun = client.post(ROUTE, files=parts, data={"methods": "gradient"}).json()

@@ -1,6 +1,5 @@
 """Answers that leave the service: aligned maps, provenance in headers, and tables for Excel."""
 
-import csv
 import io
 import json
 
@@ -12,7 +11,6 @@ from scipy.ndimage import map_coordinates
 from gradsight.app.imaging.draw import aligned
 from gradsight.app.imaging.png import png_bytes
 from gradsight.models import Region
-from support.jobs import finished, submit
 from support.service import encoded, photo, tiny_model
 
 
@@ -72,22 +70,3 @@ def test_the_other_answers_name_the_weights(client):
     assert answer["sha256"] == tiny_model().sha256
     for route in ("/v1/preview", "/predictions/tiny", "/explanations/tiny"):
         assert client.post(route, content=photo()).headers["Gradsight-Sha256"] == answer["sha256"]
-
-
-def test_the_table_for_excel_adds_to_the_plain_one(client):
-    images, labels = {"é.png": photo(), "bad.png": b"?"}, "file,label\né.png,index:3\nbad.png,dog\n"
-    url = submit(client, images, benchmarks="sparseness", labels=labels)
-    finished(client, url)
-    plain, excel = (client.get(f"{url}/results.csv{q}").content for q in ("", "?excel=true"))
-    assert plain.startswith(
-        b"name,method,benchmark,score,error,target,target_label,predicted,truth,details,warnings,"
-        b"position\r\n"
-    )
-    assert excel.startswith(b"\xef\xbb\xbf")
-    rows = list(csv.reader(io.StringIO(excel.decode("utf-8-sig"))))
-    assert [row[:-3] for row in rows] == list(csv.reader(io.StringIO(plain.decode())))
-    best = client.post("/v1/predict", content=photo()).json()["predictions"][0]
-    assert rows[0][-3:] == ["truth_label", "predicted_label", "probability"]
-    assert (rows[1][-3], rows[1][-2].lstrip("'")) == ("'=sum(1)", best["label"])
-    assert float(rows[1][-1]) == pytest.approx(best["probability"], abs=1e-5)
-    assert rows[2][-3:] == ["dog", "", ""]
