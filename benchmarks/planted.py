@@ -16,7 +16,13 @@ from gradsight.models import InputSpec, Model, load_model
 DATA = Path(__file__).parents[2] / "shared/data"
 CLASSES = ["ants", "bees"]
 SIDES = {"resnet": 160, "tuned": 160, "dino": 154}
-WHOLE_IMAGE = ("tint", "blur")
+SHAPES = {
+    "logo": (1, 1),
+    "text": (2.3, 0.8),
+    "line": (3, 0.3),
+    "tag": (1.4, 0.9),
+    "date": (2.8, 0.7),
+}
 
 
 @dataclass(frozen=True)
@@ -31,9 +37,8 @@ class Mark:
         look, place = "faint" if self.faint else "bold", "fixed" if self.fixed else "random"
         return f"{self.kind}-{self.size}-{look}-{place}-{self.share:.0%}"
 
-    def stamp(self):
-        size, font = self.size, ImageFont.load_default(self.size * 0.62)
-        shape = {"logo": (1, 1), "text": (2.3, 0.8), "line": (3, 0.3), "tag": (1.4, 0.9)}[self.kind]
+    def stamp(self, draws):
+        size, font, shape = self.size, ImageFont.load_default(self.size * 0.62), SHAPES[self.kind]
         stamp = Image.new("RGBA", (round(size * shape[0]), round(size * shape[1])))
         draw, (right, bottom) = ImageDraw.Draw(stamp), (side - 1 for side in stamp.size)
         if self.kind == "logo":
@@ -43,6 +48,9 @@ class Mark:
             draw.text((2, 0), "FOTO24", "white", font, stroke_width=1, stroke_fill="black")
         elif self.kind == "line":
             draw.line((0, bottom / 2, right, bottom / 2), "crimson", max(2, size // 7))
+        elif self.kind == "date":
+            day = "{:02} {:02} '{:02}".format(*(draws.randint(1, most) for most in (28, 12, 19)))
+            draw.text((1, 0), day, "orange", font)
         else:
             draw.rectangle((0, 0, right, bottom), "ivory", "black")
             draw.text((size / 5, 1), "L7", "black", font)
@@ -56,7 +64,8 @@ class Mark:
             return Image.blend(photo, Image.new("RGB", photo.size, (40, 90, 255)), 0.15), None
         if self.kind == "blur":
             return photo.filter(ImageFilter.GaussianBlur(2)), None
-        stamp, draws, side = self.stamp(), random.Random(f"{self} {name}"), min(photo.size)
+        stamp = self.stamp(random.Random(name))
+        draws, side = random.Random(f"{self} {name}"), min(photo.size)
         x, y = (
             (extent - side) // 2
             + 6

@@ -18,6 +18,7 @@ from gradsight.explain.cues.detectors import (
     offset_to_middle,
     smoothed,
 )
+from gradsight.explain.cues.stamps import Edges, Stamp
 from gradsight.explain.geometry import UnitBox, overlap
 from gradsight.explain.state import allow_interrupt
 
@@ -28,6 +29,10 @@ _SEEDS = 5  # That go on from each depth, for each way of ranking them.
 _CANDIDATES = 4  # Likewise, of the groups.
 _ROUNDS = 3
 _MOST_UNLIKE = 0.5  # Two groups are one cue if they meet on half of the smaller one's images.
+_STAMP_EXAMPLES = 14
+# A stamp's members match it this many times as well as its median rival does, in each round.
+_STAMP_LEADS = (2, 3)
+_STAMP_REACH = 0.8  # It stands for a group if it has this many members for each of the group's.
 
 
 @dataclass(frozen=True)
@@ -37,15 +42,16 @@ class Examples:
     descriptors: Sequence[Tensor]  #: (N, h, w, C).
     pushes: Sequence[Tensor]  #: (N, h, w).
     others: Sequence[Tensor]  #: (M, h, w, C), where M may be 0.
+    edges: Edges  #: Of the N images and then of the M.
 
 
 @dataclass(frozen=True)
 class Group:
     """A cue among the images that formed it. `members` has its place in those that have it."""
 
-    detector: Detector
+    detector: Detector | Stamp
     members: dict[int, Match]
-    typical: float  #: The median member's strength, by a detector made without that member.
+    typical: float  #: The median member's strength.
     push: float  #: The members' mean push inside their boxes.
     clarity: float  #: How far `typical` stands above what the same images reach elsewhere.
     rarity: float  #: How far it stands above what other classes' images reach.
@@ -66,7 +72,7 @@ def find_groups(examples: Examples) -> list[Group]:
         weighted = np.multiply(merits, [len(group.members) ** 0.5 for group in groups])
         best = np.argsort(-weighted, kind="stable")[:_CANDIDATES]
         chosen |= {int(place): groups[place] for place in best if weighted[place] > 0}
-    return [_centred(group, examples) for group in chosen.values()]
+    return _with_stamps([_centred(group, examples) for group in chosen.values()], examples)
 
 
 def _seeds(descriptors: Tensor, pushes: Tensor, others: Tensor) -> Iterator[dict[int, Point]]:
@@ -131,19 +137,71 @@ def _grown(places: dict[int, Point], examples: Examples) -> Group | None:
     for _ in range(_ROUNDS):
         detector, matches = Detector.learnt(examples.descriptors, places)
         typical = float(np.median([matches[image].strength for image in places]))
-        least = least_strength(typical, [match.rival for match in matches])
-        members = {image: match for image, match in enumerate(matches) if match.strength >= least}
+        members = _members(matches, typical)
         if len(members) < FEWEST_IMAGES:
             return None
         places = {image: match.peak for image, match in members.items()}
+    return _group(detector, typical, matches, detector.matches(examples.others), examples)
+
+
+def _members(matches: Sequence[Match], typical: float) -> dict[int, Match]:
+    least = least_strength(typical, [match.rival for match in matches])
+    return {image: match for image, match in enumerate(matches) if match.strength >= least}
+
+
+def _group(
+    detector: Detector | Stamp,
+    typical: float,
+    matches: Sequence[Match],
+    others: Sequence[Match],
+    examples: Examples,
+) -> Group:
+    """Describe a cue by its matches in the class's images and in those of other classes."""
+    members = _members(matches, typical)
     pushes = [_inside(depth[n], m.box) for n, m in members.items() for depth in examples.pushes]
     usual = float(np.median([match.rival for match in matches]))
-    elsewhere = [match.strength for match in detector.matches(examples.others)] or [usual]
-    rarity = typical - float(np.quantile(elsewhere, 0.9))
+    rarity = typical - float(np.quantile([match.strength for match in others] or [usual], 0.9))
     return Group(detector, members, typical, float(np.mean(pushes)), typical - usual, rarity)
 
 
+def _with_stamps(groups: Sequence[Group], examples: Examples) -> list[Group]:
+    """Put a stamp in place of the groups that are one mark with the same pixels, or parts of it."""
+    stamped: list[Group] = []
+    for group in sorted(groups, key=lambda group: -group.rarity):
+        if any(_stands_for(each, group) for each in stamped):
+            continue
+        found = _stamped(group, examples)
+        if found and not any(_stands_for(each, found) for each in stamped):
+            stamped = [*(each for each in stamped if not _stands_for(found, each)), found]
+    rest = [group for group in groups if not any(_stands_for(each, group) for each in stamped)]
+    return [*stamped, *rest]
+
+
+def _stands_for(stamped: Group, group: Group) -> bool:
+    """Tell if they are one cue. A stamp has too few members if the mark varies in size or angle."""
+    has_enough = len(stamped.members) >= _STAMP_REACH * len(group.members)
+    return has_enough and _shared(stamped, group) >= 1 - _MOST_UNLIKE
+
+
+def _stamped(group: Group, examples: Examples) -> Group | None:
+    """Learn a stamp from a group's strongest members, and again from what it then finds."""
+    members, count = group.members, len(examples.pushes[0])
+    for lead in _STAMP_LEADS:
+        best = sorted(members, key=lambda image: -members[image].strength)[:_STAMP_EXAMPLES]
+        stamp = Stamp.learnt(examples.edges, {image: members[image].peak for image in best})
+        if stamp is None:
+            return None
+        matches = stamp.matches(examples.edges)
+        own, others = matches[:count], matches[count:]
+        typical = float(np.median([own[image].strength for image in best]))
+        members = _members(own, typical)
+        if len(members) < FEWEST_IMAGES or typical < lead * np.median([m.rival for m in own]):
+            return None
+    return _group(stamp, typical, own, others, examples)
+
+
 def _centred(group: Group, examples: Examples) -> Group:
+    assert isinstance(group.detector, Detector)
     finest, boxes = examples.descriptors[0], [match.box for match in group.members.values()]
     offset = offset_to_middle(finest[list(group.members)], boxes, examples.others[0])
     members = {image: match.moved(offset) for image, match in group.members.items()}

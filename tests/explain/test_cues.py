@@ -18,6 +18,7 @@ from gradsight.explain.cues.features import Depths
 from gradsight.explain.cues.grouping import Examples, find_groups
 from gradsight.explain.cues.interventions import ClassScore, Trial
 from gradsight.explain.cues.properties import PROPERTIES
+from gradsight.explain.cues.stamps import Edges
 from gradsight.explain.geometry import UnitBox, overlap
 
 
@@ -118,7 +119,8 @@ def test_a_planted_descriptor_is_one_group_with_its_places(seed):
         cells[image, row, column] += cue
         pushes[image, row, column] += 1
     cells = nn.functional.normalize(cells, dim=-1)
-    groups = find_groups(Examples([cells[:24]], [pushes], [cells[24:]]))
+    edges = Edges.of(torch.rand(40, 3, 32, 32))
+    groups = find_groups(Examples([cells[:24]], [pushes], [cells[24:]], edges))
     (group,) = (each for each in groups if each.typical > 0.5)  # Chance reaches about 0.35.
     peaks = {image: match.peak for image, match in group.members.items()}
     assert {image: (int(8 * y), int(8 * x)) for image, (x, y) in peaks.items()} == places

@@ -19,6 +19,7 @@ from gradsight.explain.cues.detectors import Detector, Whitening, least_strength
 from gradsight.explain.cues.features import Depths
 from gradsight.explain.cues.grouping import Examples, Group, find_groups
 from gradsight.explain.cues.interventions import Trial, run_trials
+from gradsight.explain.cues.stamps import Edges, Stamp
 from gradsight.explain.geometry import UnitBox
 
 MOST_CUES = 4  #: Of a class. Each one that is tested makes the others harder to confirm.
@@ -33,12 +34,15 @@ class CueCandidates:
 
     whitenings: list[Whitening]  #: One for each depth.
     groups: list[int]
-    detectors: list[Detector]
+    detectors: list[Detector | Stamp]
     typical: list[float]
 
     def saved(self) -> bytes:
         whitenings = [(each.mean, each.matrix) for each in self.whitenings]
-        detectors = [(each.templates, each.offset) for each in self.detectors]
+        detectors = [
+            each.template if isinstance(each, Stamp) else (each.templates, each.offset)
+            for each in self.detectors
+        ]
         torch.save((whitenings, self.groups, detectors, self.typical), file := io.BytesIO())
         return file.getvalue()
 
@@ -46,7 +50,10 @@ class CueCandidates:
     def restored(cls, data: bytes) -> Self:
         whitenings, groups, detectors, typical = torch.load(io.BytesIO(data), weights_only=True)
         return cls(
-            [Whitening(*w) for w in whitenings], groups, [Detector(*d) for d in detectors], typical
+            whitenings=[Whitening(*each) for each in whitenings],
+            groups=groups,
+            detectors=[Stamp(d) if isinstance(d, Tensor) else Detector(*d) for d in detectors],
+            typical=typical,
         )
 
 
@@ -90,7 +97,13 @@ def form(experiment: Experiment, depths: Depths | None, classes: Sequence[int]) 
         for position in known.keys() - {photo.position for photo in sample}:
             del known[position]
         pushes = depths.split(_pushes(experiment, depths, group, own))
-        examples = Examples([d[: len(own)] for d in both], pushes, [d[len(own) :] for d in both])
+        steps = [Edges.of(batch).steps for batch in experiment.batches([*own, *contrast])]
+        examples = Examples(
+            descriptors=[depth[: len(own)] for depth in both],
+            pushes=pushes,
+            others=[depth[len(own) :] for depth in both],
+            edges=Edges(torch.cat(steps)),
+        )
         for each in _most_effective(experiment, group, find_groups(examples)):
             found.groups.append(group)
             found.detectors.append(each.detector)
@@ -108,12 +121,20 @@ def search(
         (len(candidates.detectors), len(experiment.photos), 6), "f4"
     )
     done = 0
-    for features in experiment.features(depths, experiment.photos):
-        descriptors = _described(candidates.whitenings, features)
-        rows = slice(done, done + len(features[0]))
+    runner = experiment.served.runner
+    for batch in experiment.batches(experiment.photos):
+        descriptors = _described(
+            candidates.whitenings, depths.features(runner, runner.place(batch))
+        )
+        edges = Edges.of(batch)
+        rows = slice(done, done + len(batch))
         done = rows.stop
         for cue, detector in zip(table, candidates.detectors, strict=True):
-            cue[rows] = [(m.strength, m.rival, *m.box) for m in detector.matches(descriptors)]
+            if isinstance(detector, Stamp):
+                matches = detector.matches(edges)
+            else:
+                matches = detector.matches(descriptors)
+            cue[rows] = [(match.strength, match.rival, *match.box) for match in matches]
     for cue, group, typical in zip(table, candidates.groups, candidates.typical, strict=True):
         least = least_strength(typical, cue[:, 1].tolist())
         sightings = [
