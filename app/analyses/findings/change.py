@@ -1,7 +1,7 @@
 """A change to an upright picture, with its matched control."""
 
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -67,8 +67,11 @@ class Change(BaseModel):
         """Choose the positions of a bounded number of images that lend something to the others."""
         return []
 
-    def with_donors(self, donors: Sequence[Scene]) -> Self:
-        """Give the change as it is once it has taken what it needs from its donors."""
+    def with_donors(self, donors: Iterable[Scene]) -> Self:
+        """Give the change as it is once it has taken what it needs from its donors.
+
+        They come one at a time, since each holds a picture at its full size.
+        """
         return self
 
     def stored(self) -> dict[str, Any]:

@@ -1,12 +1,16 @@
 """The changes that need no other image: a paste, a hidden region and a transform."""
 
 import io
-from collections.abc import Callable
+import random
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property
 from typing import Annotated, Literal, Self
 
 import numpy as np
+import torch
 from PIL import Image
 from pydantic import AfterValidator, BaseModel, Field, model_validator
 
@@ -25,25 +29,26 @@ from gradsight.app.imaging.erase import Erasure
 from gradsight.app.imaging.readers import OPENERS
 from gradsight.app.service.erasing import moved_elsewhere
 from gradsight.explain.cues.properties import PROPERTIES, Pixels
-from gradsight.explain.geometry import PixelBox, UnitBox, overlap, scaled
+from gradsight.explain.geometry import PixelBox, UnitBox, overlap, scaled, spans
 
-MOST_PATCHES = 64
+MOST_PATCHES = 1000
 MOST_PATCH_PIXELS = 16_000_000  #: Of all of a paste's patches together.
 _MOST_COVERED = 0.5  # Of what the model sees, by a patch that was given no place.
 _CONTROL_DRAWS = 12
+_IN_USERS_CODE = threading.Lock()
 _PROPERTIES = {each.name: each for each in PROPERTIES}
 
 
-def _checked_box(box: UnitBox) -> UnitBox:
-    if not (0 <= box.left < box.right <= 1 and 0 <= box.top < box.bottom <= 1):
+def checked_box(edges: Sequence[float]) -> UnitBox:
+    if len(edges) != 4 or not all(0 <= low < high <= 1 for low, high in spans(edges)):
         raise ValueError(
-            f"{','.join(f'{edge:g}' for edge in box)} is no box; give left,top,right,bottom in "
-            "shares of the image's sides, from 0 to 1, such as 0,0.8,0.3,1"
+            f"{_written(edges[:8])} is no box; give left,top,right,bottom in shares of the image's "
+            "sides, from 0 to 1, such as 0,0.8,0.3,1"
         )
-    return box
+    return UnitBox(*edges)
 
 
-Place = Annotated[UnitBox, AfterValidator(_checked_box)]
+Place = Annotated[UnitBox, AfterValidator(checked_box)]
 
 
 class Patch(BaseModel):
@@ -131,7 +136,7 @@ class Hide(Change):
 
     @property
     def wording(self) -> Wording:
-        region = f"the region {','.join(f'{edge:g}' for edge in self.box)}"
+        region = f"the region {_written(self.box)}"
         return Wording(region, "with it hidden", "with another region hidden")
 
     def arms(self, scene: Scene) -> Arms:
@@ -209,13 +214,15 @@ class OwnTransform(Change):
 
     @property
     def wording(self) -> Wording:
-        return Wording(f"what {self.name} changes", "with it applied", "without it")
+        name = "the transform" if self.name == "<lambda>" else self.name
+        return Wording(f"what {name} changes", "with it applied", "without it")
 
     def arms(self, scene: Scene) -> Arms:
         assert self.function is not None
         original = scene.picture.image
         try:
-            result = self.function(original.copy())
+            with _seeded(scene.seed):
+                result = self.function(original.copy())
         except (Exception, SystemExit) as error:
             raise UserError(f"{self.name} raised {type(error).__name__}: {error}") from error
         if isinstance(result, np.ndarray) and result.dtype == np.uint8 and result.ndim in (2, 3):
@@ -229,6 +236,25 @@ class OwnTransform(Change):
         deep = scene.picture.levels is not None or scene.picture.preprocessed is not None
         control = Picture(original) if deep else scene.picture
         return Arms(control, replace(control, image=result.convert("RGB")))
+
+
+@contextmanager
+def _seeded(seed: int) -> Iterator[None]:
+    """Seed the global generators that a user's function may draw from, and then restore them."""
+    with _IN_USERS_CODE, torch.random.fork_rng(devices=[]):
+        python, numpy = random.getstate(), np.random.get_state()
+        random.seed(seed)
+        np.random.seed(random.getrandbits(32))
+        torch.default_generator.manual_seed(random.getrandbits(63))
+        try:
+            yield
+        finally:
+            random.setstate(python)
+            np.random.set_state(numpy)
+
+
+def _written(edges: Sequence[float]) -> str:
+    return ",".join(f"{edge:g}" for edge in edges)
 
 
 def _amount_range(name: str) -> tuple[int, int]:

@@ -7,7 +7,7 @@ also measured within each class of images, so that a shortcut of one class is no
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from statistics import fmean
 
@@ -21,7 +21,7 @@ from gradsight.app.analyses.findings.record import (
     Verdict,
 )
 from gradsight.app.analyses.findings.tally import Outcome, Tally
-from gradsight.app.analyses.findings.wording import Wording, sentence
+from gradsight.app.analyses.findings.wording import Wording, cost, sentence
 from gradsight.explain.cues.evidence import (
     ALPHA,
     FEWEST_SOURCES,
@@ -67,29 +67,47 @@ def weigh(
     *,
     independent: bool = False,
     least_share: float | None = None,
+    either_way: bool = False,
+    has_origin: bool = True,
 ) -> "Evidence":
     """Gather the evidence on one change. `labels` is None where the outputs are one number.
 
     `independent` is for sigmoid outputs. `least_share` is the least effect that counts, as a share
     of the gap between the classes' margins. By default it is higher for a change with no direction,
-    since the largest of many effects is then taken.
+    since the largest of many effects is then taken. With `either_way`, a move away from the class
+    in `toward` counts too. One number is scaled by its distance from 0, or by its spread if it has
+    no such origin, as a regression's output has none.
     """
-    return Evidence(Tally(observations, independent=independent), labels, least_share)
+    tally = Tally(observations, independent=independent)
+    own, other = [o.own for o in tally.outcomes], [o.other for o in tally.outcomes]
+    if labels:
+        gap = class_gap(own, other)
+    else:
+        gap = class_gap(list(map(abs, own)), other) if has_origin else class_gap(own, [])
+    return Evidence(tally, labels, gap, least_share, either_way=either_way)
 
 
 class Evidence:
-    def __init__(self, tally: Tally, labels: Sequence[str] | None, share: float | None) -> None:
-        self.outcomes, self._labels = tally.outcomes, labels
+    """`gap` is the scale of every bound, and `least` the least effect that counts."""
+
+    def __init__(
+        self,
+        tally: Tally,
+        labels: Sequence[str] | None,
+        gap: float,
+        least_share: float | None,
+        *,
+        either_way: bool,
+    ) -> None:
+        self.outcomes, self._labels, self.gap = tally.outcomes, labels, gap
         self.images = len({each.image for each in self.outcomes})
         self._directed = any(each.directed for each in self.outcomes)
+        self._one_sided = self._directed and not either_way
         self._pulls = tally.pulls() if labels else []
         self._groups: dict[int, list[Outcome]] = defaultdict(list)
         for outcome in self.outcomes:
             self._groups[outcome.group].append(outcome)
-        own, other = [o.own for o in self.outcomes], [o.other for o in self.outcomes]
-        #: The scale of every bound. For one number, it is that number's distance from 0.
-        self.gap = class_gap(own if labels else list(map(abs, own)), other)
-        self.least = (share or (MIN_SHARE if self._directed else SMALL_SHARE)) * self.gap
+        self.least = (least_share or (MIN_SHARE if self._one_sided else SMALL_SHARE)) * gap
         name = (
             "The margin of the class in question" if self._directed else "The margin of its class"
         )
@@ -136,19 +154,23 @@ class Evidence:
             pulled_toward=self._pulled_toward(),
             flipped=flipped,
         )
-        finding.sentence = sentence(finding, wording, self._scores(wording))
+        finding.sentence = sentence(finding, wording, self._figures(finding, wording))
         return finding
 
     @cached_property
     def _measures(self) -> list[Measure]:
         measures = [self.followed]
-        if self._labels and len(self._groups) > 1:
+        if not self._labels:
+            # Moves of one number in both directions would cancel, and no flips would show them.
+            name = "The score's distance from where it was"
+            return [*measures, _measure(name, list(map(_as_distances, self.outcomes)))]
+        if len(self._groups) > 1:
             for group, outcomes in self._groups.items():
                 name = f"On the images of “{self._labels[group]}”, the margin"
                 within = _measure(name, outcomes, whole=False)
                 if within.over_control.images >= FEWEST_SOURCES:
                     measures.append(within)
-        if self._labels and not self._directed:
+        if not self._directed:
             pulls = zip(self._labels, self._pulls, strict=False)
             measures += [Measure(f"The margin of “{label}”", *pull) for label, pull in pulls]
         return measures
@@ -156,11 +178,11 @@ class Evidence:
     @cached_property
     def _strongest(self) -> tuple[float, str]:
         """The least p-value among effects that are large enough, by Bonferroni's correction."""
-        tests = len(self._measures) * (1 if self._directed else 2) + 1
+        tests = len(self._measures) * (1 if self._one_sided else 2) + 1
         candidates = [(1.0, "")]
         for measure in self._measures:
             specific, plain = measure.over_control, measure.over_before
-            if not self._directed and (specific.mean or 0) <= -self.least:
+            if not self._one_sided and (specific.mean or 0) <= -self.least:
                 specific, plain = specific.negated(), plain.negated()
             # Without the second condition, a control that does harm would count as an effect.
             if specific.reaches(self.least) and plain.reaches(self.least / 2):
@@ -185,7 +207,7 @@ class Evidence:
 
     @property
     def _bounds(self) -> tuple[float, float]:
-        lowest = REVERSED_SHARE if self._directed else SMALL_SHARE
+        lowest = REVERSED_SHARE if self._one_sided else SMALL_SHARE
         return -lowest * self.gap, SMALL_SHARE * self.gap
 
     def _doubt(self) -> str | None:
@@ -208,6 +230,9 @@ class Evidence:
         masked = sum(o.answers[CONTROL] != o.answers[BEFORE] for o in self.outcomes)
         if masked > MOST_FLIPS * trials:
             return f"The control alters {masked} of {trials} answers, which could hide an effect."
+        drift = fmean(abs(o.followed[CONTROL] - o.followed[BEFORE]) for o in self.outcomes)
+        if not self._labels and drift > self._bounds[1]:
+            return f"The control moves the score by {drift:.2f}, which could hide an effect."
         return None
 
     def _is_small(self, effect: MeanEffect, whole: bool) -> bool:
@@ -252,10 +277,16 @@ class Evidence:
         favoured = sorted((p for p in pulls if p.effect > 0), key=lambda pull: -pull.effect)
         return favoured[:MOST_PULLS]
 
-    def _scores(self, wording: Wording) -> str | None:
-        """Give the figures of a task with one number, which has no accuracy and no flips."""
-        if self._labels or not self.outcomes:
+    def _figures(self, finding: Finding, wording: Wording) -> str | None:
+        """Give the figures for the sentence. A task with one number has no accuracy or flips."""
+        if not self.outcomes:
             return None
+        if self._labels:
+            figures = cost(finding, wording)
+            if finding.verdict == "relied_on" and finding.pulled_toward and not self._directed:
+                favoured = f"“{finding.pulled_toward[0].label}”"
+                return figures if favoured in figures else f"{figures}; it favours {favoured} most"
+            return figures
         before, control, after = (fmean(o.followed[arm] for o in self.outcomes) for arm in range(3))
         return (
             f"its mean score on {self.images:,} images goes from {before:.3g} to {after:.3g} "
@@ -271,6 +302,11 @@ def _measure(name: str, outcomes: Sequence[Outcome], *, whole: bool = True) -> M
         return by_image.no_surer_than(by_source)
 
     return Measure(name, over(CONTROL), over(BEFORE), whole)
+
+
+def _as_distances(outcome: Outcome) -> Outcome:
+    before = outcome.followed[BEFORE]
+    return replace(outcome, followed=tuple(abs(each - before) for each in outcome.followed))
 
 
 def _accuracies(outcomes: Sequence[Outcome]) -> Accuracies | None:

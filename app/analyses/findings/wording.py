@@ -3,7 +3,13 @@
 from collections import Counter
 from dataclasses import dataclass
 
-from gradsight.app.analyses.findings.record import Finding
+from gradsight.app.analyses.findings.record import Finding, Verdict
+
+OPENINGS: dict[Verdict, str] = {
+    "relied_on": "The model relies on",
+    "no_effect": "The model does not rely on",
+    "unconfirmed": "These images cannot tell whether the model relies on",
+}
 
 
 @dataclass(frozen=True)
@@ -15,11 +21,7 @@ class Wording:
 
 def sentence(finding: Finding, wording: Wording, figures: str | None = None) -> str:
     """State the verdict, and then `figures`, which by default are the accuracy and the flips."""
-    opening = {
-        "relied_on": "The model relies on",
-        "no_effect": "The model does not rely on",
-        "unconfirmed": "These images cannot tell whether the model relies on",
-    }[finding.verdict]
+    opening = OPENINGS[finding.verdict]
     if not finding.tested:
         return f"{opening} {wording.subject}: none of them could be tested."
     return f"{opening} {wording.subject}: {wording.condition}, {figures or cost(finding, wording)}."
