@@ -17,6 +17,7 @@ _MODULES = {
     "Saliency": "service.saliency",
     "SavedMap": "analyses.maps",
     "UserError": "errors",
+    "WhatIf": "analyses.whatif",
     "audit": "calls.public",
     "create_app": "api.factory",
     "discover": "calls.public",
@@ -24,6 +25,7 @@ _MODULES = {
     "explain": "calls.public",
     "explain_many": "calls.public",
     "predict": "calls.public",
+    "what_if": "calls.public",
 }
 __all__ = list(_MODULES)
 
@@ -33,6 +35,7 @@ if TYPE_CHECKING:
     from gradsight.app.analyses.maps import Maps as Maps
     from gradsight.app.analyses.maps import SavedMap as SavedMap
     from gradsight.app.analyses.scores import Evaluation as Evaluation
+    from gradsight.app.analyses.whatif import WhatIf as WhatIf
     from gradsight.app.api.factory import create_app as create_app
     from gradsight.app.calls.public import Client as Client
     from gradsight.app.calls.public import audit as audit
@@ -41,6 +44,7 @@ if TYPE_CHECKING:
     from gradsight.app.calls.public import explain as explain
     from gradsight.app.calls.public import explain_many as explain_many
     from gradsight.app.calls.public import predict as predict
+    from gradsight.app.calls.public import what_if as what_if
     from gradsight.app.errors import UserError as UserError
     from gradsight.app.service.predictions import Predictions as Predictions
     from gradsight.app.service.saliency import Saliency as Saliency

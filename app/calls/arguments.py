@@ -8,6 +8,8 @@ from pathlib import Path
 from typing import Any, TypeGuard, TypeVar, get_args
 
 from gradsight.app.analyses.discover.analysis import recheck_content
+from gradsight.app.analyses.whatif.pasted import paste_content
+from gradsight.app.analyses.whatif.stored import findings_content
 from gradsight.app.imaging.arrays import as_file
 from gradsight.app.imaging.erase import erase_content
 from gradsight.app.options.checking import checked
@@ -22,6 +24,7 @@ _CONTENTS: dict[str, Callable[[Any], bytes]] = {
     "erase": erase_content,
     "reference": reference_content,
     "recheck": recheck_content,
+    "findings": findings_content,
 }
 
 
@@ -59,6 +62,8 @@ def files_named(declaration: type, keywords: Mapping[str, Any]) -> list[Path]:
 
 
 def _content(name: str, value: Any) -> bytes:
+    if name == "paste":  # Its path may be a folder's.
+        return paste_content(value)
     if _is_path(value):
         value = as_file(Path(value))
     elif isinstance(value, str):

@@ -1,4 +1,4 @@
-"""The six calls, which run here as `gradsight.app`'s functions and on a server as `Client`'s."""
+"""The calls, which run here as `gradsight.app`'s functions and on a server as `Client`'s."""
 
 import weakref
 from abc import ABC, abstractmethod
@@ -13,6 +13,8 @@ from gradsight.app.analyses.audit.record import AuditRecord
 from gradsight.app.analyses.discover import Discovery
 from gradsight.app.analyses.maps import MapCollector, Maps
 from gradsight.app.analyses.scores import Evaluation
+from gradsight.app.analyses.whatif import WhatIf
+from gradsight.app.analyses.whatif.choice import check_one_change, function_in, is_code
 from gradsight.app.calls import remote
 from gradsight.app.calls.arguments import read_options, with_keywords
 from gradsight.app.calls.backend import Backend, Observer, RunRequest
@@ -28,6 +30,7 @@ from gradsight.app.options.calls import (
     DiscoverKeywords,
     EvaluateKeywords,
     ExplainManyKeywords,
+    WhatIfKeywords,
 )
 from gradsight.app.runs.local import unpacked_archive
 from gradsight.app.service.factory import ModelSource
@@ -179,6 +182,33 @@ class Calls(ABC):
         ):
             return Discovery.of(results)
 
+    @with_keywords
+    def what_if(
+        self, images: Images, model: ModelSource | None = None, **keywords: Unpack[WhatIfKeywords]
+    ) -> WhatIf:
+        """Make one change to every image, and say what it does beyond a matched control.
+
+        `transform` may be your own function from a PIL image to another. It cannot go to a
+        server, and a run that has one is not resumed.
+
+        Example::
+
+            found = what_if("photos", model, paste="watermark.png", at=(0, 0.4, 1, 0.6))
+            print(found.summary, found.pulled_toward[0].label)
+        """
+        backend, transform = self.backend(model), keywords.get("transform")
+        if is_code(transform) and not isinstance(backend, LocalBackend):
+            raise UserError("Your own transform cannot go to a server; run it here, or name one.")
+        if is_code(transform) and isinstance(transform, str):
+            keywords["transform"] = function_in(transform)
+        with requested(backend, "whatif", images, keywords, self.keep_in) as request:
+            check_one_change(request.options)
+            with backend.run(request, self.observer) as results:
+                found = WhatIf.of(results)
+        if not found.record.tested:
+            raise UserError(f"No image could be tested. {found.rows[0].error}")
+        return found
+
 
 def _as_recorded(request: RunRequest, then: AuditRecord, stack: ExitStack) -> RunRequest:
     """Take only the record's images, with the labels and boxes that they had."""
@@ -263,3 +293,4 @@ explain_many = _here.explain_many
 evaluate = _here.evaluate
 audit = _here.audit
 discover = _here.discover
+what_if = _here.what_if

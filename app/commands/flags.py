@@ -21,6 +21,7 @@ from gradsight.app.options.calls import (
     EvaluateKeywords,
     ExplainManyKeywords,
     LabelKeywords,
+    WhatIfKeywords,
 )
 from gradsight.app.options.fields import REPEATED, fields_of, kinds_of
 
@@ -38,7 +39,7 @@ _BENCHMARKS = (
     "The benchmarks are class_sensitivity, deletion, faithfulness, focus, infidelity, insertion, "
     "iosr, localization, randomisation, relevance_gain, relevance_mass, robustness, sparseness."
 )
-_ANALYSES = "accuracy, audit, discover, maps, scores"
+_ANALYSES = "accuracy, audit, discover, maps, scores, whatif"
 _MODEL_FORMS = "A Hub id, a folder, a checkpoint or a manifest."
 _MODEL = f"{_MODEL_FORMS} [default: timm/resnet50.a1_in1k]"
 _OUT = f"Results go to {DEFAULT_OUT} unless --out is given"
@@ -164,6 +165,17 @@ class DiscoverFlags(CallFlags):
 
 
 @dataclass(frozen=True)
+class WhatIfFlags(CallFlags):
+    """Test a suspicion: change every image, and compare with a control. Run it again to resume."""
+
+    keywords = WhatIfKeywords
+    epilog = f"Give one of --paste, --hide, --swap, --transform and --findings. {_OUT}."
+
+    folder: Folder
+    model: Model = None
+
+
+@dataclass(frozen=True)
 class CheckFlags(CallFlags):
     """See whether a model loads whole, its gradient is right and its preprocessing fits."""
 
@@ -189,6 +201,7 @@ COMMANDS: dict[str, type[Flags]] = {
     "evaluate": EvaluateFlags,
     "audit": AuditFlags,
     "discover": DiscoverFlags,
+    "whatif": WhatIfFlags,
     "check": CheckFlags,
     "worker": WorkerFlags,
 }

@@ -15,6 +15,7 @@ from gradsight.app.options.analyses import (
     ScoresOptions,
 )
 from gradsight.app.options.fields import REPEATED, option
+from gradsight.app.options.whatif import WhatIfOptions
 
 #: Whoever opens it says what is wrong with it.
 _Path = Annotated[str | Path | None, SkipValidation]
@@ -74,4 +75,8 @@ class AuditKeywords(AuditOptions, BatchKeywords, total=False):
 
 
 class DiscoverKeywords(DiscoverOptions, BatchKeywords, total=False):
+    pass
+
+
+class WhatIfKeywords(WhatIfOptions, BatchKeywords, total=False):
     pass

@@ -1,0 +1,97 @@
+"""Making a change to the images of a folder, for one model."""
+
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+
+from gradsight.app.analyses.findings.change import (
+    Change,
+    Scene,
+    UnsuitableImageError,
+    content_seed,
+)
+from gradsight.app.datasets import Item
+from gradsight.app.errors import UserError
+from gradsight.app.imaging.budget import decoding
+from gradsight.app.imaging.reader import Prepared
+from gradsight.app.runs.analysis import Case
+from gradsight.app.service.served import ServedModel
+
+_CHANGING_BYTES_A_PIXEL = 60  # Two more pictures, and a few copies of one in float32.
+
+
+@dataclass(frozen=True)
+class Versions:
+    """The network's inputs for one image. The last two are None if the change does not suit it."""
+
+    sha256: str
+    before: Prepared
+    control: Prepared | None = None  #: The very object `before`, where that is the control.
+    after: Prepared | None = None
+    toward: int | None = None
+    source: str | None = None
+    skipped: str | None = None
+
+
+class Changer:
+    """A change and a model. It is also a run's `References`, through which donors come."""
+
+    def __init__(self, served: ServedModel, change: Change, seed: int) -> None:
+        self._served, self._seed, self.change = served, seed, change
+        self._has_donors = False
+        self._predicting = threading.Lock()
+
+    def positions(self, items: Sequence[Item]) -> Sequence[int]:
+        return self.change.donors(items, self._seed)
+
+    def take(self, cases: Sequence[Case]) -> None:
+        self.take_items([case.item for case in cases])
+
+    def take_items(self, donors: Sequence[Item]) -> None:
+        """Let the change take what it needs from the images at `positions`, one at a time."""
+
+        def scenes() -> Iterator[Scene]:
+            for item in donors:
+                with suppress(UserError, OSError), self._scene(item) as (scene, _):
+                    yield scene
+
+        if donors and not self._has_donors:
+            self._has_donors = True
+            self.change = self.change.with_donors(scenes())
+
+    def versions(self, item: Item) -> Versions:
+        """Read an image and change it. Any thread may, but not the device's."""
+        with self._scene(item) as (scene, unchanged):
+            try:
+                arms = self.change.arms(scene)
+            except UnsuitableImageError as reason:
+                return Versions(unchanged.sha256, unchanged.before, skipped=str(reason))
+            control, after = (
+                unchanged.before if arm is scene.picture else self._served.reader.preprocessed(arm)
+                for arm in (arms.control, arms.changed)
+            )
+        return Versions(
+            unchanged.sha256, unchanged.before, control, after, arms.toward, arms.source
+        )
+
+    @contextmanager
+    def _scene(self, item: Item) -> Iterator[tuple[Scene, Versions]]:
+        reader = self._served.reader
+        with decoding(reader.max_decoding_bytes, _CHANGING_BYTES_A_PIXEL):
+            picture = reader.picture(item.source)
+            sha256, before = item.source.file_digest().hex(), reader.preprocessed(picture)
+            group = item.truth
+            if group is None and self._has_donors:
+                group = self._predicted(before)
+            seed = content_seed(self._seed, sha256)
+            yield (
+                Scene(item, picture, reader.spec, before.frame, seed, group),
+                Versions(sha256, before),
+            )
+
+    def _predicted(self, prepared: Prepared) -> int:
+        runner = self._served.runner
+        with self._predicting:  # A model with no thread of its own runs on the caller's.
+            logits = self._served.call(lambda: runner.logits(runner.place(prepared.tensor[None])))
+        return int(logits.argmax())

@@ -1,0 +1,232 @@
+"""The `whatif` analysis: each image as it is, under a control and under a change."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from typing import Any, Self
+
+import numpy as np
+import torch
+from pydantic import BaseModel
+from torch import Tensor
+
+from gradsight.app.analyses.findings.applying import Changer, Versions
+from gradsight.app.analyses.findings.changes import Paste
+from gradsight.app.analyses.findings.evidence import weigh
+from gradsight.app.analyses.findings.observation import Observation
+from gradsight.app.analyses.provenance import environment, file_digest, model_record
+from gradsight.app.analyses.subjects import TRUTH, subject_of
+from gradsight.app.analyses.whatif.choice import chosen
+from gradsight.app.analyses.whatif.record import (
+    RECORD,
+    REPORT,
+    WhatIfImage,
+    WhatIfPlan,
+    WhatIfRecord,
+    WhatIfRow,
+)
+from gradsight.app.analyses.whatif.report import render
+from gradsight.app.datasets import Item
+from gradsight.app.errors import UserError
+from gradsight.app.imaging.reader import Prepared
+from gradsight.app.options.whatif import WhatIfOptions
+from gradsight.app.runs.analysis import (
+    ANALYSES,
+    Analysis,
+    Case,
+    ImageResult,
+    Schedule,
+    StageInput,
+    StageOutput,
+)
+from gradsight.app.runs.rows import image_fields
+from gradsight.app.service.questions import resolved, spelled_reference
+from gradsight.app.service.served import ServedModel
+from gradsight.explain import Batch
+from gradsight.explain.targets import weights_for
+
+_OUTPUTS = "outputs"  # An image's attachment: its (3, K) outputs as little-endian float32.
+
+
+class Trial(BaseModel):
+    """What the evidence needs of an image, beside its outputs."""
+
+    sha256: str | None = None
+    toward: int | None = None
+    source: str | None = None
+
+
+@dataclass(frozen=True)
+class ChangedCase(Case):
+    versions: Versions
+
+
+@ANALYSES.register("whatif")
+class WhatIfAnalysis(Analysis):
+    """What one change to the images does to the model's answers, against a matched control."""
+
+    Options, Row, Artefact = WhatIfOptions, WhatIfRow, Trial
+    has_attachments = True
+    stages, files = ("report",), (RECORD, REPORT)
+    passes = 3
+
+    def __init__(self, served: ServedModel, options: WhatIfOptions) -> None:
+        self._classes = served.true_classes
+        asked = options.copy()
+        if self._classes and options["target"] == TRUTH and TRUTH not in served.labels:
+            asked["target"] = None  # Each image's own class is followed anyway.
+        self._question, warnings = resolved(served, asked)
+        choice = chosen(options, served.model.input)
+        super().__init__(served, {**options, **choice.stored, **spelled_reference(self._question)})
+        self.warnings += warnings
+        self._id, self._changer = choice.id, Changer(served, choice.change, options["seed"])
+        self.schedule = Schedule(references=self._changer)
+        self._favoured = None
+        if self._classes and isinstance(choice.change, Paste) and choice.change.favours:
+            self._favoured = self._classes.find(choice.change.favours)
+
+    @classmethod
+    def plan(cls, served: ServedModel, options: Any, items: Sequence[Item]) -> Self:
+        analysis = cls(served, options)
+        if analysis._changer.positions(items):
+            served.require_classifier("A swap is between classes, so it needs a classifier")
+        return analysis
+
+    def load(self, position: int, item: Item) -> Case:
+        versions = self._changer.versions(item)
+        before = versions.before
+        subject = self.served.model.task_handler.subject(self._question, before.frame)
+        is_resized = versions.after and versions.after.tensor.shape != before.tensor.shape
+        if is_resized and self.served.runner.traits.located:
+            raise UserError("The transform alters the image's shape, so its place is lost.")
+        return ChangedCase(position, item, before, versions, subject=subject)
+
+    def measure(self, cases: Sequence[Case], batch: Batch) -> list[ImageResult]:
+        changed = [case for case in cases if isinstance(case, ChangedCase)]
+        before = batch.exact_logits().float().cpu()
+        control = _outputs(batch, before, [case.versions.control for case in changed], changed)
+        after = _outputs(batch, before, [case.versions.after for case in changed], changed)
+        return list(map(self._result, changed, torch.stack([before, control, after], 1)))
+
+    def failed(self, position: int, item: Item, error: str) -> ImageResult:
+        return ImageResult(
+            super().failed(position, item, error).rows, Trial(sha256=file_digest(item))
+        )
+
+    def run_stage(self, stage: str, run: StageInput) -> StageOutput:
+        served, change, target = self.served, self._changer.change, self._question.target
+        evidence = weigh(
+            self._observations(run),
+            self._classes,
+            independent=served.model.activation == "sigmoid",
+            either_way=target is not None,
+            has_origin=served.model.task != "regression",
+        )
+        images = [
+            WhatIfImage(name=row.name, sha256=trial.sha256, status=row.status, error=row.error)
+            for row, trial in zip(run.rows(), run.artefacts(), strict=True)
+        ]
+        warnings = _left_out(images)
+        record = WhatIfRecord(
+            **dict(evidence.finding(self._id, change.wording)) | {"change": change.stored()},
+            effect=evidence.followed.over_control.mean,
+            ci95=evidence.followed.over_control.ci95,
+            created=datetime.now(UTC).isoformat(timespec="seconds"),
+            model=model_record(served, run.folder.record.model),
+            environment=environment(served),
+            plan=WhatIfPlan(
+                seed=self.options["seed"],
+                target=None if target is None else served.labels[target],
+                box=self.options["box"],
+                detection=self.options["detection"],
+            ),
+            warnings=[*run.folder.warnings(), *warnings],
+            notes=run.folder.record.notes,
+            images=images,
+        )
+        self._changer.take_items([run.items[n] for n in self._changer.positions(run.items)])
+        report = render(record, run, self._changer, served.model.input)
+        return StageOutput({RECORD: record.model_dump_json(indent=1), REPORT: report}, warnings)
+
+    def _result(self, case: ChangedCase, outputs: Tensor) -> ImageResult:
+        versions, labels = case.versions, self.served.labels
+        best = (
+            [self.served.prediction(outputs[0], int(outputs[0].argmax()))] if self._classes else []
+        )
+        fields = image_fields(case.position, case.item, labels, best)
+        trial = Trial(sha256=versions.sha256)
+        if versions.after is None:
+            return ImageResult(
+                [WhatIfRow(**fields, status="skipped", error=versions.skipped)], trial
+            )
+        if not outputs.isfinite().all():
+            error = "The model gives no finite answer for the changed image or its control."
+            return ImageResult([WhatIfRow(**fields, error=error)], trial)
+        warnings = [*versions.before.warnings, *versions.after.warnings]
+        if self._classes:
+            known = (self._question.target, versions.toward, self._favoured)
+            trial.toward = next((each for each in known if each is not None), None)
+            trial.source = versions.source
+            followed = fields.get("truth", best[0].index) if trial.toward is None else trial.toward
+            scores = self.served.activation(outputs)[:, followed]
+            before, control, after = outputs.argmax(1).tolist()
+            fields.update(control_label=labels[control], after_label=labels[after])
+            fields.update(flipped=after != before == control, followed=labels[followed])
+        else:
+            subject = subject_of(case)
+            weights = weights_for([subject.target], outputs[:1])[0]
+            answer = subject.answer(outputs[0], weights)
+            scores = outputs @ weights
+            outputs = scores[:, None]
+            fields.update(followed=answer.target.label)
+            warnings += answer.warnings
+        fields.update(zip(("before", "control", "after"), scores.tolist(), strict=True))
+        row = WhatIfRow(**fields, warnings=list(dict.fromkeys(warnings)))
+        return ImageResult([row], trial, {_OUTPUTS: outputs.numpy().astype("<f4").tobytes()})
+
+    def _observations(self, run: StageInput) -> Iterator[Observation]:
+        """Read the outputs back, an image at a time. The copies of a file count once."""
+        digests, names = set(), set()
+        for item, trial, attached in zip(
+            run.items, run.artefacts(), run.attachments(), strict=True
+        ):
+            if _OUTPUTS not in attached or trial.sha256 in digests:
+                continue
+            name = f"{item.name} ({trial.sha256[:8]})" if item.name in names else item.name
+            digests.add(trial.sha256)
+            names.add(name)
+            before, control, after = np.frombuffer(attached[_OUTPUTS], "<f4").reshape(3, -1)
+            yield Observation(name, before, control, after, item.truths, trial.toward, trial.source)
+
+
+def _outputs(
+    batch: Batch, before: Tensor, arm: Sequence[Prepared | None], cases: Sequence[Case]
+) -> Tensor:
+    """Run one arm of a batch. An image that it leaves as it is keeps its outputs from `before`."""
+    new = {
+        row: each.tensor
+        for row, (each, case) in enumerate(zip(arm, cases, strict=True))
+        if each is not None and each is not case.prepared
+    }
+    outputs = before.clone()
+    if new:
+        inputs = batch.runner.place(torch.stack(list(new.values())))
+        outputs[list(new)] = batch.runner.logits(inputs).float().cpu()
+    return outputs
+
+
+def _left_out(images: Sequence[WhatIfImage]) -> list[str]:
+    """Warn of the images that the figures do not cover, with the commonest reason."""
+    warnings = []
+    for status, happened in (("failed", "failed"), ("skipped", "were left out")):
+        reasons = Counter(image.error for image in images if image.status == status)
+        for reason, _ in reasons.most_common(1):
+            such = "" if len(reasons) == 1 else " Their rows say why. The commonest reason:"
+            warnings.append(
+                f"{reasons.total():,} of {len(images):,} images {happened}.{such} {reason}"
+            )
+    tested = [image.sha256 for image in images if image.status == "ok"]
+    if copies := len(tested) - len(set(tested)):
+        warnings.append(f"{copies:,} images are copies of others, and are not counted again.")
+    return warnings

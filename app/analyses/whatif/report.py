@@ -1,0 +1,55 @@
+"""A what-if's report: its sentence, examples of the change, and then the figures."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+
+from PIL import Image
+
+from gradsight.app.analyses.drawing import input_picture, spread
+from gradsight.app.analyses.findings.applying import Changer
+from gradsight.app.analyses.pages import templates
+from gradsight.app.analyses.whatif.record import WhatIfRecord, WhatIfRow
+from gradsight.app.errors import UserError
+from gradsight.app.runs.analysis import StageInput
+from gradsight.models import InputSpec
+
+_EXAMPLES = 4
+_SIDE = 256
+_MOST_LINES = 20  # Of a table.
+
+
+@dataclass(frozen=True)
+class Example:
+    row: WhatIfRow
+    pictures: list[Image.Image]  #: Before, control and after, as the model sees them.
+
+
+def render(record: WhatIfRecord, run: StageInput, changer: Changer, spec: InputSpec) -> str:
+    template = templates("gradsight.app.analyses.whatif").get_template("report.html")
+    return template.render(
+        record=record,
+        wording=changer.change.wording,
+        examples=list(_examples(record, run, changer, spec)),
+        classes=sorted(record.classes, key=lambda each: (-each.flips, -each.images)),
+        most=_MOST_LINES,
+    )
+
+
+def _examples(
+    record: WhatIfRecord, run: StageInput, changer: Changer, spec: InputSpec
+) -> Iterator[Example]:
+    """Change a few images again, flipped ones if any are, from the most moved to the least."""
+    moves = {
+        row.position: abs(row.after - row.control)
+        for row in run.rows()
+        if row.status == "ok" and (row.flipped or not record.flips)
+    }
+    shown = spread(sorted(moves, key=lambda position: -moves[position]), _EXAMPLES)
+    rows = {row.position: row for row in run.rows() if row.position in shown}
+    for position in shown:
+        with suppress(UserError):  # The file has gone since it was measured.
+            made = changer.versions(run.items[position])
+            if made.control and made.after and made.sha256 == record.images[position].sha256:
+                arms = (made.before, made.control, made.after)
+                yield Example(rows[position], [input_picture(a.tensor, spec, _SIDE) for a in arms])
