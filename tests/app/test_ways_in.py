@@ -26,6 +26,7 @@ from support.jobs import finished, photos, submit, write_all
 from support.service import encoded, photo, tiny_manifest, tiny_model
 
 BOX, MASK, REFERENCE = [4, 4, 30, 30], Path("mask.png"), Path("reference.png")
+SHARES, FINDINGS = [0.2, 0.2, 0.6, 0.5], Path("findings.json")
 MAP = {"target": "dog", "sign": "positive", "seed": 3}
 NOISY = {"methods": ["smoothgrad"], "params": {"smoothgrad": {"samples": 2}}}
 CHEAP = {"methods": ["gradient"], "benchmarks": ["sparseness"]}
@@ -48,8 +49,19 @@ REQUESTS = [
         "first",
         {"only": ["cat"], "recheck": Path("first/discovery.json"), "forbid": ["c0-1"], "seed": 2},
     ),
+    ("whatif", "tiny", {"paste": REFERENCE, "at": SHARES, "target": "dog", "seed": 3}),
+    ("whatif", "tiny", {"hide": SHARES, "fill": "blur"}),
+    ("whatif", "tiny", {"findings": FINDINGS, "finding": "noise"}),
+    ("whatif", "first", {"swap": "border"}),
+    *(("whatif", m, {"transform": "contrast:0.5"} | asked) for m, asked in OTHER_TASKS.items()),
 ]
-CALLS = {"scores": "evaluate", "maps": "explain_many", "audit": "audit", "discover": "discover"}
+CALLS = {
+    "whatif": "what_if",
+    "scores": "evaluate",
+    "maps": "explain_many",
+    "audit": "audit",
+    "discover": "discover",
+}
 
 
 @pytest.fixture(scope="module")
@@ -62,6 +74,8 @@ def models(tmp_path_factory):
             archive.extractall(filter="data")
         write_all(Path("few"), photos(2))
         write_all(Path("scenes"), {f"{n}.png": encoded(tasks.scene(n)) for n in range(2)})
+        noise = {"id": "noise", "change": {"kind": "transform", "name": "noise", "amount": 0.1}}
+        FINDINGS.write_text(json.dumps({"probes": [noise]}))
         REFERENCE.write_bytes(photo(9))
         Image.fromarray(np.tri(40, 60, dtype=bool)).save(MASK)
         made = [tiny_model(), load_model("first.toml")]
@@ -116,6 +130,9 @@ def result_in(analysis, read, names):
         record = json.loads(read("discovery.json"))
         return {key: record[key] for key in ("cues", "recheck", "gate")}
     rows = csv.DictReader(io.StringIO(read("results.csv").decode()))
+    if analysis == "whatif":
+        scores = [[float(row[arm]) for arm in ("before", "control", "after")] for row in rows]
+        return [json.loads(read("whatif.json"))["change"], scores]
     keys = ("name", "method", "benchmark", "target", "error")
     return [[*map(row.get, keys), float(row["score"] or 0)] for row in rows]
 
@@ -155,7 +172,13 @@ def test_each_way_in_gives_the_same(
     call = CALLS[analysis]
     getattr(app, call)(folder, models[model], out=tmp_path / "python", **keywords)
     getattr(app.Client("x"), call)(folder, model, out=tmp_path / "client", **keywords)
-    line = [call.removesuffix("_many"), str(folder), "--model", model, *flags_for(keywords)]
+    line = [
+        call.removesuffix("_many").replace("_", ""),
+        str(folder),
+        "--model",
+        model,
+        *flags_for(keywords),
+    ]
     assert main([*line, "--out", str(tmp_path / "command")]) == (3 if "forbid" in options else 0)
     for way in ("python", "client", "command"):
         files = {path.name: path for path in (tmp_path / way).iterdir()}

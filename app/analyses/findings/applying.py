@@ -39,7 +39,7 @@ class Changer:
 
     def __init__(self, served: ServedModel, change: Change, seed: int) -> None:
         self._served, self._seed, self.change = served, seed, change
-        self._has_donors = False
+        self._needs_groups = self._has_donors = False
         self._predicting = threading.Lock()
 
     def positions(self, items: Sequence[Item]) -> Sequence[int]:
@@ -57,8 +57,9 @@ class Changer:
                     yield scene
 
         if donors and not self._has_donors:
-            self._has_donors = True
+            self._needs_groups = True
             self.change = self.change.with_donors(scenes())
+            self._has_donors = True
 
     def versions(self, item: Item) -> Versions:
         """Read an image and change it. Any thread may, but not the device's."""
@@ -82,7 +83,7 @@ class Changer:
             picture = reader.picture(item.source)
             sha256, before = item.source.file_digest().hex(), reader.preprocessed(picture)
             group = item.truth
-            if group is None and self._has_donors:
+            if group is None and self._needs_groups:
                 group = self._predicted(before)
             seed = content_seed(self._seed, sha256)
             yield (

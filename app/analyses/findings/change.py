@@ -59,6 +59,11 @@ class Change(BaseModel):
     def wording(self) -> Wording:
         """How sentences name it."""
 
+    @property
+    def least_share(self) -> float | None:
+        """The value for `weigh`, if the usual least effect does not suit this change."""
+        return None
+
     @abstractmethod
     def arms(self, scene: Scene) -> Arms:
         """Make the change and its control, or raise `UnsuitableImageError`. Any thread may."""

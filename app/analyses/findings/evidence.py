@@ -221,6 +221,9 @@ class Evidence:
         flips, back = (sum(o.is_flipped_by(arm) for o in self.outcomes) for arm in (AFTER, CONTROL))
         if flips - back > _STRAY_FLIPS * trials and decides_more(flips, back, trials):
             return f"It decides {flips} of {trials} answers, where its control decides {back}."
+        lost = sum(o.is_right(CONTROL) - o.is_right(AFTER) for o in self.outcomes)
+        if lost > _STRAY_FLIPS * trials:
+            return f"It costs {lost} more of {trials} answers than its control, perhaps by chance."
         if large := [m for m in self._measures if not self._is_small(m.over_control, m.whole)]:
             lowest, highest = self._bounds
             return (

@@ -19,6 +19,7 @@ from gradsight.app.analyses.findings.observation import (
 from gradsight.explain.cues.evidence import MeanEffect
 
 _Vector = NDArray[np.float64]
+_RIVALS = 5  # Most of a thousand classes are so far off that they would make any effect look small.
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,7 +34,7 @@ class Outcome:
     directed: bool  #: Whether it had a class to go `toward`.
     followed: tuple[float, ...]  #: The margins of that class, or else of the image's own.
     own: float  #: The margin of the image's own class, before.
-    other: float  #: That of the class to go toward, or else the mean of the other classes.
+    other: float  #: That of the class to go toward, or else the mean of its nearest rivals.
 
     def is_right(self, arm: int) -> bool:
         """With no label, the answer for the image as it is counts as right."""
@@ -101,7 +102,9 @@ class Tally:
         group = observation.truths[0] if observation.truths else answers[BEFORE]
         if answers[BEFORE] in observation.truths:
             group = answers[BEFORE]
-        others = np.delete(arms[BEFORE], group) if toward in (None, group) else arms[:1, toward]
+        others = arms[:1, toward]
+        if toward in (None, group):
+            others = np.sort(np.delete(arms[BEFORE], group))[-_RIVALS:]
         outcome = Outcome(
             image=observation.image,
             source=observation.source,

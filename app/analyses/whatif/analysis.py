@@ -89,8 +89,10 @@ class WhatIfAnalysis(Analysis):
     @classmethod
     def plan(cls, served: ServedModel, options: Any, items: Sequence[Item]) -> Self:
         analysis = cls(served, options)
-        if analysis._changer.positions(items):
+        if donors := [items[position] for position in analysis._changer.positions(items)]:
             served.require_classifier("A swap is between classes, so it needs a classifier")
+            if len({donor.truth for donor in donors}) == 1:
+                analysis._changer.take_items(donors)  # It refuses one class before the run starts.
         return analysis
 
     def load(self, position: int, item: Item) -> Case:
@@ -115,11 +117,13 @@ class WhatIfAnalysis(Analysis):
         )
 
     def run_stage(self, stage: str, run: StageInput) -> StageOutput:
+        self._changer.take_items([run.items[n] for n in self._changer.positions(run.items)])
         served, change, target = self.served, self._changer.change, self._question.target
         evidence = weigh(
             self._observations(run),
             self._classes,
             independent=served.model.activation == "sigmoid",
+            least_share=change.least_share,
             either_way=target is not None,
             has_origin=served.model.task != "regression",
         )
@@ -145,7 +149,6 @@ class WhatIfAnalysis(Analysis):
             notes=run.folder.record.notes,
             images=images,
         )
-        self._changer.take_items([run.items[n] for n in self._changer.positions(run.items)])
         report = render(record, run, self._changer, served.model.input)
         return StageOutput({RECORD: record.model_dump_json(indent=1), REPORT: report}, warnings)
 

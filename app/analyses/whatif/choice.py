@@ -15,6 +15,7 @@ from gradsight.app.analyses.findings.changes import (
     Transform,
     checked_box,
 )
+from gradsight.app.analyses.findings.swap import Swap
 from gradsight.app.analyses.whatif.pasted import patches_in, stored_patches
 from gradsight.app.analyses.whatif.stored import FindingsFile
 from gradsight.app.errors import UserError
@@ -60,7 +61,7 @@ def chosen(options: WhatIfOptions, spec: InputSpec) -> Choice:
         assert erasure is not None
         return Choice(Hide(box=box, fill=erasure.fill), {})
     if options["swap"] is not None:
-        raise UserError("SWAP")
+        return Choice(Swap(regions="border") if options["swap"] == "border" else Swap(), {})
     if options["transform"] is not None:
         return Choice(_transform(options["transform"]), {})
     finding = FindingsFile.of(options["findings"]).finding(options["finding"])

@@ -8,13 +8,16 @@ from pydantic import BaseModel, Field, TypeAdapter, ValidationError
 
 from gradsight.app.analyses.findings.change import Change
 from gradsight.app.analyses.findings.changes import Hide, Paste, Transform
+from gradsight.app.analyses.findings.swap import Swap
 from gradsight.app.errors import UserError
 from gradsight.models.errors import some
 
 _NEWEST_FORMAT = 1
 _FILES = "a discovery.json or a whatif.json"
 # The changes that are data alone. A user's function is not among them.
-_CHANGE = TypeAdapter[Change](Annotated[Paste | Hide | Transform, Field(discriminator="kind")])
+_CHANGE = TypeAdapter[Change](
+    Annotated[Paste | Hide | Swap | Transform, Field(discriminator="kind")]
+)
 
 
 class StoredFinding(BaseModel):
