@@ -15,22 +15,20 @@ from gradsight.app.datasets.boxes.voc import read_voc
 from gradsight.app.datasets.boxes.yolo import is_name_file, is_yolo, read_yolo
 from gradsight.app.datasets.context import Context, reporting_on
 from gradsight.app.datasets.entries import is_archive
-from gradsight.app.datasets.fiftyone import as_records, is_fiftyone
 from gradsight.app.datasets.files import AnnotationFile, is_sidecar
 from gradsight.app.datasets.items import Item
 from gradsight.app.datasets.labels import Truths, read_label_table
 from gradsight.app.datasets.names import quoted, some
 from gradsight.app.datasets.proposal import propose_labels
-from gradsight.app.datasets.shards import read_class_files
 from gradsight.app.datasets.sheet import Sheet, read_sheet
 from gradsight.app.errors import UserError
 from gradsight.app.imaging.formats import has_image_signature, has_image_suffix
 from gradsight.models.tables import decode, parse
 
-Format = Literal["table", "Pascal VOC", "YOLO", "mask", "WebDataset", "class names"]
+Format = Literal["table", "Pascal VOC", "YOLO", "mask", "class names"]
 _Value = TypeVar("_Value")
 MAX_TABLES = 20
-_PER_IMAGE: dict[str, Format] = {".xml": "Pascal VOC", ".png": "mask", ".cls": "WebDataset"}
+_PER_IMAGE: dict[str, Format] = {".xml": "Pascal VOC", ".png": "mask"}
 
 
 @dataclass
@@ -56,8 +54,6 @@ def read_labels(
     files, kind = _sorted(given, near, "labels")
     if kind == "mask":
         raise UserError("The labels are masks, which name no class; give them as boxes.")
-    if kind == "WebDataset":
-        return read_class_files(files.by_format[kind], context)
     if kind != "table":
         return truths_of(files.read_each_image(kind, items, context, given=True))
     tables = _parsed_tables(files, "labels")
@@ -68,8 +64,6 @@ def read_boxes(
     given: Sequence[AnnotationFile], near: Files, items: Sequence[Item], context: Context
 ) -> Drawings:
     files, kind = _sorted(given, near, "boxes")
-    if kind == "WebDataset":
-        raise UserError("The boxes are .cls files, which have only classes; give them as labels.")
     if kind != "table":
         return files.read_each_image(kind, items, context, given=True)
     tables = _parsed_tables(files, "boxes")
@@ -93,8 +87,7 @@ def boxes_in(content: object, title: str, context: Context) -> Drawings:
 def parsed(file: AnnotationFile, title: str) -> object:
     """Give a table's text, or its content if it is JSON."""
     with reporting_on(title):
-        content = parse(file.read(), file.name)
-    return as_records(content, title) if is_fiftyone(content) else content
+        return parse(file.read(), file.name)
 
 
 def sheet_of(content: object, title: str, context: Context) -> Sheet:
@@ -120,8 +113,6 @@ def format_of(file: AnnotationFile) -> Format:
     data = file.read()
     if has_image_signature(data):
         return "mask"
-    if file.suffix == ".cls":
-        return "WebDataset"
     if data.startswith(b"<"):  # XML may declare any encoding.
         return "Pascal VOC"
     with reporting_on(file.title):
@@ -156,7 +147,7 @@ def _sorted(given: Sequence[AnnotationFile], near: Files, noun: str) -> tuple[Fi
             files.by_format[by_suffix or format_of(file)].append(file)
     kinds = [kind for kind in files.by_format if kind != "class names"]
     # A YOLO export has lists of its images beside the labels, and may have the images too.
-    kinds = [kind for kind in kinds if kind in ("YOLO", "Pascal VOC", "WebDataset")] or kinds
+    kinds = [kind for kind in kinds if kind in ("YOLO", "Pascal VOC")] or kinds
     if len(kinds) != 1 or (kinds == ["table"] and len(files.by_format["table"]) > MAX_TABLES):
         examples = some([f"{kind} ({quoted(files.by_format[kind][0].name)})" for kind in kinds])
         raise UserError(
