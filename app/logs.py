@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from datetime import UTC, datetime
+from logging.handlers import BufferingHandler
 from typing import Any
 
 from gradsight.app.errors import in_one_line
@@ -34,7 +35,7 @@ def log_after_loading(form: LogFormat) -> Iterator[None]:
 
     So a server that cannot start says why in one line, and one that can has its plans in the log.
     """
-    own, held = logging.getLogger("gradsight"), _Held()
+    own, held = logging.getLogger("gradsight"), BufferingHandler(sys.maxsize)
     level, handlers = own.level, own.handlers
     own.setLevel(logging.INFO)
     own.handlers, own.propagate = [held], False
@@ -46,7 +47,7 @@ def log_after_loading(form: LogFormat) -> Iterator[None]:
             own.handlers, own.propagate = handlers, True
         start_logging(form)
     finally:
-        for record in held.records:
+        for record in held.buffer:
             if own.isEnabledFor(record.levelno):
                 own.handle(record)
 
@@ -66,15 +67,6 @@ def start_logging(form: LogFormat) -> None:
     # Its lines hold the query, where a client may have put a secret. We log requests ourselves.
     access = logging.getLogger("uvicorn.access")
     access.handlers, access.propagate = [], False
-
-
-class _Held(logging.Handler):
-    def __init__(self) -> None:
-        super().__init__()
-        self.records: list[logging.LogRecord] = []
-
-    def emit(self, record: logging.LogRecord) -> None:
-        self.records.append(record)
 
 
 class _Terminal(logging.Handler):

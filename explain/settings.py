@@ -3,6 +3,7 @@
 import dataclasses
 import math
 import numbers
+import reprlib
 import types
 import typing
 from collections.abc import Iterator
@@ -51,7 +52,7 @@ class Setting:
             if _is_a(value, kind) and (kind not in (int, float) or self._within_bounds(value)):
                 return kind(value) if kind in (int, float) else value
         expected = " or ".join(map(self._describe, self.kinds))
-        raise SettingError(f"{self.name} must be {expected}, not {_shortened(value)}")
+        raise SettingError(f"{self.name} must be {expected}, not {reprlib.repr(value)}")
 
     def schema(self) -> dict[str, Any]:
         options = list(self._json_options())
@@ -129,8 +130,3 @@ def _is_a(value: Any, kind: Any) -> bool:
     if kind == list[float]:
         return isinstance(value, list | tuple) and all(_is_a(item, float) for item in value)
     return isinstance(value, typing.get_origin(kind) or kind)
-
-
-def _shortened(value: Any) -> str:
-    text = repr(value)
-    return text if len(text) <= 60 else f"{text[:57]}..."

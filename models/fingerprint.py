@@ -20,10 +20,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 
 from gradsight.explain.backend.readout import Readout
 from gradsight.explain.backend.wrapper import Wrapper
+from gradsight.explain.interceptor import Interceptor
 from gradsight.explain.screen.differences import seeded
 from gradsight.explain.state import evaluating
 from gradsight.models.code_digest import UserCode, contents, described, digest_of, is_users
@@ -91,7 +91,7 @@ def _operations(network: nn.Module, spec: InputSpec) -> list[str]:
     return trace.lines
 
 
-class _Trace(TorchFunctionMode):
+class _Trace(Interceptor):
     """A line for each operation that gives tensors. A tensor is named after where it came from."""
 
     def __init__(self, named: Mapping[str, object]) -> None:
@@ -100,15 +100,9 @@ class _Trace(TorchFunctionMode):
         # Holding the tensors keeps their ids from being used again.
         self._names = {id(tensor): (name, tensor) for name, tensor in named.items()}
 
-    def __torch_function__(
-        self,
-        func: Callable[..., Any],
-        types: Iterable[type],
-        args: tuple[Any, ...] = (),
-        kwargs: dict[str, Any] | None = None,
-    ) -> Any:
-        arguments = described([args, kwargs or {}], self._name)
-        result = func(*args, **(kwargs or {}))
+    def intercept(self, func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+        arguments = described([args, kwargs], self._name)
+        result = func(*args, **kwargs)
         name = getattr(func, "__name__", "")
         made = args[0] if name == "__setitem__" else result  # An assignment returns nothing.
         outputs = made if isinstance(made, tuple | list) else [made]

@@ -85,7 +85,7 @@ class _Parts:
     def __init__(self, boundary: bytes, open_part: OpenPart) -> None:
         self._open_part = open_part
         self._header = self._value = self._disposition = b""
-        self._sink: Sink | None = None
+        self._sink: Sink  # The parser reports a part's headers before its data.
         self._ended = False
         self._parser = MultipartParser(
             boundary,
@@ -94,8 +94,8 @@ class _Parts:
                 "on_header_value": self._on_header_value,
                 "on_header_end": self._on_header_end,
                 "on_headers_finished": self._on_headers_finished,
-                "on_part_data": self._on_part_data,
-                "on_part_end": self._on_part_end,
+                "on_part_data": lambda data, start, end: self._sink.write(data[start:end]),
+                "on_part_end": lambda: self._sink.close(),
                 "on_end": self._on_end,
             },
         )
@@ -128,14 +128,6 @@ class _Parts:
         if filename:
             filename = filename.replace("%22", '"')
         self._sink = self._open_part(texts.get(b"name", ""), filename)
-
-    def _on_part_data(self, data: bytes, start: int, end: int) -> None:
-        if self._sink is not None:
-            self._sink.write(data[start:end])
-
-    def _on_part_end(self) -> None:
-        if self._sink is not None:
-            self._sink.close()
 
     def _on_end(self) -> None:
         self._ended = True

@@ -1,7 +1,9 @@
-"""Every error as an RFC 9457 problem document, except on the routes of another protocol."""
+"""Every error as an RFC 9457 problem document, or as KServe's or TorchServe's clients expect it."""
 
+import re
 from collections.abc import Mapping
 from http import HTTPStatus
+from typing import Any
 
 from fastapi import FastAPI, Request
 from fastapi.exceptions import RequestValidationError
@@ -11,7 +13,6 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 from starlette.types import Scope
 
-from gradsight.app.api.adapter_errors import adapter_error, error_responses
 from gradsight.app.api.routing import allowed_methods, own_path
 from gradsight.app.errors import (
     USER_ERRORS,
@@ -23,6 +24,16 @@ from gradsight.app.errors import (
 )
 
 MEDIA_TYPE = "application/problem+json"
+_KSERVE = re.compile(r"/v1/models/.+:(predict|explain)", re.DOTALL)
+_TORCHSERVE = re.compile(r"/(predictions|explanations)/.*", re.DOTALL)
+_TORCHSERVE_TYPES = {
+    400: "BadRequestException",
+    401: "InvalidKeyException",
+    404: "ModelNotFoundException",
+    405: "MethodNotAllowedException",
+    500: "InternalServerException",
+    503: "ServiceUnavailableException",
+}
 
 
 class Problem(BaseModel):
@@ -30,6 +41,27 @@ class Problem(BaseModel):
     title: str
     status: int
     detail: str = Field(description="The cause, and what to do.")
+
+
+class KServeError(BaseModel):
+    error: str
+
+
+class TorchServeError(BaseModel):
+    code: int
+    type: str
+    message: str
+
+
+def error_responses(
+    body: type[BaseModel], media_type: str = "application/json"
+) -> dict[int | str, dict[str, Any]]:
+    """The errors' part of a route's OpenAPI entry."""
+    content = {media_type: {"schema": body.model_json_schema()}}
+    return {
+        "4XX": {"description": "The request cannot be used", "content": content},
+        "5XX": {"description": "Busy, or a fault", "content": content},
+    }
 
 
 RESPONSES = error_responses(Problem, MEDIA_TYPE)
@@ -40,8 +72,13 @@ def problem(
 ) -> JSONResponse:
     detail = detail.encode(errors="replace").decode()  # JSON can carry lone surrogates in.
     detail = detail if len(detail) <= 2000 else f"{detail[:1000]} ... {detail[-900:]}"
-    if foreign := adapter_error(own_path(scope), status, detail):
-        return JSONResponse(foreign[1].model_dump(), foreign[0], headers)
+    code = 400 if status in (415, 422) else status  # The other two protocols have neither.
+    if _KSERVE.fullmatch(own_path(scope)):
+        return JSONResponse(KServeError(error=detail).model_dump(), code, headers)
+    if _TORCHSERVE.fullmatch(own_path(scope)):
+        kind = _TORCHSERVE_TYPES.get(code, HTTPStatus(code).phrase.replace(" ", ""))
+        error = TorchServeError(code=code, type=kind, message=detail)
+        return JSONResponse(error.model_dump(), code, headers)
     document = Problem(title=HTTPStatus(status).phrase, status=status, detail=detail)
     return JSONResponse(document.model_dump(), status, headers, MEDIA_TYPE)
 

@@ -6,6 +6,7 @@ import uuid
 from collections.abc import Generator
 from contextlib import closing
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from gradsight.app.datasets.entries import DamagedEntryError, Entry, entries, has_quick_listing
@@ -21,6 +22,7 @@ from gradsight.app.datasets.names import is_junk, quoted, split_path
 from gradsight.app.datasets.own_output import without_own_output
 from gradsight.app.errors import TooLargeError, UserError
 from gradsight.app.imaging.formats import READABLE, has_image_signature, has_image_suffix
+from gradsight.app.imaging.reader import image_too_large
 from gradsight.app.imaging.sources import FileSource
 
 _ABSOLUTE = re.compile(r"[/\\]|[A-Za-z]:[/\\]")
@@ -56,61 +58,56 @@ def unpack(archive: Path, into: Path, *, limits: BatchLimits) -> Listing:
     """
     if not archive.is_file():
         raise UserError(f"There is no file {quoted(str(archive))}; check the archive's path.")
+    advice = "split it or raise GRADSIGHT_MAX_UNPACKED_BYTES"
+    listed = partial(_files, archive, limits.max_entries, limits.max_unpacked_bytes, advice)
     # Where listing is cheap, refuse an archive that is past a limit before writing anything.
     if has_quick_listing(archive):
-        _check_count(sum(has_image_suffix(name) for name, _ in _files(archive, limits)), limits)
+        _check_count(sum(has_image_suffix(name) for name, _ in listed()), limits)
     folder = into / uuid.uuid4().hex
     folder.mkdir(parents=True)
+    found = Listing([])
     try:
-        return _unpack(archive, folder, limits)
+        with closing(listed()) as files:
+            for name, entry in files:
+                path = folder / f"{len(found.images) + len(found.sidecars):06d}"
+                if isinstance(stored := _store(entry, name, path, limits), Item):
+                    found.images.append(stored)
+                    _check_count(len(found.images), limits)
+                elif stored:
+                    found.sidecars.append(stored)
+        if not found.images:
+            raise UserError(f"The archive holds no images; pack {READABLE} files.")
+        return without_own_output(found)
     except BaseException:
         shutil.rmtree(folder, ignore_errors=True)
         raise
 
 
-def _unpack(archive: Path, folder: Path, limits: BatchLimits) -> Listing:
-    found = Listing([])
-    with closing(_files(archive, limits)) as files:
-        for name, entry in files:
-            path = folder / f"{len(found.images) + len(found.sidecars):06d}"
-            if isinstance(stored := _store(entry, name, path, limits), Item):
-                found.images.append(stored)
-                _check_count(len(found.images), limits)
-            elif stored:
-                found.sidecars.append(stored)
-    if not found.images:
-        raise UserError(f"The archive holds no images; pack {READABLE} files.")
-    return without_own_output(found)
-
-
 def annotation_files(archive: bytes) -> list[AnnotationFile]:
     """The files of an archive of labels, boxes or masks, which are small enough for memory."""
-    files, unpacked = [], 0
-    listing = entries(archive, max_entries=_MAX_ANNOTATION_FILES, max_bytes=MAX_TOTAL_BYTES)
-    with closing(listing):
-        for count, entry in enumerate(listing, 1):
-            parts = _safe_parts(entry)
-            unpacked += entry.size
-            if unpacked > MAX_TOTAL_BYTES or count > _MAX_ANNOTATION_FILES:
-                raise TooLargeError(
-                    f"The archive of labels or boxes has more than {_in_units(MAX_TOTAL_BYTES)} or "
-                    f"{_MAX_ANNOTATION_FILES:,} files; pack only those of the batch's images."
-                )
-            if entry.kind == "file" and not any(map(is_junk, parts)):
-                content = b"".join(entry.chunks()) if entry.size <= MAX_FILE_BYTES else None
-                files.append(AnnotationFile("/".join(parts), content))
-    return files
+    advice = "pack only the labels or boxes of the batch's images"
+    with closing(_files(archive, _MAX_ANNOTATION_FILES, MAX_TOTAL_BYTES, advice)) as files:
+        return [
+            AnnotationFile(name, b"".join(entry.chunks()) if entry.size <= MAX_FILE_BYTES else None)
+            for name, entry in files
+        ]
 
 
-def _files(archive: Path, limits: BatchLimits) -> Generator[tuple[str, Entry]]:
-    """The entries that may be images, each with its tidied name."""
+def _files(
+    archive: Path | bytes, max_entries: int, max_bytes: int, advice: str
+) -> Generator[tuple[str, Entry]]:
+    """Yield the files that are not hidden, each with its tidied name."""
     unpacked = 0
-    listing = entries(archive, max_entries=limits.max_entries, max_bytes=limits.max_unpacked_bytes)
-    with closing(listing):
+    with closing(entries(archive, max_entries=max_entries, max_bytes=max_bytes)) as listing:
         for count, entry in enumerate(listing, 1):
             parts = _safe_parts(entry)
             unpacked += entry.size
-            _check_totals(count, unpacked, limits)
+            if unpacked > max_bytes:
+                raise TooLargeError(f"The archive unpacks to over {max_bytes:,} bytes; {advice}.")
+            if count > max_entries:
+                raise TooLargeError(
+                    f"The archive has more than {max_entries:,} entries; leave out other files."
+                )
             if entry.kind != "folder" and not any(map(is_junk, parts)):
                 yield "/".join(parts), entry
 
@@ -140,18 +137,6 @@ def _safe_parts(entry: Entry) -> list[str]:
     raise UserError(f"The entry {quoted(entry.name)} {problem}.")
 
 
-def _check_totals(count: int, unpacked: int, limits: BatchLimits) -> None:
-    if unpacked > limits.max_unpacked_bytes:
-        raise TooLargeError(
-            f"The archive unpacks to more than {_in_units(limits.max_unpacked_bytes)}; "
-            "split it or raise GRADSIGHT_MAX_UNPACKED_BYTES."
-        )
-    if count > limits.max_entries:
-        raise TooLargeError(
-            f"The archive has more than {limits.max_entries:,} entries; pack only the images."
-        )
-
-
 def _store(
     entry: Entry, name: str, path: Path, limits: BatchLimits
 ) -> Item | AnnotationFile | None:
@@ -173,20 +158,8 @@ def _store(
                 return Item(name, FileSource(path)) if is_image else AnnotationFile(name, path)
         if not is_image:
             return AnnotationFile(name, None)
-        error = (
-            f"The image is past the limit of {_in_units(limits.max_image_bytes)}; "
-            "shrink it or raise GRADSIGHT_MAX_IMAGE_BYTES."
-        )
+        error = str(image_too_large(limits.max_image_bytes))
     except DamagedEntryError as damage:
         error = str(damage)
     path.write_bytes(b"")
     return Item(name, FileSource(path), error=error) if is_image else AnnotationFile(name, path)
-
-
-def _in_units(size: int) -> str:
-    """A size for a message. Both 64 * 2**20 and 64 * 10**6 are shown as "64 MB"."""
-    base = 1024 if size % 2**20 == 0 else 1000
-    for power, unit in ((3, "GB"), (2, "MB")):
-        if size >= base**power:
-            return f"{size / base**power:.4g} {unit}"
-    return f"{size:,} bytes"

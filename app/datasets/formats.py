@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
 from typing import Literal, TypeVar
 
 from gradsight.app.datasets.archive import annotation_files
@@ -26,25 +25,20 @@ from gradsight.app.imaging.formats import has_image_signature, has_image_suffix
 from gradsight.models.tables import decode, parse
 
 Format = Literal["table", "Pascal VOC", "YOLO", "mask", "class names"]
+#: A "table" is any one file that is about many images, COCO's included.
+Files = defaultdict[Format, list[AnnotationFile]]
 _Value = TypeVar("_Value")
 MAX_TABLES = 20
 _PER_IMAGE: dict[str, Format] = {".xml": "Pascal VOC", ".png": "mask"}
 
 
-@dataclass
-class Files:
-    """Files by format. A "table" is any one file that is about many images, COCO's included."""
-
-    by_format: dict[Format, list[AnnotationFile]] = field(default_factory=lambda: defaultdict(list))
-
-    def read_each_image(
-        self, kind: Format, items: Sequence[Item], context: Context, *, given: bool
-    ) -> Drawings:
-        """The objects in a format that has a file for each image."""
-        files = self.by_format[kind]
-        if kind == "YOLO":
-            return read_yolo(files, self.by_format["class names"], items, context, given=given)
-        return (read_voc if kind == "Pascal VOC" else read_masks)(files, context, given=given)
+def read_each_image(
+    files: Files, kind: Format, items: Sequence[Item], context: Context, *, given: bool
+) -> Drawings:
+    """Read the objects in a format that has a file for each image."""
+    if kind == "YOLO":
+        return read_yolo(files[kind], files["class names"], items, context, given=given)
+    return (read_voc if kind == "Pascal VOC" else read_masks)(files[kind], context, given=given)
 
 
 def read_labels(
@@ -55,7 +49,7 @@ def read_labels(
     if kind == "mask":
         raise UserError("The labels are masks, which name no class; give them as boxes.")
     if kind != "table":
-        return truths_of(files.read_each_image(kind, items, context, given=True))
+        return truths_of(read_each_image(files, kind, items, context, given=True))
     tables = _parsed_tables(files, "labels")
     return merged({title: labels_in(each, title, context) for title, each in tables}, context)
 
@@ -65,7 +59,7 @@ def read_boxes(
 ) -> Drawings:
     files, kind = _sorted(given, near, "boxes")
     if kind != "table":
-        return files.read_each_image(kind, items, context, given=True)
+        return read_each_image(files, kind, items, context, given=True)
     tables = _parsed_tables(files, "boxes")
     return merged({title: boxes_in(each, title, context) for title, each in tables}, context)
 
@@ -138,28 +132,28 @@ def _sorted(given: Sequence[AnnotationFile], near: Files, noun: str) -> tuple[Fi
     """The files by format, and the one format that they are in."""
     if len(given) == 1 and is_archive(data := given[0].read()):
         given = annotations_among(annotation_files(data))
-    files = Files()
+    files = Files(list)
     for file in given:
         if len(given) > 1 and is_name_file(file):
-            files.by_format["class names"].append(file)
+            files["class names"].append(file)
         elif len(given) == 1 or not _is_readme(file):
             by_suffix = _PER_IMAGE.get(file.suffix) if len(given) > 1 else None
-            files.by_format[by_suffix or format_of(file)].append(file)
-    kinds = [kind for kind in files.by_format if kind != "class names"]
+            files[by_suffix or format_of(file)].append(file)
+    kinds = [kind for kind in files if kind != "class names"]
     # A YOLO export has lists of its images beside the labels, and may have the images too.
     kinds = [kind for kind in kinds if kind in ("YOLO", "Pascal VOC")] or kinds
-    if len(kinds) != 1 or (kinds == ["table"] and len(files.by_format["table"]) > MAX_TABLES):
-        examples = some([f"{kind} ({quoted(files.by_format[kind][0].name)})" for kind in kinds])
+    if len(kinds) != 1 or (kinds == ["table"] and len(files["table"]) > MAX_TABLES):
+        examples = some([f"{kind} ({quoted(files[kind][0].name)})" for kind in kinds])
         raise UserError(
             f"The {noun} are in {examples or 'no known format'}; give up to {MAX_TABLES} tables or "
             "COCO files, or else files of Pascal VOC, of YOLO or of masks alone."
         )
-    files.by_format["class names"] = files.by_format["class names"] or near.by_format["class names"]
+    files["class names"] = files["class names"] or near["class names"]
     return files, kinds[0]
 
 
 def _parsed_tables(files: Files, noun: str) -> Iterator[tuple[str, object]]:
     """Yield each table's title and content."""
-    for file in (tables := files.by_format["table"]):
+    for file in (tables := files["table"]):
         title = f"{noun} file" if len(tables) == 1 else file.title
         yield title, parsed(file, title)

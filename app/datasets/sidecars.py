@@ -24,6 +24,7 @@ from gradsight.app.datasets.formats import (
     format_of,
     merged,
     parsed,
+    read_each_image,
     sheet_of,
 )
 from gradsight.app.datasets.headings import PREDICTION, Claim, claim
@@ -103,7 +104,7 @@ class _Table:
 @dataclass
 class Sidecars:
     context: Context
-    files: Files = field(default_factory=Files)
+    files: Files
     _tables: list[_Table] | None = None
     _of_other_splits: list[AnnotationFile] = field(default_factory=list)
     _unread: list[AnnotationFile] = field(default_factory=list)
@@ -115,22 +116,21 @@ class Sidecars:
         cls, sidecars: Sequence[AnnotationFile], masks: list[AnnotationFile], context: Context
     ) -> "Sidecars":
         """Sort the files by their names. None is parsed until its labels or boxes are wanted."""
-        found = cls(context)
-        found.files.by_format["mask"] = masks
+        found = cls(context, Files(list, {"mask": masks}))
         stems = {name.rpartition("/")[2].rsplit(".", 1)[0] for name in context.index.names.values()}
         for file in sidecars:
             if is_name_file(file):
-                found.files.by_format["class names"].append(file)
+                found.files["class names"].append(file)
             elif file.suffix == ".xml":
-                found.files.by_format["Pascal VOC"].append(file)
+                found.files["Pascal VOC"].append(file)
             elif file.suffix == ".txt" and (file.stem in stems or context.index.find(file.stem)[0]):
-                found.files.by_format["YOLO"].append(file)
+                found.files["YOLO"].append(file)
             elif _IGNORED.fullmatch(file.name) or is_index_of_maps(file):
                 continue
             elif file.suffix in _NEVER_READ or (file.stem in stems and _rank(file) > 0):
                 found._unread.append(file)
             else:
-                found.files.by_format["table"].append(file)
+                found.files["table"].append(file)
         return found
 
     def labels(self) -> Truths:
@@ -140,13 +140,13 @@ class Sidecars:
         """From the first format that the batch has. Masks are the most exact."""
         drawings: Drawings = {}
         for kind in ("mask", "table", "Pascal VOC", "YOLO"):
-            files = self.files.by_format[kind]
+            files = self.files[kind]
             if kind == "table":
                 drawings = self._from_tables(_boxes_in)
             elif files:
                 with self._attempt(f"The {kind} files", kind) as context:
                     if any(_is_in_format(file, kind) for file in files[:_SAMPLE]):
-                        drawings = self.files.read_each_image(kind, items, context, given=False)
+                        drawings = read_each_image(self.files, kind, items, context, given=False)
                     else:
                         self._unread += files
             if drawings:
@@ -190,8 +190,8 @@ class Sidecars:
         if stated == "model" or not any(isinstance(r, IndexNote) for r in self.context.remarks):
             return truths
         numbers = sorted({number for each in truths.values() for number in each})
-        lists = [f for f in self.files.by_format["table"] if _SAYS_CLASSES.search(f.stem.lower())]
-        for file in (self.files.by_format["class names"] + lists)[:MAX_TABLES]:
+        lists = [f for f in self.files["table"] if _SAYS_CLASSES.search(f.stem.lower())]
+        for file in (self.files["class names"] + lists)[:MAX_TABLES]:
             listed = _listed_classes(file, classes)
             if not numbers or numbers[-1] >= len(listed):
                 continue
@@ -239,7 +239,7 @@ class Sidecars:
     def _read_tables(self) -> list[_Table]:
         if self._tables is None:
             self._tables = []
-            files = sorted(self.files.by_format["table"], key=_rank)
+            files = sorted(self.files["table"], key=_rank)
             if len(files) > MAX_TABLES and _rank(files[MAX_TABLES]) == 0:
                 problem = UserError(f"There are more than {MAX_TABLES}; join them into one.")
                 self._warn("tables", "The batch's label files", problem)

@@ -3,8 +3,8 @@
 from collections import Counter
 from collections.abc import Iterator
 
-import torch
 from torch import nn
+from torch.nn.utils.fusion import fuse_conv_bn_weights
 from torch.utils._pytree import tree_leaves
 
 from gradsight.explain.accelerate.trace import Trace, TracedCall
@@ -78,16 +78,10 @@ def _fold(convolution: nn.Conv2d, norm: nn.BatchNorm2d) -> None:
     assert norm.running_mean is not None
     assert norm.running_var is not None
     # In float64, so that the new weights are rounded once: each rounding may flip a ReLU.
-    scale = torch.rsqrt(norm.running_var.double() + norm.eps)
-    shift = -norm.running_mean.double()
-    if convolution.bias is not None:
-        shift = shift + convolution.bias
-    if norm.weight is not None:
-        scale = scale * norm.weight
-    bias = shift * scale if norm.bias is None else shift * scale + norm.bias
-    weight = convolution.weight * scale[:, None, None, None]
-    convolution.weight = nn.Parameter(weight.float(), requires_grad=False)
-    convolution.bias = nn.Parameter(bias.float(), requires_grad=False)
+    mean, variance = norm.running_mean.double(), norm.running_var.double()
+    convolution.weight, convolution.bias = fuse_conv_bn_weights(
+        convolution.weight, convolution.bias, mean, variance, norm.eps, norm.weight, norm.bias
+    )
     # Only `forward` is replaced, so the module keeps its name, its hooks and the attributes that
     # its parent reads.
     vars(norm)["forward"] = nn.Sequential(*norm.children()).forward

@@ -4,7 +4,6 @@ import threading
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from typing import Protocol
 from weakref import WeakKeyDictionary, WeakSet
 
 import torch
@@ -20,16 +19,6 @@ _CHOOSING_A_STREAM = threading.Lock()
 _RECORDERS: WeakSet["CudaRecorder"] = WeakSet()
 # A graph keeps its recorder alive, and so its stream taken.
 _RECORDER_OF: WeakKeyDictionary[torch.cuda.CUDAGraph, "CudaRecorder"] = WeakKeyDictionary()
-
-
-class Recorder(Protocol):
-    """Captures graphs that are all destroyed together."""
-
-    def warm_up(self, work: Callable[[], object]) -> None:
-        """The graphs captured from now until the next warm-up may read each other's tensors."""
-
-    def capture(self, work: Callable[[], None]) -> Replay:
-        """A replay runs `work`'s kernels again on the same memory, and none of its Python."""
 
 
 class CudaRecorder:
@@ -51,7 +40,10 @@ class CudaRecorder:
             _RECORDERS.add(self)
 
     def warm_up(self, work: Callable[[], object]) -> None:
-        """cuDNN and cuBLAS set themselves up on first use, which a capture does not allow."""
+        """Let cuDNN and cuBLAS set themselves up, which a capture does not allow.
+
+        The graphs captured from now until the next warm-up may read each other's tensors.
+        """
         self._pool = torch.cuda.graph_pool_handle()
         torch.cuda.synchronize(self._device)
         with torch.cuda.device(self._device), torch.cuda.stream(self._stream):
@@ -62,6 +54,7 @@ class CudaRecorder:
         torch.cuda.synchronize(self._device)
 
     def capture(self, work: Callable[[], None]) -> Replay:
+        """A replay runs `work`'s kernels again on the same memory, and none of its Python."""
         with (
             torch.cuda.device(self._device),
             torch.cuda.stream(self._stream),  # After a failed capture, torch leaves its stream set.
@@ -100,7 +93,7 @@ class Graphed:
         engine: Engine,
         samples: Tensor,
         sizes: Iterable[int],
-        recorder: Callable[[torch.device], Recorder] = CudaRecorder,
+        recorder: Callable[[torch.device], CudaRecorder] = CudaRecorder,
     ) -> None:
         self._engine, shared = engine, recorder(samples.device)
         self._captures = {
@@ -125,7 +118,7 @@ class _Capture:
     its forward graph is run again first.
     """
 
-    def __init__(self, engine: Engine, images: Tensor, recorder: Recorder) -> None:
+    def __init__(self, engine: Engine, images: Tensor, recorder: CudaRecorder) -> None:
         def both_passes() -> Tensor:
             logits, pull = engine.record(images)
             return pull(torch.ones_like(logits))

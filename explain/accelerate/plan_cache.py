@@ -4,7 +4,6 @@ import hashlib
 import json
 import logging
 import platform
-import uuid
 from contextlib import suppress
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -60,16 +59,12 @@ class PlanCache:
             return None
 
     def save(self, choice: ChosenRecipe) -> None:
-        draft = self.path.with_suffix(f".{uuid.uuid4().hex}.tmp")
+        text = json.dumps({"key": self._key, **asdict(choice)}, indent=2)
         try:
             self.path.parent.mkdir(parents=True, exist_ok=True)
-            text = json.dumps({"key": self._key, **asdict(choice)}, indent=2)
-            draft.write_text(text, encoding="utf-8")
-            draft.replace(self.path)
+            self.path.write_text(text, encoding="utf-8")  # Half a file is not JSON, and is ignored.
         except OSError as error:
             logger.warning("Could not cache the plan in %s: %s", self.path.parent, error)
-            with suppress(OSError):
-                draft.unlink()
 
     def _parsed(self, text: str) -> ChosenRecipe:
         match json.loads(text):

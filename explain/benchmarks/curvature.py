@@ -5,14 +5,13 @@ Here each ReLU keeps its value and its slope, and is given a softplus's curvatur
 near it is to switching (after Ghorbani et al. 2017, arXiv:1710.10547).
 """
 
-import itertools
 from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
 from gradsight.explain.autodiff.class_gradients import ClassifierTape
 from gradsight.explain.backend.batch import Batch
@@ -20,11 +19,11 @@ from gradsight.explain.backend.probes import AT_INPUT, Probe, Recording
 from gradsight.explain.backend.runner import Runner
 from gradsight.explain.errors import NotApplicableError
 from gradsight.explain.interceptor import Interceptor
-from gradsight.explain.layers.layer import Layer, main_tensor, with_main_tensor
+from gradsight.explain.layers.layer import Layer
+from gradsight.explain.layers.outputs import capturing
 from gradsight.explain.methods.relu_rules import ThroughRule
 from gradsight.explain.rules.calls import Call
 from gradsight.explain.rules.relu import relu_ceiling
-from gradsight.explain.state import hooked
 
 _WIDTH = 0.1  # The softplus's scale, as a share of the spread of its layer's inputs.
 
@@ -84,23 +83,14 @@ class CurvedBatch(Batch):
 
     def _at_layer(self, layer: Layer) -> Recording:
         """Like `Layer.record`, but without detaching the layer's output from the input."""
-        calls, captured = itertools.count(), []
-
-        def capture(module: nn.Module, args: Any, output: Any) -> Any:
-            if next(calls) != layer.call or (tensor := main_tensor(output)) is None:
-                return None
-            captured.append(tensor)
-            return with_main_tensor(output, tensor.clone())
-
-        network = self.runner.original
-        with hooked({network.get_submodule(layer.name): capture}), _Curvature():
-            tape = ClassifierTape(network, self.inputs)
-        grid = layer.grid.at(self.inputs, captured[0])
+        with capturing(self.runner.original, [layer]) as outputs, _Curvature():
+            tape = ClassifierTape(self.runner.original, self.inputs)
+        grid = layer.grid.at(self.inputs, outputs[layer])
 
         def pull(cotangent: Tensor) -> Tensor:
-            return grid.read(tape.gradient_at(captured[0], cotangent))
+            return grid.read(tape.gradient_at(outputs[layer], cotangent))
 
-        return Recording.of(self.runner, tape, len(self), pull, grid.read(captured[0]))
+        return Recording.of(self.runner, tape, len(self), pull, grid.read(outputs[layer]))
 
 
 class _Curvature(Interceptor):

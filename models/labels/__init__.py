@@ -3,10 +3,10 @@
 import operator
 import re
 import unicodedata
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable
 from difflib import get_close_matches
 from heapq import nlargest
-from typing import overload
+from typing import Self
 
 from gradsight.models.errors import LabelError, shorten, some
 
@@ -16,46 +16,30 @@ _EXPLICIT = re.compile(r"(index|label)\s*:(.*)", re.IGNORECASE | re.DOTALL | re.
 _MOST_COMPARED = 500
 
 
-class Labels(Sequence[str]):
+class Labels(tuple[str, ...]):
     """A model's class names, in the order of its outputs.
 
     `aliases` gives each class further names, which `resolve` accepts and nothing displays.
     `noun` is what errors call one of them.
     """
 
+    def __new__(cls, names: Iterable[str], *_: object, **__: object) -> Self:
+        return super().__new__(cls, names)
+
     def __init__(
         self, names: Iterable[str], aliases: Iterable[Iterable[str]] = (), *, noun: str = "class"
     ) -> None:
-        self._names, self._noun = tuple(names), noun
-        for index, name in enumerate(self._names):
+        self._noun = noun
+        for index, name in enumerate(self):
             if not isinstance(name, str) or not name.strip():
                 raise LabelError(f"Label {index} is {name!r}. Give every class a name, as text.")
-        self._exact = _index_by([name.strip()] for name in self._names)
-        self._folded = _index_by([fold(name)] for name in self._names)
+        self._exact = _index_by([name.strip()] for name in self)
+        self._folded = _index_by([fold(name)] for name in self)
         self.aliases = tuple(map(tuple, aliases))
         self._aliases = _index_by(map(fold, others) for others in self.aliases)
 
-    def __len__(self) -> int:
-        return len(self._names)
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._names)
-
-    @overload
-    def __getitem__(self, index: int) -> str: ...
-    @overload
-    def __getitem__(self, index: slice) -> Sequence[str]: ...
-    def __getitem__(self, index: int | slice) -> str | Sequence[str]:
-        return self._names[index]
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, Labels) and self._names == other._names
-
-    def __hash__(self) -> int:
-        return hash(self._names)
-
     def __repr__(self) -> str:
-        return f"Labels({some(map(repr, self._names))})"
+        return f"Labels({some(map(repr, self))})"
 
     def resolve(self, text: str | int) -> int:
         """The index of the class that `text` means, or a `LabelError`.

@@ -1,13 +1,13 @@
 """Getting logits from a network that ends in a softmax or a sigmoid."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 
+from gradsight.explain.interceptor import Interceptor
 from gradsight.explain.screen.outputs import OutputKind, output_kind
 from gradsight.models.errors import ModelError
 from gradsight.models.parts import Activation, Returns
@@ -30,7 +30,7 @@ class _Call:
     result: Tensor
 
 
-class ActivationCalls(TorchFunctionMode):
+class ActivationCalls(Interceptor):
     """Records each softmax and sigmoid that could be a network's last."""
 
     def __init__(self, *, pixels: bool = False) -> None:
@@ -39,14 +39,8 @@ class ActivationCalls(TorchFunctionMode):
         self._pixels = pixels
         self.calls: list[_Call] = []
 
-    def __torch_function__(
-        self,
-        func: Callable[..., Any],
-        types: Iterable[type],
-        args: tuple[Any, ...] = (),
-        kwargs: dict[str, Any] | None = None,
-    ) -> Any:
-        result = func(*args, **(kwargs or {}))
+    def intercept(self, func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+        result = func(*args, **kwargs)
         name = getattr(func, "__name__", "").partition(".")[0]
         if name in _FUNCTIONS and args and (self._pixels or _is_per_image(result)):
             self.calls.append(_Call(name, args[0], result))

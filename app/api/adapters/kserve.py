@@ -11,7 +11,6 @@ from fastapi.responses import JSONResponse, StreamingResponse
 from pydantic import BaseModel
 from pydantic_core import to_json
 
-from gradsight.app.api.adapter_errors import KServeError, error_responses
 from gradsight.app.api.adapters.answers import (
     Attribution,
     InstanceResult,
@@ -24,6 +23,7 @@ from gradsight.app.api.adapters.instances import INSTANCE_SCHEMA, Instance, read
 from gradsight.app.api.admission import Admitted, AdmittedRequest, check_budget
 from gradsight.app.api.headers import sha256_header, warnings_header
 from gradsight.app.api.multipart import body_chunks
+from gradsight.app.api.problems import KServeError, error_responses
 from gradsight.app.errors import USER_ERRORS, BusyError, TooLargeError, UserError
 from gradsight.app.service.served import ServedModel
 

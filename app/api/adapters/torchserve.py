@@ -9,7 +9,6 @@ from fastapi.responses import JSONResponse
 from pydantic import BaseModel
 from typing_extensions import TypedDict
 
-from gradsight.app.api.adapter_errors import TorchServeError, error_responses
 from gradsight.app.api.adapters.answers import (
     Attribution,
     TopClasses,
@@ -21,6 +20,7 @@ from gradsight.app.api.adapters.instances import INSTANCE_SCHEMA, Instance, read
 from gradsight.app.api.admission import Admitted, Models, check_budget
 from gradsight.app.api.headers import sha256_header, warnings_header
 from gradsight.app.api.options import BINARY, described
+from gradsight.app.api.problems import TorchServeError, error_responses
 from gradsight.app.api.uploads import receive_image
 from gradsight.app.errors import NotFoundError, UserError
 from gradsight.app.options.fields import option

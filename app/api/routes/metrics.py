@@ -4,11 +4,12 @@ import threading
 from collections import Counter as Tally
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import partial
 from http import HTTPMethod
 
 from fastapi import APIRouter, Request, Response
 from fastapi.responses import PlainTextResponse
-from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 from prometheus_client.core import GaugeMetricFamily, Metric
 from prometheus_client.exposition import generate_latest
 from prometheus_client.registry import Collector
@@ -49,7 +50,13 @@ class Metrics:
             buckets=_SIZES,
             registry=registry,
         ).observe
-        registry.register(_Load(catalog, admission))
+        gauge = partial(Gauge, namespace="gradsight", registry=registry)
+        ready = gauge("ready", "1 while /readyz answers 200.")
+        ready.set_function(lambda: catalog.fault() is None)
+        admitted = gauge("requests_in_progress", "Admitted requests, of GRADSIGHT_MAX_QUEUE.")
+        admitted.set_function(lambda: catalog.settings.max_queue - admission.free)
+        waiting = gauge("queue_depth", "Tasks that wait for the device.")
+        waiting.set_function(lambda: catalog.thread.depth)
         registry.register(_Evaluations(store))
         ProcessCollector(registry=registry)
 
@@ -58,21 +65,6 @@ class Metrics:
         self._requests.labels(*labels, status).inc()
         if status < 400:  # Quick refusals would make an overloaded server look fast.
             self._latency.labels(*labels).observe(seconds)
-
-
-class _Load(Collector):
-    def __init__(self, catalog: Catalog, admission: Admission) -> None:
-        self._catalog, self._admission = catalog, admission
-
-    def collect(self) -> Iterator[Metric]:
-        catalog = self._catalog
-        admitted = catalog.settings.max_queue - self._admission.free
-        for name, about, value in [
-            ("ready", "1 while /readyz answers 200.", catalog.fault() is None),
-            ("requests_in_progress", "Admitted requests, of GRADSIGHT_MAX_QUEUE.", admitted),
-            ("queue_depth", "Tasks that wait for the device.", catalog.thread.depth),
-        ]:
-            yield GaugeMetricFamily(f"gradsight_{name}", about, value)
 
 
 class _Evaluations(Collector):

@@ -27,28 +27,6 @@ _KIND_FOLDER = re.compile(
 )
 
 
-def pair(
-    files: Sequence[AnnotationFile],
-    index: NameIndex,
-    stated: Callable[[AnnotationFile], str] = lambda file: "",
-) -> tuple[dict[int, AnnotationFile], list[AnnotationFile]]:
-    """Give each image's file by its position, and the files with no image."""
-    images = images_named_by(files, index, stated)
-    groups, strays = group_by_image(
-        files,
-        lambda file: images[file.name],
-        index_without_kinds(index),
-        lambda file, problem: UserError(f"The {file.title} has no clear image: {problem}."),
-    )
-    if shared := [group for group in groups.values() if len(group) > 1]:
-        first, second = shared[0][:2]
-        raise UserError(
-            f"Both {quoted(first.name)} and {quoted(second.name)} are about "
-            f"{quoted(images[first.name])}; keep one file for each image."
-        )
-    return {position: group[0] for position, group in groups.items()}, strays
-
-
 def shared_folders(paths: Iterable[str]) -> list[str]:
     """Give the leading folders that all the paths have in common."""
     levels = zip(*(path.split("/")[:-1] for path in paths), strict=False)
@@ -103,12 +81,25 @@ def paired(
     *,
     given: bool,
 ) -> dict[int, AnnotationFile]:
-    """As `pair`, with remarks. One file that is `given` for one image needs no fitting name."""
+    """Give each image's file by its position. One `given` for one image needs no fitting name."""
+    images = images_named_by(files, context.index, stated)
     if given and len(files) == len(context.index.names) == 1 and not stated(files[0]):
-        pairs = dict(zip(context.index.names, files, strict=True))
+        groups = {position: list(files) for position in context.index.names}
         strays: list[AnnotationFile] = []
     else:
-        pairs, strays = pair(files, context.index, stated)
+        groups, strays = group_by_image(
+            files,
+            lambda file: images[file.name],
+            index_without_kinds(context.index),
+            lambda file, problem: UserError(f"The {file.title} has no clear image: {problem}."),
+        )
+    if shared := [group for group in groups.values() if len(group) > 1]:
+        first, second = shared[0][:2]
+        raise UserError(
+            f"Both {quoted(first.name)} and {quoted(second.name)} are about "
+            f"{quoted(images[first.name])}; keep one file for each image."
+        )
+    pairs = {position: group[0] for position, group in groups.items()}
     example = quoted(next(iter(pairs.values())).name)
     context.note(
         f"Objects are from {kind} files such as {example}: "

@@ -2,17 +2,11 @@
 
 import io
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, ImageOps
-from PIL.BmpImagePlugin import BmpImageFile
-from PIL.GifImagePlugin import GifImageFile
-from PIL.JpegImagePlugin import JpegImageFile
-from PIL.PngImagePlugin import PngImageFile
-from PIL.TiffImagePlugin import TiffImageFile
-from PIL.WebPImagePlugin import WebPImageFile
 
 from gradsight.app.datasets.boxes.pairing import (
     MASK_AFFIX,
@@ -31,6 +25,7 @@ from gradsight.app.datasets.matching import NameIndex
 from gradsight.app.datasets.names import quoted, some_named
 from gradsight.app.errors import UserError
 from gradsight.app.imaging.formats import has_image_suffix, identify
+from gradsight.app.imaging.readers import OPENERS
 from gradsight.explain.geometry import PixelBox
 from gradsight.models.labels import Labels
 from gradsight.models.remarks import Remark
@@ -39,15 +34,7 @@ _VOID = (224, 224, 192)  # Pascal VOC's colour for the outline that belongs to n
 _SAYS_MASK = re.compile(r"mask|seg|gt|truth", re.IGNORECASE)
 _MOST_CLASSES = 32
 _SAMPLE = 5
-_OPENERS: dict[str | None, Callable[[io.BytesIO], Image.Image]] = {
-    "PNG": PngImageFile,
-    "TIFF": TiffImageFile,
-    "JPEG": JpegImageFile,
-    "BMP": BmpImageFile,
-    "GIF": GifImageFile,
-    "WebP": WebPImageFile,
-}
-_LOSSY = ("JPEG", "WebP")
+_LOSSY = ("JPEG", "WebP", "AVIF")
 
 
 def split_masks(
@@ -146,7 +133,7 @@ def _decoded(file: AnnotationFile) -> tuple[NDArray[np.integer], str, bool]:
     """Give a picture's levels, its mode, and whether its format blurs them."""
     kind = identify(data := file.read())
     try:
-        with _OPENERS[kind](io.BytesIO(data)) as image:
+        with OPENERS[kind or ""](io.BytesIO(data)) as image:
             checked_size(image.size)
             return _levels(ImageOps.exif_transpose(image)), image.mode, kind in _LOSSY
     except UserError as error:

@@ -292,7 +292,7 @@ def test_files_past_a_limit_are_refused_before_they_are_parsed(tmp_path):
         Annotations.at(None, tmp_path / "boxes.json")
     bomb = bytearray(zipped({"a1.txt": ""}))
     bomb[bomb.index(b"PK\x01\x02") + 27] = 0x7F  # The top byte of the size that it claims.
-    with pytest.raises(TooLargeError, match="256 MB"):
+    with pytest.raises(TooLargeError, match="256,000,000 bytes"):
         annotated(ONE, boxes=bytes(bomb))
     with pytest.raises(UserError, match="120 megapixels"):
         Mask(10**5, 10**5, "0").pixels()
