@@ -28,8 +28,7 @@ from gradsight.explain.screen.differences import seeded
 from gradsight.explain.state import evaluating
 from gradsight.models.code_digest import UserCode, contents, described, digest_of, is_users
 from gradsight.models.inputs.preprocessing import InputSpec
-from gradsight.models.outputs.logits import Logits
-from gradsight.models.outputs.trial import any_weight
+from gradsight.models.outputs.trial import Logits, any_weight
 
 
 def architecture_digest(network: nn.Module, spec: InputSpec, arch_args: Mapping[str, Any]) -> str:

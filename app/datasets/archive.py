@@ -32,16 +32,12 @@ _MAX_ANNOTATION_FILES = 500_000
 
 @dataclass(frozen=True)
 class BatchLimits:
-    """Limits on an archive.
-
-    `count_hint` ends the message for too many images, and says which setting to change or what to
-    do instead.
-    """
+    """Limits on an archive."""
 
     max_images: int
     max_image_bytes: int
     max_unpacked_bytes: int
-    count_hint: str
+    count_hint: str  #: What to do about too many images, as the end of a message.
 
     @property
     def max_entries(self) -> int:

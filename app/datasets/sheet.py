@@ -43,16 +43,11 @@ class Sheet:
                 column[cell] = None
         return [list(filter(None, column)) for column in values]
 
-    def find(self, *headings: str) -> int | None:
-        """The column under the first of `headings` that the sheet has."""
-        for each in headings:
-            if self.headings.count(each) > 1:
-                raise UserError(
-                    f"The {self.title} has two columns called {quoted(each)}; remove one."
-                )
-            if each in self.headings:
-                return self.headings.index(each)
-        return None
+    def find(self, text: str) -> int | None:
+        """Find the column under a heading, if the sheet has it."""
+        if self.headings.count(text) > 1:
+            raise UserError(f"The {self.title} has two columns called {quoted(text)}; remove one.")
+        return self.headings.index(text) if text in self.headings else None
 
     def named(self, name: str) -> int:
         """Find the column that a heading means, or else a number from 1, as `2` or `#2`."""

@@ -36,7 +36,8 @@ class ModelFiles:
 
     def require_present(self) -> None:
         """A folder that has vanished would otherwise be taken for a Hub id, and be downloaded."""
-        if missing := self._missing():
+        gone = self._once_present - self._seen.keys()
+        if missing := [path for path in self.description.files() if path in gone]:
             raise UserError(f"{missing[0]} is gone. Put it back, or put a new one in its place.")
 
     def public_message(self, error: BaseException) -> str:
@@ -49,11 +50,6 @@ class ModelFiles:
         for folder in sorted(folders, key=lambda each: -len(each.parts)):
             text = text.replace(f"{folder}{os.sep}", "") if folder.name else text
         return text
-
-    def _missing(self) -> list[Path]:
-        return [
-            p for p in self.description.files() if p in self._once_present and p not in self._seen
-        ]
 
     def _stamps(self) -> _Stamps:
         """The change time shows a copy that keeps the size and the modification time."""

@@ -88,14 +88,8 @@ def _raising_on_sync() -> Iterator[None]:
 class Graphed:
     """Pads a batch to the next captured size. A larger batch is left to `engine`."""
 
-    def __init__(
-        self,
-        engine: Engine,
-        samples: Tensor,
-        sizes: Iterable[int],
-        recorder: Callable[[torch.device], CudaRecorder] = CudaRecorder,
-    ) -> None:
-        self._engine, shared = engine, recorder(samples.device)
+    def __init__(self, engine: Engine, samples: Tensor, sizes: Iterable[int]) -> None:
+        self._engine, shared = engine, CudaRecorder(samples.device)
         self._captures = {
             size: _Capture(engine, samples[:1].repeat(size, 1, 1, 1), shared)
             for size in sorted(sizes)

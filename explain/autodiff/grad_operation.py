@@ -24,23 +24,16 @@ class GradOperation:
     are summed. Unused inputs and frozen weights get zeros. Operations nest for higher orders.
 
     Integer tensors and Python numbers are differentiated, and a cast to an integer passes the
-    cotangent through, unless `through_integers` is off.
+    cotangent through.
 
     >>> GradOperation(get_all=True)(lambda x, y: x * y)(2, 3)
     (3, 2)
     """
 
-    def __init__(
-        self,
-        *arguments: str | bool,
-        name: str | None = None,
-        through_integers: bool = True,
-        **flags: bool,
-    ) -> None:
+    def __init__(self, *arguments: str | bool, name: str | None = None, **flags: bool) -> None:
         if arguments and isinstance(arguments[0], str) and name is None:
             name, arguments = arguments[0], arguments[1:]
         self.name = name
-        self.through_integers = through_integers
         self.get_all, self.get_by_list, self.sens_param = _flags(*arguments, **flags)
 
     def __call__(
@@ -73,7 +66,7 @@ class GradOperation:
             variables = len(args)
         elif self.get_by_list:
             variables = 0
-        return Tape(fn, args, kwargs, variables=variables, through_integers=self.through_integers)
+        return Tape(fn, args, kwargs, variables=variables)
 
 
 def _flags(

@@ -8,6 +8,7 @@ from typing import Self, get_args
 import torch
 from torch import Tensor, nn
 
+from gradsight.explain.backend.wrapper import Wrapper
 from gradsight.explain.eager import ThroughNoGrad
 from gradsight.explain.screen.differences import seeded
 from gradsight.explain.screen.watcher import SWITCHES, Watcher
@@ -72,6 +73,18 @@ class Reading:
         with nullcontext() if self.inverse.call is None else recorded:
             output = self.read(network, images)
         return self.inverse.logits(shaped(output), recorded)
+
+
+class Logits(Wrapper):
+    """A classifier that is called and read by a `Reading`."""
+
+    def __init__(self, network: nn.Module, reading: Reading, *, declared: bool = False) -> None:
+        super().__init__(network)
+        self.reading = reading
+        self.returns_logits = declared  # The screen takes this on trust.
+
+    def forward(self, images: Tensor) -> Tensor:
+        return self.reading.logits(self.wrapped, images, lambda t: t.reshape(images.shape[0], -1))
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,6 @@ from gradsight.models.errors import LabelError, ModelError, QuestionError, some
 from gradsight.models.inputs.timm_config import is_timm, timm_labels
 from gradsight.models.labels import Labels, imagenet
 from gradsight.models.outputs.final_activation import find_inverse
-from gradsight.models.outputs.logits import Logits
 from gradsight.models.outputs.parts import (
     CLASSIFIER_OUTPUT,
     choose_part,
@@ -23,7 +22,7 @@ from gradsight.models.outputs.parts import (
     parts_of,
     wrong_output,
 )
-from gradsight.models.outputs.trial import NetworkOptions, Reading, TrialPass, first_trial
+from gradsight.models.outputs.trial import Logits, NetworkOptions, Reading, TrialPass, first_trial
 from gradsight.models.parts import Activation
 from gradsight.models.tasks.base import (
     Answer,

@@ -1,5 +1,6 @@
 """CUDA graphs and compiling: their logic on any machine, and the real thing on a GPU."""
 
+import inspect
 from dataclasses import replace
 
 import pytest
@@ -42,13 +43,15 @@ def eager(request):
 
 
 @pytest.fixture
-def recorder():
-    return FakeRecorder()
+def recorder(monkeypatch):
+    fake = FakeRecorder()
+    monkeypatch.setattr(inspect.getmodule(Graphed), "CudaRecorder", lambda device: fake)
+    return fake
 
 
 @pytest.fixture
 def graphed(eager, recorder):
-    return Graphed(eager, SAMPLES, [1, 4], lambda device: recorder)
+    return Graphed(eager, SAMPLES, [1, 4])
 
 
 def assert_same_passes(engine, eager, count):
@@ -82,7 +85,7 @@ def test_a_recording_that_lost_its_activations_runs_forward_again(graphed, eager
 
 
 def test_the_check_catches_a_graph_that_is_wrong_at_one_size(eager, recorder):
-    graphed = Graphed(eager, SAMPLES, [1, 4, 6], lambda device: recorder)
+    graphed = Graphed(eager, SAMPLES, [1, 4, 6])
     reference = KnownGradients.of(small_resnet(), SAMPLES)
     assert reference.check(graphed, [6]) < 1e-5
     recorder.graphs[-1].calls.clear()

@@ -11,7 +11,7 @@ from gradsight.models.files.manifest import Manifest
 from gradsight.models.files.weights import choose_copy
 from gradsight.models.inputs.preprocessing import InputSpec
 from gradsight.models.inputs.timm_config import stem_channels
-from gradsight.models.networks.architectures import libraries, located, mindspore_resnet, user_code
+from gradsight.models.networks.architectures import libraries, mindspore_resnet, user_code
 from gradsight.models.networks.architectures.request import BuildRequest
 from gradsight.models.parts import TaskName
 from gradsight.models.remarks import Remark
@@ -56,7 +56,8 @@ def task_of(
     family, _, name = arch.rpartition(":")
     if family != "torchvision":
         return None, []
-    return located.names().get(name), [] if recorded else located.notes(name, manifest.arch_args)
+    notes = [] if recorded else libraries.detector_notes(name, manifest.arch_args)
+    return libraries.tasks().get(name), notes
 
 
 def as_source(
@@ -77,9 +78,8 @@ def _sized(
     tensors: Mapping[str, Tensor],
     saved: SavedLayer | None,
 ) -> tuple[BuildRequest, nn.Module, InputSpec]:
-    implied = located.implied_options(name, tensors) if family == "torchvision" else {}
-    options = {**implied, **libraries.recorded_options(family, saved), **manifest.arch_args}
-    usual = BuildRequest(name, size=manifest.size, options=options)
+    shown = libraries.options_shown(name, tensors, saved) if family == "torchvision" else {}
+    usual = BuildRequest(name, size=manifest.size, options={**shown, **manifest.arch_args})
     network, spec = _FAMILIES[family](usual)
     sized = usual.sized_for(network, choose_copy(network, tensors, manifest.selection), tensors)
     return (usual, network, spec) if sized == usual else (sized, *_FAMILIES[family](sized))

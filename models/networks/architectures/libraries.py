@@ -1,5 +1,7 @@
 """Architectures from timm and torchvision. Neither is ever asked to download weights."""
 
+from collections.abc import Collection
+from functools import cache
 from typing import Any
 
 from torch import nn
@@ -7,11 +9,22 @@ from torch import nn
 from gradsight.models.errors import ModelError, as_model_error, suggestion
 from gradsight.models.files.formats import SavedLayer
 from gradsight.models.inputs.preprocessing import InputSpec, crop_fraction, for_channels
+from gradsight.models.inputs.stated import Guess
 from gradsight.models.inputs.timm_config import timm_input
-from gradsight.models.networks.architectures import located
 from gradsight.models.networks.architectures.request import BuildRequest
+from gradsight.models.parts import TaskName
+from gradsight.models.remarks import Remark
 
 _CHECK_OPTIONS = "Check the name, and any [arch_args] and size in the manifest."
+_SEGMENTED_SIDES = (520, 2080)  # The published weights' shorter side, and a limit for the longer.
+# With their published COCO weights, torchvision gives these an eps of 0 in every batch norm.
+_EPS_OF_ZERO = (
+    "fasterrcnn_resnet50_fpn",
+    "keypointrcnn_resnet50_fpn",
+    "maskrcnn_resnet50_fpn",
+    "retinanet_resnet50_fpn",
+)
+_EPS = "batch_norm_eps"
 
 
 def from_timm(request: BuildRequest) -> tuple[nn.Module, InputSpec]:
@@ -28,18 +41,20 @@ def from_timm(request: BuildRequest) -> tuple[nn.Module, InputSpec]:
 def from_torchvision(request: BuildRequest) -> tuple[nn.Module, InputSpec]:
     from torchvision import models
 
-    name, known = request.name, models.list_models(models)
-    if name in located.names():
-        return located.build(request)
+    name, known = request.name, [*models.list_models(models), *tasks()]
     if name not in known:
-        hint = suggestion(name, [*known, *located.names()])
-        hint = hint or " See torchvision.models.list_models()."
+        hint = suggestion(name, known) or " See torchvision.models.list_models()."
         raise ModelError(f"torchvision has no classifier, detector or segmenter {name!r}.{hint}")
-    usual = models.get_model_weights(name).DEFAULT.transforms()
     options = _torchvision_options(request)
-    side = options.get("image_size", usual.crop_size[0])
     with as_model_error(f"torchvision cannot build {name}", _CHECK_OPTIONS):
         network: nn.Module = models.get_model(name, weights=None, **options)
+        for layer in network.modules():
+            if _EPS in request.options and isinstance(layer, nn.BatchNorm2d):
+                layer.eps = max(request.options[_EPS], 1e-20)  # torch refuses an eps of 0.
+    if name in tasks():  # A detector's own spec is read from the network later.
+        return network, InputSpec(_SEGMENTED_SIDES, resize="fit")
+    usual = models.get_model_weights(name).DEFAULT.transforms()
+    side = options.get("image_size", usual.crop_size[0])
     spec = InputSpec(
         size=(side, side),
         channels=request.channels,
@@ -50,6 +65,35 @@ def from_torchvision(request: BuildRequest) -> tuple[nn.Module, InputSpec]:
     )
     _set_stem_channels(network, request.channels)
     return network, spec
+
+
+@cache
+def tasks() -> dict[str, TaskName]:
+    """Give the task of each of torchvision's detectors and segmenters, by its name."""
+    from torchvision import models
+
+    found: dict[str, TaskName] = dict.fromkeys(models.list_models(models.detection), "detection")
+    return found | dict.fromkeys(models.list_models(models.segmentation), "segmentation")
+
+
+def detector_notes(name: str, arguments: Collection[str]) -> list[Remark]:
+    """Say which of a detector's settings are the stock ones, since a state dict records none."""
+    if tasks().get(name) != "detection":
+        return []
+    # An SSD's size is part of its architecture.
+    sizes = [] if name.startswith("ssd") else ["min_size", "max_size"]
+    keys = [*sizes, "image_mean", "image_std", *([_EPS] if name in _EPS_OF_ZERO else [])]
+    anchors = "The anchors are guessed to be the stock ones; build any others in a net.py."
+    missing = [key for key in keys if key not in arguments]
+    if not missing:
+        return [Remark.note(anchors)]
+    doubt = (
+        f"The detector's preprocessing is a guess: its {', '.join(missing)} are the stock ones, "
+        "since a checkpoint does not record them. State them under [arch_args] in a manifest."
+    )
+    if _EPS in missing:
+        doubt += f" {_EPS} is 0 if it began as torchvision's COCO weights, and otherwise 1e-5."
+    return [Guess.warning(f"{doubt} {anchors}")]
 
 
 def has_architecture(family: str, name: str) -> bool:
@@ -75,10 +119,11 @@ def family_of(kind: str) -> str | None:
     return family if family in ("timm", "torchvision") and rest[:1] == ["models"] else None
 
 
-def recorded_options(family: str, saved: SavedLayer | None) -> dict[str, Any]:
-    """The options that a state dict cannot tell, where a pickled network does."""
-    layers = saved.named_layers() if saved and family == "torchvision" else ()
-    for _, layer in layers:
+def options_shown(name: str, tensors: Collection[str], saved: SavedLayer | None) -> dict[str, Any]:
+    """Find the options that a file shows: an auxiliary head's weights, or a pickled attribute."""
+    if name in tasks() and any("aux_classifier." in key for key in tensors):
+        return {"aux_loss": True}
+    for _, layer in saved.named_layers() if saved else ():
         if "transform_input" in layer.settings:
             return {"transform_input": bool(layer.settings["transform_input"])}
     return {}
@@ -96,9 +141,10 @@ def _timm_options(request: BuildRequest) -> dict[str, Any]:
 
 
 def _torchvision_options(request: BuildRequest) -> dict[str, Any]:
-    if request.name in located.names():
-        return located.options(request)
     options: dict[str, Any] = {"num_classes": request.classes}
+    if request.name in tasks():
+        given = {name: value for name, value in request.options.items() if name != _EPS}
+        return options | {"weights_backbone": None} | given
     if request.name.startswith("vit_"):
         options["image_size"] = request.size[0] if request.size else 224
     if request.name in ("googlenet", "inception_v3"):
