@@ -1,6 +1,5 @@
 """Subjects on planted backgrounds, and small networks that are trained on them."""
 
-import random
 from dataclasses import dataclass
 from functools import cache
 
@@ -169,9 +168,3 @@ def train(network, inputs, classes, epochs, rate):
 
 def accuracy(model, images, classes):
     return float((outputs(model, images).argmax(1) == torch.tensor(classes)).float().mean())
-
-
-def other_class(classes, seed=0):
-    """Draw for each image the place of one of another class."""
-    draws = random.Random(seed)
-    return [draws.choice([n for n, c in enumerate(classes) if c != own]) for own in classes]

@@ -17,7 +17,6 @@ from gradsight.app.analyses.provenance import file_digest
 from gradsight.app.datasets import Item
 from gradsight.app.errors import UserError
 from gradsight.app.imaging.decode import Picture
-from gradsight.explain.cues.evidence import FEWEST_SOURCES
 from gradsight.explain.cues.properties import Pixels
 from gradsight.explain.cues.subject import Mask, find_subject
 from gradsight.explain.cues.swapping import in_surroundings, inside_border, without_subject
@@ -87,10 +86,10 @@ class Swap(Change):
     def with_donors(self, donors: Iterable[Scene]) -> Self:
         """Settle on the best regions that the donors have, and take their surroundings."""
         scenes = [_at_working_size(scene) for scene in donors if scene.group is not None]
-        if len({scene.group for scene in scenes}) < 2:
+        if not can_swap(scene.group for scene in scenes):
             raise UserError(
-                "A swap gives each image the surroundings of another class, and these images are "
-                "of one class only; add images of a second class."
+                "A swap needs two classes with two images or more, since it compares another "
+                "class's surroundings with the image's own class's; add such images."
             )
         sources: tuple[Regions, ...] = get_args(Regions)
         for regions in sources[sources.index(self.regions) :]:
@@ -146,9 +145,14 @@ class Swap(Change):
         return _Donor(scene.item.name, scene.seed, scene.group, _groups(scene), subject, pixels)
 
     def _has_enough(self, offered: int) -> bool:
-        sizes = Counter(donor.group for donor in self._donors)
-        least = _LEAST_FOUND * offered if self.regions == "found" else 0
-        return len(sizes) > 1 and sizes.total() >= max(least, min(FEWEST_SOURCES, offered))
+        if self.regions == "found" and len(self._donors) < _LEAST_FOUND * offered:
+            return False
+        return can_swap(donor.group for donor in self._donors)
+
+
+def can_swap(groups: Iterable[int | None]) -> bool:
+    """Tell whether images of these classes can give each other both a swap and its control."""
+    return sum(count > 1 for count in Counter(groups).values()) > 1
 
 
 def _groups(scene: Scene) -> frozenset[int]:
