@@ -161,7 +161,11 @@ def validated(kind: type[_Model], given: Mapping[str, Any], *, prefix: str = "")
         return kind.model_validate(given)
     except ValidationError as error:
         first = error.errors()[0]
-        name = prefix + ".".join(map(str, first["loc"][:2]))
+        field, *within = first["loc"]
+        # Within a union, pydantic's place is the name of a type, which means nothing to a user.
+        is_member = within and isinstance(given.get(str(field)), Mapping | list)
+        place = f".{within[0]}" if is_member and "[" not in str(within[0]) else ""
+        name = f"{prefix}{field}{place}"
         if first["type"] == "extra_forbidden":
             known = ", ".join(kind.model_fields)
             advice = f"use {known}" if known else "leave it out"

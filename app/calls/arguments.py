@@ -10,6 +10,7 @@ from typing import Any, TypeGuard, TypeVar, get_args
 from gradsight.app.analyses.discover.analysis import recheck_content
 from gradsight.app.analyses.whatif.pasted import paste_content
 from gradsight.app.analyses.whatif.stored import findings_content
+from gradsight.app.errors import UserError
 from gradsight.app.imaging.arrays import as_file
 from gradsight.app.imaging.erase import erase_content
 from gradsight.app.options.checking import checked
@@ -29,25 +30,24 @@ _CONTENTS: dict[str, Callable[[Any], bytes]] = {
 
 
 def with_keywords(call: _Call) -> _Call:
-    """Spell out a call's `**keywords: Unpack[...]` in its signature, for `help` and notebooks."""
+    """List a call's `**keywords: Unpack[...]` in its signature and its docstring, for `help`."""
     signature = inspect.signature(call)
     *named, keywords = signature.parameters.values()
     [declaration] = get_args(keywords.annotation)
-    for name, field in fields_of(declaration).items():
-        named.append(
-            inspect.Parameter(
-                name, keywords.KEYWORD_ONLY, default=field.default, annotation=field.annotation
-            )
-        )
+    fields = fields_of(declaration)
+    for name, field in fields.items():
+        named.append(inspect.Parameter(name, keywords.KEYWORD_ONLY, default=field.default))
+    described = (f"    {name}: {field.description}" for name, field in fields.items())
+    call.__doc__ = "\n".join([inspect.getdoc(call) or "", "", "Keywords:", *described])
     call.__signature__ = signature.replace(parameters=named)  # type: ignore[attr-defined]
     return call
 
 
 def read_options(declaration: type, keywords: Mapping[str, Any]) -> dict[str, Any]:
     """Check the options that were given, and read those that are files. None means left out."""
-    given = {name: value for name, value in keywords.items() if value is not None}
-    values: Mapping[str, Any] = checked(declaration, given)
     fields = fields_of(declaration)
+    given = {k: value for k, value in keywords.items() if value is not None or k not in fields}
+    values: Mapping[str, Any] = checked(declaration, given)
     return {
         name: _content(name, values[name]) if file_mark(fields[name]) else values[name]
         for name in given
@@ -65,7 +65,10 @@ def _content(name: str, value: Any) -> bytes:
     if name == "paste":  # Its path may be a folder's.
         return paste_content(value)
     if _is_path(value):
-        value = as_file(Path(value))
+        try:
+            value = as_file(Path(value))
+        except UserError as error:
+            raise type(error)(f"{name} is neither JSON nor a usable file. {error}") from error
     elif isinstance(value, str):
         value = value.encode()
     if name in _CONTENTS:

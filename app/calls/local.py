@@ -90,7 +90,8 @@ class LocalBackend:
                 items, remarks = self.served.annotated(listing, request.annotations)
             remarks = [*remarks, *map(Remark.warning, request.warnings)]
             analysis = self._planned(request, items)
-            check_required(request.required_methods, analysis.options)
+            built_in = [name for name in request.required_methods if name not in request.custom]
+            check_required(built_in, analysis.options)
             observer.remarked(
                 texts(remarks, "note"), [*texts(remarks, "warning"), *analysis.warnings]
             )

@@ -20,18 +20,16 @@ def from_text(name: str, field: FieldInfo, text: str) -> Any:
             return json.loads(text, object_pairs_hook=_without_repeats)
         except (ValueError, RecursionError) as error:
             raise UserError(f'{name} must be JSON, such as {{"name": 1}} ({error}).') from None
-    is_none = text.lower() in ("none", "null")
     if list in kinds:
-        return [] if is_none else _members(text)
-    return None if is_none and str not in kinds else text
+        return [] if text.lower() == "none" else _members(field, text)
+    return None if text.lower() in ("none", "null") and str not in kinds else text
 
 
 def to_text(name: str, field: FieldInfo, value: Any) -> str:
     if CLASSES in field.metadata:
         value = named_classes(value)
     if isinstance(value, str | int | float):
-        # A list's only member may hold a comma.
-        return json.dumps([value]) if list in kinds_of(field.annotation) else str(value)
+        return str(value)
     try:
         return json.dumps(value)
     except TypeError as error:
@@ -57,9 +55,12 @@ def json_list(text: str) -> list[Any] | None:
     return None
 
 
-def _members(text: str) -> list[Any]:
+def _members(field: FieldInfo, text: str) -> list[Any]:
+    """Classes come as text in JSON too, so `[1]` is a class's name."""
     members = json_list(text)
-    return comma_separated(text) if members is None else members
+    if members is None or (CLASSES in field.metadata and not all(type(m) is str for m in members)):
+        return comma_separated(text)
+    return members
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

@@ -12,10 +12,12 @@ from gradsight.explain.methods.auto import AUTO
 
 
 def required_methods(require: str | Sequence[str] | None) -> list[str]:
+    if require is None:
+        return []
     groups = [
-        comma_separated(each) for each in ([require] if type(require) is str else require or ())
+        comma_separated(each) for each in ([require] if isinstance(require, str) else require)
     ]
-    if not all(groups):  # An unset shell variable must not open the gate.
+    if not (groups and all(groups)):  # An unset shell variable must not open the gate.
         raise UserError("--require names no method; name one, or leave it out.")
     return [name for group in groups for name in group]
 

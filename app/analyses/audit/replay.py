@@ -33,7 +33,10 @@ def read(path: Path, keywords: Mapping[str, Any]) -> AuditRecord:
     """Read the audit to replay, whose settings no keyword of the call may change."""
     if given := [name for name in keywords if name not in ("out", "overwrite", "name")]:
         raise UserError(f"--replay takes its settings from the file; leave out --{given[0]}.")
-    return AuditRecord.parse(path.read_bytes())
+    try:
+        return AuditRecord.parse(path.read_bytes())
+    except OSError as error:
+        raise UserError(f"Cannot read {path} to replay it: {error.strerror}.") from error
 
 
 def recorded_model(model: ModelRecord, arch: str | None) -> tuple[str, dict[str, Any]]:
