@@ -102,7 +102,13 @@ def described(declaration: type, files: Mapping[str, Any], raw: str) -> dict[str
     """The OpenAPI of a route that takes a form, or the file `raw` as its body with a query."""
     schemas = model_of(declaration).model_json_schema()["properties"]
     fields = {name: _as_text(schema) for name, schema in schemas.items()}
-    form = {"type": "object", "properties": {**files, **fields}, "additionalProperties": False}
+    uploads = {
+        name: BINARY | {"description": field.description}
+        for name, field in fields_of(declaration).items()
+        if file_mark(field)
+    }
+    properties = {**files, **fields, **uploads}
+    form = {"type": "object", "properties": properties, "additionalProperties": False}
     return {
         "parameters": [{"name": name, "in": "query", "schema": s} for name, s in fields.items()],
         "requestBody": {

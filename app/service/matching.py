@@ -6,8 +6,7 @@ import torch
 
 from gradsight.app.options.analyses import KnownObject
 from gradsight.models.tasks.base import Found
-from gradsight.models.tasks.detection import SAME_OBJECT
-from gradsight.models.tasks.detection import _overlaps as box_overlaps
+from gradsight.models.tasks.detection import SAME_OBJECT, box_overlaps
 
 
 def matched(detections: Sequence[Found], known: Sequence[KnownObject]) -> list[int | None]:

@@ -149,7 +149,7 @@ class _Followed(Quantity):
         return torch.stack([self.score(each) for each in output])[:, None]
 
     def score(self, found: Candidates) -> Tensor:
-        overlaps = _overlaps(found.boxes, self.boxes)
+        overlaps = box_overlaps(found.boxes, self.boxes)
         own = overlaps[:, 0]
         is_it = (found.classes == self.index) & (own >= SAME_OBJECT) & (own >= overlaps.amax(1))
         scores = found.scores.detach()
@@ -169,7 +169,7 @@ class _Nearest(_Followed):
     """Random weights find no object, so whichever candidate lies nearest stands in for it."""
 
     def score(self, found: Candidates) -> Tensor:
-        return _best(found.scores, _overlaps(found.boxes, self.boxes[:1])[:, 0])
+        return _best(found.scores, box_overlaps(found.boxes, self.boxes[:1])[:, 0])
 
 
 def _best(scores: Tensor, merit: Tensor) -> Tensor:
@@ -179,7 +179,7 @@ def _best(scores: Tensor, merit: Tensor) -> Tensor:
     return scores[int(merit.argmax())]
 
 
-def _overlaps(boxes: Tensor, others: Tensor) -> Tensor:
+def box_overlaps(boxes: Tensor, others: Tensor) -> Tensor:
     """Intersection over union. Equal boxes have 1, even if they have no area."""
     from torchvision.ops import box_iou
 

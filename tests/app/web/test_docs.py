@@ -61,7 +61,7 @@ def test_try_it_out_succeeds_on_every_route(page, guarded):
     labels = file("labels.csv", b"name,label\na.png,index:1\n")
     in_form = {
         ("post", "/v1/saliency"): {"method": "smoothgrad", "params": '{"samples": 3}'},
-        ("post", "/v1/predict"): {"erase": "[[900, 0, 990, 9]]"},
+        ("post", "/v1/predict"): {"erase": file("boxes.json", b"[[900, 0, 990, 9]]")},
         ("post", "/v1/evaluations"): {"analysis": "accuracy", "labels": labels},
     }
     paths, answers, forms = guarded.get("/openapi.json").json()["paths"], {}, []
