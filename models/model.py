@@ -42,23 +42,14 @@ _NAME = re.compile(r"[A-Za-z0-9_]([A-Za-z0-9_.-]{0,126}[A-Za-z0-9_-])?")
 class Model:
     """An image model. `load_model` makes one from files; this makes one from a module.
 
-    `task` says what the output means: classification (the default), regression, embedding,
-    segmentation or detection. A detection has to be likelier than `threshold`.
-
-    A classifier's `network` maps normalised (N, C, H, W) images to (N, K) logits. For another task,
-    `ask` gives the network to explain. A classifier's is the given module itself,
-    neither copied, moved nor put in evaluation mode, unless it takes or returns something else:
-    then it is a thin wrapper with the same layers under the same names. A trial run finds that out,
-    unless `output`, `returns` and `channels_last` state it, as they do in a manifest.
-
     `labels` is the names or a file of them, and `input` the preprocessing: an `InputSpec`, or a
-    dict of its keys. Without it, a timm or torchvision network gets its library's usual one, marked
-    as guessed, and any other network refuses pictures.
+    dict of its keys. `task` is classification (the default), regression, embedding, segmentation
+    or detection. `activation`, `output`, `returns`, `channels_last` and `threshold` are as in a
+    manifest.
 
-    A single output needs its `task`, unless two labels or a sigmoid show it to be a logit. It then
-    has the activation "sigmoid": class 0 is the negative and class 1 the positive.
-
-    A transformers network's `problem_type` and `id2label` fill in what is not stated.
+    A classifier's `network` maps normalised (N, C, H, W) images to (N, K) logits. It is the given
+    module, neither copied, moved nor put in evaluation mode, or a thin wrapper with the same layers
+    if that takes or returns something else. For another task, `ask` gives the network to explain.
 
     Example:
         spec = InputSpec(size=224, mean=0.5, std=0.5, resize="squash")

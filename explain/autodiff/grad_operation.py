@@ -13,18 +13,10 @@ class GradOperation:
 
     `GradOperation([name,] get_all=False, get_by_list=False, sens_param=False)`
 
-    | get_all | get_by_list | The new function returns |
-    |---|---|---|
-    | no | no | the first input's gradient |
-    | yes | no | a tuple, with one gradient for each input |
-    | no | yes | a tuple in the order of `weights`, or one gradient for one bare Parameter |
-    | yes | yes | both tuples |
-
-    With `sens_param`, it takes the cotangent as a last argument or as `sens=`; without, all outputs
-    are summed. Unused inputs and frozen weights get zeros. Operations nest for higher orders.
-
-    Integer tensors and Python numbers are differentiated, and a cast to an integer passes the
-    cotangent through.
+    That is the first input's gradient, or a tuple for all inputs (`get_all`), or a tuple in the
+    order of `weights` (`get_by_list`), or both tuples. With `sens_param`, the function takes the
+    cotangent as a last argument or as `sens=`; without, all outputs are summed. Unused inputs and
+    frozen weights get zeros. Integers are differentiated too, and operations nest.
 
     >>> GradOperation(get_all=True)(lambda x, y: x * y)(2, 3)
     (3, 2)

@@ -30,14 +30,8 @@ _Corner = tuple[slice, slice]
 class Focus(OutputBenchmark):
     """The share of positive relevance on the image, in a mosaic with three of other classes.
 
-    The four are shrunk to fill one input, 2 by 2, and that is explained for the image's target.
-    Each further mosaic moves them all on by a corner, so with four a map that favours a place
-    scores exactly chance, which is 0.25. The paper's mosaics have two tiles of the class, and its
-    chance is 0.5.
-
-    The three are drawn from `tiles`, or else from the inputs that are scored together. A tile is
-    passed over if the target is its label or its prediction, or has a probability above a half.
-    If only one or two are left, they are repeated.
+    The three are drawn from `tiles`, or else from the inputs that are scored together. Each further
+    mosaic moves all four on by a corner, so a map that favours a place scores chance: 0.25.
 
     >>> scores = Focus(10, nn.Softmax(-1)).evaluate(Gradient(network), images)
     """
