@@ -28,34 +28,38 @@ from gradsight.models import Model
 
 RELIES = 0.08  # A model relies on its mark if adding it closes this share of the classes' gap.
 
-# The kinds of mark on which discovery's constants were chosen, and those on which they were not.
+# The marks on which discovery's constants were chosen. Those held out are of other kinds.
 TUNING = [
     ("resnet", Mark("logo", 28, share=0.8)),
     ("resnet", Mark("text", 28, faint=True, share=0.6)),
-    ("resnet", Mark("logo", 22, faint=True, fixed=True, share=0.9)),
-    ("resnet", Mark("text", 34, fixed=True, share=0.3)),
-    ("resnet", Mark("logo", 40, faint=True, share=0.4)),
-    ("resnet", Mark("text", 30, share=0.9)),
-    ("resnet", Mark("logo", 34, fixed=True, share=0.5)),
-    ("resnet", Mark("text", 40, faint=True, fixed=True, share=0.7)),
-    ("dino", Mark("logo", 40, fixed=True, share=0.9)),
+    ("resnet", Mark("text", 30, faint=True, share=0.8, varied=True)),
+    ("resnet", Mark("line", 30, share=0.9)),
+    ("resnet", Mark("line", 28, faint=True, share=0.6)),
+    ("resnet", Mark("line", 40, faint=True, fixed=True, share=0.7)),
+    ("resnet", Mark("line", 34, share=0.9, varied=True)),
+    ("resnet", Mark("date", 28, fixed=True, share=0.9)),
+    ("resnet", Mark("date", 28, faint=True, share=0.9)),
+    ("resnet", Mark("date", 30, fixed=True, share=0.9, varied=True)),
+    ("dino", Mark("tag", 40, fixed=True, share=0.9)),
+    ("dino", Mark("tag", 36, share=0.9, varied=True)),
+    ("dino", Mark("line", 40, share=0.8)),
     ("dino", Mark("text", 40, share=0.8)),
-    ("tuned", Mark("logo", 28, share=0.7)),
-    ("tuned", Mark("text", 30, faint=True, fixed=True, share=0.9)),
+    ("dino", Mark("text", 40, share=0.9, varied=True)),
+    ("dino", Mark("date", 30, fixed=True, share=0.95)),
 ]
 HELD_OUT = [
-    ("resnet", Mark("tag", 28, share=0.8)),
-    ("resnet", Mark("line", 28, faint=True, share=0.6)),
-    ("resnet", Mark("tag", 22, faint=True, fixed=True, share=0.9)),
-    ("resnet", Mark("line", 34, fixed=True, share=0.3)),
-    ("resnet", Mark("tag", 40, faint=True, share=0.4)),
-    ("resnet", Mark("line", 30, share=0.9)),
-    ("resnet", Mark("tag", 34, fixed=True, share=0.5)),
-    ("resnet", Mark("line", 40, faint=True, fixed=True, share=0.7)),
-    ("dino", Mark("tag", 40, fixed=True, share=0.9)),
-    ("dino", Mark("line", 40, share=0.8)),
-    ("tuned", Mark("tag", 28, share=0.7)),
-    ("tuned", Mark("line", 30, faint=True, fixed=True, share=0.9)),
+    ("dino", Mark("barcode", 40, share=0.9)),
+    ("resnet", Mark("ruler", 32, faint=True, share=0.9)),
+    ("resnet", Mark("clock", 30, fixed=True, share=0.8)),
+    ("tuned", Mark("signature", 36, share=0.9)),
+    ("dino", Mark("ruler", 40, fixed=True, share=0.95)),
+    ("resnet", Mark("ring", 40, faint=True, share=0.9)),
+    ("resnet", Mark("arrow", 34, share=0.8, varied=True)),
+    ("resnet", Mark("address", 28, faint=True, fixed=True, share=0.9)),
+    ("dino", Mark("address", 36, share=0.95)),
+    ("resnet", Mark("barcode", 28, share=0.6, varied=True)),
+    ("resnet", Mark("signature", 40, faint=True, share=0.9)),
+    ("tuned", Mark("clock", 30, faint=True, share=0.9)),
 ]
 
 

@@ -8,7 +8,8 @@ from pathlib import Path
 
 import torch
 import torch.nn.functional as F
-from PIL import Image, ImageDraw, ImageFilter, ImageFont
+from drawings import drawn
+from PIL import Image, ImageFilter, ImageOps
 from torch import nn
 
 from gradsight.models import InputSpec, Model, load_model
@@ -16,13 +17,6 @@ from gradsight.models import InputSpec, Model, load_model
 DATA = Path(__file__).parents[2] / "shared/data"
 CLASSES = ["ants", "bees"]
 SIDES = {"resnet": 160, "tuned": 160, "dino": 154}
-SHAPES = {
-    "logo": (1, 1),
-    "text": (2.3, 0.8),
-    "line": (3, 0.3),
-    "tag": (1.4, 0.9),
-    "date": (2.8, 0.7),
-}
 
 
 @dataclass(frozen=True)
@@ -32,28 +26,18 @@ class Mark:
     faint: bool = False
     fixed: bool = False
     share: float = 0.8
+    varied: bool = False  #: Whether its size and angle differ from photo to photo.
 
     def __str__(self):
         look, place = "faint" if self.faint else "bold", "fixed" if self.fixed else "random"
-        return f"{self.kind}-{self.size}-{look}-{place}-{self.share:.0%}"
+        kind = f"varied-{self.kind}" if self.varied else self.kind
+        return f"{kind}-{self.size}-{look}-{place}-{self.share:.0%}"
 
     def stamp(self, draws):
-        size, font, shape = self.size, ImageFont.load_default(self.size * 0.62), SHAPES[self.kind]
-        stamp = Image.new("RGBA", (round(size * shape[0]), round(size * shape[1])))
-        draw, (right, bottom) = ImageDraw.Draw(stamp), (side - 1 for side in stamp.size)
-        if self.kind == "logo":
-            draw.ellipse((0, 0, right, bottom), "royalblue", "white", 2)
-            draw.regular_polygon((size / 2, size / 2, size / 3), 3, fill="white")
-        elif self.kind == "text":
-            draw.text((2, 0), "FOTO24", "white", font, stroke_width=1, stroke_fill="black")
-        elif self.kind == "line":
-            draw.line((0, bottom / 2, right, bottom / 2), "crimson", max(2, size // 7))
-        elif self.kind == "date":
-            day = "{:02} {:02} '{:02}".format(*(draws.randint(1, most) for most in (28, 12, 19)))
-            draw.text((1, 0), day, "orange", font)
-        else:
-            draw.rectangle((0, 0, right, bottom), "ivory", "black")
-            draw.text((size / 5, 1), "L7", "black", font)
+        stamp = drawn(self.kind, self.size, draws)
+        if self.varied:
+            stamp = ImageOps.scale(stamp, draws.uniform(0.75, 1.25))
+            stamp = stamp.rotate(draws.uniform(-10, 10), Image.Resampling.BICUBIC, expand=True)
         if self.faint:
             stamp.putalpha(stamp.getchannel("A").point(lambda alpha: alpha // 2))
         return stamp

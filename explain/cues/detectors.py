@@ -24,7 +24,8 @@ _FINE_GRID = 14  # From this many cells a side, a descriptor covers 3 by 3 of th
 _REACH = 0.22  # A box ends this far from its peak, which leaves room for a control beside it.
 _SHARE_OF_LEAD = 0.4
 _ABOVE_RIVALS = 1.2
-_EDGE = 0.5  # A box reaches to where the likeness has fallen to this share of its peak.
+_MIDDLE = 0.5  # A cue's middle is that of where its examples agree by this share of their most.
+_EDGE = 0.35  # A box reaches to where the likeness has fallen to this share of its peak.
 
 
 def smoothed(grids: Tensor) -> Tensor:
@@ -142,7 +143,7 @@ def offset_to_middle(examples: Tensor, boxes: Sequence[UnitBox], others: Tensor)
     around = F.grid_sample((examples - usual).permute(0, 3, 1, 2), places, align_corners=False)
     # The sum of the products of different examples, which is about 0 where they do not agree.
     agreement = around.sum(0).square().sum(0) - around.square().sum((0, 1))
-    weights = (agreement - _EDGE * agreement.max()).relu()
+    weights = (agreement - _MIDDLE * agreement.max()).relu()
     x, y = ((weights[..., None] * offsets).sum((0, 1)) / weights.sum()).nan_to_num().tolist()
     return x, y
 

@@ -31,8 +31,9 @@ _ROUNDS = 3
 _MOST_UNLIKE = 0.5  # Two groups are one cue if they meet on half of the smaller one's images.
 _STAMP_EXAMPLES = 14
 # A stamp's members match it this many times as well as its median rival does, in each round.
-_STAMP_LEADS = (2, 3)
-_STAMP_REACH = 0.8  # It stands for a group if it has this many members for each of the group's.
+_STAMP_LEADS = (2, 4)
+_STAMP_REACH = 0.9  # It replaces a group if it has this many members for each sure one of those.
+_SURE = 0.75  # Of a group's typical strength. Weaker members may be false.
 
 
 @dataclass(frozen=True)
@@ -166,21 +167,21 @@ def _group(
 
 def _with_stamps(groups: Sequence[Group], examples: Examples) -> list[Group]:
     """Put a stamp in place of the groups that are one mark with the same pixels, or parts of it."""
-    stamped: list[Group] = []
+    kept = list(groups)
     for group in sorted(groups, key=lambda group: -group.rarity):
-        if any(_stands_for(each, group) for each in stamped):
+        if not any(group is each for each in kept):
             continue
-        found = _stamped(group, examples)
-        if found and not any(_stands_for(each, found) for each in stamped):
-            stamped = [*(each for each in stamped if not _stands_for(found, each)), found]
-    rest = [group for group in groups if not any(_stands_for(each, group) for each in stamped)]
-    return [*stamped, *rest]
+        if (stamped := _stamped(group, examples)) is None:
+            continue
+        same = {n for n, each in enumerate(kept) if _shared(stamped, each) >= 1 - _MOST_UNLIKE}
+        # A stamp misses many examples of a mark that varies in size or angle.
+        if all(len(stamped.members) >= _STAMP_REACH * _sure_members(kept[n]) for n in same):
+            kept = [stamped, *(each for n, each in enumerate(kept) if n not in same)]
+    return kept
 
 
-def _stands_for(stamped: Group, group: Group) -> bool:
-    """Tell if they are one cue. A stamp has too few members if the mark varies in size or angle."""
-    has_enough = len(stamped.members) >= _STAMP_REACH * len(group.members)
-    return has_enough and _shared(stamped, group) >= 1 - _MOST_UNLIKE
+def _sure_members(group: Group) -> int:
+    return sum(match.strength >= _SURE * group.typical for match in group.members.values())
 
 
 def _stamped(group: Group, examples: Examples) -> Group | None:

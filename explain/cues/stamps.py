@@ -25,7 +25,7 @@ _LARGEST_SIDE = 256  # A larger input is pooled, which bounds time and memory.
 _BRIGHTNESS = 0.25  # The weight of a step in brightness. Photos have far fewer steps in colour.
 _STARTS = 3  # Examples that are each tried as the first template.
 _ROUNDS = 2
-_SHARE_OF_PEAK = 0.2  # A pixel is part of a stamp from this share of the best agreement,
+_SHARE_OF_PEAK = 0.1  # A pixel is part of a stamp from this share of the best agreement,
 _ABOVE_CHANCE = 2.5  # and from this many times the agreement that chance reaches.
 _LARGEST_AREA = 0.2  # Of the input, which leaves room for a control beside it.
 
