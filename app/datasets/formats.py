@@ -14,22 +14,24 @@ from gradsight.app.datasets.boxes.voc import read_voc
 from gradsight.app.datasets.boxes.yolo import is_name_file, is_yolo, read_yolo
 from gradsight.app.datasets.context import Context, reporting_on
 from gradsight.app.datasets.entries import is_archive
+from gradsight.app.datasets.fiftyone import as_records, is_fiftyone
 from gradsight.app.datasets.files import AnnotationFile, is_sidecar
 from gradsight.app.datasets.items import Item
 from gradsight.app.datasets.labels import Truths, read_label_table
 from gradsight.app.datasets.names import quoted, some
 from gradsight.app.datasets.proposal import propose_labels
+from gradsight.app.datasets.shards import read_class_files
 from gradsight.app.datasets.sheet import Sheet, read_sheet
 from gradsight.app.errors import UserError
 from gradsight.app.imaging.formats import has_image_signature, has_image_suffix
 from gradsight.models.tables import decode, parse
 
-Format = Literal["table", "Pascal VOC", "YOLO", "mask", "class names"]
+Format = Literal["table", "Pascal VOC", "YOLO", "mask", "WebDataset", "class names"]
 #: A "table" is any one file that is about many images, COCO's included.
 Files = defaultdict[Format, list[AnnotationFile]]
 _Value = TypeVar("_Value")
 MAX_TABLES = 20
-_PER_IMAGE: dict[str, Format] = {".xml": "Pascal VOC", ".png": "mask"}
+_PER_IMAGE: dict[str, Format] = {".xml": "Pascal VOC", ".png": "mask", ".cls": "WebDataset"}
 
 
 def read_each_image(
@@ -48,6 +50,8 @@ def read_labels(
     files, kind = _sorted(given, near, "labels")
     if kind == "mask":
         raise UserError("The labels are masks, which name no class; give them as boxes.")
+    if kind == "WebDataset":
+        return read_class_files(files[kind], context)
     if kind != "table":
         return truths_of(read_each_image(files, kind, items, context, given=True))
     tables = _parsed_tables(files, "labels")
@@ -58,6 +62,8 @@ def read_boxes(
     given: Sequence[AnnotationFile], near: Files, items: Sequence[Item], context: Context
 ) -> Drawings:
     files, kind = _sorted(given, near, "boxes")
+    if kind == "WebDataset":
+        raise UserError("The boxes are .cls files, which have only classes; give them as labels.")
     if kind != "table":
         return read_each_image(files, kind, items, context, given=True)
     tables = _parsed_tables(files, "boxes")
@@ -81,7 +87,8 @@ def boxes_in(content: object, title: str, context: Context) -> Drawings:
 def parsed(file: AnnotationFile, title: str) -> object:
     """Give a table's text, or its content if it is JSON."""
     with reporting_on(title):
-        return parse(file.read(), file.name)
+        content = parse(file.read(), file.name)
+    return as_records(content, title) if is_fiftyone(content) else content
 
 
 def sheet_of(content: object, title: str, context: Context) -> Sheet:
@@ -107,6 +114,8 @@ def format_of(file: AnnotationFile) -> Format:
     data = file.read()
     if has_image_signature(data):
         return "mask"
+    if file.suffix == ".cls":
+        return "WebDataset"
     if data.startswith(b"<"):  # XML may declare any encoding.
         return "Pascal VOC"
     with reporting_on(file.title):
@@ -141,7 +150,7 @@ def _sorted(given: Sequence[AnnotationFile], near: Files, noun: str) -> tuple[Fi
             files[by_suffix or format_of(file)].append(file)
     kinds = [kind for kind in files if kind != "class names"]
     # A YOLO export has lists of its images beside the labels, and may have the images too.
-    kinds = [kind for kind in kinds if kind in ("YOLO", "Pascal VOC")] or kinds
+    kinds = [kind for kind in kinds if kind in ("YOLO", "Pascal VOC", "WebDataset")] or kinds
     if len(kinds) != 1 or (kinds == ["table"] and len(files["table"]) > MAX_TABLES):
         examples = some([f"{kind} ({quoted(files[kind][0].name)})" for kind in kinds])
         raise UserError(

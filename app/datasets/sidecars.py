@@ -34,6 +34,7 @@ from gradsight.app.datasets.matching import NameIndex
 from gradsight.app.datasets.names import may_be_in, quoted, some_named, splits_in
 from gradsight.app.datasets.own_output import is_index_of_maps
 from gradsight.app.datasets.proposal import propose_labels
+from gradsight.app.datasets.shards import read_class_files
 from gradsight.app.datasets.sheet import Sheet
 from gradsight.app.errors import UserError
 from gradsight.app.imaging.formats import has_image_suffix
@@ -61,7 +62,6 @@ _ANNOTATION = re.compile(
     rb'"(shapes|objects|annotations?|labels?|cls|class\w{0,5}|categor\w{1,4}|b?box\w{0,2})"\s*:'
     rb"|<(object|box|polygon|label)[ >]|(?<![\w.])([0-9]{1,9}(\.[0-9]+)?[ ,\t]+){3}[0-9]"
 )
-_NEVER_READ = (".yaml", ".yml", ".cls")
 _SAMPLE = 100
 _WORD = re.compile(r"[^\s\"'<>,;:=|\[\]{}()]+")
 
@@ -121,20 +121,26 @@ class Sidecars:
         for file in sidecars:
             if is_name_file(file):
                 found.files["class names"].append(file)
+            elif file.suffix == ".cls":
+                found.files["WebDataset"].append(file)
             elif file.suffix == ".xml":
                 found.files["Pascal VOC"].append(file)
             elif file.suffix == ".txt" and (file.stem in stems or context.index.find(file.stem)[0]):
                 found.files["YOLO"].append(file)
             elif _IGNORED.fullmatch(file.name) or is_index_of_maps(file):
                 continue
-            elif file.suffix in _NEVER_READ or (file.stem in stems and _rank(file) > 0):
+            elif file.suffix in (".yaml", ".yml") or (file.stem in stems and _rank(file) > 0):
                 found._unread.append(file)
             else:
                 found.files["table"].append(file)
         return found
 
     def labels(self) -> Truths:
-        return self._from_tables(_labels_in)
+        truths = self._from_tables(_labels_in)
+        if not truths and (files := self.files["WebDataset"]):
+            with self._attempt("The .cls files", "WebDataset") as context:
+                truths = read_class_files(files, context)
+        return truths
 
     def boxes(self, items: Sequence[Item]) -> Drawings:
         """From the first format that the batch has. Masks are the most exact."""
@@ -371,6 +377,6 @@ def _looks_like_annotation(file: AnnotationFile, context: Context) -> bool:
         return _rank(file) == 0 and _mentions_images(file, context)
     with suppress(UserError, TableError):
         data = file.read()
-        is_a_class = file.suffix == ".cls" or (len(data) < 200 and _is_class(decode(data), context))
+        is_a_class = len(data) < 200 and _is_class(decode(data), context)
         return is_a_class or _ANNOTATION.search(data[:100_000]) is not None
     return False

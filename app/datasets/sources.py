@@ -104,7 +104,7 @@ def _packed(files: Sequence[AnnotationFile]) -> bytes:
     """A field has no file name, so files whose names tell their images go in an archive."""
     if len(files) == 1:
         [only] = files
-        if not (only.suffix == ".xml" or has_image_suffix(only.name) or _is_yolo(only)):
+        if not (only.suffix in (".xml", ".cls") or has_image_suffix(only.name) or _is_yolo(only)):
             return only.read()
     with tarfile.open(fileobj=(packed := io.BytesIO()), mode="w") as archive:
         for file in files:

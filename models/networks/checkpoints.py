@@ -7,6 +7,7 @@ from pathlib import Path
 from torch import nn
 
 from gradsight.models.errors import ModelError, NeedsCodeError, shorten
+from gradsight.models.files import averages
 from gradsight.models.files.formats import Checkpoint, Format, detect, read_checkpoint
 from gradsight.models.files.hub import ADAPTER_CONFIG
 from gradsight.models.files.manifest import Manifest
@@ -37,7 +38,7 @@ def load(path: Path, manifest: Manifest, adapter: Adapter | None = None) -> Mode
             raise ModelError(f"{path} is a torch.export program. Merge its adapter before export.")
         return exported.load(path, manifest.size)
 
-    checkpoint = read_checkpoint(path, kind)
+    checkpoint = averages.without_swapped_weights(read_checkpoint(path, kind), manifest.selection)
     config = path.with_name(ADAPTER_CONFIG)
     if manifest.adapter is None and config.is_file() and split_lora(checkpoint.tensors)[1]:
         adapter = adapter or read_adapter(config)

@@ -211,11 +211,10 @@ def swapped(raw, average):
     return {"state_dict": average.state_dict(), "ema_state_dict": others}
 
 
-def test_mmengines_swapped_weights_are_asked_about(make_net, saved, manifest, same_logits):
+def test_mmengines_average_is_its_state_dict(make_net, saved, manifest, same_logits):
     raw, average = make_net(), make_net()
     saved(swapped(raw, average) | {"meta": {"mmengine_version": "0.10.7"}})
-    assert "swapped" in refusal(manifest(OWN))
-    same_logits(load_stated(manifest(OWN + 'weights = "state_dict"')), average)
+    same_logits(load_stated(manifest(OWN)), average)
     same_logits(load_stated(manifest(OWN + 'weights = "ema_state_dict"')), raw)
 
 

@@ -22,25 +22,44 @@ def yolo(*lines, others=(), **given):
     return annotated(NAMES, boxes=files | dict(others), **given).items[0]
 
 
-OTHER_FORMATS = [
-    {"labels.json": '{"classes": ["dog", "fish", "cat"], "labels": {"a": 0, "b": 2}}'},
-    {"labels.json": '{"classes": null, "labels": {"a": "dog", "b": null}}'},
-    {"labels.json": '{"labels": {"a": {"label": "dog", "confidence": 0.9}, "b": "cat"}}'},
-    {"labels.json": '{"labels": {"a": 0, "b": 1}}'},
-    {"a.cls": "1", "b.cls": "0\n"},
-]
+@pytest.mark.parametrize("field", ["labels", "sidecars"])
+@pytest.mark.parametrize(
+    ("export", "truths"),
+    [
+        ({"classes": ["dog", "fish", "cat"], "labels": {"a": 0, "b": 2}}, [(1,), (0,)]),
+        ({"classes": None, "labels": {"a": "dog", "b": None}}, [(1,), ()]),
+        ({"labels": {"a": {"label": "dog", "confidence": 0.9}, "b": "cat"}}, [(1,), (0,)]),
+        ({"classes": ["dog", "cat"], "labels": {"a": [1, 0], "b": [{"label": 0}]}}, [(0, 1), (1,)]),
+    ],
+)
+def test_fiftyones_classifications(field, export, truths):
+    read = annotated(NAMES, **{field: {"labels.json": json.dumps(export)}})
+    assert [item.truths for item in read.items] == truths
 
 
-@pytest.mark.parametrize("files", OTHER_FORMATS)
-def test_fiftyones_and_webdatasets_labels_are_refused(files):
-    with pytest.raises(UserError):
-        annotated(NAMES, labels=files)
+def test_fiftyones_detections():
+    found = [{"label": 0, "bounding_box": [0.1, 0.2, 0.3, 0.4]}]
+    export = json.dumps({"classes": ["dog"], "labels": {"a": found, "b": found}})
+    item = annotated(NAMES, sidecars={"labels.json": export}).items[0]
+    assert edges(item) == [(10, 20, 40, 60)]
+    assert item.truth == 1
+
+
+@pytest.mark.parametrize("label", [1, -1])
+def test_a_number_outside_fiftyones_classes_is_refused(label):
+    with pytest.raises(UserError, match="not among its classes"):
+        annotated(NAMES, labels=json.dumps({"classes": ["dog"], "labels": {"a": label}}))
+
+
+@pytest.mark.parametrize("field", ["labels", "sidecars"])
+def test_a_shards_class_files(field):
+    names = ["s/0.jpg", "s/1.left.png", "s/1.right.png"]
+    assert annotated(names, **{field: {"s/0.cls": "3", "s/1.cls": "0\n"}}).truths == [3, 0, 0]
 
 
 @pytest.mark.parametrize(
     "files",
     [
-        *OTHER_FORMATS,
         {"a.cls": "9"},
         {"data/a.json": '{"shapes": [{"label": "cat", "points": [[1, 2], [3, 4]]}]}'},
         {"data/a.txt": "Car 0.00 0 -1.58 587.01 173.33 614.12 200.12"},
