@@ -1,21 +1,27 @@
 """`gradsight discover`."""
 
+from collections.abc import Sequence
+from dataclasses import fields
 from pathlib import Path
 
 import typer
+from rich.table import Table
 
-from gradsight.app.analyses.discover import Discover
+from gradsight.app.analyses.discover import Discover, summary
 from gradsight.app.analyses.discover.analysis import REPORT
-from gradsight.app.analyses.discover.probes import with_mirrors
 from gradsight.app.analyses.discover.record import (
+    RECORD,
+    Cost,
+    Cue,
     DiscoveryRecord,
-    Effect,
     ProbeResult,
+    Rechecked,
 )
+from gradsight.app.analyses.findings.record import Finding, OfAClass
 from gradsight.app.analyses.gate import GateResult
 from gradsight.app.analyses.timing import seconds_a_pass
 from gradsight.app.commands import printing, shared
-from gradsight.app.commands.flags import NOT_PASSED, DiscoverFlags
+from gradsight.app.commands.flags import NOT_PASSED, DiscoverFlags, Loading
 from gradsight.app.errors import UserError
 
 
@@ -26,7 +32,8 @@ def run(flags: DiscoverFlags) -> None:
         record = calls.discover(flags.folder, flags.model, **given).record
     if all(image.error for image in record.images):
         raise UserError("No image could be measured; the error column of results.csv says why.")
-    _show(record, out)
+    _show(record)
+    _show_next_step(record, flags, out)
     if record.gate:
         _show_gate(record.gate)
     if "forbid" in given and not (record.gate and record.gate.passed):
@@ -46,31 +53,80 @@ def _estimate(analysis: Discover, images: int) -> str:
     return f"Discovery will take {printing.roughly(seconds)}."
 
 
-def _show(record: DiscoveryRecord, out: Path) -> None:
-    console = printing.console()
+def _show(record: DiscoveryRecord) -> None:
+    """Print the summary and the other suspects in words, and then every finding's figures."""
+    console, standing = printing.console(), summary.Standing.of(record)
+    earlier = summary.rechecked(record)
+    known = {each.id for each in earlier}
+    suspects: list[Finding] = [each for each in earlier if each.suspected]
+    suspects += [each for each in standing.suspects if each.id not in known]
+    console.print(record.summary, soft_wrap=True)
+    for sentence in [each.sentence for each in suspects] + [leak.sentence for leak in record.leaks]:
+        if sentence != record.headline:
+            console.print(f"- {sentence}", soft_wrap=True)
     if record.errors:
         wrong = len(record.errors.misclassified)
-        console.print(f"Accuracy {record.errors.accuracy:.1%}, with {wrong:,} misclassified.")
-    table = printing.table("finding", "class", "verdict", "images", "pasted", "removed", "signs")
-    for cue in record.cues:
-        effects, signs = map(_figure, (cue.paste, cue.removal)), (s.name for s in cue.signs)
-        table.add_row(
-            cue.id, cue.label, cue.verdict, f"{len(cue.images):,}", *effects, ", ".join(signs)
-        )
-    for probe, _ in with_mirrors([each for each in record.probes if each.verdict == "relied_on"]):
-        table.add_row(probe.description, probe.label, probe.verdict, "", _figure(probe), "", "")
-    if table.rows:
-        console.print(table)
-    if record.recheck:
-        table = printing.table("earlier cue", "class", "verdict now", "pasted before", "pasted now")
-        for each in record.recheck:
-            effects = map(_figure, (each.before.paste, each.now.paste))
-            table.add_row(each.id, each.label, each.verdict, *effects)
-        console.print(table)
-    console.print(f"\n{record.summary}\nThe report is {out / REPORT}", soft_wrap=True)
+        console.print(f"\nAccuracy {record.errors.accuracy:.1%}, with {wrong:,} misclassified.")
+    if earlier:
+        console.print(_recheck_table(earlier), "")
+    found = (*standing.suspects, *standing.also_relied_on, *standing.rest)
+    if new := [each for each in found if each.id not in known]:
+        console.print(_table(new, suspects))
 
 
-def _figure(found: Effect | ProbeResult) -> str:
-    if found.effect is None or found.ci95 is None:
-        return ""
-    return f"{found.effect:.2f} \N{PLUS-MINUS SIGN} {found.ci95[1] - found.effect:.2f}"
+def _table(findings: Sequence[Finding], suspects: Sequence[Finding]) -> Table:
+    table = printing.table("finding", "class", "verdict", "accuracy", "flips", "signs")
+    for found in findings:
+        verdict = f"{found.verdict}, suspect" if found in suspects else found.verdict
+        accuracy = found.accuracy and f"{found.accuracy.before:.0%} to {found.accuracy.after:.0%}"
+        signs = ", ".join(sign.name for sign in found.signs) if isinstance(found, Cue) else ""
+        table.add_row(found.id, _class(found), verdict, accuracy or "", _flips(found), signs)
+    return table
+
+
+def _recheck_table(findings: Sequence[Rechecked]) -> Table:
+    table = printing.table("earlier finding", "class", "was", "is", "flips then", "flips now")
+    for found in findings:
+        flips = _flips(found.cost_before or Cost()), _flips(found)
+        table.add_row(found.id, _class(found), found.verdict_before, found.verdict, *flips)
+    return table
+
+
+def _show_next_step(record: DiscoveryRecord, flags: DiscoverFlags, out: Path) -> None:
+    console = printing.console()
+    for found in summary.Standing.of(record).suspects[:1]:
+        where = found.id, _path(out / RECORD), _path(flags.folder)
+        kept = _kept_flags(flags)
+        model = [] if flags.model is None else ["--model", flags.model]
+        whatif = summary.whatif_line(*where, [*model, *kept, "--out", _path(out / found.id)])
+        recheck = summary.recheck_line(*where, ["--model", "RETRAINED", *kept])
+        console.print(f"\nTo try {found.id} on every image:\n  {whatif}", soft_wrap=True)
+        console.print(f"To see that retraining has removed it:\n  {recheck}", soft_wrap=True)
+    console.print(f"\nThe report is {out / REPORT}", soft_wrap=True)
+
+
+def _kept_flags(flags: DiscoverFlags) -> list[str]:
+    """Spell out the flags that a further command needs, to read the same model and labels."""
+    given = {field.name: getattr(flags, field.name) for field in fields(Loading)}
+    given |= {name: flags.given.get(name) for name in ("labels", "columns", "boxes")}
+    given["server"] = flags.server
+    words = []
+    for name, values in given.items():
+        for value in values if isinstance(values, list) else [values]:
+            if value:
+                words.append(f"--{name.replace('_', '-')}={value}")
+    return words
+
+
+def _path(path: Path) -> str:
+    return f"./{path}" if str(path).startswith("-") else str(path)
+
+
+def _class(found: Finding) -> str:
+    if isinstance(found, ProbeResult):
+        return f"{found.label} ({found.description})"
+    return found.label if isinstance(found, OfAClass) else ""
+
+
+def _flips(found: Finding | Cost) -> str:
+    return f"{found.flips:,} of {found.tested:,}" if found.tested else ""

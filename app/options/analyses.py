@@ -215,17 +215,15 @@ class DiscoverOptions(TypedDict, total=False):
     recheck: Annotated[
         Any,
         File(MOST_RECORD_BYTES),
-        option(
-            None, "An earlier discovery.json of these images, whose cues are tested on this model."
-        ),
+        option(None, "An earlier discovery.json of these images, whose findings are tested again."),
     ]
     forbid: Annotated[
         Names | None,
         REPEATED,
         option(
             None,
-            "Cues of `recheck`. The gate passes only if they are shown to have next to no effect, "
-            "and the accuracy has not fallen.",
+            "Findings of `recheck`, by id. The gate passes only if they are shown to have next to "
+            "no effect, and the accuracy has not fallen.",
             stored_if_given=True,
         ),
     ]

@@ -2,7 +2,7 @@
 
 import math
 import random
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -45,20 +45,22 @@ class Trial:
 
     The control does the same with the box `control` of the same image, which has the same size. A
     pasted control lands in the cue's place, so the two arms differ only in what was pasted.
+
+    `partners` are the boxes of other cues in `source`, which are pasted or removed in both arms.
     """
 
     source: int
     box: UnitBox
     control: UnitBox
     host: int | None = None
+    partners: tuple[UnitBox, ...] = ()
+    faded: bool = True  #: Whether a paste fades into its host, or has a sharp edge.
 
     @classmethod
     def drawn(cls, source: int, box: UnitBox, host: int | None, draws: random.Random) -> "Trial":
         """The control is as far from the centre as the cue, since objects tend to be central."""
-        left, top = (max(0.0, edge - _PADDING) for edge in box[:2])
-        right, bottom = (min(1.0, edge + _PADDING) for edge in box[2:])
-        box = UnitBox(left, top, right, bottom)
-        width, height = right - left, bottom - top
+        box = padded(box)
+        width, height = box.right - box.left, box.bottom - box.top
         corners = [
             (draws.uniform(0, 1 - width), draws.uniform(0, 1 - height))
             for _ in range(_CONTROL_DRAWS)
@@ -74,11 +76,34 @@ class Trial:
         source = load(self.source)
         place = _pixels(self.box, source)
         other = _pixels(self.control, source, like=place)
+        partners = [_pixels(box, source) for box in self.partners]
         if self.host is None:
-            return _without(source, other), _without(source, place)
+            return _without(source, [other, *partners]), _without(source, [place, *partners])
         pasted = load(self.host).repeat(2, 1, 1, 1)
-        pasted[0][:, *place], pasted[1][:, *place] = source[:, *place], source[:, *other]
+        for partner in partners:
+            self._paste(source[:, *partner], pasted, partner)
+        self._paste(torch.stack([source[:, *place], source[:, *other]]), pasted, place)
         return pasted[0], pasted[1]
+
+    def opacity(self, image: Tensor) -> Tensor:
+        """Give the (h, w) opacity with which the cue is pasted on an image."""
+        return self._opacity(_pixels(self.box, image), image.shape[-2:])
+
+    def _paste(self, patches: Tensor, images: Tensor, place: tuple[slice, slice]) -> None:
+        opacity = self._opacity(place, images.shape[-2:])
+        images[..., *place] = images[..., *place].lerp(patches, opacity)
+
+    def _opacity(self, place: tuple[slice, slice], size: Sequence[int]) -> Tensor:
+        """Fade a box over its padding, since a transformer takes any sharp rectangle for a mark."""
+        ramps = []
+        for span, side in zip(place, size, strict=True):
+            pixels = torch.arange(span.start, span.stop)
+            # There is no seam at the image's border, where the cue may have no padding.
+            before = pixels - span.start + 1 if span.start > 0 else torch.full_like(pixels, side)
+            after = span.stop - pixels if span.stop < side else torch.full_like(pixels, side)
+            width = _PADDING * side + 1 if self.faded else 1
+            ramps.append((before.minimum(after) / width).clamp(max=1))
+        return ramps[0].outer(ramps[1])
 
 
 @dataclass(frozen=True)
@@ -89,6 +114,12 @@ class Outcome:
     without: float
     wins_with_cue: bool  #: Whether the class is predicted.
     wins_without: bool
+
+    @classmethod
+    def of(cls, logits: Tensor, score: ClassScore) -> "Outcome":
+        """Read one from the (2, K) logits of a trial's arms."""
+        (with_cue, without), wins = score.margins(logits).tolist(), score.wins(logits).tolist()
+        return cls(with_cue, without, wins_with_cue=wins[0], wins_without=wins[1])
 
     @property
     def flipped(self) -> bool:
@@ -105,15 +136,23 @@ def run_trials(
     logits_of: Callable[[Tensor], Tensor],
     score: ClassScore,
 ) -> list[Outcome]:
-    outcomes = []
+    return [Outcome.of(logits, score) for logits in arm_logits(trials, load, logits_of)]
+
+
+def arm_logits(
+    trials: Sequence[Trial], load: Callable[[int], Tensor], logits_of: Callable[[Tensor], Tensor]
+) -> Iterator[Tensor]:
+    """Compute each trial's (2, K) logits: with the cue, and without it."""
     for start in range(0, len(trials), 8):
         arms = [arm for trial in trials[start : start + 8] for arm in trial.arms(load)]
-        logits = logits_of(torch.stack(arms))
-        margins, wins = (
-            each.view(-1, 2).tolist() for each in (score.margins(logits), score.wins(logits))
-        )
-        outcomes += [Outcome(m[0], m[1], w[0], w[1]) for m, w in zip(margins, wins, strict=True)]
-    return outcomes
+        yield from logits_of(torch.stack(arms)).split(2)
+
+
+def padded(box: UnitBox) -> UnitBox:
+    """Widen a detected box to the one that is pasted or removed."""
+    left, top = (max(0.0, edge - _PADDING) for edge in box[:2])
+    right, bottom = (min(1.0, edge + _PADDING) for edge in box[2:])
+    return UnitBox(left, top, right, bottom)
 
 
 def _offset(box: UnitBox) -> float:
@@ -135,7 +174,8 @@ def _pixels(
     return span(0, box.top, box.bottom), span(1, box.left, box.right)
 
 
-def _without(image: Tensor, place: tuple[slice, slice]) -> Tensor:
+def _without(image: Tensor, places: Sequence[tuple[slice, slice]]) -> Tensor:
     visible = torch.ones(1, *image.shape[1:])
-    visible[:, *place] = 0
+    for place in places:
+        visible[:, *place] = 0
     return filled(image, visible, "road", torch.Generator().manual_seed(0))[0]

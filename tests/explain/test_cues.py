@@ -69,7 +69,8 @@ def test_the_arms_differ_only_in_the_cue_and_its_control(seed):
     assert overlap(paste.box, paste.control) == 0
     cue, control = (arm != images[1] for arm in paste.arms(images.__getitem__))
     assert torch.equal(cue, control)
-    assert torch.equal(paste.arms(images.__getitem__)[0][cue], images[0][cue])
+    sharp, _ = Trial(0, paste.box, paste.control, 1, faded=False).arms(images.__getitem__)
+    assert torch.equal(sharp[cue], images[0][cue])
     kept, removed = Trial(0, paste.box, paste.control).arms(images.__getitem__)
     assert torch.equal(removed != images[0], cue)
     assert (kept != images[0]).sum() == cue.sum()

@@ -9,27 +9,24 @@ from typing import Any, Self
 from pydantic import TypeAdapter
 
 from gradsight.app.analyses.discover import finding, sweep
+from gradsight.app.analyses.discover.background import SWAPPED_IMAGES, Background
 from gradsight.app.analyses.discover.conclusion import conclude, image_list
+from gradsight.app.analyses.discover.earlier import Earlier, check_forbidden, class_of
 from gradsight.app.analyses.discover.experiment import Experiment
+from gradsight.app.analyses.discover.leaks import Leak
 from gradsight.app.analyses.discover.overview import cue_places
-from gradsight.app.analyses.discover.probes import PROBE_IMAGES, probe
+from gradsight.app.analyses.discover.probes import PROBE_IMAGES, probe, property_of
 from gradsight.app.analyses.discover.proof import TRIALS, prove
-from gradsight.app.analyses.discover.recheck import (
-    Earlier,
-    check_forbidden,
-    gate_of,
-    out_of_view,
-    recheck,
-)
+from gradsight.app.analyses.discover.recheck import Rechecks, gate_of, out_of_view, recheck
 from gradsight.app.analyses.discover.record import (
     RECORD,
     Cue,
     DiscoveryPlanRecord,
     DiscoveryRecord,
     ProbeResult,
-    Recheck,
 )
 from gradsight.app.analyses.discover.report.render import render
+from gradsight.app.analyses.discover.surroundings import SURROUNDINGS, Surroundings
 from gradsight.app.analyses.gate import GateResult
 from gradsight.app.analyses.pages import in_frame
 from gradsight.app.analyses.provenance import file_digest
@@ -58,11 +55,8 @@ MOST_CLASSES = 10  #: Unless they are named, since each costs about 600 passes.
 _ENOUGH_IMAGES = 30
 
 _FOUND = TypeAdapter(list[finding.CueMatches])
-_CUES, _PROBES, _RECHECKED = (
-    TypeAdapter(list[Cue]),
-    TypeAdapter(list[ProbeResult]),
-    TypeAdapter(list[Recheck]),
-)
+_CUES = TypeAdapter(list[Cue])
+_PROBES = TypeAdapter(list[ProbeResult])
 
 
 @dataclass(frozen=True)
@@ -84,6 +78,14 @@ class Discovery:
     @property
     def probes(self) -> list[ProbeResult]:
         return self.record.probes
+
+    @property
+    def background(self) -> Background | None:
+        return self.record.background
+
+    @property
+    def leaks(self) -> list[Leak]:
+        return self.record.leaks
 
     @property
     def gate(self) -> GateResult | None:
@@ -112,10 +114,10 @@ def recheck_content(earlier: Discovery | Mapping[str, Any] | bytes) -> bytes:
 
 @ANALYSES.register("discover")
 class Discover(Analysis):
-    """The cues and whole-image properties that a model relies on, each tested by intervention."""
+    """The cues, backgrounds and properties that a model relies on, tested by intervention."""
 
     Options, Row, Artefact = DiscoverOptions, sweep.DiscoveryRow, sweep.Seen
-    stages = ("find", "search", "test", "probe", "recheck", "report")
+    stages = ("find", "search", "test", "probe", "background", "recheck", "report")
     files = (RECORD, REPORT, IMAGE_LIST)
     passes = 2
 
@@ -155,8 +157,11 @@ class Discover(Analysis):
                 "by name; give each its own, such as its path."
             )
         if earlier := analysis._earlier:
-            for cue in earlier.cues:
-                earlier.class_of(cue, served.labels)
+            for cue in earlier.all_cues:
+                class_of(cue, served.labels)
+            for each in earlier.all_probes:
+                class_of(each, served.labels)
+                property_of(each)
             earlier.check_repeatable(set(map(file_digest, items)))
         if all(item.truth is None for item in items):
             analysis.warnings.append("No image has a label, so they are grouped by prediction.")
@@ -169,8 +174,12 @@ class Discover(Analysis):
         most = min(len(self.served.labels), MOST_CLASSES)
         classes = min(len(self._only) if self._only else most, images // (2 * FEWEST_IMAGES))
         a_class = 48 + 8 * finding.PILOT_TRIALS + finding.MOST_CUES * 3 * TRIALS + 4 * PROBE_IMAGES
-        earlier = sum(2 * len(cue.trials) for cue in self._earlier.cues) if self._earlier else 0
-        return (self.passes + 1) * images + classes * a_class + earlier
+        earlier = 0
+        if self._earlier:
+            earlier += sum(2 * len(cue.trials) for cue in self._earlier.all_cues)
+            earlier += PROBE_IMAGES * len(self._earlier.all_probes)
+        swaps = 3 * min(images, SWAPPED_IMAGES)
+        return (self.passes + 1) * images + classes * a_class + swaps + earlier
 
     def load(self, position: int, item: Item) -> Case:
         return sweep.load(self.served, position, item)
@@ -198,7 +207,8 @@ class Discover(Analysis):
         return StageOutput({"found.json": _FOUND.dump_json(found)})
 
     def _test(self, experiment: Experiment) -> StageOutput:
-        cues = prove(experiment, _FOUND.validate_json(_read(experiment, "found.json")))
+        found = _FOUND.validate_json(_read(experiment, "found.json"))
+        cues = prove(experiment, found, self._earlier)
         return StageOutput({"tested.json": _CUES.dump_json(cues)})
 
     def _probe(self, experiment: Experiment) -> StageOutput:
@@ -206,10 +216,17 @@ class Discover(Analysis):
             {"probed.json": _PROBES.dump_json(probe(experiment, self._classes(experiment)[0]))}
         )
 
+    def _background(self, experiment: Experiment) -> StageOutput:
+        found, warnings = Surroundings.examined(experiment, self._earlier)
+        return StageOutput({SURROUNDINGS: found.model_dump_json()}, warnings)
+
     def _recheck(self, experiment: Experiment) -> StageOutput:
-        rechecked = recheck(experiment, self._earlier) if self._earlier else []
-        warnings = out_of_view(experiment, self._earlier) if self._earlier else []
-        return StageOutput({"rechecked.json": _RECHECKED.dump_json(rechecked)}, warnings)
+        if self._earlier is None:
+            return StageOutput({})
+        background = Surroundings.stored_in(experiment.run.folder).background
+        rechecks = recheck(experiment, self._earlier, background)
+        warnings = out_of_view(experiment, self._earlier)
+        return StageOutput({"rechecked.json": rechecks.model_dump_json()}, warnings)
 
     def _report(self, experiment: Experiment) -> StageOutput:
         plan = DiscoveryPlanRecord(
@@ -217,24 +234,26 @@ class Discover(Analysis):
             seed=self.options["seed"],
             layers=[layer.name for layer in self._depths.layers] if self._depths else [],
         )
-        rechecked, gate = None, None
+        rechecks, gate = None, None
         if self._earlier:
-            rechecked = _RECHECKED.validate_json(_read(experiment, "rechecked.json"))
-            if forbidden := [cue for cue in rechecked if cue.id in (self.options["forbid"] or ())]:
+            rechecks = Rechecks.model_validate_json(_read(experiment, "rechecked.json"))
+            if forbidden := rechecks.named(self.options["forbid"] or ()):
                 gate = gate_of(experiment, self._earlier, forbidden)
+        surroundings = Surroundings.stored_in(experiment.run.folder)
         record = conclude(
             experiment,
             plan,
             self._classes(experiment)[0],
             _CUES.validate_json(_read(experiment, "tested.json")),
             _PROBES.validate_json(_read(experiment, "probed.json")),
-            rechecked,
+            surroundings,
+            rechecks,
             gate,
         )
         return StageOutput(
             {
                 RECORD: record.model_dump_json(indent=1),
-                REPORT: render(record, experiment, self._earlier),
+                REPORT: render(record, experiment, surroundings.examples),
                 IMAGE_LIST: image_list(record, record.cues),
             }
         )

@@ -1,10 +1,11 @@
-"""The record of a discovery: its errors, its findings, and a sentence that sums them up."""
+"""The record of a discovery: its errors, its findings, and their summary."""
 
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from datetime import UTC, datetime
 
 from gradsight.app.analyses.discover.experiment import Experiment, by_class
+from gradsight.app.analyses.discover.recheck import Rechecks
 from gradsight.app.analyses.discover.record import (
     ClassAccuracy,
     Confusion,
@@ -16,14 +17,14 @@ from gradsight.app.analyses.discover.record import (
     ExaminedClass,
     Mistake,
     ProbeResult,
-    Recheck,
 )
+from gradsight.app.analyses.discover.summary import sentences
+from gradsight.app.analyses.discover.surroundings import Surroundings
 from gradsight.app.analyses.gate import GateResult
 from gradsight.app.analyses.provenance import environment, model_record
 from gradsight.app.datasets.export import csv_lines
 from gradsight.app.runs.files import for_excel
 from gradsight.explain.geometry import PixelBox
-from gradsight.models.errors import some
 
 
 def conclude(
@@ -32,7 +33,8 @@ def conclude(
     classes: Sequence[int],
     cues: list[Cue],
     probes: list[ProbeResult],
-    rechecked: list[Recheck] | None,
+    surroundings: Surroundings,
+    rechecks: Rechecks | None,
     gate: GateResult | None,
 ) -> DiscoveryRecord:
     served, run = experiment.served, experiment.run
@@ -47,9 +49,9 @@ def conclude(
         )
         for row, seen in zip(run.rows(), run.artefacts(), strict=True)
     ]
-    return DiscoveryRecord(
+    record = DiscoveryRecord(
         created=datetime.now(UTC).isoformat(timespec="seconds"),
-        summary=_summary(cues, probes, rechecked, searched=bool(classes)),
+        summary="",
         model=model_record(served, run.folder.record.model),
         environment=environment(served),
         plan=plan,
@@ -60,12 +62,19 @@ def conclude(
         errors=_errors(experiment, cues),
         cues=cues,
         probes=probes,
-        recheck=rechecked,
+        background=surroundings.background,
+        leaks=surroundings.leaks,
+        recheck=rechecks.cues if rechecks else None,
+        recheck_probes=rechecks.probes if rechecks else [],
+        recheck_background=rechecks.background if rechecks else None,
+        accuracy_before=rechecks.accuracy_before if rechecks else None,
         gate=gate,
         warnings=run.folder.warnings(),
         notes=run.folder.record.notes,
         images=images,
     )
+    said = sentences(record)
+    return record.model_copy(update={"headline": said[0], "summary": " ".join(said)})
 
 
 def image_list(record: DiscoveryRecord, cues: Sequence[Cue]) -> bytes:
@@ -124,34 +133,3 @@ def _errors(experiment: Experiment, cues: Sequence[Cue]) -> Errors | None:
             for photo in sorted(mistakes, key=lambda photo: -round(photo.probability, 3))
         ],
     )
-
-
-def _summary(
-    cues: Sequence[Cue],
-    probes: Sequence[ProbeResult],
-    rechecked: Sequence[Recheck] | None,
-    *,
-    searched: bool,
-) -> str:
-    relied = [cue for cue in cues if cue.verdict == "relied_on"]
-    properties = {probe.name for probe in probes if probe.verdict == "relied_on"}
-    counts = (
-        (len(relied), "cue", "cues"),
-        (len(properties), "whole-image property", "whole-image properties"),
-    )
-    parts = [f"{count} {one if count == 1 else many}" for count, one, many in counts if count]
-    if not searched:
-        text = "No class has enough images to search."
-    elif rechecked:
-        text = f"A new search confirms {' and '.join(parts) or 'nothing'}."
-    elif parts:
-        text = f"The model relies on {' and '.join(parts)}."
-    else:
-        text = "Nothing was found that the model clearly relies on."
-    if suspects := [f"{cue.id} ({cue.label})" for cue in relied if cue.signs]:
-        text += f" Signs of a shortcut are on {some(suspects, 3)}."
-    if not rechecked:
-        return text
-    now = sum(cue.verdict == "relied_on" for cue in rechecked)
-    before = sum(cue.verdict_before == "relied_on" for cue in rechecked)
-    return f"The model relies on {now} of the earlier cues, against {before} before. {text}"

@@ -1,4 +1,4 @@
-"""Whether a model may replace an earlier one: the cues are gone, and the accuracy has not fallen.
+"""Whether a model may replace an earlier one: its findings are gone, and the accuracy holds.
 
 The rules see figures and names alone. What the images cannot show is a failure.
 """
@@ -8,21 +8,23 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
-import scipy
-
-from gradsight.app.analyses.discover.record import Recheck
+from gradsight.app.analyses.discover.record import Rechecked
 from gradsight.app.analyses.gate import GateResult
-from gradsight.explain.cues.evidence import ALPHA, FEWEST_SOURCES, MeanEffect, holm
+from gradsight.explain.cues.evidence import (
+    ALPHA,
+    FEWEST_SOURCES,
+    REVERSED_SHARE,
+    SMALL_SHARE,
+    MeanEffect,
+    chance_of_excess,
+    decides_more,
+    holm,
+)
 from gradsight.explain.cues.interventions import Outcome
 from gradsight.models.errors import some
 
-#: A small effect's 95% interval ends under this share of the gap between the classes' margins.
-SMALL_SHARE = 0.1
-#: It begins above minus this share. The bound is wider, because a control is another patch of an
-#: image of the class, and so often does more for the class than a cue that means nothing.
-REVERSED_SHARE = 1 / 3
-# Larger shares of flips, and larger falls in accuracy, fail even where they could be chance.
-MOST_FLIPS, MOST_FALL, MOST_CLASS_FALL = 0.2, 0.05, 0.2
+# Larger falls in accuracy fail even where they could be chance.
+MOST_FALL, MOST_CLASS_FALL = 0.05, 0.2
 _FEWEST_LOST = 3  # In a small class, one or two images are a large fall by themselves.
 
 
@@ -34,7 +36,7 @@ class Check:
 
 @dataclass(frozen=True)
 class Intervention:
-    """A cue's trials of one kind."""
+    """A probe's trials, or a cue's of one kind."""
 
     name: str  #: To begin a sentence with, such as "Pasting it".
     estimate: MeanEffect
@@ -56,31 +58,34 @@ class PairedImage:
         return self.predicted in self.classes
 
 
-def no_effect(paste: Intervention, removal: Intervention, gap: float) -> Check:
-    """Check that a cue's effect is shown to be small, by equivalence bounds and by its flips."""
-    lowest, highest = -REVERSED_SHARE * gap, SMALL_SHARE * gap
-    bounds = f"between {lowest:.2f} and {highest:.2f}"
-    findings = []
-    for each in (paste, removal):
-        estimate, trials = each.estimate, len(each.outcomes)
-        if estimate.ci95 is None or estimate.images < FEWEST_SOURCES:
-            return Check(
-                False,
-                f"{each.name} was tested with {estimate.images} images, "
-                f"and a test needs {FEWEST_SOURCES}.",
-            )
-        flips = sum(outcome.flipped for outcome in each.outcomes)
-        back = sum(o.wins_without and not o.wins_with_cue for o in each.outcomes)
-        low, high = estimate.ci95
-        figures = (
-            f"{each.name} has an effect of {estimate.mean:.2f} ({low:.2f} to {high:.2f}), and "
-            f"decides {flips} of {trials} predictions, where its control decides {back}."
+def is_small(tested: Intervention, gap: float) -> Check:
+    """Check that an effect is shown to be small, by equivalence bounds and by its flips."""
+    estimate, trials = tested.estimate, len(tested.outcomes)
+    if estimate.ci95 is None or estimate.images < FEWEST_SOURCES:
+        return Check(
+            False,
+            f"{tested.name} was tested with {estimate.images} images, "
+            f"and a test needs {FEWEST_SOURCES}.",
         )
-        if _chance_of_excess(flips, back) <= ALPHA or flips - back > MOST_FLIPS * trials:
-            return Check(False, figures)
-        if low < lowest or high > highest:
-            return Check(False, f"{figures} To pass, that interval has to lie {bounds}.")
-        findings.append(figures)
+    flips = sum(outcome.flipped for outcome in tested.outcomes)
+    back = sum(o.wins_without and not o.wins_with_cue for o in tested.outcomes)
+    low, high = estimate.ci95
+    figures = (
+        f"{tested.name} has an effect of {estimate.mean:.2f} ({low:.2f} to {high:.2f}), and "
+        f"decides {flips} of {trials} predictions, where its control decides {back}."
+    )
+    if decides_more(flips, back, trials):
+        return Check(False, figures)
+    if not estimate.lies_within(-REVERSED_SHARE * gap, SMALL_SHARE * gap):
+        return Check(False, f"{figures} To pass, that interval has to lie {_bounds(gap)}.")
+    return Check(True, figures)
+
+
+def no_effect(paste: Intervention, removal: Intervention, gap: float) -> Check:
+    """Check that both of a cue's effects are small, and that the pastes could have shown one."""
+    checks = [is_small(each, gap) for each in (paste, removal)]
+    if failed := [check for check in checks if not check.passed]:
+        return failed[0]
     masked = sum(outcome.wins_with_cue and outcome.wins_without for outcome in paste.outcomes)
     if masked > len(paste.outcomes) / 2:
         return Check(
@@ -88,11 +93,12 @@ def no_effect(paste: Intervention, removal: Intervention, gap: float) -> Check:
             f"In {masked} of {len(paste.outcomes)} pastes the model chooses the class with the "
             "control too, which would hide the cue's effect.",
         )
-    return Check(True, f"{' '.join(findings)} Both intervals lie {bounds}.")
+    figures = " ".join(check.reason for check in checks)
+    return Check(True, f"{figures} Both intervals lie {_bounds(gap)}.")
 
 
 def decide(
-    forbidden: Sequence[Recheck],
+    forbidden: Sequence[Rechecked],
     images: Sequence[PairedImage],
     failed: Sequence[str],
     new_images: int = 0,
@@ -102,7 +108,7 @@ def decide(
     `failed` names the images that fail now, and did not in the earlier run. `new_images` counts
     those that only the new model has answered.
     """
-    checks = [*map(_cue_check, forbidden), *_accuracy_checks(images, new_images)]
+    checks = [*map(_gone_check, forbidden), *_accuracy_checks(images, new_images)]
     if failed:
         reason = f"Some images could not be measured, and their rows say why: {some(failed)}."
         checks.append(Check(False, reason))
@@ -110,11 +116,15 @@ def decide(
     return GateResult(passed=passed, reasons=[c.reason for c in checks if c.passed == passed])
 
 
-def _cue_check(cue: Recheck) -> Check:
-    if cue.no_effect:
-        return Check(True, f"The model does not rely on {cue.id}. {cue.no_effect_reason}")
-    state = "is still relied on" if cue.verdict == "relied_on" else "is not shown to be gone"
-    return Check(False, f"{cue.id} is forbidden, but {state}. {cue.no_effect_reason}")
+def _bounds(gap: float) -> str:
+    return f"between {-REVERSED_SHARE * gap:.2f} and {SMALL_SHARE * gap:.2f}"
+
+
+def _gone_check(found: Rechecked) -> Check:
+    if found.no_effect:
+        return Check(True, f"The model does not rely on {found.id}. {found.no_effect_reason}")
+    state = "is still relied on" if found.verdict == "relied_on" else "is not shown to be gone"
+    return Check(False, f"{found.id} is forbidden, but {state}. {found.no_effect_reason}")
 
 
 def _accuracy_checks(images: Sequence[PairedImage], new_images: int) -> Iterator[Check]:
@@ -160,12 +170,7 @@ def _broken_and_fixed(images: Sequence[PairedImage]) -> tuple[int, int]:
 
 
 def _chance_of_fall(images: Sequence[PairedImage]) -> float:
-    return _chance_of_excess(*_broken_and_fixed(images))
-
-
-def _chance_of_excess(more: int, fewer: int) -> float:
-    """Give the p-value of McNemar's exact test, one-sided, for these counts of changes."""
-    return float(scipy.stats.binom.cdf(fewer, more + fewer, 0.5))
+    return chance_of_excess(*_broken_and_fixed(images))
 
 
 def _change(images: Sequence[PairedImage]) -> str:

@@ -1,25 +1,33 @@
 """What the gallery shows of a discovery: its findings in short, and where its cues lie."""
 
 from collections.abc import Iterator
+from typing import Any
 
 from pydantic import BaseModel, Field
 
+from gradsight.app.analyses.discover.background import Background, SwapExample
+from gradsight.app.analyses.discover.earlier import Earlier
+from gradsight.app.analyses.discover.leaks import Leak
 from gradsight.app.analyses.discover.probes import with_mirrors
-from gradsight.app.analyses.discover.recheck import Earlier
 from gradsight.app.analyses.discover.record import (
     RECORD,
+    Accuracy,
     Cue,
     CueVerdict,
     DiscoveryRecord,
+    ProbeRecheck,
     ProbeResult,
     Recheck,
+    Rechecked,
 )
+from gradsight.app.analyses.discover.surroundings import Surroundings
 from gradsight.app.analyses.drawing import spread
 from gradsight.app.runs.exhibits import CuePlace
 from gradsight.app.runs.folder import RunFolder
 from gradsight.explain.geometry import PixelBox
 
 _EXAMPLES = 8
+_LEFT_OUT: dict[str, Any] = {"change": None, "trials": []}  # They are large, and in the file.
 
 
 class CueExample(BaseModel):
@@ -44,9 +52,17 @@ class ListedProbe(ProbeResult):
 
 class Findings(BaseModel):
     summary: str
+    headline: str
     cues: list[ListedCue]
     probes: list[ListedProbe]
+    background: Background | None
+    swaps: list[SwapExample] = Field(description="Examples of the test of the background.")
+    leaks: list[Leak]
     recheck: list[ListedRecheck] | None
+    recheck_probes: list[ProbeRecheck]
+    recheck_background: Rechecked | None
+    accuracy: Accuracy | None
+    accuracy_before: Accuracy | None
 
 
 def cue_places(folder: RunFolder) -> Iterator[CuePlace]:
@@ -65,13 +81,21 @@ def findings(folder: RunFolder) -> Findings:
         shown = spread(cue.images, _EXAMPLES)
         examples = [CueExample(position=positions[each.name], **dict(each)) for each in shown]
         counts = {"images": len(cue.images), "class_images": sizes[cue.class_index]}
-        return ListedCue.model_validate(dict(cue) | counts | {"examples": examples})
+        return ListedCue.model_validate(dict(cue) | _LEFT_OUT | counts | {"examples": examples})
 
     return Findings(
         summary=record.summary,
+        headline=record.headline or record.summary,
         cues=[listed(cue) for cue in record.cues],
         probes=[ListedProbe(**dict(p), mirror=mirror) for p, mirror in with_mirrors(record.probes)],
         recheck=None if record.recheck is None else _rechecked(record, folder),
+        recheck_probes=[probe for probe, _ in with_mirrors(record.recheck_probes)],
+        recheck_background=record.recheck_background,
+        background=record.background,
+        swaps=Surroundings.stored_in(folder).examples if record.background else [],
+        leaks=record.leaks,
+        accuracy=record.errors,
+        accuracy_before=record.accuracy_before,
     )
 
 
@@ -87,11 +111,11 @@ def _rechecked(record: DiscoveryRecord, folder: RunFolder) -> list[ListedRecheck
     now = {image.sha256: n for n, image in enumerate(record.images) if not image.error}
     positions = {image.name: now[image.sha256] for image in earlier.images if image.sha256 in now}
     found = []
-    for cue, recheck in zip(earlier.cues, record.recheck or (), strict=True):
+    for cue, recheck in zip(earlier.all_cues, record.recheck or (), strict=True):
         boxes = {positions[t.source]: t.box for t in cue.trials if t.source in positions}
         examples = [
             CueExample(position=n, name=record.images[n].name, box=box)
             for n, box in spread([*boxes.items()], _EXAMPLES)
         ]
-        found.append(ListedRecheck(**dict(recheck), examples=examples))
+        found.append(ListedRecheck(**dict(recheck) | _LEFT_OUT, examples=examples))
     return found

@@ -1,8 +1,10 @@
 """Whole-image properties that differ between the classes, and whether they move the model."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
+from typing import Self, TypeVar
 
 import numpy as np
 import scipy
@@ -10,17 +12,31 @@ import torch
 from PIL import Image
 from torch import Tensor
 
+from gradsight.app.analyses.discover import gate
 from gradsight.app.analyses.discover.experiment import Experiment, Photo, distinct
-from gradsight.app.analyses.discover.proof import MIN_SHARE
 from gradsight.app.analyses.discover.record import ProbeResult
 from gradsight.app.analyses.discover.sweep import input_pixels, score_of
-from gradsight.explain.cues.evidence import ALPHA, FEWEST_SOURCES, MeanEffect, class_gap, holm
+from gradsight.app.analyses.findings.changes import Transform
+from gradsight.app.analyses.findings.observation import Observation
+from gradsight.app.analyses.findings.record import Verdict
+from gradsight.app.analyses.findings.wording import Wording
+from gradsight.app.errors import UserError
+from gradsight.explain.cues.evidence import (
+    ALPHA,
+    FEWEST_SOURCES,
+    MIN_SHARE,
+    MeanEffect,
+    class_gap,
+    holm,
+)
+from gradsight.explain.cues.interventions import Outcome
 from gradsight.explain.cues.properties import PROPERTIES, Pixels, Property
 from gradsight.models.inputs.normalisation import as_input
 
 PROBE_IMAGES = 16  #: Of the class, and as many of the others.
 _LEAST_SEPARATION = 0.6
 _TUNING_IMAGES = 6
+_Probe = TypeVar("_Probe", bound=ProbeResult)
 
 
 @dataclass(frozen=True)
@@ -33,56 +49,140 @@ class Difference:
     separation: float
     amount: float  #: The change that spans the difference.
 
+    @classmethod
+    def stored(cls, experiment: Experiment, probe: ProbeResult, group: int) -> Self:
+        """Make a probe's again. If it has no `change`, the amount is measured on these images."""
+        about = property_of(probe)
+        higher = probe.description == about.more
+        if probe.change:
+            amount = Transform.model_validate(probe.change).amount
+        elif can_compare(experiment, group):
+            amount = _amount(experiment, group, about, higher=higher)
+        else:
+            amount = about.amounts[0]
+        return cls(group, about, higher, probe.separation, amount)
+
+    @property
+    def description(self) -> str:
+        return self.about.more if self.higher else self.about.less
+
+    @property
+    def favours(self) -> bool:
+        """Whether the change makes an image more like the class's, and not less."""
+        return self.about.raises == self.higher
+
+
+@dataclass(frozen=True)
+class ProbeTest:
+    """The same change is made on both sides, since spoiling an image shrinks any margin."""
+
+    difference: Difference
+    observations: list[Observation]
+    #: With more of the class's property and with less. The class's own images are the first half.
+    outcomes: list[Outcome]
+
+    @property
+    def estimate(self) -> MeanEffect:
+        """Each image of the class is averaged with one of the others, to cancel the shrinking."""
+        effects = np.reshape([outcome.effect for outcome in self.outcomes], (2, -1))
+        return MeanEffect.of(enumerate(effects.mean(0)))
+
+    @property
+    def gap(self) -> float:
+        controls = [o.without if self.difference.favours else o.with_cue for o in self.outcomes]
+        return class_gap(*np.reshape(controls, (2, -1)).tolist())
+
+    def is_relied_on(self, p: float) -> bool:
+        return p <= ALPHA and self.estimate.reaches(MIN_SHARE * self.gap)
+
+    def no_effect(self) -> gate.Check:
+        if unanswered := sum(not math.isfinite(outcome.effect) for outcome in self.outcomes):
+            return gate.Check(False, f"The model gives no finite answer on {unanswered} images.")
+        name = f"Being {self.difference.description}"
+        small = gate.is_small(gate.Intervention(name, self.estimate, self.outcomes), self.gap)
+        return gate.Check(small.passed and not self.is_relied_on(self.estimate.p), small.reason)
+
+    def verdict(self, p: float) -> tuple[Verdict, str]:
+        more = f"Making an image {self.difference.description}"
+        if self.is_relied_on(p):
+            return "relied_on", f"{more} moves it toward the class."
+        if self.no_effect().passed:
+            return "no_effect", f"{more} is shown to do next to nothing for the class."
+        if (interval := self.estimate.ci95) and interval[1] < 0:
+            return "unconfirmed", f"{more} moves it away from the class, and not toward it."
+        return "unconfirmed", "Its effect is neither clear, nor shown to be small."
+
+    def result(self, experiment: Experiment, p: float) -> ProbeResult:
+        found = self.difference
+        label = experiment.served.labels[found.group]
+        change = Transform(name=found.about.name, amount=found.amount)
+        subject = f"images of “{label}” being {found.description}"
+        wording = Wording(subject, change.wording.condition, change.wording.control)
+        evidence = experiment.weigh(self.observations)
+        finding = evidence.finding(found.about.name, wording, self.verdict(p))
+        finding.change = change.stored()
+        return ProbeResult(
+            **dict(finding),
+            name=found.about.name,
+            label=label,
+            class_index=found.group,
+            description=found.description,
+            separation=found.separation,
+            effect=self.estimate.mean,
+            ci95=self.estimate.ci95,
+        )
+
 
 def probe(experiment: Experiment, classes: Sequence[int]) -> list[ProbeResult]:
-    @cache
-    def logits(position: int, about: Property | None, amount: float) -> Tensor:
-        photo = experiment.by_position[position]
-        image = changed(experiment, photo, about, amount) if about else experiment.load(position)
-        return experiment.logits(image[None])
-
-    def tested(found: Difference) -> tuple[MeanEffect, float]:
-        """The same change is made on both sides, since spoiling an image shrinks any margin."""
-        score, about = score_of(experiment.served, found.group), found.about
-        sides = [side[:PROBE_IMAGES] for side in _sides(experiment, found.group)]
-        sides = [side[: min(map(len, sides))] for side in sides]
-        sign = 1 if about.raises == found.higher else -1
-        # A property that is changed on the picture is compared with that picture, unchanged.
-        base = about if about.lost_in_resizing else None
-        before, after = (
-            [[float(score.margins(logits(p.position, *how))) for p in side] for side in sides]
-            for how in ((base, 0), (about, found.amount))
-        )
-        # Each image of the class is averaged with one of the others, which cancels the shrinking.
-        effects = sign * np.subtract(after, before).mean(0)
-        return MeanEffect.of(enumerate(effects)), MIN_SHARE * class_gap(*before)
-
-    differences = [found for group in classes for found in differences_of(experiment, group)]
-    results = [tested(found) for found in differences]
-    p_values = holm([estimate.p for estimate, _ in results])
-    probes = [
-        ProbeResult(
-            name=found.about.name,
-            label=experiment.served.labels[found.group],
-            class_index=found.group,
-            description=found.about.more if found.higher else found.about.less,
-            separation=found.separation,
-            effect=estimate.mean,
-            ci95=estimate.ci95,
-            verdict="relied_on" if p <= ALPHA and estimate.reaches(least) else "unconfirmed",
-        )
-        for found, (estimate, least), p in zip(differences, results, p_values, strict=True)
-    ]
+    differences = [found for group in classes for found in _differences(experiment, group)]
+    tests = tests_of(experiment, differences)
+    p_values = holm([test.estimate.p for test in tests])
+    probes = [test.result(experiment, p) for test, p in zip(tests, p_values, strict=True)]
     return sorted(probes, key=lambda each: (each.verdict != "relied_on", -(each.effect or 0)))
+
+
+def tests_of(experiment: Experiment, differences: Sequence[Difference]) -> list[ProbeTest]:
+    @cache
+    def logits(position: int, about: Property, amount: float) -> Tensor:
+        image = changed(experiment, experiment.by_position[position], about, amount)
+        return experiment.logits(image[None])[0]
+
+    def tested(found: Difference) -> ProbeTest:
+        own, others = _sides(experiment, found.group)
+        count = min(len(own), len(others), PROBE_IMAGES)
+        photos, score = own[:count] + others[:count], score_of(experiment.served, found.group)
+        test = ProbeTest(found, [], [])
+        for photo, before in zip(photos, experiment.plain_logits(photos), strict=True):
+            control, after = before, logits(photo.position, found.about, found.amount)
+            if found.about.lost_in_resizing:  # It is changed on a smaller copy of the picture.
+                control = logits(photo.position, found.about, 0)
+            arms = (after, control) if found.favours else (control, after)
+            test.outcomes.append(Outcome.of(torch.stack(arms), score))
+            test.observations.append(
+                Observation(photo.item.name, before, control, after, photo.item.truths)
+            )
+        return test
+
+    return [tested(found) for found in differences]
+
+
+def property_of(probe: ProbeResult) -> Property:
+    """Look up a stored probe's property, and refuse a probe that could not be repeated."""
+    try:
+        if probe.change:
+            Transform.model_validate(probe.change)
+        return {about.name: about for about in PROPERTIES}[probe.name]
+    except (KeyError, ValueError):
+        raise UserError(f"The probe {probe.name[:60]!r} is damaged or unknown.") from None
 
 
 def can_compare(experiment: Experiment, group: int) -> bool:
     return min(map(len, _sides(experiment, group))) >= FEWEST_SOURCES
 
 
-def with_mirrors(probes: Sequence[ProbeResult]) -> list[tuple[ProbeResult, ProbeResult | None]]:
+def with_mirrors(probes: Sequence[_Probe]) -> list[tuple[_Probe, _Probe | None]]:
     """Each finding once. Of two classes, that one is bluer and the other yellower is one test."""
-    pairs: list[tuple[ProbeResult, ProbeResult | None]] = []
+    pairs: list[tuple[_Probe, _Probe | None]] = []
     for each in probes:
         for place, (first, mirror) in enumerate(pairs):
             if mirror is None and _are_mirrored(first, each):
@@ -102,7 +202,7 @@ def _are_mirrored(one: ProbeResult, other: ProbeResult) -> bool:
     )
 
 
-def differences_of(experiment: Experiment, group: int) -> list[Difference]:
+def _differences(experiment: Experiment, group: int) -> list[Difference]:
     if not can_compare(experiment, group):
         return []
     sides = _sides(experiment, group)
@@ -113,10 +213,7 @@ def differences_of(experiment: Experiment, group: int) -> list[Difference]:
     for about, (own, other), test, p in zip(PROPERTIES, values, tests, p_values, strict=True):
         share = float(test.statistic) / (len(own) * len(other))
         if p <= ALPHA and (separation := max(share, 1 - share)) >= _LEAST_SEPARATION:
-            # The quartiles show a difference at its full size even if only some images have it.
-            gap = np.abs(np.subtract(*(np.quantile(v, [0.25, 0.5, 0.75]) for v in (own, other))))
-            lacking = sides[int((share > 0.5) == about.raises)][:_TUNING_IMAGES]
-            amount = _amount(experiment, about, lacking, float(gap.max()))
+            amount = _amount(experiment, group, about, higher=share > 0.5)
             found.append(Difference(group, about, share > 0.5, separation, amount))
     return found
 
@@ -134,8 +231,17 @@ def _sides(experiment: Experiment, group: int) -> tuple[list[Photo], list[Photo]
     return experiment.groups.get(group, []), distinct(experiment.others(group))
 
 
-def _amount(experiment: Experiment, about: Property, photos: Sequence[Photo], gap: float) -> float:
-    images = [_pixels(experiment, photo, about) for photo in photos]
+def _amount(experiment: Experiment, group: int, about: Property, *, higher: bool) -> float:
+    """Choose the amount that spans the difference between a class's images and the others."""
+    sides = _sides(experiment, group)
+    # The quartiles show a difference at its full size even if only some images have it.
+    own, other = (
+        np.quantile([photo.properties[about.name] for photo in side], [0.25, 0.5, 0.75])
+        for side in sides
+    )
+    gap = np.abs(own - other).max()
+    lacking = sides[int(higher == about.raises)][:_TUNING_IMAGES]
+    images = [_pixels(experiment, photo, about) for photo in lacking]
     start = np.mean([about.measure(image) for image in images])
 
     def miss(amount: float) -> float:

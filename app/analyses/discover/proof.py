@@ -1,122 +1,59 @@
-"""Testing each cue on images that did not form it, and giving it a verdict."""
+"""Testing each cue on images that did not form it, alone and with others, for a verdict."""
 
 import math
 import random
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain
-from typing import Self
 
+from gradsight.app.analyses.discover.earlier import Earlier
 from gradsight.app.analyses.discover.experiment import Experiment, distinct
 from gradsight.app.analyses.discover.finding import CueMatches, contrast_for
-from gradsight.app.analyses.discover.record import Cue, Effect, Sighting, TrialRecord, Verdict
+from gradsight.app.analyses.discover.ids import ids_of
+from gradsight.app.analyses.discover.record import Cue, Sighting
 from gradsight.app.analyses.discover.signs import signs_of
-from gradsight.app.analyses.discover.sweep import score_of
-from gradsight.explain.cues.evidence import ALPHA, FEWEST_SOURCES, MeanEffect, class_gap, holm
-from gradsight.explain.cues.interventions import Outcome, Trial, run_trials
+from gradsight.app.analyses.discover.trials import CueTest, Tested
+from gradsight.explain.cues.evidence import FEWEST_SOURCES, holm
+from gradsight.explain.cues.interventions import Trial, padded
+from gradsight.explain.geometry import overlap
 
 TRIALS = 36  #: Of pasting, and as many of removal.
 _FIRST_TRIALS = 14
-#: The least effect, as a share of the gap between the margins of a class's images and the others'.
-MIN_SHARE = 0.04
-# The mean of pasting and removal has to reach that effect, and each of the two this share of it.
-_EACH_SHARE = 0.4
+_MOST_OVERLAP = 0.5  # A partner that covers more of a cue would take the cue along.
 
 
 @dataclass(frozen=True)
-class Tested:
-    """A cue's trials, without those on which the network gave no answer."""
-
-    results: list[tuple[Trial, Outcome]]
-
-    @classmethod
-    def run(cls, experiment: Experiment, group: int, trials: Sequence[Trial]) -> Self:
-        outcomes = run_trials(
-            trials, experiment.load, experiment.logits, score_of(experiment.served, group)
-        )
-        pairs = zip(trials, outcomes, strict=True)
-        return cls([(trial, outcome) for trial, outcome in pairs if math.isfinite(outcome.effect)])
-
-    def of_kind(self, *, pasted: bool) -> list[tuple[Trial, Outcome]]:
-        return [pair for pair in self.results if (pair[0].host is not None) == pasted]
-
-    def estimate(self, *, pasted: bool) -> MeanEffect:
-        trials = self.of_kind(pasted=pasted)
-        by_source = MeanEffect.of((t.source, o.effect) for t, o in trials)
-        if not pasted:
-            return by_source
-        # Where hosts are few they are used again and again, and so may be what limits the evidence.
-        return by_source.no_surer_than(MeanEffect.of((t.host, o.effect) for t, o in trials))
-
-    def effect(self, *, pasted: bool) -> Effect:
-        flips = [outcome.flipped for _, outcome in self.of_kind(pasted=pasted)]
-        return as_effect(self.estimate(pasted=pasted), len(flips), sum(flips))
-
-    @property
-    def both(self) -> MeanEffect:
-        """Pasting and removal together. Every source has as many trials of one as of the other."""
-        return MeanEffect.of((trial.source, outcome.effect) for trial, outcome in self.results)
-
-    @property
-    def gap(self) -> float:
-        """The control arms show the margins of images with the cue and of others."""
-        sources = [outcome.with_cue for _, outcome in self.of_kind(pasted=False)]
-        hosts = [outcome.without for _, outcome in self.of_kind(pasted=True)]
-        return class_gap(sources, hosts)
-
-    @property
-    def min_effect(self) -> float:
-        return MIN_SHARE * self.gap
-
-    def verdict(self, p: float) -> tuple[Verdict, str]:
-        paste, removal = self.estimate(pasted=True), self.estimate(pasted=False)
-        if removal.images < FEWEST_SOURCES:
-            return "unconfirmed", (
-                f"Only {removal.images} of the images that did not form it have it, and a test "
-                f"needs {FEWEST_SOURCES}."
-            )
-        if paste.images < FEWEST_SOURCES:
-            return "unconfirmed", "Too few images are free of it to paste it on."
-        if not paste.reaches(_EACH_SHARE * self.min_effect):
-            return "unconfirmed", "Pasting it does not raise the margin enough."
-        if not removal.reaches(_EACH_SHARE * self.min_effect):
-            return "unconfirmed", "Removing it does not lower the margin enough."
-        if not self.both.reaches(self.min_effect):
-            return "unconfirmed", "Its effect is too small to matter."
-        if p > ALPHA or paste.p > ALPHA / 2:
-            return "unconfirmed", "Its effect varies too much to be sure of with so few images."
-        if removal.p > ALPHA / 2:
-            return (
-                "relied_on",
-                "Pasting it raises the margin. The effect of removing it is less sure.",
-            )
-        return "relied_on", "Pasting it raises the margin, and removing it lowers it."
+class _Candidate:
+    cue: CueMatches
+    test: CueTest
+    partners: list[int]  #: By their places among the run's cues.
 
 
-def as_effect(estimate: MeanEffect, trials: int, flips: int = 0) -> Effect:
-    return Effect(
-        effect=estimate.mean, ci95=estimate.ci95, flips=flips, trials=trials, images=estimate.images
-    )
-
-
-def prove(experiment: Experiment, found: Iterable[CueMatches]) -> list[Cue]:
+def prove(
+    experiment: Experiment, found: Iterable[CueMatches], earlier: Earlier | None
+) -> list[Cue]:
     """Test the cues. Within a class they are ranked by verdict, then by their lower bounds."""
-    tests = [(cue, _tested(experiment, cue)) for cue in found if cue.sightings]
-    p_values = holm([tested.both.p for _, tested in tests])
-    order = list(dict.fromkeys(cue.group for cue, _ in tests))
+    alone = [(cue, _tested(experiment, cue)) for cue in found if cue.sightings]
+    candidates = [_with_partners(experiment, cue, tested, alone) for cue, tested in alone]
+    p_values = holm([each.test.p for each in candidates])
+    classes = list(dict.fromkeys(cue.group for cue, _ in alone))
 
     def standing(number: int) -> tuple[int, bool, float]:
-        cue, tested = tests[number]
-        low, _ = tested.both.ci95 or (-math.inf, math.inf)
-        unconfirmed = tested.verdict(p_values[number])[0] != "relied_on"
-        return order.index(cue.group), unconfirmed, -low
+        test = candidates[number].test
+        low, _ = test.deciding.both.ci95 or (-math.inf, math.inf)
+        return classes.index(test.group), not test.deciding.reliance(p_values[number]).passed, -low
 
+    order = sorted(range(len(candidates)), key=standing)
+    ranked = [candidates[number].cue for number in order]
+    ids = dict(zip(order, ids_of(experiment, ranked, earlier), strict=True))
     cues, ranks = [], Counter[int]()
-    for number in sorted(range(len(tests)), key=standing):
-        cue, tested = tests[number]
-        ranks[cue.group] += 1
-        cues.append(_record(experiment, cue, tested, ranks[cue.group], p_values[number]))
+    for number in order:
+        candidate = candidates[number]
+        ranks[candidate.cue.group] += 1
+        partners = sorted(ids[partner] for partner in candidate.partners)
+        rank = ranks[candidate.cue.group]
+        cues.append(_record(experiment, candidate, ids[number], partners, rank, p_values[number]))
     return cues
 
 
@@ -155,35 +92,65 @@ def _trials(experiment: Experiment, cue: CueMatches) -> list[list[Trial]]:
     return rounds
 
 
-def _record(experiment: Experiment, cue: CueMatches, tested: Tested, rank: int, p: float) -> Cue:
-    photos, (verdict, reason) = experiment.by_position, tested.verdict(p)
+def _with_partners(
+    experiment: Experiment,
+    cue: CueMatches,
+    tested: Tested,
+    cues: Sequence[tuple[CueMatches, Tested]],
+) -> _Candidate:
+    """Where only one kind of trial shows an effect, repeat the other with the class's other cues.
+
+    The partners are those for which the first kind shows an effect too.
+    """
+    unaided = _Candidate(cue, CueTest(cue.group, tested), [])
+    clear = [pasted for pasted in (True, False) if tested.is_clear(pasted=pasted)]
+    if len(clear) != 1 or tested.reliance(tested.both.p).passed:
+        return unaided
+    places = {
+        number: {position: padded(box) for position, _, box in other.sightings}
+        for number, (other, its) in enumerate(cues)
+        if other is not cue and other.group == cue.group and its.is_clear(pasted=clear[0])
+    }
+    trials, partners = [], set[int]()
+    for trial in (each.trial for each in tested.of_kind(pasted=not clear[0])):
+        beside = {
+            number: boxes[trial.source]
+            for number, boxes in places.items()
+            if trial.source in boxes and overlap(boxes[trial.source], trial.box) < _MOST_OVERLAP
+        }
+        trials.append(replace(trial, partners=tuple(beside.values())))
+        partners.update(beside)
+    if len({trial.source for trial in trials if trial.partners}) < FEWEST_SOURCES:
+        return unaided
+    test = CueTest(cue.group, tested, Tested.run(experiment, cue.group, trials))
+    return _Candidate(cue, test, sorted(partners))
+
+
+def _record(
+    experiment: Experiment,
+    candidate: _Candidate,
+    cue_id: str,
+    partners: Sequence[str],
+    rank: int,
+    p: float,
+) -> Cue:
+    photos, cue, test = experiment.by_position, candidate.cue, candidate.test
+    signs = signs_of(experiment, cue)
     images = [
         Sighting(name=photos[n].item.name, box=photos[n].clipped(box), strength=strength)
         for n, strength, box in cue.sightings
     ]
-    trials = [
-        TrialRecord(
-            source=photos[trial.source].item.name,
-            host=None if trial.host is None else photos[trial.host].item.name,
-            box=photos[trial.source].upright(trial.box),
-            control=photos[trial.source].upright(trial.control),
-            effect=outcome.effect,
-        )
-        for trial, outcome in tested.results
-    ]
     return Cue(
-        id=f"c{cue.group}-{rank}",
+        **dict(test.finding(experiment, cue_id, signs, test.verdict(p))),
+        **dict(test.alone.effects),
         label=experiment.served.labels[cue.group],
         class_index=cue.group,
         rank=rank,
-        verdict=verdict,
-        reason=reason,
-        paste=tested.effect(pasted=True),
-        removal=tested.effect(pasted=False),
-        min_effect=tested.min_effect if tested.results else None,
+        together=test.together_record(experiment, partners),
+        min_effect=test.deciding.min_effect if test.alone.results else None,
         p=float(f"{p:.2g}"),
-        signs=signs_of(experiment, cue),
+        signs=signs,
         images=sorted(images, key=lambda image: (-image.strength, image.name)),
         in_class=sum(cue.group in photos[n].groups for n, _, _ in cue.sightings),
-        trials=trials,
+        trials=test.alone.records(experiment),
     )

@@ -1,218 +1,190 @@
-"""Repeating an earlier discovery's trials on another model."""
+"""Repeating an earlier discovery's tests on another model."""
 
-from collections.abc import Container, Iterator, Mapping, Sequence
-from typing import Any, Self
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
-from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, ValidationError
+from pydantic import BaseModel
 
 from gradsight.app.analyses.discover import gate
+from gradsight.app.analyses.discover.background import Background
+from gradsight.app.analyses.discover.earlier import (
+    Earlier,
+    EarlierBackground,
+    EarlierCue,
+    class_of,
+    trials_on,
+)
 from gradsight.app.analyses.discover.experiment import Experiment, Photo
-from gradsight.app.analyses.discover.proof import Tested, as_effect
+from gradsight.app.analyses.discover.probes import Difference, tests_of
 from gradsight.app.analyses.discover.record import (
-    FORMAT_VERSION,
-    RECORD,
+    Accuracy,
+    Cost,
     Effect,
     Effects,
+    ProbeRecheck,
     Recheck,
+    Rechecked,
     TrialRecord,
-    Verdict,
+    hints_at_shortcut,
 )
+from gradsight.app.analyses.discover.trials import CueTest, Tested, as_effect, restored
+from gradsight.app.analyses.findings.record import Finding, Verdict
+from gradsight.app.analyses.findings.wording import OPENINGS
 from gradsight.app.analyses.gate import GateResult
-from gradsight.app.errors import UserError
-from gradsight.explain.cues.evidence import FEWEST_SOURCES, MeanEffect
-from gradsight.explain.cues.interventions import Trial
-from gradsight.models import Labels
+from gradsight.explain.cues.evidence import MeanEffect, holm
 from gradsight.models.errors import some
 
-
-class EarlierCue(BaseModel):
-    model_config = ConfigDict(serialize_by_alias=True)
-
-    id: str
-    label: str = Field(alias="class")
-    class_index: int | None = None
-    verdict: Verdict
-    paste: Effect
-    removal: Effect
-    trials: list[TrialRecord] = Field(max_length=200)
-
-    def trials_on(self, names: Container[str | None]) -> list[TrialRecord]:
-        """Give the trials whose images are among these, where None is the host of a removal."""
-        return [trial for trial in self.trials if trial.source in names and trial.host in names]
-
-    def needs_more_than(self, trials: Sequence[TrialRecord]) -> bool:
-        """Whether so few of its trials could not confirm it."""
-        sources = {trial.source for trial in trials if trial.host}
-        too_few = len(sources) < FEWEST_SOURCES <= self.paste.images
-        return too_few or len(trials) < 0.8 * len(self.trials)
+#: By whether the earlier model relied on it, and the verdict now.
+RECHECK_OPENINGS: dict[tuple[bool, Verdict], str] = {
+    (True, "relied_on"): "The model still relies on",
+    (True, "no_effect"): "The model no longer relies on",
+    (True, "unconfirmed"): "The model may still rely on",
+    (False, "relied_on"): "The model now relies on",
+}
 
 
-class EarlierImage(BaseModel):
-    name: str
-    sha256: str | None
-    # Only a gate reads these two.
-    truth: str | None = Field(default=None, exclude_if=lambda label: label is None)
-    predicted: str | None = Field(default=None, exclude_if=lambda label: label is None)
+class Rechecks(BaseModel):
+    cues: list[Recheck]
+    probes: list[ProbeRecheck]
+    background: Rechecked | None
+    accuracy_before: Accuracy | None
+
+    def named(self, ids: Sequence[str]) -> list[Rechecked]:
+        found = [*self.cues, *self.probes, self.background]
+        return [each for each in found if each and each.id in ids]
 
 
-class Earlier(BaseModel):
-    """The part of a `discovery.json` that a recheck needs. Images are known by their content."""
-
-    format_version: int
-    cues: list[EarlierCue] = Field(max_length=1000)
-    images: list[EarlierImage]
-
-    @classmethod
-    def of(cls, document: Mapping[str, Any] | bytes) -> Self:
-        if isinstance(document, bytes):
-            try:
-                document = TypeAdapter(dict[str, Any]).validate_json(document)
-            except ValidationError:
-                raise UserError(f"recheck is not a {RECORD}: it holds no JSON object.") from None
-        version = document.get("format_version")
-        if isinstance(version, int) and version > FORMAT_VERSION:
-            raise UserError(f"That {RECORD} has format {version}; upgrade Gradsight to read it.")
-        try:
-            return cls.model_validate(document)
-        except ValidationError as error:
-            first = error.errors()[0]
-            where = ".".join(map(str, first["loc"]))
-            raise UserError(f"recheck must be a {RECORD} ({where}: {first['msg']}).") from None
-
-    def without_predictions(self) -> Self:
-        """Keep only the trials' images, which are all that a run with no gate has to store."""
-        used = {name for cue in self.cues for t in cue.trials for name in (t.source, t.host)}
-        images = [EarlierImage(name=i.name, sha256=i.sha256) for i in self.images if i.name in used]
-        return self.model_copy(update={"images": images})
-
-    def class_of(self, cue: EarlierCue, labels: Labels) -> int:
-        """By name, since retraining may reorder the classes. The index settles a shared name."""
-        named = [index for index, label in enumerate(labels) if label == cue.label]
-        if not named:
-            raise UserError(f"The cue {cue.id} is of {cue.label!r}, a class that this model lacks.")
-        if len(named) == 1:
-            return named[0]
-        if cue.class_index is None or cue.class_index not in named:
-            raise UserError(
-                f"The cue {cue.id} is of {cue.label!r}, which names {len(named)} classes here."
-            )
-        return cue.class_index
-
-    def check_repeatable(self, digests: Container[str | None]) -> None:
-        """Refuse images among which too few of a cue's trials could be repeated."""
-        present = {None, *(i.name for i in self.images if i.sha256 and i.sha256 in digests)}
-        for cue in self.cues:
-            if cue.needs_more_than(cue.trials_on(present)):
-                names = (n for t in cue.trials for n in (t.source, t.host) if n not in present)
-                raise UserError(
-                    f"The cue {cue.id} was tested on images that are missing or changed here, "
-                    f"such as {next(names)!r}; recheck on the folder in which it was found."
-                )
-
-    def photos(self, experiment: Experiment) -> dict[str, Photo]:
-        """This run's images, by the names that they had then."""
-        by_digest = {photo.sha256: photo for photo in experiment.photos}
-        return {i.name: by_digest[i.sha256] for i in self.images if i.sha256 in by_digest}
+def recheck(experiment: Experiment, earlier: Earlier, background: Background | None) -> Rechecks:
+    """Test the earlier findings. `background` is this run's own test of it."""
+    return Rechecks(
+        cues=list(_cues(experiment, earlier)),
+        probes=list(_probes(experiment, earlier)),
+        background=_background(earlier.background, background) if earlier.background else None,
+        accuracy_before=earlier.errors,
+    )
 
 
-def check_forbidden(forbidden: Sequence[str], earlier: Earlier | None) -> list[str]:
-    """Refuse a gate that cannot be decided, and warn of a cue that may be the wrong one."""
-    if not forbidden:
-        return []
-    if earlier is None:
-        raise UserError(f"--forbid names a cue of an earlier run; give its {RECORD} as --recheck.")
-    cues = {cue.id: cue for cue in earlier.cues}
-    for name in forbidden:
-        if name not in cues:
-            raise UserError(
-                f"--forbid {name} is not among that file's cues: {some(cues, 12) or 'none'}."
-            )
-        if cues[name].paste.images < FEWEST_SOURCES:
-            raise UserError(f"--forbid {name} could never pass, because too few images test it.")
-    if not any(image.predicted is not None for image in earlier.images):
-        raise UserError(f"--forbid needs the earlier model's predictions; give the whole {RECORD}.")
-    return [
-        f"{name} was already unconfirmed in that file; is it the cue that you mean?"
-        for name in forbidden
-        if cues[name].verdict != "relied_on"
-    ]
+def _corrected(p_values: Sequence[float], verdicts: Sequence[Verdict]) -> list[float]:
+    """Correct as the earlier run did, except for what it confirmed, which is now a planned test.
+
+    So a model that is rechecked against itself gets the verdicts that it had.
+    """
+    rows = zip(p_values, holm(p_values), verdicts, strict=True)
+    return [p if verdict == "relied_on" else corrected for p, corrected, verdict in rows]
 
 
-def recheck(experiment: Experiment, earlier: Earlier) -> list[Recheck]:
-    photos, found = earlier.photos(experiment), []
-    for cue in earlier.cues:
-        records = cue.trials_on({None, *photos})
-        before = {
-            Trial(
-                (source := photos[each.source]).position,
-                source.region.to_unit(each.box),
-                source.region.to_unit(each.control),
-                None if each.host is None else photos[each.host].position,
-            ): each.effect
-            for each in records
-        }
-        group = earlier.class_of(cue, experiment.served.labels)
-        tested = Tested.run(experiment, group, list(before))
-        # Each cue is judged alone, because a correction would make a gate easier to pass.
-        verdict, reason = tested.verdict(tested.both.p)
-        unanswered = len(before) - len(tested.results)
-        if obstacle := _obstacle(cue, photos, unanswered):
+def _compared(
+    now: Finding, verdict: Verdict, cost: Cost, small: gate.Check, *, suspected: bool
+) -> dict[str, Any]:
+    """Give the fields of a `Rechecked`, from the earlier verdict and cost and the test now."""
+    opening = RECHECK_OPENINGS.get((verdict == "relied_on", now.verdict), OPENINGS[now.verdict])
+    sentence = opening + now.sentence.removeprefix(OPENINGS[now.verdict])
+    if cost.tested:
+        accuracy = f"its accuracy went to {cost.accuracy.after:.0%} and " if cost.accuracy else ""
+        sentence = f"{sentence[:-1]}; before, {accuracy}{cost.flips:,} of {cost.tested:,} flipped."
+    return dict(now) | {
+        "sentence": sentence,
+        "verdict_before": verdict,
+        "cost_before": cost if cost.tested else None,
+        "suspected": suspected,
+        "no_effect": small.passed,
+        "no_effect_reason": small.reason,
+    }
+
+
+def _cues(experiment: Experiment, earlier: Earlier) -> Iterator[Recheck]:
+    photos, cues = earlier.photos(experiment), earlier.all_cues
+    tests = [_repeated(experiment, cue, photos) for cue in cues]
+    p_values = _corrected([test.p for test in tests], [cue.verdict for cue in cues])
+    for cue, test, p in zip(cues, tests, p_values, strict=True):
+        verdict, small = test.verdict(p), test.no_effect()
+        if obstacle := _obstacle(cue, test, photos):
             small = gate.Check(False, obstacle)
-            reason = reason if verdict == "relied_on" else obstacle
-        else:
-            small = _no_effect(tested, verdict)
-        changes: list[Sequence[tuple[int, float]]] = [
-            [(t.source, o.effect - before[t]) for t, o in tested.of_kind(pasted=pasted)]
-            for pasted in (True, False)
-        ]
-        paste, removal = (as_effect(MeanEffect.of(each), len(each)) for each in changes)
-        found.append(
-            Recheck(
-                id=cue.id,
-                label=cue.label,
-                class_index=group,
-                verdict=verdict,
-                reason=reason,
-                verdict_before=cue.verdict,
-                before=Effects(paste=cue.paste, removal=cue.removal),
-                now=Effects(paste=tested.effect(pasted=True), removal=tested.effect(pasted=False)),
-                difference=Effects(paste=paste, removal=removal),
-                no_effect=small.passed,
-                no_effect_reason=small.reason,
-            )
+            verdict = verdict if verdict[0] == "relied_on" else ("unconfirmed", obstacle)
+        cost = Cost(tested=cue.tested, flips=cue.flips, accuracy=cue.accuracy)
+        if not cost.tested:
+            cost = Cost(tested=cue.paste.trials, flips=cue.paste.flips)
+        now = test.finding(experiment, cue.id, cue.signs, verdict)
+        suspected = "relied_on" in (cue.verdict, now.verdict) and hints_at_shortcut(cue.signs)
+        yield Recheck(
+            **_compared(now, cue.verdict, cost, small, suspected=suspected),
+            label=cue.label,
+            class_index=test.group,
+            before=Effects(paste=cue.paste, removal=cue.removal),
+            now=test.alone.effects,
+            difference=_difference(test.alone, cue, photos),
+            together=test.together_record(experiment, cue.together.cues if cue.together else ()),
+            signs=cue.signs,
+            trials=test.alone.records(experiment),
         )
-    return found
 
 
-def _obstacle(cue: EarlierCue, photos: Mapping[str, Photo], unanswered: int) -> str | None:
+def _repeated(experiment: Experiment, cue: EarlierCue, photos: Mapping[str, Photo]) -> CueTest:
+    group = class_of(cue, experiment.served.labels)
+
+    def run(records: Sequence[TrialRecord]) -> Tested:
+        trials = [restored(each, photos) for each in trials_on(records, {None, *photos})]
+        return Tested.run(experiment, group, trials)
+
+    return CueTest(group, run(cue.trials), run(cue.together.trials) if cue.together else None)
+
+
+def _difference(now: Tested, cue: EarlierCue, photos: Mapping[str, Photo]) -> Effects:
+    records = trials_on(cue.trials, {None, *photos})
+    before = {restored(each, photos): each.effect for each in records}
+
+    def of_kind(*, pasted: bool) -> Effect:
+        results = now.of_kind(pasted=pasted)
+        changes = [(r.trial.source, r.outcome.effect - before[r.trial]) for r in results]
+        return as_effect(MeanEffect.of(changes), len(changes))
+
+    return Effects(paste=of_kind(pasted=True), removal=of_kind(pasted=False))
+
+
+def _obstacle(cue: EarlierCue, test: CueTest, photos: Mapping[str, Photo]) -> str | None:
     """Say why the repeated trials cannot show that a cue is gone, whatever their figures."""
-    records = cue.trials_on({None, *photos})
+    records = trials_on(cue.trials, {None, *photos})
     if cue.needs_more_than(records):
         return f"Only {len(records)} of its {len(cue.trials)} trials have their images here."
-    if unanswered:
-        return f"The model gives no finite answer on {unanswered} of its {len(records)} trials."
+    tried, answered = len(records), len(test.alone.results)
+    if cue.together and test.repeated:
+        tried += len(trials_on(cue.together.trials, {None, *photos}))
+        answered += len(test.repeated.results)
+    if answered < tried:
+        return f"The model gives no finite answer on {tried - answered} of its {tried} trials."
     if _is_out_of_view(cue, photos):
         return "It often lies outside this model's crop of the photos, where it cannot be tested."
     return None
 
 
-def _no_effect(tested: Tested, verdict: Verdict) -> gate.Check:
-    def intervention(name: str, *, pasted: bool) -> gate.Intervention:
-        outcomes = [outcome for _, outcome in tested.of_kind(pasted=pasted)]
-        return gate.Intervention(name, tested.estimate(pasted=pasted), outcomes)
-
-    paste = intervention("Pasting it", pasted=True)
-    small = gate.no_effect(paste, intervention("Removing it", pasted=False), tested.gap)
-    if small.passed and verdict == "relied_on":
-        return gate.Check(
-            False,
-            f"Its mean effect of {tested.both.mean:.2f} is significantly above 0, and reaches the "
-            f"{tested.min_effect:.2f} from which a cue counts.",
-        )
-    return small
+def _probes(experiment: Experiment, earlier: Earlier) -> Iterator[ProbeRecheck]:
+    probes, labels = earlier.all_probes, experiment.served.labels
+    differences = [Difference.stored(experiment, p, class_of(p, labels)) for p in probes]
+    tests = tests_of(experiment, differences)
+    p_values = _corrected([test.estimate.p for test in tests], [each.verdict for each in probes])
+    for probe, test, p in zip(probes, tests, p_values, strict=True):
+        cost = Cost(tested=probe.tested, flips=probe.flips, accuracy=probe.accuracy)
+        now = test.result(experiment, p)
+        small, suspected = test.no_effect(), probe.suspect or now.suspect
+        yield ProbeRecheck(**_compared(now, probe.verdict, cost, small, suspected=suspected))
 
 
-def gate_of(experiment: Experiment, earlier: Earlier, forbidden: Sequence[Recheck]) -> GateResult:
+def _background(earlier: EarlierBackground, tested: Background | None) -> Rechecked:
+    """A swap of other regions than before cannot show that the model has stopped using those."""
+    now: Finding | None = tested
+    if tested and tested.regions != earlier.regions and tested.verdict != "relied_on":
+        now = None
+    if now is None:
+        reason = f"Its earlier regions, “{earlier.regions}”, cannot be swapped in these images."
+        sentence = f"{OPENINGS['unconfirmed']} the background: it could not be tested as before."
+        now = Finding(id=earlier.id, verdict="unconfirmed", reason=reason, sentence=sentence)
+    small = gate.Check(now.verdict == "no_effect", now.reason)
+    cost = Cost(tested=earlier.tested, flips=earlier.flips, accuracy=earlier.accuracy)
+    suspected = "relied_on" in (earlier.verdict, now.verdict)
+    return Rechecked(**_compared(now, earlier.verdict, cost, small, suspected=suspected))
+
+
+def gate_of(experiment: Experiment, earlier: Earlier, forbidden: Sequence[Rechecked]) -> GateResult:
     failed_before = {image.name for image in earlier.images if image.predicted is None}
     failed = [
         row.name for row in experiment.run.rows() if row.error and row.name not in failed_before
@@ -252,7 +224,7 @@ def _is_out_of_view(cue: EarlierCue, photos: Mapping[str, Photo]) -> bool:
 def out_of_view(experiment: Experiment, earlier: Earlier) -> list[str]:
     """A warning if this model's crop is tighter, and leaves out cues that the earlier one saw."""
     photos = earlier.photos(experiment)
-    hidden = [cue.id for cue in earlier.cues if _is_out_of_view(cue, photos)]
+    hidden = [cue.id for cue in earlier.all_cues if _is_out_of_view(cue, photos)]
     if not hidden:
         return []
     return [

@@ -1,9 +1,12 @@
 """`discovery.json`. Fields may be added to a format version, but never renamed or changed."""
 
-from typing import Annotated, Literal
+from typing import Literal
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field
+from pydantic import AliasChoices, BaseModel, ConfigDict, Field, computed_field
 
+from gradsight.app.analyses.discover.background import Background
+from gradsight.app.analyses.discover.leaks import Leak
+from gradsight.app.analyses.findings.record import Accuracies, Figure, Finding, OfAClass, Verdict
 from gradsight.app.analyses.gate import GateResult
 from gradsight.app.analyses.provenance import Environment, ModelRecord
 from gradsight.explain.geometry import PixelBox
@@ -11,16 +14,9 @@ from gradsight.explain.geometry import PixelBox
 FORMAT_VERSION = 1
 RECORD = "discovery.json"
 
-Verdict = Literal["relied_on", "unconfirmed"]
-#: Rounded, because the last digits depend on how images were batched.
-Figure = Annotated[float, AfterValidator(lambda value: round(value, 3))]
-
-
-class _OfAClass(BaseModel):
-    model_config = ConfigDict(validate_by_name=True, serialize_by_alias=True)
-
-    label: str = Field(validation_alias="class", serialization_alias="class")
-    class_index: int = Field(description="Among the model's outputs, whose labels may repeat.")
+#: These probes are of how a picture was taken and stored. The others may be of the object's own
+#: colours, and are suspected only if they cost this much accuracy.
+_ARTEFACTS, _COSTLY = ("sharpness", "noise", "compression", "border"), 0.1
 
 
 class Effect(BaseModel):
@@ -55,37 +51,13 @@ class TrialRecord(BaseModel):
     box: PixelBox
     control: PixelBox
     effect: Figure
-
-
-class CueVerdict(_OfAClass):
-    """A cue without its two long lists."""
-
-    id: str
-    rank: int
-    verdict: Verdict
-    reason: str
-    paste: Effect
-    removal: Effect
-    min_effect: Figure | None = Field(description="That the mean of the two had to reach.")
-    p: float = Field(description="Of that mean, corrected for all of the run's cues.")
-    signs: list[Sign]
-    in_class: int = Field(description="How many of `images` are of this class.")
-
-
-class Cue(CueVerdict):
-    images: list[Sighting] = Field(description="Of any class, the strongest first.")
-    trials: list[TrialRecord] = Field(description="What a recheck repeats.")
-
-
-class ProbeResult(_OfAClass):
-    name: str
-    description: str = Field(description="How the class's images differ, such as 'bluer'.")
-    separation: Figure = Field(description="The chance that one of them is more so than another.")
-    effect: Figure | None = Field(
-        description="On the margin, of making an image that much more so."
+    faded: bool = Field(False, description="Whether a paste fades into its host at the edge.")
+    partners: list[PixelBox] = Field(
+        [],
+        max_length=16,
+        exclude_if=lambda partners: not partners,
+        description="Other cues in `source`, which were pasted or removed in both arms.",
     )
-    ci95: tuple[Figure, Figure] | None
-    verdict: Verdict
 
 
 class Effects(BaseModel):
@@ -93,21 +65,99 @@ class Effects(BaseModel):
     removal: Effect
 
 
-class Recheck(_OfAClass):
-    """`difference` is now less before, paired by trial."""
+class Together(Effects):
+    """One of the two tests again, with other cues of the class pasted or removed in both arms."""
 
-    id: str
-    verdict: Verdict
-    reason: str
+    cues: list[str]
+    repeated: Literal["paste", "removal"]
+    trials: list[TrialRecord] = Field(max_length=100)
+
+
+class Cost(BaseModel):
+    """What a finding's change does to a model's answers."""
+
+    tested: int = 0
+    flips: int = 0
+    accuracy: Accuracies | None = None
+
+
+def cost_of(found: Finding | Cost) -> float:
+    """Give the fall in accuracy from the control, or with no labels the share that flips."""
+    if found.accuracy:
+        return found.accuracy.control - found.accuracy.after
+    return found.flips / max(found.tested, 1)
+
+
+def hints_at_shortcut(signs: list[Sign]) -> bool:
+    """Being on mistakes is not enough, since an object's own parts mislead a model too."""
+    return any(sign.name != "on_errors" for sign in signs)
+
+
+class CueVerdict(Finding, OfAClass):
+    """A cue without its two long lists. The fields of a `Finding` are those of pasting it."""
+
+    rank: int
+    paste: Effect
+    removal: Effect
+    together: Together | None = Field(None, description="Only if other cues may have hidden it.")
+    min_effect: Figure | None = Field(description="That the mean of the two had to reach.")
+    p: float = Field(description="Of that mean, corrected for all of the run's cues.")
+    signs: list[Sign]
+    in_class: int = Field(description="How many of `images` are of this class.")
+
+    @computed_field(description="Whether it is relied on, and looks like a shortcut.")  # type: ignore[prop-decorator]
+    @property
+    def suspect(self) -> bool:
+        return self.verdict == "relied_on" and hints_at_shortcut(self.signs)
+
+
+class Cue(CueVerdict):
+    images: list[Sighting] = Field(description="Of any class, the strongest first.")
+    trials: list[TrialRecord] = Field(description="What a recheck repeats.")
+
+
+class ProbeResult(Finding, OfAClass):
+    id: str = Field(validation_alias=AliasChoices("id", "name"))
+    name: str
+    description: str = Field(description="How the class's images differ, such as 'bluer'.")
+    separation: Figure = Field(description="The chance that one of them is more so than another.")
+    effect: Figure | None = Field(
+        description="On the margin, of making an image that much more so."
+    )
+    ci95: tuple[Figure, Figure] | None
+
+    @computed_field(description="Whether it is relied on, and looks like a shortcut.")  # type: ignore[prop-decorator]
+    @property
+    def suspect(self) -> bool:
+        return self.verdict == "relied_on" and (self.name in _ARTEFACTS or cost_of(self) >= _COSTLY)
+
+
+class Rechecked(Finding):
+    """An earlier finding, on this model."""
+
     verdict_before: Verdict
-    before: Effects
-    now: Effects
-    difference: Effects
+    cost_before: Cost | None = None
+    suspected: bool = Field(False, description="Whether it was a suspect, or is one now.")
     no_effect: bool = Field(False, description="Whether its effect is shown to be small.")
     no_effect_reason: str = Field("", description="The figures that show it, or why none do.")
 
 
-class ClassAccuracy(_OfAClass):
+class Recheck(Rechecked, OfAClass):
+    """An earlier cue. `difference` is now less before, paired by trial."""
+
+    before: Effects
+    now: Effects
+    difference: Effects
+    together: Together | None = None
+    signs: list[Sign] = Field([], description="From the run that found it.")
+    trials: list[TrialRecord] = Field([], description="What a further recheck repeats.")
+
+
+class ProbeRecheck(Rechecked, ProbeResult):
+    pass
+
+
+class ClassAccuracy(OfAClass):
     images: int
     accuracy: Figure
 
@@ -126,14 +176,17 @@ class Mistake(BaseModel):
     cues: list[str]
 
 
-class Errors(BaseModel):
+class Accuracy(BaseModel):
     accuracy: Figure
     classes: list[ClassAccuracy]
+
+
+class Errors(Accuracy):
     confusions: list[Confusion]
     misclassified: list[Mistake]
 
 
-class ExaminedClass(_OfAClass):
+class ExaminedClass(OfAClass):
     images: int
 
 
@@ -155,6 +208,7 @@ class DiscoveryRecord(BaseModel):
     format_version: int = FORMAT_VERSION
     created: str
     summary: str
+    headline: str = Field("", description="The first sentence of `summary`.")
     model: ModelRecord
     environment: Environment
     plan: DiscoveryPlanRecord
@@ -162,8 +216,13 @@ class DiscoveryRecord(BaseModel):
     errors: Errors | None = Field(description="Only with labels.")
     cues: list[Cue]
     probes: list[ProbeResult] = Field(description="The properties that differ between the classes.")
+    background: Background | None = None
+    leaks: list[Leak] = Field([], description="Traits of the files that give the class away.")
     recheck: list[Recheck] | None
-    gate: GateResult | None = Field(None, description="Only if cues were forbidden.")
+    recheck_probes: list[ProbeRecheck] = []
+    recheck_background: Rechecked | None = None
+    accuracy_before: Accuracy | None = Field(None, description="The earlier run's, in a recheck.")
+    gate: GateResult | None = Field(None, description="Only if findings were forbidden.")
     warnings: list[str]
     notes: list[str] = Field([], description="How the labels and boxes were read.")
     images: list[DiscoveryImage]

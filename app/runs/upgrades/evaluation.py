@@ -4,6 +4,7 @@ A data folder of format 2 may hold runs of both. One of format 1 lacks its model
 the names of its classes, so `complete` adds those once a process has the model.
 """
 
+import shutil
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -23,6 +24,7 @@ _SCORE_COLUMNS = [
     *("truth", "details", "warnings", "position", "truth_label", "predicted_label"),
     *("probability", "value", "box"),
 ]
+_DISCOVERY_STAGES = ["find", "search", "test", "probe", "background", "recheck", "report"]
 _AUDIT_ENDINGS = {"audit.json": b"}", "report.html": b"html>"}
 _ALWAYS_FILLED_WITH_ZERO = {
     *("occlusion", "rise", "infidelity"),
@@ -54,6 +56,10 @@ def upgrade(run: Path) -> bool:
     layout["columns"] = list(dict.fromkeys([*layout["columns"], "status"]))
 
     has_ended, unnamed = (run / "outcome.json").exists(), set[str]()
+
+    if record["analysis"] == "discover" and not has_ended and layout["stages"] != _DISCOVERY_STAGES:
+        layout["stages"] = _DISCOVERY_STAGES
+        shutil.rmtree(run / "stages", ignore_errors=True)  # Their files lack today's fields.
 
     def upgrade_row(row: Document) -> None:
         if not has_ended:

@@ -135,6 +135,16 @@ def test_any_other_model_fails_and_says_why(gate, model, reason):
     assert reason in reasons
 
 
+def test_a_probe_can_be_forbidden(marked):
+    def gate(model):
+        keywords = {"only": "sick", "recheck": earlier, "forbid": ["colour_blue_yellow"]}
+        return app.discover(marked / "val", marked / f"{model}.toml", **keywords).gate
+
+    earlier = app.discover(marked / "val", marked / "cured.toml", only="sick")
+    assert "colour_blue_yellow is forbidden, but is still relied on" in gate("cured").reasons[0]
+    assert gate("old").passed
+
+
 def unused(marked):
     """The images that no trial of the earlier run needs."""
     record = json.loads((marked / "found/discovery.json").read_text())

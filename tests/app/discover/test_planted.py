@@ -8,6 +8,7 @@ import shutil
 
 import numpy as np
 import pytest
+import scipy
 import torch
 from PIL import Image, ImageOps
 
@@ -39,12 +40,16 @@ def stickers():
 
 def test_the_sticker_is_one_cue_and_its_list_spans_the_classes(found, stickers):
     ((cue, precision, recall),) = sticker_cues(found, stickers)
-    assert (cue.id, cue.label, cue.rank, cue.verdict) == ("c0-1", "cat", 1, "relied_on")
+    assert cue.id == "c0-1"
+    assert cue.label == "cat"
+    assert cue.rank == 1
+    assert cue.verdict == "relied_on"
     assert min(precision, recall) >= 0.9
     assert any(image.name.startswith("coffee") for image in cue.images)
     assert min(cue.paste.ci95[0], cue.removal.ci95[0], cue.paste.flips) > 0
     signs = {sign.name for sign in cue.signs}
-    assert ("same_pixels" in signs, "fixed_place" in signs) == (True, False)
+    assert "same_pixels" in signs
+    assert "fixed_place" not in signs
 
 
 def test_a_pasted_trial_is_what_the_plain_network_gives(found, model, project):
@@ -55,10 +60,16 @@ def test_a_pasted_trial_is_what_the_plain_network_gives(found, model, project):
         (left, top), (x, y) = (map(round, box[:2]) for box in (trial.box, trial.control))
         width, height = (round(trial.box[n + 2] - trial.box[n]) for n in (0, 1))
         source, arms = pixels(trial.source), pixels(trial.host).repeat(2, 1, 1, 1)
+        # A paste fades over 3.5% of the side, except at the image's border.
+        inside = np.zeros((64, 64))
+        inside[top : top + height, left : left + width] = 1
+        down, across = (
+            scipy.ndimage.distance_transform_edt(inside.any(axis)) / (0.035 * 64 + 1)
+            for axis in (1, 0)
+        )
+        opacity = torch.tensor(np.outer(down.clip(max=1), across.clip(max=1))).float()
         for arm, (a, b) in zip(arms, ((left, top), (x, y)), strict=True):
-            arm[:, top : top + height, left : left + width] = source[
-                :, b : b + height, a : a + width
-            ]
+            arm += opacity * (source.roll((top - b, left - a), (1, 2)) - arm)
         with torch.no_grad():
             margins = -model.network(arms).diff()[:, 0]
         assert trial.effect == pytest.approx(float(margins[0] - margins[1]), abs=0.002)
@@ -81,7 +92,8 @@ def test_the_errors_are_the_plain_networks(found, model, project, stickers):
 def test_the_files_hold_the_result(found, project):
     document = json.loads((project / "found/discovery.json").read_text())
     assert document == json.loads(json.dumps(found.to_dict()))
-    assert (document["format_version"], document["cues"][0]["class"]) == (1, "cat")
+    assert document["format_version"] == 1
+    assert document["cues"][0]["class"] == "cat"
     with (project / "found/cues.csv").open() as file:
         listed = [row["name"] for row in csv.DictReader(file) if row["cue"] == "c0-1"]
     assert listed == [image.name for image in found.cues[0].images]
@@ -100,9 +112,9 @@ def test_the_walkthroughs_commands_run_and_its_gate_can_close(project, monkeypat
     assert "Discovery will take" in said.err
     assert "The gate passed." in said.out
     cured = json.loads((project / "second/discovery.json").read_text())["recheck"][0]
-    assert [cured[key] for key in ("id", "verdict_before", "verdict")] == [
-        *("c0-1", "relied_on", "unconfirmed")
-    ]
+    assert cured["id"] == "c0-1"
+    assert cured["verdict_before"] == "relied_on"
+    assert cured["verdict"] == "no_effect"
     assert cured["difference"]["paste"]["ci95"][1] < 0
 
     uncured = second.replace("second.toml", "first.toml").replace("--out second", "--out same")
@@ -116,7 +128,7 @@ def test_the_walkthroughs_commands_run_and_its_gate_can_close(project, monkeypat
 
 def test_the_retrained_model_is_not_accused(project, stickers):
     twin = app.discover(project / "photos", project / "second.toml", only="cat")
-    assert all(cue.verdict == "unconfirmed" for cue, _, _ in sticker_cues(twin, stickers))
+    assert all(cue.verdict != "relied_on" for cue, _, _ in sticker_cues(twin, stickers))
 
 
 def test_with_no_labels_boxes_are_in_the_upright_photos_pixels(model, tmp_path):
@@ -130,7 +142,10 @@ def test_with_no_labels_boxes_are_in_the_upright_photos_pixels(model, tmp_path):
     assert ImageOps.exif_transpose(Image.open(file)).size == (192, 128)
     found = app.discover(tmp_path, model, only="cat")
     ((cue, precision, recall),) = sticker_cues(found, stickers)
-    assert (cue.verdict, found.record.errors) == ("relied_on", None)
+    assert cue.verdict == "relied_on"
+    assert found.record.errors is None
+    assert cue.accuracy is None
+    assert f"{cue.flips} of {cue.tested} images flip" in cue.sentence
     assert min(precision, recall) >= 0.9
     assert "grouped by prediction" in found.record.warnings[0]
 
@@ -176,7 +191,7 @@ def test_a_recheck_leads_the_summary_and_warns_of_a_tighter_crop(found, model, p
     spec = InputSpec(size=(64, 64), mean=0.5, std=0.25, crop_fraction=0.55)
     tight = Model(network, [*model.labels, "dog"], input=spec)
     again = app.discover(project / "photos", tight, only="dog", recheck=file)
-    assert again.summary.startswith("The model relies on 1 of the earlier cues, against 1 before.")
+    assert again.summary.startswith("The model still relies on a repeated mark (c0-1)")
     assert "outside this model's crop of the photos: c0-1." in " ".join(again.record.warnings)
 
 

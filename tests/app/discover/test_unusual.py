@@ -42,7 +42,8 @@ def test_other_heads_give_the_same_cue(weights, labels, activation, found, model
         project / "photos", with_head(model, weights, labels, activation), only="cat"
     )
     cue, usual = other.cues[0], found.cues[0]
-    assert (cue.label, cue.verdict) == ("cat", "relied_on")
+    assert cue.label == "cat"
+    assert cue.verdict == "relied_on"
     assert len({i.name for i in cue.images} ^ {i.name for i in usual.images}) <= 3
     if len(weights) < 1000:  # The margin is then the same number.
         assert cue.paste.effect == pytest.approx(usual.paste.effect, rel=0.15)
@@ -64,7 +65,8 @@ def test_classes_that_share_a_name_are_told_apart(found, model, project, tmp_pat
     (file := tmp_path / "earlier.json").write_text(json.dumps(earlier))
     other = app.discover(project / "photos", twins, labels=labels, only=1, recheck=file)
     for cue in (other.cues[0], *other.record.recheck):
-        assert (cue.class_index, cue.verdict) == (1, "relied_on")
+        assert cue.class_index == 1
+        assert cue.verdict == "relied_on"
 
 
 def test_an_image_is_of_each_of_its_labels(found, model, project, tmp_path):
@@ -73,15 +75,19 @@ def test_an_image_is_of_each_of_its_labels(found, model, project, tmp_path):
     tagger = with_head(model, [[-1, 1], [1, -1], [0, 0]], ["coffee", "cat", "indoors"], "sigmoid")
     other = app.discover(project / "photos", tagger, labels=labels, only="cat")
     cue, usual = other.cues[0], found.cues[0]
-    assert (cue.verdict, cue.in_class, cue.signs) == ("relied_on", usual.in_class, usual.signs)
+    assert cue.verdict == "relied_on"
+    assert cue.in_class == usual.in_class
+    assert cue.signs == usual.signs
     assert [each.images for each in other.record.errors.classes] == [60, 60, 120]
 
 
 def test_one_class_is_tested_on_its_own_images(model, project, tmp_path):
     shutil.copytree(project / "photos/cat", tmp_path / "cat")
     found = app.discover(tmp_path, model)
-    assert (found.cues[0].verdict, found.probes) == ("relied_on", [])
-    assert ("not tested for cat" in found.html, "None differs" in found.html) == (True, False)
+    assert found.cues[0].verdict == "relied_on"
+    assert found.probes == []
+    assert "not tested for cat" in found.html
+    assert "None differs" not in found.html
     assert "same_pixels" in {sign.name for sign in found.cues[0].signs}
 
 
@@ -108,7 +114,8 @@ def test_copies_are_no_fresh_evidence(model, project, tmp_path):
 
 def test_one_image_is_an_answer(tmp_path):
     found = app.discover(write_all(tmp_path, photos(1)), tiny_model())
-    assert (found.summary, found.cues) == ("No class has enough images to search.", [])
+    assert found.summary == "No class has enough images to search."
+    assert found.cues == []
 
 
 def test_bad_images_fail_alone_and_names_stay_text(found, model, project, tmp_path):
@@ -165,7 +172,7 @@ def test_a_property_must_both_differ_and_move_the_model(planted, used, tmp_path)
     model = tiny_model(Gauge(GAUGES[used]), ["a", "b"], size=(48, 48), crop_fraction=1)
     found = app.discover(tmp_path, model)
     verdicts = {probe.name: probe.verdict for probe in found.probes if probe.label == "a"}
-    assert verdicts[planted] == ("relied_on" if planted == used else "unconfirmed")
-    said = found.html.count("it relies on images being") + found.html.count("<li>Images of")
+    assert verdicts[planted] == ("relied_on" if planted == used else "no_effect")
+    said = sum(found.html.count(f"<small>{label} is ") for label in "ab")
     assert said == len(verdicts) == len(found.probes) / 2
     assert "Only whole-image properties are tested" in found.record.warnings[0]

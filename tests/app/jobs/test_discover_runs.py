@@ -74,7 +74,7 @@ def test_after_a_kill_and_then_rechecked_on_a_server(project, gate, tmp_path):
     (reason,) = document["gate"]["reasons"]
     assert reason.startswith("c0-1 is forbidden, but is still relied on.")
     again = findings(document)
-    assert "of the earlier cues" in again["summary"]
+    assert "There is no change" in again["summary"]
     assert_same(again | {"summary": expected["summary"]}, expected)
 
 
