@@ -52,8 +52,8 @@ class MeanEffect:
             return [cls(mean, None, 1.0, images) for mean in means.tolist()]
         # Equal effects have no spread, for which a t statistic is undefined.
         errors = np.maximum(deviations, 1e-9) / images**0.5
-        halves = scipy.stats.t.ppf(0.975, images - 1) * errors
-        p_values = scipy.stats.t.sf(means / errors, images - 1)
+        halves = _t_for_95(images) * errors
+        p_values = scipy.special.stdtr(images - 1, -means / errors)
         return [
             cls(mean, (mean - half, mean + half), p if images >= FEWEST_SOURCES else 1.0, images)
             for mean, half, p in np.stack([means, halves, p_values], 1).tolist()
@@ -64,7 +64,7 @@ class MeanEffect:
         if self.mean is None or self.ci95 is None:
             return replace(self, mean=None if self.mean is None else -self.mean)
         low, high = self.ci95
-        error = (high - low) / 2 / scipy.stats.t.ppf(0.975, self.images - 1)
+        error = (high - low) / 2 / _t_for_95(self.images)
         return self.of_moments([-self.mean], [error * self.images**0.5], self.images)[0]
 
     def no_surer_than(self, other: Self) -> Self:
@@ -84,9 +84,14 @@ class MeanEffect:
         return lowest <= self.ci95[0] and self.ci95[1] <= highest
 
 
+def _t_for_95(images: int) -> float:
+    """Give Student's quantile. `scipy.stats` has it too, but takes most of a second to import."""
+    return float(scipy.special.stdtrit(images - 1, 0.975))
+
+
 def chance_of_excess(more: int, fewer: int) -> float:
     """Give the p-value of McNemar's exact test, one-sided, for these counts of changes."""
-    return float(scipy.stats.binom.cdf(fewer, more + fewer, 0.5))
+    return float(scipy.special.bdtr(fewer, more + fewer, 0.5))
 
 
 def decides_more(flips: int, back: int, trials: int) -> bool:

@@ -37,6 +37,8 @@ def cost(finding: Finding, wording: Wording) -> str:
         f"{each:.0%}" for each in (accuracy.before, accuracy.control, accuracy.after)
     )
     direction = "falls" if accuracy.after < accuracy.before else "rises"
+    if finding.verdict == "no_effect":
+        direction = "goes"
     moves = f"stays at {before}" if before == after else f"{direction} from {before} to {after}"
     aside = "" if control == before else f" ({control} {wording.control})"
     return f"its accuracy {moves}{aside}, and {flips}"

@@ -16,7 +16,7 @@ from gradsight.models import InputSpec
 
 _EXAMPLES = 4
 _SIDE = 256
-_MOST_LINES = 20  # Of a table.
+_MOST_LINES = 12  # Of a table.
 
 
 @dataclass(frozen=True)
@@ -27,11 +27,12 @@ class Example:
 
 def render(record: WhatIfRecord, run: StageInput, changer: Changer, spec: InputSpec) -> str:
     template = templates("gradsight.app.analyses.whatif").get_template("report.html")
+    classes = sorted(record.classes, key=lambda each: (-each.flips, -each.images))
     return template.render(
         record=record,
         wording=changer.change.wording,
         examples=list(_examples(record, run, changer, spec)),
-        classes=sorted(record.classes, key=lambda each: (-each.flips, -each.images)),
+        classes=classes,
         most=_MOST_LINES,
     )
 
