@@ -84,9 +84,7 @@ def one_pair(family, mark, folder):
     model, twin = trained(family, mark, True), trained(family, mark, False)
     found = discover(folder, model)
     cue, precision, recall = cue_of_mark(found, boxes)
-    on_twin = discover(folder, twin, only="ants", recheck=found)
-    accused, _, _ = cue_of_mark(on_twin, boxes)
-    again = next((each for each in on_twin.record.recheck if cue and each.id == cue.id), None)
+    accused, _, _ = cue_of_mark(discover(folder, twin, only="ants"), boxes)
     return {
         "model": f"{family} {mark}",
         "reliance": round(reliance(model, mark), 3),
@@ -95,7 +93,7 @@ def one_pair(family, mark, folder):
         "precision": round(precision, 2),
         "recall": round(recall, 2),
         "accused": bool(accused and accused.verdict == "relied_on"),
-        "cleared": again and again.verdict == "unconfirmed",
+        "verdicts": [each and each.verdict for each in (cue, accused)],
         "cue": cue
         and f"{cue.rank} {cue.paste.effect} {cue.removal.effect} {cue.min_effect} {cue.p}",
         "signs": cue and [sign.name for sign in cue.signs],
@@ -110,8 +108,8 @@ def marks(cases, folder):
     relying = [row for row in rows if row["reliance"] >= RELIES]
     found = [row for row in relying if row["found"]]
     print(f"{len(relying)} of {len(rows)} rely on their mark, and it was found in {len(found)}")
-    for name in ("precision", "recall", "cleared"):
-        print(f"{name}: {sum(row[name] for row in found) / max(1, len(found)):.2f}")
+    for name in ("precision", "recall"):
+        print(f"{name}: {sum(row[name] for row in relying) / max(1, len(relying)):.2f}")
     print(f"twins accused: {sum(row['accused'] for row in rows)} of {len(rows)}", flush=True)
 
 
