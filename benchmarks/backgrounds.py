@@ -88,14 +88,14 @@ def leaf_model(seed=0, side=96, epochs=12):
     return small_network(*labelled("train", "potato-leaves"), side, epochs, seed)
 
 
-def radiograph_model(seed=0, side=160, epochs=3):
+def radiograph_model(seed=0, side=160, epochs=6):
     """Tune all of ResNet-18."""
     images, classes, labels = labelled("train", "chest-xrays")
     base = backbone("resnet", side)
     torch.manual_seed(seed)
     network = copy.deepcopy(base.network.wrapped)
     network.fc = nn.Linear(512, len(labels))
-    train(network, tensors(base, images), torch.tensor(classes), epochs, 2e-3)
+    train(network, tensors(base, images), torch.tensor(classes), epochs, 1e-3)
     return Model(network, labels, input=base.input)
 
 

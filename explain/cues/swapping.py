@@ -12,10 +12,12 @@ from gradsight.explain.cues.subject import Mask, grown
 from gradsight.explain.methods.imputation import imputed
 
 BORDER_PERCENT = 15  #: The width of the band at the border, against each side.
+#: The radius of a seam's blur, against the shorter side. A band's cuts through the picture's
+#: content, where a sharp seam alone spoils a model's answers.
+OUTLINE_BLEND, BORDER_BLEND = 0.005, 0.02
 
 _FILL_GRID = (64, 64)  # A fill has no detail, so it is computed on this many cells.
 _HALO = 2  # Cells around a subject that are filled too, in case its mask falls short.
-_FEATHER = 0.005  # The radius of the blur of an outline, as a share of the shorter side.
 
 
 def inside_border() -> Mask:
@@ -23,11 +25,11 @@ def inside_border() -> Mask:
     return np.pad(np.ones((100 - 2 * BORDER_PERCENT,) * 2, bool), BORDER_PERCENT)
 
 
-def in_surroundings(host: Pixels, subject: Mask, surroundings: Pixels) -> Pixels:
+def in_surroundings(host: Pixels, subject: Mask, surroundings: Pixels, blend: float) -> Pixels:
     """Keep the host's subject, and blend it into `surroundings`."""
     size = host.shape[1], host.shape[0]
     mask = Image.fromarray(subject).convert("L").resize(size, Image.Resampling.BILINEAR)
-    feathered = mask.filter(ImageFilter.GaussianBlur(_FEATHER * min(size)))
+    feathered = mask.filter(ImageFilter.GaussianBlur(blend * min(size)))
     alpha = np.asarray(feathered, np.float32)[..., None] / np.float32(255)
     ground = _resized(surroundings, size, Image.Resampling.BICUBIC)
     return ground + alpha * (host - ground)
@@ -39,7 +41,7 @@ def without_subject(pixels: Pixels, subject: Mask) -> Pixels:
     hole = grown(np.asarray(cover) > 0, _HALO)
     colours = _resized(pixels, _FILL_GRID, Image.Resampling.BOX)
     fill = imputed(colours.transpose(2, 0, 1), hole).transpose(1, 2, 0)
-    return in_surroundings(pixels, ~hole, fill)
+    return in_surroundings(pixels, ~hole, fill, OUTLINE_BLEND)
 
 
 def _resized(pixels: Pixels, size: tuple[int, int], resample: Image.Resampling) -> Pixels:

@@ -22,7 +22,7 @@ from gradsight.app.imaging.budget import decoding
 from gradsight.explain.cues.subject import Mask
 from gradsight.explain.geometry import Frame
 
-SWAPPED_IMAGES = 100
+SWAPPED_IMAGES = 100  #: As many again are swapped if the model relies on the background.
 _PILOT_IMAGES = 20
 _EXAMPLES, _EXAMPLE_SIDE = 4, 224
 
@@ -60,17 +60,29 @@ def examine(
     photos = distinct(experiment.photos)
     if not can_swap(photo.group for photo in photos):
         return None, [], []
-    hosts = photos[:SWAPPED_IMAGES]
+    hosts, more = photos[:SWAPPED_IMAGES], photos[SWAPPED_IMAGES : 2 * SWAPPED_IMAGES]
     trials = _Trials.of(experiment, Swap(regions=regions or "masks"))
     trials.run(hosts)
     tests = 2 if trials.swap.regions == "found" else 1
     if tests == 2 and not regions and not trials.show_reliance(tests):
-        border = _Trials.of(experiment, Swap(regions="border"))
-        border.run(hosts[:_PILOT_IMAGES])
-        if border.are_promising():  # Stopping early can only make a false verdict rarer.
-            border.run(hosts[_PILOT_IMAGES:])
-            trials = border if border.show_reliance(tests) else trials
+        trials = _telling_border(experiment, hosts, tests) or trials
+    if trials.show_reliance(tests):
+        trials.run(more)  # Its accuracy will head the report, so that is worth a larger sample.
     return trials.finding(tests), trials.warnings(), trials.examples()
+
+
+def _telling_border(experiment: Experiment, hosts: Sequence[Photo], tests: int) -> "_Trials | None":
+    """Swap the border, and give the trials only if their effect is large over all of the classes.
+
+    A smaller one may come from the subjects' own edges. Stopping after a pilot can only make a
+    false verdict rarer.
+    """
+    trials = _Trials.of(experiment, Swap(regions="border"))
+    trials.run(hosts[:_PILOT_IMAGES])
+    if not trials.reach(0.5):
+        return None
+    trials.run(hosts[_PILOT_IMAGES:])
+    return trials if trials.reach(1) and trials.show_reliance(tests) else None
 
 
 @dataclass
@@ -95,6 +107,7 @@ class _Trials:
         return cls(experiment, swap.with_donors(scenes()))
 
     def run(self, hosts: Sequence[Photo]) -> None:
+        self.experiment.plain_logits(hosts)  # They are kept, and cost less in batches.
         for host in hosts:
             try:
                 self.done.append((host, self._observe(host)))
@@ -104,9 +117,10 @@ class _Trials:
     def show_reliance(self, tests: int) -> bool:
         return self.finding(tests).verdict == "relied_on"
 
-    def are_promising(self) -> bool:
+    def reach(self, share: float) -> bool:
+        """Tell whether the mean effect reaches this share of the least that counts."""
         evidence = self._evidence()
-        return evidence.followed.over_control.reaches(evidence.least / 2)
+        return evidence.followed.over_control.reaches(share * evidence.least)
 
     def finding(self, tests: int) -> Background:
         evidence = self._evidence()
@@ -148,9 +162,10 @@ class _Trials:
         experiment, item = self.experiment, host.item
         with _scene(experiment, host) as scene:
             arms = self.swap.arms(scene)
-            pictures = scene.picture, arms.control, arms.changed
+            pictures = arms.control, arms.changed
             inputs = [experiment.served.reader.preprocessed(each).tensor for each in pictures]
-        before, control, after = experiment.logits(torch.stack(inputs))
+        (before,) = experiment.plain_logits([host])
+        control, after = experiment.logits(torch.stack(inputs))
         return Observation(item.name, before, control, after, item.truths, arms.toward, arms.source)
 
     def _example(self, host: Photo, observation: Observation) -> SwapExample:

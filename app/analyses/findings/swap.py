@@ -19,7 +19,13 @@ from gradsight.app.errors import UserError
 from gradsight.app.imaging.decode import Picture
 from gradsight.explain.cues.properties import Pixels
 from gradsight.explain.cues.subject import Mask, find_subject
-from gradsight.explain.cues.swapping import in_surroundings, inside_border, without_subject
+from gradsight.explain.cues.swapping import (
+    BORDER_BLEND,
+    OUTLINE_BLEND,
+    in_surroundings,
+    inside_border,
+    without_subject,
+)
 from gradsight.explain.geometry import scaled
 
 #: Where a subject's mask comes from, from the best source to the last resort.
@@ -113,9 +119,10 @@ class Swap(Change):
         draw = int(scene.draws().integers(len(others)))
         donor, control = others[draw], own[draw % len(own)]
         host = pixels_of(scene.picture, scene.spec)
+        blend = BORDER_BLEND if self.regions == "border" else OUTLINE_BLEND
 
         def among(lender: _Donor) -> Picture:
-            pixels = in_surroundings(host, subject, lender.surroundings)
+            pixels = in_surroundings(host, subject, lender.surroundings, blend)
             return with_pixels(scene.picture, scene.spec, pixels)
 
         return Arms(among(control), among(donor), toward=donor.group, source=donor.name)
