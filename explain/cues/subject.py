@@ -22,7 +22,7 @@ _ROUNDS = 4
 _NOISE = 2.0  # Differences of fewer levels than this, out of 255, mean nothing.
 _MOST_EVIDENCE = 4.0  # In log-odds, so that no cell outvotes all of its neighbours.
 
-_SMALLEST, _LARGEST = 0.02, 0.8  # A subject's share of the picture.
+_SMALLEST, _LARGEST = 0.005, 0.8  # A subject's share of the picture.
 _MOST_AT_EDGE = 0.2  # The share of the edge that a subject may cover.
 _MOST_STRAY = 0.15  # Cells that look like the subject and lie apart from it, against its own.
 _LEAST_CONTRAST = 2.5  # Across the outline, in standard deviations.
@@ -101,7 +101,7 @@ def _log_density(features: _Features, where: Mask) -> NDArray[np.float64]:
         distances = np.square((features - group.mean(0)) @ whitening.T).sum(1)
         weight = len(group) / where.sum() * whitening.diagonal().prod()
         densities.append(np.log(weight) - distances / 2)
-    return np.asarray(np.max(densities, 0)).reshape(where.shape)
+    return np.asarray(np.logaddexp.reduce(densities)).reshape(where.shape)
 
 
 def _covariance(features: _Features) -> NDArray[np.float64]:

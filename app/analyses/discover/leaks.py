@@ -10,18 +10,18 @@ import numpy as np
 import scipy
 from numpy.typing import NDArray
 from PIL.JpegImagePlugin import JpegImageFile
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import Field
 
 from gradsight.app.analyses.discover.experiment import Experiment, Photo, distinct
+from gradsight.app.analyses.findings.record import Figure, OfAClass
 from gradsight.app.imaging.formats import identify
 from gradsight.app.imaging.readers import OPENERS
 from gradsight.explain.cues.evidence import ALPHA, FEWEST_SOURCES
 
-Trait = Literal["shape", "size", "format", "mode", "compression", "profile"]
+Trait = Literal["shape", "size", "format", "colour_mode", "compression", "colour_profile"]
 
 _MOST_IMAGES = 2000
 _LEAST_DIFFERENCE = 0.3  # Between the class's share of files with a trait, and the other files'.
-_CUTS = np.linspace(0.1, 0.9, 9)  # The quantiles at which a number is cut in two.
 _MODES = {
     "1": "black and white",
     "L": "gray",
@@ -32,17 +32,13 @@ _MODES = {
 }
 
 
-class Leak(BaseModel):
+class Leak(OfAClass):
     """A trait that one class's files have far more often than the others. No model takes part."""
 
-    model_config = ConfigDict(validate_by_name=True, serialize_by_alias=True)
-
     trait: Trait
-    label: str = Field(validation_alias="class", serialization_alias="class")
-    class_index: int
     description: str = Field(description="What the files do, such as 'are square'.")
-    share: float = Field(description="Of the class's files, of which that is true.")
-    other_share: float = Field(description="Of the other classes' files.")
+    share: Figure = Field(description="Of the class's files, of which that is true.")
+    other_share: Figure = Field(description="Of the other classes' files.")
     p: float = Field(description="Fisher's, corrected for all descriptions and classes.")
     sentence: str
 
@@ -100,12 +96,12 @@ def _leak(
         label=label,
         class_index=group,
         description=statement.description,
-        share=round(share, 3),
-        other_share=round(other_share, 3),
+        share=share,
+        other_share=other_share,
         p=p,
         sentence=(
-            f"The files' {statement.trait.replace('mode', 'colour mode')} gives the class away: "
-            f"{share:.0%} of the images of {label} {statement.description}, "
+            f"The files' {statement.trait.replace('_', ' ')} gives the class away: "
+            f"{share:.0%} of the images of “{label}” {statement.description}, "
             f"against {other_share:.0%} of the others."
         ),
     )
@@ -120,9 +116,11 @@ def _storage(experiment: Experiment, photo: Photo) -> dict[Trait, str]:
     if kind not in OPENERS:
         return described
     header = OPENERS[kind](io.BytesIO(data))
-    described["mode"] = f"are stored as {_MODES.get(header.mode, header.mode)}"
+    described["colour_mode"] = f"are stored as {_MODES.get(header.mode, header.mode)}"
     has_profile = bool(header.info.get("icc_profile"))
-    described["profile"] = "have a colour profile" if has_profile else "have no colour profile"
+    described["colour_profile"] = (
+        "have a colour profile" if has_profile else "have no colour profile"
+    )
     if isinstance(header, JpegImageFile) and (table := header.quantization.get(0)):
         described["compression"] = f"have a JPEG quality of about {_quality(table)}"
     return described
@@ -136,7 +134,7 @@ def _quality(table: Sequence[int]) -> int:
 
 
 def _about_storage(files: Sequence[dict[Trait, str]]) -> Iterator[_Statement]:
-    traits: tuple[Trait, ...] = ("format", "mode", "compression", "profile")
+    traits: tuple[Trait, ...] = ("format", "colour_mode", "compression", "colour_profile")
     for trait in traits:
         described = [file[trait] for file in files if trait in file]
         # Otherwise a difference in format would be told again, as one in JPEG quality.
@@ -146,18 +144,24 @@ def _about_storage(files: Sequence[dict[Trait, str]]) -> Iterator[_Statement]:
 
 def _about_sizes(sizes: Sequence[tuple[int, int]]) -> Iterator[_Statement]:
     width, height = np.array(sizes).T
-    ratio, side = width / height, np.minimum(width, height)
+    ratio, side = (width / height).round(2), np.minimum(width, height)
     shapes = np.select([ratio > 1.01, ratio < 0.99], ["are wide", "are tall"], "are square")
     yield from _for_each_value("shape", shapes.tolist())
-    for cut in np.unique(np.quantile(ratio, _CUTS).round(2)):
+    for cut in _cuts(ratio):
         yield _Statement("shape", f"are over {cut:g} times as wide as high", ratio > cut)
         yield _Statement("shape", f"are at most {cut:g} times as wide as high", ratio <= cut)
     if len(set(side)) == 1:  # They were scaled alike, so their sizes tell only their shapes.
         return
     yield from _for_each_value("size", [f"are {w} x {h} pixels" for w, h in sizes])
-    for cut in np.unique(np.quantile(side, _CUTS, method="lower")):
+    for cut in _cuts(side):
         yield _Statement("size", f"have a short side of over {cut} pixels", side > cut)
         yield _Statement("size", f"have a short side of at most {cut} pixels", side <= cut)
+
+
+def _cuts(values: NDArray[np.number]) -> list[float]:
+    """Give the deciles that have values on both sides."""
+    deciles = np.unique(np.quantile(values, np.linspace(0.1, 0.9, 9), method="lower"))
+    return [cut for cut in deciles.tolist() if cut < values.max()]
 
 
 def _for_each_value(trait: Trait, descriptions: Sequence[str | None]) -> Iterator[_Statement]:

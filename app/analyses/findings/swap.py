@@ -35,7 +35,7 @@ _DONORS, _MOST_DONORS = 48, 128  # There are more only so that each class has tw
 _MOST_CANDIDATES = 2000  # Each of them is read for its digest.
 _MOST_DETAIL = 2  # A larger picture is scaled down to this many pixels for each of the input's.
 _MASK_SIDE = 256
-_LARGEST_GIVEN = 0.9  # A larger subject leaves no surroundings to speak of.
+_LARGEST_GIVEN = 0.85  # A larger subject leaves no surroundings to speak of.
 _LEAST_FOUND = 0.5  # Below this share of clear masks, the rest of them are not trusted either.
 
 
@@ -94,8 +94,9 @@ class Swap(Change):
         scenes = [_at_working_size(scene) for scene in donors if scene.group is not None]
         if not can_swap(scene.group for scene in scenes):
             raise UserError(
-                "A swap needs two classes with two images or more, since it compares another "
-                "class's surroundings with the image's own class's; add such images."
+                "A swap compares another class's surroundings with an image's own class's, so it "
+                "cannot be made with one class only, or one image a class; give two classes at "
+                "least two images each."
             )
         sources: tuple[Regions, ...] = get_args(Regions)
         for regions in sources[sources.index(self.regions) :]:
