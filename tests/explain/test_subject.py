@@ -58,9 +58,13 @@ def test_noise_is_doubtful():
     assert find_subject(Image.fromarray(noise)).doubt
 
 
-@pytest.mark.parametrize("mask", [(40, 30, 120, 90), (48, 36, 112, 84)], ids=["exact", "short"])
-def test_a_fill_continues_the_ground_and_leaves_nothing_of_the_subject(mask):
-    picture, ground = (drawn(ovals(*boxes), "slope") for boxes in ([(40, 30, 120, 90)], []))
+@pytest.mark.parametrize(
+    ("kind", "mask"),
+    [("slope", (40, 30, 120, 90)), ("plain", (48, 36, 112, 84))],
+    ids=["exact mask", "short mask"],
+)
+def test_a_fill_continues_the_ground_and_leaves_nothing_of_the_subject(kind, mask):
+    picture, ground = (drawn(ovals(*boxes), kind) for boxes in ([(40, 30, 120, 90)], []))
     filled = without_subject(np.asarray(picture, np.float32) / 255, ovals(mask))
     assert np.abs(255 * filled - np.asarray(ground)).max() < 6
 

@@ -89,7 +89,7 @@ def test_with_mostly_doubtful_masks_the_border_is_swapped(tmp_path):
 
 def test_a_border_that_the_found_masks_take_in_still_comes_out(tmp_path):
     folder = write(tmp_path, subject=(18, -4, 45, 50))
-    assert what_if(folder, looking_at(TOP), swap="background").flips == 0
+    assert what_if(folder, looking_at(TOP), swap="background").record.flips == 0
     background = discover(folder, looking_at(TOP)).record.background
     assert background.regions == "border"
     assert background.verdict == "relied_on"
