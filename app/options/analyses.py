@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, ConfigDict, Field, with_config
 from typing_extensions import TypedDict  # pydantic refuses typing's own before Python 3.12.
 
-from gradsight.app.options.fields import BLANK_IS_NONE, CLASSES, LISTED, REPEATED, File, option
+from gradsight.app.options.fields import BLANK_IS_NONE, CLASSES, REPEATED, File, option
 
 MOST_MASK_BYTES = 4_000_000
 MOST_RECORD_BYTES = 64_000_000
@@ -15,7 +15,7 @@ Class = str | int
 Seed = Annotated[
     int, option(0, "With an image's content, fixes all randomness."), Field(ge=0, lt=2**63)
 ]
-Edges = Annotated[Sequence[float], LISTED]
+Edges = Sequence[float]
 Weight = Annotated[float, Field(ge=-1e6, le=1e6)]
 Names = Annotated[Sequence[str], Field(min_length=1)]
 ParamsByName = Annotated[

@@ -58,7 +58,7 @@ class PairedImage:
         return self.predicted in self.classes
 
 
-def is_small(tested: Intervention, gap: float) -> Check:
+def is_small(tested: Intervention, lowest: float, highest: float) -> Check:
     """Check that an effect is shown to be small, by equivalence bounds and by its flips."""
     estimate, trials = tested.estimate, len(tested.outcomes)
     if estimate.ci95 is None or estimate.images < FEWEST_SOURCES:
@@ -76,14 +76,16 @@ def is_small(tested: Intervention, gap: float) -> Check:
     )
     if decides_more(flips, back, trials):
         return Check(False, figures)
-    if not estimate.lies_within(-REVERSED_SHARE * gap, SMALL_SHARE * gap):
-        return Check(False, f"{figures} To pass, that interval has to lie {_bounds(gap)}.")
+    if not estimate.lies_within(lowest, highest):
+        bounds = _between(lowest, highest)
+        return Check(False, f"{figures} To pass, that interval has to lie {bounds}.")
     return Check(True, figures)
 
 
 def no_effect(paste: Intervention, removal: Intervention, gap: float) -> Check:
     """Check that both of a cue's effects are small, and that the pastes could have shown one."""
-    checks = [is_small(each, gap) for each in (paste, removal)]
+    bounds = -REVERSED_SHARE * gap, SMALL_SHARE * gap
+    checks = [is_small(each, *bounds) for each in (paste, removal)]
     if failed := [check for check in checks if not check.passed]:
         return failed[0]
     masked = sum(outcome.wins_with_cue and outcome.wins_without for outcome in paste.outcomes)
@@ -94,7 +96,7 @@ def no_effect(paste: Intervention, removal: Intervention, gap: float) -> Check:
             "control too, which would hide the cue's effect.",
         )
     figures = " ".join(check.reason for check in checks)
-    return Check(True, f"{figures} Both intervals lie {_bounds(gap)}.")
+    return Check(True, f"{figures} Both intervals lie {_between(*bounds)}.")
 
 
 def decide(
@@ -116,8 +118,8 @@ def decide(
     return GateResult(passed=passed, reasons=[c.reason for c in checks if c.passed == passed])
 
 
-def _bounds(gap: float) -> str:
-    return f"between {-REVERSED_SHARE * gap:.2f} and {SMALL_SHARE * gap:.2f}"
+def _between(lowest: float, highest: float) -> str:
+    return f"between {lowest:.2f} and {highest:.2f}"
 
 
 def _gone_check(found: Rechecked) -> Check:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from typing import Self, TypeVar
 
@@ -25,6 +25,7 @@ from gradsight.explain.cues.evidence import (
     ALPHA,
     FEWEST_SOURCES,
     MIN_SHARE,
+    SMALL_SHARE,
     MeanEffect,
     class_gap,
     holm,
@@ -71,6 +72,13 @@ class Difference:
         """Whether the change makes an image more like the class's, and not less."""
         return self.about.raises == self.higher
 
+    @property
+    def change(self) -> Transform:
+        return Transform(name=self.about.name, amount=self.amount)
+
+    def wording(self, label: str) -> Wording:
+        return replace(self.change.wording, subject=f"images of “{label}” being {self.description}")
+
 
 @dataclass(frozen=True)
 class ProbeTest:
@@ -99,7 +107,9 @@ class ProbeTest:
         if unanswered := sum(not math.isfinite(outcome.effect) for outcome in self.outcomes):
             return gate.Check(False, f"The model gives no finite answer on {unanswered} images.")
         name = f"Being {self.difference.description}"
-        small = gate.is_small(gate.Intervention(name, self.estimate, self.outcomes), self.gap)
+        tested = gate.Intervention(name, self.estimate, self.outcomes)
+        # No patch of the class takes part, so the lower bound need not be wider than the upper.
+        small = gate.is_small(tested, -SMALL_SHARE * self.gap, SMALL_SHARE * self.gap)
         return gate.Check(small.passed and not self.is_relied_on(self.estimate.p), small.reason)
 
     def verdict(self, p: float) -> tuple[Verdict, str]:
@@ -115,12 +125,9 @@ class ProbeTest:
     def result(self, experiment: Experiment, p: float) -> ProbeResult:
         found = self.difference
         label = experiment.served.labels[found.group]
-        change = Transform(name=found.about.name, amount=found.amount)
-        subject = f"images of “{label}” being {found.description}"
-        wording = Wording(subject, change.wording.condition, change.wording.control)
         evidence = experiment.weigh(self.observations)
-        finding = evidence.finding(found.about.name, wording, self.verdict(p))
-        finding.change = change.stored()
+        finding = evidence.finding(found.about.name, found.wording(label), self.verdict(p))
+        finding.change = found.change.stored()
         return ProbeResult(
             **dict(finding),
             name=found.about.name,

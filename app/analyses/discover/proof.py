@@ -136,12 +136,13 @@ def _record(
 ) -> Cue:
     photos, cue, test = experiment.by_position, candidate.cue, candidate.test
     signs = signs_of(experiment, cue)
+    wording = test.wording(experiment, cue_id, signs)
     images = [
         Sighting(name=photos[n].item.name, box=photos[n].clipped(box), strength=strength)
         for n, strength, box in cue.sightings
     ]
     return Cue(
-        **dict(test.finding(experiment, cue_id, signs, test.verdict(p))),
+        **dict(test.finding(experiment, cue_id, wording, test.verdict(p))),
         **dict(test.alone.effects),
         label=experiment.served.labels[cue.group],
         class_index=cue.group,

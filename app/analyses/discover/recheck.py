@@ -11,6 +11,7 @@ from gradsight.app.analyses.discover.earlier import (
     Earlier,
     EarlierBackground,
     EarlierCue,
+    EarlierFinding,
     class_of,
     trials_on,
 )
@@ -29,7 +30,8 @@ from gradsight.app.analyses.discover.record import (
 )
 from gradsight.app.analyses.discover.trials import CueTest, Tested, as_effect, restored
 from gradsight.app.analyses.findings.record import Finding, Verdict
-from gradsight.app.analyses.findings.wording import OPENINGS
+from gradsight.app.analyses.findings.swap import Swap
+from gradsight.app.analyses.findings.wording import OPENINGS, Wording, cost
 from gradsight.app.analyses.gate import GateResult
 from gradsight.explain.cues.evidence import MeanEffect, holm
 from gradsight.models.errors import some
@@ -74,22 +76,35 @@ def _corrected(p_values: Sequence[float], verdicts: Sequence[Verdict]) -> list[f
 
 
 def _compared(
-    now: Finding, verdict: Verdict, cost: Cost, small: gate.Check, *, suspected: bool
+    now: Finding, then: EarlierFinding, wording: Wording, small: gate.Check
 ) -> dict[str, Any]:
-    """Give the fields of a `Rechecked`, from the earlier verdict and cost and the test now."""
-    opening = RECHECK_OPENINGS.get((verdict == "relied_on", now.verdict), OPENINGS[now.verdict])
-    sentence = opening + now.sentence.removeprefix(OPENINGS[now.verdict])
-    if cost.tested:
-        accuracy = f"its accuracy went to {cost.accuracy.after:.0%} and " if cost.accuracy else ""
-        sentence = f"{sentence[:-1]}; before, {accuracy}{cost.flips:,} of {cost.tested:,} flipped."
+    """Give the fields of a `Rechecked`, but for `suspected`."""
     return dict(now) | {
-        "sentence": sentence,
-        "verdict_before": verdict,
-        "cost_before": cost if cost.tested else None,
-        "suspected": suspected,
+        "sentence": _sentence(now, then, wording),
+        "verdict_before": then.verdict,
+        "cost_before": Cost(**dict(then)) if then.tested else None,
         "no_effect": small.passed,
         "no_effect_reason": small.reason,
     }
+
+
+def _sentence(now: Finding, then: EarlierFinding, wording: Wording) -> str:
+    key = then.verdict == "relied_on", now.verdict
+    claim = f"{RECHECK_OPENINGS.get(key, OPENINGS[now.verdict])} {wording.subject}"
+    if not now.tested:
+        return f"{claim}: it could not be tested as before."
+    if not then.tested:
+        return f"{claim}: {wording.condition}, {cost(now, wording)}."
+    figures = (
+        f"{now.flips:,} of {now.tested:,} images flip{'s' if now.flips == 1 else ''}, "
+        f"where {then.flips:,} of {then.tested:,} did before"
+    )
+    if now.accuracy and then.accuracy:
+        figures += (
+            f", and its accuracy is {now.accuracy.after:.0%}, "
+            f"where it was {then.accuracy.after:.0%}"
+        )
+    return f"{claim}: {wording.condition}, {figures}."
 
 
 def _cues(experiment: Experiment, earlier: Earlier) -> Iterator[Recheck]:
@@ -101,13 +116,14 @@ def _cues(experiment: Experiment, earlier: Earlier) -> Iterator[Recheck]:
         if obstacle := _obstacle(cue, test, photos):
             small = gate.Check(False, obstacle)
             verdict = verdict if verdict[0] == "relied_on" else ("unconfirmed", obstacle)
-        cost = Cost(tested=cue.tested, flips=cue.flips, accuracy=cue.accuracy)
-        if not cost.tested:
-            cost = Cost(tested=cue.paste.trials, flips=cue.paste.flips)
-        now = test.finding(experiment, cue.id, cue.signs, verdict)
-        suspected = "relied_on" in (cue.verdict, now.verdict) and hints_at_shortcut(cue.signs)
+        then = cue
+        if not cue.tested:  # Its pastes say much the same.
+            then = cue.model_copy(update={"tested": cue.paste.trials, "flips": cue.paste.flips})
+        wording = test.wording(experiment, cue.id, cue.signs)
+        now = test.finding(experiment, cue.id, wording, verdict)
         yield Recheck(
-            **_compared(now, cue.verdict, cost, small, suspected=suspected),
+            **_compared(now, then, wording, small),
+            suspected="relied_on" in (cue.verdict, now.verdict) and hints_at_shortcut(cue.signs),
             label=cue.label,
             class_index=test.group,
             before=Effects(paste=cue.paste, removal=cue.removal),
@@ -163,25 +179,22 @@ def _probes(experiment: Experiment, earlier: Earlier) -> Iterator[ProbeRecheck]:
     tests = tests_of(experiment, differences)
     p_values = _corrected([test.estimate.p for test in tests], [each.verdict for each in probes])
     for probe, test, p in zip(probes, tests, p_values, strict=True):
-        cost = Cost(tested=probe.tested, flips=probe.flips, accuracy=probe.accuracy)
-        now = test.result(experiment, p)
-        small, suspected = test.no_effect(), probe.suspect or now.suspect
-        yield ProbeRecheck(**_compared(now, probe.verdict, cost, small, suspected=suspected))
+        now, wording = test.result(experiment, p), test.difference.wording(probe.label)
+        fields = _compared(now, EarlierFinding(**dict(probe)), wording, test.no_effect())
+        yield ProbeRecheck(**fields, suspected=probe.suspect or now.suspect)
 
 
-def _background(earlier: EarlierBackground, tested: Background | None) -> Rechecked:
+def _background(then: EarlierBackground, tested: Background | None) -> Rechecked:
     """A swap of other regions than before cannot show that the model has stopped using those."""
-    now: Finding | None = tested
-    if tested and tested.regions != earlier.regions and tested.verdict != "relied_on":
-        now = None
-    if now is None:
-        reason = f"Its earlier regions, “{earlier.regions}”, cannot be swapped in these images."
-        sentence = f"{OPENINGS['unconfirmed']} the background: it could not be tested as before."
-        now = Finding(id=earlier.id, verdict="unconfirmed", reason=reason, sentence=sentence)
+    now: Finding
+    if tested and (tested.regions == then.regions or tested.verdict == "relied_on"):
+        now, regions = tested, tested.regions
+    else:
+        reason = f"Its earlier regions, “{then.regions}”, cannot be swapped in these images."
+        now, regions = Finding(id=then.id, verdict="unconfirmed", reason=reason), then.regions
     small = gate.Check(now.verdict == "no_effect", now.reason)
-    cost = Cost(tested=earlier.tested, flips=earlier.flips, accuracy=earlier.accuracy)
-    suspected = "relied_on" in (earlier.verdict, now.verdict)
-    return Rechecked(**_compared(now, earlier.verdict, cost, small, suspected=suspected))
+    fields = _compared(now, then, Swap(regions=regions).wording, small)
+    return Rechecked(**fields, suspected="relied_on" in (then.verdict, now.verdict))
 
 
 def gate_of(experiment: Experiment, earlier: Earlier, forbidden: Sequence[Rechecked]) -> GateResult:

@@ -222,23 +222,21 @@ class CueTest:
             **dict(self.together.effects),
         )
 
-    def finding(
-        self,
-        experiment: Experiment,
-        cue_id: str,
-        signs: Sequence[Sign],
-        verdict: tuple[Verdict, str],
-    ) -> Finding:
-        """Make the record of pasting the cue, with crops that paste it anywhere else."""
-        label = experiment.served.labels[self.group]
+    def wording(self, experiment: Experiment, cue_id: str, signs: Sequence[Sign]) -> Wording:
         names = {sign.name for sign in signs}
         noun = next((noun for name, noun in _NOUNS.items() if name in names), "a recurring detail")
         helped = self.repeats_pastes and self.deciding is not self.alone
-        wording = Wording(
-            subject=f"{noun} ({cue_id}) for “{label}”",
+        return Wording(
+            subject=f"{noun} ({cue_id}) for “{experiment.served.labels[self.group]}”",
             condition=f"with it pasted on other images{' beside other cues' if helped else ''}",
             control="with another patch",
         )
+
+    def finding(
+        self, experiment: Experiment, cue_id: str, wording: Wording, verdict: tuple[Verdict, str]
+    ) -> Finding:
+        """Make the record of pasting the cue, with crops that paste it anywhere else."""
+        label = experiment.served.labels[self.group]
         evidence = experiment.weigh(self._observations(experiment))
         finding = evidence.finding(cue_id, wording, verdict)
         most = _CROPS if finding.verdict == "relied_on" else _FEW_CROPS

@@ -17,7 +17,7 @@ def test_a_cured_model_is_said_to_be_cured_with_both_figures(cured, found):
     then, now = found.cues[0], cured.record.recheck[0]
     assert cured.summary.startswith("The model no longer relies on a repeated mark (c0-1)")
     assert f"{now.flips} of {now.tested} images flip" in cured.record.headline
-    assert f"{then.flips} of {then.tested} flipped" in cured.record.headline
+    assert f"{then.flips} of {then.tested} did before" in cured.record.headline
 
 
 def test_a_model_against_itself_shows_no_change(project, model, found):

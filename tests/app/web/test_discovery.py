@@ -65,10 +65,15 @@ def test_the_findings_are_those_of_the_record(page, batch, found):
     for cue in found["cues"]:
         card = page.get_by_role("article", name=f"Cue {cue['id']}")
         expect(card.locator(".badge").first).to_have_text(cue["verdict"].replace("_", " "))
-        expect(card.locator(".effect b")).to_have_text(
-            [*map(size_of, [cue["paste"], cue["removal"]])]
-        )
+        effects = [cue["paste"], cue["removal"]]
+        if together := cue["together"]:
+            effects.append(together[together["repeated"]])
+        expect(card.locator(".effect b")).to_have_text([*map(size_of, effects)])
         expect(card.locator(".signs li")).to_have_text([sign["text"] for sign in cue["signs"]])
+    expect(page.locator(".cue .sentence").first).to_have_text(found["headline"])
+    background = page.locator("[data-finding=background]")
+    expect(background).to_contain_text(found["background"]["sentence"])
+    assert background.locator("img").first.evaluate("image => image.decode().then(() => true)")
     expect(page.locator(".probes .effect b")).to_have_text([*map(size_of, found["probes"])])
     crop = page.locator(".crops img").first
     crop.scroll_into_view_if_needed()
@@ -130,9 +135,11 @@ def test_a_recheck_shows_that_retraining_cured_the_cue(page, pets, batch):
     assert again["model"]["name"] == "second"
     assert again["plan"]["only"] == [MARKUP]
     row, cue = page.locator(".recheck tbody tr").first, again["recheck"][0]
-    expect(row).to_contain_text(re.compile("c0-1.*unconfirmedwas relied on"))
+    expect(row).to_contain_text(re.compile("c0-1.*no effectwas relied on"))
     effects = [size_of(cue[when]["paste"]) for when in ("before", "now", "difference")]
     expect(row.locator(".effect b")).to_have_text(effects)
+    expect(page.locator(".recheck .sentence").first).to_contain_text("no longer relies on")
+    expect(page.locator(".accuracies dt")).to_have_count(3)
     assert_accessible_everywhere(page)
     page.get_by_role("link", name="The earlier batch").click()
     assert batch_in(page) == batch

@@ -114,7 +114,7 @@ class _Pictures:
         return self._shown(cue.class_index, pair, trial.box)
 
     def probe(self, probe: ProbeResult) -> list[Shown]:
-        """Show an image with less of the property, and the same image with more."""
+        """Show an image as it is and changed, and one that flips if there is any."""
         experiment, group = self._experiment, probe.class_index
         found = Difference.stored(experiment, probe, group)
         side = experiment.others(group) if found.favours else experiment.groups[group]
@@ -124,7 +124,7 @@ class _Pictures:
             experiment.load(photo.position),
             changed(experiment, photo, found.about, found.amount),
         )
-        return self._shown(group, pair if found.favours else pair[::-1])
+        return self._shown(group, pair)
 
     def mistake(self, mistake: Mistake) -> Image.Image:
         """Show the image, and outline the cues that the model relies on for its prediction."""

@@ -1,17 +1,16 @@
-/** One cue: its crops, its effects and its signs of a shortcut. */
+/** One cue: its sentence, its crops, its signs of a shortcut and its effects. */
 
 import { imageLink } from "../batches/returning.js";
 import { badge } from "../batches/status.js";
 import { h } from "../lib/dom.js";
 import { count, counted } from "../lib/format.js";
 import { link } from "../lib/route.js";
-import { effectOf, isReliedOn, verdictBadge } from "./effects.js";
+import { effectOf, isReliedOn, nextStep, verdictBadge } from "./effects.js";
 
 /** `isOpen` says that the cue's own view shows it, which needs no link to itself. */
 export function cueCard(cue, { evaluation, thumbnails, isOpen = false }) {
-  const { id, images, in_class: inClass, class_images: classImages, signs } = cue;
+  const { id, images, in_class: inClass, class_images: classImages, signs, together } = cue;
   const href = link(`/batches/${evaluation.id}/cues/${id}`);
-  const isSuspect = isReliedOn(cue) && signs.length > 0;
   const header = h(
     "header",
     {},
@@ -19,8 +18,8 @@ export function cueCard(cue, { evaluation, thumbnails, isOpen = false }) {
     h(
       "div.row",
       {},
-      verdictBadge(cue.verdict),
-      isSuspect && badge("may be a shortcut", "doubtful"),
+      verdictBadge(cue.verdict, cue.suspect),
+      cue.suspect && badge("suspected shortcut", "fail"),
     ),
   );
   const spread =
@@ -30,21 +29,24 @@ export function cueCard(cue, { evaluation, thumbnails, isOpen = false }) {
     "article.card.stack.cue",
     { "aria-label": `Cue ${id}`, "data-place": `cue-${id}`, tabindex: -1 },
     header,
+    isReliedOn(cue) && cue.sentence && h("p.sentence", {}, cue.sentence),
     crops(cue, { evaluation, thumbnails }),
-    h("p", {}, spread),
-    h(
-      "dl.effects",
-      {},
-      trials("Pasting it raises the margin by", cue.paste),
-      trials("Removing it lowers the margin by", cue.removal),
-    ),
-    !isReliedOn(cue) && h("p.soft", {}, cue.reason),
+    h("p.soft", {}, spread),
     signs.length > 0 &&
       h(
         "ul.signs",
         {},
         signs.map(({ text }) => h("li", {}, text)),
       ),
+    (together || !isReliedOn(cue)) && h("p.soft", {}, cue.reason),
+    cue.suspect && cue.sentence && nextStep(cue),
+    h(
+      "dl.effects",
+      {},
+      trials("Its effect where it is pasted", cue.paste),
+      trials("Its effect where it is removed", cue.removal),
+      together && trials(`Together with ${together.cues.join(", ")}`, together[together.repeated]),
+    ),
     !isOpen && h("div.row", {}, h("a.button", { href }, `Its ${counted(images, "image")}`)),
   );
 }
@@ -62,6 +64,6 @@ export function crops({ id, examples, class_index: target }, { evaluation, thumb
 
 function trials(title, found) {
   const flips = `It decided the prediction in ${found.flips} of ${counted(found.trials, "trial")}.`;
-  const details = h("dd", {}, effectOf(found, ""), found.trials > 0 && h("small", {}, flips));
+  const details = h("dd", {}, effectOf(found), found.trials > 0 && h("small", {}, flips));
   return h("div", {}, h("dt", {}, title), details);
 }

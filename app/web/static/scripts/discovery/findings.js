@@ -1,4 +1,4 @@
-/** What a discovery found: its cues, its whole-image properties, and the earlier cues it retested. */
+/** What a discovery found: the suspected shortcuts first, and the earlier findings it retested. */
 
 import { tabs } from "../batches/frame.js";
 import { classNamer } from "../batches/gallery/selection.js";
@@ -7,11 +7,15 @@ import { fill, h } from "../lib/dom.js";
 import { change } from "../lib/route.js";
 import { field, select } from "../widgets/fields.js";
 import { lacking } from "../widgets/notices.js";
-import { scrollingTable } from "../widgets/table.js";
 import { cueCard } from "./card.js";
-import { effectOf, isReliedOn, MARGIN, verdictBadge } from "./effects.js";
+import { costOf, isReliedOn, MARGIN } from "./effects.js";
 import { onceFound } from "./loading.js";
 import { recheckForm, recheckTable } from "./recheck.js";
+import { backgroundCard, leakList, probeCard, probeTable } from "./whole.js";
+
+const HOW_TO_READ =
+  "An image flips if a change alters its answer and the control does not. " +
+  `${MARGIN} Click a crop to erase the cue from its image.`;
 
 export function findingsBody(context) {
   return onceFound(context, tabs(context.evaluation, "Cues"), (findings, shared) => {
@@ -25,47 +29,54 @@ export function findingsBody(context) {
       const isKnown = classes.has(params.class);
       menu.value = isKnown ? params.class : "";
       const has = (each) => !isKnown || String(each?.class_index) === params.class;
-      const cards = (cues) =>
-        h(
-          "div.cues",
-          {},
-          cues.map((cue) => cueCard(cue, shared)),
-        );
+      const { background, swaps, leaks } = findings;
       const cues = findings.cues.filter(has);
-      const relied = cues.filter(isReliedOn).sort((a, b) => !a.signs.length - !b.signs.length);
-      const unconfirmed = cues.filter((cue) => !isReliedOn(cue));
       const probes = findings.probes.filter((probe) => has(probe) || has(probe.mirror));
+
+      function cardOf(finding) {
+        if (finding === background) return backgroundCard(background, swaps);
+        return cues.includes(finding) ? cueCard(finding, shared) : probeCard(finding);
+      }
+
+      const cards = (found) => found.length > 0 && h("div.cues", {}, found.map(cardOf));
+      const costliestFirst = (found) => found.toSorted((a, b) => costOf(b) - costOf(a));
+      const section = (title, body) => body && [h("h2.eyebrow", {}, title), body];
+      const suspects = [...cues, ...probes].filter((each) => each.suspect);
+      if (background && isReliedOn(background)) suspects.unshift(background);
+      const others = cues.filter((cue) => isReliedOn(cue) && !cue.suspect);
       thumbnails.forget(lists);
       fill(
         lists,
         lacking("this discovery", params.class && !isKnown ? [`class “${params.class}”`] : []),
-        h("h2.eyebrow", {}, "Cues that the model relies on"),
-        relied.length ? cards(relied) : h("p.empty", {}, "None was confirmed."),
-        probes.length > 0 && [
-          h("h2.eyebrow", {}, "Properties of the whole image"),
-          probeTable(probes),
-        ],
-        unconfirmed.length > 0 && [
-          h("h2.eyebrow", {}, "Things that recur, but are unconfirmed"),
-          cards(unconfirmed),
-        ],
+        section(
+          "Suspected shortcuts",
+          cards(costliestFirst(suspects)) || h("p.empty", {}, "None was found."),
+        ),
+        section("Leaks in the files", leaks.length > 0 && leakList(leaks)),
+        section("Other cues that the model relies on", cards(costliestFirst(others))),
+        section("Properties of the whole image", probes.length > 0 && probeTable(probes)),
+        section(
+          "Tested, and not confirmed",
+          cards([background, ...cues].filter((each) => each && !isReliedOn(each))),
+        ),
       );
     }
 
+    const rest = findings.summary.slice(findings.headline.length);
     const summary = h(
       "section.card.stack.findings",
       { "data-place": "findings" },
-      h("header", {}, h("h2", {}, findings.summary), reportLink(evaluation.id)),
-      h("p.soft", {}, `${MARGIN} Click a crop to erase the cue from its image.`),
+      h("header", {}, h("h2", {}, findings.headline, h("span.rest", {}, rest)), reportLink(evaluation.id)),
+      h("p.soft", {}, HOW_TO_READ),
       h(
         "div.row.ends",
         {},
         classes.size > 1 && field("Class", menu),
-        findings.cues.length > 0 &&
+        (classes.size > 0 || findings.background) &&
           recheckForm(context.catalog, evaluation, findings.cues, context.signal),
       ),
     );
-    const rechecked = findings.recheck && recheckTable(findings.recheck, shared);
+    const rechecked = findings.recheck && recheckTable(findings, shared);
     return { element: [summary, rechecked, lists], update };
   });
 }
@@ -76,22 +87,4 @@ function classesOf({ cues, probes }) {
   const labels = new Map(all.map((each) => [each.class_index, each.class]));
   const nameOf = classNamer([...labels.values()].map((label) => ({ label })));
   return new Map([...labels].map(([index, label]) => [String(index), nameOf(index, label)]));
-}
-
-function probeTable(probes) {
-  function row(probe) {
-    const { description, separation, mirror } = probe;
-    const others = mirror ? ["those of ", h("bdi", {}, mirror.class)] : "the others";
-    const finding = ["Images of ", h("bdi", {}, probe.class), ` are ${description} than `, others];
-    const pairs = h("small", {}, `In ${Math.round(100 * separation)}% of pairs`);
-    const cells = [verdictBadge(probe.verdict), effectOf(probe)].map((each) => h("td", {}, each));
-    return h("tr", {}, h("th.name", { scope: "row" }, finding, pairs), cells);
-  }
-
-  const headings = ["Property", "Verdict", "Effect of more of it"];
-  return h(
-    "div.card.probes",
-    { "data-place": "probes" },
-    scrollingTable("Properties", headings, probes.map(row)),
-  );
 }

@@ -11,9 +11,10 @@ import { field, select } from "../widgets/fields.js";
 import { action, failure } from "../widgets/notices.js";
 import { scrollingTable } from "../widgets/table.js";
 import { crops } from "./card.js";
-import { effectOf, isReliedOn, verdictBadge } from "./effects.js";
+import { effectOf, isReliedOn, percent, verdictBadge } from "./effects.js";
 
 const MOST_CROPS = 2;
+const MOST_CLASSES = 10;
 const wasReliedOn = (cue) => cue.verdict_before === "relied_on";
 
 /** The batch's own model is offered too, since its files may have been replaced by a retraining. */
@@ -61,22 +62,29 @@ export function recheckForm({ models }, evaluation, cues, signal) {
   return [h("div.row.ends", {}, controls), errors];
 }
 
-export function recheckTable(rechecked, shared) {
+export function recheckTable(findings, shared) {
   const { source } = shared.evaluation;
   const headings = ["Cue", "Examples", "Verdict now", "Test", "Before", "Now", "Difference"];
-  const ordered = rechecked.toSorted((a, b) => wasReliedOn(b) - wasReliedOn(a));
+  const ordered = findings.recheck.toSorted((a, b) => wasReliedOn(b) - wasReliedOn(a));
+  const suspects = [...ordered, findings.recheck_background, ...findings.recheck_probes].filter(
+    (each) => each?.suspected,
+  );
   const about =
     "The same trials on the same images. An effect is the margin with the cue less the margin " +
-    "without it. These ids are the earlier run’s, and the cues further down are numbered anew.";
+    "without it. These ids mean what they did in the earlier run.";
   return h(
     "section.card.stack.recheck",
     { "data-place": "recheck" },
     h(
       "header",
       {},
-      h("h2", {}, "The earlier cues, on this model"),
+      h("h2", {}, "The earlier findings, on this model"),
       source && h("a", { href: link(`/batches/${source}`) }, "The earlier batch"),
     ),
+    suspects.map(({ verdict, sentence }) =>
+      h("p.sentence", {}, verdictBadge(verdict, true), " ", sentence),
+    ),
+    findings.accuracy_before && findings.accuracy && accuracies(findings),
     h("p.soft", {}, ordered.length ? about : "The earlier run had no cues."),
     ordered.length > 0 &&
       scrollingTable(
@@ -85,6 +93,24 @@ export function recheckTable(rechecked, shared) {
         ordered.flatMap((cue) => rows(cue, shared)),
       ),
   );
+}
+
+/** Overall, and for the classes that fell most. */
+function accuracies({ accuracy_before: before, accuracy: now }) {
+  const earlier = new Map(before.classes.map((each) => [each.class, each.accuracy]));
+  const classes = now.classes
+    .filter((each) => earlier.has(each.class))
+    .map((each) => ({ name: each.class, then: earlier.get(each.class), now: each.accuracy }))
+    .toSorted((a, b) => a.now - a.then - (b.now - b.then));
+  const all = { name: "Accuracy", then: before.accuracy, now: now.accuracy };
+  const entry = (each) =>
+    h(
+      "div",
+      {},
+      h("dt.name", {}, each.name),
+      h("dd", {}, `${percent(each.then)} → ${percent(each.now)}`),
+    );
+  return h("dl.accuracies", {}, [all, ...classes.slice(0, MOST_CLASSES)].map(entry));
 }
 
 function rows(cue, shared) {
@@ -102,7 +128,7 @@ function rows(cue, shared) {
       {},
       h("th", { ...both, scope: "rowgroup" }, cue.id, h("small.name", {}, cue.class)),
       h("td", both, crops({ ...cue, examples: cue.examples.slice(0, MOST_CROPS) }, shared)),
-      h("td", { ...both, title: cue.reason }, verdictBadge(cue.verdict), was, doubt),
+      h("td", { ...both, title: cue.reason }, verdictBadge(cue.verdict, cue.suspected), was, doubt),
       h("td", {}, "Pasted"),
       effects("paste"),
     ),

@@ -20,6 +20,9 @@ export function originNotice(params, subject, question) {
       "The batch explained a weighted sum of classes, and these maps do not.",
     );
   }
+  if (evaluation.options.erase) {
+    return notice("warning", "The batch erased a region of each image, and these maps do not.");
+  }
 
   const { position, name, scored } = params;
   const own = { evaluation: evaluation.id, position, name, scored, back: params.back };
