@@ -15,8 +15,6 @@ CLASSES = "classes"
 REPEATED = "repeated"
 #: An empty form field, or an unset shell variable, counts as left out.
 BLANK_IS_NONE = BeforeValidator(lambda v: None if isinstance(v, str) and not v.strip() else v)
-#: Takes an array or a tensor for a list.
-LISTED = BeforeValidator(lambda value: value.tolist() if hasattr(value, "tolist") else value)
 
 
 @dataclass(frozen=True)

@@ -53,11 +53,14 @@ def render(record: DiscoveryRecord, experiment: Experiment, swaps: Sequence[Swap
             summary.recheck_line(found.id, RECORD, "FOLDER", ["--model", "RETRAINED"]),
         )
 
+    standing, rechecked = summary.Standing.of(record), summary.rechecked(record)
+    shown_apart = {"background", *(each.id for each in rechecked)}
     page = templates("gradsight.app.analyses.discover.report").get_template("report.html")
     return page.render(
         record=record,
-        standing=summary.Standing.of(record),
-        rechecked=summary.rechecked(record),
+        standing=standing,
+        rechecked=rechecked,
+        unconfirmed=[each for each in standing.rest if each.id not in shown_apart],
         accuracies=summary.accuracies(record),
         pictures=_Pictures(record, experiment),
         download=download,

@@ -44,6 +44,8 @@ export function findingsBody(context) {
       const suspects = [...cues, ...probes].filter((each) => each.suspect);
       if (background && isReliedOn(background)) suspects.unshift(background);
       const others = cues.filter((cue) => isReliedOn(cue) && !cue.suspect);
+      const isNew = ({ id }) => !findings.recheck?.some((earlier) => earlier.id === id);
+      const rest = [background, ...cues.filter(isNew)].filter((each) => each && !isReliedOn(each));
       thumbnails.forget(lists);
       fill(
         lists,
@@ -55,18 +57,15 @@ export function findingsBody(context) {
         section("Leaks in the files", leaks.length > 0 && leakList(leaks)),
         section("Other cues that the model relies on", cards(costliestFirst(others))),
         section("Properties of the whole image", probes.length > 0 && probeTable(probes)),
-        section(
-          "Tested, and not confirmed",
-          cards([background, ...cues].filter((each) => each && !isReliedOn(each))),
-        ),
+        section("Tested, and not confirmed", cards(rest)),
       );
     }
 
-    const rest = findings.summary.slice(findings.headline.length);
+    const more = findings.summary.slice(findings.headline.length);
     const summary = h(
       "section.card.stack.findings",
       { "data-place": "findings" },
-      h("header", {}, h("h2", {}, findings.headline, h("span.rest", {}, rest)), reportLink(evaluation.id)),
+      h("header", {}, h("h2", {}, findings.headline, h("span.rest", {}, more)), reportLink(evaluation.id)),
       h("p.soft", {}, HOW_TO_READ),
       h(
         "div.row.ends",

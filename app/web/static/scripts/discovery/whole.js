@@ -30,7 +30,7 @@ export function backgroundCard(background, swaps) {
         h("figcaption", {}, h("small.name", {}, caption), answer),
       );
     });
-    return h("div.swap", {}, figures);
+    return h("div.swapped", {}, figures);
   }
 
   const omitted = leftOut.length ? ` It leaves out ${counted(leftOut.length, "image")}.` : "";
