@@ -82,7 +82,7 @@ def cue_of_mark(found, boxes):
 def one_pair(family, mark, folder):
     boxes = write_marked(mark, folder)
     model, twin = trained(family, mark, True), trained(family, mark, False)
-    found = discover(folder, model)
+    found = discover(folder, model, only="ants")
     cue, precision, recall = cue_of_mark(found, boxes)
     accused, _, _ = cue_of_mark(discover(folder, twin, only="ants"), boxes)
     return {

@@ -57,10 +57,10 @@ def test_a_mark_that_the_crop_cuts_has_the_box_of_what_is_left(stamp):
     assert match.box.right * (SIZE[0] - cut) == pytest.approx(boxes[0, 2] - cut, abs=3)
 
 
-def test_a_large_input_of_one_channel_is_pooled_and_its_boxes_still_fit():
+def test_a_large_input_is_pooled_and_its_boxes_still_fit():
     size = (300, 280)
     images, boxes = marked(10, size, width=100)
-    edges = Edges.of(images[:, 1:2])
+    edges = Edges.of(images)
     stamp = Stamp.learnt(edges, rough_places(boxes, size))
     assert edges.size == (140, 150)
     assert in_pixels(stamp.matches(edges), size) == pytest.approx(boxes, abs=6)
