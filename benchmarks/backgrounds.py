@@ -7,7 +7,9 @@ import random
 import tempfile
 import time
 from functools import partial
+from itertools import product
 from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
 import scipy
@@ -18,6 +20,7 @@ from scenes import Scene, accuracy, leaf_mask, small_network, train
 from torch import nn
 
 from gradsight.app import discover
+from gradsight.app.analyses.discover.surroundings import Surroundings
 from gradsight.models import Model
 
 RELIES = 0.1  # A model relies on its background if wrong ones cost this much accuracy.
@@ -34,16 +37,12 @@ TUNING = [
     Scene("pebbles", "scenery", 1.0, 1.0, seed=7),
     Scene("leaves", "brightness", 0.4, 0.9, seed=8),
 ]
+_NEW_GROUNDS = ("slope", "checks", "vignette", "sky", "dots", "waves")
+_STRENGTHS = (("leaves", 1.0, 1.0), ("pebbles", 0.5, 0.9), ("leaves", 0.25, 0.8))
 HELD_OUT = [
-    Scene(subject, ground, strength, share, seed=100 + number)
-    for number, (subject, ground, strength, share) in enumerate(
-        (subject, ground, strength, share)
-        for ground in ("slope", "checks", "vignette", "sky", "dots", "waves")
-        for subject, strength, share in (
-            ("leaves", 1.0, 1.0),
-            ("pebbles", 0.5, 0.9),
-            ("leaves", 0.25, 0.8),
-        )
+    Scene(subject, ground, strength, share, seed)
+    for seed, (ground, (subject, strength, share)) in enumerate(
+        product(_NEW_GROUNDS, _STRENGTHS), 100
     )
 ]
 
@@ -54,7 +53,7 @@ def one_pair(scene, folder):
     for name, twin in (("model", False), ("twin", True)):
         model = scene.model(twin=twin)
         right, wrong = scene.accuracies(model)
-        found = discover(folder, model).record.background
+        found = discover(folder, model, only="first").background  # `only` spares a search for cues.
         row[name] = {
             "reliance": round(right - wrong, 2),
             "verdict": found.verdict,
@@ -125,16 +124,30 @@ def swapped_accuracy(model, data, swap):
     return accuracy(model, swapped, classes)
 
 
+def timed(function, seconds):
+    """Wrap a function so that each call adds its CPU time to a list."""
+
+    def call(*arguments, **keywords):
+        began = time.process_time()
+        result = function(*arguments, **keywords)
+        seconds.append(time.process_time() - began)
+        return result
+
+    return call
+
+
 def real(data, make_model, swap, folder):
     for seed in (1, 2, 3):
         model = make_model(seed)
-        began = time.process_time()
-        found = discover(DATA / data / "val", model, out=folder / str(seed))
-        seconds, background = time.process_time() - began, found.record.background
+        seconds = []
+        with patch.object(Surroundings, "examined", timed(Surroundings.examined, seconds)):
+            found = timed(discover, seconds)(DATA / data / "val", model, out=folder / str(seed))
+        background = found.background
         print(found.summary, *(leak.sentence for leak in found.record.leaks), sep="\n")
         print(
             f"{background.regions}, {len(background.left_out)} left out, {background.accuracy}; "
-            f"another way {swapped_accuracy(model, data, swap):.2f}; {seconds:.0f} s\n",
+            f"another way {swapped_accuracy(model, data, swap):.2f}; "
+            f"{seconds[0]:.1f} of {seconds[1]:.1f} s of CPU time\n",
             flush=True,
         )
 

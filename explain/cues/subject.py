@@ -28,6 +28,8 @@ _MOST_STRAY = 0.15  # Cells that look like the subject and lie apart from it, ag
 _LEAST_CONTRAST = 2.5  # Across the outline, in standard deviations.
 _OUTLINE = 4  # Cells on each side of the outline that are compared.
 _BAY = 5  # The radius of the notches that count as subject, such as a lesion at a leaf's edge.
+_FRINGE = 3  # Cells beyond the outline in which a thin or odd part, such as a stem, is kept.
+_FAINT = 0.03  # A difference in colour that is too small to matter.
 _NO_SUBJECT = "no subject stands out"
 
 
@@ -40,7 +42,7 @@ class Subject:
 
 
 def find_subject(picture: Image.Image) -> Subject:
-    """Find the one thing that stands out from what lies along the picture's edge."""
+    """Find the one thing that stands out from what lies along an RGB picture's edge."""
     features = _features(picture)
     ring = ~_middle(_RING)
     middle = _middle(_SIDE * 3 // 16)
@@ -50,7 +52,19 @@ def find_subject(picture: Image.Image) -> Subject:
             return Subject(mask, _NO_SUBJECT)
         alike = _evidence(features, mask & ~ring, ~mask) > 0
         mask = _largest_piece(alike)
-    return Subject(_without_bays(mask), _doubt(features, mask, alike))
+    cells = picture.resize((_SIDE, _SIDE), Image.Resampling.BOX)
+    whole = with_fringe(_without_bays(mask), np.asarray(cells, np.float32) / 255, _FRINGE)
+    return Subject(whole, _doubt(features, mask, alike))
+
+
+def with_fringe(mask: Mask, colours: NDArray[np.float32], reach: int) -> Mask:
+    """Add the cells within `reach` of a mask whose colour, from 0 to 1, is rare further out."""
+    near = grown(mask, reach)
+    if near.all():
+        return mask
+    distances = np.linalg.norm(colours - np.median(colours[~near], 0), axis=-1)
+    usual = 2 * np.quantile(distances[~near], 0.75) + _FAINT
+    return np.asarray(mask | (near & (distances > usual)))
 
 
 def _doubt(features: _Features, mask: Mask, alike: Mask) -> str | None:

@@ -8,7 +8,7 @@ import numpy as np
 from PIL import Image, ImageFilter
 
 from gradsight.explain.cues.properties import Pixels
-from gradsight.explain.cues.subject import Mask, grown
+from gradsight.explain.cues.subject import Mask, grown, with_fringe
 from gradsight.explain.methods.imputation import imputed
 
 BORDER_PERCENT = 15  #: The width of the band at the border, against each side.
@@ -18,8 +18,7 @@ OUTLINE_BLEND, BORDER_BLEND = 0.005, 0.02
 
 _FILL_GRID = (64, 64)  # A fill has no detail, so it is computed on this many cells.
 _HALO = 2  # Cells around a subject that are filled too, in case its mask falls short.
-_REACH = 5  # Cells from a mask within which a part that it missed is looked for.
-_FAINT = 0.03  # A difference in colour that is too small to matter.
+_REACH = 4  # Cells around a mask whose odd colours are filled too, since a fill would spread them.
 
 
 def inside_border() -> Mask:
@@ -42,21 +41,11 @@ def without_subject(pixels: Pixels, subject: Mask) -> Pixels:
     cover = Image.fromarray(subject).convert("F").resize(_FILL_GRID, Image.Resampling.BOX)
     colours = _resized(pixels, _FILL_GRID, Image.Resampling.BOX)
     cells = np.asarray(cover) > 0
-    hole = grown(_with_remains(cells, colours), _HALO)
+    hole = grown(with_fringe(cells, colours, _REACH), _HALO)
     if hole.all():
         hole = cells
     fill = imputed(colours.transpose(2, 0, 1), hole).transpose(1, 2, 0)
     return in_surroundings(pixels, ~hole, fill, OUTLINE_BLEND)
-
-
-def _with_remains(subject: Mask, colours: Pixels) -> Mask:
-    """Add the cells beside a subject whose colour is rare elsewhere, which a fill would spread."""
-    near = grown(subject, _REACH)
-    if near.all():
-        return subject
-    distances = np.linalg.norm(colours - np.median(colours[~near], 0), axis=-1)
-    usual = 2 * np.quantile(distances[~near], 0.75) + _FAINT
-    return subject | (near & (distances > usual))
 
 
 def _resized(pixels: Pixels, size: tuple[int, int], resample: Image.Resampling) -> Pixels:
