@@ -106,7 +106,7 @@ class WhatIfAnalysis(Analysis):
 
     def measure(self, cases: Sequence[Case], batch: Batch) -> list[ImageResult]:
         changed = [case for case in cases if isinstance(case, ChangedCase)]
-        before = batch.exact_logits().float().cpu()
+        before = batch.logits().float().cpu()
         control = _outputs(batch, before, [case.versions.control for case in changed], changed)
         after = _outputs(batch, before, [case.versions.after for case in changed], changed)
         return list(map(self._result, changed, torch.stack([before, control, after], 1)))
