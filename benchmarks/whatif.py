@@ -17,7 +17,7 @@ from PIL import Image
 
 from gradsight.app import what_if
 from gradsight.explain import Runner
-from gradsight.models import load_model
+from gradsight.models import Model, load_model
 
 MODEL = "timm/resnet18.a1_in1k"
 CPU = torch.device("cpu")
@@ -39,6 +39,15 @@ def gathered(data, folder, copies=1):
     return folder
 
 
+@torch.no_grad()
+def bare_passes(model, count):
+    """Run the network alone, in batches of the size that Gradsight uses."""
+    size = Runner.of(model.network).batch_size(torch.empty(model.input.size))
+    batch = torch.randn(size, 3, *model.input.size)
+    for _ in range(count // size):
+        model.network(batch)
+
+
 def watermark(data, scratch, model):
     """The watermark with no class named, and two pastes that show nothing in particular."""
     folder = gathered(data, scratch / "photos")
@@ -55,16 +64,8 @@ def watermark(data, scratch, model):
 
 
 def speed(data, scratch, model):
-    """Each kind of change, against three bare passes of each image in batches of the same size."""
-    folder, runner = gathered(data, scratch / "photos"), Runner.of(model.network)
-    size = runner.batch_size(torch.empty(model.input.size))
-    batches = torch.randn(128, 3, *model.input.size).split(size)
-
-    def bare():
-        with torch.no_grad():
-            for batch in batches * 3:
-                model.network(batch)
-
+    """Each kind of change, against three bare passes of each image."""
+    folder, bare = gathered(data, scratch / "photos"), partial(bare_passes, model, 3 * 128)
     changes = {
         "paste": {"paste": data / "watermark.png"},
         "hide": {"hide": (0.1, 0.6, 0.4, 0.9)},
@@ -78,6 +79,20 @@ def speed(data, scratch, model):
         print(f"{name}: {seconds:.2f} s, {seconds / floor:.2f} times")
 
 
+def swaps(data, scratch, model):
+    """On labelled leaves, with a new head. An image that is left out needs only one bare pass."""
+    model.network.reset_classifier(3)
+    folder = data / "potato-leaves" / "val"
+    leaves = Model(model.network, sorted(each.name for each in folder.iterdir()), input=model.input)
+    what_if([torch.zeros(3, *model.input.size)], leaves, transform="noise")  # It screens the model.
+    a_pass = measuring.seconds(partial(bare_passes, leaves, 256), CPU) / 256
+    for swap in ("background", "border"):
+        began = time.process_time()
+        found = what_if(folder, leaves, swap=swap)
+        seconds, passes = time.process_time() - began, len(found.rows) + 2 * found.record.tested
+        print(f"{swap}: {seconds:.2f} s for {passes} passes, {seconds / passes / a_pass:.2f} times")
+
+
 def memory(data, scratch, model):
     for copies in (1, 10):
         folder = gathered(data, scratch / f"{copies}", copies)
@@ -87,7 +102,7 @@ def memory(data, scratch, model):
         shutil.rmtree(folder)
 
 
-PARTS = {"watermark": watermark, "speed": speed, "memory": memory}
+PARTS = {"watermark": watermark, "speed": speed, "swaps": swaps, "memory": memory}
 
 
 def main():

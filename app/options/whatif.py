@@ -47,7 +47,7 @@ class WhatIfOptions(SubjectOptions, total=False):
         option(None, "A discovery.json or a whatif.json, of which one finding is repeated."),
     ]
     finding: Annotated[str | None, option(None, "That finding's id, if the file has several.")]
-    target: Annotated[  # type: ignore[misc]
+    target: Annotated[
         Class | None,
         CLASSES,
         BLANK_IS_NONE,

@@ -41,7 +41,7 @@ class MeanEffect:
         means = [float(np.mean(each)) for each in by_image.values()]
         if not means:
             return cls(None, None, 1.0, 0)
-        deviation = np.std(means, ddof=1) if len(means) > 1 else 0
+        deviation = float(np.std(means, ddof=1)) if len(means) > 1 else 0.0
         return cls.of_moments([np.mean(means)], [deviation], len(means))[0]
 
     @classmethod

@@ -57,8 +57,12 @@ class Patch(BaseModel):
     model_config = Change.model_config
 
     picture: bytes
-    at: Place | None = Field(None, description="On the upright image. By default, anywhere.")
-    control: bytes | None = Field(None, description="By default, another part of the image.")
+    at: Place | None = Field(
+        default=None, description="On the upright image. By default, anywhere."
+    )
+    control: bytes | None = Field(
+        default=None, description="By default, another part of the image."
+    )
 
     @classmethod
     def of(
@@ -84,7 +88,9 @@ class Paste(Change):
 
     kind: Literal["paste"] = "paste"
     patches: list[Patch] = Field(min_length=1, max_length=MOST_PATCHES)
-    favours: str | None = Field(None, description="The class of which it is a cue, if known.")
+    favours: str | None = Field(
+        default=None, description="The class of which it is a cue, if known."
+    )
 
     @model_validator(mode="after")
     def _check_size(self) -> Self:
@@ -143,7 +149,8 @@ class Hide(Change):
         erasure = Erasure.of([_visible(self.box, scene)], self.fill)
         assert erasure is not None
         control, _ = moved_elsewhere(erasure, scene.frame, scene.seed)
-        return Arms(*(each.applied(scene.picture, scene.spec) for each in (control, erasure)))
+        picture, spec = scene.picture, scene.spec
+        return Arms(control=control.applied(picture, spec), changed=erasure.applied(picture, spec))
 
 
 class Transform(Change):
@@ -210,7 +217,7 @@ class OwnTransform(Change):
 
     kind: Literal["function"] = "function"
     name: str
-    function: Callable[[Image.Image], object] | None = Field(None, exclude=True)
+    function: Callable[[Image.Image], object] | None = Field(default=None, exclude=True)
 
     @property
     def wording(self) -> Wording:

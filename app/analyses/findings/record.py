@@ -53,11 +53,15 @@ class Finding(BaseModel):
     id: str
     verdict: Verdict
     sentence: str = ""
-    reason: str = Field("", description="The figures behind the verdict.")
-    tested: int = Field(0, description="How many images were changed.")
-    flips: int = Field(0, description="How many of them are in `flipped`.")
-    accuracy: Accuracies | None = Field(None, description="Only with labels.")
+    reason: str = Field(default="", description="The figures behind the verdict.")
+    tested: int = Field(default=0, description="How many images were changed.")
+    flips: int = Field(default=0, description="How many of them are in `flipped`.")
+    accuracy: Accuracies | None = Field(default=None, description="Only with labels.")
     classes: list[ClassResult] = []
-    pulled_toward: list[Pull] = Field([], description="The most favoured classes, strongest first.")
+    pulled_toward: list[Pull] = Field(
+        default=[], description="The most favoured classes, strongest first."
+    )
     flipped: list[Flip] = []
-    change: dict[str, Any] | None = Field(None, description="What it takes to apply it again.")
+    change: dict[str, Any] | None = Field(
+        default=None, description="What it takes to apply it again."
+    )

@@ -57,7 +57,9 @@ class Swap(Change):
     """
 
     kind: Literal["swap"] = "swap"
-    regions: Regions = Field("masks", description="If a folder lacks them, the next best are used.")
+    regions: Regions = Field(
+        default="masks", description="If a folder lacks them, the next best are used."
+    )
     _donors: list[_Donor] = PrivateAttr(default_factory=list)
 
     @property

@@ -132,8 +132,10 @@ class WhatIfAnalysis(Analysis):
             for row, trial in zip(run.rows(), run.artefacts(), strict=True)
         ]
         warnings = _left_out(images)
+        finding = evidence.finding(self._id, change.wording)
+        finding.change = change.stored()
         record = WhatIfRecord(
-            **dict(evidence.finding(self._id, change.wording)) | {"change": change.stored()},
+            **dict(finding),
             effect=evidence.followed.over_control.mean,
             ci95=evidence.followed.over_control.ci95,
             created=datetime.now(UTC).isoformat(timespec="seconds"),
