@@ -41,9 +41,9 @@ class EarlierCue(EarlierFinding, serialize_by_alias=True):
     class_index: int | None = None
     paste: Effect = Field(validation_alias=AliasChoices("paste", AliasPath("now", "paste")))
     removal: Effect = Field(validation_alias=AliasChoices("removal", AliasPath("now", "removal")))
-    signs: list[Sign] = Field([])
+    signs: list[Sign] = Field(default=[])
     together: Together | None = None
-    trials: list[TrialRecord] = Field([], max_length=200)
+    trials: list[TrialRecord] = Field(default=[], max_length=200)
 
     def needs_more_than(self, trials: Sequence[TrialRecord]) -> bool:
         """Whether so few of its trials could not confirm it."""
@@ -65,10 +65,10 @@ class Earlier(BaseModel):
 
     format_version: int
     cues: list[EarlierCue] = Field(max_length=1000)
-    probes: list[ProbeResult] = Field([], max_length=1000)
+    probes: list[ProbeResult] = Field(default=[], max_length=1000)
     background: EarlierBackground | None = None
-    recheck: list[EarlierCue] | None = Field(None, max_length=1000)
-    recheck_probes: list[ProbeResult] = Field([], max_length=1000)
+    recheck: list[EarlierCue] | None = Field(default=None, max_length=1000)
+    recheck_probes: list[ProbeResult] = Field(default=[], max_length=1000)
     errors: Accuracy | None = None
     images: list[EarlierImage]
 

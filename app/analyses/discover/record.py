@@ -24,9 +24,9 @@ class Effect(BaseModel):
 
     effect: Figure | None
     ci95: tuple[Figure, Figure] | None
-    flips: int = Field(0, description="Trials in which the cue decided the prediction.")
+    flips: int = Field(default=0, description="Trials in which the cue decided the prediction.")
     trials: int = 0
-    images: int = Field(0, description="That the cue came from. None of them formed it.")
+    images: int = Field(default=0, description="That the cue came from. None of them formed it.")
 
 
 class Sighting(BaseModel):
@@ -51,7 +51,9 @@ class TrialRecord(BaseModel):
     box: PixelBox
     control: PixelBox
     effect: Figure
-    faded: bool = Field(False, description="Whether a paste fades into its host at the edge.")
+    faded: bool = Field(
+        default=False, description="Whether a paste fades into its host at the edge."
+    )
     partners: list[PixelBox] = Field(
         [],
         max_length=16,
@@ -99,7 +101,9 @@ class CueVerdict(Finding, OfAClass):
     rank: int
     paste: Effect
     removal: Effect
-    together: Together | None = Field(None, description="Only if other cues may have hidden it.")
+    together: Together | None = Field(
+        default=None, description="Only if other cues may have hidden it."
+    )
     min_effect: Figure | None = Field(description="That the mean of the two had to reach.")
     p: float = Field(description="Of that mean, corrected for all of the run's cues.")
     signs: list[Sign]
@@ -137,9 +141,11 @@ class Rechecked(Finding):
 
     verdict_before: Verdict
     cost_before: Cost | None = None
-    suspected: bool = Field(False, description="Whether it was a suspect, or is one now.")
-    no_effect: bool = Field(False, description="Whether its effect is shown to be small.")
-    no_effect_reason: str = Field("", description="The figures that show it, or why none do.")
+    suspected: bool = Field(default=False, description="Whether it was a suspect, or is one now.")
+    no_effect: bool = Field(default=False, description="Whether its effect is shown to be small.")
+    no_effect_reason: str = Field(
+        default="", description="The figures that show it, or why none do."
+    )
 
 
 class Recheck(Rechecked, OfAClass):
@@ -149,8 +155,8 @@ class Recheck(Rechecked, OfAClass):
     now: Effects
     difference: Effects
     together: Together | None = None
-    signs: list[Sign] = Field([], description="From the run that found it.")
-    trials: list[TrialRecord] = Field([], description="What a further recheck repeats.")
+    signs: list[Sign] = Field(default=[], description="From the run that found it.")
+    trials: list[TrialRecord] = Field(default=[], description="What a further recheck repeats.")
 
 
 class ProbeRecheck(Rechecked, ProbeResult):
@@ -208,7 +214,7 @@ class DiscoveryRecord(BaseModel):
     format_version: int = FORMAT_VERSION
     created: str
     summary: str
-    headline: str = Field("", description="The first sentence of `summary`.")
+    headline: str = Field(default="", description="The first sentence of `summary`.")
     model: ModelRecord
     environment: Environment
     plan: DiscoveryPlanRecord
@@ -217,12 +223,16 @@ class DiscoveryRecord(BaseModel):
     cues: list[Cue]
     probes: list[ProbeResult] = Field(description="The properties that differ between the classes.")
     background: Background | None = None
-    leaks: list[Leak] = Field([], description="Traits of the files that give the class away.")
+    leaks: list[Leak] = Field(
+        default=[], description="Traits of the files that give the class away."
+    )
     recheck: list[Recheck] | None
     recheck_probes: list[ProbeRecheck] = []
     recheck_background: Rechecked | None = None
-    accuracy_before: Accuracy | None = Field(None, description="The earlier run's, in a recheck.")
-    gate: GateResult | None = Field(None, description="Only if findings were forbidden.")
+    accuracy_before: Accuracy | None = Field(
+        default=None, description="The earlier run's, in a recheck."
+    )
+    gate: GateResult | None = Field(default=None, description="Only if findings were forbidden.")
     warnings: list[str]
-    notes: list[str] = Field([], description="How the labels and boxes were read.")
+    notes: list[str] = Field(default=[], description="How the labels and boxes were read.")
     images: list[DiscoveryImage]
