@@ -160,8 +160,9 @@ class Discover(Analysis):
             for cue in earlier.all_cues:
                 class_of(cue, served.labels)
             for each in earlier.all_probes:
-                class_of(each, served.labels)
                 property_of(each)
+                if each.label in served.labels or each.id in (options["forbid"] or ()):
+                    class_of(each, served.labels)
             earlier.check_repeatable(set(map(file_digest, items)))
         if all(item.truth is None for item in items):
             analysis.warnings.append("No image has a label, so they are grouped by prediction.")

@@ -174,7 +174,8 @@ def _obstacle(cue: EarlierCue, test: CueTest, photos: Mapping[str, Photo]) -> st
 
 
 def _probes(experiment: Experiment, earlier: Earlier) -> Iterator[ProbeRecheck]:
-    probes, labels = earlier.all_probes, experiment.served.labels
+    labels = experiment.served.labels
+    probes = [probe for probe in earlier.all_probes if probe.label in labels]
     differences = [Difference.stored(experiment, p, class_of(p, labels)) for p in probes]
     tests = tests_of(experiment, differences)
     p_values = _corrected([test.estimate.p for test in tests], [each.verdict for each in probes])

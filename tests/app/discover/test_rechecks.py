@@ -1,11 +1,18 @@
 """What a recheck says of the walkthrough's two models, and what becomes of ids."""
 
 import json
+import shutil
 
+import numpy as np
 import pytest
+import torch
+from PIL import Image
+from torch import nn
 
 from gradsight import app
 from gradsight.app.errors import UserError
+from support.jobs import write_all
+from support.service import encoded, tiny_model
 
 
 @pytest.fixture(scope="module")
@@ -51,6 +58,62 @@ def test_an_id_keeps_its_meaning_in_the_recheck_of_a_recheck(project, model, cur
     then, now = (run.record.errors.classes[1].accuracy for run in (cured, back))
     assert f"on “coffee” it fell from {then:.0%} to {now:.0%}" in back.summary
     assert f"{then:.1%}" in back.html
+
+
+@pytest.fixture
+def framed(tmp_path):
+    """The images of `a` are brighter than those of `b`, in the middle and at the edge alike."""
+    draws = np.random.default_rng(0)
+    for n in range(40):
+        label, level = ("a", 170) if n % 2 else ("b", 50)
+        pixels = draws.integers(level, level + 30, (48, 48, 3), np.uint8)
+        write_all(tmp_path, {f"{label}/{n}.png": encoded(Image.fromarray(pixels))})
+    return tmp_path
+
+
+class Looks(nn.Module):
+    """It answers `a` if one square of the image is bright."""
+
+    def __init__(self, start):
+        super().__init__()
+        self.part = slice(start, start + 4)
+
+    def forward(self, images):
+        score = 8 * images[:, :, self.part, self.part].mean((1, 2, 3))
+        return torch.stack([score, -score], 1)
+
+
+def looking(start):
+    return tiny_model(Looks(start), ["a", "b"], size=(48, 48), mean=0.5, std=0.5, crop_fraction=1)
+
+
+def test_the_background_can_be_forbidden(framed):
+    corner, middle = looking(0), looking(22)
+    keywords = {"recheck": app.discover(framed, corner), "forbid": ["background"]}
+    failed, passed = (app.discover(framed, model, **keywords) for model in (corner, middle))
+    assert "background is forbidden, but is still relied on" in failed.gate.reasons[0]
+    assert passed.gate.passed
+    assert passed.summary.startswith("The model no longer relies on the image's border")
+
+
+def test_a_probe_that_cannot_be_tested_again_is_not_gone(framed):
+    earlier = app.discover(framed, looking(22))
+    shutil.rmtree(framed / "b")
+    again = app.discover(framed, looking(22), recheck=earlier)
+    assert {probe.verdict for probe in again.record.recheck_probes} == {"unconfirmed"}
+    assert again.record.recheck_background.verdict == "unconfirmed"
+
+
+@pytest.mark.parametrize("finding", ["c0-1", "contrast", "background"])
+def test_each_kind_of_finding_can_be_tried_on_larger_photos(
+    finding, found, model, project, tmp_path
+):
+    for file in sorted(project.glob("photos/*/0[0-3]*")):
+        larger = Image.open(file).resize((128, 128))
+        write_all(tmp_path, {f"{file.parent.name}/{file.name}": encoded(larger)})
+    tried = app.what_if(tmp_path, model, findings=found, finding=finding).to_dict()
+    assert tried["id"] == finding
+    assert tried["accuracy"]["after"] < tried["accuracy"]["control"] - 0.1
 
 
 def test_a_damaged_probe_is_refused(project, model, found, tmp_path):
