@@ -80,7 +80,8 @@ def test_the_health_check_follows_readiness(status, code):
     with HTTPServer(("127.0.0.1", 0), Handler) as server:
         threading.Thread(target=server.handle_request, daemon=True).start()
         checked = health_check(server.server_port)
-    assert (checked.returncode, checked.stdout.strip()) == (code, b"the reason")
+    assert checked.returncode == code
+    assert checked.stdout.strip() == b"the reason"
 
 
 def test_the_health_check_fails_with_no_server():
@@ -139,6 +140,7 @@ def test_the_profile_as_a_flag_cannot_split_them(services):
 def test_host_and_port_are_those_published(services):
     server = services("GRADSIGHT_HOST=127.0.0.2", "GRADSIGHT_PORT=9000")["server"]
     (port,) = server["ports"]
-    assert (port["host_ip"], port["published"]) == ("127.0.0.2", "9000")
+    assert port["host_ip"] == "127.0.0.2"
+    assert port["published"] == "9000"
     assert server["environment"]["GRADSIGHT_HOST"] == "0.0.0.0"
     assert server["environment"]["GRADSIGHT_PORT"] == str(port["target"])

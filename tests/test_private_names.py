@@ -275,7 +275,8 @@ class TestFiles:
         tagged = images(2)
         tagged.tag = 1
         outer, (rebuild, kind, arguments, _) = tagged.__reduce_ex__(2)
-        assert (outer, kind) == (torch._tensor._rebuild_from_type_v2, torch.Tensor)
+        assert outer == torch._tensor._rebuild_from_type_v2
+        assert kind == torch.Tensor
         assert torch.equal(rebuild(*arguments), tagged)
 
     @pins("_metadata")
@@ -322,7 +323,9 @@ class TestPillow:
         plain = image._new(image.im)
         image.putpixel((0, 0), (9, 9, 9))
         assert type(plain) is Image.Image
-        assert (plain.mode, plain.size, plain.getpixel((0, 0))) == ("RGB", (16, 16), (9, 9, 9))
+        assert plain.mode == "RGB"
+        assert plain.size == (16, 16)
+        assert plain.getpixel((0, 0)) == (9, 9, 9)
 
     @pytest.mark.parametrize("kind", ["PNG", "TIFF"])
     def test_a_tiles_raw_mode_says_how_it_is_unpacked_and_loading_clears_it(self, kind):

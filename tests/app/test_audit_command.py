@@ -37,7 +37,8 @@ def test_it_says_how_long_and_writes_three_files(run):
     assert "No verdict: an audit needs 16 images" in out
     record = json.loads(Path("o/audit.json").read_bytes())
     assert record["images"][1]["sha256"] == hashlib.sha256(photo(1)).hexdigest()
-    assert (record["plan"]["seed"], record["plan"]["target"]) == (5, "index:1")
+    assert record["plan"]["seed"] == 5
+    assert record["plan"]["target"] == "index:1"
     assert record["plan"]["params"]["randomisation"] == {"stages": 4}
     assert record["model"]["preprocessing"]["crop_fraction"] == 0.8
     assert record["environment"]["precision"] == "exact"
@@ -50,7 +51,8 @@ def test_it_says_how_long_and_writes_three_files(run):
 def test_require_sets_the_exit_code(run, monkeypatch, verdict, code):
     monkeypatch.setattr("gradsight.explain.benchmarks.verdicts.Judgement.verdict", verdict)
     found, _, err = run(f"{AUDIT} --require gradient")
-    assert (found, f"its verdict is {verdict}" in err) == (code, bool(code))
+    assert found == code
+    assert (f"its verdict is {verdict}" in err) == bool(code)
 
 
 @pytest.mark.parametrize(("extra", "code"), [(photo(0), 0), (b"", 3)], ids=["copy", "unreadable"])
@@ -69,10 +71,12 @@ def test_a_replay_takes_settings_and_boxes_from_the_file(run):
     Path("photos/extra.png").write_bytes(photo(9))
     edit_record(lambda record: record["environment"]["versions"].update(torch="0.1"))
     code, out, err = run(REPLAY)
-    assert (code, "The audit is reproduced." in out) == (0, True), out + err
+    assert code == 0, out + err
+    assert "The audit is reproduced." in out, out + err
     assert "note: torch was 0.1" in out
     then, now = (json.loads(p.read_bytes()) for p in Path("gradsight-out").rglob("audit.json"))
-    assert (now["verdicts"], now["images"]) == (then["verdicts"], then["images"])
+    assert now["verdicts"] == then["verdicts"]
+    assert now["images"] == then["images"]
 
 
 def test_a_replay_takes_the_preprocessing_that_a_flag_stated(run):
@@ -119,7 +123,8 @@ def test_a_record_that_cannot_be_replayed_is_refused(run, change, message):
     Path("gradsight-out/audit.json").write_bytes(frozen.read_bytes())
     edit_record(change)
     code, _, err = run(REPLAY.removesuffix("--model tiny.toml") if "--" in message else REPLAY)
-    assert (code, message in err) == (1, True), err
+    assert code == 1, err
+    assert message in err, err
 
 
 @pytest.mark.parametrize(
@@ -136,7 +141,9 @@ def test_a_record_that_cannot_be_replayed_is_refused(run, change, message):
 def test_mistakes_are_refused_before_any_work(run, line, message):
     Path("audit.json").touch()
     code, _, err = run(line)
-    assert (code, err.count("\n"), message in err) == (1, 1, True), err
+    assert code == 1, err
+    assert err.count("\n") == 1, err
+    assert message in err, err
     assert not Path("gradsight-out").exists()
 
 
@@ -150,7 +157,8 @@ def test_a_result_that_was_corrected_since_is_a_note_and_no_failure(run, revisio
 
     edit_record(as_then)
     found, out, _ = run(REPLAY)
-    assert (found, "a later release corrected it" in out) == (code, not code)
+    assert found == code
+    assert ("a later release corrected it" in out) == (not code)
 
 
 def test_a_corrected_metric_or_method_explains_what_it_moves(run):
@@ -170,7 +178,8 @@ def test_a_corrected_metric_or_method_explains_what_it_moves(run):
 
     edit_record(as_then)
     code, out, _ = run(REPLAY)
-    assert (code, " ".join(out.split()).count("a later release corrected")) == (0, 4), out
+    assert code == 0, out
+    assert " ".join(out.split()).count("a later release corrected") == 4, out
 
 
 def test_a_replay_never_overwrites_the_file_that_it_reads(run):

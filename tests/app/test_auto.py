@@ -36,7 +36,8 @@ def pick_otherwise(monkeypatch):
 
 def test_an_answer_names_what_gives_the_same_map_again(vit):
     result = app.explain(photo(), vit, method="auto")
-    assert (result.method, result.params) == ("libragrad", PICK)
+    assert result.method == "libragrad"
+    assert result.params == PICK
     assert result.details["layer"] == "blocks.0"
     again = app.explain(photo(), vit, method=result.method, params=result.params)
     assert np.array_equal(again.map, result.map)
@@ -52,14 +53,16 @@ def test_smoothgrad_spells_out_the_pick_too(vit):
 def test_every_route_names_the_pick(serve, vit):
     client, image = serve(vit), {"image": photo()}
     answer = client.post("/v1/saliency", files=image, data={"method": "auto"}).json()
-    assert (answer["method"], answer["params"]) == ("libragrad", PICK)
+    assert answer["method"] == "libragrad"
+    assert answer["params"] == PICK
     png = client.post("/v1/saliency", files=image, data={"method": "auto", "format": "png"})
     named = [png.headers[f"Gradsight-{name}"] for name in ("Method", "Layer")]
     assert named == ["libragrad", "blocks.0"]
 
     fields = {"method": "auto", "num_perturbations": 1}
     answer = client.post("/v1/robustness", files={"images": ("a.png", photo())}, data=fields).json()
-    assert (answer["method"], answer["params"]) == ("libragrad", PICK)
+    assert answer["method"] == "libragrad"
+    assert answer["params"] == PICK
 
     url = submit(client, photos(2), methods="auto", benchmarks="sparseness")
     assert finished(client, url)["params"]["auto"] == STORED

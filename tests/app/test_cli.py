@@ -52,7 +52,8 @@ def test_a_notebook_call_names_an_unknown_keyword():
 
 def test_a_bad_image_fails_the_command_but_not_the_others(run, tmp_path):
     code, out, err = run("explain labels.txt photos/cat/a.png --model tiny.toml")
-    assert (code, err.count("\n")) == (1, 1)
+    assert code == 1
+    assert err.count("\n") == 1
     assert "labels.txt: The file is not a known kind of image" in err
     assert "gradsight-out/a.auto.png" in out
 
@@ -64,7 +65,8 @@ def test_evaluate_writes_a_row_for_each_image_method_and_benchmark(run, tmp_path
     line = "evaluate photos --model tiny.toml --methods gradient,layercam"
     line += " --benchmarks deletion,relevance_mass"
     code, out, err = run(f"{line} --boxes boxes.csv --target index:3 --out o")
-    assert (code, "layercam" in out) == (0, True), err
+    assert code == 0, err
+    assert "layercam" in out, err
     with (tmp_path / "o/results.csv").open(encoding="utf-8-sig") as file:
         rows = {(r["name"], r["method"], r["benchmark"]): r for r in csv.DictReader(file)}
     assert len(rows) == 12
@@ -84,7 +86,8 @@ def test_evaluate_writes_a_row_for_each_image_method_and_benchmark(run, tmp_path
 def test_evaluate_fails_when_nothing_could_be_scored(run, tmp_path):
     (tmp_path / "photos/cat/a.png").write_bytes(b"")
     code, _, err = run("evaluate photos/cat --model tiny.toml")
-    assert (code, "No image could be scored" in err) == (1, True)
+    assert code == 1
+    assert "No image could be scored" in err
 
 
 def test_check_reports_the_model(run):
@@ -135,10 +138,13 @@ def test_check_catches_a_wrong_gradient(run, tmp_path):
 )
 def test_an_error_is_one_line(run, line, words):
     code, _, err = run(line)
-    assert (code != 0, err.strip().count("\n"), words in err) == (True, 0, True), err
+    assert code != 0, err
+    assert err.strip().count("\n") == 0, err
+    assert words in err, err
 
 
 def test_a_port_in_use(run):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         code, _, err = run(f"serve tiny.toml --port {taken.getsockname()[1]}")
-    assert (code, "Cannot listen" in err) == (1, True)
+    assert code == 1
+    assert "Cannot listen" in err

@@ -72,8 +72,11 @@ def pauses(monkeypatch):
 )
 def test_one_image(client, image, question):
     there, here = client.explain(image, **question), app.explain(image, MODEL, **question)
-    assert (there.target.index, there.region, there.params) == (2, here.region, here.params)
-    assert (there.sha256, there.warnings) == (MODEL.sha256, here.warnings)
+    assert there.target.index == 2
+    assert there.region == here.region
+    assert there.params == here.params
+    assert there.sha256 == MODEL.sha256
+    assert there.warnings == here.warnings
     np.testing.assert_allclose(there.aligned, here.aligned, atol=1e-6)
     assert np.abs(np.asarray(there.overlay, int) - np.asarray(here.overlay)).max() <= 3
     assert [p.label for p in client.predict(image)] == [p.label for p in here.predictions]
@@ -107,7 +110,8 @@ def test_evaluate_a_dataset_whose_classes_are_aliases(client, tmp_path):
 def test_audit_and_discover(client, tmp_path):
     folder = write_all(tmp_path, photos(2))
     audit = client.audit(folder, methods=["gradient"], benchmarks=[])
-    assert (audit.verdicts["gradient"].verdict, "<html" in audit.html) == ("inconclusive", True)
+    assert audit.verdicts["gradient"].verdict == "inconclusive"
+    assert "<html" in audit.html
     found = client.discover(folder, only="cat, tabby")
     assert json.loads(json.dumps(found.to_dict()))["plan"]["only"] == ["cat, tabby"]
     assert client.discover(folder, recheck=found).record.recheck == []
@@ -171,7 +175,8 @@ def test_it_waits_as_long_as_it_is_told(connected, pauses):
         return httpx2.Response(status, headers={"Retry-After": wait}, json={"models": ["m"]})
 
     assert connected(answer, "secret").models() == ["m"]
-    assert (pauses, set(keys)) == ([7, 30, 2, 0.1], {"Bearer secret"})
+    assert pauses == [7, 30, 2, 0.1]
+    assert set(keys) == {"Bearer secret"}
 
 
 @pytest.mark.parametrize(("status", "expected"), [(503, [4, 4]), (422, []), (401, [])])

@@ -58,7 +58,8 @@ def test_one_item_s_fault_does_not_fail_its_group(rig):
         rig.queue(lambda items: [1 / i for i in items], i, group=1, group_size=9) for i in (2, 0, 4)
     ]
     rig.gate.set()
-    assert (futures[0].result(), futures[2].result()) == (0.5, 0.25)
+    assert futures[0].result() == 0.5
+    assert futures[2].result() == 0.25
     assert isinstance(futures[1].exception(), ZeroDivisionError)
 
 

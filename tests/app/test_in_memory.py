@@ -132,7 +132,8 @@ def test_a_picture_in_a_list_is_read_as_it_is_alone(mode):
 def test_an_image_folders_classes_count_by_name(tmp_path, folders, truths, words):
     dataset = ImageFolder(write_all(tmp_path, {f"{name}/a.png": photo() for name in folders}))
     maps = app.explain_many(Subset(dataset, range(len(dataset))), MODEL)
-    assert ([each.truth for each in maps], words in maps.warnings[-1]) == (truths, True)
+    assert [each.truth for each in maps] == truths
+    assert words in maps.warnings[-1]
 
 
 def test_joined_and_hugging_face_datasets_count_their_classes_by_name(tmp_path):
@@ -208,4 +209,5 @@ def test_every_result_is_strict_json():
     }
     for key, result in results.items():
         text = json.dumps(result.to_dict(), allow_nan=False)
-        assert (key in json.loads(text), MODEL.sha256 in text) == (True, True)
+        assert key in json.loads(text)
+        assert MODEL.sha256 in text

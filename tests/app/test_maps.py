@@ -77,7 +77,8 @@ def test_the_index_says_whose_map_each_file_is(explain, client):
         assert_map_of(data, Path("o", line["values"]), LABELS.index(line["target"]))
         assert json.loads(line["region"]) == {"left": 14, "top": 4, "width": 32, "height": 32}
         assert line["sha256"] == tiny_model().sha256
-    assert (broken["files"], bool(broken["error"])) == ("[]", True)
+    assert broken["files"] == "[]"
+    assert bool(broken["error"])
     listed = {name for line in drawn for name in json.loads(line["files"])}
     assert {path.name for path in Path("o").iterdir()} == {".gradsight", "index.csv", *listed}
     assert client.get(ROUTE).json()["evaluations"] == []
@@ -176,7 +177,8 @@ def test_each_map_is_that_of_one_call(question):
         alone = app.explain(data, tiny_model(), **question)
         np.testing.assert_allclose(found.aligned, alone.aligned, atol=1e-6)
         assert np.abs(np.asarray(found.overlay, int) - np.asarray(alone.overlay)).max() <= 3
-        assert (found.target, found.warnings) == (alone.target.index, alone.warnings)
+        assert found.target == alone.target.index
+        assert found.warnings == alone.warnings
 
 
 def test_with_no_folder_given_the_files_last_as_long_as_a_map_does():
@@ -212,7 +214,8 @@ def test_a_job_ends_in_one_archive(client):
 )
 def test_a_hopeless_job_is_refused(client, fields, words):
     answer = post(client, photos(1), analysis="maps", **fields)
-    assert (answer.status_code, words in answer.text) == (422, True), answer.text
+    assert answer.status_code == 422, answer.text
+    assert words in answer.text, answer.text
 
 
 def test_erasing_is_never_answered_from_a_run_without_it(explain, tmp_path):

@@ -86,6 +86,7 @@ def test_a_plugin_that_cannot_load_is_one_line(project, capsys, text, words):
     if text:
         (project / "mine.py").write_text(text)
     code, error = main(["evaluate", "photos", "--plugin", "mine.py"]), capsys.readouterr().err
-    assert (code, error.count("\n"), "mine.py" in error, words in error) == (1, 1, True, True), (
-        error
-    )
+    assert code == 1, error
+    assert error.count("\n") == 1, error
+    assert "mine.py" in error, error
+    assert words in error, error

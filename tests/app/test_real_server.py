@@ -154,7 +154,8 @@ def test_64_photos_in_one_call(server):
         while not wait([call], timeout=0.5).done:
             assert server.get("/healthz", timeout=10).is_success
     answer = call.result()
-    assert (answer["summary"]["count"], answer["summary"]["failed"]) == (64, 0)
+    assert answer["summary"]["count"] == 64
+    assert answer["summary"]["failed"] == 0
     scores = {result["name"]: result["score"] for result in answer["results"]}
     for chosen in (paths[9:10], paths[40:35:-1]):
         for result in score(chosen)["results"]:

@@ -79,8 +79,12 @@ def test_a_later_start_reads_the_findings_until_the_code_changes(
         assert main(["check", str(manifest)]) == 0
         return "different answers" in " ".join(capsys.readouterr().out.split())
 
-    assert (check(True), check(True), len(screens)) == (True, True, 1)
+    assert check(True)
+    assert check(True)
+    assert len(screens) == 1
     (file,) = (tmp_path / "cache").glob("screen-*.json")
     file.write_bytes(file.read_bytes()[:20])
-    assert (check(True), len(screens)) == (True, 2)
-    assert (check(False), len(screens)) == (False, 3)
+    assert check(True)
+    assert len(screens) == 2
+    assert not check(False)
+    assert len(screens) == 3

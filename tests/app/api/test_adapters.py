@@ -105,7 +105,8 @@ def test_no_instances_give_no_answers(client):
 )
 def test_a_bad_instance_is_named(client, instance, words):
     answer = client.post(EXPLAIN, content=json.dumps({"instances": [FORMS["data"], instance]}))
-    assert (answer.status_code, answer.headers["Content-Type"]) == (400, "application/json")
+    assert answer.status_code == 400
+    assert answer.headers["Content-Type"] == "application/json"
     assert answer.json()["error"].startswith("Instance 1: ")
     assert words in answer.json()["error"]
 
@@ -130,7 +131,8 @@ def test_a_bad_instance_is_named(client, instance, words):
 )
 def test_kserve_errors(client, route, body, status, words):
     answer = client.post(route, content=body)
-    assert (answer.status_code, list(answer.json())) == (status, ["error"])
+    assert answer.status_code == status
+    assert list(answer.json()) == ["error"]
     assert words in answer.json()["error"]
 
 
@@ -196,7 +198,8 @@ def test_torchserve_errors(client):
         {"json": FORMS["data"] | {"target": 0}, "params": {"target": 1}},
     ]:
         answer = client.post("/explanations/tiny", **body)
-        assert (answer.status_code, answer.json()["type"]) == (400, "BadRequestException")
+        assert answer.status_code == 400
+        assert answer.json()["type"] == "BadRequestException"
 
 
 def test_classes_that_share_a_label_both_show(serve):

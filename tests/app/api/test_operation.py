@@ -85,12 +85,14 @@ def test_a_full_queue_shows_and_sheds_load(rigged, switch):
         assert metrics(rigged)["requests_in_progress"] == 4
         for route in ("/v1/saliency", "/v1/models/tiny:predict", "/explanations/tiny"):
             refused = rigged.post(route, content=photo())
-            assert (refused.status_code, refused.headers["Retry-After"]) == (503, "2")
+            assert refused.status_code == 503
+            assert refused.headers["Retry-After"] == "2"
         assert rigged.get("/readyz").is_success
         go.set()
     assert [call.result().status_code for call in calls] == [200] * 4
     found = metrics(rigged)
-    assert (found["batch_size_count"], found["batch_size_sum"]) == (2, 4)
+    assert found["batch_size_count"] == 2
+    assert found["batch_size_sum"] == 4
     assert found["queue_depth"] == found["requests_in_progress"] == 0
 
 
@@ -192,4 +194,5 @@ def test_a_usable_request_id_is_kept(client, given, kept):
 )
 def test_a_405_names_every_method_that_would_do(client, path, methods):
     answer = client.options(path)
-    assert (answer.status_code, answer.headers["Allow"]) == (405, methods)
+    assert answer.status_code == 405
+    assert answer.headers["Allow"] == methods

@@ -45,17 +45,21 @@ def test_a_bad_file_fails_its_own_row(serve):
     assert "GRADSIGHT_MAX_IMAGE_BYTES" in answer["results"][2]["error"]
     assert answer["results"][3]["name"] == "é <b>.png"
     summary, scores = answer["summary"], [r["score"] for r in answer["results"][::3]]
-    assert (summary["count"], summary["failed"], summary["none_accepted"]) == (4, 2, 0)
+    assert summary["count"] == 4
+    assert summary["failed"] == 2
+    assert summary["none_accepted"] == 0
     assert 0 <= summary["ci95"][0] < summary["mean"] < summary["ci95"][1] <= 1
     assert summary["mean"] == pytest.approx(sum(scores) / 2)
 
 
 def test_the_threshold(client):
     strict = score(client, {"a": photo()}, threshold="0").json()
-    assert (strict["results"][0]["accepted"], strict["summary"]["none_accepted"]) == (0, 1)
+    assert strict["results"][0]["accepted"] == 0
+    assert strict["summary"]["none_accepted"] == 1
     assert "10 of 10" in strict["results"][0]["warnings"][0]
     loose = score(client, {"a": photo()}, threshold="null", num_perturbations="4").json()
-    assert (loose["settings"]["threshold"], loose["results"][0]["accepted"]) == (None, 4)
+    assert loose["settings"]["threshold"] is None
+    assert loose["results"][0]["accepted"] == 4
 
 
 def test_labels_give_the_truth_and_only_explain_it_when_asked(client):
@@ -100,9 +104,8 @@ def test_refusals(serve):
         (client.post("/v1/robustness", content=zipped({"../a.png": photo()})), 422, "../a.png"),
     ]
     for response, status, words in cases:
-        assert (response.status_code, words in response.json()["detail"]) == (status, True), (
-            response.text
-        )
+        assert response.status_code == status, response.text
+        assert words in response.json()["detail"], response.text
 
 
 def test_benchmarks_are_listed_with_their_parameters(client):

@@ -9,7 +9,8 @@ def scored(client, **fields):
 def test_the_route_searches_when_asked(client):
     (drawn,) = scored(client).json()["results"]
     answer = scored(client, search="adversarial", search_steps=8).json()
-    assert (answer["settings"]["search"], answer["settings"]["search_steps"]) == ("adversarial", 8)
+    assert answer["settings"]["search"] == "adversarial"
+    assert answer["settings"]["search_steps"] == 8
     assert answer["results"][0]["max_sensitivity"] > 1.25 * drawn["max_sensitivity"]
 
 

@@ -33,7 +33,8 @@ def picture(response):
 
 
 def assert_problem(response, status, words):
-    assert (response.status_code, response.json()["status"]) == (status, status), response.text
+    assert response.status_code == status, response.text
+    assert response.json()["status"] == status, response.text
     assert response.headers["content-type"] == "application/problem+json"
     assert words in response.json()["detail"]
 
@@ -89,11 +90,9 @@ def test_every_method_is_listed_and_served(client, method):
     defaults = {name: schema["default"] for name, schema in listed["params"]["properties"].items()}
     params = defaults | ({"masks": 50} if method == "rise" else {})
     answer = ask(client, method=method, params=params).json()
-    assert (answer["method"], answer["params"], answer["sign"]) == (
-        method,
-        params,
-        listed["default_sign"],
-    )
+    assert answer["method"] == method
+    assert answer["params"] == params
+    assert answer["sign"] == listed["default_sign"]
     assert (
         ask(client, method=method, params=params, format="npy_channels").is_success
         == listed["per_channel"]
@@ -197,7 +196,8 @@ def test_a_map_that_says_nothing_is_flagged(serve, factor, words):
     assert words in answer["warnings"][0]
     assert words in ask(client, format="heatmap").headers["Gradsight-Warnings"]
     scored = client.post("/v1/robustness", files={"images": ("a.png", photo())}).json()
-    assert (scored["results"][0]["score"], scored["summary"]["mean"]) == (None, None)
+    assert scored["results"][0]["score"] is None
+    assert scored["summary"]["mean"] is None
     assert words in scored["results"][0]["error"]
 
 
@@ -290,11 +290,9 @@ def test_guessed_preprocessing_is_a_warning_everywhere(serve):
 
 def test_the_model_card(client):
     card = client.get("/v1/models/tiny").json()
-    assert (card["ready"], card["sha256"], card["input"]["size"]) == (
-        True,
-        tiny_model().sha256,
-        [32, 32],
-    )
+    assert card["ready"] is True
+    assert card["sha256"] == tiny_model().sha256
+    assert card["input"]["size"] == [32, 32]
     assert card["layers"] == {"default": "5", "usable": list("012345")}
     assert card["precision"]["error"] < 1e-4
 
@@ -303,7 +301,8 @@ def test_openapi_describes_forms_answers_and_problems(client):
     document = client.get("/openapi.json").json()
     route = document["paths"]["/v1/robustness"]["post"]
     fields = route["requestBody"]["content"]["multipart/form-data"]["schema"]["properties"]
-    assert (fields["radius"]["default"], fields["images"]["type"]) == (0.2, "array")
+    assert fields["radius"]["default"] == 0.2
+    assert fields["images"]["type"] == "array"
     assert "application/problem+json" in route["responses"]["4XX"]["content"]
     assert "overlay_png" in document["components"]["schemas"]["SaliencyAnswer"]["properties"]
     text = json.dumps(document)

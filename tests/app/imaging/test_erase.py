@@ -180,7 +180,8 @@ def test_what_erases_less_than_was_meant_gets_a_warning(client, erase, words):
 def test_bad_boxes_masks_and_fills_are_refused(client, fields, status, words):
     for route in ("predict", "saliency", "preview"):
         answer = post(client, route, photo(), **fields)
-        assert (answer.status_code, words in answer.json()["detail"]) == (status, True), answer.text
+        assert answer.status_code == status, answer.text
+        assert words in answer.json()["detail"], answer.text
 
 
 def test_a_soft_map_is_not_taken_for_a_mask():

@@ -102,13 +102,12 @@ def test_evaluate_on_a_server_finds_its_evaluation_again(server, gate, tmp_path,
         assert_undisturbed(csv_rows(out), images, params={"robustness": {"radius": 0.1}})
 
         for extra, words in [("--methods=lime", "unknown method"), ("--device=cpu", "--device")]:
-            assert (main([*line, extra, "--overwrite"]), words in capsys.readouterr().err) == (
-                1,
-                True,
-            )
+            assert main([*line, extra, "--overwrite"]) == 1
+            assert words in capsys.readouterr().err
         client.process.kill()
         client.process.wait()
-        assert (main(line), "Cannot reach" in capsys.readouterr().err) == (1, True)
+        assert main(line) == 1
+        assert "Cannot reach" in capsys.readouterr().err
 
 
 @pytest.fixture
@@ -139,7 +138,8 @@ def test_an_audit_resumes_after_ctrl_c(gate, tmp_path, monkeypatch):
 
     monkeypatch.setattr(AuditAnalysis, "measure", noting)
     assert main(line) == 0
-    assert (done > 0, measured) == (True, list(range(done, 18)))
+    assert done > 0
+    assert measured == list(range(done, 18))
     whole = app.audit(folder, tmp_path / "model/tiny.toml", methods=["gradient"], benchmarks=[])
     assert differences(
         whole.record, AuditRecord.parse((out / "audit.json").read_bytes())
