@@ -45,7 +45,9 @@ from gradsight.app.service.questions import resolved, spelled_reference
 from gradsight.app.service.served import ServedModel
 from gradsight.explain import Batch
 from gradsight.explain.targets import weights_for
+from gradsight.models.tasks.base import Subject
 
+_NOT_FINITE = "The model gives no finite answer for the changed image or its control."
 _OUTPUTS = "outputs"  # An image's attachment: its (3, K) outputs as little-endian float32.
 
 
@@ -155,40 +157,37 @@ class WhatIfAnalysis(Analysis):
         return StageOutput({RECORD: record.model_dump_json(indent=1), REPORT: report}, warnings)
 
     def _result(self, case: ChangedCase, outputs: Tensor) -> ImageResult:
-        versions, labels = case.versions, self.served.labels
-        best = (
-            [self.served.prediction(outputs[0], int(outputs[0].argmax()))] if self._classes else []
-        )
-        fields = image_fields(case.position, case.item, labels, best)
-        trial = Trial(sha256=versions.sha256)
+        """Make an image's result from its (3, K) outputs."""
+        versions, predictions = case.versions, []
+        if self._classes:
+            predictions = [self.served.prediction(outputs[0], int(outputs[0].argmax()))]
+        row = WhatIfRow(**image_fields(case.position, case.item, self.served.labels, predictions))
+        trial = Trial(sha256=versions.sha256, source=versions.source)
         if versions.after is None:
-            return ImageResult(
-                [WhatIfRow(**fields, status="skipped", error=versions.skipped)], trial
-            )
+            row.status, row.error = "skipped", versions.skipped
+            return ImageResult([row], trial)
         if not outputs.isfinite().all():
-            error = "The model gives no finite answer for the changed image or its control."
-            return ImageResult([WhatIfRow(**fields, error=error)], trial)
-        warnings = [*versions.before.warnings, *versions.after.warnings]
+            row.status, row.error = "failed", _NOT_FINITE
+            return ImageResult([row], trial)
+        row.warnings = list(dict.fromkeys([*versions.before.warnings, *versions.after.warnings]))
         if self._classes:
             known = (self._question.target, versions.toward, self._favoured)
             trial.toward = next((each for each in known if each is not None), None)
-            trial.source = versions.source
-            followed = fields.get("truth", best[0].index) if trial.toward is None else trial.toward
-            scores = self.served.activation(outputs)[:, followed]
-            before, control, after = outputs.argmax(1).tolist()
-            fields.update(control_label=labels[control], after_label=labels[after])
-            fields.update(flipped=after != before == control, followed=labels[followed])
+            self._follow_class(row, outputs, trial.toward)
         else:
-            subject = subject_of(case)
-            weights = weights_for([subject.target], outputs[:1])[0]
-            answer = subject.answer(outputs[0], weights)
-            scores = outputs @ weights
-            outputs = scores[:, None]
-            fields.update(followed=answer.target.label)
-            warnings += answer.warnings
-        fields.update(zip(("before", "control", "after"), scores.tolist(), strict=True))
-        row = WhatIfRow(**fields, warnings=list(dict.fromkeys(warnings)))
+            outputs = _follow_number(row, outputs, subject_of(case))
         return ImageResult([row], trial, {_OUTPUTS: outputs.numpy().astype("<f4").tobytes()})
+
+    def _follow_class(self, row: WhatIfRow, logits: Tensor, toward: int | None) -> None:
+        """Fill in a classifier's answers, and the probabilities of `toward` or the own class."""
+        labels = self.served.labels
+        before, control, after = logits.argmax(1).tolist()
+        own = before if row.truth is None else row.truth
+        followed = own if toward is None else toward
+        row.control_label, row.after_label = labels[control], labels[after]
+        row.flipped = control == before and after != before
+        row.followed = labels[followed]
+        row.before, row.control, row.after = self.served.activation(logits)[:, followed].tolist()
 
     def _observations(self, run: StageInput) -> Iterator[Observation]:
         """Read the outputs back, an image at a time. The copies of a file count once."""
@@ -203,6 +202,16 @@ class WhatIfAnalysis(Analysis):
             names.add(name)
             before, control, after = np.frombuffer(attached[_OUTPUTS], "<f4").reshape(3, -1)
             yield Observation(name, before, control, after, item.truths, trial.toward, trial.source)
+
+
+def _follow_number(row: WhatIfRow, outputs: Tensor, subject: Subject) -> Tensor:
+    """Fill in the one number of another task, and give it as (3, 1) outputs."""
+    weights = weights_for([subject.target], outputs[:1])[0]
+    answer, scores = subject.answer(outputs[0], weights), outputs @ weights
+    row.followed = answer.target.label
+    row.before, row.control, row.after = scores.tolist()
+    row.warnings += answer.warnings
+    return scores[:, None]
 
 
 def _outputs(

@@ -102,3 +102,12 @@ def test_a_server_runs_no_file_and_reads_none(tmp_path, monkeypatch):
         with pytest.raises(UserError, match="cannot go to a server"):
             Client("x").what_if(grays(), transform=fields["transform"])
     assert not (tmp_path / "ran").exists()
+
+
+def test_a_change_on_which_the_model_gives_nan_fails_only_that_image():
+    model = tagged_model()
+    model.network.register_forward_hook(
+        lambda _, inputs, logits: logits.masked_fill(inputs[0][:, :1, 0, 0] == 0, float("nan"))
+    )
+    found = what_if(grays(), model, transform=lambda image: image.point(lambda v: v * (v != 100)))
+    assert [row.status for row in found.rows] == ["failed"] + ["ok"] * 19
