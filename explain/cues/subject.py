@@ -102,20 +102,49 @@ def _evidence(features: _Features, inside: Mask, outside: Mask) -> NDArray[np.fl
 
 def _log_density(features: _Features, where: Mask) -> NDArray[np.float64]:
     """Fit a mixture of Gaussians to the cells `where`, and give every cell's log density."""
-    groups = [features[where.ravel()]]
+    # With the cells along the last axis, every sum runs over adjacent memory.
+    columns = np.ascontiguousarray(features.T)
+    groups = [_Group.of(columns.compress(where.ravel(), 1))]
+    count = groups[0].size
     for _ in range(_COMPONENTS - 1):
-        groups.sort(key=lambda group: group.var(0).sum() * len(group))
-        widest = groups.pop()
-        centred = widest - widest.mean(0)
-        side = centred @ np.linalg.eigh(centred.T @ centred)[1][:, -1] > 0
-        groups += [half for half in (widest[side], widest[~side]) if len(half)]
-    densities = []
-    for group in groups:
-        whitening = np.linalg.inv(np.linalg.cholesky(_covariance(group)))
-        distances = np.square((features - group.mean(0)) @ whitening.T).sum(1)
-        weight = len(group) / where.sum() * whitening.diagonal().prod()
-        densities.append(np.log(weight) - distances / 2)
-    return np.asarray(np.logaddexp.reduce(densities)).reshape(where.shape)
+        groups.sort(key=lambda group: group.scatter.trace())
+        groups += groups.pop().halves()
+    densities = np.stack(
+        [group.log_density(columns) + np.log(group.size / count) for group in groups]
+    )
+    most = densities.max(0)
+    return np.asarray(most + np.log(np.exp(densities - most).sum(0))).reshape(where.shape)
+
+
+@dataclass(frozen=True)
+class _Group:
+    """Some cells, as (features, cells), and the Gaussian that fits them."""
+
+    columns: _Features
+    mean: _Features
+    scatter: _Features
+
+    @classmethod
+    def of(cls, columns: _Features) -> "_Group":
+        mean = columns.mean(1, keepdims=True)
+        centred = columns - mean
+        return cls(columns, mean, centred @ centred.T)
+
+    @property
+    def size(self) -> int:
+        return int(self.columns.shape[1])
+
+    def halves(self) -> list["_Group"]:
+        """Split it across its widest direction."""
+        side = np.linalg.eigh(self.scatter)[1][:, -1] @ (self.columns - self.mean) > 0
+        return [_Group.of(self.columns.compress(half, 1)) for half in (side, ~side) if half.any()]
+
+    def log_density(self, columns: _Features) -> NDArray[np.float64]:
+        covariance = self.scatter / self.size + _NOISE**2 * np.eye(len(columns))
+        whitening = np.linalg.inv(np.linalg.cholesky(covariance))
+        whitened = whitening @ (columns - self.mean)
+        distances = np.einsum("fc,fc->c", whitened, whitened)
+        return np.asarray(np.log(whitening.diagonal().prod()) - distances / 2)
 
 
 def _covariance(features: _Features) -> NDArray[np.float64]:

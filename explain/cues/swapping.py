@@ -4,6 +4,8 @@ A mask covers its whole picture, at a resolution of its own. Surroundings are st
 host's size, so that what lay along their edge lies along the host's.
 """
 
+from collections.abc import Sequence
+
 import numpy as np
 from PIL import Image, ImageFilter
 
@@ -26,14 +28,16 @@ def inside_border() -> Mask:
     return np.pad(np.ones((100 - 2 * BORDER_PERCENT,) * 2, bool), BORDER_PERCENT)
 
 
-def in_surroundings(host: Pixels, subject: Mask, surroundings: Pixels, blend: float) -> Pixels:
-    """Keep the host's subject, and blend it into `surroundings`."""
+def in_surroundings(
+    host: Pixels, subject: Mask, surroundings: Sequence[Pixels], blend: float
+) -> list[Pixels]:
+    """Keep the host's subject, and blend it into each of the `surroundings`."""
     size = host.shape[1], host.shape[0]
     mask = Image.fromarray(subject).convert("L").resize(size, Image.Resampling.BILINEAR)
     feathered = mask.filter(ImageFilter.GaussianBlur(blend * min(size)))
-    alpha = np.asarray(feathered, np.float32)[..., None] / np.float32(255)
-    ground = _resized(surroundings, size, Image.Resampling.BICUBIC)
-    return ground + alpha * (host - ground)
+    alpha = np.asarray(feathered.convert("RGB"), np.float32) / np.float32(255)
+    grounds = (_resized(each, size, Image.Resampling.BICUBIC) for each in surroundings)
+    return [ground + alpha * (host - ground) for ground in grounds]
 
 
 def without_subject(pixels: Pixels, subject: Mask) -> Pixels:
@@ -45,9 +49,11 @@ def without_subject(pixels: Pixels, subject: Mask) -> Pixels:
     if hole.all():
         hole = cells
     fill = imputed(colours.transpose(2, 0, 1), hole).transpose(1, 2, 0)
-    return in_surroundings(pixels, ~hole, fill, OUTLINE_BLEND)
+    return in_surroundings(pixels, ~hole, [fill], OUTLINE_BLEND)[0]
 
 
 def _resized(pixels: Pixels, size: tuple[int, int], resample: Image.Resampling) -> Pixels:
-    planes = np.moveaxis(pixels.astype(np.float32), -1, 0)
+    if pixels.shape[1::-1] == size:
+        return pixels
+    planes = np.moveaxis(pixels, -1, 0)
     return np.dstack([Image.fromarray(plane).resize(size, resample) for plane in planes]).clip(0, 1)

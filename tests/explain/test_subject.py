@@ -71,6 +71,6 @@ def test_a_fill_continues_the_ground_and_leaves_nothing_of_the_subject(kind, mas
 
 def test_a_border_takes_fifteen_percent_of_each_side():
     host, donor = np.ones((100, 200, 3), np.float32), np.zeros((30, 30, 3), np.float32)
-    kept = in_surroundings(host, inside_border(), donor, blend=0.02)[..., 0] > 0.5
+    kept = in_surroundings(host, inside_border(), [donor], blend=0.02)[0][..., 0] > 0.5
     assert kept[50].tolist() == [False] * 30 + [True] * 140 + [False] * 30
     assert kept[:, 100].tolist() == [False] * 15 + [True] * 70 + [False] * 15

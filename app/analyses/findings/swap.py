@@ -16,7 +16,6 @@ from gradsight.app.analyses.findings.wording import Wording
 from gradsight.app.analyses.provenance import file_digest
 from gradsight.app.datasets import Item
 from gradsight.app.errors import UserError
-from gradsight.app.imaging.decode import Picture
 from gradsight.explain.cues.properties import Pixels
 from gradsight.explain.cues.subject import Mask, find_subject
 from gradsight.explain.cues.swapping import (
@@ -120,15 +119,15 @@ class Swap(Change):
             raise UnsuitableImageError("No image of another class can lend it surroundings.")
         # One draw picks both, so that the trials that share a control also share a `source`.
         draw = int(scene.draws().integers(len(others)))
-        donor, control = others[draw], own[draw % len(own)]
+        donor = others[draw]
+        grounds = own[draw % len(own)].surroundings, donor.surroundings
         host = pixels_of(scene.picture, scene.spec)
         blend = BORDER_BLEND if self.regions == "border" else OUTLINE_BLEND
-
-        def among(lender: _Donor) -> Picture:
-            pixels = in_surroundings(host, subject, lender.surroundings, blend)
-            return with_pixels(scene.picture, scene.spec, pixels)
-
-        return Arms(among(control), among(donor), toward=donor.group, source=donor.name)
+        same, changed = (
+            with_pixels(scene.picture, scene.spec, pixels)
+            for pixels in in_surroundings(host, subject, grounds, blend)
+        )
+        return Arms(same, changed, toward=donor.group, source=donor.name)
 
     def subject(self, scene: Scene) -> Mask:
         """Give the part of a picture that is kept, or raise `UnsuitableImageError`."""
