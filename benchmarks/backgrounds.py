@@ -25,6 +25,16 @@ from gradsight.models import Model
 
 RELIES = 0.1  # A model relies on its background if wrong ones cost this much accuracy.
 
+
+def at_three_strengths(grounds, first_seed):
+    strengths = (("leaves", 1.0, 1.0), ("pebbles", 0.5, 0.9), ("leaves", 0.25, 0.8))
+    cases = enumerate(product(grounds, strengths), first_seed)
+    return [
+        Scene(subject, ground, strength, share, seed)
+        for seed, (ground, (subject, strength, share)) in cases
+    ]
+
+
 # The backgrounds on which the constants were chosen, and those on which they were not.
 TUNING = [
     Scene("leaves", "tint", 0.5, 1.0, seed=0),
@@ -36,15 +46,9 @@ TUNING = [
     Scene("leaves", "scenery", 1.0, 1.0, seed=6),
     Scene("pebbles", "scenery", 1.0, 1.0, seed=7),
     Scene("leaves", "brightness", 0.4, 0.9, seed=8),
+    *at_three_strengths(("slope", "checks", "vignette", "sky", "dots", "waves"), 100),
 ]
-_NEW_GROUNDS = ("slope", "checks", "vignette", "sky", "dots", "waves")
-_STRENGTHS = (("leaves", 1.0, 1.0), ("pebbles", 0.5, 0.9), ("leaves", 0.25, 0.8))
-HELD_OUT = [
-    Scene(subject, ground, strength, share, seed)
-    for seed, (ground, (subject, strength, share)) in enumerate(
-        product(_NEW_GROUNDS, _STRENGTHS), 100
-    )
-]
+HELD_OUT = at_three_strengths(("grid", "floor", "rings", "speckle", "side light", "marble"), 200)
 
 
 def one_pair(scene, folder):
@@ -137,7 +141,7 @@ def timed(function, seconds):
 
 
 def real(data, make_model, swap, folder):
-    for seed in (1, 2, 3):
+    for seed in (1, 2):  # The constants were chosen with seed 0.
         model = make_model(seed)
         seconds = []
         with patch.object(Surroundings, "examined", timed(Surroundings.examined, seconds)):

@@ -136,6 +136,14 @@ def _ground(kind, lean, draws):
         "dots": lambda: (noise(1.5) > 1.5) * (np.array([0, 0, 60]) + lean * np.array([160, 0, 0])),
         "waves": lambda: 25 * np.sin((x + y) / (4 + 4 * lean)) * np.array([1, 0.3, 1]),
         "scenery": scenery,
+        "grid": lambda: -70 * (0.5 + lean) * ((x % 16 < 2) | (y % 16 < 2)),
+        "floor": lambda: (
+            (down > 0.15) * (np.array([-20, -20, -20]) + lean * np.array([70, 0, -70]))
+        ),
+        "rings": lambda: 35 * (0.5 + lean) * np.sin(np.hypot(x - 20, y - 20) / 2),
+        "speckle": lambda: 14 * noise(1) * np.array([0.5 + lean, 0, 0.5 - lean]),
+        "side light": lambda: 120 * lean * across + 8 * noise(3),
+        "marble": lambda: 22 * noise(3 + 4 * lean),
     }
     base = np.array([140, 135, 150]) + draws.normal(0, 5, 3) + draws.normal(0, 2, (SIDE, SIDE, 3))
     return Image.fromarray((base + patterns[kind]()).clip(0, 255).astype(np.uint8))

@@ -5,6 +5,7 @@ host's size, so that what lay along their edge lies along the host's.
 """
 
 from collections.abc import Sequence
+from itertools import product
 
 import numpy as np
 from PIL import Image, ImageFilter
@@ -18,7 +19,8 @@ BORDER_PERCENT = 15  #: The width of the band at the border, against each side.
 #: content, where a sharp seam alone spoils a model's answers.
 OUTLINE_BLEND, BORDER_BLEND = 0.005, 0.02
 
-_FILL_GRID = (64, 64)  # A fill has no detail, so it is computed on this many cells.
+_FILL_GRID = (64, 64)  # A fill's colours are computed on this many cells.
+_SHADING_GRID = (6, 6)  # What varies faster than this is texture.
 _HALO = 2  # Cells around a subject that are filled too, in case its mask falls short.
 _REACH = 4  # Cells around a mask whose odd colours are filled too, since a fill would spread them.
 
@@ -41,15 +43,37 @@ def in_surroundings(
 
 
 def without_subject(pixels: Pixels, subject: Mask) -> Pixels:
-    """Fill the subject's place smoothly from around it, so that nothing of the subject is left."""
-    cover = Image.fromarray(subject).convert("F").resize(_FILL_GRID, Image.Resampling.BOX)
+    """Fill the subject's place with colours that run on smoothly, and the texture around it."""
+    mask = Image.fromarray(subject).convert("F")
+    cover = np.asarray(mask.resize(_FILL_GRID, Image.Resampling.BOX))
     colours = _resized(pixels, _FILL_GRID, Image.Resampling.BOX)
-    cells = np.asarray(cover) > 0
-    hole = grown(with_fringe(cells, colours, _REACH), _HALO)
-    if hole.all():
-        hole = cells
-    fill = imputed(colours.transpose(2, 0, 1), hole).transpose(1, 2, 0)
+    hole = grown(with_fringe(cover > 0, colours, _REACH), _HALO)
+    if hole.all():  # There is no room for a halo.
+        hole = cover > cover.min()
+    filled = imputed(colours.transpose(2, 0, 1), hole).transpose(1, 2, 0)
+    size = pixels.shape[1], pixels.shape[0]
+    shading = _resized(filled, _SHADING_GRID, Image.Resampling.BOX)
+    shading = _resized(shading, size, Image.Resampling.BICUBIC)
+    texture = _spread_texture(pixels - shading, hole)
+    fill = (_resized(filled, size, Image.Resampling.BICUBIC) + texture).clip(0, 1)
     return in_surroundings(pixels, ~hole, [fill], OUTLINE_BLEND)[0]
+
+
+def _spread_texture(detail: Pixels, hole: Mask) -> Pixels:
+    """Cover a hole with shifted copies of the detail outside it, which keep a pattern's direction.
+
+    Only the detail that is usual there is copied, so that a shadow or a mark is not repeated.
+    """
+    height, width = detail.shape[:2]
+    strength = _resized(np.abs(detail), _FILL_GRID, Image.Resampling.BOX).max(-1)
+    odd = ~hole & (strength > 2 * np.median(strength[~hole]))
+    usable = np.asarray(Image.fromarray(~hole & ~odd).resize((width, height)))
+    places = np.where(usable, np.arange(usable.size).reshape(usable.shape), -1)
+    sources = places
+    for down, across in product((0.5, 0, 0.25, 0.75), repeat=2):
+        shifted = np.roll(places, (int(down * height), int(across * width)), (0, 1))
+        sources = np.where(sources < 0, shifted, sources)
+    return np.where(sources[..., None] < 0, np.float32(0), detail.reshape(-1, 3)[sources])
 
 
 def _resized(pixels: Pixels, size: tuple[int, int], resample: Image.Resampling) -> Pixels:

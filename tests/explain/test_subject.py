@@ -74,3 +74,11 @@ def test_a_border_takes_fifteen_percent_of_each_side():
     kept = in_surroundings(host, inside_border(), [donor], blend=0.02)[0][..., 0] > 0.5
     assert kept[50].tolist() == [False] * 30 + [True] * 140 + [False] * 30
     assert kept[:, 100].tolist() == [False] * 15 + [True] * 70 + [False] * 15
+
+
+def test_a_fill_has_the_grounds_stripes():
+    mask = ovals((40, 30, 120, 90))
+    filled = 255 * without_subject(np.asarray(drawn(mask, "stripes"), np.float32) / 255, mask)
+    middle = filled[45:75, 60:100, 0]
+    assert middle.std() == pytest.approx(50 / 2**0.5, rel=0.2)
+    assert np.abs(np.diff(middle, axis=0)).mean() < np.abs(np.diff(middle, axis=1)).mean() / 3
