@@ -85,12 +85,21 @@ def swaps(data, scratch, model):
     folder = data / "potato-leaves" / "val"
     leaves = Model(model.network, sorted(each.name for each in folder.iterdir()), input=model.input)
     what_if([torch.zeros(3, *model.input.size)], leaves, transform="noise")  # It screens the model.
-    a_pass = measuring.seconds(partial(bare_passes, leaves, 256), CPU) / 256
-    for swap in ("background", "border"):
-        began = time.process_time()
-        found = what_if(folder, leaves, swap=swap)
-        seconds, passes = time.process_time() - began, len(found.rows) + 2 * found.record.tested
-        print(f"{swap}: {seconds:.2f} s for {passes} passes, {seconds / passes / a_pass:.2f} times")
+    passes = {}
+
+    def swap(kind):
+        found = what_if(folder, leaves, swap=kind)
+        passes[kind] = len(found.rows) + 2 * found.record.tested
+
+    works = [
+        partial(bare_passes, leaves, 512),
+        *(partial(swap, k) for k in ("background", "border")),
+    ]
+    floor, *times = measuring.medians(works, 3, CPU)
+    for (kind, count), seconds in zip(passes.items(), times, strict=True):
+        print(
+            f"{kind}: {seconds:.2f} s for {count} passes, {seconds / count / floor * 512:.2f} times"
+        )
 
 
 def memory(data, scratch, model):
