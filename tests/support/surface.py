@@ -46,6 +46,7 @@ def _members(path, cls):
     listed = [base for base in (Explainer, Benchmark) if base in cls.__mro__[1:]]
     yield from (f"base {path} {base.__name__}" for base in listed)
     names = {*fields, *(name for base in own for name in vars(base))}
+    names |= {name for name in _CALLED_IMPLICITLY if name in dir(cls)}
     for name in names.difference(*map(dir, listed)):
         if not name.startswith("_") or name in _CALLED_IMPLICITLY:
             yield f"name {path}.{name}"
