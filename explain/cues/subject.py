@@ -53,7 +53,9 @@ def find_subject(picture: Image.Image) -> Subject:
         alike = _evidence(features, mask & ~ring, ~mask) > 0
         mask = _largest_piece(alike)
     cells = picture.resize((_SIDE, _SIDE), Image.Resampling.BOX)
-    whole = with_fringe(_without_bays(mask), np.asarray(cells, np.float32) / 255, _FRINGE)
+    whole = with_fringe(
+        _without_bays(mask), np.asarray(cells, np.float32) / np.float32(255), _FRINGE
+    )
     return Subject(whole, _doubt(features, mask, alike))
 
 

@@ -80,4 +80,5 @@ def _resized(pixels: Pixels, size: tuple[int, int], resample: Image.Resampling) 
     if pixels.shape[1::-1] == size:
         return pixels
     planes = np.moveaxis(pixels, -1, 0)
-    return np.dstack([Image.fromarray(plane).resize(size, resample) for plane in planes]).clip(0, 1)
+    images = (Image.fromarray(plane).resize(size, resample) for plane in planes)
+    return np.dstack([np.asarray(image, np.float32) for image in images]).clip(0, 1)
