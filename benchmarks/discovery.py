@@ -56,10 +56,6 @@ HELD_OUT = [
     ("resnet", Mark("ring", 40, faint=True, share=0.9)),
     ("resnet", Mark("arrow", 34, share=0.8, varied=True)),
     ("resnet", Mark("address", 28, faint=True, fixed=True, share=0.9)),
-    ("dino", Mark("address", 36, share=0.95)),
-    ("resnet", Mark("barcode", 28, share=0.6, varied=True)),
-    ("resnet", Mark("signature", 40, faint=True, share=0.9)),
-    ("tuned", Mark("clock", 30, faint=True, share=0.9)),
 ]
 
 

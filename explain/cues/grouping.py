@@ -30,10 +30,9 @@ _CANDIDATES = 4  # Likewise, of the groups.
 _ROUNDS = 3
 _MOST_UNLIKE = 0.5  # Two groups are one cue if they meet on half of the smaller one's images.
 _STAMP_EXAMPLES = 14
-# A stamp's members match it this many times as well as its median rival does, in each round.
-_STAMP_LEADS = (2, 4)
-_STAMP_REACH = 0.9  # It replaces a group if it has this many members for each sure one of those.
-_SURE = 0.75  # Of a group's typical strength. Weaker members may be false.
+_STAMP_LEADS = (2, 4)  # By round, the least ratio of a stamp's typical strength to its rivals'.
+_STAMP_REACH = 0.9  # A stamp replaces a group if it has this many members for each sure member.
+_SURE = 0.75  # A member is sure from this share of its group's typical strength.
 
 
 @dataclass(frozen=True)
@@ -186,8 +185,9 @@ def _sure_members(group: Group) -> int:
 
 def _stamped(group: Group, examples: Examples) -> Group | None:
     """Learn a stamp from a group's strongest members, and again from what it then finds."""
-    members, count = group.members, len(examples.pushes[0])
+    count = len(examples.pushes[0])
     for lead in _STAMP_LEADS:
+        members = group.members
         best = sorted(members, key=lambda image: -members[image].strength)[:_STAMP_EXAMPLES]
         stamp = Stamp.learnt(examples.edges, {image: members[image].peak for image in best})
         if stamp is None:
@@ -195,10 +195,11 @@ def _stamped(group: Group, examples: Examples) -> Group | None:
         matches = stamp.matches(examples.edges)
         own, others = matches[:count], matches[count:]
         typical = float(np.median([own[image].strength for image in best]))
-        members = _members(own, typical)
-        if len(members) < FEWEST_IMAGES or typical < lead * np.median([m.rival for m in own]):
+        is_clear = typical >= lead * np.median([match.rival for match in own])
+        if not is_clear or len(_members(own, typical)) < FEWEST_IMAGES:
             return None
-    return _group(stamp, typical, own, others, examples)
+        group = _group(stamp, typical, own, others, examples)
+    return group
 
 
 def _centred(group: Group, examples: Examples) -> Group:
