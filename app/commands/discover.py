@@ -55,7 +55,7 @@ def _estimate(analysis: Discover, images: int) -> str:
 
 def _show(record: DiscoveryRecord) -> None:
     """Print the summary and the other suspects in words, and then every finding's figures."""
-    console, standing = printing.console(), summary.Standing.of(record)
+    console, standing = printing.console(), summary.RankedFindings.of(record)
     earlier = summary.rechecked(record)
     known = {each.id for each in earlier}
     suspects: list[Finding] = [each for each in earlier if each.suspected]
@@ -94,7 +94,7 @@ def _recheck_table(findings: Sequence[Rechecked]) -> Table:
 
 def _show_next_step(record: DiscoveryRecord, flags: DiscoverFlags, out: Path) -> None:
     console = printing.console()
-    for found in summary.Standing.of(record).suspects[:1]:
+    for found in summary.RankedFindings.of(record).suspects[:1]:
         where = found.id, _path(out / RECORD), _path(flags.folder)
         kept = _kept_flags(flags)
         model = [] if flags.model is None else ["--model", flags.model]

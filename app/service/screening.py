@@ -10,17 +10,19 @@ from torch import Tensor
 
 from gradsight.app.service.identity import digest
 from gradsight.explain import Runner
-from gradsight.explain.screen.findings import Finding, recall, remember, screen
+from gradsight.explain.screen.findings import ScreenFinding, recall, remember, screen
 from gradsight.models import Model
 from gradsight.models.fingerprint import definition_digest
 
 log = logging.getLogger("gradsight")
 
 _VERSION = 3  # Increase this when the screen's tests, its messages or the file's format change.
-_FILE = TypeAdapter(tuple[Finding, ...])
+_FILE = TypeAdapter(tuple[ScreenFinding, ...])
 
 
-def screened(model: Model, samples: Callable[[], Tensor], cache_dir: Path) -> tuple[Finding, ...]:
+def screened(
+    model: Model, samples: Callable[[], Tensor], cache_dir: Path
+) -> tuple[ScreenFinding, ...]:
     """Runs the network only if neither this process nor an earlier one has screened it."""
     network = model.network
     if (
@@ -47,14 +49,14 @@ def _file_for(model: Model, cache_dir: Path) -> Path:
     return cache_dir.expanduser() / f"screen-{key[:32]}.json"
 
 
-def _read(file: Path) -> tuple[Finding, ...] | None:
+def _read(file: Path) -> tuple[ScreenFinding, ...] | None:
     try:
         return _FILE.validate_json(file.read_bytes())
     except (OSError, ValidationError):
         return None
 
 
-def _write(file: Path, findings: tuple[Finding, ...]) -> None:
+def _write(file: Path, findings: tuple[ScreenFinding, ...]) -> None:
     try:
         file.parent.mkdir(parents=True, exist_ok=True)
         file.write_bytes(_FILE.dump_json(findings))  # Half a file is not JSON, and is ignored.

@@ -107,7 +107,7 @@ class Trial:
 
 
 @dataclass(frozen=True)
-class Outcome:
+class TrialOutcome:
     """A trial's margins with the cue and without it. NaN if the network gave no answer."""
 
     with_cue: float
@@ -116,7 +116,7 @@ class Outcome:
     wins_without: bool
 
     @classmethod
-    def of(cls, logits: Tensor, score: ClassScore) -> "Outcome":
+    def of(cls, logits: Tensor, score: ClassScore) -> "TrialOutcome":
         """Read one from the (2, K) logits of a trial's arms."""
         (with_cue, without), wins = score.margins(logits).tolist(), score.wins(logits).tolist()
         return cls(with_cue, without, wins_with_cue=wins[0], wins_without=wins[1])
@@ -135,8 +135,8 @@ def run_trials(
     load: Callable[[int], Tensor],
     logits_of: Callable[[Tensor], Tensor],
     score: ClassScore,
-) -> list[Outcome]:
-    return [Outcome.of(logits, score) for logits in arm_logits(trials, load, logits_of)]
+) -> list[TrialOutcome]:
+    return [TrialOutcome.of(logits, score) for logits in arm_logits(trials, load, logits_of)]
 
 
 def arm_logits(

@@ -34,14 +34,14 @@ _NO_SUBJECT = "no subject stands out"
 
 
 @dataclass(frozen=True)
-class Subject:
+class SubjectMask:
     """A mask that covers the whole picture, at a resolution of its own."""
 
     mask: Mask
     doubt: str | None = None  #: Why the mask may be wrong.
 
 
-def find_subject(picture: Image.Image) -> Subject:
+def find_subject(picture: Image.Image) -> SubjectMask:
     """Find the one thing that stands out from what lies along an RGB picture's edge."""
     features = _features(picture)
     ring = ~_middle(_RING)
@@ -49,14 +49,14 @@ def find_subject(picture: Image.Image) -> Subject:
     mask = _largest_piece(_evidence(features, middle, ring) > _MOST_EVIDENCE / 2)
     for _ in range(_ROUNDS):
         if (mask & ~ring).mean() < _SMALLEST / 2 or mask.mean() > _LARGEST:
-            return Subject(mask, _NO_SUBJECT)
+            return SubjectMask(mask, _NO_SUBJECT)
         alike = _evidence(features, mask & ~ring, ~mask) > 0
         mask = _largest_piece(alike)
     cells = picture.resize((_SIDE, _SIDE), Image.Resampling.BOX)
     whole = with_fringe(
         _without_bays(mask), np.asarray(cells, np.float32) / np.float32(255), _FRINGE
     )
-    return Subject(whole, _doubt(features, mask, alike))
+    return SubjectMask(whole, _doubt(features, mask, alike))
 
 
 def with_fringe(mask: Mask, colours: NDArray[np.float32], reach: int) -> Mask:

@@ -12,7 +12,7 @@ from gradsight.explain.backend.runner import Runner
 from gradsight.explain.layers.survey import survey
 from gradsight.explain.methods.base import METHODS, Explainer, Remarks, Sign
 from gradsight.explain.methods.choice import MOST_PASSES, Choice, choose
-from gradsight.explain.screen.findings import Finding
+from gradsight.explain.screen.findings import ScreenFinding
 from gradsight.explain.settings import setting
 from gradsight.explain.targets import Target
 
@@ -81,7 +81,7 @@ class Auto(Explainer):
         self._for(self.runner, self.runner.place(inputs[:1]))
         return super().caveats(inputs)
 
-    def is_misled_by(self, finding: Finding) -> bool:
+    def is_misled_by(self, finding: ScreenFinding) -> bool:
         return self.picked is None or self.picked.is_misled_by(finding)
 
     def sign_for(self, targets: Sequence[Target], logits: Tensor) -> Sign:

@@ -17,7 +17,7 @@ from gradsight.explain.backend.runner import Runner
 from gradsight.explain.backend.variants import Variant
 from gradsight.explain.errors import ExplanationWarning, SettingError
 from gradsight.explain.registry import Registry
-from gradsight.explain.screen.findings import Finding, findings_for
+from gradsight.explain.screen.findings import ScreenFinding, findings_for
 from gradsight.explain.settings import Configurable
 from gradsight.explain.targets import Target, targets_for, weights_for
 
@@ -132,7 +132,7 @@ class Explainer(Configurable, ABC):
         """Details and warnings for each image, given what `attribute` returned."""
         return [Remarks() for _ in range(len(batch))]
 
-    def is_misled_by(self, finding: Finding) -> bool:
+    def is_misled_by(self, finding: ScreenFinding) -> bool:
         """Whether something that the screen found about the network affects this method's maps."""
         return self.uses_gradients or finding.kind not in ("cut", "no_grad")
 

@@ -14,7 +14,7 @@ from gradsight.explain.backend.runner import Runner
 from gradsight.explain.layers.survey import find_layer, full_name, survey
 from gradsight.explain.methods.base import METHODS, Explainer, Remarks, Sign, resized
 from gradsight.explain.methods.relu_rules import ThroughRule
-from gradsight.explain.screen.findings import Finding
+from gradsight.explain.screen.findings import ScreenFinding
 from gradsight.explain.settings import setting
 
 
@@ -55,7 +55,7 @@ class Cam(Explainer):
         gradients, activations = batch.gradient(weights, probe), batch.activation(probe)
         return (self.weigh(activations, gradients) * activations).sum(1, keepdim=True)
 
-    def is_misled_by(self, finding: Finding) -> bool:
+    def is_misled_by(self, finding: ScreenFinding) -> bool:
         # A layer's gradient is recorded through `no_grad` blocks, but the input's is not.
         spared = finding.kind == "no_grad" and self.layer != "" and not self.per_channel
         return not spared and super().is_misled_by(finding)

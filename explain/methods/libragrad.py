@@ -23,7 +23,7 @@ from gradsight.explain.methods.cam import layer_name
 from gradsight.explain.methods.completeness import gaps, refuse_torchscript, remarks_on
 from gradsight.explain.methods.views import VIEWS
 from gradsight.explain.rules.libra import LibraRules
-from gradsight.explain.screen.findings import Finding
+from gradsight.explain.screen.findings import ScreenFinding
 from gradsight.explain.settings import setting
 
 _ROUNDING = 1e-3  # A batch's gap up to this size needs no closer look.
@@ -91,7 +91,7 @@ class LibraGrad(Explainer):
             entry.warnings += self._layer_warnings(batch, probe)
         return remarks
 
-    def is_misled_by(self, finding: Finding) -> bool:
+    def is_misled_by(self, finding: ScreenFinding) -> bool:
         # The blocks' gradients are recorded through `no_grad` blocks, but the input's is not.
         spared = finding.kind == "no_grad" and self.layer != ""
         return not spared and super().is_misled_by(finding)

@@ -38,7 +38,7 @@ _CUTS: dict[Cut, str] = {
 
 
 @dataclass(frozen=True)
-class Finding:
+class ScreenFinding:
     """A way in which a network breaks what the methods assume. The message names the cure."""
 
     kind: Kind
@@ -49,13 +49,13 @@ class Finding:
 class _Screened:
     structure: Hashable
     purpose: Hashable
-    findings: tuple[Finding, ...]
+    findings: tuple[ScreenFinding, ...]
 
 
 _SCREENED: weakref.WeakKeyDictionary[nn.Module, _Screened] = weakref.WeakKeyDictionary()
 
 
-def findings_for(network: nn.Module, inputs: Tensor) -> tuple[Finding, ...]:
+def findings_for(network: nn.Module, inputs: Tensor) -> tuple[ScreenFinding, ...]:
     """What is known about `network`. The first time, it is screened on the first of `inputs`."""
     if (findings := recall(network)) is None:
         image = inputs[:1].detach()
@@ -70,7 +70,7 @@ def findings_for(network: nn.Module, inputs: Tensor) -> tuple[Finding, ...]:
     return findings
 
 
-def recall(network: nn.Module, purpose: Hashable = None) -> tuple[Finding, ...] | None:
+def recall(network: nn.Module, purpose: Hashable = None) -> tuple[ScreenFinding, ...] | None:
     """The findings that were remembered, for this `purpose` if one is given."""
     known = _SCREENED.get(network)
     if known is None or known.structure != structure_of(network):
@@ -78,14 +78,16 @@ def recall(network: nn.Module, purpose: Hashable = None) -> tuple[Finding, ...] 
     return known.findings if purpose in (None, known.purpose) else None
 
 
-def remember(network: nn.Module, findings: Sequence[Finding], purpose: Hashable = None) -> None:
+def remember(
+    network: nn.Module, findings: Sequence[ScreenFinding], purpose: Hashable = None
+) -> None:
     """Keep findings for as long as `network` lives and its layers and their settings stay."""
     _SCREENED[network] = _Screened(structure_of(network), purpose, tuple(findings))
 
 
-def screen(network: nn.Module, images: Tensor) -> tuple[Finding, ...]:
+def screen(network: nn.Module, images: Tensor) -> tuple[ScreenFinding, ...]:
     """Observe `network` on three different images. If it raises, the findings so far stand."""
-    findings: list[Finding] = []
+    findings: list[ScreenFinding] = []
     try:
         with recording():
             findings.extend(_observe(network, images.detach().clone()))
@@ -95,9 +97,9 @@ def screen(network: nn.Module, images: Tensor) -> tuple[Finding, ...]:
     return tuple(findings)
 
 
-def _observe(network: nn.Module, images: Tensor) -> Iterator[Finding]:
+def _observe(network: nn.Module, images: Tensor) -> Iterator[ScreenFinding]:
     if images.shape[-1] in (1, 3) and images.shape[1] > 4:
-        yield Finding(
+        yield ScreenFinding(
             "layout",
             "The inputs seem to be (N, H, W, C), but maps need (N, C, H, W). Permute them, and "
             "explain Model(network, channels_last=True).network.",
@@ -169,7 +171,7 @@ def _has_unseen_backward(network: nn.Module, output: Tensor) -> bool:
 
 def _gradient_findings(
     network: nn.Module, image: Tensor, cuts: dict[Cut, str]
-) -> Iterator[Finding]:
+) -> Iterator[ScreenFinding]:
     try:
         share = missing_share(network, image)
     # Code that leaves torch, for OpenCV or another runtime, often refuses float64.
@@ -187,9 +189,9 @@ def _differ(first: Tensor, second: Tensor) -> bool:
     return bool((first - second).abs().max() > tolerance * first.abs().max())
 
 
-def _wrong_scale(ratio: float) -> Finding:
+def _wrong_scale(ratio: float) -> ScreenFinding:
     size = f"{ratio:.0f} times larger" if ratio > 1 else f"{1 / ratio:.0f} times smaller"
-    return Finding(
+    return ScreenFinding(
         "scale",
         f"The inputs are about {size} than those on which the network's first batch norm was "
         "trained. Check mean and std under [input]: they apply to values from 0 to 1, so a network "
@@ -197,9 +199,9 @@ def _wrong_scale(ratio: float) -> Finding:
     )
 
 
-def _not_logits(*, certain: bool, logarithmic: bool) -> Finding:
+def _not_logits(*, certain: bool, logarithmic: bool) -> ScreenFinding:
     what = "log-probabilities" if logarithmic else "probabilities"
-    return Finding(
+    return ScreenFinding(
         "output",
         f"The network {'returns' if certain else 'seems to return'} {what}, and the maps are of "
         "those, so they fade where it is sure. Return the logits, or explain "
@@ -207,9 +209,9 @@ def _not_logits(*, certain: bool, logarithmic: bool) -> Finding:
     )
 
 
-def _random(draw: str | None) -> Finding:
+def _random(draw: str | None) -> ScreenFinding:
     cause = f"it draws random numbers ({draw})" if draw else "it is random or keeps state"
-    return Finding(
+    return ScreenFinding(
         "random",
         f"The network gives one image different answers in eval mode, because {cause}. Each map "
         "is of one draw. Make that depend on self.training, as in "
@@ -217,7 +219,7 @@ def _random(draw: str | None) -> Finding:
     )
 
 
-_BATCH_DEPENDENT = Finding(
+_BATCH_DEPENDENT = ScreenFinding(
     "batch",
     "The network's answer for an image depends on the other images in its batch, so maps depend "
     "on how images are batched. Look for a batch norm with no running statistics, or for a mean, "
@@ -225,7 +227,7 @@ _BATCH_DEPENDENT = Finding(
 )
 
 
-_FEATURES_FIRST = Finding(
+_FEATURES_FIRST = ScreenFinding(
     "output",
     "The maps are of the first item that the network returns, which seems to be features and not "
     "class scores. Return the logits first, or explain Model(network, input=...).network, which "
@@ -233,13 +235,13 @@ _FEATURES_FIRST = Finding(
 )
 
 
-def _cut(cuts: dict[Cut, str], share: float | None) -> Finding:
+def _cut(cuts: dict[Cut, str], share: float | None) -> ScreenFinding:
     """`share` is how much is missing, or None if that could not be measured."""
     causes = " and ".join(_CUTS[cut].format(line) for cut, line in cuts.items())
     causes = causes or "its custom backward, backward hooks or TorchScript"
     extent = "most or all" if share and share > 0.9 else "part"
     misses = "may miss" if share is None else "misses"
-    return Finding(
+    return ScreenFinding(
         "no_grad" if cuts and cuts.keys() <= {*SWITCHES} else "cut",
         f"The network's gradient {misses} {extent} of how its output depends on the image, and so "
         f"do maps made from it. Look at {causes}, or use occlusion or rise, which need no "

@@ -9,9 +9,9 @@ from gradsight.app.analyses.discover.experiment import Experiment, Photo
 from gradsight.app.analyses.discover.record import (
     FORMAT_VERSION,
     RECORD,
-    Accuracy,
     Cost,
     Effect,
+    FolderAccuracy,
     ProbeResult,
     Sign,
     Together,
@@ -69,7 +69,7 @@ class Earlier(BaseModel):
     background: EarlierBackground | None = None
     recheck: list[EarlierCue] | None = Field(default=None, max_length=1000)
     recheck_probes: list[ProbeResult] = Field(default=[], max_length=1000)
-    errors: Accuracy | None = None
+    errors: FolderAccuracy | None = None
     images: list[EarlierImage]
 
     @classmethod

@@ -20,7 +20,7 @@ from gradsight.explain.cues.evidence import (
     decides_more,
     holm,
 )
-from gradsight.explain.cues.interventions import Outcome
+from gradsight.explain.cues.interventions import TrialOutcome
 from gradsight.models.errors import some
 
 # Larger falls in accuracy fail even where they could be chance.
@@ -40,7 +40,7 @@ class Intervention:
 
     name: str  #: To begin a sentence with, such as "Pasting it".
     estimate: MeanEffect
-    outcomes: Sequence[Outcome]
+    outcomes: Sequence[TrialOutcome]
 
 
 @dataclass(frozen=True)

@@ -11,10 +11,10 @@ from gradsight.app.analyses.discover.leaks import Leak
 from gradsight.app.analyses.discover.probes import with_mirrors
 from gradsight.app.analyses.discover.record import (
     RECORD,
-    Accuracy,
     Cue,
     CueVerdict,
     DiscoveryRecord,
+    FolderAccuracy,
     ProbeRecheck,
     ProbeResult,
     Recheck,
@@ -61,8 +61,8 @@ class Findings(BaseModel):
     recheck: list[ListedRecheck] | None
     recheck_probes: list[ProbeRecheck]
     recheck_background: Rechecked | None
-    accuracy: Accuracy | None
-    accuracy_before: Accuracy | None
+    accuracy: FolderAccuracy | None
+    accuracy_before: FolderAccuracy | None
 
 
 def cue_places(folder: RunFolder) -> Iterator[CuePlace]:

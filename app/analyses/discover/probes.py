@@ -30,7 +30,7 @@ from gradsight.explain.cues.evidence import (
     class_gap,
     holm,
 )
-from gradsight.explain.cues.interventions import Outcome
+from gradsight.explain.cues.interventions import TrialOutcome
 from gradsight.explain.cues.properties import PROPERTIES, Pixels, Property
 from gradsight.models.inputs.normalisation import as_input
 
@@ -87,7 +87,7 @@ class ProbeTest:
     difference: Difference
     observations: list[Observation]
     #: With more of the class's property and with less. The class's own images are the first half.
-    outcomes: list[Outcome]
+    outcomes: list[TrialOutcome]
 
     @property
     def estimate(self) -> MeanEffect:
@@ -164,7 +164,7 @@ def tests_of(experiment: Experiment, differences: Sequence[Difference]) -> list[
             if found.about.lost_in_resizing:  # It is changed on a smaller copy of the picture.
                 control = logits(photo.position, found.about, 0)
             arms = (after, control) if found.favours else (control, after)
-            test.outcomes.append(Outcome.of(torch.stack(arms), score))
+            test.outcomes.append(TrialOutcome.of(torch.stack(arms), score))
             test.observations.append(
                 Observation(photo.item.name, before, control, after, photo.item.truths)
             )

@@ -18,10 +18,10 @@ from gradsight.app.analyses.discover.earlier import (
 from gradsight.app.analyses.discover.experiment import Experiment, Photo
 from gradsight.app.analyses.discover.probes import Difference, tests_of
 from gradsight.app.analyses.discover.record import (
-    Accuracy,
     Cost,
     Effect,
     Effects,
+    FolderAccuracy,
     ProbeRecheck,
     Recheck,
     Rechecked,
@@ -49,7 +49,7 @@ class Rechecks(BaseModel):
     cues: list[Recheck]
     probes: list[ProbeRecheck]
     background: Rechecked | None
-    accuracy_before: Accuracy | None
+    accuracy_before: FolderAccuracy | None
 
     def named(self, ids: Sequence[str]) -> list[Rechecked]:
         found = [*self.cues, *self.probes, self.background]

@@ -182,12 +182,12 @@ class Mistake(BaseModel):
     cues: list[str]
 
 
-class Accuracy(BaseModel):
+class FolderAccuracy(BaseModel):
     accuracy: Figure
     classes: list[ClassAccuracy]
 
 
-class Errors(Accuracy):
+class Errors(FolderAccuracy):
     confusions: list[Confusion]
     misclassified: list[Mistake]
 
@@ -229,7 +229,7 @@ class DiscoveryRecord(BaseModel):
     recheck: list[Recheck] | None
     recheck_probes: list[ProbeRecheck] = []
     recheck_background: Rechecked | None = None
-    accuracy_before: Accuracy | None = Field(
+    accuracy_before: FolderAccuracy | None = Field(
         default=None, description="The earlier run's, in a recheck."
     )
     gate: GateResult | None = Field(default=None, description="Only if findings were forbidden.")

@@ -24,7 +24,7 @@ _NOTABLE_FALL = 0.05  # In a class's accuracy.
 
 
 @dataclass(frozen=True)
-class Standing:
+class RankedFindings:
     """A run's findings, the costliest first. A probe and its mirror count once."""
 
     suspects: list[Finding]
@@ -71,7 +71,7 @@ def accuracies(record: DiscoveryRecord) -> list[tuple[ClassAccuracy, ClassAccura
 
 def sentences(record: DiscoveryRecord) -> list[str]:
     """Sum a discovery up. The first sentence is about the costliest suspect."""
-    standing, earlier = Standing.of(record), rechecked(record)
+    standing, earlier = RankedFindings.of(record), rechecked(record)
     if not earlier:
         return list(_about_search(standing, searched=bool(record.classes)))
     known = {each.id for each in earlier}
@@ -96,7 +96,7 @@ def recheck_line(finding: str, findings: str, folder: str, model: Sequence[str])
     return shlex.join(["gradsight", *line])
 
 
-def _about_search(standing: Standing, *, searched: bool) -> Iterator[str]:
+def _about_search(standing: RankedFindings, *, searched: bool) -> Iterator[str]:
     others = standing.also_relied_on
     if standing.suspects:
         first, *more = standing.suspects

@@ -18,7 +18,7 @@ from gradsight.app.analyses.findings.observation import Observation
 from gradsight.app.analyses.findings.record import Finding, Verdict
 from gradsight.app.analyses.findings.wording import Wording
 from gradsight.explain.cues.evidence import ALPHA, FEWEST_SOURCES, MIN_SHARE, MeanEffect, class_gap
-from gradsight.explain.cues.interventions import Outcome, Trial, arm_logits
+from gradsight.explain.cues.interventions import Trial, TrialOutcome, arm_logits
 from gradsight.explain.geometry import PixelBox, Region, UnitBox, area, scaled
 
 # The mean of pasting and removal has to reach the least effect, and each this share of it.
@@ -35,9 +35,9 @@ _NOUNS = {
 
 
 @dataclass(frozen=True)
-class Result:
+class TrialResult:
     trial: Trial
-    outcome: Outcome
+    outcome: TrialOutcome
     logits: Tensor  #: (2, K), with the cue and without it.
 
     @property
@@ -49,16 +49,18 @@ class Result:
 class Tested:
     """A cue's trials, without those on which the network gave no answer."""
 
-    results: list[Result]
+    results: list[TrialResult]
 
     @classmethod
     def run(cls, experiment: Experiment, group: int, trials: Sequence[Trial]) -> Self:
         score = score_of(experiment.served, group)
         pairs = zip(trials, arm_logits(trials, experiment.load, experiment.logits), strict=True)
-        results = (Result(trial, Outcome.of(logits, score), logits) for trial, logits in pairs)
+        results = (
+            TrialResult(trial, TrialOutcome.of(logits, score), logits) for trial, logits in pairs
+        )
         return cls([each for each in results if math.isfinite(each.outcome.effect)])
 
-    def of_kind(self, *, pasted: bool) -> list[Result]:
+    def of_kind(self, *, pasted: bool) -> list[TrialResult]:
         return [each for each in self.results if each.pasted == pasted]
 
     def estimate(self, *, pasted: bool) -> MeanEffect:

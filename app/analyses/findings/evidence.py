@@ -20,7 +20,7 @@ from gradsight.app.analyses.findings.record import (
     Pull,
     Verdict,
 )
-from gradsight.app.analyses.findings.tally import Outcome, Tally
+from gradsight.app.analyses.findings.tally import Outcome, OutcomeTally
 from gradsight.app.analyses.findings.wording import Wording, cost, sentence
 from gradsight.explain.cues.evidence import (
     ALPHA,
@@ -78,7 +78,7 @@ def weigh(
     in `toward` counts too. One number is scaled by its distance from 0, or by its spread if it has
     no such origin, as a regression's output has none.
     """
-    tally = Tally(observations, independent=independent)
+    tally = OutcomeTally(observations, independent=independent)
     own, other = [o.own for o in tally.outcomes], [o.other for o in tally.outcomes]
     if labels:
         gap = class_gap(own, other)
@@ -92,7 +92,7 @@ class Evidence:
 
     def __init__(
         self,
-        tally: Tally,
+        tally: OutcomeTally,
         labels: Sequence[str] | None,
         gap: float,
         least_share: float | None,

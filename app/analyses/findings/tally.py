@@ -65,7 +65,7 @@ class Moments:
         return MeanEffect.of_moments(self.mean, deviations, self.count)
 
 
-class Tally:
+class OutcomeTally:
     """A stream has to bring the trials of one image together. Those with no answer are dropped."""
 
     def __init__(self, observations: Iterable[Observation], *, independent: bool) -> None:

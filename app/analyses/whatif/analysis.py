@@ -51,7 +51,7 @@ _NOT_FINITE = "The model gives no finite answer for the changed image or its con
 _OUTPUTS = "outputs"  # An image's attachment: its (3, K) outputs as little-endian float32.
 
 
-class Trial(BaseModel):
+class WhatIfArtefact(BaseModel):
     """What the evidence needs of an image, beside its outputs."""
 
     sha256: str | None = None
@@ -68,7 +68,7 @@ class ChangedCase(Case):
 class WhatIfAnalysis(Analysis):
     """What one change to the images does to the model's answers, against a matched control."""
 
-    Options, Row, Artefact = WhatIfOptions, WhatIfRow, Trial
+    Options, Row, Artefact = WhatIfOptions, WhatIfRow, WhatIfArtefact
     has_attachments = True
     stages, files = ("report",), (RECORD, REPORT)
     passes = 3
@@ -115,7 +115,7 @@ class WhatIfAnalysis(Analysis):
 
     def failed(self, position: int, item: Item, error: str) -> ImageResult:
         return ImageResult(
-            super().failed(position, item, error).rows, Trial(sha256=file_digest(item))
+            super().failed(position, item, error).rows, WhatIfArtefact(sha256=file_digest(item))
         )
 
     def run_stage(self, stage: str, run: StageInput) -> StageOutput:
@@ -162,7 +162,7 @@ class WhatIfAnalysis(Analysis):
         if self._classes:
             predictions = [self.served.prediction(outputs[0], int(outputs[0].argmax()))]
         row = WhatIfRow(**image_fields(case.position, case.item, self.served.labels, predictions))
-        trial = Trial(sha256=versions.sha256, source=versions.source)
+        trial = WhatIfArtefact(sha256=versions.sha256, source=versions.source)
         if versions.after is None:
             row.status, row.error = "skipped", versions.skipped
             return ImageResult([row], trial)

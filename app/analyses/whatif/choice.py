@@ -30,7 +30,7 @@ _IN_A_FILE = ".py:"
 
 
 @dataclass(frozen=True)
-class Choice:
+class ChosenChange:
     change: Change
     #: The options that a run has to store in another form than they were given in.
     stored: dict[str, Any]
@@ -51,22 +51,22 @@ def check_one_change(given: Any) -> None:
         _box(name, given.get(name))
 
 
-def chosen(options: WhatIfOptions, spec: InputSpec) -> Choice:
+def chosen(options: WhatIfOptions, spec: InputSpec) -> ChosenChange:
     check_one_change(options)
     if options["paste"] is not None:
         patches = patches_in(options["paste"], _box("at", options["at"]), spec)
-        return Choice(Paste(patches=patches), {"paste": stored_patches(patches)})
+        return ChosenChange(Paste(patches=patches), {"paste": stored_patches(patches)})
     if box := _box("hide", options["hide"]):
         erasure = Erasure.of([box], options["fill"])
         assert erasure is not None
-        return Choice(Hide(box=box, fill=erasure.fill), {})
+        return ChosenChange(Hide(box=box, fill=erasure.fill), {})
     if options["swap"] is not None:
-        return Choice(Swap(regions="border") if options["swap"] == "border" else Swap(), {})
+        return ChosenChange(Swap(regions="border") if options["swap"] == "border" else Swap(), {})
     if options["transform"] is not None:
-        return Choice(_transform(options["transform"]), {})
+        return ChosenChange(_transform(options["transform"]), {})
     finding = FindingsFile.of(options["findings"]).finding(options["finding"])
     assert finding.id is not None
-    return Choice(finding.restored(), {"findings": finding.model_dump()}, finding.id)
+    return ChosenChange(finding.restored(), {"findings": finding.model_dump()}, finding.id)
 
 
 def is_code(transform: object) -> bool:

@@ -20,7 +20,7 @@ _MOST_LINES = 12  # Of a table.
 
 
 @dataclass(frozen=True)
-class Example:
+class ShownImage:
     row: WhatIfRow
     pictures: list[Image.Image]  #: Before, control and after, as the model sees them.
 
@@ -39,7 +39,7 @@ def render(record: WhatIfRecord, run: StageInput, changer: Changer, spec: InputS
 
 def _examples(
     record: WhatIfRecord, run: StageInput, changer: Changer, spec: InputSpec
-) -> Iterator[Example]:
+) -> Iterator[ShownImage]:
     """Change a few images again, flipped ones if any are, from the most moved to the least."""
     moves = {
         row.position: abs(row.after - row.control)
@@ -53,4 +53,6 @@ def _examples(
             made = changer.versions(run.items[position])
             if made.control and made.after and made.sha256 == record.images[position].sha256:
                 arms = (made.before, made.control, made.after)
-                yield Example(rows[position], [input_picture(a.tensor, spec, _SIDE) for a in arms])
+                yield ShownImage(
+                    rows[position], [input_picture(a.tensor, spec, _SIDE) for a in arms]
+                )

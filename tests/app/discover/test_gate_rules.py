@@ -5,14 +5,14 @@ import pytest
 
 from gradsight.app.analyses.discover.gate import Intervention, PairedImage, decide, no_effect
 from gradsight.explain.cues.evidence import MeanEffect
-from gradsight.explain.cues.interventions import Outcome
+from gradsight.explain.cues.interventions import TrialOutcome
 
 GAP = 10
 
 
 def trials(name, without, effects):
     pairs = np.broadcast(without, effects)
-    outcomes = [Outcome(low + by, low, low + by > 0, low > 0) for low, by in pairs]
+    outcomes = [TrialOutcome(low + by, low, low + by > 0, low > 0) for low, by in pairs]
     return Intervention(name, MeanEffect.of(enumerate(o.effect for o in outcomes)), outcomes)
 
 

@@ -53,7 +53,7 @@ def render(record: DiscoveryRecord, experiment: Experiment, swaps: Sequence[Swap
             summary.recheck_line(found.id, RECORD, "FOLDER", ["--model", "RETRAINED"]),
         )
 
-    standing, rechecked = summary.Standing.of(record), summary.rechecked(record)
+    standing, rechecked = summary.RankedFindings.of(record), summary.rechecked(record)
     shown_apart = {"background", *(each.id for each in rechecked)}
     page = templates("gradsight.app.analyses.discover.report").get_template("report.html")
     return page.render(
