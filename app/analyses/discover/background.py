@@ -3,7 +3,7 @@
 import io
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -16,14 +16,16 @@ from gradsight.app.analyses.drawing import fitted
 from gradsight.app.analyses.findings.change import Scene, UnsuitableImageError, content_seed
 from gradsight.app.analyses.findings.evidence import Evidence, weigh
 from gradsight.app.analyses.findings.observation import Observation
+from gradsight.app.analyses.findings.pictures import edges_of
 from gradsight.app.analyses.findings.record import Finding
 from gradsight.app.analyses.findings.swap import Regions, Swap, can_swap
 from gradsight.app.imaging.budget import decoding
 from gradsight.explain.cues.subject import Mask
-from gradsight.explain.geometry import Frame
+from gradsight.explain.geometry import Frame, PixelBox, scaled
 
 SWAPPED_IMAGES = 100  #: As many again are swapped if the model relies on the background.
 _PILOT_IMAGES = 20
+_MOST_KEPT = 0.6  # Of a box in the background. It is over half, since a box is larger than its cue.
 _EXAMPLES, _EXAMPLE_SIDE = 4, 224
 
 
@@ -35,6 +37,9 @@ class LeftOut(BaseModel):
 class Background(Finding):
     regions: Regions = Field(description="What told each subject from its surroundings.")
     left_out: list[LeftOut] = Field([], description="Such as the images with a doubtful mask.")
+    includes: list[str] = Field(
+        [], description="The suspect cues in it, each of which costs about as much as it, or more."
+    )
 
 
 class SwapExample(BaseModel):
@@ -69,6 +74,21 @@ def examine(
     if trials.show_reliance(tests):
         trials.run(more)  # Its accuracy will head the report, so that is worth a larger sample.
     return trials.finding(tests), trials.warnings(), trials.examples()
+
+
+def is_swapped(
+    experiment: Experiment, regions: Regions, places: Sequence[tuple[Photo, PixelBox]]
+) -> bool:
+    """Tell whether these places lie mostly in what a swap of these regions replaces."""
+    swap, kept = Swap(regions=regions), []
+    for photo, box in places:
+        with suppress(UnsuitableImageError), _scene(experiment, photo) as scene:
+            subject = swap.subject(scene)
+            (rows, columns), (width, height) = subject.shape, photo.size
+            cells = scaled(box, (columns / width, rows / height))
+            left, top, right, bottom = edges_of(cells, (columns, rows))
+            kept.append(subject[top:bottom, left:right].mean())
+    return bool(kept) and bool(np.mean(kept) < _MOST_KEPT)
 
 
 def _telling_border(experiment: Experiment, hosts: Sequence[Photo], tests: int) -> "_Trials | None":

@@ -4,6 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from datetime import UTC, datetime
 
+from gradsight.app.analyses.discover.background import Background, is_swapped
 from gradsight.app.analyses.discover.experiment import Experiment, by_class
 from gradsight.app.analyses.discover.recheck import Rechecks
 from gradsight.app.analyses.discover.record import (
@@ -17,6 +18,7 @@ from gradsight.app.analyses.discover.record import (
     ExaminedClass,
     Mistake,
     ProbeResult,
+    cost_of,
 )
 from gradsight.app.analyses.discover.summary import sentences
 from gradsight.app.analyses.discover.surroundings import Surroundings
@@ -25,6 +27,9 @@ from gradsight.app.analyses.provenance import environment, model_record
 from gradsight.app.datasets.export import csv_lines
 from gradsight.app.runs.files import for_excel
 from gradsight.explain.geometry import PixelBox
+
+_ABOUT_AS_MUCH = 0.75  # A cue's cost, against the background's.
+_PLACES = 12  # Of a cue, that are compared with the subjects.
 
 
 def conclude(
@@ -62,7 +67,7 @@ def conclude(
         errors=_errors(experiment, cues),
         cues=cues,
         probes=probes,
-        background=surroundings.background,
+        background=_with_its_cues(experiment, surroundings.background, cues),
         leaks=surroundings.leaks,
         recheck=rechecks.cues if rechecks else None,
         recheck_probes=rechecks.probes if rechecks else [],
@@ -90,6 +95,25 @@ def image_list(record: DiscoveryRecord, cues: Sequence[Cue]) -> bytes:
     edges = PixelBox._fields
     columns = ("name", "truth", "predicted", "cue", "class", "verdict", *edges, "strength")
     return b"".join(for_excel(csv_lines(columns, rows)))
+
+
+def _with_its_cues(
+    experiment: Experiment, background: Background | None, cues: Sequence[Cue]
+) -> Background | None:
+    """Name the cues that a swap carries along, and that are costly enough to be why it tells."""
+    if background is None or background.verdict != "relied_on":
+        return background
+    photos = {photo.item.name: photo for photo in experiment.photos}
+    includes = []
+    for cue in cues:
+        if cue.suspect and cost_of(cue) > _ABOUT_AS_MUCH * cost_of(background):
+            places = [(photos[each.name], each.box) for each in cue.images[:_PLACES]]
+            if is_swapped(experiment, background.regions, places):
+                includes.append(cue.id)
+    if not includes:
+        return background
+    sentence = f"{background.sentence} It includes {', '.join(includes)}, which may be the reason."
+    return background.model_copy(update={"includes": includes, "sentence": sentence})
 
 
 def _errors(experiment: Experiment, cues: Sequence[Cue]) -> Errors | None:

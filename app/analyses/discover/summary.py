@@ -4,8 +4,9 @@ import shlex
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Self
+from typing import Self, TypeVar
 
+from gradsight.app.analyses.discover.background import Background
 from gradsight.app.analyses.discover.probes import with_mirrors
 from gradsight.app.analyses.discover.recheck import RECHECK_OPENINGS
 from gradsight.app.analyses.discover.record import (
@@ -21,6 +22,7 @@ from gradsight.app.analyses.findings.record import Finding
 from gradsight.models.errors import some
 
 _NOTABLE_FALL = 0.05  # In a class's accuracy.
+_Found = TypeVar("_Found", bound=Finding)
 
 
 @dataclass(frozen=True)
@@ -41,7 +43,7 @@ class RankedFindings:
             (suspects if background.verdict == "relied_on" else others).insert(0, background)
         relied = [each for each in others if each.verdict == "relied_on"]
         return cls(
-            suspects=sorted(suspects, key=cost_of, reverse=True),
+            suspects=_cues_first(sorted(suspects, key=cost_of, reverse=True), record.background),
             also_relied_on=sorted(relied, key=cost_of, reverse=True),
             rest=[each for each in others if each.verdict != "relied_on"],
         )
@@ -57,7 +59,17 @@ def rechecked(record: DiscoveryRecord) -> list[Rechecked]:
         cost = max(cost_of(each), cost_of(each.cost_before or Cost()))
         return each.suspected, "relied_on" in (each.verdict_before, each.verdict), cost
 
-    return sorted(found, key=standing, reverse=True)
+    return _cues_first(sorted(found, key=standing, reverse=True), record.background)
+
+
+def _cues_first(ranked: list[_Found], background: Background | None) -> list[_Found]:
+    """Move the cues that the background includes to just before it, unless they come earlier."""
+    ids = [each.id for each in ranked]
+    if background is None or background.id not in ids:
+        return ranked
+    place = ids.index(background.id)
+    later = sorted(ranked[place:], key=lambda each: each.id not in background.includes)
+    return ranked[:place] + later
 
 
 def accuracies(record: DiscoveryRecord) -> list[tuple[ClassAccuracy, ClassAccuracy]]:
@@ -144,7 +156,14 @@ def _about_accuracy(record: DiscoveryRecord) -> Iterator[str]:
 
 
 def _ids(found: Sequence[Finding]) -> str:
-    return some(dict.fromkeys(each.id for each in found), 4)
+    return some(dict.fromkeys(map(_named, found)), 4)
+
+
+def _named(found: Finding) -> str:
+    """Give a finding's id, with a gloss where that alone would mislead."""
+    if isinstance(found, Background) and found.includes:
+        return f"{found.id} (which includes {some(found.includes, 4)})"
+    return "border (the width of a black frame)" if found.id == "border" else found.id
 
 
 def _suspects(found: Sequence[Finding], which: str) -> str:

@@ -2,8 +2,10 @@
 
 import threading
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+
+import numpy as np
 
 from gradsight.app.analyses.findings.change import (
     Change,
@@ -11,6 +13,7 @@ from gradsight.app.analyses.findings.change import (
     UnsuitableImageError,
     content_seed,
 )
+from gradsight.app.analyses.findings.swap import OneClassError, candidates
 from gradsight.app.datasets import Item
 from gradsight.app.errors import UserError
 from gradsight.app.imaging.budget import decoding
@@ -40,26 +43,29 @@ class Changer:
     def __init__(self, served: ServedModel, change: Change, seed: int) -> None:
         self._served, self._seed, self.change = served, seed, change
         self._needs_groups = self._has_donors = False
+        self._items: Sequence[Item] = ()
+        self._positions: Sequence[int] = ()
+        self._unreadable: dict[str, str] = {}  # The reasons, by the images' names.
         self._predicting = threading.Lock()
 
     def positions(self, items: Sequence[Item]) -> Sequence[int]:
-        return self.change.donors(items, self._seed)
+        self._items, self._positions = items, self.change.donors(items, self._seed)
+        return self._positions
 
     def take(self, cases: Sequence[Case]) -> None:
-        self.take_items([case.item for case in cases])
+        """Take the donors that could not be read as well, in case their reason is needed."""
+        self.take_items([self._items[position] for position in self._positions])
 
     def take_items(self, donors: Sequence[Item]) -> None:
         """Let the change take what it needs from the images at `positions`, one at a time."""
-
-        def scenes() -> Iterator[Scene]:
-            for item in donors:
-                with suppress(UserError, OSError), self._scene(item) as (scene, _):
-                    yield scene
-
-        if donors and not self._has_donors:
-            self._needs_groups = True
-            self.change = self.change.with_donors(scenes())
-            self._has_donors = True
+        if not donors or self._has_donors:
+            return
+        self._needs_groups = True
+        try:
+            self.change = self.change.with_donors(self._scenes(donors))
+        except OneClassError:
+            self.change = self._with_rare_donors(donors)
+        self._has_donors = True
 
     def versions(self, item: Item) -> Versions:
         """Read an image and change it. Any thread may, but not the device's."""
@@ -75,6 +81,32 @@ class Changer:
         return Versions(
             unchanged.sha256, unchanged.before, control, after, arms.toward, arms.source
         )
+
+    def _with_rare_donors(self, donors: Sequence[Item]) -> Change:
+        """Choose again by the predicted classes, since a blind choice may miss a rare one."""
+        if any(donor.truth is None for donor in donors):
+            drawn = candidates(len(self._items), np.random.default_rng(self._seed % 2**64))
+            scenes = self._scenes([self._items[position] for position in drawn])
+            items = [replace(scene.item, truth=scene.group) for scene in scenes]
+            donors = [items[position] for position in self.change.donors(items, self._seed)]
+        try:
+            return self.change.with_donors(self._scenes(donors))
+        except OneClassError:
+            if not self._unreadable:
+                raise
+        name, reason = min(self._unreadable.items())
+        raise UserError(
+            "A swap needs two classes of at least two images each, which the images that can be "
+            f"read do not have. One that cannot be read is {name}: {reason}"
+        )
+
+    def _scenes(self, items: Sequence[Item]) -> Iterator[Scene]:
+        for item in items:
+            try:
+                with self._scene(item) as (scene, _):
+                    yield scene
+            except (UserError, OSError) as error:
+                self._unreadable[item.name] = item.error or str(error)
 
     @contextmanager
     def _scene(self, item: Item) -> Iterator[tuple[Scene, Versions]]:

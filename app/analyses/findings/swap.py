@@ -11,7 +11,13 @@ from PIL import Image, ImageDraw
 from pydantic import Field, PrivateAttr
 
 from gradsight.app.analyses.findings.change import Arms, Change, Scene, UnsuitableImageError
-from gradsight.app.analyses.findings.pictures import pixels_of, resized, with_pixels
+from gradsight.app.analyses.findings.pictures import (
+    Edges,
+    edges_of,
+    pixels_of,
+    resized,
+    with_pixels,
+)
 from gradsight.app.analyses.findings.wording import Wording
 from gradsight.app.analyses.provenance import file_digest
 from gradsight.app.datasets import Item
@@ -35,7 +41,11 @@ _MOST_CANDIDATES = 2000  # Each of them is read for its digest.
 _MOST_DETAIL = 2  # A larger picture is scaled down to this many pixels for each of the input's.
 _MASK_SIDE = 256
 _LARGEST_GIVEN = 0.85  # A larger subject leaves no surroundings to speak of.
-_LEAST_FOUND = 0.5  # Below this share of clear masks, the rest of them are not trusted either.
+_LEAST_COVERED = 0.5  # Regions that a smaller share of the images have cannot speak for a folder.
+
+
+class OneClassError(UserError):
+    """The donors are not of two classes with two images each."""
 
 
 @dataclass(frozen=True)
@@ -57,7 +67,7 @@ class Swap(Change):
 
     kind: Literal["swap"] = "swap"
     regions: Regions = Field(
-        default="masks", description="If a folder lacks them, the next best are used."
+        default="masks", description="If most images lack them, the next best are used."
     )
     _donors: list[_Donor] = PrivateAttr(default_factory=list)
 
@@ -77,12 +87,10 @@ class Swap(Change):
     def donors(self, items: Sequence[Item], seed: int) -> list[int]:
         """Take images from each class in turn, by their content and the seed."""
         draws = np.random.default_rng(seed % 2**64)
-        positions = draws.permutation(len(items))[:_MOST_CANDIDATES].tolist()
+        positions = candidates(len(items), draws)
         by_content = {digest: n for n in sorted(positions) if (digest := file_digest(items[n]))}
         positions = [by_content[digest] for digest in sorted(by_content)]
         draws.shuffle(positions)
-        if self.regions in ("masks", "boxes"):
-            positions.sort(key=lambda position: not items[position].boxes)
         by_class = defaultdict(list)
         for position in positions:
             by_class[items[position].truth].append(position)
@@ -91,10 +99,10 @@ class Swap(Change):
         return in_turn[: max(_DONORS, 2 * len(largest))]
 
     def with_donors(self, donors: Iterable[Scene]) -> Self:
-        """Settle on the best regions that the donors have, and take their surroundings."""
+        """Settle on the best regions that most donors have, and take their surroundings."""
         scenes = [_at_working_size(scene) for scene in donors if scene.group is not None]
         if not can_swap(scene.group for scene in scenes):
-            raise UserError(
+            raise OneClassError(
                 "A swap compares another class's surroundings with an image's own class's, so it "
                 "cannot be made with one class only, or one image a class; give two classes at "
                 "least two images each."
@@ -110,7 +118,8 @@ class Swap(Change):
 
     def arms(self, scene: Scene) -> Arms:
         scene = _at_working_size(scene)
-        subject, groups = self.subject(scene), _groups(scene)
+        subject = inside_border() if self.regions == "border" else self.subject(scene)
+        groups, part = _groups(scene), self._part(scene)
         own = [d for d in self._donors if d.group == scene.group and d.seed != scene.seed]
         others = [donor for donor in self._donors if not donor.groups & groups]
         if not own:
@@ -121,10 +130,10 @@ class Swap(Change):
         draw = int(scene.draws().integers(len(others)))
         donor = others[draw]
         grounds = own[draw % len(own)].surroundings, donor.surroundings
-        host = pixels_of(scene.picture, scene.spec)
+        host = pixels_of(scene.picture, scene.spec, part)
         blend = BORDER_BLEND if self.regions == "border" else OUTLINE_BLEND
         same, changed = (
-            with_pixels(scene.picture, scene.spec, pixels)
+            with_pixels(scene.picture, scene.spec, pixels, part[:2])
             for pixels in in_surroundings(host, subject, grounds, blend)
         )
         return Arms(same, changed, toward=donor.group, source=donor.name)
@@ -132,7 +141,10 @@ class Swap(Change):
     def subject(self, scene: Scene) -> Mask:
         """Give the part of a picture that is kept, or raise `UnsuitableImageError`."""
         if self.regions == "border":
-            return inside_border()
+            left, top, right, bottom = _seen(scene, grid := (_MASK_SIDE, _MASK_SIDE))
+            cover, inside = Image.new("1", grid), Image.fromarray(inside_border())
+            cover.paste(inside.resize((right - left, bottom - top)), (left, top))
+            return np.asarray(cover.convert("L")) > 0
         if self.regions != "found":
             return _given_subject(scene, outlined=self.regions == "masks")
         if known := [donor for donor in self._donors if donor.seed == scene.seed]:
@@ -142,21 +154,31 @@ class Swap(Change):
             raise UnsuitableImageError(f"Its mask is doubtful, since {found.doubt}.")
         return found.mask
 
+    def _part(self, scene: Scene) -> Edges:
+        """Give the part of a picture that takes part. A border is that of what the model sees."""
+        size = scene.picture.image.size
+        return _seen(scene, size) if self.regions == "border" else (0, 0, *size)
+
     def _donor(self, scene: Scene) -> _Donor | None:
         assert scene.group is not None
         try:
             subject = self.subject(scene)
         except UnsuitableImageError:
             return None
-        pixels = pixels_of(scene.picture, scene.spec)
+        pixels = pixels_of(scene.picture, scene.spec, self._part(scene))
         if self.regions != "border":  # Every host covers the middle, so that needs no fill.
             pixels = without_subject(pixels, subject)
         return _Donor(scene.item.name, scene.seed, scene.group, _groups(scene), subject, pixels)
 
     def _has_enough(self, offered: int) -> bool:
-        if self.regions == "found" and len(self._donors) < _LEAST_FOUND * offered:
+        if len(self._donors) < _LEAST_COVERED * offered:
             return False
         return can_swap(donor.group for donor in self._donors)
+
+
+def candidates(count: int, draws: np.random.Generator) -> list[int]:
+    """Draw the positions of the images among which donors are looked for."""
+    return [int(position) for position in draws.permutation(count)[:_MOST_CANDIDATES]]
 
 
 def can_swap(groups: Iterable[int | None]) -> bool:
@@ -175,6 +197,12 @@ def _at_working_size(scene: Scene) -> Scene:
     scale = min(1, _MOST_DETAIL / min(scene.frame.pixel))
     width, height = (max(1, round(scale * side)) for side in scene.frame.picture)
     return replace(scene, picture=resized(scene.picture, (width, height)))
+
+
+def _seen(scene: Scene, size: tuple[int, int]) -> Edges:
+    """Find what the model sees on a copy of the picture that has this size."""
+    width, height = scene.frame.picture
+    return edges_of(scaled(scene.frame.seen, (size[0] / width, size[1] / height)), size)
 
 
 def _given_subject(scene: Scene, *, outlined: bool) -> Mask:

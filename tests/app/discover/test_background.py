@@ -12,6 +12,7 @@ from scenes import Scene
 from torch import nn
 
 from gradsight.app import discover, what_if
+from gradsight.app.errors import UserError
 from gradsight.models import InputSpec, Model
 
 CLASSES = ["dark", "light"]
@@ -31,8 +32,8 @@ class Looking(nn.Module):
         return torch.stack([torch.zeros_like(margin), margin], 1)
 
 
-def looking_at(place):
-    spec = InputSpec(32, mean=0, std=1, resize="squash")
+def looking_at(place, resize="squash", **more):
+    spec = InputSpec(32, mean=0, std=1, resize=resize, **more)
     return Model(Looking(place), CLASSES, input=spec, returns="logits")
 
 
@@ -119,6 +120,82 @@ def test_the_users_own_regions_say_what_is_kept(tmp_path, shape, regions, verdic
     background = discover(folder, looking_at(CORNER), boxes=boxes).record.background
     assert background.regions == regions
     assert background.verdict == verdict
+
+
+def test_boxes_on_a_few_images_give_way_to_found_masks(tmp_path):
+    folder = write(tmp_path / "images")
+    rows = [f"{number}.png,16,16,48,48\n" for number in range(4)]
+    (boxes := tmp_path / "few.csv").write_text("image,left,top,right,bottom\n" + "".join(rows))
+    background = discover(folder, looking_at(CORNER), boxes=boxes).record.background
+    assert background.regions == "found"
+    assert background.tested == 24
+
+
+def test_the_border_is_that_of_the_models_crop(tmp_path):
+    folder = write(tmp_path, blank=24)
+    for file in folder.glob("light/*"):
+        Image.open(file).resize((160, 64)).save(file)
+    found = what_if(folder, looking_at(CORNER, "crop", crop_fraction=0.6), swap="border")
+    assert found.accuracy.model_dump() == {"before": 1, "control": 1, "after": 0}
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_rare_predicted_class_is_found_to_lend_its_surroundings(seed):
+    greens = [200] * 2 + [60] * 98
+    images = [Image.new("RGB", (32, 32), (n, green, 0)) for n, green in enumerate(greens)]
+    assert what_if(images, looking_at(CORNER), swap="border", seed=seed).record.flips == 100
+
+
+@pytest.mark.parametrize("unreadable", ["*/*", "light/*"])
+def test_a_swap_says_why_its_donors_cannot_be_read(tmp_path, unreadable):
+    for number, file in enumerate(write(tmp_path, count=6).glob(unreadable)):
+        Image.fromarray(np.full((64, 64), 900 + number, np.uint16)).save(file)
+    with pytest.raises(UserError, match="value_range"):
+        what_if(tmp_path, looking_at(CORNER), swap="border")
+
+
+class Tinted(nn.Module):
+    """The margin of "light" rises with the strongest magenta, and with the mean green."""
+
+    def __init__(self, mark, ground):
+        super().__init__()
+        self.colours = nn.Sequential(nn.Conv2d(3, 2, 1), nn.ReLU(), nn.AvgPool2d(4))
+        self.colours[0].weight.data = torch.tensor([[1.0, -2, 1], [0, 1, 0]])[..., None, None]
+        self.colours[0].bias.data = torch.tensor([-1.4, 0])
+        self.mark, self.ground = mark, ground
+
+    def forward(self, x):
+        magenta, green = self.colours(x).unbind(1)
+        margin = self.mark * (magenta.amax((1, 2)) - 0.3)
+        margin = margin + self.ground * (green.mean((1, 2)) - 0.47)
+        return torch.stack([-margin / 2, margin / 2], 1)
+
+
+def with_a_mark(folder, mark, ground):
+    """Discover in images whose ground tells the class, as does a mark in the corner of "light"."""
+    draws = np.random.default_rng(0)
+    for file in sorted(write(folder, count=60).glob("*/*")):
+        image = Image.fromarray(draws.integers(0, 12, (64, 64, 3), np.uint8))
+        image = Image.fromarray(np.asarray(Image.open(file)) + np.asarray(image))
+        if file.parent.name == "light":
+            ImageDraw.Draw(image).rectangle((2, 2, 11, 11), (255, 0, 255))
+        image.save(file)
+    spec = InputSpec(64, mean=0, std=1, resize="squash")
+    return discover(folder, Model(Tinted(mark, ground), CLASSES, input=spec, returns="logits"))
+
+
+def test_a_mark_that_the_swap_carries_along_comes_before_the_background(tmp_path):
+    found = with_a_mark(tmp_path, mark=20, ground=0)
+    (mark,) = (cue for cue in found.cues if cue.suspect)
+    assert found.record.headline == mark.sentence
+    assert f"background (which includes {mark.id})" in found.summary
+
+
+def test_a_minor_mark_comes_after_the_background(tmp_path):
+    found = with_a_mark(tmp_path, mark=3, ground=40)
+    assert any(cue.suspect for cue in found.cues)
+    assert found.summary.startswith("The model relies on the background:")
+    assert found.record.background.includes == []
 
 
 @pytest.mark.slow

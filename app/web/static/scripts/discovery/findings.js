@@ -52,7 +52,7 @@ export function findingsBody(context) {
         lacking("this discovery", params.class && !isKnown ? [`class “${params.class}”`] : []),
         section(
           "Suspected shortcuts",
-          cards(costliestFirst(suspects)) || h("p.empty", {}, "None was found."),
+          cards(cuesFirst(costliestFirst(suspects), background)) || h("p.empty", {}, "None was found."),
         ),
         section("Leaks in the files", leaks.length > 0 && leakList(leaks)),
         section("Other cues that the model relies on", cards(costliestFirst(others))),
@@ -78,6 +78,15 @@ export function findingsBody(context) {
     const rechecked = findings.recheck && recheckTable(findings, shared);
     return { element: [summary, rechecked, lists], update };
   });
+}
+
+/** Moves the cues that the background includes to just before it, as the summary does. */
+function cuesFirst(ranked, background) {
+  const place = ranked.indexOf(background);
+  if (place < 0) return ranked;
+  const isIncluded = ({ id }) => background.includes.includes(id);
+  const later = ranked.slice(place).toSorted((a, b) => isIncluded(b) - isIncluded(a));
+  return [...ranked.slice(0, place), ...later];
 }
 
 /** The names of the classes that have a finding, by their index as the address has it. */
