@@ -11,7 +11,7 @@ from typing import Annotated, Literal, Self
 
 import numpy as np
 import torch
-from PIL import Image
+from PIL import Image, ImageMode
 from pydantic import AfterValidator, BaseModel, Field, model_validator
 
 from gradsight.app.analyses.findings.change import Arms, Change, Scene, UnsuitableImageError
@@ -232,17 +232,27 @@ class OwnTransform(Change):
                 result = self.function(original.copy())
         except (Exception, SystemExit) as error:
             raise UserError(f"{self.name} raised {type(error).__name__}: {error}") from error
-        if isinstance(result, np.ndarray) and result.dtype == np.uint8 and result.ndim in (2, 3):
-            result = Image.fromarray(result)
-        if not isinstance(result, Image.Image) or 0 in result.size:
-            raise UserError(
-                f"{self.name} returned {type(result).__name__}; return a PIL image with pixels, "
-                "or an array of uint8."
-            )
         # The function sees 8 bits, so the control of a deep picture has no more.
         deep = scene.picture.levels is not None or scene.picture.preprocessed is not None
         control = Picture(original) if deep else scene.picture
-        return Arms(control, replace(control, image=result.convert("RGB")))
+        return Arms(control, replace(control, image=self._as_rgb(result)))
+
+    def _as_rgb(self, result: object) -> Image.Image:
+        """Refuse a result of over 8 bits, which does not say what value is white."""
+        kind = type(result).__name__
+        if isinstance(result, np.ndarray):
+            kind = f"an array of {result.dtype} with the shape {result.shape}"
+            is_photo = result.ndim >= 2 and result.shape[2:] in ((), (1,), (3,), (4,))
+            if is_photo and result.size and result.dtype == np.uint8:
+                result = Image.fromarray(result[..., 0] if result.shape[2:] == (1,) else result)
+        if isinstance(result, Image.Image):
+            kind = f"an image of {result.width} x {result.height} pixels in mode {result.mode}"
+            if all(result.size) and np.dtype(ImageMode.getmode(result.mode).typestr).itemsize == 1:
+                return result.convert("RGB")
+        raise UserError(
+            f"{self.name} returned {kind}; return a PIL image with pixels of 8 bits a channel, or "
+            "an array of uint8 with the shape (H, W) or (H, W, C) and 1, 3 or 4 channels."
+        )
 
 
 @contextmanager

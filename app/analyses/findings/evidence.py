@@ -38,6 +38,7 @@ from gradsight.explain.cues.evidence import (
 MOST_PULLS = 10
 _LEAST_FALL = 0.1  # A fall in accuracy that counts, whatever the margins do.
 _STRAY_FLIPS = 0.05  # Any change tips a few images that lie on a boundary between classes.
+_FAR_SHARE = 0.25  # Of the gap. A flip by so long a move is no tipping over a boundary.
 
 
 @dataclass(frozen=True)
@@ -68,6 +69,7 @@ def weigh(
     independent: bool = False,
     least_share: float | None = None,
     either_way: bool = False,
+    reversible: bool = False,
     has_origin: bool = True,
 ) -> "Evidence":
     """Gather the evidence on one change. `labels` is None where the outputs are one number.
@@ -75,16 +77,17 @@ def weigh(
     `independent` is for sigmoid outputs. `least_share` is the least effect that counts, as a share
     of the gap between the classes' margins. By default it is higher for a change with no direction,
     since the largest of many effects is then taken. With `either_way`, a move away from the class
-    in `toward` counts too. One number is scaled by its distance from 0, or by its spread if it has
-    no such origin, as a regression's output has none.
+    in `toward` counts just as much. If it is only `reversible`, as when another model may have
+    learnt the opposite, such a move counts from 10% of the gap at the least. One number is scaled
+    by its distance from 0, or by its spread if it has no such origin, like a regression's output.
     """
-    tally = OutcomeTally(observations, independent=independent)
+    tally = OutcomeTally(observations, independent=independent and bool(labels))
     own, other = [o.own for o in tally.outcomes], [o.other for o in tally.outcomes]
     if labels:
         gap = class_gap(own, other)
     else:
         gap = class_gap(list(map(abs, own)), other) if has_origin else class_gap(own, [])
-    return Evidence(tally, labels, gap, least_share, either_way=either_way)
+    return Evidence(tally, labels, gap, least_share, either_way=either_way, reversible=reversible)
 
 
 class Evidence:
@@ -98,16 +101,19 @@ class Evidence:
         least_share: float | None,
         *,
         either_way: bool,
+        reversible: bool,
     ) -> None:
         self.outcomes, self._labels, self.gap = tally.outcomes, labels, gap
         self.images = len({each.image for each in self.outcomes})
         self._directed = any(each.directed for each in self.outcomes)
-        self._one_sided = self._directed and not either_way
+        self._expects_rise = self._directed and not either_way
+        self._one_sided = self._expects_rise and not reversible
         self._pulls = tally.pulls() if labels else []
         self._groups: dict[int, list[Outcome]] = defaultdict(list)
         for outcome in self.outcomes:
             self._groups[outcome.group].append(outcome)
-        self.least = (least_share or (MIN_SHARE if self._one_sided else SMALL_SHARE)) * gap
+        self.least = (least_share or (MIN_SHARE if self._expects_rise else SMALL_SHARE)) * gap
+        self._least_reversed = max(self.least, SMALL_SHARE * gap)
         name = (
             "The margin of the class in question" if self._directed else "The margin of its class"
         )
@@ -178,19 +184,38 @@ class Evidence:
     @cached_property
     def _strongest(self) -> tuple[float, str]:
         """The least p-value among effects that are large enough, by Bonferroni's correction."""
-        tests = len(self._measures) * (1 if self._one_sided else 2) + 1
+        tests = (len(self._measures) + 1) * (1 if self._one_sided else 2)
         candidates = [(1.0, "")]
         for measure in self._measures:
-            specific, plain = measure.over_control, measure.over_before
-            if not self._one_sided and (specific.mean or 0) <= -self.least:
-                specific, plain = specific.negated(), plain.negated()
+            specific, plain, least = measure.over_control, measure.over_before, self.least
+            if not self._one_sided and (specific.mean or 0) < 0:
+                specific, plain, least = specific.negated(), plain.negated(), self._least_reversed
             # Without the second condition, a control that does harm would count as an effect.
-            if specific.reaches(self.least) and plain.reaches(self.least / 2):
-                reason = f"{measure}, and an effect counts from {self.least:.2f}."
+            if specific.reaches(least) and plain.reaches(least / 2):
+                reason = f"{measure}, and an effect counts from {least:.2f}."
                 candidates.append((tests * specific.p, reason))
         if fall := self._fall():
             candidates.append((tests * fall[0], fall[1]))
+        if not self._one_sided:
+            p, reason = self._flips_beyond(_FAR_SHARE * self.gap)
+            candidates.append((tests * p, reason))
         return min(candidates)
+
+    def _flips_beyond(self, distance: float) -> tuple[float, str]:
+        """Test the flips of images that moved this far, which a mean hides if they are few."""
+        moved = [each for each in self.outcomes if each.distance >= distance]
+
+        def count(arm: int) -> int:
+            """Trials that share a source count once, as do those of one image."""
+            flipped = [each for each in moved if each.is_flipped_by(arm)]
+            images = {each.image for each in flipped}
+            return min(len(images), len({each.source or each.image for each in flipped}))
+
+        flips, back = count(AFTER), count(CONTROL)
+        return chance_of_excess(flips, back) if flips else 1.0, (
+            f"The change flips at least {flips:,} of {self.images:,} images by moving a margin "
+            f"{distance:.2f} or more, and its control {back:,}."
+        )
 
     def _fall(self) -> tuple[float, str] | None:
         """Test a large fall in accuracy, on one trial of each image."""
@@ -207,13 +232,19 @@ class Evidence:
 
     @property
     def _bounds(self) -> tuple[float, float]:
-        lowest = REVERSED_SHARE if self._one_sided else SMALL_SHARE
+        """The lower one is wide where only the control can be what lowers the effect."""
+        falls = (self.followed.over_before.mean or 0) <= -self._least_reversed / 2
+        is_wide = self._one_sided or (self._expects_rise and not falls)
+        lowest = REVERSED_SHARE if is_wide else SMALL_SHARE
         return -lowest * self.gap, SMALL_SHARE * self.gap
 
     def _doubt(self) -> str | None:
         """Say why the effect is not shown to be small, or give None if it is."""
         trials = len(self.outcomes)
-        altered = sum(o.answers[AFTER] != o.answers[BEFORE] for o in self.outcomes)
+        p, reason = self._flips_beyond(SMALL_SHARE * self.gap)
+        if p <= ALPHA and not self._one_sided:
+            return reason
+        altered = sum(o.is_altered[AFTER] for o in self.outcomes)
         if altered <= _STRAY_FLIPS * trials and all(
             self._is_small(each.over_before, each.whole) for each in self._measures
         ):
@@ -230,7 +261,7 @@ class Evidence:
                 f"{max(large, key=lambda measure: measure.size)}. That is neither sure to be an "
                 f"effect of the change, nor sure to lie between {lowest:+.2f} and {highest:+.2f}."
             )
-        masked = sum(o.answers[CONTROL] != o.answers[BEFORE] for o in self.outcomes)
+        masked = sum(o.is_altered[CONTROL] for o in self.outcomes)
         if masked > MOST_FLIPS * trials:
             return f"The control alters {masked} of {trials} answers, which could hide an effect."
         drift = fmean(abs(o.followed[CONTROL] - o.followed[BEFORE]) for o in self.outcomes)
@@ -247,10 +278,15 @@ class Evidence:
 
     def _flipped(self, outcomes: Sequence[Outcome]) -> list[Flip]:
         labels = self._labels or ()
-        flipped = {o.image: o.answers for o in outcomes if o.is_flipped_by(AFTER)}
+
+        def named(present: Sequence[int], absent: Sequence[int]) -> str:
+            names = [labels[each] for each in present] or [f"not {labels[each]}" for each in absent]
+            return ", ".join(names)
+
+        flipped = {o.image: o for o in outcomes if o.is_flipped_by(AFTER)}
         return [
-            Flip(name=name, before=labels[answers[BEFORE]], after=labels[answers[AFTER]])
-            for name, answers in flipped.items()
+            Flip(name=name, before=named(o.lost, o.gained), after=named(o.gained, o.lost))
+            for name, o in flipped.items()
         ]
 
     def _classes(self) -> list[ClassResult]:
@@ -286,7 +322,9 @@ class Evidence:
             return None
         if self._labels:
             figures = cost(finding, wording)
-            if finding.verdict == "relied_on" and finding.pulled_toward and not self._directed:
+            is_reversed = not self._one_sided and (self.followed.over_control.mean or 0) < 0
+            is_news = is_reversed or not self._directed
+            if finding.verdict == "relied_on" and finding.pulled_toward and is_news:
                 favoured = f"“{finding.pulled_toward[0].label}”"
                 return figures if favoured in figures else f"{figures}; it favours {favoured} most"
             return figures

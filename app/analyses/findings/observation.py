@@ -27,6 +27,24 @@ class Observation:
         return np.stack([np.asarray(o, float) for o in (self.before, self.control, self.after)])
 
 
+def altered(logits: NDArray[np.float64], *, independent: bool) -> NDArray[np.bool_]:
+    """Mark, as (3, K), the classes that each arm adds to the answer from before or takes from it.
+
+    The answer is the top class, or every `independent` class with a probability over 0.5.
+    """
+    chosen = logits > 0 if independent else np.arange(logits.shape[1]) == logits.argmax(1)[:, None]
+    result: NDArray[np.bool_] = chosen != chosen[BEFORE]
+    return result
+
+
+def flipped_by(arm: int, logits: NDArray[np.float64], *, independent: bool) -> tuple[int, ...]:
+    """List the classes whose place in the answer this arm alters, where the other arm does not."""
+    classes = altered(logits, independent=independent)
+    by_other = classes[CONTROL if arm == AFTER else AFTER]
+    alone = classes[arm] & ~(by_other if independent else by_other.any())
+    return tuple(np.flatnonzero(alone).tolist())
+
+
 def margins(logits: NDArray[np.float64], *, independent: bool) -> NDArray[np.float64]:
     """Compute every class's log-odds. An `independent` class has a sigmoid of its own."""
     if independent or logits.shape[1] == 1:

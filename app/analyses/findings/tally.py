@@ -14,6 +14,8 @@ from gradsight.app.analyses.findings.observation import (
     BEFORE,
     CONTROL,
     Observation,
+    altered,
+    flipped_by,
     margins,
 )
 from gradsight.explain.cues.evidence import MeanEffect
@@ -29,7 +31,13 @@ class Outcome:
     image: str
     source: str | None
     truths: tuple[int, ...]
-    answers: tuple[int, ...]
+    answers: tuple[int, ...]  #: The top classes.
+    is_altered: tuple[bool, ...]  #: Whether the answer differs from that before.
+    gained: tuple[int, ...]  #: The classes that the change alone adds to the answer.
+    lost: tuple[int, ...]  #: Those that it alone takes from it.
+    flips_back: bool  #: Whether the control alters what the change does not.
+    #: How far apart the change and the control put the margin of `toward`, or else of what flips.
+    distance: float
     group: int  #: The class that the image counts under.
     directed: bool  #: Whether it had a class to go `toward`.
     followed: tuple[float, ...]  #: The margins of that class, or else of the image's own.
@@ -42,8 +50,7 @@ class Outcome:
 
     def is_flipped_by(self, arm: int) -> bool:
         """Whether this arm alters the answer, and the other arm does not."""
-        other = CONTROL if arm == AFTER else AFTER
-        return self.answers[arm] != self.answers[BEFORE] == self.answers[other]
+        return bool(self.gained or self.lost) if arm == AFTER else self.flips_back
 
 
 class Moments:
@@ -105,11 +112,23 @@ class OutcomeTally:
         others = arms[:1, toward]
         if toward in (None, group):
             others = np.sort(np.delete(arms[BEFORE], group))[-_RIVALS:]
+        flips, back = (flipped_by(arm, logits, independent=independent) for arm in (AFTER, CONTROL))
+        gained = tuple(
+            each
+            for each in flips
+            if (arms[AFTER, each] > 0 if independent else each == answers[AFTER])
+        )
+        deciding = [*flips, *back] if toward is None else [toward]
         outcome = Outcome(
             image=observation.image,
             source=observation.source,
             truths=observation.truths,
             answers=tuple(answers),
+            is_altered=tuple(bool(arm.any()) for arm in altered(logits, independent=independent)),
+            gained=gained,
+            lost=tuple(each for each in flips if each not in gained),
+            flips_back=bool(back),
+            distance=float(np.abs(arms[AFTER] - arms[CONTROL])[deciding].max(initial=0)),
             group=group,
             directed=toward is not None,
             followed=tuple(arms[:, group if toward is None else toward].tolist()),

@@ -14,7 +14,7 @@ from torch import Tensor
 from gradsight.app.analyses.findings.applying import Changer, Versions
 from gradsight.app.analyses.findings.changes import Paste
 from gradsight.app.analyses.findings.evidence import weigh
-from gradsight.app.analyses.findings.observation import Observation
+from gradsight.app.analyses.findings.observation import AFTER, Observation, flipped_by
 from gradsight.app.analyses.provenance import environment, file_digest, model_record
 from gradsight.app.analyses.subjects import TRUTH, subject_of
 from gradsight.app.analyses.whatif.choice import chosen
@@ -48,6 +48,10 @@ from gradsight.explain.targets import weights_for
 from gradsight.models.tasks.base import Subject
 
 _NOT_FINITE = "The model gives no finite answer for the changed image or its control."
+_OF_THE_CUES_CLASS = (
+    "A cue is not pasted on its own class, where its control could cover the real one."
+)
+_NONE_TESTED = "No image could be tested, so this says nothing about the model."
 _OUTPUTS = "outputs"  # An image's attachment: its (3, K) outputs as little-endian float32.
 
 
@@ -84,6 +88,7 @@ class WhatIfAnalysis(Analysis):
         self.warnings += warnings
         self._id, self._changer = choice.id, Changer(served, choice.change, options["seed"])
         self.schedule = Schedule(references=self._changer)
+        self._independent = served.model.activation == "sigmoid"
         self._favoured = None
         if self._classes and isinstance(choice.change, Paste) and choice.change.favours:
             self._favoured = self._classes.find(choice.change.favours)
@@ -124,9 +129,10 @@ class WhatIfAnalysis(Analysis):
         evidence = weigh(
             self._observations(run),
             self._classes,
-            independent=served.model.activation == "sigmoid",
+            independent=self._independent,
             least_share=change.least_share,
             either_way=target is not None,
+            reversible=True,
             has_origin=served.model.task != "regression",
         )
         images = [
@@ -136,6 +142,9 @@ class WhatIfAnalysis(Analysis):
         warnings = _left_out(images)
         finding = evidence.finding(self._id, change.wording)
         finding.change = change.stored()
+        if not finding.tested:
+            finding.sentence, finding.reason = _NONE_TESTED, " ".join(warnings)
+            warnings.insert(0, _NONE_TESTED)
         record = WhatIfRecord(
             **dict(finding),
             effect=evidence.followed.over_control.mean,
@@ -166,6 +175,9 @@ class WhatIfAnalysis(Analysis):
         if versions.after is None:
             row.status, row.error = "skipped", versions.skipped
             return ImageResult([row], trial)
+        if self._favoured is not None and self._favoured in (case.item.truths or [row.predicted]):
+            row.status, row.error = "skipped", _OF_THE_CUES_CLASS
+            return ImageResult([row], trial)
         if not outputs.isfinite().all():
             row.status, row.error = "failed", _NOT_FINITE
             return ImageResult([row], trial)
@@ -179,13 +191,19 @@ class WhatIfAnalysis(Analysis):
         return ImageResult([row], trial, {_OUTPUTS: outputs.numpy().astype("<f4").tobytes()})
 
     def _follow_class(self, row: WhatIfRow, logits: Tensor, toward: int | None) -> None:
-        """Fill in a classifier's answers, and the probabilities of `toward` or the own class."""
+        """Fill in a classifier's answers, and the probabilities of `toward` or the own class.
+
+        Where only other labels of a multi-label model flip, the first of those is followed.
+        """
         labels = self.served.labels
         before, control, after = logits.argmax(1).tolist()
         own = before if row.truth is None else row.truth
+        flips = flipped_by(AFTER, logits.double().numpy(), independent=self._independent)
+        if self._independent and flips and own not in flips:
+            own = flips[0]
         followed = own if toward is None else toward
         row.control_label, row.after_label = labels[control], labels[after]
-        row.flipped = control == before and after != before
+        row.flipped = bool(flips)
         row.followed = labels[followed]
         row.before, row.control, row.after = self.served.activation(logits)[:, followed].tolist()
 

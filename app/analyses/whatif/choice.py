@@ -44,7 +44,10 @@ def check_one_change(given: Any) -> None:
             raise UserError(f"--{name} goes with --{change}; add that, or leave it out.")
     asked = [f"--{name}" for name in _CHANGES if given.get(name) is not None]
     if not asked:
-        raise UserError("Name a change: --paste, --hide, --swap, --transform or --findings.")
+        raise UserError(
+            "Name a change: --paste, --hide, --swap, --transform or --findings. An empty file or "
+            "field that is sent to a server counts as left out."
+        )
     if len(asked) > 1:
         raise UserError(f"A what-if tests one change; give only one of {' and '.join(asked)}.")
     for name in ("at", "hide"):

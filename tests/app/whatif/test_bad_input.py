@@ -3,6 +3,7 @@
 from contextlib import nullcontext
 from pathlib import Path
 
+import numpy as np
 import pytest
 from fastapi.testclient import TestClient
 from PIL import Image
@@ -10,7 +11,7 @@ from PIL import Image
 from gradsight.app import Client, UserError, create_app, what_if
 from gradsight.app.calls import remote
 from support import tasks
-from support.jobs import photos, post
+from support.jobs import finished, photos, post, submit
 from support.service import encoded, tiny_model
 from support.whatif import CORNER, RED, grays, tagged_model
 
@@ -42,6 +43,11 @@ def stored(**change):
         ({"transform": "sharpness:nan"}, "from 0 to 50"),
         ({"transform": "missing.py:f"}, "no file missing.py"),
         ({"transform": lambda image: None}, "returned NoneType"),
+        ({"transform": lambda image: np.moveaxis(np.asarray(image), 2, 0)}, r"shape \(3, 32, 32"),
+        ({"transform": lambda image: np.zeros((32, 32), np.uint16)}, "an array of uint16"),
+        ({"transform": lambda image: np.zeros((0, 32), np.uint8)}, r"shape \(0, 32"),
+        ({"transform": lambda image: Image.new("I;16", image.size, 300)}, "in mode I;16"),
+        ({"transform": lambda image: image.convert("F")}, "in mode F"),
         ({"transform": lambda image: 1 / 0}, "raised ZeroDivisionError"),
         ({"findings": b"[1]"}, "must be a discovery.json or a whatif.json"),
         ({"findings": {"format_version": 2}}, "upgrade"),
@@ -111,3 +117,14 @@ def test_a_change_on_which_the_model_gives_nan_fails_only_that_image():
     )
     found = what_if(grays(), model, transform=lambda image: image.point(lambda v: v * (v != 100)))
     assert [row.status for row in found.rows] == ["failed"] + ["ok"] * 19
+
+
+def test_a_server_says_that_nothing_was_tested_and_what_an_empty_file_means(tmp_path):
+    with TestClient(create_app(tiny_model(), data_dir=tmp_path)) as client:
+        url = submit(client, {"a.png": b"text"}, analysis="whatif", transform="noise")
+        warnings = finished(client, url)["warnings"]
+        sentence = client.get(f"{url}/whatif.json").json()["sentence"]
+        refusal = post(client, photos(1), analysis="whatif", paste=b"").json()["detail"]
+    assert sentence.startswith("No image could be tested")
+    assert sentence in warnings
+    assert "An empty file" in refusal

@@ -11,6 +11,7 @@ from scipy.special import logit
 
 from gradsight.app import predict, what_if
 from gradsight.app.cli import main
+from gradsight.models import Model
 from support import tasks
 from support.jobs import csv_rows, photos, write_all
 from support.service import encoded, tiny_manifest, tiny_model
@@ -118,7 +119,12 @@ def test_a_named_transform_moves_the_margin_by_its_amount(size):
 
 @pytest.mark.parametrize(
     ("function", "verdict"),
-    [(ImageOps.invert, "relied_on"), (ImageOps.mirror, "no_effect"), (np.asarray, "no_effect")],
+    [
+        (ImageOps.invert, "relied_on"),
+        (ImageOps.mirror, "no_effect"),
+        (np.asarray, "no_effect"),
+        (lambda image: np.asarray(image)[..., :1], "no_effect"),
+    ],
 )
 def test_ones_own_function(function, verdict):
     assert what_if(grays(), tagged_model(), transform=function).verdict == verdict
@@ -164,6 +170,38 @@ def test_a_finding_of_a_discovery_keeps_its_id():
     found = what_if(grays(), tagged_model(), findings=discovery, finding="c1-1").record
     assert found.id == "c1-1"
     assert found.effect == 10
+
+
+def tag_as_a_cue():
+    change = what_if(grays(), tagged_model(), paste=RED, at=CORNER).record.change
+    return {"id": "c1-1", "change": change | {"favours": "light"}}
+
+
+def test_a_cues_control_does_not_cover_the_real_cue():
+    found = what_if(with_tags(grays()), tagged_model(), findings=tag_as_a_cue())
+    assert found.accuracy.model_dump() == {"before": 1, "control": 1, "after": 0}
+    assert [row.status for row in found.rows] == ["ok", "skipped"] * 10
+
+
+def test_with_no_labels_a_cue_skips_what_is_predicted_as_its_class():
+    images = [image for image, _ in with_tags(grays())]
+    assert what_if(images, tagged_model(), findings=tag_as_a_cue()).record.tested == 10
+
+
+def test_a_cue_that_was_learnt_in_reverse_is_relied_on():
+    found = what_if(grays(), tagged_model(-10), findings=tag_as_a_cue())
+    assert found.verdict == "relied_on"
+    assert found.summary.endswith("it favours “dark” most.")
+
+
+def test_a_sigmoid_label_flips_below_the_top_one():
+    tagged = tagged_model()
+    tagged.network.register_forward_hook(lambda _, __, logits: logits + torch.tensor([30, -5]))
+    model = Model(tagged.network, ["dark", "light"], input=tagged.input, activation="sigmoid")
+    found = what_if(grays(), model, paste=RED, at=CORNER)
+    assert [row.flipped for row in found.rows] == [True] * 20
+    assert {row.followed for row in found.rows} == {"light"}
+    assert {(flip.before, flip.after) for flip in found.flipped} == {("not light", "light")}
 
 
 def test_a_detection_is_followed():

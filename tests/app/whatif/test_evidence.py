@@ -85,6 +85,43 @@ def test_a_shortcut_of_one_class_in_ten_is_not_averaged_away():
     assert found(observed(change, classes=10, count=100), 10).verdict == "relied_on"
 
 
+@pytest.mark.parametrize(
+    ("move", "verdict"), [(8, "relied_on"), (1.2, "unconfirmed"), (0.2, "no_effect")]
+)
+def test_a_few_flips_count_by_how_far_those_images_moved(move, verdict):
+    near = [0, -move / 2]
+    rare = [Observation(f"rare {n}", near, near, [0, move / 2]) for n in range(20)]
+    assert found(observed(by(0, 0), count=980) + rare).verdict == verdict
+
+
+@pytest.mark.parametrize(
+    ("control", "after", "flips"),
+    [
+        pytest.param([3, 2, -1], [3, -2, -1], [("b", "not b")], id="a label is lost"),
+        pytest.param([3, 2, -1], [2, 3, -1], [], id="only the order changes"),
+        pytest.param([3, 2, 1], [3, 2, 1], [], id="the control does the same"),
+        pytest.param([3, -2, -1], [3, 2, 1], [("not c", "c")], id="the control alters another"),
+    ],
+)
+def test_a_sigmoid_flips_by_crossing_a_half(control, after, flips):
+    finding = found([Observation("x", [3, 2, -1], control, after)], 3, independent=True)
+    assert [(flip.before, flip.after) for flip in finding.flipped] == flips
+
+
+@pytest.mark.parametrize(
+    ("change", "control", "verdict"),
+    [
+        pytest.param(by(0, 0.5), by(0, 0), "relied_on", id="slightly toward"),
+        pytest.param(by(0, -0.5), by(0, 0), "no_effect", id="slightly away"),
+        pytest.param(by(0, -2), by(0, 0), "relied_on", id="away"),
+        pytest.param(by(0, 1), by(0, 2.5), "no_effect", id="the control does more for the class"),
+    ],
+)
+def test_a_reversible_cue(change, control, verdict):
+    hosts = observed(change, control, toward=1)[::2]
+    assert found(hosts, reversible=True).verdict == verdict
+
+
 def test_changes_that_are_like_their_controls_are_seldom_accused():
     noise = jitter(2, 10)
     runs = (observed(noise, noise, count=20, classes=10, seed=seed) for seed in range(60))
