@@ -14,7 +14,7 @@ from unittest.mock import patch
 import numpy as np
 import scipy
 import torch
-from PIL import Image, ImageOps
+from PIL import Image
 from planted import DATA, backbone, photos, tensors
 from scenes import Scene, accuracy, leaf_mask, small_network, train
 from torch import nn
@@ -111,8 +111,7 @@ def on_cloth(leaf, donor):
 
 
 def in_border(image, donor):
-    """Paste the middle 70% of the square that the model sees on the donor's, with a hard edge."""
-    image, donor = (ImageOps.fit(each, (min(each.size),) * 2) for each in (image, donor))
+    """Paste the middle 70% of the image on the donor, with a hard edge."""
     middle = [round(share * side) for share in (0.15, 0.85) for side in image.size]
     framed = donor.resize(image.size)
     framed.paste(image.crop(middle), middle[:2])

@@ -51,7 +51,7 @@ def test_the_commands(installed, project):
     subprocess.run([*command, "explain", "a.png", "--model", "tiny.toml"], cwd=project, check=True)
     with running_server("tiny.toml", command=command, cwd=project) as client:
         served = client.post("/v1/saliency?format=png", content=photo()).content
-    assert served == (project / "gradsight-out/a.gradient.png").read_bytes()
+    assert served == (project / "gradsight-out/a.auto.png").read_bytes()
 
 
 def test_the_library_needs_no_web_stack_and_three_lines_give_an_overlay(installed, project):

@@ -88,6 +88,7 @@ JOBS = {
     "scores": {"methods": "gradient", "benchmarks": "robustness,sparseness"},
     "audit": {"methods": "gradient", "benchmarks": "randomisation", "params": CHEAP},
     "accuracy": {},
+    "whatif": {"hide": "0,0,0.5,0.5"},
 }
 
 

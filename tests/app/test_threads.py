@@ -47,7 +47,9 @@ def test_no_route_starts_a_second_team(serve):
         "card": lambda: client.get("/v1/models/tiny"),
         "predict": lambda: client.post("/v1/predict", content=photo()),
         "map": lambda: client.post("/v1/saliency", content=photo()),
-        "channels": lambda: client.post("/v1/saliency?format=npy_channels", content=photo()),
+        "channels": lambda: client.post(
+            "/v1/saliency?format=npy_channels&method=gradient", content=photo()
+        ),
         "robustness": lambda: client.post("/v1/robustness", files={"images": photo()}),
         "kserve": lambda: client.post("/v1/models/tiny:explain", json=array),
         "audit": audited,

@@ -41,6 +41,7 @@ _MOST_CANDIDATES = 2000  # Each of them is read for its digest.
 _MOST_DETAIL = 2  # A larger picture is scaled down to this many pixels for each of the input's.
 _MASK_SIDE = 256
 _LARGEST_GIVEN = 0.85  # A larger subject leaves no surroundings to speak of.
+_LEAST_BORDER_SEEN = 0.2  # As a share of the model's input.
 _LEAST_COVERED = 0.5  # Regions that a smaller share of the images have cannot speak for a folder.
 
 
@@ -141,7 +142,7 @@ class Swap(Change):
     def subject(self, scene: Scene) -> Mask:
         """Give the part of a picture that is kept, or raise `UnsuitableImageError`."""
         if self.regions == "border":
-            left, top, right, bottom = _seen(scene, grid := (_MASK_SIDE, _MASK_SIDE))
+            left, top, right, bottom = _bordered(scene, grid := (_MASK_SIDE, _MASK_SIDE))
             cover, inside = Image.new("1", grid), Image.fromarray(inside_border())
             cover.paste(inside.resize((right - left, bottom - top)), (left, top))
             return np.asarray(cover.convert("L")) > 0
@@ -155,9 +156,9 @@ class Swap(Change):
         return found.mask
 
     def _part(self, scene: Scene) -> Edges:
-        """Give the part of a picture that takes part. A border is that of what the model sees."""
+        """Give the part of a picture that takes part."""
         size = scene.picture.image.size
-        return _seen(scene, size) if self.regions == "border" else (0, 0, *size)
+        return _bordered(scene, size) if self.regions == "border" else (0, 0, *size)
 
     def _donor(self, scene: Scene) -> _Donor | None:
         assert scene.group is not None
@@ -199,10 +200,20 @@ def _at_working_size(scene: Scene) -> Scene:
     return replace(scene, picture=resized(scene.picture, (width, height)))
 
 
-def _seen(scene: Scene, size: tuple[int, int]) -> Edges:
-    """Find what the model sees on a copy of the picture that has this size."""
+def _bordered(scene: Scene, size: tuple[int, int]) -> Edges:
+    """Find the part whose border is swapped, on a copy of the picture that has this size.
+
+    It is the whole picture, unless the model's crop leaves out nearly all of that border.
+    """
     width, height = scene.frame.picture
-    return edges_of(scaled(scene.frame.seen, (size[0] / width, size[1] / height)), size)
+
+    def seen_on(grid: tuple[int, int]) -> Edges:
+        return edges_of(scaled(scene.frame.seen, (grid[0] / width, grid[1] / height)), grid)
+
+    inside = inside_border()
+    left, top, right, bottom = seen_on((inside.shape[1], inside.shape[0]))
+    border_share = 1 - inside[top:bottom, left:right].mean()
+    return (0, 0, *size) if border_share >= _LEAST_BORDER_SEEN else seen_on(size)
 
 
 def _given_subject(scene: Scene, *, outlined: bool) -> Mask:

@@ -111,7 +111,7 @@ def test_a_pixel_is_erased_if_its_centre_is_in_a_box(quarters):
         encoded(Image.fromarray(HIDDEN[..., None] * np.uint8([0, 0, 1]))),
         encoded(Image.fromarray(painted(np.full((40, 60, 4), [9, 9, 9, 0], np.uint8), 200))),
         np.array(BOXES),
-        json.dumps(BOXES),
+        json.dumps(BOXES).encode(),
     ],
     ids=range(8),
 )
