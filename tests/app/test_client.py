@@ -146,14 +146,15 @@ def test_a_lost_answer_makes_no_second_evaluation(connected, server, pauses):
     assert [e["name"] for e in server.get(ROUTE).json()["evaluations"]].count("lost") == 1
 
 
-def test_a_retry_across_a_reload_finishes(connected, server, pauses):
-    """The server refuses the key, and names the evaluation that has it."""
-    taken, name = {}, "reloaded"
+@pytest.mark.parametrize(("names_it", "evaluations"), [(True, 1), (False, 2)])
+def test_a_retry_across_a_reload_finishes(connected, server, pauses, names_it, evaluations):
+    """The server refuses the key, and a proxy may drop the header that names its evaluation."""
+    taken, name = {}, f"reloaded {names_it}"
 
     def answer(request):
         key = request.headers.get("Idempotency-Key")
         if key in taken:
-            headers = {"Location": taken[key]}
+            headers = {"Location": taken[key]} if names_it else {}
             return httpx2.Response(422, headers=headers, json={"detail": "Use a new key."})
         found = passed_on(server, request)
         if key and not taken:
@@ -162,7 +163,7 @@ def test_a_retry_across_a_reload_finishes(connected, server, pauses):
         return found
 
     assert len(connected(answer).evaluate([TENSOR], name=name).rows) == 1
-    assert [e["name"] for e in server.get(ROUTE).json()["evaluations"]].count(name) == 1
+    assert [e["name"] for e in server.get(ROUTE).json()["evaluations"]].count(name) == evaluations
 
 
 def test_it_waits_as_long_as_it_is_told(connected, pauses):

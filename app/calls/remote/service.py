@@ -3,6 +3,7 @@
 import logging
 import os
 import time
+import uuid
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from email.utils import parsedate_to_datetime
@@ -63,10 +64,13 @@ class Service:
             nonlocal tries
             tries += 1
             answer = self._client.post(route, files=parts, headers=headers)
-            if tries > 1 and answer.status_code == 422 and "Location" in answer.headers:
-                # An earlier try did arrive, and the model has been replaced since.
-                return self._client.get(f"{route}/{answer.headers['Location'].rpartition('/')[2]}")
-            return answer
+            if not (key and tries > 1 and answer.status_code == 422):
+                return answer
+            # An earlier try may have arrived, and the model have been replaced since.
+            if location := answer.headers.get("Location"):
+                return self._client.get(f"{route}/{location.rpartition('/')[2]}")
+            headers["Idempotency-Key"] = uuid.uuid4().hex  # A proxy may have dropped the header.
+            return self._client.post(route, files=parts, headers=headers)
 
         return self._patiently(send)
 
