@@ -53,7 +53,7 @@ class Forgetful(set):
     [("pass", 60, None), ("1 / 0", 60, "exited with 1"), ("pass", 0, "ran out of time")],
 )
 def test_a_case_that_crashes_or_hangs_fails_alone(ending, seconds, fault):
-    script = f"import time; print('| a | b | ok |'); time.sleep({0 if seconds else 600}); {ending}"
+    script = f"import time; time.sleep({0 if seconds else 600}); print('| a | b | ok |'); {ending}"
     text = gpu_check.section("Title", [sys.executable, "-S", "-c", script], seconds)
     assert ("| a | b | ok |" in text) == (seconds > 0)
     assert (f"| {fault} | **FAILED** |" in text) == ("FAILED" in text) == bool(fault)
