@@ -87,7 +87,7 @@ def draw_maps(
         if not annotate:
             request = replace(request, annotations=None)
         if isinstance(listing := request.images, Listing):
-            items = (without_masks(listing) if annotate else listing).images
+            items = (without_masks(listing, backend.true_classes()) if annotate else listing).images
         with backend.run(request, observer) as results:
             index = save_maps(unpacked(results), out, items, question_cells(question), on_map)
             return index, results.warnings(), results.notes()

@@ -30,7 +30,7 @@ def annotate(
     model that is no classifier are not `labelled`, and get only their boxes.
     """
     remarks: list[Remark] = []
-    items, masks = split_masks(listing.images, remarks, classes)
+    items, masks = split_masks(listing.images, remarks, classes if labelled else Labels([]))
     if not items:
         return items, remarks
     if listing.overlays:
@@ -81,9 +81,9 @@ def annotate(
     return items, remarks + sidecars.warnings(has_labels=has_labels, has_boxes=bool(drawings))
 
 
-def without_masks(listing: Listing) -> Listing:
+def without_masks(listing: Listing, true_classes: Labels | None) -> Listing:
     """Give images that `annotate` keeps, for a caller who has to know each one's position."""
-    return replace(listing, images=split_masks(listing.images, [], Labels([]))[0])
+    return replace(listing, images=split_masks(listing.images, [], true_classes or Labels([]))[0])
 
 
 def _with_folders(from_files: Truths, items: Sequence[Item], context: Context) -> Truths:

@@ -1,6 +1,9 @@
 """The maps of one run are never the images of the next, whichever way they come in."""
 
+import csv
+
 import pytest
+from PIL import Image
 
 from gradsight import app
 from support.jobs import write_all
@@ -36,3 +39,16 @@ def test_an_uploaded_overlay_is_left_out_of_a_folder_only(client, name, fields, 
     files = [("images", ("a.png", photo())), ("images", (name, overlay))]
     answer = client.post("/v1/robustness", files=files, data={"method": "gradient", **fields})
     assert (name in [result["name"] for result in answer.json()["results"]]) == is_kept
+
+
+def test_maps_keep_their_paths_where_a_class_folder_looks_like_masks(tmp_path):
+    for label, picture in (
+        ("face", Image.new("RGB", (8, 8), "red")),
+        ("mask", Image.new("1", (8, 8))),
+    ):
+        (tmp_path / label).mkdir()
+        picture.save(tmp_path / label / "1.png")
+    maps = app.explain_many(tmp_path, tiny_model(labels=["face", "mask", "c", "d"]))
+    with maps.index_file.open(newline="") as file:
+        paths = {line["source"]: line["path"] for line in csv.DictReader(file)}
+    assert paths == {name: str(tmp_path / name) for name in ("face/1.png", "mask/1.png")}

@@ -120,4 +120,4 @@ def test_a_class_folder_is_no_folder_of_masks(tmp_path, folder):
 def test_scans_called_label_are_kept_where_the_classes_are_unknown(tmp_path):
     scan = as_png(Image.new("1", (4, 4)))
     listing = list_folder(write_files(tmp_path, dict.fromkeys(paths(["bill", "label"]), scan)))
-    assert without_masks(listing) == listing
+    assert without_masks(listing, None) == listing
