@@ -13,7 +13,7 @@ from gradsight.explain.benchmarks.statistics import shown
 
 @cache
 def templates(package: str) -> Environment:
-    """Those of one report's package, and `page.css` from here."""
+    """Those of one report's package, and `head.html` and `page.css` from here."""
     loaders = [PackageLoader(name, ".") for name in (package, "gradsight.app.analyses")]
     environment = Environment(
         loader=ChoiceLoader(loaders),

@@ -33,11 +33,7 @@ def annotate(
     items, masks = split_masks(listing.images, remarks, classes if labelled else Labels([]))
     if not items:
         return items, remarks
-    if listing.overlays:
-        examples = some_named(listing.overlays)
-        remarks.append(
-            Remark.note(f"Gradsight's own output, such as overlays, is left out: {examples}.")
-        )
+    remarks += overlay_notes(listing)
     if masks:
         remarks.append(Remark.note(f"Masks are not among the images: {some_named(masks)}."))
     index = NameIndex(dict(enumerate(item.name for item in items)))
@@ -79,6 +75,14 @@ def annotate(
         )
     has_labels = bool(truths) or not labelled
     return items, remarks + sidecars.warnings(has_labels=has_labels, has_boxes=bool(drawings))
+
+
+def overlay_notes(listing: Listing) -> list[Remark]:
+    """Say which of Gradsight's own pictures are left out, if there are any."""
+    if not listing.overlays:
+        return []
+    examples = some_named(listing.overlays)
+    return [Remark.note(f"Gradsight's own output, such as overlays, is left out: {examples}.")]
 
 
 def without_masks(listing: Listing, true_classes: Labels | None) -> Listing:

@@ -10,11 +10,12 @@ from typing import Any, Self
 from gradsight.app.analyses.provenance import file_digest
 from gradsight.app.calls.backend import RunRequest
 from gradsight.app.datasets import Annotations, Item, Listing
-from gradsight.app.datasets.names import quoted, some
+from gradsight.app.datasets.annotations import overlay_notes
 from gradsight.app.imaging.sources import FileSource
 from gradsight.app.options.fields import fields_of
 from gradsight.app.options.text import to_text
 from gradsight.app.service.identity import digest
+from gradsight.models.remarks import texts
 
 #: A field's name, with a file's name if it is one, and its content.
 Part = tuple[str, tuple[str | None, Any]]
@@ -57,9 +58,7 @@ class Upload:
         sidecars = [file for file in listing.sidecars if not file.is_own_output]
         files += [("sidecars", item) for item in Listing([], sidecars).sidecars_on_disk()]
         fields |= {"keep_overlays": b"true", "escaped_names": b"true"}
-        overlays = some([quoted(file.name) for file in listing.overlays])
-        note = f"Gradsight's own output, such as overlays, is left out: {overlays}."
-        return cls(fields | given.as_fields(), files, [note] if overlays else [])
+        return cls(fields | given.as_fields(), files, texts(overlay_notes(listing), "note"))
 
     def signature(self) -> str:
         """Digest the fields, and the files' names and contents."""
