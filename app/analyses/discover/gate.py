@@ -29,7 +29,7 @@ _FEWEST_LOST = 3  # In a small class, one or two images are a large fall by them
 
 
 @dataclass(frozen=True)
-class Check:
+class Judgement:
     passed: bool
     reason: str
 
@@ -58,11 +58,11 @@ class PairedImage:
         return self.predicted in self.classes
 
 
-def is_small(tested: Intervention, lowest: float, highest: float) -> Check:
+def is_small(tested: Intervention, lowest: float, highest: float) -> Judgement:
     """Check that an effect is shown to be small, by equivalence bounds and by its flips."""
     estimate, trials = tested.estimate, len(tested.outcomes)
     if estimate.ci95 is None or estimate.images < FEWEST_SOURCES:
-        return Check(
+        return Judgement(
             False,
             f"{tested.name} was tested with {estimate.images} images, "
             f"and a test needs {FEWEST_SOURCES}.",
@@ -75,14 +75,14 @@ def is_small(tested: Intervention, lowest: float, highest: float) -> Check:
         f"decides {flips} of {trials} predictions, where its control decides {back}."
     )
     if decides_more(flips, back, trials):
-        return Check(False, figures)
+        return Judgement(False, figures)
     if not estimate.lies_within(lowest, highest):
         bounds = _between(lowest, highest)
-        return Check(False, f"{figures} To pass, that interval has to lie {bounds}.")
-    return Check(True, figures)
+        return Judgement(False, f"{figures} To pass, that interval has to lie {bounds}.")
+    return Judgement(True, figures)
 
 
-def no_effect(paste: Intervention, removal: Intervention, gap: float) -> Check:
+def no_effect(paste: Intervention, removal: Intervention, gap: float) -> Judgement:
     """Check that both of a cue's effects are small, and that the pastes could have shown one."""
     bounds = -REVERSED_SHARE * gap, SMALL_SHARE * gap
     checks = [is_small(each, *bounds) for each in (paste, removal)]
@@ -90,13 +90,13 @@ def no_effect(paste: Intervention, removal: Intervention, gap: float) -> Check:
         return failed[0]
     masked = sum(outcome.wins_with_cue and outcome.wins_without for outcome in paste.outcomes)
     if masked > len(paste.outcomes) / 2:
-        return Check(
+        return Judgement(
             False,
             f"In {masked} of {len(paste.outcomes)} pastes the model chooses the class with the "
             "control too, which would hide the cue's effect.",
         )
     figures = " ".join(check.reason for check in checks)
-    return Check(True, f"{figures} Both intervals lie {_between(*bounds)}.")
+    return Judgement(True, f"{figures} Both intervals lie {_between(*bounds)}.")
 
 
 def decide(
@@ -113,7 +113,7 @@ def decide(
     checks = [*map(_gone_check, forbidden), *_accuracy_checks(images, new_images)]
     if failed:
         reason = f"Some images could not be measured, and their rows say why: {some(failed)}."
-        checks.append(Check(False, reason))
+        checks.append(Judgement(False, reason))
     passed = all(check.passed for check in checks)
     return GateResult(passed=passed, reasons=[c.reason for c in checks if c.passed == passed])
 
@@ -122,20 +122,22 @@ def _between(lowest: float, highest: float) -> str:
     return f"between {lowest:.2f} and {highest:.2f}"
 
 
-def _gone_check(found: Rechecked) -> Check:
+def _gone_check(found: Rechecked) -> Judgement:
     if found.no_effect:
-        return Check(True, f"The model does not rely on {found.id}. {found.no_effect_reason}")
+        return Judgement(True, f"The model does not rely on {found.id}. {found.no_effect_reason}")
     state = "is still relied on" if found.verdict == "relied_on" else "is not shown to be gone"
-    return Check(False, f"{found.id} is forbidden, but {state}. {found.no_effect_reason}")
+    return Judgement(False, f"{found.id} is forbidden, but {state}. {found.no_effect_reason}")
 
 
-def _accuracy_checks(images: Sequence[PairedImage], new_images: int) -> Iterator[Check]:
+def _accuracy_checks(images: Sequence[PairedImage], new_images: int) -> Iterator[Judgement]:
     classes = defaultdict(list)
     for image in images:
         for label in image.classes:
             classes[label].append(image)
     if len(classes) < 2:
-        yield Check(False, "The accuracy cannot be compared on images of fewer than two classes.")
+        yield Judgement(
+            False, "The accuracy cannot be compared on images of fewer than two classes."
+        )
         return
     scope = ""
     if new_images:
@@ -145,17 +147,19 @@ def _accuracy_checks(images: Sequence[PairedImage], new_images: int) -> Iterator
         )
     answers = {image.predicted for image in images} - {None}
     if len(answers) == 1:
-        yield Check(False, f"The model answers {answers.pop()!r} for every image.{scope}")
+        yield Judgement(False, f"The model answers {answers.pop()!r} for every image.{scope}")
     elif (mean := fmean(map(_accuracy, classes.values()))) <= 1 / len(classes):
         guess = f"The classes' mean accuracy of {mean:.1%} is no better than a guess."
-        yield Check(False, guess + scope)
+        yield Judgement(False, guess + scope)
     fell = _chance_of_fall(images) <= ALPHA or _lost(images) > MOST_FALL * len(images)
-    yield Check(not fell, f"The accuracy {'fell' if fell else 'holds'}: {_change(images)}{scope}")
+    yield Judgement(
+        not fell, f"The accuracy {'fell' if fell else 'holds'}: {_change(images)}{scope}"
+    )
     p_values = holm([_chance_of_fall(members) for members in classes.values()])
     for (label, members), p_value in zip(classes.items(), p_values, strict=True):
         lost = _lost(members)
         if p_value <= ALPHA or (lost >= _FEWEST_LOST and lost > MOST_CLASS_FALL * len(members)):
-            yield Check(False, f"The accuracy on {label!r} fell: {_change(members)}{scope}")
+            yield Judgement(False, f"The accuracy on {label!r} fell: {_change(members)}{scope}")
 
 
 def _accuracy(images: Sequence[PairedImage]) -> float:

@@ -103,14 +103,16 @@ class ProbeTest:
     def is_relied_on(self, p: float) -> bool:
         return p <= ALPHA and self.estimate.reaches(MIN_SHARE * self.gap)
 
-    def no_effect(self) -> gate.Check:
+    def no_effect(self) -> gate.Judgement:
         if unanswered := sum(not math.isfinite(outcome.effect) for outcome in self.outcomes):
-            return gate.Check(False, f"The model gives no finite answer on {unanswered} images.")
+            return gate.Judgement(
+                False, f"The model gives no finite answer on {unanswered} images."
+            )
         name = f"Being {self.difference.description}"
         tested = gate.Intervention(name, self.estimate, self.outcomes)
         # No patch of the class takes part, so the lower bound need not be wider than the upper.
         small = gate.is_small(tested, -SMALL_SHARE * self.gap, SMALL_SHARE * self.gap)
-        return gate.Check(small.passed and not self.is_relied_on(self.estimate.p), small.reason)
+        return gate.Judgement(small.passed and not self.is_relied_on(self.estimate.p), small.reason)
 
     def verdict(self, p: float) -> tuple[Verdict, str]:
         more = f"Making an image {self.difference.description}"

@@ -76,7 +76,7 @@ def _corrected(p_values: Sequence[float], verdicts: Sequence[Verdict]) -> list[f
 
 
 def _compared(
-    now: Finding, then: EarlierFinding, wording: Wording, small: gate.Check
+    now: Finding, then: EarlierFinding, wording: Wording, small: gate.Judgement
 ) -> dict[str, Any]:
     """Give the fields of a `Rechecked`, but for `suspected`."""
     return dict(now) | {
@@ -114,7 +114,7 @@ def _cues(experiment: Experiment, earlier: Earlier) -> Iterator[Recheck]:
     for cue, test, p in zip(cues, tests, p_values, strict=True):
         verdict, small = test.verdict(p), test.no_effect()
         if obstacle := _obstacle(cue, test, photos):
-            small = gate.Check(False, obstacle)
+            small = gate.Judgement(False, obstacle)
             verdict = verdict if verdict[0] == "relied_on" else ("unconfirmed", obstacle)
         then = cue
         if not cue.tested:  # Its pastes say much the same.
@@ -193,7 +193,7 @@ def _background(then: EarlierBackground, tested: Background | None) -> Rechecked
     else:
         reason = f"Its earlier regions, “{then.regions}”, cannot be swapped in these images."
         now, regions = Finding(id=then.id, verdict="unconfirmed", reason=reason), then.regions
-    small = gate.Check(now.verdict == "no_effect", now.reason)
+    small = gate.Judgement(now.verdict == "no_effect", now.reason)
     fields = _compared(now, then, Swap(regions=regions).wording, small)
     return Rechecked(**fields, suspected="relied_on" in (then.verdict, now.verdict))
 

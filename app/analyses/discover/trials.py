@@ -101,30 +101,32 @@ class Tested:
         estimate = self.estimate(pasted=pasted)
         return estimate.reaches(self.min_effect) and estimate.p <= ALPHA / 2
 
-    def reliance(self, p: float) -> gate.Check:
+    def reliance(self, p: float) -> gate.Judgement:
         paste, removal = self.estimate(pasted=True), self.estimate(pasted=False)
         if removal.images < FEWEST_SOURCES:
-            return gate.Check(
+            return gate.Judgement(
                 False,
                 f"Only {removal.images} of the images that did not form it have it, and a test "
                 f"needs {FEWEST_SOURCES}.",
             )
         if paste.images < FEWEST_SOURCES:
-            return gate.Check(False, "Too few images are free of it to paste it on.")
+            return gate.Judgement(False, "Too few images are free of it to paste it on.")
         if not paste.reaches(_EACH_SHARE * self.min_effect):
-            return gate.Check(False, "Pasting it does not raise the margin enough.")
+            return gate.Judgement(False, "Pasting it does not raise the margin enough.")
         if not removal.reaches(_EACH_SHARE * self.min_effect):
-            return gate.Check(False, "Removing it does not lower the margin enough.")
+            return gate.Judgement(False, "Removing it does not lower the margin enough.")
         if not self.both.reaches(self.min_effect):
-            return gate.Check(False, "Its effect is too small to matter.")
+            return gate.Judgement(False, "Its effect is too small to matter.")
         if p > ALPHA or paste.p > ALPHA / 2:
-            return gate.Check(False, "Its effect varies too much to be sure of with so few images.")
+            return gate.Judgement(
+                False, "Its effect varies too much to be sure of with so few images."
+            )
         if removal.p > ALPHA / 2:
             reason = "Pasting it raises the margin. The effect of removing it is less sure."
-            return gate.Check(True, reason)
-        return gate.Check(True, "Pasting it raises the margin, and removing it lowers it.")
+            return gate.Judgement(True, reason)
+        return gate.Judgement(True, "Pasting it raises the margin, and removing it lowers it.")
 
-    def no_effect(self) -> gate.Check:
+    def no_effect(self) -> gate.Judgement:
         """Check that the effect is small. A correction for other cues would make that easier."""
 
         def intervention(name: str, *, pasted: bool) -> gate.Intervention:
@@ -134,7 +136,7 @@ class Tested:
         paste = intervention("Pasting it", pasted=True)
         small = gate.no_effect(paste, intervention("Removing it", pasted=False), self.gap)
         if small.passed and self.reliance(self.both.p).passed:
-            return gate.Check(
+            return gate.Judgement(
                 False,
                 f"Its mean effect of {self.both.mean:.2f} is significantly above 0, and reaches "
                 f"the {self.min_effect:.2f} from which a cue counts.",
@@ -193,10 +195,10 @@ class CueTest:
         deciding = self.deciding
         return min(deciding.both.p * (1 if deciding is self.alone else 2), 1)
 
-    def no_effect(self) -> gate.Check:
+    def no_effect(self) -> gate.Judgement:
         small = self.alone.no_effect()
         if small.passed and self.together and not (joint := self.together.no_effect()).passed:
-            return gate.Check(False, f"Together with other cues: {joint.reason}")
+            return gate.Judgement(False, f"Together with other cues: {joint.reason}")
         return small
 
     def verdict(self, p: float) -> tuple[Verdict, str]:

@@ -1,0 +1,1 @@
+"""The `compare` analysis: two models on the same images, and a gate on the new one."""
