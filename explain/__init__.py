@@ -54,11 +54,15 @@ from gradsight.explain.methods.deeplift import DeepLift
 from gradsight.explain.methods.gradient import Gradient, InputXGradient
 from gradsight.explain.methods.gradient_shap import GradientShap
 from gradsight.explain.methods.integrated_gradients import IntegratedGradients
+from gradsight.explain.methods.kernel_shap import KernelShap
 from gradsight.explain.methods.libragrad import LibraGrad
+from gradsight.explain.methods.lime import Lime
 from gradsight.explain.methods.occlusion import Occlusion
 from gradsight.explain.methods.relu_rules import Deconvolution, GuidedBackprop
 from gradsight.explain.methods.rise import RISE
+from gradsight.explain.methods.scorecam import ScoreCAM
 from gradsight.explain.methods.smoothgrad import SmoothGrad, VarGrad
+from gradsight.explain.methods.xrai import XRAI
 from gradsight.explain.settings import setting
 from gradsight.explain.targets import Target
 
@@ -67,6 +71,7 @@ __all__ = [
     "BENCHMARKS",
     "METHODS",
     "RISE",
+    "XRAI",
     "Accelerated",
     "Auto",
     "Batch",
@@ -94,9 +99,11 @@ __all__ = [
     "InputXGradient",
     "IntegratedGradients",
     "Jvp",
+    "KernelShap",
     "LabelledBenchmark",
     "LayerCAM",
     "LibraGrad",
+    "Lime",
     "Localization",
     "NNGradChecker",
     "NotApplicableError",
@@ -113,6 +120,7 @@ __all__ = [
     "Runner",
     "ScalarGradChecker",
     "Score",
+    "ScoreCAM",
     "SettingError",
     "Sign",
     "SmoothGrad",

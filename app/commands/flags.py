@@ -33,7 +33,8 @@ DEFAULT_OUT = Path("gradsight-out")
 _METHODS = (
     "The methods are auto, deconvolution, deeplift, gradcam, gradcam_plus_plus, gradient, "
     "gradient_shap, guided_backprop, guided_gradcam, hirescam, input_x_gradient, "
-    "integrated_gradients, layercam, libragrad, occlusion, rise, smoothgrad, vargrad."
+    "integrated_gradients, kernel_shap, layercam, libragrad, lime, occlusion, rise, scorecam, "
+    "smoothgrad, vargrad, xrai."
 )
 _BENCHMARKS = (
     "The benchmarks are class_sensitivity, deletion, faithfulness, focus, infidelity, insertion, "

@@ -43,17 +43,8 @@ class Cam(Explainer):
         self.layer = layer_name(self.network, self.layer)
         super().__post_init__()
 
-    @abstractmethod
-    def weigh(self, activations: Tensor, gradients: Tensor) -> Tensor:
-        """The weights by which A is summed over its channels."""
-
     def probe(self, batch: Batch) -> Probe:
         return AT_INPUT if self.layer == "" else find_layer(batch.runner, batch.inputs, self.layer)
-
-    def attribute(self, batch: Batch, weights: Tensor) -> Tensor:
-        probe = self.probe(batch)
-        gradients, activations = batch.gradient(weights, probe), batch.activation(probe)
-        return (self.weigh(activations, gradients) * activations).sum(1, keepdim=True)
 
     def is_misled_by(self, finding: ScreenFinding) -> bool:
         # A layer's gradient is recorded through `no_grad` blocks, but the input's is not.
@@ -69,12 +60,25 @@ class Cam(Explainer):
         )
         return [Remarks({"layer": name}, [warning] if early else []) for _ in range(len(batch))]
 
+
+class GradientCam(Cam):
+    """The base of the CAMs that take their weights from the gradient at the layer."""
+
+    @abstractmethod
+    def weigh(self, activations: Tensor, gradients: Tensor) -> Tensor:
+        """The weights by which A is summed over its channels."""
+
+    def attribute(self, batch: Batch, weights: Tensor) -> Tensor:
+        probe = self.probe(batch)
+        gradients, activations = batch.gradient(weights, probe), batch.activation(probe)
+        return (self.weigh(activations, gradients) * activations).sum(1, keepdim=True)
+
     def passes(self, size: Sequence[int]) -> int:
         return 2
 
 
 @METHODS.register("gradcam")
-class GradCAM(Cam):
+class GradCAM(GradientCam):
     """The regions whose late features raise the score.
 
     `ReLU(Σₖ mean(Gₖ) · Aₖ)`.
@@ -89,7 +93,7 @@ class GradCAM(Cam):
 
 
 @METHODS.register("gradcam_plus_plus")
-class GradCAMPlusPlus(Cam):
+class GradCAMPlusPlus(GradientCam):
     """Grad-CAM from positive gradients only, which covers several objects of a class better.
 
     A channel's weight is `Σ ReLU(G) · G² / (2G² + ΣA · G³)`, as for the score's exponential.
@@ -107,7 +111,7 @@ class GradCAMPlusPlus(Cam):
 
 
 @METHODS.register("hirescam")
-class HiResCAM(Cam):
+class HiResCAM(GradientCam):
     """Grad-CAM without averaging the gradient, so each cell shows its own contribution.
 
     `ReLU(Σₖ Gₖ · Aₖ)`. It equals Grad-CAM at a layer that feeds global average pooling.
@@ -122,7 +126,7 @@ class HiResCAM(Cam):
 
 
 @METHODS.register("layercam")
-class LayerCAM(Cam):
+class LayerCAM(GradientCam):
     """A CAM from each cell's positive gradients, which also works at early, finer layers.
 
     `ReLU(Σₖ ReLU(Gₖ) · Aₖ)`.

@@ -47,15 +47,7 @@ class IntegratedGradients(SampledGradients):
 
     def attribute_together(self, batch: Batch, variants: Sequence[Variant]) -> Tensor:
         starts = baselines_for(self.baseline, batch, self.seed)
-        paths = batch.inputs - starts
-        times, widths = (part.to(paths)[:, None, None, None] for part in _quadrature(self.steps))
-
-        def integrate(row: int, steps: range) -> Tensor:
-            part = slice(steps.start, steps.stop)
-            points = torch.addcmul(starts[row], times[part], paths[row])
-            return (widths[part] * gradients_at(points, batch, variants, row)).sum(1)
-
-        return paths[:, None] * sum_over_samples(batch, self.steps, integrate)
+        return path_integrals(batch, variants, starts, self.steps)
 
     def remarks(self, batch: Batch, weights: Tensor, values: Tensor) -> list[Remarks]:
         changes = (weights * (batch.logits() - self._baseline_logits(batch))).sum(1)
@@ -79,6 +71,19 @@ class IntegratedGradients(SampledGradients):
             return batch.shared("blank", lambda: batch.runner.logits(starts[:1]))
         varies = isinstance(self.baseline, str)
         return batch.runner.logits(starts if varies else starts[:1])
+
+
+def path_integrals(batch: Batch, variants: Sequence[Variant], starts: Tensor, steps: int) -> Tensor:
+    """Integrate each variant's gradient from `starts` to the images, as (N, V, C, H, W)."""
+    paths = batch.inputs - starts
+    times, widths = (part.to(paths)[:, None, None, None] for part in _quadrature(steps))
+
+    def integrate(row: int, some: range) -> Tensor:
+        part = slice(some.start, some.stop)
+        points = torch.addcmul(starts[row], times[part], paths[row])
+        return (widths[part] * gradients_at(points, batch, variants, row)).sum(1)
+
+    return paths[:, None] * sum_over_samples(batch, steps, integrate)
 
 
 @lru_cache(maxsize=16)

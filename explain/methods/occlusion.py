@@ -10,7 +10,7 @@ from gradsight.explain.backend.batch import Batch
 from gradsight.explain.errors import SettingError
 from gradsight.explain.methods.base import METHODS, Remarks
 from gradsight.explain.methods.fill import ABOUT_FILL, Fill, filled_copies
-from gradsight.explain.methods.sampling import BlackBox, sum_over_samples
+from gradsight.explain.methods.sampling import BlackBox, each_sample
 from gradsight.explain.settings import setting
 
 
@@ -38,21 +38,11 @@ class Occlusion(BlackBox):
     default_sign = "signed"
 
     def attribute(self, batch: Batch, weights: Tensor) -> Tensor:
-        rows, columns = (self._windows(side).to(batch.inputs) for side in batch.inputs.shape[2:])
-        clean = self.scores(batch.exact_logits(), weights)
-
-        def total_drop(row: int, windows: range) -> Tensor:
-            index = torch.arange(windows.start, windows.stop, device=rows.device)
-            hidden = rows[index // len(columns), :, None] * columns[index % len(columns), None, :]
-            logits = batch.runner.logits(
-                filled_copies(batch, row, 1 - hidden, self.fill, self.seed)
-            )
-            drops = clean[row] - self.scores(logits, weights[row])
-            return (drops[:, None, None] * hidden).sum(0, keepdim=True)
-
-        count = len(rows) * len(columns)
-        drops = sum_over_samples(batch, count, total_drop, self.perturbation_per_eval)
-        return drops / torch.outer(rows.sum(0), columns.sum(0)).clamp(min=1)
+        rows, columns = (self._windows(side).double() for side in batch.inputs.shape[2:])
+        drops = torch.stack([self._drops(batch, row, weights) for row in range(len(batch))])
+        totals = rows.T @ drops.unflatten(1, (len(rows), len(columns))) @ columns
+        means = totals / torch.outer(rows.sum(0), columns.sum(0)).clamp(min=1)
+        return means[:, None].to(batch.inputs)
 
     def remarks(self, batch: Batch, weights: Tensor, values: Tensor) -> list[Remarks]:
         rows, columns = (int((self._windows(n).sum(0) == 0).sum()) for n in values.shape[2:])
@@ -61,6 +51,20 @@ class Occlusion(BlackBox):
 
     def passes(self, size: Sequence[int]) -> int:
         return len(self._windows(size[0])) * len(self._windows(size[1])) + 1
+
+    def _drops(self, batch: Batch, row: int, weights: Tensor) -> Tensor:
+        """Compute the fall of one image's score under each window, row by row."""
+        rows, columns = (self._windows(side).to(batch.inputs) for side in batch.inputs.shape[2:])
+        windows = torch.arange(len(rows) * len(columns), device=rows.device)
+        down, across = windows // len(columns), windows % len(columns)
+        clean = self.scores(batch.exact_logits(), weights)[row]
+
+        def drop(part: slice) -> Tensor:
+            visible = 1 - rows[down[part], :, None] * columns[across[part], None, :]
+            copies = filled_copies(batch, row, visible, self.fill, self.seed)
+            return clean - self.scores(batch.runner.logits(copies), weights[row])
+
+        return each_sample(batch, len(windows), drop, self.perturbation_per_eval)
 
     def _windows(self, side: int) -> Tensor:
         """Along one side, which pixels each window covers: (windows, side)."""

@@ -43,14 +43,14 @@ class RISE(BlackBox):
         def total(row: int, numbers: range) -> Tensor:
             masks = self.draw_masks(batch, row, numbers)
             copies = filled_copies(batch, row, masks[:, 0], self.fill, self.seed)
-            scores = self.scores(batch.runner.logits(copies), weights[row])
-            scores, masks = precise(scores[:, None, None, None]), precise(masks)
-            terms = (scores * masks, masks, scores.expand_as(masks))
-            return torch.stack([term.sum(0) for term in terms])
+            scores = precise(self.scores(batch.runner.logits(copies), weights[row]))
+            pixels = precise(masks.flatten(1))
+            return torch.stack([scores @ pixels, pixels.sum(0), scores.sum().expand_as(pixels[0])])
 
         sums = sum_over_samples(batch, self.masks, total, self.perturbation_per_eval)
         product, coverage, score = (sums / self.masks).unbind(1)
-        return (product - score * (coverage - self.keep)).to(batch.inputs)
+        values = product - score * (coverage - self.keep)
+        return values.unflatten(1, (1, *batch.inputs.shape[2:])).to(batch.inputs)
 
     def draw_masks(self, batch: Batch, row: int, numbers: range) -> Tensor:
         """The (len(numbers), 1, H, W) masks with these numbers, for one image.

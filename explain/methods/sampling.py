@@ -1,12 +1,13 @@
 """What the methods that run many altered copies of an image share.
 
-The copies are run a batch at a time and only sums are kept, so memory stays bounded.
+The copies are run a batch at a time and only sums or scores are kept, so memory stays bounded.
 """
 
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import chain
 
 import torch
 from torch import Tensor
@@ -27,6 +28,20 @@ def sum_over_samples(
         parts = batch.runner.in_chunks(samples, batch.inputs, partial(total, row), most)
         sums.append(sum(parts, start=next(parts)))
     return torch.stack(sums)
+
+
+def each_sample(
+    batch: Batch, samples: int, values: Callable[[slice], Tensor], most: int | None = None
+) -> Tensor:
+    """Collect the number that `values(some_samples)` gives each sample, in float64 on the CPU."""
+    batch.release()
+
+    def listed(part: range) -> list[float]:
+        # Small tensors that outlive their batch would fragment the heap, and memory would grow.
+        return values(slice(part.start, part.stop)).tolist()
+
+    parts = batch.runner.in_chunks(samples, batch.inputs, listed, most)
+    return torch.tensor(list(chain.from_iterable(parts)), dtype=torch.float64, device="cpu")
 
 
 def gradients_at(points: Tensor, batch: Batch, variants: Sequence[Variant], row: int) -> Tensor:

@@ -123,7 +123,7 @@ def test_check_catches_a_wrong_gradient(run, tmp_path):
     [
         ("explain missing.jpg", "missing.jpg"),
         ("explain photos --model missing.pt", "missing.pt"),
-        ("explain photos --method lime", "unknown method"),
+        ("explain photos --method lemon", "unknown method"),
         ("explain photos --params {", "--params must be JSON"),
         ("explain photos --sign up", "--sign"),
         ("explain photos --model tiny.toml --target bird", "no class 'bird'"),

@@ -85,7 +85,7 @@ def test_contract(name, family):
     assert fingerprint(network) == before
 
 
-@pytest.mark.parametrize("name", ["smoothgrad", "vargrad", "gradient_shap", "rise"])
+@pytest.mark.parametrize("name", ["smoothgrad", "vargrad", "gradient_shap", "rise", "lime"])
 def test_another_seed_gives_another_map(name):
     network = NETWORKS["resnet"]()
     assert not torch.equal(build(name, network)(X, TARGETS), build(name, network, 1)(X, TARGETS))

@@ -115,7 +115,7 @@ def test_every_method_is_listed_and_served(client, method):
         ({"weights": '{"0": 1, "0": -1}'}, 422, "twice"),
         ({"weights": '{"0": NaN}'}, 422, "weights"),
         ({"model": "other"}, 404, "use one of tiny"),
-        ({"method": "lime"}, 422, "unknown method 'lime'"),
+        ({"method": "lemon"}, 422, "unknown method 'lemon'"),
         ({"params": "{steps"}, 422, "params must be JSON"),
         ({"params": "[" * 100_000}, 422, "params must be JSON"),
         ({"params": {"steps": 1}}, 422, "no parameter 'steps'"),

@@ -101,7 +101,7 @@ def test_evaluate_on_a_server_finds_its_evaluation_again(server, gate, tmp_path,
         assert csv_rows(out)[1]["truth"] == "1"
         assert_undisturbed(csv_rows(out), images, params={"robustness": {"radius": 0.1}})
 
-        for extra, words in [("--methods=lime", "unknown method"), ("--device=cpu", "--device")]:
+        for extra, words in [("--methods=nope", "unknown method"), ("--device=cpu", "--device")]:
             assert main([*line, extra, "--overwrite"]) == 1
             assert words in capsys.readouterr().err
         client.process.kill()

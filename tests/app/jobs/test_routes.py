@@ -84,7 +84,7 @@ def test_every_method_and_benchmark_runs_from_an_archive_with_boxes(client):
 @pytest.mark.parametrize(
     ("fields", "code", "words"),
     [
-        ({"methods": "lime"}, 422, "unknown method"),
+        ({"methods": "lemon"}, 422, "unknown method"),
         ({"benchmarks": "localization"}, 422, "needs boxes"),
         ({"params": '{"auto": {"steps": 1}}'}, 422, "no parameter"),
         ({"target": "truth"}, 422, "needs labels"),
