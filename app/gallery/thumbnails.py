@@ -28,6 +28,7 @@ from gradsight.models import InputSpec
 from gradsight.models.tasks.base import Task
 
 SIDE, CROP_SIDE = 320, 160
+_DRAFT_SIDE = 480  # Decoding a JPEG to no less than this leaves its thumbnail as sharp.
 _VERSION = 1  # Raise it when thumbnails are to look different, so that stored ones are not used.
 
 #: Gives an image's overlay on the evaluation's model, for the question that suits that one's task.
@@ -36,7 +37,7 @@ Explain = Callable[[Item, Callable[[Task], Question]], Image.Image]
 
 def photo_thumbnail(folder: RunFolder, item: Item, position: int) -> bytes:
     """Draw the photo with no model, so a batch can be browsed after its model is replaced."""
-    return _cached(folder, [position], lambda: _photo(folder, item, _shrunk))
+    return _cached(folder, [position], lambda: _photo(folder, item, _shrunk, _DRAFT_SIDE))
 
 
 def box_thumbnail(folder: RunFolder, item: Item, box: PixelBox, *, crop: bool) -> bytes:
@@ -107,12 +108,15 @@ def _cached(folder: RunFolder, key: list[Any], draw: Callable[[], Image.Image]) 
 
 
 def _photo(
-    folder: RunFolder, item: Item, reduce: Callable[[Image.Image], Image.Image]
+    folder: RunFolder,
+    item: Item,
+    reduce: Callable[[Image.Image], Image.Image],
+    draft: int | None = None,
 ) -> Image.Image:
     """Decodes the file as its model did. Only the `reduce`d picture outlives the call."""
     record = folder.record
     spec = InputSpec(**record.model.input)
-    reader = ImageReader(spec, record.max_image_bytes, record.max_image_pixels)
+    reader = ImageReader(spec, record.max_image_bytes, record.max_image_pixels, draft=draft)
     try:
         picture = reader.picture(item.source)
     except UnstatedRangeError as error:  # People can look at an image that no model is given.

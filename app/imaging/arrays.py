@@ -14,6 +14,7 @@ from safetensors import SafetensorError
 
 from gradsight.app.errors import UserError
 from gradsight.app.imaging.decode import Picture, unread_file
+from gradsight.app.imaging.png import photo_png
 from gradsight.models import InputSpec
 from gradsight.models.inputs.normalisation import as_seen
 
@@ -24,6 +25,8 @@ Preprocessed = NDArray[np.float32]  #: (C, H, W), as the network takes it.
 _CHANNELS = (1, 3, 4)
 _KEY = "gradsight_input"
 _PNG_MODES = ("1", "L", "LA", "P", "RGB", "RGBA", "I;16")
+_LARGE_PIXELS = 2**20  # Beyond this, Pillow takes longer to encode a photo than a map takes.
+_MOST_RAW_PIXELS = 20_000_000  # Their file is within the default limit on an image's bytes.
 _FAR_OUTSIDE = 10  # Times the largest value that preprocessing can give.
 _KINDS = (
     "give a photo as a uint8 array of shape (H, W) or (H, W, C), or a preprocessed input as a "
@@ -97,8 +100,11 @@ def from_preprocessed(values: Preprocessed, spec: InputSpec) -> Picture:
     return Picture(image, warnings, preprocessed=values)
 
 
-def as_file(image: bytes | str | Path | Image.Image | Array) -> bytes:
-    """A file that is read as the image itself would be."""
+def as_file(image: bytes | str | Path | Image.Image | Array, *, compress: bool = True) -> bytes:
+    """Make a file that is read as the image itself would be.
+
+    Without `compress`, a large photo's pixels are stored as they are, which is ten times as fast.
+    """
     if isinstance(image, str | Path):
         try:
             return Path(image).read_bytes()
@@ -117,7 +123,13 @@ def as_file(image: bytes | str | Path | Image.Image | Array) -> bytes:
         raise UserError("The image has no pixels; check how it was cropped or resized.")
     exif, file = Image.Exif(), io.BytesIO()
     exif[Tag.Orientation] = orientation(meant)
-    if meant.mode in _PNG_MODES:
+    pixels = meant.width * meant.height
+    is_plain = meant.mode in ("L", "RGB") and not meant.has_transparency_data
+    if is_plain and pixels > _LARGE_PIXELS:
+        if compress or pixels > _MOST_RAW_PIXELS:
+            return photo_png(meant, exif)
+        meant.save(file, "TIFF", exif=exif, compression="raw")
+    elif meant.mode in _PNG_MODES:
         meant.save(file, "PNG", exif=exif, compress_level=1)
     else:
         meant = meant.convert("RGB") if meant.mode in ("YCbCr", "HSV", "RGBX") else meant

@@ -52,11 +52,13 @@ def decode(
     color_management: bool = True,
     value_range: ValueRange | None = None,
     keep_alpha: bool = False,
+    draft: int | None = None,
 ) -> Picture:
     """Decode an image file, whose format is told by its content. Safe to call from many threads.
 
     Transparent pixels are laid over white, or with `keep_alpha` make the image's mode "RGBA".
     Without `color_management`, ICC profiles are ignored, as most training pipelines ignore them.
+    With `draft`, a JPEG may come out smaller, down to that many pixels on its shorter side.
     Whatever is wrong with the file raises a `UserError`.
     """
     if not data:
@@ -65,7 +67,7 @@ def decode(
     if kind is None:
         raise UnsupportedFormatError(f"The file is not a known kind of image; send {READABLE}.")
     with _reporting_damage(f"{kind} file"):
-        raster = _read(kind, data, max_pixels, value_range)
+        raster = _read(kind, data, max_pixels, value_range, draft)
         if color_management and not raster.profile and _declares_other_colors(kind, data, raster):
             raster.warnings.append(
                 "The file declares a gamma or colour space other than sRGB without an ICC "
@@ -100,9 +102,11 @@ def from_pillow(
         return _finish(raster, color_management, value_range)
 
 
-def _read(kind: str, data: bytes, max_pixels: int, value_range: ValueRange | None) -> Raster:
+def _read(
+    kind: str, data: bytes, max_pixels: int, value_range: ValueRange | None, draft: int | None
+) -> Raster:
     if kind in OPENERS:
-        return read_pillow(OPENERS[kind], data, max_pixels, value_range)
+        return read_pillow(OPENERS[kind], data, max_pixels, value_range, draft)
     if kind == "HEIC":
         return read_heic(data, max_pixels)
     if kind != "DICOM":

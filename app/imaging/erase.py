@@ -21,6 +21,7 @@ from gradsight.app.imaging.decode import Picture
 from gradsight.app.imaging.depth import for_display
 from gradsight.app.imaging.formats import identify
 from gradsight.app.imaging.readers import OPENERS
+from gradsight.explain.geometry import PixelBox
 from gradsight.explain.methods.fill import ROAD_NOISE
 from gradsight.explain.methods.imputation import imputed
 from gradsight.models import InputSpec
@@ -104,22 +105,18 @@ class Erasure:
     ) -> Sequence[Image.Image]:
         """Paints over red, green and blue planes, of 8 bits or of levels from 0 to 1."""
         mask, colour = Image.fromarray(hidden), self._colour(spec)
+        if self.fill == "road":
+            _impute(planes, mask, _as_rgb(spec.mean, spec), _as_rgb(spec.std, spec))
+            return planes
         for channel, plane in enumerate(planes):
-            white = 255 if plane.mode == "L" else 1
             if colour:
-                level = white * colour[channel]
-                plane.paste(round(level) if plane.mode == "L" else level, mask=mask)
+                level = colour[channel]
+                plane.paste(round(255 * level) if plane.mode == "L" else level, mask=mask)
                 continue
-            if self.fill == "blur":
-                coarse = plane.resize(_BLUR_CELLS, Image.Resampling.BILINEAR)
-                ground = coarse.resize(plane.size, Image.Resampling.BICUBIC)
-            else:
-                mean, std = (_as_rgb(each, spec)[channel] for each in (spec.mean, spec.std))
-                noise = np.random.default_rng(channel)
-                ground = _road(plane, mask, white * mean, white * std * ROAD_NOISE, noise)
+            coarse = plane.resize(_BLUR_CELLS, Image.Resampling.BILINEAR)
+            ground = coarse.resize(plane.size, Image.Resampling.BICUBIC)
             if ground.mode == "F":
-                values = np.asarray(ground).clip(0, white)
-                ground = Image.fromarray(values.round().astype(np.uint8) if white > 1 else values)
+                ground = Image.fromarray(np.asarray(ground).clip(0, 1))
             plane.paste(ground, mask=mask)
         return planes
 
@@ -136,24 +133,37 @@ def _as_rgb(values: tuple[float, ...], spec: InputSpec) -> tuple[float, ...]:
     return (values[::-1] if spec.channel_order == "bgr" else values) * (3 // spec.channels)
 
 
-def _road(
-    plane: Image.Image, mask: Image.Image, mean: float, spread: float, noise: np.random.Generator
-) -> Image.Image:
-    """Noisy linear imputation. A coarse pixel is the mean of its visible ones, so nothing leaks."""
-    factor = math.ceil(max(plane.size) / _ROAD_SIDE)
+def _impute(
+    planes: Sequence[Image.Image], mask: Image.Image, means: Sequence[float], stds: Sequence[float]
+) -> None:
+    """Paint the mask's pixels by noisy linear imputation, on a coarse grid if there are many.
 
-    def visible_mean(values: Image.Image) -> NDArray[np.float32]:
-        values.paste(0, mask=mask)
-        return np.asarray(values.reduce(factor))
+    A cell is the mean of its visible pixels, so nothing leaks.
+    """
+    cell = math.ceil(max(mask.size) / _ROAD_SIDE)
+    left, top, right, bottom = (edge // cell for edge in mask.getbbox() or (0, 0, 0, 0))
+    around = np.clip(cell * np.array([left - 1, top - 1, right + 2, bottom + 2]), 0, mask.size * 2)
+    box = PixelBox(*around.tolist())
+    mask = mask.crop(box)
+    is_visible = ~np.asarray(mask)
+    counts = _cell_sums(is_visible, cell)
+    for channel, plane in enumerate(planes):
+        white = 255 if plane.mode == "L" else 1
+        sums = _cell_sums(np.asarray(plane.crop(box)) * is_visible, cell)
+        known = sums / np.maximum(white * counts, 1) - np.float32(means[channel])
+        noise = np.random.default_rng(channel).standard_normal(counts.shape, np.float32)
+        smooth = imputed(known[None], counts == 0)[0] + means[channel]
+        levels = white * (smooth + stds[channel] * ROAD_NOISE * noise).clip(0, 1)
+        coarse = Image.fromarray(levels.round().astype(np.uint8) if white > 1 else levels)
+        extent = (0, 0, mask.width / cell, mask.height / cell)
+        plane.paste(coarse.resize(mask.size, Image.Resampling.BILINEAR, extent), box, mask)
 
-    sums, visible = visible_mean(plane.convert("F")), visible_mean(Image.new("F", plane.size, 1))
-    hole = visible == 0
-    known = (sums / np.where(hole, 1, visible) - mean).astype(np.float32)
-    smooth = imputed(known[None], hole)[0] + mean + spread * noise.standard_normal(hole.shape)
-    box = (0, 0, plane.width / factor, plane.height / factor)
-    return Image.fromarray(smooth.astype(np.float32)).resize(
-        plane.size, Image.Resampling.BILINEAR, box
-    )
+
+def _cell_sums(values: NDArray[Any], cell: int) -> NDArray[np.float32]:
+    """Sum over squares of this side. Those at the right and at the bottom may be cut short."""
+    bands = (values[top : top + cell] for top in range(0, len(values), cell))
+    rows = np.stack([band.sum(0, np.float32) for band in bands])
+    return np.add.reduceat(rows, range(0, values.shape[1], cell), axis=1)
 
 
 def erase_content(erase: EraseSource) -> bytes:

@@ -1,4 +1,4 @@
-"""Writing overlays as PNG, which through Pillow takes longer than decoding and drawing together.
+"""Writing pictures as PNG, which through Pillow takes longer than decoding and drawing together.
 
 Pillow tries several filters on every row, and compresses with zlib. One filter and ISA-L give a
 file of the same size several times as fast. See https://www.w3.org/TR/png-3/.
@@ -20,14 +20,25 @@ _UP = 2  # The filter that stores each byte's difference from the one above it.
 
 def png_bytes(picture: Image.Image, *, is_map: bool = True) -> bytes:
     """Encode an 8-bit gray or RGB picture. A map is marked, so that no batch takes it in."""
+    return _encoded(picture, [_chunk(_MARK[:4], _MARK[4:])] if is_map else [])
+
+
+def photo_png(photo: Image.Image, exif: Image.Exif) -> bytes:
+    """Encode an 8-bit gray or RGB photo with its colour profile and this EXIF data."""
+    metadata = [_chunk(b"eXIf", exif.tobytes().removeprefix(b"Exif\0\0"))]
+    if profile := photo.info.get("icc_profile"):
+        metadata.append(_chunk(b"iCCP", b"ICC Profile\0\0" + isal_zlib.compress(profile)))
+    return _encoded(photo, metadata)
+
+
+def _encoded(picture: Image.Image, metadata: list[bytes]) -> bytes:
     rows = np.asarray(picture).reshape(picture.height, -1)
     filtered = np.empty((len(rows), 1 + rows.shape[1]), np.uint8)
     filtered[:, 0], filtered[0, 1:] = _UP, rows[0]
     np.subtract(rows[1:], rows[:-1], out=filtered[1:, 1:])
     header = struct.pack(">IIBBBBB", *picture.size, 8, _COLOUR_TYPES[picture.mode], 0, 0, 0)
     pixels = isal_zlib.compress(filtered.tobytes(), 1)
-    mark = _chunk(_MARK[:4], _MARK[4:]) if is_map else b""
-    chunks = [_chunk(b"IHDR", header), mark, _chunk(b"IDAT", pixels), _chunk(b"IEND", b"")]
+    chunks = [_chunk(b"IHDR", header), *metadata, _chunk(b"IDAT", pixels), _chunk(b"IEND", b"")]
     return b"".join([_SIGNATURE, *chunks])
 
 

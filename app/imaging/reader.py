@@ -51,6 +51,7 @@ class ImageReader:
     max_bytes: int
     max_pixels: int
     max_decoding_bytes: int = sys.maxsize
+    draft: int | None = None  #: As for `decode`. It is for thumbnails, never for a network.
 
     def prepare(
         self, source: ImageSource | Source, *, to_draw: bool = False, erasure: Erasure | None = None
@@ -120,7 +121,11 @@ class ImageReader:
                 "(with curl, as @cat.jpg)."
             )
         return decode(
-            source, max_pixels=self.max_pixels, color_management=managed, value_range=value_range
+            source,
+            max_pixels=self.max_pixels,
+            color_management=managed,
+            value_range=value_range,
+            draft=self.draft,
         )
 
     def _read(self, source: Source) -> bytes:

@@ -33,12 +33,14 @@ _DEEP_BYTES = 24
 
 
 def read_pillow(
-    opener: Opener, data: bytes, max_pixels: int, value_range: ValueRange | None
+    opener: Opener, data: bytes, max_pixels: int, value_range: ValueRange | None, draft: int | None
 ) -> Raster:
     """Decode the first frame of the file that `opener` understands."""
     stream = _StrictStream(data)
     image = opener(stream)
     check_size(image.size, max_pixels)
+    if draft:
+        image.draft(None, (draft, draft))
     several = getattr(image, "is_animated", False)
     wide = is_wide(image)
     reserve(image.width * image.height, _bytes_a_pixel(image, wide))

@@ -1,0 +1,52 @@
+"""The shortcuts that large photos take give what the long way gives."""
+
+import io
+
+import numpy as np
+import pytest
+from PIL import Image, ImageCms
+
+from gradsight.app.imaging.arrays import as_file
+from gradsight.app.imaging.decode import Picture, decode, from_pillow
+from gradsight.app.imaging.erase import Erasure
+from gradsight.app.samples import SAMPLES
+from gradsight.models import InputSpec
+
+PHOTO = Image.open(SAMPLES["coffee"]).resize((1203, 1001))
+PROFILE = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()
+
+
+def as_from_a_phone(picture):
+    exif, file = Image.Exif(), io.BytesIO()
+    exif[0x0112] = 6
+    picture.save(file, "JPEG", exif=exif, icc_profile=PROFILE if picture.mode == "RGB" else None)
+    return file.getvalue()
+
+
+@pytest.mark.parametrize("compress", [True, False])
+@pytest.mark.parametrize("mode", ["RGB", "L"])
+def test_a_loaded_photos_file_keeps_its_pixels_turn_and_profile(mode, compress):
+    loaded = Image.open(io.BytesIO(as_from_a_phone(PHOTO.convert(mode))))
+    loaded.load()
+    file = as_file(loaded, compress=compress)
+    assert Image.open(io.BytesIO(file)).info.get("icc_profile") == loaded.info.get("icc_profile")
+    assert decode(file).image.size == (1001, 1203)
+    assert decode(file) == from_pillow(loaded)
+
+
+def test_a_draft_is_the_upright_photo_at_half_its_size():
+    file = as_from_a_phone(PHOTO.resize((1200, 1000)))
+    draft, whole = decode(file, draft=480).image, decode(file).image
+    assert draft.size == (500, 600)
+    assert np.abs(np.asarray(draft, int) - np.asarray(whole.resize(draft.size))).mean() < 2
+
+
+@pytest.mark.parametrize("box", [(301, 200, 700, 803), (1000, 0, 1203, 1001), (0, 990, 1203, 1001)])
+def test_road_continues_a_ramp_into_any_hole(box):
+    """A ramp solves the equations. At a border across it they level off, so it lies along that."""
+    across = np.broadcast_to(np.linspace(20, 220, 1203), (1001, 1203))
+    ramp = np.full_like(across, 90) if box[0] == 1000 else across
+    pixels = ramp.round().astype(np.uint8)
+    photo = Picture(Image.fromarray(pixels).convert("RGB"))
+    erased = np.asarray(Erasure.of([box], "road").applied(photo, InputSpec()).image, int)
+    assert np.abs(erased - pixels[..., None]).max() <= 4
