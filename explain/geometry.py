@@ -59,12 +59,26 @@ def scaled(box: Sequence[float], factors: Sequence[float]) -> PixelBox:
 
 @dataclass(frozen=True)
 class Region:
-    """What the model saw, in the image's pixels. Only `resize="pad"` reaches outside the image."""
+    """What the model saw, in the image's pixels. It reaches outside an image that was padded.
+
+    The input's first column lies at `left`, and its last at `left + width`. So the width is
+    negative for an input that is mirrored, and so is the height for one that is upside down.
+    """
 
     left: float
     top: float
     width: float
     height: float
+
+    @property
+    def flipped_axes(self) -> tuple[int, ...]:
+        """The axes of an (H, W) map that run against the image's."""
+        return tuple(axis for axis, side in enumerate((self.height, self.width)) if side < 0)
+
+    def unflipped(self) -> "Region":
+        """Give the same part of the image, for a map that has been flipped along `flipped_axes`."""
+        left, top, *_ = self.to_pixels(UnitBox(0, 0, 1, 1))
+        return Region(left, top, abs(self.width), abs(self.height))
 
     def to_pixels(self, box: UnitBox) -> PixelBox:
         """Convert a box in fractions of the region to the image's pixels."""
@@ -91,6 +105,11 @@ class Frame:
     @property
     def pixel(self) -> tuple[float, float]:
         """An input pixel's width and height on the picture."""
+        return abs(self.steps[0]), abs(self.steps[1])
+
+    @property
+    def steps(self) -> tuple[float, float]:
+        """The same, but negative along an axis that is flipped."""
         return self.region.width / self.size[1], self.region.height / self.size[0]
 
     @property
@@ -100,7 +119,7 @@ class Frame:
 
     def to_picture(self, box: PixelBox) -> PixelBox:
         """Convert a box on the input to one on the picture, and clip it to that."""
-        moved = PixelBox(*_mapped(box, (self.region.left, self.region.top), self.pixel))
+        moved = PixelBox(*_mapped(box, (self.region.left, self.region.top), self.steps))
         return clipped(moved, PixelBox(0, 0, *self.picture))
 
     def cells(self, box: PixelBox) -> tuple[slice, slice]:
@@ -108,21 +127,30 @@ class Frame:
 
         There is always at least one of each.
         """
-        across, down = spans(_unmapped(box, (self.region.left, self.region.top), self.pixel))
+        across, down = spans(_unmapped(box, (self.region.left, self.region.top), self.steps))
         height, width = self.size
         return _centres_between(*down, height), _centres_between(*across, width)
 
 
 def _mapped(edges: Iterable[float], origin: Sequence[float], steps: Sequence[float]) -> list[float]:
     axes = list(zip(origin, steps, strict=True))
-    return [start + edge * step for edge, (start, step) in zip(edges, axes * 2, strict=True)]
+    pairs = zip(edges, axes * 2, strict=True)
+    return _low_first([start + edge * step for edge, (start, step) in pairs], steps)
 
 
 def _unmapped(
     edges: Iterable[float], origin: Sequence[float], steps: Sequence[float]
 ) -> list[float]:
     axes = list(zip(origin, steps, strict=True))
-    return [(edge - start) / step for edge, (start, step) in zip(edges, axes * 2, strict=True)]
+    pairs = zip(edges, axes * 2, strict=True)
+    return _low_first([(edge - start) / step for edge, (start, step) in pairs], steps)
+
+
+def _low_first(edges: list[float], steps: Sequence[float]) -> list[float]:
+    """Swap the two edges of each axis whose step is negative."""
+    pairs = zip(spans(edges), steps, strict=True)
+    lows, highs = zip(*(span[::-1] if step < 0 else span for span, step in pairs), strict=True)
+    return [*lows, *highs]
 
 
 def _centres_between(low: float, high: float, count: int) -> slice:

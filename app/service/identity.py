@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-from dataclasses import asdict
 from typing import Any, Self
 
 from pydantic import BaseModel, Field
@@ -15,11 +14,7 @@ def digest(value: Any) -> str:
 
 
 def stored_input(spec: InputSpec) -> dict[str, Any]:
-    """A spec as JSON. An unset `value_range` is left out, as in files from before it existed."""
-    stored: dict[str, Any] = json.loads(json.dumps(asdict(spec)))
-    if spec.value_range is None:
-        del stored["value_range"]
-    return stored
+    return spec.stored()
 
 
 class ModelIdentity(BaseModel):

@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 from numpy.typing import NDArray
 
-from gradsight.models.inputs.preprocessing import InputSpec
+from gradsight.models.inputs.spec import InputSpec
 from gradsight.models.remarks import Remark
 
 _LEAST_MEAN_LEVEL = 16  # No dataset of photos is darker than this on average.

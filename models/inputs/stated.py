@@ -7,12 +7,12 @@ from dataclasses import asdict, fields, replace
 from typing import Any
 
 from gradsight.models.errors import ModelError, require_known, shorten
-from gradsight.models.inputs.preprocessing import InputSpec, for_channels
+from gradsight.models.inputs.spec import InputSpec, for_channels
 from gradsight.models.remarks import Remark
 
 StatedInput = InputSpec | Mapping[str, Any] | str
 
-INPUT_KEYS = [each.name for each in fields(InputSpec) if each.name != "guessed"]
+INPUT_KEYS = [each.name for each in fields(InputSpec) if each.name not in ("guessed", "transform")]
 #: The preprocessing is no longer a guess once these are given.
 ESSENTIAL_KEYS = ("size", "mean", "std", "resize")
 _EXAMPLES = {"size": 224, "mean": 0.5, "std": 0.5, "resize": "squash"}
@@ -21,7 +21,7 @@ _EXAMPLES = {"size": 224, "mean": 0.5, "std": 0.5, "resize": "squash"}
 def input_keys(stated: StatedInput) -> dict[str, Any]:
     """Give the keys of `[input]` that are stated, with their values. A spec states every key."""
     if isinstance(stated, InputSpec):
-        return asdict(stated)
+        return asdict(stated.plain())
     if not isinstance(stated, str | Mapping):
         raise ModelError(
             f"The input is a {type(stated).__name__}. Make it an InputSpec, or a dict of its keys."

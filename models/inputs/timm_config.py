@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import nn
 
-from gradsight.models.inputs.preprocessing import (
+from gradsight.models.inputs.spec import (
     IMAGENET_MEAN,
     IMAGENET_STD,
     InputSpec,

@@ -10,7 +10,8 @@ from PIL import Image
 from timm.data import create_transform
 
 from gradsight.models import InputSpec, ModelError
-from gradsight.models.inputs.preprocessing import crop_fraction, preprocess
+from gradsight.models.inputs.preprocessing import preprocess
+from gradsight.models.inputs.spec import crop_fraction
 
 RAW = {"mean": 0, "std": 1}
 sides = st.integers(8, 150)

@@ -17,6 +17,7 @@ from transformers.image_transforms import get_size_with_aspect_ratio
 from gradsight import app
 from gradsight.app.samples import SAMPLES
 from gradsight.models import InputSpec, Model, ModelError, load_model
+from gradsight.models.inputs.layout import layout_of
 from support.tasks import UNet, seeded
 
 PHOTO = Image.open(SAMPLES["cat"]).convert("RGB").resize((150, 97))
@@ -34,9 +35,9 @@ def saved(folder, kind, config, processor):
 @settings(derandomize=True, max_examples=300, deadline=None)
 @given(st.integers(40, 5000), st.integers(40, 5000))
 def test_fit_gives_detrs_sizes_and_limit_never_enlarges(width, height):
-    fit = InputSpec((800, 1333), resize="fit").for_picture(width, height).size
+    fit = layout_of(InputSpec((800, 1333), resize="fit"), width, height).resized[::-1]
     assert fit == get_size_with_aspect_ratio((height, width), 800, 1333)
-    limit = InputSpec((800, 1333), resize="limit").for_picture(width, height).size
+    limit = layout_of(InputSpec((800, 1333), resize="limit"), width, height).resized[::-1]
     assert limit == min(fit, (height, width), key=min)
 
 

@@ -8,7 +8,7 @@ from torch import nn
 
 from gradsight.models.errors import ModelError, as_model_error, suggestion
 from gradsight.models.files.formats import SavedLayer
-from gradsight.models.inputs.preprocessing import InputSpec, crop_fraction, for_channels
+from gradsight.models.inputs.spec import InputSpec, crop_fraction, for_channels
 from gradsight.models.inputs.stated import Guess
 from gradsight.models.inputs.timm_config import timm_input
 from gradsight.models.networks.architectures.request import BuildRequest

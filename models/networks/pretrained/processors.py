@@ -14,7 +14,8 @@ import numpy as np
 from PIL import Image
 from torch import Tensor
 
-from gradsight.models.inputs.preprocessing import InputSpec, crop_fraction, preprocess
+from gradsight.models.inputs.preprocessing import preprocess
+from gradsight.models.inputs.spec import InputSpec, crop_fraction
 
 # The largest mean difference from the processor's output, in 8-bit levels. Rounding in the resize
 # causes about 0.1, and a shift by one pixel about 5.

@@ -113,6 +113,8 @@ export async function loadSide(image, model, signal) {
 export const addressOf = async ({ content }) => (await loadedImage(await toDataUrl(content))).src;
 
 function seenIn(frame, { left, top, width, height }) {
-  const box = [left, top, left + width, top + height];
+  // A side is negative if the model's input is flipped along it.
+  const [x, y] = [left + Math.min(width, 0), top + Math.min(height, 0)];
+  const box = [x, y, x + Math.abs(width), y + Math.abs(height)];
   return clipped([box.map(Math.round)], frame)[0] ?? frame;
 }

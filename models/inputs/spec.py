@@ -1,0 +1,272 @@
+"""`InputSpec`: all that can be stated about how a picture becomes a network's input."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field, fields, replace
+from numbers import Real
+from typing import Any, Literal, get_args
+
+import numpy as np
+from PIL import Image
+from torch import Tensor
+
+from gradsight.explain.geometry import Region
+from gradsight.models.errors import ModelError
+from gradsight.models.inputs.value_range import ValueRange
+
+Resize = Literal["crop", "squash", "pad", "fit", "limit", "none"]
+Resizer = Literal["pillow", "opencv", "torch", "torchvision"]
+Interpolation = Literal["nearest", "box", "bilinear", "hamming", "bicubic", "lanczos"]
+CropRounding = Literal["nearest", "down", "up"]
+SizeRounding = Literal["nearest", "down", "up", "truncate"]
+ChannelOrder = Literal["rgb", "bgr"]
+Anchor = Literal[
+    "centre",
+    "top_left",
+    "top",
+    "top_right",
+    "left",
+    "right",
+    "bottom_left",
+    "bottom",
+    "bottom_right",
+]
+PadMode = Literal["constant", "edge", "reflect", "symmetric"]
+StrideBy = Literal["pad", "crop", "resize"]
+Window = Literal["crop", "pad"] | tuple[int, int]
+Flip = Literal["horizontal", "vertical", "both"]
+Grayscale = Literal["first", "last"]
+
+IMAGENET_MEAN = (0.485, 0.456, 0.406)
+IMAGENET_STD = (0.229, 0.224, 0.225)
+LARGEST_SIDE = 8192
+INTERPOLATIONS: dict[Resizer, tuple[Interpolation, ...]] = {
+    "pillow": ("bilinear", "bicubic", "lanczos", "nearest", "box", "hamming"),
+    "torch": ("bilinear", "bicubic", "nearest", "box"),
+    "torchvision": ("bilinear", "bicubic", "nearest", "box"),
+    "opencv": ("bilinear", "box", "bicubic", "nearest", "lanczos"),
+}
+
+_USUAL_SIZE = (224, 224)
+_LARGEST_STRIDE = 256
+_TRIAL_SIDE = 224  # A whole number of cells at every usual stride and patch size.
+_CHOICES = {
+    "resize": get_args(Resize),
+    "resizer": get_args(Resizer),
+    "interpolation": get_args(Interpolation),
+    "channel_order": get_args(ChannelOrder),
+    "crop_rounding": get_args(CropRounding),
+    "pad_rounding": get_args(CropRounding),
+    "size_rounding": (None, *get_args(SizeRounding)),
+    "anchor": get_args(Anchor),
+    "pad_mode": get_args(PadMode),
+    "stride_by": get_args(StrideBy),
+    "flip": (None, *get_args(Flip)),
+    "grayscale": (None, *get_args(Grayscale)),
+}
+_ALWAYS_STORED = (
+    *("size", "channels", "mean", "std", "resize", "crop_fraction", "interpolation"),
+    *("color_management", "guessed", "channel_order", "crop_rounding"),
+)
+
+
+@dataclass(frozen=True)
+class InputSpec:
+    """How a picture becomes a network's input.
+
+    The picture is resized to `size / crop_fraction`, and `size` (height, width) is cut from its
+    centre. `resize` says how: "crop" keeps the proportions and covers that size, "squash" ignores
+    them, and "pad" keeps them and fits inside it, on a ground of the mean colour. When the margins
+    cannot be equal, torchvision rounds the first one to "nearest" and transformers "down".
+
+    Two more give inputs whose size varies, for any task but classification. "fit" keeps the
+    proportions and scales the picture as far as its shorter side stays within the lesser number of
+    `size`, and its longer side within the greater. "limit" does the same, but never enlarges.
+
+    `mean` and `std` apply to values from 0 to 1, in the network's `channel_order`. One value serves
+    every channel. They default to ImageNet's, averaged for a one-channel network.
+
+    `color_management` tells the decoder whether to apply ICC profiles. `guessed` is true if the
+    size, the mean or the std is left at its default, and every answer then warns of that.
+
+    `value_range` is the two values of a deep image (16-bit, floating point or DICOM) that mean 0
+    and 1. With it, such an image is neither stretched nor cut to 8 bits. In an 8-bit image, 0 and
+    255 always mean 0 and 1.
+
+    The keys from `resizer` on state other libraries' resizing, and other crops, pads and flips.
+    docs/models.md lists them.
+
+    Example:
+        spec = InputSpec(size=(224, 320), mean=0.5, std=0.25, resize="squash")
+        model = load_model("best.pt", arch="timm:resnet50", input=spec)
+    """
+
+    size: tuple[int, int] = _USUAL_SIZE
+    channels: int = 3
+    mean: tuple[float, ...] = IMAGENET_MEAN
+    std: tuple[float, ...] = IMAGENET_STD
+    resize: Resize = "crop"
+    crop_fraction: float = 1.0
+    interpolation: Interpolation = "bilinear"
+    color_management: bool = True
+    guessed: bool = False
+    channel_order: ChannelOrder = "rgb"
+    crop_rounding: CropRounding = "nearest"
+    value_range: ValueRange | None = None
+    resizer: Resizer = "pillow"
+    antialias: bool = True  #: For torch and torchvision. Pillow always does, and OpenCV never.
+    resize_floats: bool = False  #: Whether floats are resized, and not 8-bit levels.
+    resize_to: tuple[int, int] | None = None  #: In place of `size / crop_fraction`.
+    size_rounding: SizeRounding | None = None  #: By default, that of timm or of DETR.
+    anchor: Anchor = "centre"  #: Where a crop lies on the picture, or the picture on its ground.
+    pad_color: tuple[float, ...] | None = None  #: From 0 to 255. By default, the mean colour.
+    pad_mode: PadMode = "constant"
+    pad_rounding: CropRounding = "down"
+    stride: int = 1  #: Where the size varies, both sides are multiples of this.
+    stride_by: StrideBy = "pad"
+    window: Window | None = None  #: A crop or a pad of the picture before it is resized.
+    flip: Flip | None = None
+    flip_first: bool = False
+    grayscale: Grayscale | None = None  #: When colour is dropped, if not as `channels` implies.
+    #: The digest of the user's own transform, if that makes the input. It cannot be stated.
+    transform: str | None = None
+
+    def __post_init__(self) -> None:
+        # A default is told from an equal value that was stated by being the very same object.
+        if self.size is _USUAL_SIZE or self.mean is IMAGENET_MEAN or self.std is IMAGENET_STD:
+            object.__setattr__(self, "guessed", True)
+        self._take_sides("size")
+        known = type(self.channels) is int and self.channels in (1, 3)
+        self._require("channels", known, "1 (gray) or 3 (colour)")
+        self._spread_over_channels("mean", IMAGENET_MEAN)
+        self._spread_over_channels("std", IMAGENET_STD)
+        self._require("std", min(self.std) > 0, "above 0")
+        fraction = self.crop_fraction
+        self._require("crop_fraction", _is_real(fraction) and 0.1 <= fraction <= 2, "near 0.875")
+        for name in ("color_management", "antialias", "resize_floats", "flip_first"):
+            self._require(name, type(getattr(self, name)) is bool, "true or false")
+        for name, choices in _CHOICES.items():
+            named = ", ".join(filter(None, choices))
+            self._require(name, getattr(self, name) in choices, f"one of {named}")
+        self._check_resizer()
+        self._check_layout()
+        if self.value_range is not None:
+            ends = _repeated(self.value_range, 1)
+            fits = len(ends) == 2 and all(map(_is_real, ends)) and ends[0] < ends[1]
+            self._require("value_range", fits, "a low and a higher number, such as [0, 4095]")
+            object.__setattr__(self, "value_range", tuple(map(float, ends)))
+
+    @property
+    def varies(self) -> bool:
+        """Whether the input's size follows the picture's."""
+        return self.resize in ("fit", "limit")
+
+    @property
+    def keeps_colours(self) -> bool:
+        """Whether `mean` and `std` undo all that is done to the picture's colours."""
+        return True
+
+    @property
+    def trial_size(self) -> tuple[int, int]:
+        """The height and width for runs that study the network, and not a picture."""
+        side = math.ceil(min(_TRIAL_SIDE, *self.size) / self.stride) * self.stride
+        return (side, side) if self.varies else self.size
+
+    def for_trials(self) -> "InputSpec":
+        """Give a spec of one size, which is `trial_size`."""
+        if not self.varies:
+            return self
+        return replace(self.plain(), size=self.trial_size, resize="squash", stride=1)
+
+    def for_picture(self, width: int, height: int) -> "InputSpec":
+        return self
+
+    def plain(self) -> "InputSpec":
+        """Give the spec that the keys state, without any transform."""
+        keys = {each.name: getattr(self, each.name) for each in fields(InputSpec)}
+        return InputSpec(**{**keys, "transform": None})
+
+    def stored(self) -> dict[str, Any]:
+        """Give the keys as JSON holds them, without the optional ones that have their default.
+
+        A new key therefore leaves the digests of other specs as they are.
+        """
+        keys = {
+            each.name: value
+            for each in fields(InputSpec)
+            if (value := getattr(self, each.name)) != each.default or each.name in _ALWAYS_STORED
+        }
+        return {key: list(v) if isinstance(v, tuple) else v for key, v in keys.items()}
+
+    def _check_resizer(self) -> None:
+        known = INTERPOLATIONS[self.resizer]
+        wanted = f"one that {self.resizer} has: {', '.join(known)}"
+        self._require("interpolation", self.interpolation in known, wanted)
+        if self.resizer == "pillow":
+            advice = 'or set resizer = "opencv", "torch" or "torchvision"'
+            self._require("antialias", self.antialias, f"true, {advice}")
+            self._require("resize_floats", not self.resize_floats, f"false, {advice}")
+
+    def _check_layout(self) -> None:
+        if self.resize_to is not None:
+            self._take_sides("resize_to")
+        if self.window not in (None, "crop", "pad"):
+            self._take_sides("window", '"crop", "pad", or ')
+        is_stride = type(self.stride) is int and 0 < self.stride <= _LARGEST_STRIDE
+        self._require("stride", is_stride, f"a whole number from 1 to {_LARGEST_STRIDE}")
+        self._require("stride", self.varies or self.stride == 1, "1, or resize fit or limit")
+        if self.pad_color is not None:
+            self._spread_over_channels("pad_color")
+
+    def _take_sides(self, name: str, others: str = "") -> None:
+        sides = _repeated(getattr(self, name), 2)
+        fits = len(sides) == 2 and all(type(n) is int and 0 < n <= LARGEST_SIDE for n in sides)
+        self._require(name, fits, f"{others}a height and a width from 1 to {LARGEST_SIDE}")
+        object.__setattr__(self, name, (sides[0], sides[1]))
+
+    def _spread_over_channels(self, name: str, default: tuple[float, ...] | None = None) -> None:
+        given = getattr(self, name)
+        if default and given is default:
+            given = for_channels(default, self.channels)
+        values = _repeated(given, self.channels)
+        fits = len(values) == self.channels and all(map(_is_real, values))
+        self._require(name, fits, f"one number, or one for each channel ({self.channels})")
+        object.__setattr__(self, name, tuple(map(float, values)))
+
+    def _require(self, name: str, holds: bool, wanted: str) -> None:
+        if not holds:
+            raise ModelError(f"The input's {name} is {getattr(self, name)!r}. Make it {wanted}.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class TransformedInput(InputSpec):
+    """The input that a user's own transform makes. Its keys are what was observed of that."""
+
+    apply: Callable[[Image.Image], tuple[Tensor, Region]] = field(repr=False, compare=False)
+    #: Why the keys alone do not give the transform's input, or None if they were shown to.
+    unstated: str | None = None
+    has_linear_colours: bool = True
+
+    @property
+    def keeps_colours(self) -> bool:
+        return self.has_linear_colours
+
+
+def for_channels(values: tuple[float, ...], channels: int) -> tuple[float, ...]:
+    """A mean or std carried over to another number of channels, by averaging as timm does."""
+    return values if len(values) == channels else (sum(values) / len(values),) * channels
+
+
+def crop_fraction(size: int, resized: int) -> float:
+    """The fraction that resizes to exactly `resized`, which the plain quotient can miss by one."""
+    fraction = size / resized
+    return fraction if math.floor(size / fraction) == resized else math.nextafter(fraction, 0)
+
+
+def _repeated(value: object, count: int) -> tuple[float, ...]:
+    values = tuple(value) if isinstance(value, list | tuple | np.ndarray) else (value,)
+    return values * count if len(values) == 1 else values
+
+
+def _is_real(value: object) -> bool:
+    return isinstance(value, Real) and not isinstance(value, bool) and math.isfinite(value)
