@@ -54,6 +54,7 @@ class Measurements:
     findings: Iterable[FindingTrials] = ()
     warnings: Sequence[str] = ()
     notes: Sequence[str] = ()
+    old_environment: Environment | None = None
 
 
 @dataclass(frozen=True)

@@ -40,6 +40,14 @@ class PairedScore(PairedMean):
     method: str
 
 
+class PairedOutput(PairedMean):
+    """A number that a task other than classification gives for each image."""
+
+    name: str
+    mean_distance: float = Field(description="Between the two models' numbers for one image.")
+    correlation: float | None = Field(description="Of those numbers. None if either is constant.")
+
+
 class FindingEffect(Finding):
     """What a finding's change does to one model."""
 
@@ -62,6 +70,9 @@ class PairedFinding(BaseModel):
     )
     ci95: tuple[Figure, Figure] | None
     no_effect: bool = Field(description="Whether the new model is shown not to rely on it.")
+    images_needed: int | None = Field(
+        default=None, description="About how many would tell, if these cannot."
+    )
     discovered: bool = Field(default=False, description="Whether this run found it.")
 
 
@@ -69,13 +80,13 @@ class ModelAnswer(BaseModel):
     """What one model made of one image."""
 
     predicted: str | None = Field(
-        default=None, description="A class, by the name that it has in `truths` and in both models."
+        default=None, description="A class, by its name in `truths`, or another task's output."
     )
     probability: float | None = None
     present: list[str] | None = Field(
         default=None, description="Every class that a multi-label model finds."
     )
-    value: float | None = Field(default=None, description="The number that another task gives.")
+    values: dict[str, float] = Field(default={}, description="The numbers that another task gives.")
     error: str | None = Field(default=None, description="Why this model has no answer.")
 
 
@@ -118,14 +129,15 @@ class CompareRecord(BaseModel):
     accuracy: PairedMean | None = Field(description="Only with labels.")
     classes: list[PairedClass]
     scores: list[PairedScore]
-    outputs: PairedMean | None = Field(description="Of a task that gives a number.")
+    outputs: list[PairedOutput]
     fixed: list[str]
     broken: list[str]
     changed: list[str] = Field(description="The images on which the predictions differ.")
     findings: list[PairedFinding]
     new_findings: list[str] = Field(description="The ids that only the new model relies on.")
     models: ComparedModels
-    environment: Environment
+    environment: Environment = Field(description="Of the new model.")
+    old_environment: Environment | None = None
     plan: ComparePlan
     warnings: list[str]
     notes: list[str]

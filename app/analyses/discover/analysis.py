@@ -1,7 +1,7 @@
 """The `discover` analysis: one pass over the images, and then its stages."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, Self
@@ -120,6 +120,8 @@ class Discover(Analysis):
     stages = ("find", "search", "test", "probe", "background", "recheck", "report")
     files = (RECORD, REPORT, IMAGE_LIST)
     passes = 2
+    #: Ids that name other findings where this run's will be shown, so that no cue takes one.
+    taken_ids: Collection[str] = ()
 
     def __init__(self, served: ServedModel, options: DiscoverOptions) -> None:
         served.require_classifier(
@@ -209,7 +211,7 @@ class Discover(Analysis):
 
     def _test(self, experiment: Experiment) -> StageOutput:
         found = _FOUND.validate_json(_read(experiment, "found.json"))
-        cues = prove(experiment, found, self._earlier)
+        cues = prove(experiment, found, self._earlier, self.taken_ids)
         return StageOutput({"tested.json": _CUES.dump_json(cues)})
 
     def _probe(self, experiment: Experiment) -> StageOutput:

@@ -212,7 +212,7 @@ def _scene(experiment: Experiment, photo: Photo) -> Iterator[Scene]:
     with decoding(reader.max_decoding_bytes):
         with experiment.unchanged(photo):
             picture = reader.picture(photo.item.source)
-        frame = Frame(photo.region, photo.size, reader.spec.for_picture(*photo.size).size)
+        frame = Frame(photo.region, photo.size, reader.spec.size)
         seed = content_seed(experiment.seed, photo.sha256)
         yield Scene(photo.item, picture, reader.spec, frame, seed, photo.group)
 

@@ -1,6 +1,6 @@
 """Naming a run's cues, so that an id keeps its meaning in every later recheck."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from itertools import count
 from statistics import fmean
 
@@ -14,11 +14,15 @@ _LEAST_AGREEMENT = 0.4
 
 
 def ids_of(
-    experiment: Experiment, cues: Sequence[CueMatches], earlier: Earlier | None
+    experiment: Experiment,
+    cues: Sequence[CueMatches],
+    earlier: Earlier | None,
+    taken_ids: Collection[str] = (),
 ) -> list[str]:
     """Give a cue that was found again its earlier id, and any other its class's next unused one."""
     known = _found_again(experiment, cues, earlier) if earlier else {}
     taken = {cue.id for cue in [*earlier.cues, *(earlier.recheck or ())]} if earlier else set()
+    taken.update(taken_ids)
     ids = []
     for number, cue in enumerate(cues):
         unused = (name for rank in count(1) if (name := f"c{cue.group}-{rank}") not in taken)

@@ -12,7 +12,7 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from gradsight.app.analyses.discover import gate
+from gradsight.app.analyses.discover import ruling
 from gradsight.app.analyses.discover.experiment import Experiment, Photo, distinct
 from gradsight.app.analyses.discover.record import ProbeResult
 from gradsight.app.analyses.discover.sweep import input_pixels, score_of
@@ -103,16 +103,14 @@ class ProbeTest:
     def is_relied_on(self, p: float) -> bool:
         return p <= ALPHA and self.estimate.reaches(MIN_SHARE * self.gap)
 
-    def no_effect(self) -> gate.Judgement:
+    def no_effect(self) -> ruling.Ruling:
         if unanswered := sum(not math.isfinite(outcome.effect) for outcome in self.outcomes):
-            return gate.Judgement(
-                False, f"The model gives no finite answer on {unanswered} images."
-            )
+            return ruling.Ruling(False, f"The model gives no finite answer on {unanswered} images.")
         name = f"Being {self.difference.description}"
-        tested = gate.Intervention(name, self.estimate, self.outcomes)
+        tested = ruling.Intervention(name, self.estimate, self.outcomes)
         # No patch of the class takes part, so the lower bound need not be wider than the upper.
-        small = gate.is_small(tested, -SMALL_SHARE * self.gap, SMALL_SHARE * self.gap)
-        return gate.Judgement(small.passed and not self.is_relied_on(self.estimate.p), small.reason)
+        small = ruling.is_small(tested, -SMALL_SHARE * self.gap, SMALL_SHARE * self.gap)
+        return ruling.Ruling(small.passed and not self.is_relied_on(self.estimate.p), small.reason)
 
     def verdict(self, p: float) -> tuple[Verdict, str]:
         more = f"Making an image {self.difference.description}"

@@ -3,7 +3,7 @@
 import math
 import random
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain
 
@@ -31,7 +31,10 @@ class _Candidate:
 
 
 def prove(
-    experiment: Experiment, found: Iterable[CueMatches], earlier: Earlier | None
+    experiment: Experiment,
+    found: Iterable[CueMatches],
+    earlier: Earlier | None,
+    taken_ids: Collection[str] = (),
 ) -> list[Cue]:
     """Test the cues. Within a class they are ranked by verdict, then by their lower bounds."""
     alone = [(cue, _tested(experiment, cue)) for cue in found if cue.sightings]
@@ -46,7 +49,7 @@ def prove(
 
     order = sorted(range(len(candidates)), key=standing)
     ranked = [candidates[number].cue for number in order]
-    ids = dict(zip(order, ids_of(experiment, ranked, earlier), strict=True))
+    ids = dict(zip(order, ids_of(experiment, ranked, earlier, taken_ids), strict=True))
     cues, ranks = [], Counter[int]()
     for number in order:
         candidate = candidates[number]

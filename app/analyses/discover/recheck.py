@@ -5,7 +5,7 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from gradsight.app.analyses.discover import gate
+from gradsight.app.analyses.discover import ruling
 from gradsight.app.analyses.discover.background import Background
 from gradsight.app.analyses.discover.earlier import (
     Earlier,
@@ -31,8 +31,9 @@ from gradsight.app.analyses.discover.record import (
 from gradsight.app.analyses.discover.trials import CueTest, Tested, as_effect, restored
 from gradsight.app.analyses.findings.record import Finding, Verdict
 from gradsight.app.analyses.findings.swap import Swap
-from gradsight.app.analyses.findings.wording import OPENINGS, Wording, cost
-from gradsight.app.analyses.gate import GateResult
+from gradsight.app.analyses.findings.wording import OPENINGS, Wording, cost, cost_against
+from gradsight.app.analyses.gate import Check, GateResult
+from gradsight.app.analyses.gate.accuracy import PairedImage, accuracy_checks, breakage
 from gradsight.explain.cues.evidence import MeanEffect, holm
 from gradsight.models.errors import some
 
@@ -76,7 +77,7 @@ def _corrected(p_values: Sequence[float], verdicts: Sequence[Verdict]) -> list[f
 
 
 def _compared(
-    now: Finding, then: EarlierFinding, wording: Wording, small: gate.Judgement
+    now: Finding, then: EarlierFinding, wording: Wording, small: ruling.Ruling
 ) -> dict[str, Any]:
     """Give the fields of a `Rechecked`, but for `suspected`."""
     return dict(now) | {
@@ -95,15 +96,7 @@ def _sentence(now: Finding, then: EarlierFinding, wording: Wording) -> str:
         return f"{claim}: it could not be tested as before."
     if not then.tested:
         return f"{claim}: {wording.condition}, {cost(now, wording)}."
-    figures = (
-        f"{now.flips:,} of {now.tested:,} images flip{'s' if now.flips == 1 else ''}, "
-        f"where {then.flips:,} of {then.tested:,} did before"
-    )
-    if now.accuracy and then.accuracy:
-        figures += (
-            f", and its accuracy is {now.accuracy.after:.0%}, "
-            f"where it was {then.accuracy.after:.0%}"
-        )
+    figures = cost_against(now, then.flips, then.tested, then.accuracy)
     return f"{claim}: {wording.condition}, {figures}."
 
 
@@ -114,7 +107,7 @@ def _cues(experiment: Experiment, earlier: Earlier) -> Iterator[Recheck]:
     for cue, test, p in zip(cues, tests, p_values, strict=True):
         verdict, small = test.verdict(p), test.no_effect()
         if obstacle := _obstacle(cue, test, photos):
-            small = gate.Judgement(False, obstacle)
+            small = ruling.Ruling(False, obstacle)
             verdict = verdict if verdict[0] == "relied_on" else ("unconfirmed", obstacle)
         then = cue
         if not cue.tested:  # Its pastes say much the same.
@@ -193,7 +186,7 @@ def _background(then: EarlierBackground, tested: Background | None) -> Rechecked
     else:
         reason = f"Its earlier regions, “{then.regions}”, cannot be swapped in these images."
         now, regions = Finding(id=then.id, verdict="unconfirmed", reason=reason), then.regions
-    small = gate.Judgement(now.verdict == "no_effect", now.reason)
+    small = ruling.Ruling(now.verdict == "no_effect", now.reason)
     fields = _compared(now, then, Swap(regions=regions).wording, small)
     return Rechecked(**fields, suspected="relied_on" in (then.verdict, now.verdict))
 
@@ -205,10 +198,30 @@ def gate_of(experiment: Experiment, earlier: Earlier, forbidden: Sequence[Rechec
     ]
     answered = {image.sha256 for image in earlier.images if image.predicted is not None}
     new_images = {photo.sha256 for photo in experiment.photos} - answered
-    return gate.decide(forbidden, list(_paired(experiment, earlier)), failed, len(new_images))
+    images, scope = list(_paired(experiment, earlier)), ""
+    if new_images:
+        scope = (
+            f" This covers only the earlier run's {len(images):,} images, and not the "
+            f"{len(new_images):,} here that the earlier model has not answered."
+        )
+    checks = [
+        Check.of_forbidden(
+            each.id,
+            gone=each.no_effect,
+            relied_on=each.verdict == "relied_on",
+            why=each.no_effect_reason,
+        )
+        for each in forbidden
+    ]
+    if broken := breakage(images):
+        checks.append(Check(name="answers", passed=False, reason=f"{broken}.{scope}"))
+    checks += accuracy_checks(images, scope)
+    if failed:
+        checks.append(Check.of_failed_images(failed))
+    return GateResult.of(checks)
 
 
-def _paired(experiment: Experiment, earlier: Earlier) -> Iterator[gate.PairedImage]:
+def _paired(experiment: Experiment, earlier: Earlier) -> Iterator[PairedImage]:
     """Pair the two models' answers on each different image. Today's labels judge both."""
     labels, photos = experiment.served.labels, earlier.photos(experiment)
     known = set(labels)
@@ -220,7 +233,7 @@ def _paired(experiment: Experiment, earlier: Earlier) -> Iterator[gate.PairedIma
         then = image.predicted if image.truth is None else image.truth
         # An answer under a name that this model lacks can only be judged by its own run's label.
         judges = truths if truths and image.predicted in known else (then,)
-        yield gate.PairedImage(
+        yield PairedImage(
             name=image.name,
             classes=truths or (then,),
             labelled=bool(truths) or image.truth is not None,

@@ -9,7 +9,7 @@ import numpy as np
 from PIL import Image
 from torch import Tensor
 
-from gradsight.app.analyses.discover import gate
+from gradsight.app.analyses.discover import ruling
 from gradsight.app.analyses.discover.experiment import Experiment, Photo
 from gradsight.app.analyses.discover.record import Effect, Effects, Sign, Together, TrialRecord
 from gradsight.app.analyses.discover.sweep import score_of
@@ -101,42 +101,42 @@ class Tested:
         estimate = self.estimate(pasted=pasted)
         return estimate.reaches(self.min_effect) and estimate.p <= ALPHA / 2
 
-    def reliance(self, p: float) -> gate.Judgement:
+    def reliance(self, p: float) -> ruling.Ruling:
         paste, removal = self.estimate(pasted=True), self.estimate(pasted=False)
         if removal.images < FEWEST_SOURCES:
-            return gate.Judgement(
+            return ruling.Ruling(
                 False,
                 f"Only {removal.images} of the images that did not form it have it, and a test "
                 f"needs {FEWEST_SOURCES}.",
             )
         if paste.images < FEWEST_SOURCES:
-            return gate.Judgement(False, "Too few images are free of it to paste it on.")
+            return ruling.Ruling(False, "Too few images are free of it to paste it on.")
         if not paste.reaches(_EACH_SHARE * self.min_effect):
-            return gate.Judgement(False, "Pasting it does not raise the margin enough.")
+            return ruling.Ruling(False, "Pasting it does not raise the margin enough.")
         if not removal.reaches(_EACH_SHARE * self.min_effect):
-            return gate.Judgement(False, "Removing it does not lower the margin enough.")
+            return ruling.Ruling(False, "Removing it does not lower the margin enough.")
         if not self.both.reaches(self.min_effect):
-            return gate.Judgement(False, "Its effect is too small to matter.")
+            return ruling.Ruling(False, "Its effect is too small to matter.")
         if p > ALPHA or paste.p > ALPHA / 2:
-            return gate.Judgement(
+            return ruling.Ruling(
                 False, "Its effect varies too much to be sure of with so few images."
             )
         if removal.p > ALPHA / 2:
             reason = "Pasting it raises the margin. The effect of removing it is less sure."
-            return gate.Judgement(True, reason)
-        return gate.Judgement(True, "Pasting it raises the margin, and removing it lowers it.")
+            return ruling.Ruling(True, reason)
+        return ruling.Ruling(True, "Pasting it raises the margin, and removing it lowers it.")
 
-    def no_effect(self) -> gate.Judgement:
+    def no_effect(self) -> ruling.Ruling:
         """Check that the effect is small. A correction for other cues would make that easier."""
 
-        def intervention(name: str, *, pasted: bool) -> gate.Intervention:
+        def intervention(name: str, *, pasted: bool) -> ruling.Intervention:
             outcomes = [each.outcome for each in self.of_kind(pasted=pasted)]
-            return gate.Intervention(name, self.estimate(pasted=pasted), outcomes)
+            return ruling.Intervention(name, self.estimate(pasted=pasted), outcomes)
 
         paste = intervention("Pasting it", pasted=True)
-        small = gate.no_effect(paste, intervention("Removing it", pasted=False), self.gap)
+        small = ruling.no_effect(paste, intervention("Removing it", pasted=False), self.gap)
         if small.passed and self.reliance(self.both.p).passed:
-            return gate.Judgement(
+            return ruling.Ruling(
                 False,
                 f"Its mean effect of {self.both.mean:.2f} is significantly above 0, and reaches "
                 f"the {self.min_effect:.2f} from which a cue counts.",
@@ -195,10 +195,10 @@ class CueTest:
         deciding = self.deciding
         return min(deciding.both.p * (1 if deciding is self.alone else 2), 1)
 
-    def no_effect(self) -> gate.Judgement:
+    def no_effect(self) -> ruling.Ruling:
         small = self.alone.no_effect()
         if small.passed and self.together and not (joint := self.together.no_effect()).passed:
-            return gate.Judgement(False, f"Together with other cues: {joint.reason}")
+            return ruling.Ruling(False, f"Together with other cues: {joint.reason}")
         return small
 
     def verdict(self, p: float) -> tuple[Verdict, str]:

@@ -3,7 +3,7 @@
 from collections import Counter
 from dataclasses import dataclass
 
-from gradsight.app.analyses.findings.record import Finding, Verdict
+from gradsight.app.analyses.findings.record import Accuracies, Finding, Verdict
 
 OPENINGS: dict[Verdict, str] = {
     "relied_on": "The model relies on",
@@ -42,6 +42,19 @@ def cost(finding: Finding, wording: Wording) -> str:
     moves = f"stays at {before}" if before == after else f"{direction} from {before} to {after}"
     aside = "" if control == before else f" ({control} {wording.control})"
     return f"its accuracy {moves}{aside}, and {flips}"
+
+
+def cost_against(now: Finding, flips: int, tested: int, accuracy: Accuracies | None) -> str:
+    """Say what the change does to a model's answers, beside these figures of an earlier model."""
+    figures = (
+        f"{now.flips:,} of {now.tested:,} images flip{'s' if now.flips == 1 else ''}, "
+        f"where {flips:,} of {tested:,} did before"
+    )
+    if now.accuracy and accuracy:
+        figures += (
+            f", and its accuracy is {now.accuracy.after:.0%}, where it was {accuracy.after:.0%}"
+        )
+    return figures
 
 
 def _flips(finding: Finding) -> str:

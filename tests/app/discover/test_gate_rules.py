@@ -1,9 +1,9 @@
-"""The gate's rules, on made-up trials and answers."""
+"""Whether a cue's effect is shown to be small, on made-up trials."""
 
 import numpy as np
 import pytest
 
-from gradsight.app.analyses.discover.gate import Intervention, PairedImage, decide, no_effect
+from gradsight.app.analyses.discover.ruling import Intervention, no_effect
 from gradsight.explain.cues.evidence import MeanEffect
 from gradsight.explain.cues.interventions import TrialOutcome
 
@@ -58,38 +58,3 @@ def test_a_cue_may_do_somewhat_less_than_its_control():
 def test_flips_that_go_both_ways_are_not_the_cues():
     paste = trials("Pasting it", np.tile([-0.05, 0.05], 18), SLIGHT)
     assert no_effect(paste, REMOVAL, GAP).passed
-
-
-def answers(label, kept, broken=0, fixed=0, wrong=0):
-    other = "b" if label == "a" else "a"
-    kinds = [(True, label)] * kept + [(True, other)] * broken
-    kinds += [(False, label)] * fixed + [(False, other)] * wrong
-    return [PairedImage(f"{label}{n}", (label,), True, *kind) for n, kind in enumerate(kinds)]
-
-
-@pytest.mark.parametrize(
-    ("images", "reason"),
-    [
-        (answers("a", 2, 48) + answers("b", 3, 47), "it was 100.0% and is 5.0%"),
-        (answers("a", 99) + answers("b", 0, 1), "answers 'a' for every image"),
-        (answers("a", 2, wrong=48) + answers("b", 3, wrong=47), "no better than a guess"),
-        (answers("a", 40, 10) + answers("b", 30, fixed=20), "on 'a' fell: it was 100.0%"),
-        (answers("a", 500) + answers("b", 3, 3), "on 'b' fell"),
-        (answers("a", 10, 2) + answers("b", 10, 1), "The accuracy fell"),
-        (answers("a", 990, 10) + answers("b", 990, 10), "20 became wrong"),
-        (answers("a", 50), "fewer than two classes"),
-        ([], "fewer than two classes"),
-    ],
-)
-def test_a_worse_model_fails(images, reason):
-    gate = decide([], images, [])
-    assert not gate.passed
-    assert reason in " ".join(gate.reasons)
-
-
-def test_a_change_that_chance_explains_passes():
-    gate = decide([], answers("a", 45, 3, 2) + answers("b", 47, 2, 1), [])
-    assert gate.passed
-    assert gate.reasons == [
-        "The accuracy holds: it was 97.0% and is 95.0%. Of 100 images, 5 became wrong and 3 right."
-    ]

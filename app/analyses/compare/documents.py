@@ -1,0 +1,25 @@
+"""A comparison's files: its record, and a document each for a reviewer, a pull request and CI."""
+
+from gradsight.app.analyses.compare.measured import ComparePictures
+from gradsight.app.analyses.compare.record import JUNIT, RECORD, REPORT, SUMMARY, CompareRecord
+from gradsight.app.analyses.compare.report.junit import junit
+from gradsight.app.analyses.compare.report.markdown import markdown
+from gradsight.app.analyses.compare.report.view import ComparisonView
+from gradsight.app.analyses.pages import templates
+
+
+def pictured(record: CompareRecord) -> list[int]:
+    """List the positions of the images whose maps the report shows."""
+    view = ComparisonView(record)
+    return [*view.changed_positions, *view.distant_positions]
+
+
+def documents(record: CompareRecord, pictures: ComparePictures) -> dict[str, str]:
+    view = ComparisonView(record, pictures)
+    page = templates("gradsight.app.analyses.compare.report").get_template("report.html")
+    return {
+        RECORD: record.model_dump_json(indent=1),
+        REPORT: page.render(view=view),
+        SUMMARY: markdown(view),
+        JUNIT: junit(record),
+    }

@@ -1,0 +1,52 @@
+"""Whether a model's scores are as good as an earlier one's. Higher is better in every benchmark."""
+
+import math
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from gradsight.app.analyses.gate.counts import (
+    ALPHA_SCORES,
+    FEWEST_IMAGES,
+    Z_MISS,
+    Z_POWER,
+    PairedCounts,
+    more_images,
+)
+from gradsight.app.analyses.gate.result import Check
+from gradsight.explain.cues.evidence import MeanEffect
+
+#: An image's old score and its new one. None is a score that is undefined.
+ScorePair = tuple[float | None, float | None]
+
+# Shares of the old mean. Rounding can cost a little on every image, which any test would find.
+_NEGLIGIBLE, _LARGE = 0.01, 0.1
+
+
+def score_checks(scores: Mapping[str, Sequence[ScorePair]]) -> list[Check]:
+    """Check each score that the old model has, with Bonferroni's correction for their number."""
+    held = {name: pairs for name, pairs in scores.items() if any(p[0] is not None for p in pairs)}
+    return [_check(name, pairs, ALPHA_SCORES / len(held)) for name, pairs in held.items()]
+
+
+def _check(name: str, pairs: Sequence[ScorePair], alpha: float) -> Check:
+    defined = PairedCounts.of((old is not None, new is not None) for old, new in pairs)
+    if defined.chance_of_fall <= alpha or not defined.kept:
+        figures = (
+            f"it has none on {defined.broken:,} of the {defined.kept + defined.broken:,} images on "
+            "which the old one has one."
+        )
+        return Check.failure(name, f"The score {name} is undefined more often", figures)
+    old, new = np.array([pair for pair in pairs if None not in pair], float).T
+    images, size, fall = len(old), abs(old.mean()), (old - new).mean()
+    figures = f"it was {old.mean():.3f} and is {new.mean():.3f}, on {images:,} images."
+    deviation = float((old - new).std(ddof=1)) if images > 1 else 0.0
+    if MeanEffect.of_moments([fall - _NEGLIGIBLE * size], [deviation], images)[0].p <= alpha:
+        return Check.failure(name, f"The score {name} fell", figures)
+    # A large fall is as large as the differences between images, since scores have no common scale.
+    large = max(old.std(), new.std(), _LARGE * size, 1e-9)
+    if images >= FEWEST_IMAGES and fall + Z_MISS * deviation / math.sqrt(images) <= large:
+        return Check(name=name, passed=True, reason=f"The score {name} holds: {figures}")
+    needed = max(((Z_MISS + Z_POWER) * deviation / large) ** 2, FEWEST_IMAGES) * len(pairs) / images
+    doubt = f"rule out a large fall in the score {name}"
+    return Check.too_few(name, doubt, figures, more_images(needed, len(pairs)))
