@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from operator import is_not
 from typing import Any
+from weakref import WeakSet
 
 import torch
 from torch import Tensor, nn
@@ -13,6 +14,16 @@ from gradsight.explain.interceptor import Interceptor
 
 # What torch itself keeps on every layer, such as its hooks. A buffer may be a cache.
 _NOT_CACHES = vars(nn.Module()).keys() - {"_buffers"}
+_PRIVATE: WeakSet[nn.Module] = WeakSet()
+
+
+def mark_private(network: nn.Module) -> None:
+    """Note that nobody else has this copy, which is in eval mode, so no pass has to restore it."""
+    _PRIVATE.add(network)
+
+
+def is_private(network: nn.Module) -> bool:
+    return network in _PRIVATE
 
 
 @contextmanager

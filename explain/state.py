@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from contextvars import ContextVar
 from typing import Any, Literal
 
@@ -11,7 +11,7 @@ from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from gradsight.explain.eager import uncheckpointed, uncompiled
-from gradsight.explain.eval_mode import in_eval_mode
+from gradsight.explain.eval_mode import in_eval_mode, is_private
 
 # Precision flags apply to the whole process and hooks to the whole network, so only one thread runs
 # a pass at a time.
@@ -113,10 +113,9 @@ def exact_step() -> Iterator[None]:
 @contextmanager
 def evaluating(network: object) -> Iterator[None]:
     """Use exact arithmetic and eval mode, and leave the network as it was."""
-    with (
-        exact_arithmetic(),
-        in_eval_mode(network) if isinstance(network, nn.Module) else nullcontext(),
-    ):
+    with exact_arithmetic(), ExitStack() as stack:
+        if isinstance(network, nn.Module) and not is_private(network):
+            stack.enter_context(in_eval_mode(network))
         yield
 
 

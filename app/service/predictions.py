@@ -220,7 +220,9 @@ def _vector_of(served: ServedModel, image: bytes) -> tuple[Tensor, list[str]]:
         prepared = served.reader.prepare(image)
     except UserError as error:
         raise type(error)(f"reference: {error}") from error
-    vector = output_for(served, prepared.tensor).cpu().double()
+    vector = output_for(served, prepared.tensor)
+    # Reading it waits for the device, which only that device's thread may do.
+    vector = served.call(vector.cpu, Priority.QUICK).double()
     return vector, [f"reference: {warning}" for warning in prepared.warnings]
 
 

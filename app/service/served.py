@@ -19,6 +19,7 @@ from gradsight.app.samples import SAMPLES
 from gradsight.app.service.device_thread import DeviceCall, DeviceTime, Priority, run_here
 from gradsight.app.service.identity import ModelIdentity
 from gradsight.app.service.screening import screened
+from gradsight.app.service.snapshots import Snapshot
 from gradsight.app.settings import Settings
 from gradsight.explain import METHODS, Auto, Batch, Explainer, Gradient, SmoothGrad
 from gradsight.explain.backend.runner import Runner
@@ -81,6 +82,7 @@ class ServedModel:
         )
         self.loaded_at = datetime.now(UTC)
         self.reload_error: str | None = None  #: Why newer files have not replaced this model.
+        self.snapshot: Snapshot | None = None  #: Set for a model that its owner may change.
         self.network = model.network if network is None else network
         self.runner = Runner.of(self.network)
         self.runner.may_change = False  # A served network is not trained, so no pass checks it.

@@ -3,9 +3,11 @@
 import gc
 import logging
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from itertools import product
 from statistics import geometric_mean
 
 import torch
@@ -14,19 +16,35 @@ from torch import Tensor, nn
 from gradsight.explain.accelerate.building import Build, build
 from gradsight.explain.accelerate.engines import Engine
 from gradsight.explain.accelerate.known_gradients import TOLERANCE, KnownGradients, relative_errors
-from gradsight.explain.accelerate.plans import FOLDED, PLAIN, Precision, Recipe, recipes
+from gradsight.explain.accelerate.plans import (
+    FOLDED,
+    PLAIN,
+    Precision,
+    Recipe,
+    has_bfloat16,
+    recipes,
+)
 from gradsight.explain.accelerate.trace import trace
 from gradsight.explain.autodiff.bprop import has_bprop
 from gradsight.explain.backend.devices import is_out_of_memory
+from gradsight.explain.backend.readout import Readout
 from gradsight.explain.backend.runner import Runner
 from gradsight.explain.state import exact_step
 
 logger = logging.getLogger("gradsight")
 
 _TIMING_ROUNDS = 3
+_LEAST_SECONDS = 1e-6  # A coarse clock may show no time at all.
 # To replace the best candidate so far, another may take at most this share of its time. A smaller
 # gain could be timing noise.
 _WINNING_SHARE = 0.95
+_TIED_SHARE = 1.02
+# A timing round that is won by this much more is no noise, and ends the race.
+_CLEAR_MARGIN = 0.8
+# A bfloat16 forward pass has to save this much, to be worth its memory and its rounding.
+_ROUNDED_SHARE = 0.85
+#: Ends the name of a plan that has a second form, with a bfloat16 forward pass.
+BY_METHOD = "; bfloat16 forward where a method allows"
 # On a CPU, a batch slows down once one of its activations is larger than this: it no longer fits in
 # the cache, and allocating it causes page faults.
 _CACHE_BYTES = 16 * 2**20
@@ -46,6 +64,15 @@ class ChosenRecipe:
     recipe: Recipe
     error: float | None
     batch_size: int | None = None
+    rounds: bool = False  #: Whether the recipe's form with a bfloat16 forward pass is faster.
+
+    @property
+    def rounded(self) -> Recipe | None:
+        return _in_bfloat16(self.recipe) if self.rounds else None
+
+    @property
+    def name(self) -> str:
+        return self.recipe.name + (BY_METHOD if self.rounds else "")
 
 
 @dataclass(frozen=True)
@@ -67,12 +94,19 @@ class Calibration:
         self.was_short_of_memory = False  #: If so, a plan may have lost for that reason alone.
         self._graphs = [True, False] if cuda_graphs and samples.is_cuda else [False]
         self._original, self._samples, self._precision = original, samples, precision
-        self._max_batch_size = Runner(original).batch_size(samples)
+        runner = Runner(original)
+        self._traits, self._max_batch_size = runner.traits, runner.batch_size(samples)
+        # For each recipe, batch size and kind of pass that has run, nothing needs warming up.
+        self._warm: set[tuple[Recipe, int, bool]] = set()
         self._limit = _FAST_TOLERANCE if precision == "fast" else TOLERANCE
 
     def choose(self) -> tuple[ChosenRecipe, Build]:
         """The fastest plan that passes its checks. The plain network is always allowed."""
         plain, error = self._build(PLAIN), None
+        reason = reason_to_stay_plain(self._original, self._samples.device)
+        if reason and isinstance(self._original, Readout):
+            logger.info("Running the plain network: %s.", reason)
+            return ChosenRecipe(PLAIN, None), plain
         with self._dropped_on_error("the comparison with float64, and so every optimisation"):
             known = KnownGradients.in_float64(self._original, self._samples)
             found = KnownGradients.of(self._original, self._samples).gradients
@@ -81,7 +115,7 @@ class Calibration:
             return ChosenRecipe(PLAIN, None), plain
         if error > TOLERANCE:
             logger.warning("The plain network's gradients are %.1f%% from float64.", 100 * error)
-        if reason := _reason_to_stay_plain(self._original, self._samples):
+        if reason:
             logger.info("Running the plain network: %s.", reason)
             return ChosenRecipe(PLAIN, error), plain
         with self._dropped_on_error("every optimisation"):
@@ -93,25 +127,30 @@ class Calibration:
                 gc.collect()
                 torch.cuda.empty_cache()
                 best = self._checked(self._build(recipe), known)
-            return ChosenRecipe(recipe, best.error, self._batch_size()), best.build
+            size = None if self._samples.is_cuda else self._batch_size
+            rounds = self._gains_by_rounding(best.build, known)
+            return ChosenRecipe(recipe, best.error, size, rounds), best.build
         return ChosenRecipe(PLAIN, error), plain
 
     def restore(self, choice: ChosenRecipe) -> Build | None:
         """Rebuild a cached choice, or return None if it no longer agrees with the plain network.
 
-        The network's code may have changed since the choice was made.
+        The network's code or its weights may have changed since the choice was made.
         """
+        is_narrow = choice.rounds or choice.recipe.backward != "float32"
+        if is_narrow and self._precision == "exact":
+            return None
         if choice.recipe == PLAIN:
             return self._build(PLAIN)
-        if _reason_to_stay_plain(self._original, self._samples):
+        if reason_to_stay_plain(self._original, self._samples.device):
             return None
         with exact_step(), self._dropped_on_error(f"the cached plan '{choice.recipe.name}'"):
             built = self._build(choice.recipe)
-            # The gradients here are in float32, which has an error of its own, so allow for both
-            # errors.
-            limit = self._limit + TOLERANCE
+            # The gradients here are in float32, which has an error of its own. That is at most
+            # about the plan's.
+            limit = max(self._limit, 2 * (choice.error or 0))
             KnownGradients.of(self._original, self._samples[:2]).check(
-                built.engine, built.sizes, limit
+                built.engine, built.sizes, limit, singly=self._traits.singly
             )
             return built
         return None
@@ -123,7 +162,7 @@ class Calibration:
         so that timing noise does not change the choice.
         """
         best = None
-        for recipe in recipes(self._samples.device, self._precision):
+        for recipe in filter(self._suits, recipes(self._samples.device, self._precision)):
             best = self._better_of(best, recipe, known)
         # Code that calls `view` on a feature map fails with channels-last, so fall back on folding
         # alone.
@@ -133,8 +172,42 @@ class Calibration:
             # Compiling takes a minute, and pays off only once 16-bit types have made the matrix
             # products cheap.
             best = self._better_of(best, replace(best.build.recipe, compiled=True), known) or best
-        as_fast = self._takes_at_most(1 / _WINNING_SHARE, plain.build, best.build, known)
-        return plain if as_fast else best
+        return best if self._beats_plain(best.build, plain.build, known) else plain
+
+    def _suits(self, recipe: Recipe) -> bool:
+        """Whether the recipe can serve this network's task.
+
+        Another task's question is put to the optimised copy itself, which must then give float32.
+        Fusing prepares each input size anew, which a network of varying sizes would never repay.
+        """
+        if not isinstance(self._original, Readout):
+            return True
+        return recipe.forward == "float32" and not (recipe.fused and self._traits.trial_size)
+
+    def _beats_plain(self, own: Build, plain: Build, known: KnownGradients) -> bool:
+        """Whether `own` wins over all, and on a CPU loses at no batch size or kind of pass."""
+        if self._samples.is_cuda:
+            return not self._takes_at_most(1 / _WINNING_SHARE, plain, own, known, self._sizes)
+        races = partial(self._takes_at_most, own=own, rival=plain, known=known, rounds_to_lose=2)
+        # Passes with no gradient do not use a 16-bit forward pass.
+        kinds = [True, False] if own.recipe.forward == "float32" else [True]
+        return races(_WINNING_SHARE, sizes=self._sizes) and all(
+            races(_TIED_SHARE, sizes=[size], gradient=gradient)
+            for gradient, size in product(kinds, self._sizes)
+        )
+
+    def _gains_by_rounding(self, best: Build, known: KnownGradients) -> bool:
+        """Whether a bfloat16 forward pass is faster. Each method's limit is checked separately."""
+        is_classifier = not isinstance(self._original, Readout)
+        is_wanted = is_classifier and self._samples.is_cpu and self._precision != "exact"
+        if best.recipe == PLAIN or not (is_wanted and has_bfloat16(self._samples.device)):
+            return False
+        with self._dropped_on_error("the bfloat16 forward pass"):
+            own, sizes = self._build(_in_bfloat16(best.recipe)), [self._batch_size]
+            return own.recipe == best.recipe or self._takes_at_most(
+                _ROUNDED_SHARE, own, best, known, sizes, gradient=False, rounds_to_lose=2
+            )
+        return False
 
     def _better_of(
         self, best: _Candidate | None, recipe: Recipe, known: KnownGradients
@@ -144,7 +217,9 @@ class Calibration:
             variant = replace(recipe, graphs=graphs)
             with self._dropped_on_error(f"the plan '{variant.name}'"):
                 built = self._build(variant)
-                if best and not self._takes_at_most(_WINNING_SHARE, built, best.build, known):
+                if best and not self._takes_at_most(
+                    _WINNING_SHARE, built, best.build, known, self._sizes
+                ):
                     return best
                 return self._checked(built, known)
         return best
@@ -152,36 +227,58 @@ class Calibration:
     def _checked(self, built: Build, known: KnownGradients) -> _Candidate:
         limit = TOLERANCE if built.recipe.backward == "float32" else self._limit
         with exact_step():
-            return _Candidate(built, known.check(built.engine, built.sizes, limit))
+            error = known.check(built.engine, built.sizes, limit, singly=self._traits.singly)
+        return _Candidate(built, error)
 
     def _build(self, recipe: Recipe) -> Build:
         with exact_step():
             return build(recipe, self._original, self._samples, self._max_batch_size)
 
-    def _takes_at_most(self, share: float, own: Build, rival: Build, known: KnownGradients) -> bool:
-        """Whether `own` takes at most `share` of the rival's time, in every timing round.
+    def _takes_at_most(
+        self,
+        share: float,
+        own: Build,
+        rival: Build,
+        known: KnownGradients,
+        sizes: Sequence[int],
+        *,
+        gradient: bool = True,
+        rounds_to_lose: int = 1,
+    ) -> bool:
+        """Whether `own` takes at most `share` of the rival's time, on batches of these sizes.
 
-        On a GPU one image and a full batch have different bottlenecks, so both are timed and
-        weighted equally.
+        The two are timed in turns, and each size has the same weight. `own` fails once it has lost
+        `rounds_to_lose` rounds.
         """
-        batches = [
-            known.batch(n) for n in ([1, self._max_batch_size] if self._samples.is_cuda else [1])
-        ]
-        with exact_step():
-            for batch in batches:
-                # Warm up, because the first pass chooses kernels and packs weights.
-                time_pass(own.engine, *batch)
-            return all(
-                geometric_mean(
-                    time_pass(own.engine, *b) / time_pass(rival.engine, *b) for b in batches
-                )
-                <= share
-                for _ in range(_TIMING_ROUNDS)
-            )
+        batches = [known.batch(size) for size in sizes]
 
-    def _batch_size(self) -> int | None:
+        def seconds(built: Build, images: Tensor, cotangents: Tensor) -> float:
+            return time_pass(built.engine, images, cotangents if gradient else None)
+
+        lost = 0
+        with exact_step():
+            for built, batch in product((own, rival), batches):
+                # Warm up, because the first pass chooses kernels and packs weights.
+                if (case := (built.recipe, len(batch[0]), gradient)) not in self._warm:
+                    self._warm.add(case)
+                    seconds(built, *batch)
+        for _ in range(_TIMING_ROUNDS):
+            with exact_step():
+                ratio = geometric_mean(seconds(own, *b) / seconds(rival, *b) for b in batches)
+            lost += ratio > share
+            if lost == rounds_to_lose or ratio <= _CLEAR_MARGIN * share:
+                break
+        return lost < rounds_to_lose
+
+    @property
+    def _sizes(self) -> list[int]:
+        """One image and a full batch. They have different bottlenecks."""
+        return sorted({1, self._batch_size})
+
+    @cached_property
+    def _batch_size(self) -> int:
         if self._samples.is_cuda:
-            return None
+            return self._max_batch_size
         with exact_step():
             largest = trace(self._original, self._samples[:1]).largest_bytes
         return max(1, min(self._max_batch_size, _CACHE_BYTES // largest))
@@ -200,18 +297,34 @@ class Calibration:
             logger.log(logging.WARNING if short else logging.INFO, "Dropped %s: %s", what, reason)
 
 
-def time_pass(engine: Engine, images: Tensor, cotangents: Tensor) -> float:
-    """The seconds that one forward and one backward pass take."""
-    start = time.perf_counter()
-    logits, pull = engine.record(images)
-    pull(cotangents.view_as(logits))[0, 0, 0, 0].item()  # Waits for the device.
-    return time.perf_counter() - start
+def time_pass(engine: Engine, images: Tensor, cotangents: Tensor | None) -> float:
+    """The seconds that a forward pass takes, and with `cotangents` a backward pass too.
+
+    On a CPU it is this thread's time, which other work on the machine does not lengthen.
+    """
+    clock = time.thread_time if images.is_cpu else time.perf_counter
+    start = clock()
+    if cotangents is None:
+        engine.logits(images)
+    else:
+        logits, pull = engine.record(images)
+        pull(cotangents.view_as(logits))[0, 0, 0, 0].item()  # Waits for the device.
+    return max(clock() - start, _LEAST_SECONDS)
 
 
-def _reason_to_stay_plain(network: nn.Module, samples: Tensor) -> str | None:
-    if samples.dtype != torch.float32:
-        return f"its weights are {samples.dtype}"
-    if samples.is_cpu and sum(weight.numel() for weight in network.parameters()) < _MIN_PARAMETERS:
+def _in_bfloat16(recipe: Recipe) -> Recipe:
+    return replace(recipe, forward="bfloat16", backward="bfloat16", compiled=False)
+
+
+def reason_to_stay_plain(network: nn.Module, device: torch.device) -> str | None:
+    """Say why no plan is worth trying, as far as that shows without running the network."""
+    dtype = Runner(network).place(torch.empty(0)).dtype
+    if dtype != torch.float32:
+        return f"its weights are {dtype}"
+    if isinstance(network, Readout) and device.type != "cpu":
+        return "on a GPU only classifiers have plans"
+    size = sum(weight.numel() for weight in network.parameters())
+    if device.type == "cpu" and size < _MIN_PARAMETERS:
         return "it is too small to gain"
     for layer in network.modules():
         hooks = (layer._forward_hooks, layer._forward_pre_hooks)

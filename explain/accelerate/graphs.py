@@ -1,5 +1,6 @@
 """CUDA graphs. A small batch spends its time launching kernels, and a graph is one launch."""
 
+import gc
 import threading
 import warnings
 from collections.abc import Callable, Iterable, Iterator
@@ -56,6 +57,7 @@ class CudaRecorder:
     def capture(self, work: Callable[[], None]) -> Replay:
         """A replay runs `work`'s kernels again on the same memory, and none of its Python."""
         with (
+            _without_collection(),
             torch.cuda.device(self._device),
             torch.cuda.stream(self._stream),  # After a failed capture, torch leaves its stream set.
             torch.cuda.graph(
@@ -71,10 +73,26 @@ class CudaRecorder:
 
 
 @contextmanager
+def _without_collection() -> Iterator[None]:
+    """Pause the collector, since a graph that it destroyed would invalidate a capture in progress.
+
+    See https://github.com/pytorch/pytorch/pull/161037.
+    """
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+@contextmanager
 def _raising_on_sync() -> Iterator[None]:
     """Raise on any operation that waits for the device.
 
     Such an operation cannot be captured, and trying to capture it would corrupt torch's state.
+    The mode applies to every thread, which is why only the device's thread may touch its tensors.
     """
     before = torch.cuda.get_sync_debug_mode()
     with warnings.catch_warnings(action="ignore"):  # torch calls this mode a prototype.

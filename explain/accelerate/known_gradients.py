@@ -60,33 +60,44 @@ class KnownGradients:
         exact = cls.of(wide, images.double(), InFloat64)
         return cls(images, exact.logits, exact.cotangents, exact.gradients)
 
-    def batch(self, size: int) -> tuple[Tensor, Tensor]:
+    def batch(self, size: int, first: int = 0) -> tuple[Tensor, Tensor]:
         """A batch of `size` images, made by cycling through the samples, and its cotangents."""
-        rows = self._rows(size)
+        rows = self._rows(size, first)
         return self.images[rows], self.cotangents[rows].to(self.images)
 
-    def check(self, engine: Engine, sizes: Iterable[int] = (), limit: float = TOLERANCE) -> float:
+    def check(
+        self,
+        engine: Engine,
+        sizes: Iterable[int] = (),
+        limit: float = TOLERANCE,
+        *,
+        singly: bool = False,
+    ) -> float:
         """The median error over the samples. Raises `RejectedPlanError` if it is past `limit`.
 
         It also raises if any one sample is far past the limit, at any of the batch `sizes`. The
-        limit for the logits scales with `limit`.
+        limit for the logits scales with `limit`. With `singly`, no pass gets more than one image.
         """
-        errors = self.errors(engine, len(self.images), limit)
+        count = len(self.images)
+        if singly:
+            errors = torch.cat([self.errors(engine, 1, limit, first) for first in range(count)])
+        else:
+            errors = self.errors(engine, count, limit)
         median = float(errors.quantile(0.5))
         if not median <= limit:
             raise RejectedPlanError(
                 f"its gradients are {median:.1%} off, and the limit is {limit:.0%}"
             )
-        for size in dict.fromkeys([len(self.images), 1, *sizes]):
-            found = errors if size == len(self.images) else self.errors(engine, size, limit)
+        for size in dict.fromkeys([count, 1, *sizes]):
+            found = errors if size == count else self.errors(engine, size, limit)
             if not (worst := float(found.max())) <= _WORST_TO_MEDIAN * limit:
                 raise RejectedPlanError(f"in a batch of {size}, a gradient is {worst:.1%} off")
         return median
 
-    def errors(self, engine: Engine, size: int, limit: float = math.inf) -> Tensor:
-        """Each gradient's error in one batch."""
-        images, cotangents = self.batch(size)
-        rows = self._rows(size)
+    def errors(self, engine: Engine, size: int, limit: float = math.inf, first: int = 0) -> Tensor:
+        """Each gradient's error in one batch, which begins with the sample `first`."""
+        images, cotangents = self.batch(size, first)
+        rows = self._rows(size, first)
         logits, pull = engine.record(images)
         check_logits(logits, self.logits[rows], _LOGIT_TOLERANCE * limit / TOLERANCE)
         # Judge the second backward pass, to catch an engine whose first one overwrites the
@@ -95,8 +106,8 @@ class KnownGradients:
             pull(torch.ones_like(logits))
         return relative_errors(pull(cotangents.view_as(logits)), self.gradients[rows])
 
-    def _rows(self, size: int) -> list[int]:
-        return [row % len(self.images) for row in range(size)]
+    def _rows(self, size: int, first: int) -> list[int]:
+        return [row % len(self.images) for row in range(first, first + size)]
 
 
 def check_logits(found: Tensor, true: Tensor, limit: float = _LOGIT_TOLERANCE) -> None:

@@ -10,14 +10,11 @@ import torch
 from torch import Tensor, nn
 
 from gradsight.explain.accelerate.accelerated import Accelerated
-from gradsight.explain.accelerate.building import Build
-from gradsight.explain.accelerate.calibration import Calibration
-from gradsight.explain.accelerate.engines import Eager
+from gradsight.explain.accelerate.calibration import Calibration, ChosenRecipe
 from gradsight.explain.accelerate.plan_cache import PlanCache
-from gradsight.explain.accelerate.plans import PLAIN, Plan, Precision
+from gradsight.explain.accelerate.plans import Plan, Precision
 from gradsight.explain.backend.batch import check_images
 from gradsight.explain.backend.devices import is_out_of_memory, pick_device
-from gradsight.explain.backend.readout import Readout
 from gradsight.explain.backend.runner import Runner
 from gradsight.explain.copying import copy_of
 from gradsight.explain.errors import SettingError
@@ -39,6 +36,7 @@ def accelerate(
     cache_dir: Path | None = None,
     weights_id: str | None = None,
     cuda_graphs: bool = True,
+    choice: ChosenRecipe | None = None,
 ) -> Accelerated:
     """Copy `network` to `device`, and run it by the fastest plan that is right on `samples`.
 
@@ -47,7 +45,8 @@ def accelerate(
     any rounding. An optimisation that fails or disagrees is dropped, with a line in the log.
 
     With both `cache_dir` and `weights_id`, a digest of the weights, the choice is kept on disk.
-    Without `cuda_graphs`, no plan captures any.
+    Without `cuda_graphs`, no plan captures any. After training, give the `choice` of the earlier
+    result: its plan is then only checked on the new weights, and nothing is timed again.
 
     >>> fast = accelerate(network, images)
     >>> maps = Gradient(fast)(images)
@@ -62,17 +61,14 @@ def accelerate(
         with exact_arithmetic():
             original = _own_copy(source, place)
         samples = Runner(original).place(samples).to(place).clone()
-        if isinstance(original, Readout):
-            # Plans are checked on class logits, which say nothing of this network's questions.
-            plain, plan = Build(PLAIN, Eager(original), original), Plan(PLAIN.name, precision, None)
-            return Accelerated(original, plain, plan, samples, source)
         calibration = Calibration(original, samples, precision, cuda_graphs)
         cache = None
         if cache_dir is not None and weights_id is not None:
             cache = PlanCache(
                 Path(cache_dir), weights_id, original, samples, precision, cuda_graphs
             )
-        choice = cache.load() if cache else None
+        if choice is None and cache:
+            choice = cache.load()
         if choice is None or (build := calibration.restore(choice)) is None:
             choice, build = calibration.choose()
             allow_interrupt()  # An interruption drops sound plans too, so cache nothing then.
@@ -81,10 +77,10 @@ def accelerate(
                 cache.save(choice)
     if samples.is_cuda:
         torch.cuda.empty_cache()  # The runner sizes its batches by the memory that is free.
-    plan = Plan(choice.recipe.name, precision, choice.error)
+    plan = Plan(choice.name, precision, choice.error)
     logger.info("Running %s on %s by %s", type(original).__name__, place, plan)
-    accelerated = Accelerated(original, build, plan, samples, source)
-    if choice.batch_size is not None:
+    accelerated = Accelerated(original, build, plan, samples, source, choice)
+    if choice.batch_size is not None and not accelerated.runner.traits.singly:
         accelerated.runner.max_pixels = choice.batch_size * math.prod(samples.shape[2:])
     return accelerated
 

@@ -16,7 +16,7 @@ from gradsight.explain.accelerate.plans import FOLDED, PLAIN, Precision, Recipe,
 
 logger = logging.getLogger("gradsight")
 
-_VERSION = 1  # Increase this when the candidates, their checks or the file's format change.
+_VERSION = 2  # Increase this when the candidates, their checks or the file's format change.
 
 
 class PlanCache:
@@ -73,10 +73,11 @@ class PlanCache:
                 "recipe": dict(fields),
                 "error": float() | None as error,
                 "batch_size": int() | None as size,
+                "rounds": bool(rounds),
             } if size is None or size > 0:
                 recipe = Recipe(**fields)
                 if replace(recipe, graphs=False, compiled=False) in self._allowed:
-                    return ChosenRecipe(recipe, error, size)
+                    return ChosenRecipe(recipe, error, size, rounds)
         raise ValueError("it is not a plan for this network")
 
 

@@ -11,8 +11,11 @@ from gradsight.explain.errors import SettingError
 logger = logging.getLogger("gradsight")
 
 # Only torch's GPU allocator raises `OutOfMemoryError`. The CPU's allocator, CUDA itself, cuBLAS and
-# cuDNN raise a plain `RuntimeError` with one of these.
-_OUT_OF_MEMORY = re.compile("DefaultCPUAllocator: |out of memory|ALLOC(ATION)?_FAILED")
+# cuDNN raise a plain `RuntimeError` with one of these. cuDNN finds no engine when none of them gets
+# its workspace (https://github.com/pytorch/pytorch/issues/108645).
+_OUT_OF_MEMORY = re.compile(
+    "DefaultCPUAllocator: |out of memory|ALLOC(ATION)?_FAILED|unable to find an engine"
+)
 
 
 def pick_device(name: str = "auto") -> torch.device:

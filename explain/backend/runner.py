@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections.abc import Callable, Hashable, Iterator
+from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import torch
@@ -25,6 +26,14 @@ _MOST_IMAGES = 64
 _BYTES_AN_IMAGE = 300e6
 # Memory may be short only for a while, so batches try to grow again after this many have fitted.
 _BATCHES_BEFORE_GROWING = 8
+
+
+@dataclass(frozen=True)
+class Rounded:
+    """A runner with a bfloat16 forward pass, and the pictures on which to measure its errors."""
+
+    runner: "Runner"
+    samples: Tensor
 
 
 class Runner:
@@ -79,8 +88,7 @@ class Runner:
 
     def asking(self, quantity: Quantity) -> "Runner":
         """A runner for another quantity of the same network. It shares the structure's facts."""
-        assert isinstance(self.original, Readout)
-        asked = Runner(self.original.of(quantity))
+        asked = self._reading(quantity)
         asked._asked_of, asked.max_pixels = self.whole, self.whole.max_pixels
         asked.reused_layers = self.reused_layers
         return asked
@@ -90,6 +98,14 @@ class Runner:
         if self.quantity is None:
             return self
         return self.asking(self.quantity.moved(down, right, mirrored=mirrored))
+
+    def has_plan(self, inputs: Tensor) -> bool:
+        """Whether an optimised form of the network runs these inputs."""
+        return False
+
+    def rounded(self, inputs: Tensor) -> Rounded | None:
+        """A faster and less precise runner, if there is one. `rounding.py` says who may use it."""
+        return None
 
     def with_layer(self, name: str, inputs: Tensor) -> nn.Module:
         """The fastest form of the network in which the named layer gives its original output."""
@@ -131,13 +147,21 @@ class Runner:
         fact: _T = self._facts[key]
         return fact
 
-    def study(self, key: Hashable, like: Tensor, find: Callable[["Runner", Tensor], _T]) -> _T:
+    def study(
+        self,
+        key: Hashable,
+        like: Tensor,
+        find: Callable[["Runner", Tensor], _T],
+        *,
+        learnt: bool = False,
+    ) -> _T:
         """Find and cache a fact about the structure, which is the same for every question.
 
         It is found once for each shape of input, or just once if the network has a `trial_size`.
+        A `learnt` fact is one that training changes.
         """
         whole, like = self.whole, self.trial_input(like)
-        if (key := (key, like.shape[1:])) not in whole.studies:
+        if (key := (learnt, key, like.shape[1:])) not in whole.studies:
             whole.studies[key] = find(whole, like)
             whole._note_state()
         fact: _T = whole.studies[key]
@@ -191,6 +215,10 @@ class Runner:
             yield result
             start += size
 
+    def _reading(self, quantity: Quantity) -> "Runner":
+        assert isinstance(self.original, Readout)
+        return Runner(self.original.of(quantity))
+
     def _note_state(self) -> None:
         if self.may_change and self._state is None:
             self._state = state_of(self.original)
@@ -233,6 +261,11 @@ class BoundNetwork(Wrapper, RunnerOwner):
 
     def forward(self, images: Tensor) -> Any:
         return self.wrapped(images)
+
+
+def structural(studies: dict[Any, Any]) -> dict[Hashable, Any]:
+    """Those of a runner's `studies` that still hold after a training step."""
+    return {key: fact for key, fact in studies.items() if not key[0]}
 
 
 def class_logits(output: Tensor, count: int) -> Tensor:

@@ -2,10 +2,9 @@
 
 import copy
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
-from functools import lru_cache, partial
 from typing import Any
 
 import torch
@@ -43,8 +42,12 @@ def cascade(runner: Runner, like: Tensor, stages: int, seed: int) -> list[Stage]
     cascade that was asked for.
     """
     whole, like = runner.whole, runner.trial_input(like)
-    build = whole.remember("cascade", lambda: lru_cache(1)(partial(_build, whole)))
-    built: list[Stage] = build(like.shape[1:], like.dtype, like.device, stages, seed)
+    kept: dict[Hashable, list[Stage]] = whole.remember("cascade", dict)
+    key = like.shape[1:], like.dtype, like.device, stages, seed
+    if (built := kept.get(key)) is None:
+        built = _build(whole, *key)
+        kept.clear()
+        kept[key] = built
     for stage in built:
         limits = filter(None, (stage.runner.max_pixels, runner.max_pixels))
         stage.runner.max_pixels = min(limits, default=None)

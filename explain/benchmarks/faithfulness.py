@@ -8,6 +8,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
+from gradsight.explain.backend import rounding
 from gradsight.explain.backend.devices import precise
 from gradsight.explain.benchmarks.base import (
     BENCHMARKS,
@@ -98,6 +99,9 @@ class Faithfulness(OutputBenchmark):
             return Score.undefined("the image has too few patches to remove in steps")
         ties = batch.generator(row, self.seed, "ties")
         rank, values = ranked(unit_map(explained, row), patch, ties)
+        # The naive metric correlates single steps, so that no mean averages their rounding out.
+        is_mean = self.metric != "NaiveFaithfulness"
+        runner = rounding.for_benchmark(batch, self.activation_fn) if is_mean else batch.runner
 
         def p(logits: Tensor) -> Tensor:
             return (precise(self.activation_fn(logits)) * explained.weights[row]).sum(1)
@@ -105,7 +109,7 @@ class Faithfulness(OutputBenchmark):
         def curve(count: int, hidden: Callable[[Tensor], Tensor]) -> Tensor:
             """p at steps 1 to `count`, where `hidden(step)` are the pixels that are gone."""
             logits = logits_without(
-                batch, row, count, lambda n: hidden(n[:, None, None] + 1), fill, seed
+                batch, row, count, lambda n: hidden(n[:, None, None] + 1), fill, seed, runner
             )
             return p(logits)
 

@@ -7,18 +7,29 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from gradsight.explain.backend.batch import Batch
+from gradsight.explain.backend.runner import Runner
 from gradsight.explain.methods.fill import Fill, filled_copies
 
 
 def logits_without(
-    batch: Batch, row: int, count: int, hidden: Callable[[Tensor], Tensor], fill: Fill, seed: int
+    batch: Batch,
+    row: int,
+    count: int,
+    hidden: Callable[[Tensor], Tensor],
+    fill: Fill,
+    seed: int,
+    runner: Runner | None = None,
 ) -> Tensor:
-    """Logits of `count` copies of an image. `hidden(numbers)` gives their (n, H, W) gaps."""
+    """Logits of `count` copies of an image. `hidden(numbers)` gives their (n, H, W) gaps.
+
+    They run on `runner` if one is given, and otherwise on the batch's own.
+    """
     batch.release()
+    logits = (runner or batch.runner).logits
 
     def run(copies: range) -> Tensor:
         numbers = torch.arange(copies.start, copies.stop, device=batch.inputs.device)
-        return batch.runner.logits(filled_copies(batch, row, ~hidden(numbers), fill, seed))
+        return logits(filled_copies(batch, row, ~hidden(numbers), fill, seed))
 
     return torch.cat(list(batch.runner.in_chunks(count, batch.inputs, run)))
 

@@ -38,7 +38,7 @@ def sink_vectors(runner: Runner, like: Tensor, layers: Sequence[Layer]) -> dict[
         grids = {layer: layer.grid.read(output) for layer, output in outputs.items()}
         return {x: F.normalize(g.movedim(1, -1)[_outliers(g)], dim=1) for x, g in grids.items()}
 
-    return runner.study(("sinks", of_tokens), like, find) if of_tokens else {}
+    return runner.study(("sinks", of_tokens), like, find, learnt=True) if of_tokens else {}
 
 
 def find_sinks(

@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from gradsight.explain.backend import rounding
 from gradsight.explain.backend.batch import Batch, check_images
 from gradsight.explain.backend.probes import Probe
 from gradsight.explain.backend.runner import Runner
@@ -173,7 +174,8 @@ class Explainer(Configurable, ABC):
         """Explain images that fit in one pass, sharing what has been run on them already."""
         logits = batch.logits(self.probe(batch))
         weights = weights_for(targets, logits)
-        values = self.attribute(batch, weights)
+        with rounding.allowed_in_maps():
+            values = self.attribute(batch, weights)
         maps = self.to_maps(values, sign, batch)
         remarks = self.remarks(batch, weights, values)
         for entry, fault in zip(remarks, map_faults(maps), strict=True):

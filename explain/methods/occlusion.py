@@ -40,7 +40,7 @@ class Occlusion(BlackBox):
     def attribute(self, batch: Batch, weights: Tensor) -> Tensor:
         rows, columns = (self._windows(side).double() for side in batch.inputs.shape[2:])
         drops = torch.stack([self._drops(batch, row, weights) for row in range(len(batch))])
-        totals = rows.T @ drops.unflatten(1, (len(rows), len(columns))) @ columns
+        totals: Tensor = rows.T @ drops.unflatten(1, (len(rows), len(columns))) @ columns
         means = totals / torch.outer(rows.sum(0), columns.sum(0)).clamp(min=1)
         return means[:, None].to(batch.inputs)
 

@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from gradsight.explain.backend import rounding
 from gradsight.explain.backend.batch import Batch
 from gradsight.explain.backend.devices import precise
 from gradsight.explain.methods.base import METHODS, Sign
@@ -40,17 +41,21 @@ class RISE(BlackBox):
     default_sign = "positive"
 
     def attribute(self, batch: Batch, weights: Tensor) -> Tensor:
+        runner = rounding.for_random_masks(
+            batch, self.activation_fn, draws=self.masks, parts=self.cells**2
+        )
+
         def total(row: int, numbers: range) -> Tensor:
             masks = self.draw_masks(batch, row, numbers)
             copies = filled_copies(batch, row, masks[:, 0], self.fill, self.seed)
-            scores = precise(self.scores(batch.runner.logits(copies), weights[row]))
+            scores = precise(self.scores(runner.logits(copies), weights[row]))
             pixels = precise(masks.flatten(1))
             return torch.stack([scores @ pixels, pixels.sum(0), scores.sum().expand_as(pixels[0])])
 
         sums = sum_over_samples(batch, self.masks, total, self.perturbation_per_eval)
         product, coverage, score = (sums / self.masks).unbind(1)
         values = product - score * (coverage - self.keep)
-        return values.unflatten(1, (1, *batch.inputs.shape[2:])).to(batch.inputs)
+        return values.reshape(len(batch), 1, *batch.inputs.shape[2:]).to(batch.inputs)
 
     def draw_masks(self, batch: Batch, row: int, numbers: range) -> Tensor:
         """The (len(numbers), 1, H, W) masks with these numbers, for one image.

@@ -7,14 +7,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gradsight.explain.backend import rounding
 from gradsight.explain.backend.batch import Batch
 from gradsight.explain.backend.devices import precise
-from gradsight.explain.backend.variants import Variant
+from gradsight.explain.backend.variants import Variant, input_gradients
 from gradsight.explain.errors import SettingError
 from gradsight.explain.methods.base import METHODS, Explainer, Remarks, Sign
 from gradsight.explain.methods.completeness import RuledProbe, no_rule_for
 from gradsight.explain.methods.gradient import Gradient
-from gradsight.explain.methods.sampling import SampledGradients, gradients_at, sum_over_samples
+from gradsight.explain.methods.sampling import SampledGradients, sum_over_samples
 from gradsight.explain.settings import setting
 from gradsight.explain.targets import Target
 
@@ -70,25 +71,39 @@ class SmoothGrad(SampledGradients):
         inherited = self.inner.sign_for(targets, logits)
         return self.sign or (inherited if inherited in self.signs else self.default_sign)
 
+    def to_maps(self, values: Tensor, sign: Sign, batch: Batch) -> Tensor:
+        return self.inner.to_maps(values, sign, batch)
+
     def attribute_together(self, batch: Batch, variants: Sequence[Variant]) -> Tensor:
-        return self._moments(batch, variants)[0].to(batch.inputs)
+        return self._moments(batch, variants, power=1)[0].to(batch.inputs)
 
     @property
     def shares_with_copies(self) -> bool:
         return type(self.inner) is Gradient and super().shares_with_copies
 
-    def _moments(self, batch: Batch, variants: Sequence[Variant]) -> tuple[Tensor, Tensor]:
-        """The mean and the mean square, in float64 so that the variance keeps its digits."""
+    def _moments(
+        self, batch: Batch, variants: Sequence[Variant], power: int
+    ) -> tuple[Tensor, Tensor]:
+        """The mean and the mean square, in float64 so that the variance keeps its digits.
+
+        `power` says which of the two decides the map, and so how much rounding it can bear.
+        """
+        runner = batch.runner
+        if type(self.inner) is Gradient and all(each.runner is runner for each in variants):
+            runner = rounding.for_noisy_gradients(
+                batch, noise=self.noise, draws=self.samples, power=power
+            )
+            variants = [Variant(runner, each.weights) for each in variants]
 
         def total(row: int, samples: range) -> Tensor:
             image = batch.inputs[row]
             noise = batch.normal_stack([(row, self.seed, "smooth", s) for s in samples])
             copies = image + self.noise * (image.max() - image.min()) * noise
+            asked = [variant.for_copies(row, len(samples)) for variant in variants]
             if type(self.inner) is Gradient:
-                values = precise(gradients_at(copies, batch, variants, row))
+                values = precise(torch.stack(input_gradients(runner, copies, asked)))
             else:
                 noisy = Batch(batch.runner, copies, [f"{batch.keys[row]} {s}" for s in samples])
-                asked = [variant.for_copies(row, len(samples)) for variant in variants]
                 values = precise(torch.stack(self.inner.attribute_each(noisy, asked)))
             return torch.stack([values.sum(1), values.square().sum(1)])
 
@@ -116,7 +131,7 @@ class VarGrad(SmoothGrad):
     signs = ("absolute", "positive")
 
     def attribute_together(self, batch: Batch, variants: Sequence[Variant]) -> Tensor:
-        mean, mean_square = self._moments(batch, variants)
+        mean, mean_square = self._moments(batch, variants, power=2)
         return (mean_square - mean.square()).clamp(min=0).to(batch.inputs)
 
 

@@ -107,14 +107,33 @@ def test_a_slower_plan_is_not_taken(monkeypatch):
 def test_a_later_plan_takes_the_lead_only_by_winning_every_turn(monkeypatch):
     offer(monkeypatch, FUSED, FOLDED)
 
-    def race(*turns):
-        """The challenger's times, each followed by the leader's. Then the plain network loses."""
-        times = iter([0, *(time for turn in turns for time in (turn, 1)), 0, 2, 1])
-        monkeypatch.setattr(calibration, "time_pass", lambda *_: next(times))
-        return on_cpu(small_resnet()).plan.name
+    monkeypatch.setattr(calibration.Calibration, "_sizes", [1])
+    monkeypatch.setattr(calibration.Calibration, "_beats_plain", lambda *_: True)
 
-    assert race(0.5, 0.5, 0.5) == FOLDED.name
-    assert race(0.5, 0.5, 0.99) == FUSED.name
+    def race(*turns):
+        """After each has warmed up, the challenger's times, each followed by the leader's."""
+        times = iter([0, 0, *(time for turn in turns for time in (turn, 1))])
+        monkeypatch.setattr(calibration, "time_pass", lambda *_: next(times))
+        return on_cpu(small_resnet(), precision="exact").plan.name
+
+    assert race(0.9, 0.9, 0.9) == FOLDED.name
+    assert race(0.9, 0.9, 0.99) == FUSED.name
+    assert race(0.5) == FOLDED.name
+
+
+@pytest.mark.parametrize("is_slow", [lambda n, _: n > 1, lambda n, _: n == 1, lambda _, g: not g])
+def test_a_plan_that_loses_at_one_batch_size_or_with_no_gradient_is_not_taken(monkeypatch, is_slow):
+    offer(monkeypatch, FOLDED)
+    usual = calibration.time_pass
+
+    def time_pass(engine, images, cotangents):
+        if usual(engine, images, cotangents) == 2:
+            return 2.0
+        return 2.2 if is_slow(len(images), cotangents is not None) else 0.5
+
+    assert on_cpu(small_resnet()).plan.name == FOLDED.name
+    monkeypatch.setattr(calibration, "time_pass", time_pass)
+    assert on_cpu(small_resnet()).plan.name == "plain"
 
 
 def test_a_plan_that_is_off_is_dropped_unless_speed_is_all(distort, caplog):

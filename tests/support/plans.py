@@ -45,7 +45,8 @@ def small_resnet():
 def let_folding_win(monkeypatch):
     """In place of the clock, `FOLDED` beats the plain network. Graphs are for 1 image and 4."""
     monkeypatch.setattr(calibration, "recipes", lambda *_: [FOLDED])
-    monkeypatch.setattr(calibration.Calibration, "_takes_at_most", lambda *_: False)
+    monkeypatch.setattr(calibration.Calibration, "_takes_at_most", lambda *_, **__: False)
+    monkeypatch.setattr(calibration.Calibration, "_beats_plain", lambda *_: True)
     monkeypatch.setattr("gradsight.explain.backend.runner._MOST_IMAGES", 5)
 
 
