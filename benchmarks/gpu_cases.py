@@ -109,12 +109,11 @@ def chosen_plan(bench, kind):
 def against_captum(bench, contests, targets):
     targets, device = iter(targets), contests.images.device
     for contest in contests:
-        sides, target = [contest.ours, contest.peer], next(targets, None)
+        sides, target = [contest.ours, contest.peers["Captum"]], next(targets, None)
         results = [side() for side in sides]  # This also warms them up.
         ours, peer = medians(sides, contest.rounds, device)
         found = f"{peer / ours:.1f}x Captum, {1000 * ours:.1f} against {1000 * peer:.1f} ms"
-        if contest.error:
-            found += ", " + " and ".join(f"{contest.error(each):.2%}" for each in results) + " off"
+        found += f", {contest.error(*results)}"
         wanted = f", to be {target}x" if target else ""
         yield Row(contest.work + wanted, found, bench.verdict(peer / ours, target))
 

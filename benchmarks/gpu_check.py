@@ -5,7 +5,6 @@ The check stops within ten minutes, and fails if any case is wrong, too slow, or
 """
 
 import argparse
-import json
 import logging
 import os
 import signal
@@ -17,9 +16,8 @@ from pathlib import Path
 from tempfile import TemporaryDirectory, TemporaryFile
 
 import gpu_cases
-import timm
 import torch
-from safetensors.torch import save_file
+from seeded import seeded_model
 
 from gradsight.explain import SettingError
 from gradsight.explain.accelerate.plan_cache import device_name
@@ -35,25 +33,6 @@ TINY = {
     "resnet": ("test_resnet", 32, {"channels": [8, 8, 8, 8], "stem_width": 8}),
     "vit": ("test_vit", 32, {"img_size": 32, "depth": 1}),
 }
-
-
-def seeded_model(folder, architecture, side, arguments):
-    """A timm folder with random weights, for a machine that has no pretrained ones."""
-    with torch.random.fork_rng(devices=[]), torch.no_grad():
-        torch.manual_seed(0)
-        network = timm.create_model(architecture, **arguments)
-        for layer in network.modules():
-            if isinstance(layer, torch.nn.BatchNorm2d):
-                # timm starts each block's last scale at zero, which would switch the block off.
-                layer.weight.clamp_(min=0.1)
-                layer.momentum = None
-        network(torch.randn(4, 3, side, side))  # Sets the running statistics.
-    folder.mkdir(parents=True)
-    save_file(network.state_dict(), folder / "model.safetensors")
-    settings = network.pretrained_cfg | {"input_size": [3, side, side]}
-    config = {"architecture": architecture, "model_args": arguments, "pretrained_cfg": settings}
-    (folder / "config.json").write_text(json.dumps(config))
-    return str(folder)
 
 
 def print_rows(title, bench):

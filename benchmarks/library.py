@@ -1,121 +1,122 @@
-"""Gradsight's explainers and benchmarks against Captum, pytorch-grad-cam and Quantus."""
+"""Gradsight against its fastest peer, in turns, as the tables of docs/performance.md.
+
+python benchmarks/library.py                       everything, in about 6 minutes on two cores
+python benchmarks/library.py resnet18 --only lime  one row
+python benchmarks/library.py vit convnext          the gradient on two of the families
+python benchmarks/library.py OWNER/NAME            any model that `gradsight serve` takes
+"""
 
 import argparse
-import itertools
-import re
-import sys
+import tempfile
 import time
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
 import measuring
+import peers
 import torch
 from contests import Contest, Contests
-from measuring import ceiling, medians, seconds, with_peak_megabytes
-from peers import other_peers
 from PIL import Image
-from torch import Tensor, nn
-from torch.utils.flop_counter import FlopCounterMode
+from seeded import seeded_model
 
-from gradsight.app.samples import FOLDER
-from gradsight.explain import Accelerated, Gradient, accelerate, compute_gradients
+from gradsight.app.samples import SAMPLES
+from gradsight.explain import accelerate
 from gradsight.explain.accelerate.plan_cache import device_name
 from gradsight.explain.backend.devices import pick_device
-from gradsight.explain.state import float32_as
-from gradsight.models import load_model
+from gradsight.models import Model, load_model
 
-MODELS = {
-    "cpu": ["timm/resnet18.a1_in1k", "timm/resnet50.a1_in1k"],
-    "cuda": ["timm/resnet50.a1_in1k", "google/vit-base-patch16-224"],
+#: These get every row. The others get the gradient's.
+RESNETS = {"resnet18": "timm/resnet18.a1_in1k", "resnet50": "timm/resnet50.a1_in1k"}
+#: A name with no owner is an architecture of timm, and gets seeded weights.
+FAMILIES = {
+    "regnet": "regnety_008",
+    "efficientnet": "efficientnet_b0",
+    "mobilenet": "timm/mobilenetv3_small_100.lamb_in1k",
+    "vit": "vit_small_patch16_224",
+    "convnext": "convnext_tiny",
+    "swin": "swin_tiny_patch4_window7_224",
 }
-COLUMNS = ["Work", "Peer", "Ours, ms", "Peer, ms", "Speed", "Error", "Peak MB", "Of ceiling"]
+GRADIENT_ROWS = ("single", "batch")
+
+
+def rows(model: Model) -> dict[str, Callable[[Contests], Contest]]:
+    return {
+        "single": Contests.one_at_a_time,
+        "batch": Contests.batch,
+        "bare": Contests.bare,
+        "integrated_gradients": Contests.integrated_gradients,
+        "robustness": Contests.robustness,
+        "smoothgrad": Contests.smoothgrad,
+        "gradcam": peers.gradcam,
+        "overlay": partial(peers.photo_to_overlay, model=model),
+        "deletion": peers.deletion,
+        "occlusion": peers.occlusion,
+        "rise": peers.rise,
+        "kernel_shap": peers.kernel_shap,
+        "lime": peers.lime,
+        "xrai": peers.xrai,
+        "scorecam": peers.scorecam,
+    }
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("models", nargs="*", help="as for `gradsight serve`")
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("models", nargs="*", default=[*RESNETS, *FAMILIES])
+    parser.add_argument("--only", nargs="+", choices=list(rows(None)), help="these rows alone")
     parser.add_argument("--device", default="auto")
     parser.add_argument("--precision", default="auto", choices=["auto", "exact", "fast"])
-    parser.add_argument("--images", type=Path, default=FOLDER, help="a folder of JPEGs")
-    parser.add_argument("--no-scaling", action="store_true", help="skip the 64 and 640 images")
+    parser.add_argument("--rounds", type=int, help="for every row, in place of its own number")
     parser.add_argument("--cpu-time", action="store_true", help="one thread's, on a busy machine")
     options = parser.parse_args()
     if options.cpu_time:
         torch.set_num_threads(1)
         measuring.clock = time.process_time
-    device = pick_device(options.device)
-    paths = sorted(options.images.glob("*.jpg"))[:8]
-    if not paths:
-        parser.error(f"{options.images} holds no .jpg file")
-    print(f"{device_name(device)}; torch {torch.__version__}. Pairs are ours / the peer's.")
-    for number, name in enumerate(options.models or MODELS[device.type]):
-        model = load_model(name)
-        images = torch.stack([model.preprocess(Image.open(p).convert("RGB"))[0] for p in paths])
-        start = time.perf_counter()
-        fast = accelerate(model.network, images, device=device, precision=options.precision)
-        print(f"\n## {name}\n\n{fast.plan}, chosen in {time.perf_counter() - start:.1f} s.")
-        compare(model.network, fast, images.to(device))
-        if number == 0 and not options.no_scaling:
-            scale(fast, images)
+    device, start = pick_device(options.device), time.perf_counter()
+    print(f"{device_name(device)}, {torch.get_num_threads()} threads; torch {torch.__version__}.\n")
+    print("| Network | Work | Fastest peer | Ours, ms | Peer, ms | Speed | Error |")
+    print("|---" * 7 + "|")
+    plans = [compare(name, device, options) for name in options.models]
+    print("\n| Network | Plan | Chosen in | Peers' batch |\n|---|---|---|---|", *plans, sep="\n")
+    print(f"\nThe run took {time.perf_counter() - start:.0f} s.")
 
 
-def compare(network: nn.Module, fast: Accelerated, images: Tensor) -> None:
-    contests, device = Contests(network, fast, images), images.device
-    types = re.findall(r"b?float\d\d|tf32", fast.plan.name) or ["float32"]
-    rates = dict.fromkeys(["float32", *types], 0.0)
-    rows = []
-    for contest in itertools.chain(contests, other_peers(contests)):
-        rows.append((contest, *measure(contest, device)))
-        print(*rows[-1][2], sep=", ", file=sys.stderr)  # The table has to wait for the ceilings.
-        for dtype in rates:  # After each row, since a shared machine has slow spells.
-            with float32_as("tf32" if dtype == "tf32" else "ieee"):
-                rates[dtype] = max(rates[dtype], ceiling(dtype, device))
-
-    ceilings = ", ".join(f"{rate / 1e9:.0f} in {dtype}" for dtype, rate in rates.items())
-    print(f"Batches of {fast.runner.batch_size(images)} / {contests.peer_batch}.")
-    print(f"Ceilings in GFLOP/s: {ceilings}.\n\n| {' | '.join(COLUMNS)} |")
-    print("|---" * len(COLUMNS) + "|")
-    forward, backward = operations(fast.original, images[:1])
-    for contest, times, cells in rows:
-        there, back = contest.passes[0] * forward, contest.passes[1] * backward
-        ours = (there / rates[types[0]] + back / rates[types[-1]]) / times[0]
-        peers = (there + back) / rates["float32"] / times[1]
-        print(f"| {' | '.join(cells)} | {ours:.0%} / {peers:.0%} |", flush=True)
+def compare(name: str, device: torch.device, options: argparse.Namespace) -> str:
+    """Print one network's rows, and give its line of the table of plans."""
+    source = (RESNETS | FAMILIES).get(name, name)
+    if name in FAMILIES and "/" not in source:
+        with tempfile.TemporaryDirectory() as scratch:
+            model = load_model(seeded_model(Path(scratch, source), source, 224, {}))
+        label = f"`{source}`, seeded"
+    else:
+        model, label = load_model(source), f"`{source}`"
+    images = torch.stack([model.preprocess(Image.open(path))[0] for path in SAMPLES.values()])
+    start = measuring.clock()
+    fast = accelerate(model.network, images, device=device, precision=options.precision)
+    took = measuring.clock() - start
+    contests, makers = Contests(model.network, fast, images.to(device)), rows(model)
+    for number, row in enumerate(options.only or (makers if name in RESNETS else GRADIENT_ROWS)):
+        cells = measure(makers[row](contests), device, options.rounds)
+        print("|", "" if number else label, "|", " | ".join(cells), "|", flush=True)
+    return f"| {label} | {fast.plan.name} | {took:.0f} s | {contests.peer_batch} |"
 
 
-def measure(contest: Contest, device: torch.device) -> tuple[list[float], list[str]]:
-    """The two median times, and the row's cells. The run that finds peak memory also warms up."""
-    sides = [contest.ours, contest.peer]
-    results, peaks = zip(*(with_peak_megabytes(side, device) for side in sides), strict=True)
-    times = medians(sides, contest.rounds * (5 if device.type == "cuda" else 1), device)
-    errors = [f"{contest.error(result):.2%}" for result in results] if contest.error else []
-    return times, [
-        contest.work,
-        contest.peer_name,
-        *(f"{1000 * each:.1f}" for each in times),
-        f"{times[1] / times[0]:.2f}x",
-        " / ".join(errors),
-        " / ".join(f"{peak:.0f}" for peak in peaks),
-    ]
+def measure(contest: Contest, device: torch.device, rounds: int | None) -> list[str]:
+    results = {}
 
+    def kept(name: str, work: measuring.Work) -> None:
+        results[name] = work()
 
-def operations(network: nn.Module, image: Tensor) -> tuple[int, int]:
-    """In the products of the forward pass, and of the backward pass to the input."""
-    with FlopCounterMode(display=False) as forward:
-        network(image)
-    with FlopCounterMode(display=False) as both:
-        compute_gradients(network, image, 0)
-    return forward.get_total_flops(), both.get_total_flops() - forward.get_total_flops()
-
-
-def scale(fast: Accelerated, images: Tensor) -> None:
-    """From host memory to host memory, as a folder of images would go."""
-    device = next(fast.original.parameters()).device
-    print()
-    for count in (64, 640):
-        work = partial(Gradient(fast), images[torch.arange(count) % len(images)])
-        took, peak = with_peak_megabytes(partial(seconds, work, device), device)
-        print(f"{count} gradient maps: {1000 * took / count:.1f} ms each, peak {peak:.0f} MB.")
+    (contest.warm_up or contest.ours)()
+    sides = [partial(kept, *side) for side in {"ours": contest.ours, **contest.peers}.items()]
+    rounds = rounds or contest.rounds * (5 if device.type == "cuda" else 1)
+    ours, *others = measuring.medians(sides, rounds, device)
+    fastest, peer = min(zip(others, contest.peers, strict=True))
+    error = contest.error(results["ours"], results[next(iter(contest.peers))])
+    times = [f"{1000 * each:,.0f}" for each in (ours, fastest)]
+    return [contest.work, peer, *times, f"{fastest / ours:.2f}x", error]
 
 
 if __name__ == "__main__":

@@ -1,18 +1,16 @@
-"""Time, memory and the machine's ceiling, for the library benchmark."""
+"""Time and memory, for the benchmarks."""
 
 import ctypes
 import re
 import statistics
 import time
 from collections.abc import Callable, Sequence
-from functools import partial
 from pathlib import Path
 
 import torch
-import torch.nn.functional as F
 
 Work = Callable[[], object]
-clock = time.perf_counter  #: On a busy machine, `library.py` can put `time.process_time` here.
+clock = time.perf_counter  #: On a busy machine, a benchmark can put `time.process_time` here.
 
 
 def seconds(work: Work, device: torch.device) -> float:
@@ -45,22 +43,6 @@ def with_peak_megabytes(work: Work, device: torch.device) -> tuple[object, float
         return work(), float("nan")
     before = _resident("VmRSS")
     return work(), _resident("VmHWM") - before
-
-
-def ceiling(dtype: str, device: torch.device) -> float:
-    """Operations a second, in the better of a large matrix product and a large convolution."""
-    side, count = (8192, 256) if device.type == "cuda" else (1536, 8)
-    options = {"dtype": getattr(torch, dtype.replace("tf32", "float32")), "device": device}
-    matrix = torch.randn(side, side, **options)
-    images, weight = (
-        torch.randn(shape, **options).contiguous(memory_format=torch.channels_last)
-        for shape in [(count, 256, 30, 30), (256, 256, 3, 3)]
-    )
-    operations = {
-        partial(torch.mm, matrix, matrix): 2 * side**3,
-        partial(F.conv2d, images, weight): 2 * count * 28 * 28 * weight.numel(),
-    }
-    return max(n / seconds(work, device) for work, n in operations.items() for _ in range(5))
 
 
 def _resident(field: str) -> float:
