@@ -81,7 +81,8 @@ class Canvas:
 
     def _placed(self, grid: NDArray[np.uint8]) -> tuple[Image.Image, tuple[int, int, int, int]]:
         """The part of the map that lies on the photo, at the photo's scale, and its box there."""
-        region, (height, width) = self.region, grid.shape
+        grid, region = np.flip(grid, self.region.flipped_axes), self.region.unflipped()
+        height, width = grid.shape
         left, right, x0, x1 = _span(region.left, region.width, self.gray.width, width)
         top, bottom, y0, y1 = _span(region.top, region.height, self.gray.height, height)
         size = (right - left, bottom - top)
@@ -120,6 +121,7 @@ def aligned_npy(
 def _aligned_bands(
     saliency: NDArray[np.float32], region: Region, size: tuple[int, int]
 ) -> Iterator[NDArray[np.float32]]:
+    saliency, region = np.flip(saliency, region.flipped_axes), region.unflipped()
     height, width = saliency.shape
     left, right, *_ = _span(region.left, region.width, size[0], width)
     top, bottom, *_ = _span(region.top, region.height, size[1], height)

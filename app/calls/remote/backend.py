@@ -2,16 +2,18 @@
 
 import logging
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from functools import cached_property
 from typing import Any
+
+import httpx2
 
 from gradsight.app.analyses.audit.gate import check_required
 from gradsight.app.calls.backend import Observer, RunRequest
 from gradsight.app.calls.remote.run import RemoteRun
 from gradsight.app.calls.remote.service import Service
 from gradsight.app.calls.remote.upload import Upload, as_fields, as_parts
-from gradsight.app.errors import UserError
+from gradsight.app.errors import TooLargeError, UserError
 from gradsight.app.imaging.arrays import as_file
 from gradsight.app.imaging.reader import ImageSource
 from gradsight.app.options.analyses import PredictOptions, Question
@@ -50,13 +52,20 @@ class RemoteBackend:
 
     def predict(self, image: ImageSource, options: Mapping[str, Any]) -> Predictions:
         fields = as_fields(PredictOptions, options, model=self._model)
-        answer = self._service.post("v1/predict", [*as_parts(fields), _image_part(image)])
-        return Predictions.from_dict(answer.json())
+        return Predictions.from_dict(self._post("v1/predict", fields, image).json())
 
     def explain(self, image: ImageSource, question: Mapping[str, Any]) -> Saliency:
         fields = as_fields(Question, question, model=self._model, format="npz")
-        answer = self._service.post("v1/saliency", [*as_parts(fields), _image_part(image)])
-        return Saliency.from_npz(answer.content)
+        return Saliency.from_npz(self._post("v1/saliency", fields, image).content)
+
+    def _post(self, route: str, fields: Mapping[str, bytes], image: ImageSource) -> httpx2.Response:
+        def send(file: bytes) -> httpx2.Response:
+            return self._service.post(route, [*as_parts(fields), ("image", ("image", file))])
+
+        if self._service.is_local:  # Compressing would take longer than sending does.
+            with suppress(TooLargeError):
+                return send(as_file(image, compress=False))
+        return send(as_file(image))
 
     @contextmanager
     def run(self, request: RunRequest, observer: Observer) -> Iterator[RemoteRun]:
@@ -93,7 +102,3 @@ class RemoteBackend:
             yield run
             if not request.stays_on_server:
                 run.delete()
-
-
-def _image_part(image: ImageSource) -> tuple[str, tuple[str, bytes]]:
-    return "image", ("image", as_file(image))

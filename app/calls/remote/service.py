@@ -14,7 +14,8 @@ from urllib.parse import quote
 
 import httpx2
 
-from gradsight.app.errors import ConflictError, NotFoundError, UserError
+from gradsight.app.errors import ConflictError, NotFoundError, TooLargeError, UserError
+from gradsight.app.hosts import is_loopback
 from gradsight.app.runs import files
 
 log = logging.getLogger("gradsight")
@@ -27,7 +28,13 @@ class UnreachableError(UserError):
     """The service gives no answer, or none to this key, so asking about other images is no use."""
 
 
-_ERRORS = {401: UnreachableError, 403: UnreachableError, 404: NotFoundError, 409: ConflictError}
+_ERRORS = {
+    401: UnreachableError,
+    403: UnreachableError,
+    404: NotFoundError,
+    409: ConflictError,
+    413: TooLargeError,
+}
 _MAY_PASS = (429, 502, 503, 504)
 
 
@@ -40,6 +47,7 @@ class Service:
     def __init__(self, client: httpx2.Client, patience: float = PATIENCE_SECONDS) -> None:
         self._client, self._patience = client, patience
         self.url = str(client.base_url)
+        self.is_local = is_loopback(client.base_url.host)
         self._reached = False
 
     def get(self, route: str) -> dict[str, Any]:

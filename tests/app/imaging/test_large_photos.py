@@ -2,10 +2,13 @@
 
 import io
 
+import httpx2
 import numpy as np
 import pytest
 from PIL import Image, ImageCms
 
+from gradsight.app.calls.remote import RemoteBackend, Service
+from gradsight.app.errors import UserError
 from gradsight.app.imaging.arrays import as_file
 from gradsight.app.imaging.decode import Picture, decode, from_pillow
 from gradsight.app.imaging.erase import Erasure
@@ -50,3 +53,20 @@ def test_road_continues_a_ramp_into_any_hole(box):
     photo = Picture(Image.fromarray(pixels).convert("RGB"))
     erased = np.asarray(Erasure.of([box], "road").applied(photo, InputSpec()).image, int)
     assert np.abs(erased - pixels[..., None]).max() <= 4
+
+
+@pytest.mark.parametrize(("most_bytes", "formats"), [(10**7, ["TIFF"]), (10**6, ["TIFF", "PNG"])])
+def test_a_local_server_gets_raw_pixels_if_it_takes_so_many(most_bytes, formats):
+    sent = []
+
+    def answer(request):
+        body = request.read()
+        sent.append("PNG" if b"\x89PNG" in body[:500] else "TIFF")
+        if len(body) > most_bytes:
+            return httpx2.Response(413, json={"detail": "Too large."})
+        return httpx2.Response(422, json={"detail": "It arrived."})
+
+    client = httpx2.Client(base_url="http://localhost", transport=httpx2.MockTransport(answer))
+    with pytest.raises(UserError, match="It arrived"):
+        RemoteBackend(Service(client), None).explain(Image.new("RGB", PHOTO.size), {})
+    assert sent == formats
