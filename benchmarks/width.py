@@ -1,0 +1,291 @@
+"""Each feature through each way in, as a multiple of its bare passes.
+
+python benchmarks/width.py                                 everything, in 3 minutes on two cores
+python benchmarks/width.py --only audit --ways Python HTTP  some cells
+
+The bare passes are the images that a feature sends through the plain network, forward and
+backward, at that network's best rate. A plan can bring a multiple under 1. Every way in is warm,
+and runs in this process, so no figure has the imports that `start_up.py` measures. The command
+loads its model each time. To measure another feature, add a line to `FEATURES`.
+"""
+
+import argparse
+import contextlib
+import copy
+import io
+import itertools
+import json
+import os
+import socket
+import tempfile
+import threading
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from functools import cache, partial
+from pathlib import Path
+from typing import Any
+
+import httpx2
+import measuring
+import numpy as np
+import torch
+import uvicorn
+from PIL import Image
+from seeded import seeded_model
+
+from gradsight import app
+from gradsight.app import cli
+from gradsight.app.samples import SAMPLES
+from gradsight.explain import compute_gradients
+from gradsight.models import load_model
+
+CPU = torch.device("cpu")
+SIDE = 112
+#: Architectures of timm, with their arguments, on which nothing was tuned.
+NETWORKS = {"ghostnet_100": {}, "pit_ti_224": {"img_size": SIDE}}
+SMALL, LARGE = (500, 375), (4000, 3000)
+#: The photo's size matters around the network only, so one network gets the large ones.
+SETTINGS = [("ghostnet_100", SMALL), ("ghostnet_100", LARGE), ("pit_ti_224", SMALL)]
+
+
+@dataclass(frozen=True)
+class Call:
+    """One call's name in each way in."""
+
+    python: str
+    command: str | None
+    route: str = "evaluations"
+    analysis: str | None = None  #: Set for a call on many photos.
+
+
+PREDICT = Call("predict", None, "predict")
+EXPLAIN = Call("explain", "explain", "saliency")
+EXPLAIN_MANY = Call("explain_many", "explain", analysis="maps")
+EVALUATE = Call("evaluate", "evaluate", analysis="scores")
+AUDIT = Call("audit", "audit", analysis="audit")
+WHAT_IF = Call("what_if", "whatif", analysis="whatif")
+DISCOVER = Call("discover", "discover", analysis="discover")
+
+
+@dataclass(frozen=True)
+class Feature:
+    call: Call
+    options: dict[str, Any] = field(default_factory=dict)
+    photos: int = 1  #: A quarter as many large ones, so that the run stays short.
+
+
+FEATURES = {
+    "predict": Feature(PREDICT),
+    "auto": Feature(EXPLAIN),
+    "erase": Feature(EXPLAIN, {"erase": [[50, 50, 300, 250]], "fill": "road"}),
+    "lime": Feature(EXPLAIN, {"method": "lime", "params": {"samples": 100, "segments": 20}}),
+    "xrai": Feature(EXPLAIN, {"method": "xrai", "params": {"steps": 16}}),
+    "maps": Feature(EXPLAIN_MANY, photos=16),
+    "deletion": Feature(EVALUATE, {"benchmarks": ["deletion"]}, photos=4),
+    "audit": Feature(AUDIT, {"methods": ["auto"]}, photos=4),
+    "what_if": Feature(WHAT_IF, {"transform": "sharpness"}, photos=16),
+    "discover": Feature(DISCOVER, photos=12),
+}
+
+
+class Ways:
+    """The ways in to one model. Each takes a feature, and a photo or a folder of them."""
+
+    def __init__(self, source: str, url: str, scratch: Path) -> None:
+        self.source, self.model = source, load_model(source)
+        self._client, self._http = (
+            app.Client(url),
+            httpx2.Client(base_url=f"{url}/v1/", timeout=600),
+        )
+        self._outs = (scratch / f"out-{number}" for number in itertools.count())
+
+    def python(self, feature: Feature, photos: Path) -> None:
+        _use(getattr(app, feature.call.python)(photos, self.model, **feature.options))
+
+    def client(self, feature: Feature, photos: Path) -> None:
+        _use(getattr(self._client, feature.call.python)(photos, **feature.options))
+
+    def http(self, feature: Feature, photos: Path) -> None:
+        call, fields = feature.call, _as_text(feature.options)
+        if call.analysis is None:
+            files = {"image": photos.read_bytes()}
+            self._http.post(call.route, data=fields, files=files).raise_for_status()
+            return
+        images = [("images", (path.name, path.read_bytes())) for path in sorted(photos.iterdir())]
+        answer = self._http.post(
+            call.route, data=fields | {"analysis": call.analysis}, files=images
+        )
+        status = answer.raise_for_status().json()
+        while status["status"] in ("queued", "running"):
+            time.sleep(0.05)
+            status = self._http.get(f"{call.route}/{status['id']}").json()
+        assert status["status"] == "succeeded", status
+
+    def command(self, feature: Feature, photos: Path) -> None:
+        flags = [f"--{name}={text}" for name, text in _as_text(feature.options).items()]
+        flags += [f"--model={self.source}", f"--out={next(self._outs)}"]
+        printed = io.StringIO()
+        with contextlib.redirect_stdout(printed), contextlib.redirect_stderr(printed):
+            code = cli.main([feature.call.command, str(photos), *flags])
+        assert code == 0, printed.getvalue()
+
+
+WAYS = {"Python": Ways.python, "Client": Ways.client, "HTTP": Ways.http, "Command": Ways.command}
+
+
+class BarePasses:
+    """Counts a feature's passes on a copy of the model, and times as many on the plain network."""
+
+    def __init__(self, model: Any) -> None:
+        self._plain, self._counted = copy.deepcopy(model.network).eval(), copy.deepcopy(model)
+        counts = self._counts = {"forward": 0, "backward": 0}
+
+        def count_back(gradient: torch.Tensor) -> None:
+            counts["backward"] += len(gradient)
+
+        def count(network: Any, inputs: tuple[torch.Tensor]) -> None:
+            counts["forward"] += len(inputs[0])
+            if inputs[0].requires_grad:
+                inputs[0].register_hook(count_back)
+
+        self._counted.network.register_forward_pre_hook(count)
+        app.explain(SAMPLES["cat"], self._counted)  # The first call studies the network.
+
+    def count(self, feature: Feature, photos: Path) -> tuple[int, int]:
+        self._counts.update(forward=0, backward=0)
+        getattr(app, feature.call.python)(photos, self._counted, **feature.options)
+        return self._counts["forward"], self._counts["backward"]
+
+    def seconds(self, forward: int, backward: int) -> float:
+        images = torch.randn(min(forward, 8), 3, SIDE, SIDE)
+        works = [
+            torch.no_grad()(partial(self._plain, images)),
+            partial(compute_gradients, self._plain, images, 0),
+        ]
+        there, both = measuring.medians(works, 3, CPU)
+        return (forward * there + backward * (both - there)) / len(images)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("--only", nargs="+", choices=FEATURES, default=list(FEATURES))
+    parser.add_argument("--ways", nargs="+", choices=WAYS, default=list(WAYS))
+    parser.add_argument("--networks", nargs="+", choices=NETWORKS, default=list(NETWORKS))
+    parser.add_argument("--cpu-time", action="store_true", help="one thread's, on a busy machine")
+    options = parser.parse_args()
+    if options.cpu_time:
+        torch.set_num_threads(1)
+        measuring.clock = time.process_time
+    columns = ["Network", "Photos", "Feature", "Passes", "Bare, ms", "Decoding", *options.ways]
+    print("|", " | ".join(columns), "|\n" + "|---" * len(columns) + "|")
+    start = measuring.clock()
+    with tempfile.TemporaryDirectory() as scratch:
+        os.environ["GRADSIGHT_DATA_DIR"] = scratch
+        for network in options.networks:
+            print_rows(network, Path(scratch, network), options)
+    print(f"\nThe run took {measuring.clock() - start:.0f} s.")
+
+
+def print_rows(network: str, scratch: Path, options: argparse.Namespace) -> None:
+    """Passes are forward + backward. Decoding is Pillow's, once a photo, in the same multiples."""
+    source = seeded_model(scratch / "model", network, SIDE, NETWORKS[network])
+    with serving(source, scratch / "data") as url:
+        ways = Ways(source, url, scratch)
+        bare, fresh = BarePasses(ways.model), partial(new_photos, scratch, itertools.count())
+        warm_up(ways, options.ways, fresh)
+        sizes = [size for name, size in SETTINGS if name == network]
+        for size, name in itertools.product(sizes, options.only):
+            feature = FEATURES[name]
+            count = feature.photos if size == SMALL else max(1, feature.photos // 4)
+            passes = bare.count(feature, fresh(feature, count, SMALL))
+            floor = bare.seconds(*passes)
+            decoding = count * measuring.seconds(partial(decoded, photo_files(size)[0]), CPU)
+            cells = [f"`{network}`", f"{count} of {size[0]} x {size[1]}", name]
+            cells += [
+                " + ".join(map(str, passes)),
+                f"{1000 * floor:,.0f}",
+                f"{decoding / floor:.1f}",
+            ]
+            for way in options.ways:
+                if way == "Command" and feature.call.command is None:
+                    cells.append("")
+                    continue
+                work = partial(WAYS[way], ways, feature, fresh(feature, count, size))
+                cells.append(f"{measuring.seconds(work, CPU) / floor:.1f}")
+            print("|", " | ".join(cells), "|", flush=True)
+
+
+def warm_up(ways: Ways, names: list[str], fresh: Callable[..., Path]) -> None:
+    """Do enough work that each way in has studied the network, and measured its plan."""
+    long = Feature(EXPLAIN, {"method": "integrated_gradients"})
+    for name, feature in itertools.product(names, (long, FEATURES["auto"])):
+        WAYS[name](ways, feature, fresh(feature, 1, SMALL))
+
+
+@contextlib.contextmanager
+def serving(source: str, data: Path) -> Iterator[str]:
+    """Run a server on a thread, so that this process's CPU time has its share too."""
+    server = uvicorn.Server(
+        uvicorn.Config(app.create_app(source, data_dir=data), log_level="error")
+    )
+    with socket.socket(proto=socket.IPPROTO_TCP) as listener:
+        listener.bind(("127.0.0.1", 0))
+        thread = threading.Thread(target=server.run, args=([listener],))
+        thread.start()
+        try:
+            while thread.is_alive() and not server.started:
+                time.sleep(0.1)
+            yield f"http://127.0.0.1:{listener.getsockname()[1]}"
+        finally:
+            server.should_exit = True
+            thread.join()
+
+
+def new_photos(
+    scratch: Path, numbers: Iterator[int], feature: Feature, count: int, size: tuple[int, int]
+) -> Path:
+    """Write a folder, or the one photo. Bytes after a JPEG's end keep each from being a repeat."""
+    folder = scratch / f"photos-{next(numbers)}"
+    folder.mkdir()
+    for number, data in zip(range(count), itertools.cycle(photo_files(size))):
+        (folder / f"{number}.jpg").write_bytes(data + f"{folder.name} {number}".encode())
+    return folder if feature.call.analysis else folder / "0.jpg"
+
+
+@cache
+def photo_files(size: tuple[int, int]) -> list[bytes]:
+    """Encode each sample picture in four turns, with the grain that a camera's photo has."""
+    grain = Image.fromarray(np.random.default_rng(0).integers(0, 256, size[::-1], np.uint8))
+    turns = (0, 90, 180, 270) if size == SMALL else (0,)
+    files = []
+    for turn, path in itertools.product(turns, SAMPLES.values()):
+        picture = Image.open(path).convert("RGB").rotate(turn, expand=True).resize(size)
+        file = io.BytesIO()
+        Image.blend(picture, grain.convert("RGB"), 0.03).save(file, "JPEG", quality=90)
+        files.append(file.getvalue())
+    return files
+
+
+def decoded(file: bytes) -> Image.Image:
+    return Image.open(io.BytesIO(file)).resize((SIDE, SIDE))
+
+
+def _use(result: object) -> None:
+    """Draw a single map's overlay, which is left until it is asked for."""
+    getattr(result, "overlay", None)
+
+
+def _as_text(options: dict[str, Any]) -> dict[str, str]:
+    def text(value: Any) -> str:
+        if isinstance(value, list) and isinstance(value[0], str):
+            return ",".join(value)
+        return value if isinstance(value, str) else json.dumps(value)
+
+    return {name: text(value) for name, value in options.items()}
+
+
+if __name__ == "__main__":
+    main()
