@@ -229,7 +229,7 @@ def changed(experiment: Experiment, photo: Photo, about: Property, amount: float
     """The network's input for a photo with this property changed, or as it is for 0."""
     pixels, model = _pixels(experiment, photo, about), experiment.served.model
     pixels = about.changed(pixels, amount) if amount else pixels
-    if about.lost_in_resizing:
+    if _needs_photo(experiment, about):
         return model.preprocess(Image.fromarray((255 * pixels).round().astype(np.uint8)))[0]
     return torch.from_numpy(as_input(pixels, model.input))
 
@@ -258,7 +258,12 @@ def _amount(experiment: Experiment, group: int, about: Property, *, higher: bool
     return min(about.amounts, key=miss)
 
 
+def _needs_photo(experiment: Experiment, about: Property) -> bool:
+    """Whether a change has to be made on the photo, since the network's input has lost it."""
+    return about.lost_in_resizing or not experiment.served.model.input.keeps_colours
+
+
 def _pixels(experiment: Experiment, photo: Photo, about: Property) -> Pixels:
-    if about.lost_in_resizing:
+    if _needs_photo(experiment, about):
         return experiment.picture(photo)
     return input_pixels(experiment.served, experiment.load(photo.position))

@@ -27,6 +27,7 @@ from gradsight.app.analyses.whatif.record import (
     WhatIfRow,
 )
 from gradsight.app.analyses.whatif.report import render
+from gradsight.app.analyses.whatif.stored import FindingsFile
 from gradsight.app.datasets import Item
 from gradsight.app.errors import UserError
 from gradsight.app.imaging.reader import Prepared
@@ -95,6 +96,9 @@ class WhatIfAnalysis(Analysis):
 
     @classmethod
     def plan(cls, served: ServedModel, options: Any, items: Sequence[Item]) -> Self:
+        if options["findings"] is not None:
+            findings = FindingsFile.of(options["findings"]).with_crops(items, served.reader)
+            options = {**options, "findings": findings.model_dump()}
         analysis = cls(served, options)
         if donors := [items[position] for position in analysis._changer.positions(items)]:
             served.require_classifier("A swap is between classes, so it needs a classifier")

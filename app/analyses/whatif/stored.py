@@ -1,7 +1,7 @@
 """Reading a finding's change from a findings file, which may be a stranger's."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, Self
 
 from pydantic import BaseModel, Field, TypeAdapter, ValidationError
@@ -9,7 +9,11 @@ from pydantic import BaseModel, Field, TypeAdapter, ValidationError
 from gradsight.app.analyses.findings.change import Change
 from gradsight.app.analyses.findings.changes import Hide, Paste, Transform
 from gradsight.app.analyses.findings.swap import Swap
+from gradsight.app.analyses.provenance import file_digest
+from gradsight.app.analyses.whatif.recut import UncutCue, uncut_cues
+from gradsight.app.datasets import Item
 from gradsight.app.errors import UserError
+from gradsight.app.imaging.reader import ImageReader
 from gradsight.models.errors import some
 
 _NEWEST_FORMAT = 1
@@ -25,8 +29,15 @@ class StoredFinding(BaseModel):
 
     id: str | None = None
     change: dict[str, Any] | None = None
+    uncut: UncutCue | None = Field(default=None, exclude_if=lambda uncut: uncut is None)
 
     def restored(self) -> Change:
+        if self.change is None and self.uncut:
+            raise UserError(
+                f"That file has no crops of {self.id}, and the images to cut them from are not "
+                f"here, such as {self.uncut.trials[0].source[:100]!r}. Give it to discover as "
+                "--recheck on their folder, and use the file that this writes."
+            )
         if self.change is None:
             raise UserError(
                 f"That file is from a release that did not store how to repeat {self.id}; give it "
@@ -63,15 +74,30 @@ class FindingsFile(StoredFinding):
             raise UserError(
                 f"That findings file has format {found.format_version}; upgrade Gradsight."
             )
+        if bare := [cue for cue in found.cues if _is_bare(cue)]:
+            uncut = uncut_cues(document)
+            for cue in bare:
+                cue.uncut = uncut.get(cue.id or "")
         return found
+
+    def with_crops(self, items: Sequence[Item], reader: ImageReader) -> Self:
+        """Cut the cues that the file has only the boxes of, if their images are among these."""
+        if not any(each.uncut for each in (self, *self.cues)):
+            return self
+        by_digest = {file_digest(item): item for item in items}
+        complete = self.model_copy(deep=True)
+        for each in (complete, *complete.cues):
+            if each.uncut and (paste := each.uncut.cut(by_digest, reader)):
+                each.change, each.uncut = paste.stored(), None
+        return complete
 
     def by_id(self) -> dict[str, StoredFinding]:
         """Give the first finding of each id that can be repeated. A rechecked one comes first."""
         rechecked = (self.recheck_background, *(self.recheck or ()), *(self.recheck_probes or ()))
         found: dict[str, StoredFinding] = {}
         for each in (self, *rechecked, self.background, *self.cues, *self.probes):
-            if each and each.id and (each.id not in found or found[each.id].change is None):
-                found[each.id] = StoredFinding(id=each.id, change=each.change)
+            if each and each.id and (each.id not in found or _is_bare(found[each.id])):
+                found[each.id] = StoredFinding(id=each.id, change=each.change, uncut=each.uncut)
         return found
 
     def finding(self, name: str | None) -> StoredFinding:
@@ -90,6 +116,10 @@ def findings_content(given: Any) -> bytes:
     """Turn a result, its dict or its file into the JSON of just what repeats its findings."""
     document = given.to_dict() if hasattr(given, "to_dict") else given
     return FindingsFile.of(document).model_dump_json().encode()
+
+
+def _is_bare(finding: StoredFinding) -> bool:
+    return finding.change is None and finding.uncut is None
 
 
 def _fault(error: ValidationError) -> str:
