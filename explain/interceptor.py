@@ -2,13 +2,16 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, ClassVar
 
-from torch.overrides import TorchFunctionMode
+from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
 
 
 class Interceptor(TorchFunctionMode, ABC):
     """Inside a `with` block of one, each torch call goes to `intercept` instead."""
+
+    #: Whether a network must run as written for it, and not by a replay of its operations.
+    needs_every_call: ClassVar[bool] = True
 
     @abstractmethod
     def intercept(self, func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
@@ -22,3 +25,9 @@ class Interceptor(TorchFunctionMode, ABC):
         kwargs: dict[str, Any] | None = None,
     ) -> Any:
         return self.intercept(func, args, kwargs or {})
+
+
+def is_intercepting() -> bool:
+    """Whether an interceptor that needs every call would see one made here."""
+    modes = _get_current_function_mode_stack()
+    return any(isinstance(mode, Interceptor) and mode.needs_every_call for mode in modes)

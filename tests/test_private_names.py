@@ -25,6 +25,7 @@ from PIL.TiffImagePlugin import TiffImageFile
 from torch import nn
 from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 from uvicorn.protocols.http.h11_impl import H11Protocol
 from uvicorn.server import ServerState
@@ -189,6 +190,28 @@ class TestAutograd:
         torch.func.vmap(square)(torch.ones(2))
         assert seen == [False, True, True]
 
+    @pins("torch.overrides._get_current_function_mode_stack")
+    def test_the_stack_of_function_modes_lists_those_that_are_on(self):
+        with CallNames() as mode:
+            inside = torch.overrides._get_current_function_mode_stack()
+        assert inside == [mode]
+        assert torch.overrides._get_current_function_mode_stack() == []
+
+    @pins("torch.utils._python_dispatch.TorchDispatchMode")
+    def test_a_dispatch_mode_sees_the_backward_pass_and_which_calls_write(self):
+        writes = {}
+
+        class Mode(TorchDispatchMode):
+            def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+                writes[func] = func._schema.is_mutable
+                return func(*args, **(kwargs or {}))
+
+        x = images(2).requires_grad_()
+        with Mode():
+            torch.autograd.grad(x.clone().relu_().sum(), x)
+        assert writes[aten.relu_.default] is True
+        assert writes[aten.threshold_backward.default] is False
+
     @pins("_set_grad_enabled", "_assert")
     def test_a_function_mode_sees_these_calls_by_name(self):
         with CallNames() as calls, torch.no_grad():
@@ -228,6 +251,28 @@ class TestOneDnn:
         )
         expected = F.conv2d(x, weight, bias, stride=(2, 1), padding=(1, 0), dilation=(1, 2))
         torch.testing.assert_close(found, activate(expected))
+
+    @pins(*(f"torch.ops.mkldnn._convolution_pointwise.{form}" for form in ("default", "binary")))
+    def test_a_packed_convolution_can_add_a_tensor_before_its_relu(self):
+        x = images(2, 3, 8, 8).contiguous(memory_format=torch.channels_last)
+        weight = images(4, 3, 3, 3, seed=1)
+        y = F.conv2d(x, weight, stride=(2, 1), padding=(1, 0), dilation=(1, 2))
+        addend = y.flip(1)
+        layer = self.packed(weight, x.shape), None, (1, 0), (2, 1), (1, 2), 1
+        found = torch.ops.mkldnn._convolution_pointwise.binary(
+            x, addend, *layer, "add", None, "relu", [], None
+        )
+        torch.testing.assert_close(found, (y + y.flip(1)).relu())
+        assert torch.equal(addend, y.flip(1))
+
+    @pins(*(f"torch.ops.mkldnn._linear_pointwise{form}" for form in ("", ".default", ".binary")))
+    @pins("torch.ops.mkldnn._reorder_linear_weight")
+    def test_a_packed_linear_layer_can_apply_a_relu_or_add_a_tensor(self):
+        x, weight, bias = images(2, 5, 3), images(4, 3, seed=1), images(4, seed=2)
+        packed, y = torch.ops.mkldnn._reorder_linear_weight(weight, 10), F.linear(x, weight, bias)
+        linear = torch.ops.mkldnn._linear_pointwise
+        torch.testing.assert_close(linear.default(x, packed, bias, "relu", [], ""), y.relu())
+        torch.testing.assert_close(linear.binary(x, y, packed, bias, "add"), 2 * y)
 
     @pins("torch.ops.mkldnn._get_mkldnn_serialized_md")
     def test_a_packed_weights_layout_can_be_compared_as_bytes(self):

@@ -11,7 +11,9 @@ from gradsight.explain.accelerate.fusing import fuse_blocks
 from gradsight.explain.accelerate.graphs import Graphed
 from gradsight.explain.accelerate.known_gradients import RejectedPlanError, check_logits
 from gradsight.explain.accelerate.plans import PLAIN, Recipe
+from gradsight.explain.accelerate.replay.products import Arithmetic
 from gradsight.explain.accelerate.trace import trace
+from gradsight.explain.backend.readout import Readout
 from gradsight.explain.copying import copy_of
 
 # The batch sizes that get a CUDA graph. Robustness runs ten perturbed copies of an image by
@@ -53,16 +55,18 @@ def build(recipe: Recipe, original: nn.Module, samples: Tensor, batch_size: int)
     # Check the folding while still in float32. After the cast, a mistake could pass for rounding.
     if changed and recipe.forward != "float32":
         check_logits(Eager(network).logits(image), Eager(original).logits(image))
-    dtype = getattr(torch, recipe.forward)
+    # Blocks cast for themselves, so the rest of a fused network stays in float32.
+    dtype = torch.float32 if recipe.fused else getattr(torch, recipe.forward)
     layout = torch.channels_last if recipe.channels_last else torch.contiguous_format
     network.to(dtype)
     for layer in network.modules():
         if isinstance(layer, nn.Conv2d):
             layer.weight.data = layer.weight.data.to(memory_format=layout)
-    if recipe.fused and not fuse_blocks(
-        network, trace(network, image), getattr(torch, recipe.backward)
-    ):
-        raise RejectedPlanError("no part of this network can be fused")
+    if recipe.fused:
+        arithmetic = Arithmetic(getattr(torch, recipe.forward), getattr(torch, recipe.backward))
+        sizes_vary = isinstance(network, Readout) and network.traits.trial_size is not None
+        if not fuse_blocks(network, trace(network, image), arithmetic, sizes_vary=sizes_vary):
+            raise RejectedPlanError("no part of this network can be fused")
 
     eager = Eager(network, dtype, layout, recipe.backward == "float16", recipe.backward == "tf32")
     engine: Engine = eager

@@ -178,11 +178,8 @@ class Calibration:
         """Whether the recipe can serve this network's task.
 
         Another task's question is put to the optimised copy itself, which must then give float32.
-        Fusing prepares each input size anew, which a network of varying sizes would never repay.
         """
-        if not isinstance(self._original, Readout):
-            return True
-        return recipe.forward == "float32" and not (recipe.fused and self._traits.trial_size)
+        return recipe.forward == "float32" or not isinstance(self._original, Readout)
 
     def _beats_plain(self, own: Build, plain: Build, known: KnownGradients) -> bool:
         """Whether `own` wins over all, and on a CPU loses at no batch size or kind of pass."""

@@ -7,7 +7,7 @@ from torch import nn
 from torch.nn.utils.fusion import fuse_conv_bn_weights
 from torch.utils._pytree import tree_leaves
 
-from gradsight.explain.accelerate.trace import Trace, TracedCall
+from gradsight.explain.accelerate.trace import Trace, TracedCall, Value
 
 
 def fold_batch_norms(network: nn.Module, trace: Trace) -> frozenset[str]:
@@ -52,7 +52,7 @@ def _ends_in_own_convolution(module: nn.Conv2d, call: TracedCall, trace: Trace) 
     That is not so for a layer that standardises or quantises its weight first.
     """
     last = trace.ops[call.ops[-1]] if call.ops else None
-    if last is None or last.name != "conv2d" or last.result != call.result:
+    if last is None or last.name != "conv2d" or last.results != (call.result,):
         return False
     given = last.arguments(input=None, weight=None, bias=None)
     return given["weight"] is module.weight and given["bias"] is module.bias
@@ -65,7 +65,7 @@ def _normalises_then_calls_children(module: nn.BatchNorm2d, call: TracedCall, tr
     """
     if module.running_var is None or not call.ops or trace.ops[call.ops[0]].name != "batch_norm":
         return False
-    value = trace.ops[call.ops[0]].result
+    value: Value | None = trace.ops[call.ops[0]].results[0]
     for child in module.children():
         inner = trace.only_call(child)
         if inner is None or inner.source != value:

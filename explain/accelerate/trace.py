@@ -42,8 +42,7 @@ class Op:
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     reads: tuple[Value, ...]
-    result: Value | None
-    in_place: bool
+    results: tuple[Value, ...]
 
     def arguments(self, **defaults: Any) -> dict[str, Any]:
         """The arguments by name, given the function's parameters in order with their defaults."""
@@ -55,12 +54,13 @@ class TracedCall:
     """One call of a module.
 
     `source` is set if its only argument is a traced tensor, and `result` if it returned one traced
-    tensor. `returned` holds every traced tensor in its output.
+    tensor. `given` and `returned` hold every traced tensor in its arguments and its output.
     """
 
     ops: range
     source: Value | None
     result: Value | None
+    given: frozenset[Value]
     returned: frozenset[Value]
 
 
@@ -99,20 +99,21 @@ class _Tracer(Interceptor):
         self.trace = Trace()
         self._tensors = [images]  # Kept alive, so that no id is used twice.
         self._values = {id(images): 0}
-        self._unfinished_calls: list[tuple[int, Value | None]] = []
+        self._unfinished_calls: list[tuple[int, Value | None, frozenset[Value]]] = []
 
     def values_in(self, tree: Any) -> tuple[Value, ...]:
         return tuple(self._values[id(x)] for x in tree_leaves(tree) if id(x) in self._values)
 
     def enter(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         source = self._values.get(id(args[0])) if len(args) == 1 and not kwargs else None
-        self._unfinished_calls.append((len(self.trace.ops), source))
+        given = frozenset(self.values_in((args, kwargs)))
+        self._unfinished_calls.append((len(self.trace.ops), source, given))
 
     def leave(self, module: nn.Module, args: Any, output: Any) -> None:
-        start, source = self._unfinished_calls.pop()
+        start, source, given = self._unfinished_calls.pop()
         ops, returned = range(start, len(self.trace.ops)), frozenset(self.values_in(output))
         self.trace.calls[module].append(
-            TracedCall(ops, source, self._values.get(id(output)), returned)
+            TracedCall(ops, source, self._values.get(id(output)), given, returned)
         )
 
     def intercept(self, func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
@@ -132,7 +133,7 @@ class _Tracer(Interceptor):
         for tensor in tensors:
             self._values[id(tensor)] = len(self._tensors)
             self._tensors.append(tensor)
-        self.trace.ops.append(Op(name, args, kwargs, reads, self._values.get(id(output)), in_place))
+        self.trace.ops.append(Op(name, args, kwargs, reads, self.values_in(output)))
         return output
 
     def _note(self, name: str, results: list[Tensor]) -> None:

@@ -43,6 +43,8 @@ class Escapes(Interceptor):
     `shadow` gives the tensor that carries a value's derivative, which differs for an integer.
     """
 
+    needs_every_call = False  # A pass from which a value escapes is never replayed.
+
     def __init__(self, shadow: Callable[[Tensor], Tensor]) -> None:
         super().__init__()
         self._shadow = shadow

@@ -14,6 +14,7 @@ from gradsight.explain.backend.probes import Recording
 from gradsight.explain.backend.runner import Runner
 from gradsight.explain.eager import ThroughNoGrad
 from gradsight.explain.errors import NotApplicableError
+from gradsight.explain.eval_mode import is_private, mark_private
 from gradsight.explain.state import hooked
 
 
@@ -92,7 +93,7 @@ class Layer:
         network = runner.with_layer(self.name, inputs)
         tracking = ThroughNoGrad() if self.through_no_grad else nullcontext()
         with hooked({network.get_submodule(self.name): capture}), tracking:
-            tape = ClassifierTape(network, inputs)
+            tape = ClassifierTape(_OnConstants(network), inputs)
         if not captured:
             raise NotApplicableError(f"layer {self.name!r} does not run on this input")
         grid = self.grid.at(inputs, captured[0])
@@ -101,6 +102,19 @@ class Layer:
             return grid.read(tape.gradient_at(captured[0], cotangent))
 
         return Recording.of(runner, tape, len(inputs), pull, grid.read(captured[0].detach()))
+
+
+class _OnConstants(nn.Module):
+    """Detaches its input, so that the layers before a probe keep nothing for a backward pass."""
+
+    def __init__(self, network: nn.Module) -> None:
+        super().__init__()
+        self.network, self.training = network, False
+        if is_private(network):
+            mark_private(self)
+
+    def forward(self, images: Tensor) -> Any:
+        return self.network(images.detach())
 
 
 def main_tensor(output: Any) -> Tensor | None:

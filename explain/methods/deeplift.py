@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from torch import Tensor
 
+from gradsight.explain.accelerate.ruled import network_for_rules
 from gradsight.explain.backend.batch import Batch
 from gradsight.explain.backend.probes import Recording
 from gradsight.explain.backend.runner import Runner
@@ -71,8 +72,9 @@ class FromBaselines:
     def record(self, runner: Runner, inputs: Tensor) -> Recording:
         refuse_torchscript(runner.original)
         rules = RescaleRules()
-        starts = runner.columns(rules.record(runner.original, self.baselines).logits, len(inputs))
-        tape = rules.record(runner.original, inputs)
+        with network_for_rules(runner, inputs) as network:
+            starts = runner.columns(rules.record(network, self.baselines).logits, len(inputs))
+            tape = rules.record(network, inputs)
         recording = Recording.of(runner, tape, len(inputs), tape.gradient)
         self.logit_changes, self.unruled = recording.logits - starts, rules.unruled
         return recording

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
+from gradsight.explain.accelerate.ruled import network_for_rules
 from gradsight.explain.backend.batch import Batch
 from gradsight.explain.backend.probes import Recording
 from gradsight.explain.backend.runner import Runner
@@ -174,8 +175,12 @@ class BlockRelevance:
         rules = LibraRules(inputs)
         frozen = any(layer.through_no_grad for layer in self.layers)
         tracking = ThroughNoGrad() if frozen else nullcontext()
-        with capturing(runner.original, self.layers) as outputs, tracking:
-            tape = rules.record(runner.original, inputs)
+        with (
+            network_for_rules(runner, inputs, [layer.name for layer in self.layers]) as network,
+            capturing(network, self.layers) as outputs,
+            tracking,
+        ):
+            tape = rules.record(network, inputs)
         self.unruled = rules.unruled
         summed = self._summed(list(outputs))
         read = {layer: layer.grid.at(inputs, outputs[layer]).read for layer in summed}

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
+from gradsight.explain.accelerate.ruled import network_for_rules
 from gradsight.explain.backend.batch import Batch
 from gradsight.explain.backend.probes import Probe, Recording
 from gradsight.explain.backend.runner import Runner
@@ -60,7 +61,8 @@ class ThroughRule:
                 "inside TorchScript; pass the network as it was before scripting, or use gradient"
             )
         rules = ReluRules(self.guided)
-        tape = rules.record(runner.original, inputs)
+        with network_for_rules(runner, inputs) as network:
+            tape = rules.record(network, inputs)
 
         def pull(cotangent: Tensor) -> Tensor:
             gradient = tape.gradient(cotangent)

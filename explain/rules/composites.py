@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from gradsight.explain.interceptor import Interceptor
 from gradsight.explain.rules.calls import Call, with_gradient_of
 from gradsight.explain.rules.operations import names
 from gradsight.explain.rules.table import Rule, Rules, table_of
@@ -33,7 +34,7 @@ def spelled_out(steps: Callable[[Call], Tensor | None]) -> Rule:
     return rule
 
 
-def look_inside(rules: Rules, call: Call) -> Any:
+def look_inside(rules: Interceptor, call: Call) -> Any:
     """Run one of torch's Python functions with the rules on for the calls that it makes.
 
     Such a function starts by asking `has_torch_function`, and if a mode is on, hands itself over
@@ -55,7 +56,7 @@ def attention(call: Call) -> Tensor:
     mask, scale = call.argument(3, "attn_mask"), call.kwargs.get("scale")
     if call.kwargs.get("enable_gqa"):
         key, value = (x.repeat_interleave(query.size(-3) // x.size(-3), -3) for x in (key, value))
-    scores = query @ key.mT * (query.size(-1) ** -0.5 if scale is None else scale)
+    scores = query * (query.size(-1) ** -0.5 if scale is None else scale) @ key.mT
     if call.argument(5, "is_causal"):
         mask = scores.new_ones(scores.shape[-2:], dtype=torch.bool).tril()
     if mask is not None:

@@ -21,7 +21,8 @@ LINEAR = tuple(
     names(
         "accumulate_grad adaptive_avg_pool add affine_grid alias as_strided avg_pool baddbmm bmm "
         "cat channel_shuffle clone col2im constant_pad conv copy cudnn_batch_norm cumsum diag div "
-        "dot embedding expand fft fill flip gather grid_sampler im2col index linalg_cross "
+        "dot embedding expand fft fill fixed_product flip gather grid_sampler im2col index "
+        "linalg_cross "
         "masked_fill masked_scatter masked_select max_unpool mean miopen_batch_norm mkldnn_conv mm "
         "mul mv narrow native_batch_norm neg permute pixel_shuffle pixel_unshuffle reflection_pad "
         "repeat replaced replication_pad reshape roll rot90 rsub scaled_dot_product scatter select "

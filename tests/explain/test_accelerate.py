@@ -10,9 +10,10 @@ import torch
 from torch import nn
 
 from gradsight.explain import SettingError, accelerate, compute_gradients
-from gradsight.explain.accelerate import calibration, plan_cache, steps
+from gradsight.explain.accelerate import calibration, plan_cache
 from gradsight.explain.accelerate.known_gradients import KnownGradients
 from gradsight.explain.accelerate.plans import FOLDED, recipes
+from gradsight.explain.accelerate.replay import blocks
 from gradsight.explain.state import interruptible
 from support import relative_error
 from support.networks import Function, fingerprint, linear, tiny_cnn
@@ -49,20 +50,28 @@ def offer(monkeypatch, *candidates):
 def distort(monkeypatch):
     """Offer `MIXED` and then `FUSED`, on any CPU, and return a function that distorts `MIXED`.
 
-    Calibration holds `MIXED` to the limits for a rounded backward pass, but here its convolutions
+    Calibration holds `MIXED` to the limits for a rounded backward pass, but here its programs
     compute in float32, so that no bfloat16 kernel is needed. `distort(change)` applies `change` to
-    the gradient that each of them receives.
+    the gradient that each of them gives.
     """
     offer(monkeypatch, MIXED, FUSED)
     monkeypatch.setattr(plan_cache, "recipes", calibration.recipes)
-    changes, right = [], steps.Convolve.backward
+    changes = []
 
-    def backward(self, gradient, kept, shape):
-        for change in changes if self.dtype == torch.bfloat16 else ():
-            gradient = change(gradient)
-        return right(replace(self, dtype=torch.float32), gradient.float(), kept, shape)
+    class Distorted(blocks.Program):
+        changes = ()
 
-    monkeypatch.setattr(steps.Convolve, "backward", backward)
+        def __init__(self, recorded, arithmetic):
+            super().__init__(recorded, replace(arithmetic, backward=torch.float32))
+            self.changes = changes if arithmetic.backward == torch.bfloat16 else ()
+
+        def backward(self, cotangents, kept):
+            gradients = super().backward(cotangents, kept)
+            for change in self.changes:
+                gradients = list(map(change, gradients))
+            return gradients
+
+    monkeypatch.setattr(blocks, "Program", Distorted)
     return changes.append
 
 
@@ -137,7 +146,7 @@ def test_a_plan_that_loses_at_one_batch_size_or_with_no_gradient_is_not_taken(mo
 
 
 def test_a_plan_that_is_off_is_dropped_unless_speed_is_all(distort, caplog):
-    distort(lambda gradient: 1.02 * gradient)
+    distort(lambda gradient: 1.1 * gradient)
     assert on_cpu(small_resnet()).plan.name == FUSED.name
     assert f"Dropped the plan '{MIXED.name}': its gradients are" in caplog.text
     fastest = on_cpu(small_resnet(), precision="fast").plan
@@ -151,7 +160,7 @@ def test_a_plan_that_is_off_is_dropped_unless_speed_is_all(distort, caplog):
         (lambda g: g * torch.nan, "nan%"),
         (lambda g: g[:, :1, :, :, 0], "indices"),
         (lambda g: g if len(g) > 1 else -2 * g, "in a batch of 1"),
-        (lambda g: torch.cat([g[:-1], 2 * g[-1:]]), "in a batch of 4"),
+        (lambda g: torch.cat([g[:-1], 8 * g[-1:]]), "in a batch of 4"),
     ],
     ids=["not finite", "raises", "wrong alone", "one picture wrong"],
 )

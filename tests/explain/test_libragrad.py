@@ -246,7 +246,7 @@ def test_an_image_that_gives_nan_leaves_the_gaps_of_its_batch_alone():
 def test_an_accelerated_network_gives_the_plain_ones_maps(method):
     network = awake(FAMILIES["timm resnet"])
     fast = planned(network, FUSED, X)
-    assert torch.equal(method(fast)(X, 3), method(network)(X, 3))
+    assert relative_error(method(fast)(X, 3), method(network)(X, 3)) < 1e-4
 
 
 @pytest.mark.parametrize("method", [gs.LibraGrad, gs.DeepLift])

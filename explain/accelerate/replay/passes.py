@@ -1,0 +1,114 @@
+"""Running a function forward and backward once, with a recorder on."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_flatten, tree_unflatten
+
+from gradsight.explain.accelerate.replay.nodes import Node
+from gradsight.explain.accelerate.replay.recorder import Recorder, UnrecordableError
+from gradsight.explain.autodiff.reverse import pull_back
+from gradsight.explain.interceptor import Interceptor
+from gradsight.explain.rules import composites
+from gradsight.explain.rules.calls import Call
+from gradsight.explain.state import recording
+
+# Past this many weights a head, torch's fused attention is kept, because it stores none of them.
+_MOST_ATTENTION_WEIGHTS = 600 * 600
+
+
+class Structure:
+    """A tree of arguments or results with its tensors taken out."""
+
+    def __init__(self, tree: Any) -> None:
+        leaves, self._spec = tree_flatten(tree)
+        self._leaves = tuple(Tensor if isinstance(leaf, Tensor) else leaf for leaf in leaves)
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether it holds no object in which a tensor or a state could hide."""
+        plain = int | float | str | None
+        return all(leaf is Tensor or isinstance(leaf, plain) for leaf in self._leaves)
+
+    def filled(self, tensors: Sequence[Tensor]) -> Any:
+        remaining = iter(tensors)
+        leaves = [next(remaining) if leaf is Tensor else leaf for leaf in self._leaves]
+        return tree_unflatten(leaves, self._spec)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Structure) and vars(self) == vars(other)
+
+    def __hash__(self) -> int:
+        return hash(self._leaves)
+
+
+def tensors_in(tree: Any) -> list[Tensor]:
+    return [leaf for leaf in tree_flatten(tree)[0] if isinstance(leaf, Tensor)]
+
+
+@dataclass(frozen=True)
+class RecordedPass:
+    """A pass as a graph, with the tensor that each of the graph's ends had."""
+
+    inputs: dict[Node, Tensor]
+    cotangents: dict[Node, Tensor]  #: One for each differentiable output.
+    results: list[tuple[Node, Tensor]]  #: The outputs, and then the wanted inputs' gradients.
+    differentiable: list[bool]  #: For each output.
+    structure: Structure  #: Of the outputs.
+
+
+def record(
+    function: Callable[[Sequence[Tensor]], Any], inputs: Sequence[Tensor], wanted: Sequence[bool]
+) -> RecordedPass:
+    """Record `function(inputs)`, and its gradient at each input that is `wanted`."""
+    recorder = Recorder()
+    with recording():
+        sources = [x.detach().clone() for x in inputs]
+        variables = [x.requires_grad_() for x, needs in zip(sources, wanted, strict=True) if needs]
+        input_nodes = [recorder.add_input(source) for source in sources]
+        with recorder, _Spellings():
+            output = function(sources)
+        if not (structure := Structure(output)).is_plain:
+            raise UnrecordableError("it returns an object that is no tensor, list or dict")
+        outputs = tensors_in(output)
+        ends = [x for x in outputs if x.requires_grad]
+        cotangents = {recorder.add_input(x, is_cotangent=True): x for x in map(_noise_like, ends)}
+        with recorder:
+            gradients = pull_back(ends, variables, list(cotangents.values()), retain_graph=False)
+    return RecordedPass(
+        dict(zip(input_nodes, inputs, strict=True)),
+        cotangents,
+        [(recorder.result(x), x.detach()) for x in (*outputs, *gradients)],
+        [x.requires_grad for x in outputs],
+        structure,
+    )
+
+
+def _noise_like(tensor: Tensor) -> Tensor:
+    noise = torch.randn(tensor.shape, generator=torch.Generator().manual_seed(0), device="cpu")
+    return torch.empty_like(tensor).copy_(noise)
+
+
+class _Spellings(Interceptor):
+    """Spells some of torch's functions in the operations that the rewrites know."""
+
+    def intercept(self, func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+        call = Call.of(func, args, kwargs)
+        match call.name:
+            case "linear":
+                # With other strides, torch would multiply each image by its own copy of the weight.
+                # The result is copied because torch's is a view, which a write would spoil.
+                return func(call.input.contiguous(), *call.args[1:], **call.kwargs).clone()
+            case "adaptive_avg_pool2d" if call.argument(1, "output_size") in (1, (1, 1), [1, 1]):
+                return call.input.mean((-2, -1), keepdim=True)  # torch's restrides it in place.
+            case "multi_head_attention_forward":
+                return composites.look_inside(self, call)
+            case "scaled_dot_product_attention":
+                query, key = call.argument(0, "query"), call.argument(1, "key")
+                is_small = query.size(-2) * key.size(-2) <= _MOST_ATTENTION_WEIGHTS
+                if query.is_cpu and is_small and not call.argument(4, "dropout_p"):
+                    return composites.attention(call)
+        return call.run()

@@ -1,0 +1,114 @@
+"""A recorded pass, rewritten and laid out as two flat lists of calls: forward and backward."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gradsight.explain.accelerate.replay.merging import merged
+from gradsight.explain.accelerate.replay.narrowing import Narrowing
+from gradsight.explain.accelerate.replay.nodes import Node, in_order, rewritten
+from gradsight.explain.accelerate.replay.passes import RecordedPass
+from gradsight.explain.accelerate.replay.products import Arithmetic
+from gradsight.explain.accelerate.replay.recorder import UnrecordableError
+from gradsight.explain.accelerate.replay.simplifying import simplified
+
+# These limits catch a wrong rewrite on a new shape of input. How much rounding is too much is for
+# calibration to say, on real pictures.
+_FLOAT32_LIMIT = 1e-3
+_ROUNDED_LIMIT = 0.2
+
+
+class Program:
+    """A faster form of a recorded pass. Raises `UnrecordableError` unless the two agree."""
+
+    def __init__(self, recorded: RecordedPass, arithmetic: Arithmetic) -> None:
+        self.structure, self.differentiable = recorded.structure, recorded.differentiable
+        self._strides = [cotangent.stride() for cotangent in recorded.cotangents.values()]
+        images = len(next(iter(recorded.inputs.values())))
+        results = _optimised([node for node, _ in recorded.results], arithmetic, images)
+        self._count = len(self.differentiable)
+        outputs, gradients = results[: self._count], results[self._count :]
+        nodes = in_order(results)
+        backward = [node for node in nodes if node.is_backward]
+        needed = [*gradients, *(read for node in backward for read in node.reads)]
+        kept = [node for node in dict.fromkeys(needed) if not node.is_backward]
+        forward = [node for node in nodes if not node.is_backward]
+        self._forward = _Calls(list(recorded.inputs), forward, [*outputs, *kept])
+        self._backward = _Calls([*recorded.cotangents, *kept], backward, gradients)
+        with torch.no_grad():
+            self._check(recorded, rounds_forward=arithmetic.forward != torch.float32)
+
+    def forward(self, inputs: Sequence[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
+        """The outputs, and the tensors that `backward` needs."""
+        results = self._forward([x.detach() for x in inputs])
+        return results[: self._count], results[self._count :]
+
+    def backward(self, cotangents: Sequence[Tensor], kept: Sequence[Tensor]) -> list[Tensor]:
+        """The wanted inputs' gradients, given those of the differentiable outputs."""
+        laid_out = [
+            x if x.stride() == strides else x.new_empty_strided(x.shape, strides).copy_(x)
+            for x, strides in zip(cotangents, self._strides, strict=True)
+        ]
+        return self._backward([*laid_out, *kept])
+
+    def _check(self, recorded: RecordedPass, *, rounds_forward: bool) -> None:
+        true = [tensor for _, tensor in recorded.results]
+        outputs, kept = self.forward(list(recorded.inputs.values()))
+        given = {x.untyped_storage() for x in recorded.inputs.values()}
+        if any(x.untyped_storage() in given for x in outputs):
+            raise UnrecordableError("it returns its input, which the caller may then write to")
+        _compare(outputs, true[: self._count], _ROUNDED_LIMIT if rounds_forward else _FLOAT32_LIMIT)
+        # Negated, to expose a gradient that left torch and so was taken for a constant.
+        gradients = self.backward([-x for x in recorded.cotangents.values()], kept)
+        if not rounds_forward:
+            _compare([-x for x in gradients], true[self._count :], _ROUNDED_LIMIT)
+
+
+def _optimised(results: Sequence[Node], arithmetic: Arithmetic, images: int) -> list[Node]:
+    results = rewritten(results, partial(simplified, products=arithmetic.products, images=images))
+    if arithmetic.backward != torch.float32:
+        narrowing = Narrowing(arithmetic.backward, forward=arithmetic.forward != torch.float32)
+        results = [narrowing.wide(node) for node in rewritten(results, narrowing)]
+    return merged(results)
+
+
+def _compare(found: Sequence[Tensor], true: Sequence[Tensor], limit: float) -> None:
+    for ours, theirs in zip(found, true, strict=True):
+        alike = (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype)
+        if not (
+            alike and torch.dist(ours.float(), theirs.float()) <= limit * theirs.float().norm()
+        ):
+            raise UnrecordableError("its replay gives another result")
+
+
+class _Calls:
+    """Computes `results` from `inputs`, and frees each value after its last use."""
+
+    def __init__(self, inputs: list[Node], nodes: list[Node], results: list[Node]) -> None:
+        self._inputs, self._results = inputs, results
+        last_reader = {read: node for node in nodes for read in node.reads}
+        for result in results:
+            last_reader.pop(result, None)
+        self._calls: list[tuple[Node, Callable[..., Any], set[Node]]] = [
+            (node, node.function, {read for read in node.reads if last_reader.get(read) is node})
+            for node in nodes
+            if node.function
+        ]
+
+    def __call__(self, inputs: Sequence[Tensor]) -> list[Tensor]:
+        values: dict[Node, Any] = dict(zip(self._inputs, inputs, strict=True))
+        for node, function, finished in self._calls:
+            args = list(node.args)
+            for position in node.positions:
+                arg = args[position]
+                if isinstance(arg, Node):
+                    args[position] = values[arg]
+                else:
+                    args[position] = [values[x] if isinstance(x, Node) else x for x in arg]
+            values[node] = function(*args, **node.kwargs)
+            for read in finished:
+                del values[read]
+        return [values[result] for result in self._results]

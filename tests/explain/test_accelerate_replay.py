@@ -1,0 +1,332 @@
+"""Replayed passes give what the network gives, and what no graph stands for runs as written."""
+
+import random
+from types import SimpleNamespace
+
+import pytest
+import timm
+import torch
+import torch.nn.functional as F
+import torchvision
+from torch import nn
+
+from gradsight.explain import (
+    DeepLift,
+    GradCAM,
+    Gradient,
+    GuidedBackprop,
+    LibraGrad,
+)
+from gradsight.explain.accelerate.building import build
+from gradsight.explain.accelerate.known_gradients import KnownGradients
+from gradsight.explain.accelerate.plans import Recipe
+from gradsight.explain.accelerate.replay.products import Convolution
+from gradsight.explain.backend.readout import Quantity, Readout, Traits
+from support import relative_error
+from support.networks import images, seeded
+from support.plans import FUSED, MIXED, SAMPLES, needs_type, planned, small_resnet, with_statistics
+
+X = images(3, 3, 12, 12)
+
+
+class Wired(nn.Module):
+    """Layers, joined as `wiring` says. `runs` counts the calls that Python has made."""
+
+    def __init__(self, wiring):
+        super().__init__()
+        self.wiring, self.runs = wiring, [0]
+        self.conv, self.other = nn.Conv2d(3, 3, 3, padding=1), nn.Conv2d(3, 3, 1)
+        self.linear, self.norm = nn.Linear(12, 12), nn.BatchNorm2d(3)
+
+    def forward(self, x):
+        self.runs[0] += 1
+        return self.wiring(self, x)
+
+
+def wired(wiring):
+    with seeded():
+        return with_statistics(nn.Sequential(Wired(wiring), nn.Flatten(), nn.Linear(432, 4)))
+
+
+def fused(network, recipe=FUSED, x=X):
+    return build(recipe, network, x, 8).network
+
+
+def gradient(network, x):
+    source = x.clone().requires_grad_()
+    return torch.autograd.grad(network(source.clone())[:, 1].sum(), source)[0]
+
+
+def assert_same(rewritten, network):
+    """The first input is recorded, and the second is only replayed."""
+    for x in (X, images(3, 3, 12, 12, seed=1)):
+        assert relative_error(rewritten(x.clone()), network(x.clone()).detach()) < 1e-5
+        assert relative_error(gradient(rewritten, x), gradient(network, x)) < 1e-5
+
+
+def is_replayed(rewritten):
+    before = rewritten[0].runs[0]
+    gradient(rewritten, X)
+    return rewritten[0].runs[0] == before
+
+
+class StraightThrough(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x.relu()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient
+
+
+def residual(m, x):
+    y = m.conv(x)
+    y += m.other(x)
+    return F.relu(y, inplace=True)
+
+
+def frozen_gate(m, x):
+    with torch.no_grad():
+        gate = m.other(x).sigmoid()
+    return m.conv(x) * gate
+
+
+def masked_attention(m, x):
+    mask = x.new_zeros(12, 12)
+    mask[:6, 6:] = -100
+    return F.scaled_dot_product_attention(m.linear(x), m.conv(x), x, mask)
+
+
+REPLAYED = {
+    "residual": residual,
+    "two readers": lambda m, x: (y := m.conv(x)).relu() + y,
+    "doubled": lambda m, x: (y := m.conv(x)) + y,
+    "scaled sum": lambda m, x: torch.add(m.conv(x), x, alpha=2),
+    "broadcast sum": lambda m, x: m.conv(x) + F.max_pool2d(x, 12),
+    "unfolded norm": lambda m, x: m.conv(m.norm(x).relu_()),
+    "excitation": lambda m, x: (y := m.conv(x)) * m.other(F.adaptive_avg_pool2d(y, 1)).sigmoid(),
+    "smooth, in place": lambda m, x: F.silu(m.conv(x), inplace=True),
+    "linear, in place": lambda m, x: F.layer_norm(m.linear(x.mT).relu_(), [12]),
+    "constant written to": lambda m, x: torch.ones(len(x), 3, 12, 12).add_(m.conv(x)),
+    "split and joined": lambda m, x: torch.cat(m.conv(x).chunk(2, 2)[::-1], 2),
+    "detached": lambda m, x: m.conv(x) * x.detach(),
+    "no_grad": frozen_gate,
+    "own derivative": lambda m, x: StraightThrough.apply(m.conv(x)),
+    "attention": masked_attention,
+}
+
+
+@pytest.mark.parametrize("case", REPLAYED)
+def test_a_replay_gives_the_networks_output_and_gradient(case):
+    network = wired(REPLAYED[case])
+    rewritten = fused(network)
+    assert_same(rewritten, network)
+    assert is_replayed(rewritten)
+
+
+def write_through_a_view(m, x):
+    y = m.conv(x)
+    y[:, :1] *= 2
+    return y
+
+
+def change_a_constant_after_use(m, x):
+    shift = torch.ones(1)
+    y = (m.conv(x) + shift).tanh()
+    return y + shift.mul_(3)
+
+
+def select_by_contents(m, x):
+    y = m.conv(x)
+    return y * y[y > 0].mean()
+
+
+class ThroughNumpy(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return 2 * x
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return torch.from_numpy(2 * gradient.numpy())
+
+
+NOT_REPLAYED = {
+    "written to through a view": write_through_a_view,
+    "constant changed after use": change_a_constant_after_use,
+    "selected by contents": select_by_contents,
+    "input written to": lambda m, x: m.conv(x.relu_()),
+    "gradient through numpy": lambda m, x: ThroughNumpy.apply(m.conv(x)),
+    "random": lambda m, x: m.conv(x) + 0 * torch.randn(1),
+}
+
+
+@pytest.mark.parametrize("case", NOT_REPLAYED)
+def test_a_pass_that_no_graph_stands_for_runs_as_written(case):
+    network = wired(NOT_REPLAYED[case])
+    rewritten = fused(network)
+    assert_same(rewritten, network)
+    assert not is_replayed(rewritten)
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_random_chains_of_those_passes_keep_their_gradients(seed):
+    steps = random.Random(seed).choices([*REPLAYED.values(), *NOT_REPLAYED.values()], k=4)
+    with seeded():
+        body = [module for step in steps for module in (Wired(step), nn.LeakyReLU())]
+        network = with_statistics(nn.Sequential(*body, nn.Flatten(), nn.Linear(432, 4)))
+    assert_same(fused(network), network)
+
+
+class Stashing(nn.Module):
+    """Its first layer leaves a tensor aside, and its second returns an object."""
+
+    def __init__(self):
+        super().__init__()
+        self.first = Wired(lambda m, x: m.runs.append(y := m.conv(x)) or y.relu())
+        self.second = Wired(lambda m, x: SimpleNamespace(features=m.conv(x)))
+        self.last = nn.Flatten()
+
+    def forward(self, x):
+        return self.last(self.second(self.first(x)).features + self.first.runs.pop())
+
+
+def test_tensors_that_leave_a_layer_by_another_way_are_never_stale():
+    with seeded():
+        network = Stashing().eval()
+    rewritten = fused(network)
+    with rewritten.last.register_forward_hook(lambda *_: None):  # The root then runs as written.
+        assert_same(rewritten, network)
+
+
+def test_a_hook_on_an_inner_layer_is_called():
+    rewritten, seen = fused(wired(residual)), []
+    rewritten(X)
+    with rewritten[0].other.register_forward_hook(lambda *call: seen.append(call[2].shape)):
+        rewritten(X)
+    assert seen == [X.shape]
+
+
+def test_a_first_image_of_nans_does_not_cost_the_replay():
+    rewritten = fused(wired(residual))
+    assert rewritten(X * torch.nan).isnan().all()
+    rewritten(X)
+    before = rewritten[0].runs[0]
+    rewritten(X)
+    assert rewritten[0].runs[0] == before
+
+
+@pytest.mark.parametrize("size", [(11, 14), (12, 13)])
+@pytest.mark.parametrize(("dtype", "limit"), [("float32", 1e-5), ("bfloat16", 0.01)])
+@pytest.mark.parametrize(
+    ("channels", "kernel", "stride", "padding", "dilation", "groups"),
+    [
+        (3, (7, 7), (2, 2), (3, 3), (1, 1), 1),
+        (3, (4, 4), (4, 4), (0, 0), (1, 1), 1),
+        (1, (2, 5), (3, 3), (1, 0), (1, 1), 1),
+        (3, (3, 3), (2, 1), (1, 1), (1, 1), 1),
+        (8, (3, 5), (1, 1), (0, 2), (1, 1), 1),
+        (8, (1, 1), (1, 1), (2, 1), (1, 1), 1),
+        (8, (1, 1), (2, 3), (0, 0), (1, 1), 1),
+        (8, (3, 3), (2, 2), (1, 1), (1, 1), 1),
+        (8, (3, 3), (2, 2), (2, 2), (2, 2), 1),
+        (8, (3, 3), (1, 1), (1, 1), (2, 3), 2),
+        (8, (3, 3), (1, 1), (1, 1), (1, 1), 8),
+        (8, (5, 3), (2, 2), (2, 0), (1, 2), 8),
+        (4, (3, 3), (2, 1), (1, 1), (1, 1), 4),
+    ],
+)
+def test_a_convolution_and_its_transpose_match_torch(
+    size, dtype, limit, channels, kernel, stride, padding, dilation, groups
+):
+    needs_type(dtype)
+    weight, bias = images(8, channels // groups, *kernel), images(8)
+    convolution, dtype = (
+        Convolution(weight, bias, stride, padding, dilation, groups),
+        getattr(torch, dtype),
+    )
+    for count in (1, 2):
+        x = images(count, channels, *size, seed=1).requires_grad_()
+        y = F.conv2d(x, weight, bias, stride, padding, dilation, groups)
+        cotangent = images(*y.shape, seed=2)
+        y.backward(cotangent)
+        assert relative_error(convolution(x.detach().to(dtype)).float(), y.detach()) < limit
+        gradient = convolution.transposed(cotangent.to(dtype), size)
+        assert relative_error(gradient.float(), x.grad) < limit
+
+
+ARCHITECTURES = {
+    "resnet": lambda: timm.create_model("test_resnet", num_classes=5),
+    "efficientnet": lambda: timm.create_model("test_efficientnet", num_classes=5),
+    "convnext": lambda: timm.create_model("test_convnext", num_classes=5, ls_init_value=0.5),
+    "vit": lambda: timm.create_model("test_vit", num_classes=5, img_size=48),
+    "swin": lambda: torchvision.models.SwinTransformer([4, 4], 16, [2, 2], [1, 2], [3, 3]),
+}
+
+
+def architecture(name):
+    with seeded():
+        return with_statistics(ARCHITECTURES[name]())
+
+
+@pytest.mark.parametrize("name", ARCHITECTURES)
+@pytest.mark.parametrize(("recipe", "limit"), [(FUSED, 1e-4), (MIXED, 0.02)], ids=["32", "16"])
+def test_real_architectures_are_replayed_whole_and_keep_their_gradients(
+    name, recipe, limit, caplog
+):
+    needs_type(recipe.backward)
+    caplog.set_level("DEBUG", "gradsight")
+    network, x = architecture(name), images(2, 3, 48, 48)
+    built = build(recipe, network, x, 8)
+    assert KnownGradients.in_float64(network, x).errors(built.engine, 2).max() < limit
+    assert "as written" not in caplog.text
+
+
+@pytest.mark.parametrize("name", ARCHITECTURES)
+def test_a_bfloat16_forward_pass_rounds_inside_and_gives_float32(name):
+    needs_type("bfloat16")
+    network, x = architecture(name), images(2, 3, 48, 48)
+    recipe = Recipe(True, True, True, forward="bfloat16", backward="bfloat16")
+    logits = fused(network, recipe, x)(x)
+    assert logits.dtype == torch.float32
+    assert 1e-5 < relative_error(logits, network(x).detach()) < 0.02
+
+
+@pytest.mark.parametrize("method", [LibraGrad, DeepLift, GuidedBackprop, GradCAM])
+def test_rules_and_cams_give_the_plain_networks_maps_by_packed_weights(method):
+    needs_type("bfloat16")
+    network = small_resnet()
+    explainer = method(planned(network, MIXED))
+    explainer(SAMPLES, 1)
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        maps = explainer(SAMPLES, 1)
+    assert relative_error(maps, method(network)(SAMPLES, 1)) < (0.02 if method is GradCAM else 1e-3)
+    assert "aten::mkldnn_convolution" not in {event.name for event in profile.events()}
+
+
+def test_libragrad_stays_complete_on_a_transformer_under_a_plan():
+    needs_type("bfloat16")
+    network, x = architecture("vit"), images(2, 3, 48, 48)
+    ours, plain = (LibraGrad(each).explain(x, 1) for each in (planned(network, MIXED, x), network))
+    assert relative_error(ours.maps, plain.maps) < 1e-4
+    assert all(remarks.details["completeness_gap"] < 1e-4 for remarks in ours.remarks)
+    assert not any(remarks.warnings for remarks in ours.remarks)
+
+
+class Column(Quantity):
+    def __init__(self, column):
+        self.column = column
+
+    def __call__(self, output, size):
+        return output[:, self.column, None]
+
+
+@pytest.mark.parametrize("trial_size", [None, (32, 32)], ids=["one size", "sizes vary"])
+def test_a_fused_readout_answers_each_question_at_each_size(trial_size):
+    network = small_resnet()
+    readout = Readout(network, lambda net, x: net(x), Column(0), Traits(trial_size=trial_size))
+    rewritten = fused(readout, x=SAMPLES)
+    for column, x in enumerate([SAMPLES, SAMPLES, images(1, 3, 40, 36)]):
+        found = Gradient(rewritten.of(Column(column)), sign="signed")(x, 0)
+        assert relative_error(found, Gradient(network, sign="signed")(x, column)) < 1e-3
