@@ -49,6 +49,8 @@ class GridReader:
     def _image_grid(self, module: nn.Module, output: Tensor) -> Grid | None:
         _, a, b, c = shape = tuple(output.shape)
         first, last = Grid("channels_first", b, c), Grid("channels_last", a, b)
+        if getattr(module, "gives_channels_last", False):  # As layers from an ONNX graph may say.
+            return last
         if isinstance(module, _CHANNELS_FIRST):
             self._images[shape] = first
             self._convolved.append((b, c))

@@ -1,5 +1,6 @@
 """A model from a checkpoint file and the name of its architecture."""
 
+import shlex
 from collections.abc import Collection
 from dataclasses import replace
 from pathlib import Path
@@ -8,14 +9,14 @@ from torch import nn
 
 from gradsight.models.errors import ModelError, NeedsCodeError, shorten
 from gradsight.models.files import averages
-from gradsight.models.files.formats import Checkpoint, Format, detect, read_checkpoint
+from gradsight.models.files.formats import Checkpoint, Format, detect, is_pickled_yolo, read_checkpoint
 from gradsight.models.files.hub import ADAPTER_CONFIG
 from gradsight.models.files.manifest import Manifest
 from gradsight.models.inputs.preprocessing import InputSpec
 from gradsight.models.inputs.stated import ESSENTIAL_KEYS, adjusted
 from gradsight.models.inputs.timm_config import stem_channels
 from gradsight.models.labels.imagenet import readable_labels
-from gradsight.models.networks import architectures, exported, recorded
+from gradsight.models.networks import architectures, exported, keras, onnx, recorded
 from gradsight.models.networks.adapters.files import Adapter, read_adapter
 from gradsight.models.networks.adapters.lora import split_lora
 from gradsight.models.networks.architectures import libraries
@@ -26,6 +27,7 @@ from gradsight.models.remarks import Remark
 
 # The architecture of a pickled network that is all standard layers, and so needs no other.
 _STANDARD = "torch.nn"
+_GRAPHS = {Format.ONNX: onnx.load, Format.KERAS: keras.load}
 
 
 def load(path: Path, manifest: Manifest, adapter: Adapter | None = None) -> ModelParts:
@@ -37,6 +39,17 @@ def load(path: Path, manifest: Manifest, adapter: Adapter | None = None) -> Mode
         if adapter:
             raise ModelError(f"{path} is a torch.export program. Merge its adapter before export.")
         return exported.load(path, manifest.size)
+    if kind in _GRAPHS:
+        manifest.refuse_architecture(f"A model in the {kind} format")
+        if adapter:
+            raise ModelError(f"{path} is in the {kind} format. Merge its adapter before export.")
+        return _GRAPHS[kind](path, manifest)
+    if kind is Format.TORCH and manifest.arch is None and is_pickled_yolo(path):
+        raise ModelError(
+            f"{path} is a pickle of Ultralytics's own classes, which is not opened. Export it "
+            f"where that package is installed, and give the .onnx file: "
+            f"yolo export model={shlex.quote(str(path))} format=onnx"
+        )
 
     checkpoint = averages.without_swapped_weights(read_checkpoint(path, kind), manifest.selection)
     config = path.with_name(ADAPTER_CONFIG)

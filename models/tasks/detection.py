@@ -15,11 +15,11 @@ from gradsight.models.inputs.preprocessing import InputSpec
 from gradsight.models.labels import Labels
 from gradsight.models.outputs.trial import NetworkOptions, first_trial
 from gradsight.models.parts import Activation
-from gradsight.models.tasks import detectors
+from gradsight.models.tasks import detectors, yolo
 from gradsight.models.tasks.base import Answer, Found, ImageOutput, ResolvedQuestion
 from gradsight.models.tasks.classification import activation_for
 from gradsight.models.tasks.detectors import Candidates, Listed, Queried
-from gradsight.models.tasks.numbers import NumberTask
+from gradsight.models.tasks.numbers import Call, NumberTask
 
 #: Two boxes show the same object from this intersection over union, as in Pascal VOC's metric.
 SAME_OBJECT = 0.5
@@ -40,7 +40,7 @@ class Detection(NumberTask):
     def __init__(self, network: nn.Module, stated: NetworkOptions) -> None:
         super().__init__(network, stated)
         trial, self.notes = first_trial(network, stated, count=1)
-        call: Listed | Queried
+        call: Call
         if Listed.fits(trial.output):
             self.refuse_keys(stated, "activation")
             # Such a network has dropped its weak detections already.
@@ -50,6 +50,13 @@ class Detection(NumberTask):
             self.activation = _query_activation(network, stated, width)
             call, usual = Queried(trial.reading, self.activation), _QUERY_THRESHOLD
             count = width - 1 if self.activation == "softmax" else width
+        elif (values := yolo.tensor_in(trial.output)) is not None:
+            self.refuse_keys(stated, "activation")
+            usual = yolo.THRESHOLD if stated.threshold is None else stated.threshold
+            if yolo.is_suppressed(values):
+                call, count = yolo.Rows(trial.reading), None
+            else:
+                call, count = yolo.Anchors(trial.reading, usual), values.shape[1] - 4
         else:
             raise detectors.no_detector(trial.output)
         self.threshold: float = usual if stated.threshold is None else stated.threshold

@@ -85,8 +85,9 @@ class Queried:
 def no_detector(output: object) -> ModelError:
     return ModelError(
         f"The network returns a {type(output).__name__}, in which no detections were found. Return "
-        "a list with a dict of boxes, scores and labels for each image, as torchvision does, or a "
-        "dict of logits and pred_boxes, as DETR does."
+        "a list with a dict of boxes, scores and labels for each image, as torchvision does; a "
+        "dict of logits and pred_boxes, as DETR does; or a tensor of shape (N, 4 + classes, "
+        "anchors) or (N, detections, 6), as YOLO does."
     )
 
 

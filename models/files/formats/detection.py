@@ -19,10 +19,8 @@ _UNREADABLE = {
     b"\xd9\x5e\x3a\x7f": _ENCRYPTED,
     b"\xda\x5e\x3a\x7f": _ENCRYPTED,
     b"version https://git-lfs": "a Git LFS pointer, not the weights. Run git lfs pull.",
-    b"\x89HDF": f"an HDF5 (Keras) file, which is not supported. {_EXPORT}",
     b"\x1f\x8b": "compressed with gzip. Unpack it first.",
     b"\x80": f"a plain pickle, which is never opened because it can run code. {_EXPORT}",
-    b"\x08": f"probably an ONNX file, which gives no gradients. {_EXPORT}",
     b"<": "a web page, so its download probably failed. Download it again.",
 }
 
@@ -32,6 +30,8 @@ class Format(StrEnum):
     TORCH = "torch"
     EXPORTED = "torch.export"
     CKPT = "MindSpore"
+    ONNX = "ONNX"
+    KERAS = "Keras"
 
 
 def detect(path: Path) -> Format:
@@ -49,13 +49,27 @@ def detect(path: Path) -> Format:
         return Format.TORCH
     if head.startswith(b"\x0a"):  # protobuf's key for field 1
         return Format.CKPT
+    if head.startswith(b"\x08"):  # The same key, where the field is a number: ONNX's version.
+        return Format.ONNX
+    if head.startswith(b"\x89HDF"):
+        return Format.KERAS
     for mark, description in _UNREADABLE.items():
         if head.startswith(mark):
             raise ModelError(f"{path} is {description}")
     raise ModelError(
-        f"{path} is not a safetensors, torch, torch.export or MindSpore file. "
+        f"{path} is not a safetensors, torch, torch.export, MindSpore, ONNX or Keras file. "
         "Give one of those, a model's folder, or a manifest whose name ends in .toml."
     )
+
+
+def is_pickled_yolo(path: Path) -> bool:
+    """Tell whether a torch file names the classes of Ultralytics's networks. Nothing is unpickled."""
+    if not zipfile.is_zipfile(path):
+        return False
+    with zipfile.ZipFile(path) as archive:
+        name = next(name for name in archive.namelist() if name.endswith("data.pkl"))
+        with archive.open(name) as member:
+            return b"ultralytics.nn." in member.read(1 << 20)
 
 
 def _verify(archive: zipfile.ZipFile) -> None:
@@ -75,6 +89,8 @@ def _archive_format(path: Path) -> Format:
         as_model_error(f"{path} is truncated or corrupt", DAMAGED),
         zipfile.ZipFile(path) as archive,
     ):
+        if {"config.json", "metadata.json"} <= set(archive.namelist()):
+            return Format.KERAS  # Its reader checks its size, and then its checksums.
         _verify(archive)
         names = {name.split("/", 1)[-1] for name in archive.namelist()}
     if names & {"archive_format", "serialized_exported_program.json"}:

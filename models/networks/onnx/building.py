@@ -1,0 +1,35 @@
+"""The steps from an ONNX file to a checked network and what the file says about it."""
+
+import warnings
+from pathlib import Path
+
+from gradsight.models.errors import ModelError
+from gradsight.models.files.manifest import Manifest
+from gradsight.models.networks.graph_input import GraphInput
+from gradsight.models.networks.onnx import ultralytics
+from gradsight.models.networks.onnx.converting import convert
+from gradsight.models.networks.onnx.reading import image_input, read
+from gradsight.models.networks.onnx.reference import run_onnxruntime
+from gradsight.models.networks.onnx.operators import refuse_unsupported
+from gradsight.models.parts import ModelParts
+from gradsight.models.remarks import Remark
+
+
+def build(path: Path, manifest: Manifest) -> ModelParts:
+    model = read(path)
+    metadata = ultralytics.metadata_of(path, model)
+    declared = image_input(path, model)
+    layout = GraphInput.of(path, declared.shape, manifest, metadata.size if metadata else None)
+    if manifest.input.get("resize") in ("fit", "limit"):
+        raise ModelError(f'{path} is run at one size. Make its resize "pad", "squash" or "crop".')
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            refuse_unsupported(model.graph)
+            network = convert(model, declared, run_onnxruntime(model, declared, layout.shape))
+    except ModelError as error:
+        raise ModelError(f"{path}: {error}") from None
+    note = f"Read {path.name} as an ONNX graph. Its outputs agree with onnxruntime's."
+    parts = ModelParts(
+        network, layout.spec, notes=[Remark.note(note)], unknown_input=layout.unknown
+    )
+    return ultralytics.described(parts, metadata) if metadata else parts

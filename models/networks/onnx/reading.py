@@ -1,0 +1,79 @@
+"""Reading an ONNX file and the weights beside it."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+import onnx.inliner
+
+from gradsight.models.errors import ModelError, as_model_error, some
+from gradsight.models.files.formats.checkpoint import DAMAGED
+
+_LARGEST = 2**31 - 1  # Of a protobuf message, in which onnxruntime is handed the model.
+
+
+@dataclass(frozen=True)
+class DeclaredInput:
+    name: str
+    batch: int | None
+    shape: list[int | None]  #: Of one image, with None for a free axis.
+    dtype: np.dtype[Any]
+
+
+def read(path: Path) -> onnx.ModelProto:
+    """Read the model with all its weights, and with its functions spelled out."""
+    _check_size(path, path.stat().st_size)
+    with as_model_error(f"{path} is a truncated or corrupt ONNX file, or no ONNX file", DAMAGED):
+        model = onnx.load(path, format="protobuf", load_external_data=False)
+    if not (model.graph.node and model.graph.output and model.opset_import):
+        raise ModelError(f"{path} holds no whole ONNX graph. {DAMAGED}")
+    _check_external_files(path, model)
+    with as_model_error(f"Cannot read the weights beside {path}", DAMAGED):
+        onnx.load_external_data_for_model(model, str(path.parent))
+    return onnx.inliner.inline_local_functions(model) if model.functions else model
+
+
+def image_input(path: Path, model: onnx.ModelProto) -> DeclaredInput:
+    weights = {tensor.name for tensor in model.graph.initializer}  # Old files list them as inputs.
+    inputs = [each for each in model.graph.input if each.name not in weights]
+    if len(inputs) != 1:
+        raise ModelError(
+            f"{path} takes {len(inputs)} inputs ({some(each.name for each in inputs)}). "
+            "Export a network whose only argument is a batch of images."
+        )
+    kind = inputs[0].type.tensor_type
+    sides = [side.dim_value if side.dim_value > 0 else None for side in kind.shape.dim]
+    batch, *shape = sides or [None] * 4
+    with as_model_error(f"{path} does not take a tensor", "Export a network that takes images."):
+        dtype = onnx.helper.tensor_dtype_to_np_dtype(kind.elem_type)
+    return DeclaredInput(inputs[0].name, batch, shape, dtype)
+
+
+def _check_external_files(path: Path, model: onnx.ModelProto) -> None:
+    """Refuse weights that are missing or elsewhere. onnx checks again as it opens each file."""
+    entries = (entry for tensor in model.graph.initializer for entry in tensor.external_data)
+    total = path.stat().st_size
+    for location in {entry.value for entry in entries if entry.key == "location"}:
+        file = path.parent / location
+        if not file.resolve().is_relative_to(path.parent.resolve()):
+            raise ModelError(
+                f"{path} keeps weights in {location!r}, which is outside its folder and is not "
+                "read. Save the model with its data beside it, as a file and not as a link."
+            )
+        if not file.is_file():
+            raise ModelError(
+                f"{path} keeps its weights in {location!r}, which is missing. Copy that file "
+                "from where the model was exported, and put it beside this one."
+            )
+        total += file.stat().st_size
+    _check_size(path, total)
+
+
+def _check_size(path: Path, size: int) -> None:
+    if size > _LARGEST:
+        raise ModelError(
+            f"{path} has {size / 2**30:.1f} GiB with its weights, and an ONNX model may have 2. "
+            "Save the torch network with Model.save instead."
+        )
