@@ -9,7 +9,13 @@ from torch import nn
 
 from gradsight.models.errors import ModelError, NeedsCodeError, shorten
 from gradsight.models.files import averages
-from gradsight.models.files.formats import Checkpoint, Format, detect, is_pickled_yolo, read_checkpoint
+from gradsight.models.files.formats import (
+    Checkpoint,
+    Format,
+    detect,
+    is_pickled_yolo,
+    read_checkpoint,
+)
 from gradsight.models.files.hub import ADAPTER_CONFIG
 from gradsight.models.files.manifest import Manifest
 from gradsight.models.inputs.preprocessing import InputSpec

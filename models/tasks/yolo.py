@@ -34,7 +34,9 @@ def is_suppressed(values: Tensor) -> bool:
     suppressed = columns == 6 and torch.equal(values[..., 5], values[..., 5].round())
     if not (suppressed or 4 < rows < columns or _are_probabilities(values[:, 4:])):
         raise _unreadable(values, "which is in neither of YOLO's layouts")
-    boxes, scores = (values[..., :4], values[..., 4]) if suppressed else (values[:, :4], values[:, 4:])
+    boxes, scores = (
+        (values[..., :4], values[..., 4]) if suppressed else (values[:, :4], values[:, 4:])
+    )
     if scores.numel() and not _are_probabilities(scores):
         raise _unreadable(values, "whose scores are not all from 0 to 1")
     if boxes.any() and boxes.abs().max() <= 2:
@@ -47,7 +49,9 @@ def _are_probabilities(values: Tensor) -> bool:
 
 
 def _unreadable(values: Tensor, why: str) -> ModelError:
-    return ModelError(f"The network returns a tensor of shape {tuple(values.shape)}, {why}. {_FORMS}")
+    return ModelError(
+        f"The network returns a tensor of shape {tuple(values.shape)}, {why}. {_FORMS}"
+    )
 
 
 @dataclass(frozen=True)

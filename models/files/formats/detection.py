@@ -63,7 +63,7 @@ def detect(path: Path) -> Format:
 
 
 def is_pickled_yolo(path: Path) -> bool:
-    """Tell whether a torch file names the classes of Ultralytics's networks. Nothing is unpickled."""
+    """Tell, without unpickling it, whether a torch file names Ultralytics's classes."""
     if not zipfile.is_zipfile(path):
         return False
     with zipfile.ZipFile(path) as archive:

@@ -40,7 +40,9 @@ def build(path: Path, manifest: Manifest) -> ModelParts:
         takes_levels = configs.rescales_levels(saved.config)
     network = _traced(path, saved, layout.shape)
     note = f"Read {path.name} as a Keras model. Its outputs agree with Keras's."
-    parts = ModelParts(network, layout.spec, notes=[Remark.note(note)], unknown_input=layout.unknown)
+    parts = ModelParts(
+        network, layout.spec, notes=[Remark.note(note)], unknown_input=layout.unknown
+    )
     if takes_levels and not manifest.input.keys() & {"mean", "std"}:
         parts.input = replace(layout.spec, mean=(0,), std=(1 / 255,))
         parts.unknown_input = ("resize",)

@@ -53,7 +53,7 @@ def strip(config: Config) -> None:
 
 
 def refuse_code(path: Path, config: Config) -> None:
-    """Refuse all but Keras's own layers. An HDF5 file names no modules, and Keras tries only its own."""
+    """Refuse all but Keras's own layers. Where no module is named, Keras tries only its own."""
     for each in objects_in(config):
         name, module = each["class_name"], each.get("module")
         if name == "function":  # An activation. Keras looks up a bare name among its own.
@@ -75,7 +75,7 @@ def image_shape(path: Path, config: Config) -> list[int | None]:
     inputs = config["config"].get("input_layers", [])
     if len(inputs) > 1 and not isinstance(inputs[0] if isinstance(inputs, list) else inputs, str):
         raise ModelError(
-            f"{path} takes {len(inputs)} inputs. Save a model whose only input is a batch of images."
+            f"{path} takes {len(inputs)} inputs. Save a model that takes images alone."
         )
     for each in objects_in(config):
         settings = each["config"] if isinstance(each.get("config"), dict) else {}

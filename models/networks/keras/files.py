@@ -65,7 +65,9 @@ def _read_hdf5(path: Path) -> SavedKeras:
     with h5py.File(path) as file:
         if "model_config" not in file.attrs:
             has_weights = "layer_names" in file.attrs or "layers" in file
-            content = "a Keras model's weights without its layers" if has_weights else "no Keras model"
+            content = (
+                "a Keras model's weights without its layers" if has_weights else "no Keras model"
+            )
             raise ModelError(
                 f"{path} is an HDF5 file that holds {content}. "
                 'In Keras, save the whole model with model.save("model.keras").'
@@ -94,5 +96,5 @@ def _check_weights(path: Path, weights: Path) -> None:
 def _check_size(path: Path, size: int, limit: int, what: str) -> None:
     if size > limit:
         raise ModelError(
-            f"{path} holds {size >> 20:,} MiB of {what}, and a Keras model may hold {limit >> 20:,}."
+            f"{path} holds {size >> 20:,} MiB of {what}, and the limit is {limit >> 20:,}."
         )

@@ -12,7 +12,6 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-
 # Outside training these return their input, but still draw random numbers, which ONNX cannot hold.
 _AUGMENTATIONS = ("Rand", "AugMix", "CutMix", "MixUp")
 

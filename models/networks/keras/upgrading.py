@@ -34,7 +34,9 @@ def upgrade(path: Path, config: Config, version: str) -> None:
     for each in list(objects_in(config)):
         if each["class_name"] in MODELS and "input_layers" in each["config"]:
             _upgrade_graph(path, each["config"])
-    config["module"] = "keras" if config["class_name"] == "Sequential" else "keras.src.models.functional"
+    config["module"] = (
+        "keras" if config["class_name"] == "Sequential" else "keras.src.models.functional"
+    )
 
 
 def _upgrade_layer(path: Path, layer: Config) -> None:
@@ -62,6 +64,9 @@ def _upgrade_graph(path: Path, graph: Config) -> None:
     functional = {x["name"] for x in graph["layers"] if "input_layers" in x["config"]}
     for reference in (*references, *(end for end in ends if end[0] not in functional)):
         reference[1] -= reference[0] not in from_zero
+    for key in ("input_layers", "output_layers"):
+        if isinstance(graph[key], list) and len(graph[key]) == 1:
+            graph[key] = graph[key][0]  # Keras 3 would take and give a list of one tensor.
     for layer in graph["layers"]:
         layer["inbound_nodes"] = [_call(node) for node in layer["inbound_nodes"]]
         if layer["class_name"] in ("TFOpLambda", "SlicingOpLambda"):
@@ -102,7 +107,9 @@ def _as_operation(path: Path, layer: Config) -> None:
 def _references(value: Any) -> list[list[Any]]:
     if _is_reference(value):
         return [value, *_references(value[3:])]
-    children = value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
+    children = (
+        value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
+    )
     return [reference for child in children for reference in _references(child)]
 
 

@@ -79,7 +79,9 @@ class FixedBatch:
     """
 
     size: int = 1
-    leads: bool = True  #: Whether the batch is always in the first axis. In attention, it may not be.
+    leads: bool = (
+        True  #: Whether the batch is always in the first axis. In attention, it may not be.
+    )
 
     def for_one_image(self, operation: Operation) -> Operation:
         kind, inputs = operation.node.op_type, list(operation.inputs)
@@ -103,7 +105,9 @@ class FixedBatch:
         axes = [axis for axis, side in enumerate(candidates) if side == self.size]
         if self.leads or -1 not in sides:
             axes += [axis for axis, side in enumerate(candidates) if side % self.size == 0]
-        return [side // self.size if [axis] == axes[:1] else side for axis, side in enumerate(sides)]
+        return [
+            side // self.size if [axis] == axes[:1] else side for axis, side in enumerate(sides)
+        ]
 
     def _is_repeated(self, value: Tensor | None) -> bool:
         if value is None or value.ndim < 3 or len(value) != self.size:

@@ -8,9 +8,9 @@ from gradsight.models.files.manifest import Manifest
 from gradsight.models.networks.graph_input import GraphInput
 from gradsight.models.networks.onnx import ultralytics
 from gradsight.models.networks.onnx.converting import convert
+from gradsight.models.networks.onnx.operators import refuse_unsupported
 from gradsight.models.networks.onnx.reading import image_input, read
 from gradsight.models.networks.onnx.reference import run_onnxruntime
-from gradsight.models.networks.onnx.operators import refuse_unsupported
 from gradsight.models.parts import ModelParts
 from gradsight.models.remarks import Remark
 

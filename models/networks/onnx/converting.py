@@ -39,7 +39,9 @@ class _Live:
     channel_axis: int | None = None
 
 
-def convert(model: onnx.ModelProto, declared: DeclaredInput, reference: ReferenceRun) -> GraphNetwork:
+def convert(
+    model: onnx.ModelProto, declared: DeclaredInput, reference: ReferenceRun
+) -> GraphNetwork:
     """Make a network that gives the reference's outputs, at any batch size."""
     if declared.batch is None or declared.batch == 1:
         return reference.checked(_converted(model, declared.name, reference.images, FixedBatch()))
@@ -55,7 +57,9 @@ def convert(model: onnx.ModelProto, declared: DeclaredInput, reference: Referenc
     )
 
 
-def _converted(model: onnx.ModelProto, image: str, images: Tensor, batch: FixedBatch) -> GraphNetwork:
+def _converted(
+    model: onnx.ModelProto, image: str, images: Tensor, batch: FixedBatch
+) -> GraphNetwork:
     opset = next(each.version for each in model.opset_import if each.domain in ("", "ai.onnx"))
     converter = _Converter(opset, batch)
     converter.live[image] = _Live(
@@ -136,7 +140,7 @@ class _Converter:
         self._constants.update(zip(node.output, results, strict=True))
 
     def _add_as_bias(self, node: onnx.NodeProto, names: list[str]) -> bool:
-        """Give the linear layer just before an `Add` its bias back, which exporters take from it."""
+        """Give the linear layer before an `Add` its bias back, which exporters take from it."""
         last = self.nodes[-1] if self.nodes else None
         if node.op_type != "Add" or last is None or last.outputs[0] not in names:
             return False
@@ -160,6 +164,9 @@ class _Converter:
         ]
         operation = self._batch.for_one_image(Operation(node, self._opset, examples, is_live))
         layer = layer_for(operation).eval()
+        if isinstance(layer, nn.Identity):
+            self._alias(node.output[0], names[0])
+            return
         inputs = tuple(name for name in names if name in self.live)
         given = [self.live[name] for name in inputs]
         layer, pairs = batched(layer, [each.pair for each in given], len(node.output))

@@ -221,16 +221,22 @@ def _gather(operation: Operation) -> nn.Module:
     return _bound(Function(gathered, axis=axis), operation)
 
 
-def _slice(operation: Operation) -> nn.Module | None:
+def _slice(operation: Operation) -> nn.Module:
     starts, ends = operation.setting(1, "starts"), operation.setting(2, "ends")
     axes = operation.setting(3, "axes", range(len(starts)))
     steps = operation.setting(4, "steps", [1] * len(starts))
-    if min(steps) < 0:
-        return None
-    index = [slice(None)] * operation.inputs[0].ndim
+    index, reversed_axes = [slice(None)] * operation.inputs[0].ndim, []
     for axis, *bounds in zip(axes, starts, ends, steps, strict=True):
-        index[axis] = slice(*slice(*bounds).indices(operation.inputs[0].shape[axis]))
-    return Function(lambda tensor, index: tensor[index], index=tuple(index))
+        taken = range(operation.inputs[0].shape[axis])[slice(*bounds)]
+        if taken.step < 0:  # torch slices only forward.
+            taken = taken[::-1]
+            reversed_axes.append(axis)
+        index[axis] = slice(taken.start, taken.stop, taken.step)
+    return Function(_sliced, index=tuple(index), reversed_axes=reversed_axes)
+
+
+def _sliced(tensor: Tensor, index: tuple[slice, ...], reversed_axes: list[int]) -> Tensor:
+    return tensor[index].flip(reversed_axes) if reversed_axes else tensor[index]
 
 
 def _resize(operation: Operation) -> nn.Module | None:

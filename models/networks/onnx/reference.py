@@ -64,7 +64,11 @@ def run_onnxruntime(
 ) -> ReferenceRun:
     """Run images of this shape singly, or in batches of the size that the graph demands."""
     generator, size = np.random.default_rng(0), (_IMAGES, *shape)
-    noise = generator.normal(size=size) if declared.dtype.kind == "f" else generator.integers(0, 128, size)
+    noise = (
+        generator.normal(size=size)
+        if declared.dtype.kind == "f"
+        else generator.integers(0, 128, size)
+    )
     noise = noise.astype(declared.dtype)
     batch = declared.batch or 1
     batches = [noise.take(range(n, n + batch), 0, mode="wrap") for n in range(0, _IMAGES, batch)]
