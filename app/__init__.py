@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 _MODULES = {
     "Audit": "analyses.audit",
     "Client": "calls.public",
+    "Comparison": "analyses.compare",
     "Discovery": "analyses.discover",
     "Evaluation": "analyses.scores",
     "Maps": "analyses.maps",
@@ -19,6 +20,7 @@ _MODULES = {
     "UserError": "errors",
     "WhatIf": "analyses.whatif",
     "audit": "calls.public",
+    "compare": "calls.public",
     "create_app": "api.factory",
     "discover": "calls.public",
     "evaluate": "calls.public",
@@ -31,6 +33,7 @@ __all__ = list(_MODULES)
 
 if TYPE_CHECKING:
     from gradsight.app.analyses.audit import Audit as Audit
+    from gradsight.app.analyses.compare import Comparison as Comparison
     from gradsight.app.analyses.discover import Discovery as Discovery
     from gradsight.app.analyses.maps import Maps as Maps
     from gradsight.app.analyses.maps import SavedMap as SavedMap
@@ -39,6 +42,7 @@ if TYPE_CHECKING:
     from gradsight.app.api.factory import create_app as create_app
     from gradsight.app.calls.public import Client as Client
     from gradsight.app.calls.public import audit as audit
+    from gradsight.app.calls.public import compare as compare
     from gradsight.app.calls.public import discover as discover
     from gradsight.app.calls.public import evaluate as evaluate
     from gradsight.app.calls.public import explain as explain

@@ -7,6 +7,7 @@ from typing import Any
 from gradsight.app.datasets import Item
 from gradsight.app.errors import UserError
 from gradsight.app.imaging.erase import Erasure, stored_erasure
+from gradsight.app.imaging.reader import Prepared
 from gradsight.app.options.analyses import MapsOptions, ScoresOptions
 from gradsight.app.runs.analysis import Case
 from gradsight.app.service.questions import resolved, spelled_reference
@@ -45,6 +46,10 @@ class Subjects:
             )
 
     def load(self, position: int, item: Item, *, to_draw: bool = False) -> Case:
+        prepared = self._served.reader.prepare(item.source, to_draw=to_draw, erasure=self._erasure)
+        return Case(position, item, prepared, subject=self.subject(item, prepared))
+
+    def subject(self, item: Item, prepared: Prepared) -> Subject:
         question = self.question
         if self._by_truth:
             if item.truth is None:
@@ -52,9 +57,7 @@ class Subjects:
             if item.truth == question.versus:
                 raise UserError("versus is the image's label, and so its target too.")
             question = replace(question, target=item.truth)
-        prepared = self._served.reader.prepare(item.source, to_draw=to_draw, erasure=self._erasure)
-        subject = self._served.model.task_handler.subject(question, prepared.frame)
-        return Case(position, item, prepared, subject=subject)
+        return self._served.model.task_handler.subject(question, prepared.frame)
 
 
 def subject_of(case: Case) -> Subject:

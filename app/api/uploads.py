@@ -25,6 +25,7 @@ from gradsight.app.imaging.reader import image_too_large
 from gradsight.app.imaging.sources import FileSource
 from gradsight.app.options.checking import checked, part_of
 from gradsight.app.options.fields import option
+from gradsight.app.runs.pairs import ModelPair
 from gradsight.app.service.served import ServedModel
 from gradsight.app.settings import Settings
 from gradsight.models.remarks import Remark
@@ -125,7 +126,7 @@ class BatchUpload:
             items = [replace(item, boxes=(), drawn_on=None, mask=None) for item in items]
         return replace(self, _listing=replace(self._listing, images=items))
 
-    def items(self, served: ServedModel) -> tuple[list[Item], list[Remark]]:
+    def items(self, served: ServedModel | ModelPair) -> tuple[list[Item], list[Remark]]:
         """The images with their labels and boxes, and any warnings and notes. Unpacking blocks."""
         listing = self._listing
         if self._archive is not None:

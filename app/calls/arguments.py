@@ -24,6 +24,7 @@ _Call = TypeVar("_Call", bound=Callable[..., Any])
 _CONTENTS: dict[str, Callable[[Any], bytes]] = {
     "erase": erase_content,
     "reference": reference_content,
+    "against_reference": reference_content,
     "recheck": recheck_content,
     "findings": findings_content,
 }

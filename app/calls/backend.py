@@ -38,6 +38,7 @@ class RunRequest:
     #: The methods that it must turn out to have, once its defaults are filled in.
     required_methods: Sequence[str] = ()
     custom: Mapping[str, Explainer] = field(default_factory=dict)
+    against: "Backend | None" = None  #: The old model of a comparison, which is in the same place.
 
 
 class RunResults(Results, Protocol):

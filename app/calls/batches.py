@@ -21,6 +21,7 @@ from gradsight.app.options.calls import BatchKeywords, ExplainManyKeywords
 from gradsight.app.options.checking import checked, given_of, part_of
 from gradsight.app.options.fields import joined
 from gradsight.app.runs.output import OutputFolder
+from gradsight.app.runs.pairs import JointClasses
 from gradsight.app.runs.signals import clean_stop
 from gradsight.app.settings import read_settings
 
@@ -38,6 +39,7 @@ def requested(
     keywords: Mapping[str, Any],
     keep_in: Path | None = None,
     reads: Sequence[Path] = (),
+    against: Backend | None = None,
 ) -> Iterator[RunRequest]:
     """Check a call's keywords, and list its images, which can be read until the block ends.
 
@@ -53,7 +55,7 @@ def requested(
             raise UserError(f"{given['out']} is a file; give a folder as --out (out= in Python).")
         reads = [*reads, *files_named(declaration, keywords)]
         out = OutputFolder(Path(given["out"]), given.get("overwrite", False), reads)
-    with clean_stop(), _listed(backend, images) as (listing, warnings):
+    with clean_stop(), _listed(backend, images, against) as (listing, warnings):
         yield RunRequest(
             analysis=analysis,
             declaration=declaration,
@@ -64,6 +66,7 @@ def requested(
             keep_in=keep_in or (out.path if out else None),
             warnings=warnings,
             name=given.get("name"),
+            against=against,
         )
 
 
@@ -95,7 +98,7 @@ def draw_maps(
 
 @contextmanager
 def _listed(
-    backend: Backend, images: Images | Listing
+    backend: Backend, images: Images | Listing, against: Backend | None
 ) -> Iterator[tuple[Listing | Path, Sequence[str]]]:
     """Give the images or their archive, with any warnings."""
     most = read_settings().max_evaluation_images
@@ -105,5 +108,8 @@ def _listed(
         path = Path(images)
         yield (path if path.is_file() else list_folder(path, max_images=most)), ()
     else:
-        with spooled(images, backend.true_classes(), max_images=most) as (items, warnings):
+        classes = backend.true_classes()
+        if classes and against and (old := against.true_classes()):
+            classes = JointClasses.of(classes, old).labels
+        with spooled(images, classes, max_images=most) as (items, warnings):
             yield Listing(items), warnings

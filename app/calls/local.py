@@ -20,6 +20,7 @@ from gradsight.app.plugins import load_plugins
 from gradsight.app.runs.analysis import Analysis
 from gradsight.app.runs.local import plan_run, run_locally, unpacked_archive
 from gradsight.app.runs.loop import Run
+from gradsight.app.runs.pairs import ModelPair
 from gradsight.app.runs.progress import Progress
 from gradsight.app.runs.summary import Summary
 from gradsight.app.service.factory import ModelSource, build_served
@@ -34,6 +35,7 @@ from gradsight.models.remarks import Remark, texts
 
 # Below this many passes, even rebuilding and checking a cached plan takes longer than it saves.
 _FEWEST_PASSES_TO_CALIBRATE = 100
+_DESCRIBING = ("arch", "classes", "input")
 
 
 class LocalBackend:
@@ -41,11 +43,11 @@ class LocalBackend:
 
     def __init__(self, model: ModelSource, settings: Settings) -> None:
         load_plugins(settings.plugins)
-        self._source, self._settings = model, settings
+        self.source, self._settings = model, settings
 
     @cached_property
     def served(self) -> ServedModel:
-        return build_served(self._source, self._settings)
+        return build_served(self.source, self._settings)
 
     def _calibrate(self) -> None:
         """Go on with the fastest precision plan that is precise enough."""
@@ -85,9 +87,11 @@ class LocalBackend:
             listing = request.images
             if isinstance(listing, Path):
                 listing = stack.enter_context(unpacked_archive(listing, self._settings))
-            items, remarks = listing.images, self.served.remarks
+            old = _second(request)
+            models = ModelPair(self.served, old.served) if old else self.served
+            items, remarks = listing.images, models.remarks
             if request.annotations is not None:
-                items, remarks = self.served.annotated(listing, request.annotations)
+                items, remarks = models.annotated(listing, request.annotations)
             remarks = [*remarks, *map(Remark.warning, request.warnings)]
             analysis = self._planned(request, items)
             built_in = [name for name in request.required_methods if name not in request.custom]
@@ -123,19 +127,53 @@ class LocalBackend:
 
     def _planned(self, request: RunRequest, items: Sequence[Item]) -> Analysis:
         """Plan the analysis, on a calibrated model if the work repays that."""
+        old = _second(request)
 
         def plan() -> Analysis:
             if request.custom:
                 options = checked(AuditOptions, request.options)
                 return AuditAnalysis.plan(self.served, options, items, request.custom)
             kind = ANALYSES[request.analysis].cls
-            return plan_run(kind, self.served, request.options, items, request.keep_in)
+            against = old.served if old else None
+            return plan_run(kind, self.served, request.options, items, request.keep_in, against)
 
-        analysis = plan()
-        is_long = analysis.expected_passes(len(items)) >= _FEWEST_PASSES_TO_CALIBRATE
-        if is_long and not isinstance(self._source, Model):  # Its owner may go on training it.
-            self._calibrate()
-        return analysis if analysis.served is self.served else plan()
+        analysis, backends = plan(), [self, old] if old else [self]
+        before = [each.served for each in backends]
+        if analysis.expected_passes(len(items)) >= _FEWEST_PASSES_TO_CALIBRATE * len(backends):
+            for each in backends:
+                if not isinstance(each.source, Model):  # Its owner may go on training it.
+                    each._calibrate()
+        return analysis if before == [each.served for each in backends] else plan()
+
+
+def pair_settings(
+    settings: Settings, new: ModelSource, old: ModelSource, of_old: Mapping[str, Any]
+) -> tuple[Settings, Settings]:
+    """Share out the settings that describe a model between the two of a comparison.
+
+    They describe both, unless only one is a bare checkpoint. Then the other describes itself, and
+    its own classes and preprocessing are not overridden. A setting that is also in `of_old` is
+    the new model's alone.
+    """
+    undescribed = dict.fromkeys(_DESCRIBING)
+    for_new, for_old = dict[str, Any](), dict[str, Any]()
+    if _is_checkpoint(new) and not _is_checkpoint(old):
+        for_old = undescribed
+    if _is_checkpoint(old) and not _is_checkpoint(new):
+        for_new = {name: None for name in undescribed if name not in of_old}
+    return settings.model_copy(update=for_new), settings.model_copy(update={**for_old, **of_old})
+
+
+def _is_checkpoint(source: ModelSource) -> bool:
+    if isinstance(source, Model):
+        return False
+    path = Path(source).expanduser()
+    return path.is_file() and path.suffix.lower() != ".toml"
+
+
+def _second(request: RunRequest) -> LocalBackend | None:
+    assert isinstance(request.against, LocalBackend | None)
+    return request.against
 
 
 @dataclass(frozen=True)

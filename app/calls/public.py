@@ -10,6 +10,7 @@ from typing import Any, Self, Unpack
 
 from gradsight.app.analyses.audit import Audit, AuditAnalysis, gate, replay
 from gradsight.app.analyses.audit.record import AuditRecord
+from gradsight.app.analyses.compare import Comparison
 from gradsight.app.analyses.discover import Discovery
 from gradsight.app.analyses.maps import MapCollector, Maps
 from gradsight.app.analyses.scores import Evaluation
@@ -19,7 +20,7 @@ from gradsight.app.calls import remote
 from gradsight.app.calls.arguments import read_options, with_keywords
 from gradsight.app.calls.backend import Backend, Observer, RunRequest
 from gradsight.app.calls.batches import draw_maps, requested
-from gradsight.app.calls.local import LocalBackend, LocalResults
+from gradsight.app.calls.local import LocalBackend, LocalResults, pair_settings
 from gradsight.app.datasets import Listing
 from gradsight.app.datasets.in_memory import Images
 from gradsight.app.errors import UserError
@@ -27,6 +28,7 @@ from gradsight.app.imaging.reader import ImageSource
 from gradsight.app.options.analyses import PredictOptions, Question
 from gradsight.app.options.calls import (
     AuditKeywords,
+    CompareKeywords,
     DiscoverKeywords,
     EvaluateKeywords,
     ExplainManyKeywords,
@@ -52,6 +54,9 @@ class Calls(ABC):
     @abstractmethod
     def backend(self, model: ModelSource | None, replayed: AuditRecord | None = None) -> Backend:
         """With no `model`, give that of the `replayed` audit, or else the default."""
+
+    def backends(self, new: ModelSource | None, old: ModelSource) -> tuple[Backend, Backend]:
+        return self.backend(new), self.backend(old)
 
     @with_keywords
     def predict(
@@ -209,6 +214,30 @@ class Calls(ABC):
             raise UserError(f"No image could be tested. {found.rows[0].error}")
         return found
 
+    @with_keywords
+    def compare(
+        self,
+        images: Images,
+        model: ModelSource | None = None,
+        against: ModelSource | None = None,
+        **keywords: Unpack[CompareKeywords],
+    ) -> Comparison:
+        """Set a new `model` `against` an old one on the same images, and decide a gate.
+
+        Example::
+
+            found = compare("photos", new, old, findings="discovery.json", forbid=["c0-1"])
+            assert found.gate.passed, found.gate.reasons
+        """
+        if against is None:
+            raise UserError("A comparison needs two models; give the old one as against.")
+        new, old = self.backends(model, against)
+        with (
+            requested(new, "compare", images, keywords, self.keep_in, against=old) as request,
+            new.run(request, self.observer) as results,
+        ):
+            return Comparison.of(results)
+
 
 def _as_recorded(request: RunRequest, then: AuditRecord, stack: ExitStack) -> RunRequest:
     """Take only the record's images, with the labels and boxes that they had."""
@@ -228,6 +257,13 @@ class Here(Calls):
 
     def __init__(self, **settings: Any) -> None:
         self._settings = {name: value for name, value in settings.items() if value is not None}
+        #: The settings that describe only the old model of a comparison.
+        self.of_old_model: dict[str, Any] = {}
+
+    def backends(self, new: ModelSource | None, old: ModelSource) -> tuple[Backend, Backend]:
+        new = self.backend(new).source
+        of_new, of_old = pair_settings(read_settings(**self._settings), new, old, self.of_old_model)
+        return LocalBackend(new, of_new), LocalBackend(old, of_old)
 
     def backend(
         self, model: ModelSource | None, replayed: AuditRecord | None = None
@@ -294,3 +330,4 @@ evaluate = _here.evaluate
 audit = _here.audit
 discover = _here.discover
 what_if = _here.what_if
+compare = _here.compare

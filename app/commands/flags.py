@@ -17,6 +17,7 @@ from typer import Argument, Option
 from gradsight.app.options.analyses import NoOptions
 from gradsight.app.options.calls import (
     AuditKeywords,
+    CompareKeywords,
     DiscoverKeywords,
     EvaluateKeywords,
     ExplainManyKeywords,
@@ -40,7 +41,7 @@ _BENCHMARKS = (
     "The benchmarks are class_sensitivity, deletion, faithfulness, focus, infidelity, insertion, "
     "iosr, localization, randomisation, relevance_gain, relevance_mass, robustness, sparseness."
 )
-_ANALYSES = "accuracy, audit, discover, maps, scores, whatif"
+_ANALYSES = "accuracy, audit, compare, discover, maps, scores, whatif"
 _MODEL_FORMS = "A Hub id, a folder, a checkpoint or a manifest."
 _MODEL = f"{_MODEL_FORMS} [default: timm/resnet50.a1_in1k]"
 _OUT = f"Results go to {DEFAULT_OUT} unless --out is given"
@@ -177,6 +178,27 @@ class WhatIfFlags(CallFlags):
 
 
 @dataclass(frozen=True)
+class CompareFlags(CallFlags):
+    """Set a new model against an old one, and gate a release on it. Run it again to resume."""
+
+    keywords = CompareKeywords
+    epilog = (
+        "--arch, --classes and --input describe both models, or if only one is a bare checkpoint, "
+        f"that one. {_OUT}. With --gate, --forbid or --min, it exits with {NOT_PASSED} if the gate "
+        f"fails.\n\n{_METHODS}\n\n{_BENCHMARKS}"
+    )
+
+    folder: Folder
+    against: Annotated[str, Option(help=f"The old model. {_MODEL_FORMS} Or a served name.")]
+    model: Model = None
+    against_arch: Annotated[str | None, Option(help="The old model's own --arch.")] = None
+    against_classes: Annotated[str | None, Option(help="The old model's own --classes.")] = None
+    against_input: Annotated[
+        str | None, Option(help="The old model's own --input.", metavar="KEY=VALUE,...")
+    ] = None
+
+
+@dataclass(frozen=True)
 class CheckFlags(CallFlags):
     """See whether a model loads whole, its gradient is right and its preprocessing fits."""
 
@@ -203,6 +225,7 @@ COMMANDS: dict[str, type[Flags]] = {
     "audit": AuditFlags,
     "discover": DiscoverFlags,
     "whatif": WhatIfFlags,
+    "compare": CompareFlags,
     "check": CheckFlags,
     "worker": WorkerFlags,
 }

@@ -6,6 +6,7 @@ from typing import Any
 
 import rich.progress
 from rich.console import Console
+from rich.markup import escape
 from rich.table import Table
 from rich.text import Text
 
@@ -87,11 +88,14 @@ class TerminalObserver(Observer):
         if not self._bar.tasks:
             self._bar.add_task("Images")
             self._bar.start()
-        label = "Images"
+        label, done, total = "Images", progress.done, progress.total
         if (stages := progress.stages) and stages.running:
             label = f"Stage {stages.done + 1} of {stages.total}, {stages.running}"
+            if step := stages.step:
+                label, done, total = f"{label}: {step.about}", step.done, step.total
         [task] = self._bar.task_ids
-        self._bar.update(task, description=label, completed=progress.done, total=progress.total)
+        label = escape(escaped(label))  # The bar reads its label as markup.
+        self._bar.update(task, description=label, completed=done, total=total)
 
     def ended(self) -> None:
         if self._bar.live.is_started:

@@ -75,7 +75,7 @@ class Dispatcher:
         """
         for folder, able in runnable:
             plugins = able.extensions if folder.record.extensions else {}
-            queue = self._queue(folder.record.model.digest, plugins)
+            queue = self._queue(folder.record.digests, plugins)
             if not _list(
                 workflow_id_prefix=workflow.id_prefix(queue, folder.id), status=_ACTIVE, limit=1
             ):
@@ -118,14 +118,19 @@ class Dispatcher:
             DBOS.delete_workflows([span.workflow_id for span in spans])
 
     def _own_queues(self) -> list[str]:
+        """Name a queue for each model, and for each pair of them that is being compared."""
         own = self._worker.state()
-        queues = (self._queue(model, each) for model in own.models for each in ({}, own.extensions))
+        needs = [frozenset([model]) for model in own.models]
+        if len(needs) > 1:
+            pairs = (pair for pair in self._worker.store.pairs() if pair <= set(own.models))
+            needs += sorted(pairs, key=sorted)
+        queues = (self._queue(models, each) for models in needs for each in ({}, own.extensions))
         return list(dict.fromkeys(queues))
 
-    def _queue(self, model: str, extensions: Mapping[str, str]) -> str:
+    def _queue(self, models: Collection[str], extensions: Mapping[str, str]) -> str:
         """Workers with the same plugins share a further queue, for the evaluations that use any."""
         plugins = f"-{digest(extensions)[:8]}" if extensions and self._shared else ""
-        return f"{self._worker.store.id[:8]}-{model}{plugins}"
+        return f"{self._worker.store.id[:8]}-{'-'.join(sorted(models))}{plugins}"
 
     def _launch(self, url: str, worker_timeout: float | None) -> None:
         BINDING.worker = self._worker

@@ -149,7 +149,7 @@ class Jobs:
             unused -= {digest for member in others for digest in member.offered}
         for folder in self.store.unfinished() if unused else ():
             with suppress(FileNotFoundError, ValueError):  # It was just deleted, or is damaged.
-                unused.discard(folder.record.model.digest)
+                unused -= folder.record.digests
         with self._models_lock:
             # The old weights may have come back meanwhile, and been taken for an evaluation.
             self.worker.drop(unused - {served.identity.digest for served in self.catalog})
@@ -185,11 +185,11 @@ class Jobs:
             return None if folder.started else f"{trouble} This one starts when it can."
         if trouble is not None:
             return str(trouble)
-        if not (having := [worker for worker in self._workers() if model.digest in worker.models]):
+        if not (having := [worker for worker in self._workers() if worker.has_models(folder)]):
+            needed = (f"{m.name} with the weights {m.sha256[:12]}" for m in folder.record.models)
             return (
-                f"No worker here has {model.name} with the weights {model.sha256[:12]} and the "
-                "same architecture, preprocessing and labels; start one that does, or cancel the "
-                "evaluation."
+                f"No worker here has {', and '.join(needed)} and the same architecture, "
+                "preprocessing and labels; start one that does, or cancel the evaluation."
             )
         if not (able := [worker for worker in having if not worker.lacks(folder)]):
             return (

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from datetime import datetime
 from typing import Any, Literal
 
-from pydantic import Field
+from pydantic import BaseModel, Field
 
 from gradsight.app.analyses import ANALYSES
 from gradsight.app.options.analyses import ScoresOptions
@@ -19,6 +19,14 @@ from gradsight.app.runs.summary import Summary
 from gradsight.app.service.inspection import PrecisionPlan
 
 _KEPT_SUMMARIES = 100
+
+
+class SecondModel(BaseModel):
+    """The old model of a comparison, as it was when that was submitted."""
+
+    model: str
+    sha256: str
+    identity: str
 
 
 class EvaluationStatus(model_of(ScoresOptions)):  # type: ignore[misc]
@@ -47,6 +55,7 @@ class EvaluationStatus(model_of(ScoresOptions)):  # type: ignore[misc]
     task: str = Field("classification", description="The model's.")
     sha256: str = Field(description="Of the model's weights.")
     identity: str = Field(description="The model's, as on its card.")
+    against: SecondModel | None = Field(None, exclude_if=lambda against: against is None)
     precision: PrecisionPlan | None = Field(description="That of the worker that began it.")
     changed_plugins: list[str] = Field(
         description="What it uses of plugins, and the server now lacks or has with other code."
@@ -75,6 +84,9 @@ class StatusReader:
     ) -> EvaluationStatus:
         record, outcome, start = folder.record, folder.outcome(), folder.start()
         progress = Progress.of(folder, advancing=not waiting)
+        against = None
+        if old := record.against:
+            against = SecondModel(model=old.name, sha256=old.sha256, identity=old.digest)
         return EvaluationStatus(
             analysis=record.analysis,
             audit=record.analysis == "audit",
@@ -95,6 +107,7 @@ class StatusReader:
             task=record.model.task or "classification",
             sha256=record.model.sha256,
             identity=identity,
+            against=against,
             precision=None
             if start is None
             else PrecisionPlan(requested=record.precision, plan=start.plan, error=start.error),

@@ -51,6 +51,7 @@ class Store:
         # The root may be any folder of the user's, so it keeps the mode that it has.
         self._private_folders = (self._evaluations, self._incoming, self._trash)
         self._ended: set[str] = set()
+        self._digests: dict[str, frozenset[str]] = {}  # Of the evaluations' models, by their ids.
 
     @cached_property
     def id(self) -> str:
@@ -105,6 +106,19 @@ class Store:
                 log.error("The evaluation %s is damaged; restore or delete it.", evaluation)
                 self._ended.add(evaluation)
         return found
+
+    def pairs(self) -> set[frozenset[str]]:
+        """The pairs of models that unfinished comparisons need. Each request is read only once."""
+        digests = {}
+        for evaluation in set(self.ids()) - self._ended:
+            folder = self.folder(evaluation)
+            with suppress(FileNotFoundError, ValueError):  # It was just deleted, or is damaged.
+                if folder.unfinished:
+                    digests[evaluation] = self._digests.get(evaluation) or folder.record.digests
+                elif folder.exists:
+                    self._ended.add(evaluation)
+        self._digests = digests
+        return {each for each in digests.values() if len(each) > 1}
 
     @contextmanager
     def draft(self) -> Iterator[RunFolder]:
@@ -188,7 +202,7 @@ def not_found(evaluation: str) -> NotFoundError:
 def _is_same_request(earlier: RunFolder, retry: RunFolder) -> bool:
     def asked(folder: RunFolder) -> tuple[object, ...]:
         record = folder.record
-        return record.name, record.model.digest, record.analysis, record.plan
+        return record.name, [model.digest for model in record.models], record.analysis, record.plan
 
     def images(folder: RunFolder) -> str:
         return images_digest(folder.items(range(folder.record.total)))

@@ -13,6 +13,7 @@ from gradsight.app.errors import AbandonedError, BusyError, DeviceError, describ
 from gradsight.app.gallery.index import update_index
 from gradsight.app.jobs.store import Store
 from gradsight.app.options.checking import checked
+from gradsight.app.runs.analysis import built
 from gradsight.app.runs.crashes import CrashIsolationLock
 from gradsight.app.runs.folder import RunFolder
 from gradsight.app.runs.loop import Run
@@ -20,6 +21,7 @@ from gradsight.app.runs.planning import extensions
 from gradsight.app.runs.precision import model_for_job
 from gradsight.app.runs.records import RunOutcome
 from gradsight.app.runs.spans import cut
+from gradsight.app.service.identity import ModelIdentity
 from gradsight.app.service.served import ServedModel
 
 log = logging.getLogger("gradsight")
@@ -52,8 +54,11 @@ class WorkerState:
         needed = folder.record.extensions
         return [name for name in needed if self.extensions.get(name) != needed[name]]
 
+    def has_models(self, folder: RunFolder) -> bool:
+        return folder.record.digests <= set(self.models)
+
     def can_run(self, folder: RunFolder) -> bool:
-        return folder.record.model.digest in self.models and not self.lacks(folder)
+        return self.has_models(folder) and not self.lacks(folder)
 
 
 class Worker:
@@ -166,23 +171,24 @@ class Worker:
     def _run_of(self, folder: RunFolder) -> Run:
         with self._lock:
             if folder.id not in self._runs:
-                served = self._model_for(folder)
-                served = model_for_job(served, folder, shares_device=self._shares_device)
-                kind = ANALYSES[folder.record.analysis].cls
-                analysis = kind(served, checked(kind.Options, folder.record.plan))
+                record = folder.record
+                served = self._model_for(folder, record.model)
+                against = self._model_for(folder, record.against) if record.against else None
+                kind = ANALYSES[record.analysis].cls
+                analysis = built(kind, served, checked(kind.Options, record.plan), against)
                 run = Run(folder, analysis, stopping=self.stopping, isolation=self._isolation)
                 self._runs = self._runs | {folder.id: run}
             return self._runs[folder.id]
 
-    def _model_for(self, folder: RunFolder) -> ServedModel:
+    def _model_for(self, folder: RunFolder, asked: ModelIdentity) -> ServedModel:
         """Of the models with its identity, the one with its name, in case they differ after all."""
-        asked = folder.record.model
         served = min(self.models[asked.digest], key=lambda each: each.name != asked.name)
         if served.name != asked.name:
             log.warning(
                 "Running %s on %s, which has the identity of %s", folder.id, served.name, asked.name
             )
-        return served
+        is_second = asked is folder.record.against
+        return model_for_job(served, folder, shares_device=self._shares_device, against=is_second)
 
 
 def _may_pass(error: Exception) -> bool:

@@ -6,6 +6,8 @@ HTTP fields and the schemas of `/v1/analyses` are made from it. A caller gives a
 
 fields    how an option is declared
 analyses  what may be asked of a model, by any way in
+whatif    the same for a what-if
+compare   the same for a comparison
 calls     with the files that commands and Python calls add to that
 checking  defaults and errors
 text      an option as a flag or a form's field

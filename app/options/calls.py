@@ -14,6 +14,7 @@ from gradsight.app.options.analyses import (
     Question,
     ScoresOptions,
 )
+from gradsight.app.options.compare import ComparisonQuestions
 from gradsight.app.options.fields import REPEATED, option
 from gradsight.app.options.whatif import WhatIfOptions
 
@@ -75,6 +76,10 @@ class AuditKeywords(AuditOptions, BatchKeywords, total=False):
 
 
 class DiscoverKeywords(DiscoverOptions, BatchKeywords, total=False):
+    pass
+
+
+class CompareKeywords(ComparisonQuestions, BatchKeywords, total=False):
     pass
 
 

@@ -15,7 +15,8 @@ from gradsight.app.settings import comma_separated
 def from_text(name: str, field: FieldInfo, text: str) -> Any:
     """Read a list or a mapping. Any other value stays text, which its check converts."""
     kinds, text = kinds_of(field.annotation), text.strip()
-    if dict in kinds and str not in kinds:
+    is_object = list not in kinds or text.startswith("{")
+    if dict in kinds and str not in kinds and is_object:
         try:
             return json.loads(text, object_pairs_hook=_without_repeats)
         except (ValueError, RecursionError) as error:

@@ -1,25 +1,31 @@
 """What an analysis gives the loop. The loop handles chunks, faults, storage and progress."""
 
-from abc import ABC, abstractmethod
+import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, Protocol, Self
+from typing import Any, ClassVar, Protocol, Self, TypeVar
 
+import torch
 from pydantic import BaseModel
 
 from gradsight.app.datasets import Item
+from gradsight.app.errors import UserError
 from gradsight.app.imaging.reader import Prepared
 from gradsight.app.options.analyses import NoOptions
 from gradsight.app.runs.exhibits import Exhibit
 from gradsight.app.runs.files import Content
 from gradsight.app.runs.folder import RunFolder
+from gradsight.app.runs.pairs import ModelPair
 from gradsight.app.runs.records import Round
 from gradsight.app.runs.rows import ImageRow, image_fields
 from gradsight.app.runs.summary import Summary
+from gradsight.app.service.device_thread import Priority
 from gradsight.app.service.served import ServedModel
 from gradsight.explain import Batch, Runner
 from gradsight.explain.registry import Registry
 from gradsight.models.tasks.base import Subject
+
+_T = TypeVar("_T")
 
 
 @dataclass(frozen=True)
@@ -60,6 +66,11 @@ class StageInput:
     artefacts: Callable[[], Iterator[Any]]
     on_device: Callable[[Callable[[], Any]], Any]  #: Runs work that uses the model.
     attachments: Callable[[], Iterator[dict[str, bytes]]]  #: Those of each image in turn.
+    #: Takes what the stage is at, and how many of how many steps of that are done. It shows them
+    #: as the run's progress, and raises `AbandonedError` if the run is to stop.
+    advance: Callable[[str, int, int], None]
+    abandoned: threading.Event  #: Is set once the run is cancelled, or the process is stopping.
+    priority: Priority  #: That of the run's work on the device.
 
 
 @dataclass(frozen=True)
@@ -102,7 +113,7 @@ class Schedule:
         return self.references.positions(items) if self.references else ()
 
 
-class Analysis(ABC):
+class Analysis:
     """Options that have been checked against their model.
 
     Any process may build one from the stored options and measure any of the images. So an image's
@@ -115,12 +126,13 @@ class Analysis(ABC):
     Artefact: ClassVar[type[BaseModel] | None] = None
     #: Making them costs so much, beside the model, that all cores share `load` and deferred work.
     has_attachments: ClassVar[bool] = False
-    stages: ClassVar[tuple[str, ...]] = ()  #: Run in this order, once every image has its rows.
-    files: ClassVar[tuple[str, ...]] = ()  #: The stages' files that users get.
+    stages: tuple[str, ...] = ()  #: Run in this order, once every image has its rows.
+    files: tuple[str, ...] = ()  #: The stages' files that users get.
 
     rows_per_image = 1
     passes = 1  #: The most model passes that one image costs.
     schedule = Schedule()
+    against: ServedModel | None = None  #: The second model, which only a `PairAnalysis` has.
 
     def __init__(self, served: ServedModel, options: Any) -> None:
         """Raise for options that do not fit the model. `self.options` spells out every default."""
@@ -140,9 +152,13 @@ class Analysis(ABC):
         """Decode an image, off the device's thread. An error fails this image alone."""
         return Case(position, item, self.served.reader.prepare(item.source))
 
-    @abstractmethod
     def measure(self, cases: Sequence[Case], batch: Batch) -> Sequence[ImageResult | Deferred]:
         """Measure each case, on the device's thread. `batch` holds the cases' tensors."""
+        raise NotImplementedError(f"{type(self).__name__} has neither measure nor results")
+
+    def results(self, cases: Sequence[Case]) -> Sequence[ImageResult | Deferred | None]:
+        """Call `measure` on batches that fit. Override it to run more than one model."""
+        return in_batches(self.served, cases, self.measure)
 
     def failed(self, position: int, item: Item, error: str) -> ImageResult:
         """Give the result of an image that cannot be measured."""
@@ -164,4 +180,63 @@ class Analysis(ABC):
         return ()
 
 
+class PairAnalysis(Analysis):
+    """An analysis of two models. `served` is the new one, and the option `against` names the old.
+
+    Its images are labelled with the classes of both.
+    """
+
+    def __init__(self, pair: ModelPair, options: Any) -> None:
+        super().__init__(pair.new.served, {**options, "against": pair.old.served.name})
+        self.pair, self.against = pair, pair.old.served
+
+    def check(self, items: Sequence[Item]) -> None:
+        """Refuse a new run's batch, or add to the warnings about it."""
+
+
 ANALYSES: Registry[Analysis] = Registry("analysis")
+
+
+def built(
+    kind: type[Analysis], served: ServedModel, options: Any, against: ServedModel | None = None
+) -> Analysis:
+    """Make the analysis of a run that has been planned."""
+    if not issubclass(kind, PairAnalysis):
+        return kind(served, options)
+    if against is None:
+        raise UserError("A comparison needs two models; name the old one as against (--against).")
+    return kind(ModelPair(served, against), options)
+
+
+def planned(
+    kind: type[Analysis],
+    served: ServedModel,
+    options: Any,
+    items: Sequence[Item],
+    against: ServedModel | None = None,
+) -> Analysis:
+    """Make the analysis of a new run, on one model or on two."""
+    if not issubclass(kind, PairAnalysis):
+        return kind.plan(served, options, items)
+    analysis = built(kind, served, options, against)
+    assert isinstance(analysis, PairAnalysis)
+    analysis.check(items)
+    return analysis
+
+
+def in_batches(
+    served: ServedModel,
+    cases: Sequence[Case],
+    measure: Callable[[Sequence[Case], Batch], Sequence[_T]],
+) -> list[_T | None]:
+    """Measure the cases in batches that fit. One on which the model gives NaN gets None."""
+
+    def measure_part(part: range) -> list[_T | None]:
+        some = cases[part.start : part.stop]
+        batch = Batch(some[0].runner(served), torch.stack([case.prepared.tensor for case in some]))
+        results = measure(some, batch)
+        finite = served.activation(batch.logits()).isfinite().all(1).tolist()
+        return [result if ok else None for result, ok in zip(results, finite, strict=True)]
+
+    parts = served.runner.in_chunks(len(cases), cases[0].prepared.tensor, measure_part)
+    return [result for part in parts for result in part]

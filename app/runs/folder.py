@@ -2,12 +2,14 @@
 
 evaluation.json      the request
 items.jsonl          a line for each image, whose files are under images/; a local run has neither
-start.json           written once, by the first worker
+start.json           written once, by the first worker; start-against.json is a second model's
 rounds/N.json        for a run in rounds, the images of each one; written once
 rows/A-B.jsonl       the rows of the images from A up to B
 sightings/A-B.jsonl  the same images' artefacts, written before their rows
 attachments/A-B.zip  their attachments as POSITION/NAME, likewise; removed when the run succeeds
 pace.log             when each chunk began and ended, for the time that is left
+step.json            how far a long stage has got
+inner/               the unfinished runs that its stages have started
 attempts/            a mark for each step in progress, which only a crash leaves behind
 changed/N            in a local run, a mark for each image whose file has changed since the start
 stages/NAME.json     written after that stage's files, which lie beside evaluation.json
@@ -63,7 +65,7 @@ class RunFolder:
         self.images, self.attempts = path / "images", path / "attempts"
         self._request, self._outcome = path / "evaluation.json", path / "outcome.json"
         self._stages, self.cache = path / _STAGES, path / "cache"
-        self._changed = path / _CHANGED
+        self._changed, self.inner = path / _CHANGED, path / "inner"
 
     def create(self, record: RunRecord) -> None:
         self.path.mkdir(parents=True, exist_ok=True)
@@ -103,7 +105,7 @@ class RunFolder:
         for name in (_ROWS, _ARTEFACTS, _ATTACHMENTS, _ROUNDS, _STAGES, _CHANGED):
             with suppress(FileNotFoundError):
                 shutil.rmtree(self.path / name)
-        for path in (self.path / "start.json", self._request):
+        for path in (*self.path.glob("start*.json"), self._request):
             path.unlink(missing_ok=True)
 
     def mark_changed(self, positions: Iterable[int]) -> None:
@@ -124,9 +126,9 @@ class RunFolder:
                     self._chunk_file(_ROWS, span).unlink()
             shutil.rmtree(self._changed)
 
-    def begin(self, start: Start) -> Start:
+    def begin(self, start: Start, *, against: bool = False) -> Start:
         """Record the start, unless another worker has. Gives whichever start came first."""
-        return _first(self.path / "start.json", start)
+        return _first(self.path / ("start-against.json" if against else "start.json"), start)
 
     def rounds(self) -> list[Round]:
         found: list[Round] = []
@@ -233,7 +235,8 @@ class RunFolder:
 
     def tidy(self) -> None:
         """Remove what a run that has succeeded no longer needs."""
-        shutil.rmtree(self.path / _ATTACHMENTS, ignore_errors=True)
+        for path in (self.path / _ATTACHMENTS, self.inner):
+            shutil.rmtree(path, ignore_errors=True)
         for name in (".", _ROWS, _ARTEFACTS, _ROUNDS, _STAGES):
             files.remove_drafts(self.path / name)
 

@@ -16,7 +16,7 @@ from gradsight.app.datasets import Item, Listing, unpack
 from gradsight.app.errors import DamagedError, UserError
 from gradsight.app.options.checking import checked
 from gradsight.app.runs import files
-from gradsight.app.runs.analysis import Analysis
+from gradsight.app.runs.analysis import Analysis, StageInput, built, planned
 from gradsight.app.runs.changes import FileWatch
 from gradsight.app.runs.folder import RunFolder
 from gradsight.app.runs.loop import Run
@@ -50,10 +50,13 @@ def plan_run(
     given: Mapping[str, Any],
     items: Sequence[Item],
     keep_in: Path | None,
+    against: ServedModel | None = None,
 ) -> Analysis:
     """Plan an analysis. With no method named, an unfinished run keeps the one it began with."""
-    begun = planned_as_begun(kind, served, given, items, keep_in) if keep_in else None
-    return begun or kind.plan(served, checked(kind.Options, given), items)
+    begun = (
+        planned_as_begun(kind, served, given, items, keep_in) if keep_in and not against else None
+    )
+    return begun or planned(kind, served, checked(kind.Options, given), items, against)
 
 
 @contextmanager
@@ -66,6 +69,7 @@ def run_locally(
     out: OutputFolder | None = None,
     on_progress: Callable[[Progress], object] | None = None,
     stopping: threading.Event | None = None,
+    priority: Priority = Priority.LONG,
 ) -> Iterator[Run]:
     """Run to the end, save the results in `out`, and give the finished run.
 
@@ -83,12 +87,8 @@ def run_locally(
     if out:
         out.check([RESULTS, *record.layout.files], request)
     with _opened(kept, analysis, record, items) as folder:
-        served = model_for_job(analysis.served, folder, shares_device=False)
-        if served.network is not analysis.served.network:
-            analysis = type(analysis)(served, analysis.options)
-        run = Run(
-            folder, analysis, items=items, watch=watch, priority=Priority.LONG, stopping=stopping
-        )
+        analysis = _as_precise_as_begun(analysis, folder)
+        run = Run(folder, analysis, items=items, watch=watch, priority=priority, stopping=stopping)
 
         def report() -> None:
             if on_progress:
@@ -107,6 +107,46 @@ def run_locally(
         yield run
 
 
+@contextmanager
+def run_within(
+    stage: StageInput, name: str, analysis: Analysis, items: Sequence[Item]
+) -> Iterator[Run]:
+    """Run an analysis as a part of another run's stage, from any thread but the device's.
+
+    It shows as that stage's progress under `name`, stops with it, and resumes with it.
+    """
+
+    def show(progress: Progress) -> None:
+        stages = progress.stages
+        if stages and (step := stages.step):
+            stage.advance(f"{name}, {step.about}", step.done, step.total)
+        elif stages and stages.running:
+            stage.advance(f"{name}, {stages.running}", stages.done, stages.total)
+        else:
+            stage.advance(name, progress.done, progress.total)
+
+    stage.advance(name, 0, len(items))  # A deleted run stops here, and its folder is not remade.
+    with run_locally(
+        analysis,
+        items,
+        keep_in=stage.folder.inner / name,
+        on_progress=show,
+        stopping=stage.abandoned,
+        priority=stage.priority,
+    ) as run:
+        yield run
+
+
+def _as_precise_as_begun(analysis: Analysis, folder: RunFolder) -> Analysis:
+    """Make the analysis again if a model's plan is coarser than the one that the run began with."""
+    served, against = model_for_job(analysis.served, folder, shares_device=False), None
+    is_same = served.network is analysis.served.network
+    if analysis.against:
+        against = model_for_job(analysis.against, folder, shares_device=False, against=True)
+        is_same = is_same and against.network is analysis.against.network
+    return analysis if is_same else built(type(analysis), served, analysis.options, against)
+
+
 def _is_all_json(options: Mapping[str, Any]) -> bool:
     """Tell whether a request can be known again, which it cannot if an option is a tensor."""
     try:
@@ -118,9 +158,9 @@ def _is_all_json(options: Mapping[str, Any]) -> bool:
 
 def _request_digest(record: RunRecord, images: str) -> str:
     """Digest all that can change a result, so that any such change makes another request."""
+    left_out: dict[str, Any] = {"created_at": True, "notes": True, "warnings": True}
     request = record.model_dump(
-        mode="json",
-        exclude={"created_at": True, "notes": True, "warnings": True, "model": {"name"}},
+        mode="json", exclude=left_out | {"model": {"name"}, "against": {"name"}}
     )
     now = extensions(read_anew=True)  # In a notebook, a constant changes with no restart.
     return digest([request, images, [now[each] for each in record.extensions]])[:16]

@@ -34,11 +34,10 @@ from gradsight.app.runs.analysis import (
 from gradsight.app.runs.changes import FileWatch
 from gradsight.app.runs.crashes import CrashIsolationLock, CrashMarks
 from gradsight.app.runs.folder import RunFolder
-from gradsight.app.runs.progress import log_pace
+from gradsight.app.runs.progress import StepLog, log_pace
 from gradsight.app.runs.records import RunOutcome
 from gradsight.app.runs.summary import Summary
 from gradsight.app.service.device_thread import DeviceTime, Priority
-from gradsight.explain import Batch
 from gradsight.models import QuestionError
 
 log = logging.getLogger("gradsight")
@@ -126,7 +125,7 @@ class Run:
     def finish(self, on_stage: Callable[[], object] = lambda: None) -> None:
         """If no image lacks its rows, open the next round, or run the stages and end the run.
 
-        Any worker may try.
+        Any worker may try. `on_stage` is called as each stage begins, and as it advances.
         """
         folder, analysis = self.folder, self._analysis
         if not folder.unfinished or folder.missing():
@@ -144,7 +143,7 @@ class Run:
             while stages := analysis.stages[len(folder.finished_stages()) :]:
                 on_stage()
                 with self._vital_step(f"{stages[0]} stage"):
-                    self._run_stage(stages[0])
+                    self._run_stage(stages[0], on_stage)
             with self._vital_step("summary"):
                 summary = analysis.summarise(folder.record.plan, self.rows())
                 failed = folder.count_failed()
@@ -160,7 +159,12 @@ class Run:
         assert outcome is not None
         return outcome.summary or []
 
-    def stage_input(self) -> StageInput:
+    def stage_input(self, steps: StepLog | None = None) -> StageInput:
+        def advance(about: str, done: int, total: int) -> None:
+            self._stop_if_abandoned()
+            if steps:
+                steps.record(about, done, total)
+
         def artefacts() -> Iterator[Any]:
             kind = self._analysis.Artefact
             return map(kind.model_validate_json, self.folder.artefacts()) if kind else iter(())
@@ -170,11 +174,20 @@ class Run:
                 self._stop_if_abandoned()
                 yield each
 
-        items = self._items(range(self.folder.record.total))
-        return StageInput(self.folder, items, self.rows, artefacts, self._on_device, attachments)
+        return StageInput(
+            folder=self.folder,
+            items=self._items(range(self.folder.record.total)),
+            rows=self.rows,
+            artefacts=artefacts,
+            on_device=self._on_device,
+            attachments=attachments,
+            advance=advance,
+            abandoned=self._abandoned,
+            priority=self._priority,
+        )
 
-    def _run_stage(self, stage: str) -> None:
-        run = self.stage_input()
+    def _run_stage(self, stage: str, on_step: Callable[[], object]) -> None:
+        run = self.stage_input(StepLog(self.folder, stage, on_step))
         try:
             output = self._analysis.run_stage(stage, run)
         except LostImagesError as lost:
@@ -266,7 +279,7 @@ class Run:
     def _measured(self, cases: list[Case]) -> list[_Lines]:
         """Measure a batch. If it raises, each image is tried alone, and only faulty ones fail."""
         try:
-            results = self._on_device(partial(self._measure_on_device, cases))
+            results = self._on_device(partial(self._analysis.results, cases))
             return self._each(self._completed, zip(cases, results, strict=True))
         except _STOPS:
             raise
@@ -289,21 +302,6 @@ class Run:
     def _each(self, work: Callable[[_In], _T], values: Iterable[_In]) -> list[_T]:
         shared = self._analysis.has_attachments and torch.get_num_threads() > 1
         return list(self._threads.map(work, values) if shared else map(work, values))
-
-    def _measure_on_device(self, cases: list[Case]) -> list[ImageResult | Deferred | None]:
-        """Run the analysis. An image on which the model gives NaN gets None for a result."""
-        served = self._served
-
-        def measure(part: range) -> list[ImageResult | Deferred | None]:
-            some = cases[part.start : part.stop]
-            images = torch.stack([case.prepared.tensor for case in some])
-            batch = Batch(some[0].runner(served), images)
-            results = self._analysis.measure(some, batch)
-            finite = served.activation(batch.logits()).isfinite().all(1).tolist()
-            return [result if ok else None for result, ok in zip(results, finite, strict=True)]
-
-        parts = served.runner.in_chunks(len(cases), cases[0].prepared.tensor, measure)
-        return [result for part in parts for result in part]
 
     def _blamed(self, position: int, item: Item, error: Exception) -> _Lines:
         if not isinstance(error, UserError | QuestionError):
@@ -373,12 +371,13 @@ class Run:
 
     def _check_device(self) -> None:
         """Raise if the device fails on every input, as after some faults, so no image is blamed."""
-        try:
-            self._on_device(self._served.try_out)
-        except _STOPS:
-            raise
-        except Exception as error:
-            raise DeviceError(f"{self._served.name} no longer runs ({describe(error)})") from error
+        for served in filter(None, (self._served, self._analysis.against)):
+            try:
+                self._on_device(served.try_out)
+            except _STOPS:
+                raise
+            except Exception as error:
+                raise DeviceError(f"{served.name} no longer runs ({describe(error)})") from error
 
     def _on_device(self, work: Callable[[], _T]) -> _T:
         return self._served.call(work, self._priority, self._abandoned, self._device_time)

@@ -39,6 +39,7 @@ def record_for(
     return RunRecord(
         release=version("gradsight"),
         model=served.identity,
+        against=analysis.against.identity if analysis.against else None,
         precision=served.settings.precision,
         analysis=name,
         plan=plan,

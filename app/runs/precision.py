@@ -18,8 +18,12 @@ _FLOAT32_ERROR = 1e-5  # Plans with less error than this differ only in their or
 _SHARED_BATCH_PIXELS = 3 * 224 * 224
 
 
-def model_for_job(served: ServedModel, folder: RunFolder, *, shares_device: bool) -> ServedModel:
+def model_for_job(
+    served: ServedModel, folder: RunFolder, *, shares_device: bool, against: bool = False
+) -> ServedModel:
     """The model with the run's limits and precision. The first call marks the run as started.
+
+    `against` is for a run's second model, which has a plan of its own.
 
     A worker whose own plan is too coarse runs the plain float32 network, so any worker with the
     model can continue. Where the device is shared with requests, each of those waits for one pass
@@ -28,9 +32,8 @@ def model_for_job(served: ServedModel, folder: RunFolder, *, shares_device: bool
     record, network = folder.record, served.network
     own = network.plan if isinstance(network, Accelerated) else Plan(PLAIN.name, "exact", None)
     allowed = _COARSEST_FIRST.index(own.precision) >= _COARSEST_FIRST.index(record.precision)
-    start = folder.begin(
-        Start(plan=own.name, error=own.error) if allowed else Start(plan=PLAIN.name, error=None)
-    )
+    start = Start(plan=own.name, error=own.error) if allowed else Start(plan=PLAIN.name, error=None)
+    start = folder.begin(start, against=against)
     if not _as_precise(own, start):
         log.warning("Running %s on the plain network, since it began as %s", folder.id, start.plan)
         network = served.runner.original

@@ -2,23 +2,35 @@
 
 import os
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from itertools import starmap
 from typing import NamedTuple, Self
 
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, Field, ValidationError
 
 from gradsight.app.runs.folder import RunFolder
 
-_LOG = "pace.log"
+_LOG, _STEP = "pace.log", "step.json"
+_STEP_SECONDS = 0.25
 _TAIL_BYTES = 200_000
 _RECENT_SECONDS, _FEWEST_CHUNKS = 60, 4
+
+
+class StageStep(BaseModel):
+    """How far a long stage has got."""
+
+    stage: str
+    about: str = Field(description="What it is doing.")
+    done: int
+    total: int
 
 
 class Stages(BaseModel):
     done: int
     total: int
     running: str | None = Field(description="Set once every image has its rows.")
+    step: StageStep | None = Field(None, exclude_if=lambda step: step is None)
 
 
 class Progress(BaseModel):
@@ -41,12 +53,43 @@ class Progress(BaseModel):
         finished = len(names if succeeded else folder.finished_stages())
         running = next(iter(names[finished:]), None) if measured and not outcome else None
         pace = _seconds_an_image(folder) if advancing and not (outcome or running) else None
+        stages = Stages(
+            done=finished, total=len(names), running=running, step=_step_of(folder, running)
+        )
         return cls(
             done=done,
             total=total,
             seconds_left=None if pace is None else round(pace * (total - done), 1),
-            stages=Stages(done=finished, total=len(names), running=running) if names else None,
+            stages=stages if names else None,
         )
+
+
+class StepLog:
+    """Keeps a stage's latest step in the run's folder, where any process can read it."""
+
+    def __init__(self, folder: RunFolder, stage: str, on_step: Callable[[], object]) -> None:
+        self._folder, self._stage, self._on_step = folder, stage, on_step
+        self._about, self._due = "", 0.0
+
+    def record(self, about: str, done: int, total: int) -> None:
+        """Store the step, unless another of its kind has only just been stored."""
+        if about == self._about and done < total and time.monotonic() < self._due:
+            return
+        self._about, self._due = about, time.monotonic() + _STEP_SECONDS
+        step = StageStep(stage=self._stage, about=about, done=done, total=total)
+        draft = self._folder.path / f"{_STEP}.new"
+        with suppress(OSError):  # It is only shown, so it is not synced, and may be lost.
+            draft.write_text(step.model_dump_json(), encoding="utf-8")
+            draft.replace(self._folder.path / _STEP)
+        self._on_step()
+
+
+def _step_of(folder: RunFolder, stage: str | None) -> StageStep | None:
+    with suppress(OSError, ValidationError):
+        if stage:
+            step = StageStep.model_validate_json((folder.path / _STEP).read_bytes())
+            return step if step.stage == stage else None
+    return None
 
 
 class _Chunk(NamedTuple):

@@ -44,6 +44,8 @@ class RunRecord(BaseModel):
     source: str | None = None  #: The id of the evaluation whose images it took.
     release: str
     model: ModelIdentity
+    #: The second model of a comparison.
+    against: ModelIdentity | None = Field(default=None, exclude_if=lambda model: model is None)
     precision: Precision
     analysis: str
     plan: dict[str, Any]  #: The analysis's options, with every default spelled out.
@@ -54,6 +56,15 @@ class RunRecord(BaseModel):
     total: int
     warnings: list[str] = []
     notes: list[str] = []  #: How its labels and boxes were read.
+
+    @property
+    def models(self) -> list[ModelIdentity]:
+        return [self.model, self.against] if self.against else [self.model]
+
+    @property
+    def digests(self) -> frozenset[str]:
+        """Those of the models that a process needs to run it."""
+        return frozenset(model.digest for model in self.models)
 
 
 class Start(BaseModel):

@@ -83,12 +83,14 @@ PICTURES = {f"{('cat', 'dog')[n]}/{n}.png": encoded(scene(n)) for n in range(2)}
 QUESTIONS = {"classification": (tiny_model, {"target": "dog"}), **TASKS}
 CHEAP = '{"relevance_gain": {"steps": 2}}'
 METHODS = {"gradient": "{}", "auto": "{}", "occlusion": '{"window": 16, "stride": 16}'}
+HIDING = b'{"id": "corner", "change": {"kind": "hide", "box": [0, 0, 0.5, 0.5]}}'
 JOBS = {
     "maps": {"methods": "auto"},
     "scores": {"methods": "gradient", "benchmarks": "robustness,sparseness"},
     "audit": {"methods": "gradient", "benchmarks": "randomisation", "params": CHEAP},
     "accuracy": {},
     "whatif": {"hide": "0,0,0.5,0.5"},
+    "compare": {"methods": "gradient", "benchmarks": "sparseness", "findings": HIDING},
 }
 
 
@@ -120,6 +122,8 @@ def test_a_task_is_served_on_a_gpu_as_on_the_cpu(task, tmp_path, monkeypatch, ca
                 found.append((values / np.abs(values).max())[::3, ::3].tolist())
             for name, job in jobs:
                 asked = {} if name == "accuracy" else fields
+                if name == "compare":
+                    asked = asked | {"against": make().name}
                 finished(client, url := submit(client, PICTURES, analysis=name, **job, **asked))
                 found.append(rows(client, url))
             return found, client.app.state.catalog.get().identity.digest

@@ -23,6 +23,7 @@ from gradsight.app.service import factory
 from gradsight.models import load_model
 from support import ROOT, assert_alike, tasks
 from support.jobs import finished, photos, submit, write_all
+from support.networks import tiny_cnn
 from support.service import encoded, photo, tiny_manifest, tiny_model
 
 BOX, MASK, REFERENCE = [4, 4, 30, 30], Path("mask.png"), Path("reference.png")
@@ -54,8 +55,24 @@ REQUESTS = [
     ("whatif", "tiny", {"findings": FINDINGS, "finding": "noise"}),
     ("whatif", "first", {"swap": "border"}),
     *(("whatif", m, {"transform": "contrast:0.5"} | asked) for m, asked in OTHER_TASKS.items()),
+    (
+        "compare",
+        "tiny",
+        MAP
+        | NOISY
+        | {"against": "other", "against_params": {"smoothgrad": {"samples": 3}}}
+        | {"benchmarks": ["sparseness"], "findings": FINDINGS, "forbid": ["noise"]}
+        | {"min": ["sparseness=0.1"], "gate": True, "discover": True},
+    ),
+    *(("compare", m, CHEAP | {"against": m} | asked) for m, asked in OTHER_TASKS.items()),
+    (
+        "compare",
+        "embedder",
+        CHEAP | {"against": "embedder", "reference": REFERENCE, "against_reference": MASK},
+    ),
 ]
 CALLS = {
+    "compare": "compare",
     "whatif": "what_if",
     "scores": "evaluate",
     "maps": "explain_many",
@@ -78,7 +95,7 @@ def models(tmp_path_factory):
         FINDINGS.write_text(json.dumps({"probes": [noise]}))
         REFERENCE.write_bytes(photo(9))
         Image.fromarray(np.tri(40, 60, dtype=bool)).save(MASK)
-        made = [tiny_model(), load_model("first.toml")]
+        made = [tiny_model(), tiny_model(tiny_cnn(seed=1), name="other"), load_model("first.toml")]
         made += [tasks.segmenter(), tasks.detector(), tasks.embedder()]
         named = {model.name: model for model in made}
         patch.setattr(factory, "described", lambda n, _: SimpleNamespace(load=lambda: named[n]))
@@ -110,7 +127,8 @@ def flags_for(options):
     flags = []
     for name, value in options.items():
         if value is not False:
-            flags += [f"--{name}"] if value is True else [f"--{name}", as_text(value)]
+            flag = f"--{name}".replace("_", "-")
+            flags += [flag] if value is True else [flag, as_text(value)]
     return flags
 
 
@@ -134,7 +152,10 @@ def result_in(analysis, read, names):
         scores = [[float(row[arm]) for arm in ("before", "control", "after")] for row in rows]
         return [json.loads(read("whatif.json"))["change"], scores]
     keys = ("name", "method", "benchmark", "target", "error")
-    return [[*map(row.get, keys), float(row["score"] or 0)] for row in rows]
+    return [
+        [*map(row.get, keys), *(float(row.get(key) or 0) for key in ("score", "old_score"))]
+        for row in rows
+    ]
 
 
 def test_the_requests_cover_every_option_of_every_analysis(server):

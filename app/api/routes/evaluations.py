@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Iterable, Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from itertools import chain
 from typing import Annotated, Any, BinaryIO
 
@@ -37,7 +37,9 @@ from gradsight.app.jobs.status import EvaluationStatus
 from gradsight.app.options.analyses import ScoresOptions
 from gradsight.app.options.checking import checked, part_of
 from gradsight.app.options.fields import joined, option
+from gradsight.app.runs.analysis import PairAnalysis, planned
 from gradsight.app.runs.folder import RunFolder
+from gradsight.app.runs.pairs import ModelPair
 from gradsight.app.runs.planning import batch_limits, record_for
 from gradsight.app.runs.records import RunOutcome
 from gradsight.app.runs.reuse import reused_items
@@ -168,20 +170,22 @@ def _store(
     kind = ANALYSES[_chosen_analysis(upload.given)].cls
     asked = {name: value for name, value in upload.given.items() if name not in form}
     options: Mapping[str, Any] = checked(kind.Options, asked)
-    items, warnings = _items(served, own, draft, upload)
-    record = record_for(kind.plan(served, options, items), items, warnings)
-    name = form["name"] and presentable(form["name"])
-    draft.create(
-        record.model_copy(update={"owner": own.owner, "name": name, "source": form["source"]})
-    )
-    draft.save_items(items)
-    if abandoned.is_set() and key is None:  # The client has left, and can never learn the id.
-        raise AbandonedError
-    return own.jobs.store.commit(draft, key, own.jobs.settings.max_unfinished_evaluations)
+    old_name = options["against"] if issubclass(kind, PairAnalysis) else None
+    with own.jobs.submitting(old_name) if old_name else nullcontext() as old:
+        items, warnings = _items(ModelPair(served, old) if old else served, own, draft, upload)
+        record = record_for(planned(kind, served, options, items, old), items, warnings)
+        name = form["name"] and presentable(form["name"])
+        draft.create(
+            record.model_copy(update={"owner": own.owner, "name": name, "source": form["source"]})
+        )
+        draft.save_items(items)
+        if abandoned.is_set() and key is None:  # The client has left, and can never learn the id.
+            raise AbandonedError
+        return own.jobs.store.commit(draft, key, own.jobs.settings.max_unfinished_evaluations)
 
 
 def _items(
-    served: ServedModel, own: CallerJobs, draft: RunFolder, upload: BatchUpload
+    served: ServedModel | ModelPair, own: CallerJobs, draft: RunFolder, upload: BatchUpload
 ) -> tuple[list[Item], list[Remark]]:
     if "source" not in upload.given:
         return upload.items(served)
@@ -194,11 +198,12 @@ def _items(
 
 def _labels_of(source: RunFolder, models: Iterable[ServedModel]) -> dict[int, str]:
     """Name an evaluation's classes from a model that has the same ones, or else from its rows."""
-    for served in models:
-        if served.identity.labels_sha256 == source.record.model.labels_sha256:
-            return dict(enumerate(served.labels))
-    with opened_index(source) as index:
-        return class_labels(index)
+    known = {served.identity.labels_sha256: served.labels for served in models}
+    new, *old = (known.get(model.labels_sha256) for model in source.record.models)
+    if new and not old:
+        return dict(enumerate(new))
+    with opened_index(source) as index:  # A comparison's labels may be of either model.
+        return class_labels(index) | dict(enumerate(new or ()))
 
 
 @router.get("")

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -72,6 +73,10 @@ class RemoteBackend:
         if request.custom:
             raise UserError("custom explainers cannot go to a server; load them there as plugins.")
         identity = self._card.identity  # A wrong URL or key shows before the upload.
+        if request.against:
+            old = request.against.card()
+            identity += old.identity
+            request = replace(request, options={**request.options, "against": old.name})
         for warning in request.warnings:
             log.warning("%s", warning)
         with ExitStack() as stack:
