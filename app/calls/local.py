@@ -23,18 +23,23 @@ from gradsight.app.runs.loop import Run
 from gradsight.app.runs.pairs import ModelPair
 from gradsight.app.runs.progress import Progress
 from gradsight.app.runs.summary import Summary
-from gradsight.app.service.factory import ModelSource, build_served
+from gradsight.app.service.factory import (
+    ModelSource,
+    build_served,
+    calibrated,
+    planned_for_call,
+    planned_for_run,
+    without_plan,
+)
 from gradsight.app.service.inspection import ModelCard, card
 from gradsight.app.service.predictions import Predictions, predict
 from gradsight.app.service.saliency import Saliency, SaliencyRequest
 from gradsight.app.service.served import ServedModel
 from gradsight.app.settings import Settings
-from gradsight.explain import METHODS, Accelerated
+from gradsight.explain import METHODS
 from gradsight.models import Labels, Model
 from gradsight.models.remarks import Remark, texts
 
-# Below this many passes, even rebuilding and checking a cached plan takes longer than it saves.
-_FEWEST_PASSES_TO_CALIBRATE = 100
 _DESCRIBING = ("arch", "classes", "input")
 
 
@@ -49,14 +54,8 @@ class LocalBackend:
     def served(self) -> ServedModel:
         return build_served(self.source, self._settings)
 
-    def _calibrate(self) -> None:
-        """Go on with the fastest precision plan that is precise enough."""
-        if not isinstance(self.served.network, Accelerated):
-            self.served.model.network.cpu()  # `accelerate` puts a copy of its own on the device.
-            self.served = build_served(self.served, self._settings, calibrate=True)
-
     def card(self) -> ModelCard:
-        self._calibrate()
+        self.served = calibrated(self.served)
         return card(self.served)
 
     def notes(self) -> Sequence[str]:
@@ -72,10 +71,15 @@ class LocalBackend:
         return list(METHODS)
 
     def predict(self, image: ImageSource, options: Mapping[str, Any]) -> Predictions:
+        self.served = planned_for_call(self.served, 1)
         return predict(self.served, image, checked(PredictOptions, options))
 
     def explain(self, image: ImageSource, question: Mapping[str, Any]) -> Saliency:
-        return SaliencyRequest(self.served, checked(Question, question)).answer(image)
+        request = SaliencyRequest(self.served, checked(Question, question))
+        self.served = planned_for_call(self.served, request.passes)
+        if request.served is not self.served:
+            request = SaliencyRequest(self.served, request.question)
+        return request.answer(image)
 
     @contextmanager
     def run(self, request: RunRequest, observer: Observer) -> Iterator["LocalResults"]:
@@ -137,13 +141,15 @@ class LocalBackend:
             against = old.served if old else None
             return plan_run(kind, self.served, request.options, items, request.keep_in, against)
 
+        if request.custom:
+            self.served = without_plan(self.served)
+            return plan()
         analysis, backends = plan(), [self, old] if old else [self]
         before = [each.served for each in backends]
-        if analysis.expected_passes(len(items)) >= _FEWEST_PASSES_TO_CALIBRATE * len(backends):
-            for each in backends:
-                if not isinstance(each.source, Model):  # Its owner may go on training it.
-                    each._calibrate()
-        return analysis if before == [each.served for each in backends] else plan()
+        after = planned_for_run(before, analysis.expected_passes(len(items)) // len(backends))
+        for backend, served in zip(backends, after, strict=True):
+            backend.served = served
+        return analysis if after == before else plan()
 
 
 def pair_settings(

@@ -9,6 +9,7 @@ from gradsight.app.runs.folder import RunFolder
 from gradsight.app.runs.records import Start
 from gradsight.app.service.served import ServedModel
 from gradsight.explain import Accelerated, Plan
+from gradsight.explain.accelerate.calibration import BY_METHOD
 from gradsight.explain.accelerate.plans import PLAIN
 
 log = logging.getLogger("gradsight")
@@ -50,4 +51,6 @@ def model_for_job(
 def _as_precise(own: Plan, start: Start) -> bool:
     if own.name in (start.plan, PLAIN.name) or own.precision == "exact":
         return True
+    if own.name.endswith(BY_METHOD) and not start.plan.endswith(BY_METHOD):
+        return False
     return own.error is not None and own.error <= max(start.error or 0, _FLOAT32_ERROR)

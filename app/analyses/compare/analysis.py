@@ -72,9 +72,7 @@ class Compare(PairAnalysis):
         self._sides = sides = Sides(pair, options)
         self._minimums = parse_minimums(options["min"])
         self._findings = _stored_findings(options)
-        stored = [each.model_dump() for each in self._findings.values()]
-        findings = None if options["findings"] is None else {"cues": stored}
-        super().__init__(pair, {**options, **sides.stored, "findings": findings})
+        super().__init__(pair, {**options, **sides.stored, "findings": self._findings_to_store()})
         self.warnings += sides.warnings
         self.rows_per_image = sides.new.scorer.rows_per_image
         self.passes = sides.old.scorer.passes + sides.new.scorer.passes
@@ -85,6 +83,12 @@ class Compare(PairAnalysis):
 
     def check(self, items: Sequence[Item]) -> None:
         self._sides.check(items)
+        if self._findings:
+            file = FindingsFile(cues=list(self._findings.values()))
+            self._findings = file.with_crops(items, self.served.reader).by_id()
+            self.options["findings"] = self._findings_to_store()
+        for name in self.options["forbid"]:
+            self._findings[name].restored()  # It refuses one that could not be tried.
         scorer, names = self._sides.new.scorer, self._sides.names
         check_minimums(
             self._minimums,
@@ -128,6 +132,10 @@ class Compare(PairAnalysis):
     @classmethod
     def exhibits(cls, folder: RunFolder) -> Iterable[Exhibit]:
         return Discover.exhibits(folder) if DISCOVERY in folder.record.layout.files else ()
+
+    def _findings_to_store(self) -> dict[str, Any] | None:
+        stored = [finding.model_dump() for finding in self._findings.values()]
+        return {"cues": stored} if stored else None
 
     def _joined(
         self,
@@ -225,7 +233,7 @@ class Compare(PairAnalysis):
 
 
 def _stored_findings(options: CompareOptions) -> dict[str, StoredFinding]:
-    """Read the findings, and refuse to forbid one that could not be tried."""
+    """Read the findings, and refuse to forbid one that is not among them."""
     if options["findings"] is None:
         if options["forbid"]:
             raise UserError(
@@ -237,5 +245,4 @@ def _stored_findings(options: CompareOptions) -> dict[str, StoredFinding]:
         if name not in findings:
             known = some(findings, 20) or "none"
             raise UserError(f"--forbid {name[:100]} is not among that file's findings: {known}.")
-        findings[name].restored()
     return findings
