@@ -83,7 +83,7 @@ FEATURES = {
     "xrai": Feature(EXPLAIN, {"method": "xrai", "params": {"steps": 16}}),
     "maps": Feature(EXPLAIN_MANY, photos=16),
     "deletion": Feature(EVALUATE, {"benchmarks": ["deletion"]}, photos=4),
-    "audit": Feature(AUDIT, {"methods": ["auto"]}, photos=4),
+    "audit": Feature(AUDIT, {"methods": ["gradient"]}, photos=2),
     "what_if": Feature(WHAT_IF, {"transform": "sharpness"}, photos=16),
     "discover": Feature(DISCOVER, photos=12),
 }

@@ -1,15 +1,19 @@
 """Score-CAM: a class activation map whose weights need no gradient."""
 
+import math
 from collections.abc import Sequence
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from gradsight.explain.backend import rounding
 from gradsight.explain.backend.batch import Batch
+from gradsight.explain.backend.runner import Runner
 from gradsight.explain.methods.base import METHODS, resized
 from gradsight.explain.methods.cam import Cam
 from gradsight.explain.methods.sampling import each_sample
 
+_EXACT_SHARE = 1 / 6  # Of the channels. On ResNets they have over 90% of the softmax's weight.
 _USUAL_CHANNELS = 2048  # A ResNet-50's. It stands in for a layer that has not run yet.
 
 
@@ -54,10 +58,24 @@ def _scores(batch: Batch, row: int, activations: Tensor, weights: Tensor) -> Ten
     """Score one image under the mask of each of its (C, h, w) channels."""
     shifted = activations - activations.amin((1, 2), keepdim=True)
     peaks = shifted.amax((1, 2), keepdim=True)
-    masks = shifted / torch.where(peaks > 0, peaks, 1)
+    # Flat channels, which are half of a ResNet-50's, all hide the whole image. One stands for all.
+    is_flat = peaks.flatten().cpu() == 0
+    stand_ins = torch.where(is_flat, is_flat.byte().argmax(), torch.arange(len(peaks)))
+    channels, places = stand_ins.unique(return_inverse=True)
+    masks = (shifted / torch.where(peaks > 0, peaks, 1))[channels.tolist(), None]
 
-    def score(channels: slice) -> Tensor:
-        copies = batch.inputs[row] * resized(masks[channels, None], batch.inputs)
-        return (batch.runner.logits(copies) * weights).sum(1)
+    def scores_by(runner: Runner, masks: Tensor) -> Tensor:
+        def score(part: slice) -> Tensor:
+            copies = batch.inputs[row] * resized(masks[part], batch.inputs)
+            return (runner.logits(copies) * weights).sum(1)
 
-    return each_sample(batch, len(masks), score)
+        return each_sample(batch, len(masks), score)
+
+    runner = batch.runner
+    if runner.quantity is None:
+        runner = rounding.for_weighted_masks(batch, nn.Identity())
+    scores = scores_by(runner, masks)
+    if runner is not batch.runner:  # The softmax would magnify the rounding of the highest scores.
+        highest = scores.topk(math.ceil(_EXACT_SHARE * len(scores))).indices
+        scores[highest] = scores_by(batch.runner, masks[highest.tolist()])
+    return scores[places]

@@ -7,7 +7,9 @@ from dataclasses import KW_ONLY, dataclass
 import torch
 from torch import Tensor
 
+from gradsight.explain.backend import rounding
 from gradsight.explain.backend.batch import Batch
+from gradsight.explain.backend.runner import Runner
 from gradsight.explain.errors import SettingError
 from gradsight.explain.methods.base import Remarks
 from gradsight.explain.methods.fill import ABOUT_FILL, Fill, filled_copies
@@ -54,15 +56,26 @@ class Surrogate(BlackBox):
 
     def _map(self, batch: Batch, row: int, weights: Tensor) -> Tensor:
         labels = self._labels(batch, row)
-        shown = self.draw(int(labels.max()) + 1, batch.generator(row, self.seed, "superpixels"))
-        visible, places = shown.to(batch.inputs), labels.flatten().to(batch.inputs.device)
+        count = int(labels.max()) + 1
+        shown = self.draw(count, batch.generator(row, self.seed, "superpixels"))
+        places = labels.flatten().to(batch.inputs.device)
 
-        def score(part: slice) -> Tensor:
-            masks = visible[part].index_select(1, places).unflatten(1, labels.shape)
-            copies = filled_copies(batch, row, masks, self.fill, self.seed)
-            return self.scores(batch.runner.logits(copies), weights)
+        def scores_by(runner: Runner, sets: Tensor) -> Tensor:
+            def score(part: slice) -> Tensor:
+                masks = sets[part].to(batch.inputs).index_select(1, places).view(-1, *labels.shape)
+                copies = filled_copies(batch, row, masks, self.fill, self.seed)
+                return self.scores(runner.logits(copies), weights)
 
-        scores = each_sample(batch, len(shown), score, self.perturbation_per_eval)
+            return each_sample(batch, len(sets), score, self.perturbation_per_eval)
+
+        runner = batch.runner
+        if self.samples < 2**count:  # With every set, there is no noise to hide rounding in.
+            runner = rounding.for_random_masks(
+                batch, self.activation_fn, draws=self.samples, parts=count
+            )
+        scores = scores_by(runner, shown)
+        if runner is not batch.runner:  # Shapley values sum to the difference of these two.
+            scores[[0, -1]] = scores_by(batch.runner, shown[[0, -1]])
         if not scores.isfinite().all():  # The solvers would raise, and fail the other images too.
             return torch.full(labels.shape, torch.nan, dtype=scores.dtype)
         return self.fit(shown.double(), scores)[labels]

@@ -16,6 +16,7 @@ from torch.testing import assert_close
 
 from gradsight import explain as gs
 from gradsight.app.samples import SAMPLES
+from gradsight.explain.backend.runner import Rounded
 from gradsight.explain.methods.superpixels import superpixels
 from support import relative_error
 from support.networks import SOFTMAX, Function, images, seeded, tiny_cnn
@@ -210,7 +211,7 @@ def convolutions():
 
 def test_scorecam_is_the_papers_algorithm():
     network = convolutions().requires_grad_(False)
-    network[0][0].bias[4] = -100  # A dead channel, which has no range to scale by.
+    network[0][0].bias[[4, 7]] = -100  # Dead channels, which have no range to scale by.
     network[3].weight *= 30
     features = network[0](X[:1])[0]
     scores = []
@@ -227,3 +228,41 @@ def test_checking_scorecam_takes_one_pass_and_learns_its_cost():
     method = gs.ScoreCAM(convolutions())
     method.check(gs.Batch(method.runner, X[:1]))
     assert method.passes((24, 24)) == 13
+
+
+class Noisy(gs.Runner):
+    """Has a rounded form, whose logits are up to half a percent off."""
+
+    def rounded(self, like):
+        def off(x):
+            logits = self.network(x)
+            return logits * (1 + 0.005 * torch.sin(1e4 * logits))
+
+        return Rounded(gs.Runner(Function(off)), X)
+
+
+def plain_and_rounded(method):
+    plain = method(X[:1], 1)
+    method.runner = Noisy(method.network)
+    return plain, method(X[:1], 1)
+
+
+def test_rounding_leaves_the_sum_of_shapley_values_exact():
+    labels = torch.arange(24).expand(24, 24)
+    network = tiny_cnn()
+    plain, rounded = plain_and_rounded(
+        gs.KernelShap(network, nn.Identity(), segments=labels, samples=100)
+    )
+    assert not torch.equal(plain, rounded)
+    assert float(rounded.sum()) == pytest.approx(float(plain.sum()), rel=1e-4)
+
+
+def test_exact_shapley_values_are_never_rounded():
+    assert torch.equal(*plain_and_rounded(gs.KernelShap(tiny_cnn(), SOFTMAX, segments=SIX)))
+
+
+def test_scorecam_scores_its_heaviest_channels_again_without_rounding():
+    network = convolutions().requires_grad_(False)
+    network[3].weight *= 300
+    plain, rounded = plain_and_rounded(gs.ScoreCAM(network, "0"))
+    assert 0 < relative_error(rounded, plain) < 1e-3
