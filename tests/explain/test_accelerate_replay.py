@@ -27,6 +27,7 @@ from support.networks import images, seeded
 from support.plans import FUSED, MIXED, SAMPLES, needs_type, planned, small_resnet, with_statistics
 
 X = images(3, 3, 12, 12)
+ONE_DEAD = torch.tensor([1.0, 0.0, 1.0]).view(3, 1, 1)
 
 
 class Wired(nn.Module):
@@ -110,6 +111,8 @@ REPLAYED = {
     "linear, in place": lambda m, x: F.layer_norm(m.linear(x.mT).relu_(), [12]),
     "constant written to": lambda m, x: torch.ones(len(x), 3, 12, 12).add_(m.conv(x)),
     "split and joined": lambda m, x: torch.cat(m.conv(x).chunk(2, 2)[::-1], 2),
+    "a norm, also of zeros": lambda m, x: x + (m.conv(x) * ONE_DEAD).norm(2, (2, 3), True),
+    "pooled tokens": lambda m, x: x * F.adaptive_avg_pool1d(m.conv(x).flatten(2), 1)[..., None],
     "detached": lambda m, x: m.conv(x) * x.detach(),
     "no_grad": frozen_gate,
     "own derivative": lambda m, x: StraightThrough.apply(m.conv(x)),

@@ -24,14 +24,8 @@ class Node:
     is_cotangent: bool = False
 
     def __post_init__(self) -> None:
-        found = [
-            (position, item)
-            for position, arg in enumerate(self.args)
-            for item in (arg if type(arg) is list else [arg])
-            if isinstance(item, Node)
-        ]
-        self.reads = [node for _, node in found]
-        self.positions = {position for position, _ in found}  #: Of the arguments that hold nodes.
+        values = (item for arg in self.args for item in (arg if type(arg) is list else [arg]))
+        self.reads = [value for value in values if isinstance(value, Node)]
         self.depth: int = 1 + max((node.depth for node in self.reads), default=0)
         self.is_backward: bool = self.is_cotangent or any(node.is_backward for node in self.reads)
 

@@ -102,8 +102,14 @@ class _Spellings(Interceptor):
                 # With other strides, torch would multiply each image by its own copy of the weight.
                 # The result is copied because torch's is a view, which a write would spoil.
                 return func(call.input.contiguous(), *call.args[1:], **call.kwargs).clone()
+            # torch's own global pooling changes its result's strides in place.
+            case "adaptive_avg_pool1d" if call.argument(1, "output_size") in (1, (1,), [1]):
+                return call.input.mean(-1, keepdim=True)
             case "adaptive_avg_pool2d" if call.argument(1, "output_size") in (1, (1, 1), [1, 1]):
-                return call.input.mean((-2, -1), keepdim=True)  # torch's restrides it in place.
+                return call.input.mean((-2, -1), keepdim=True)
+            case "gelu" if call.input.ndim == 4 and call.input.stride(1) == 1:
+                # torch gives only contiguous tensors to oneDNN's kernel, which is faster.
+                return func(call.input.movedim(1, 3), *call.args[1:], **call.kwargs).movedim(3, 1)
             case "multi_head_attention_forward":
                 return composites.look_inside(self, call)
             case "scaled_dot_product_attention":

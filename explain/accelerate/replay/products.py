@@ -31,7 +31,7 @@ class Product(ABC):
 
     def __call__(self, x: Tensor, addend: Tensor | None = None, relu: bool = False) -> Tensor:
         """The product with `x`, plus any `addend` of the same shape, and then perhaps a ReLU."""
-        if (key := (x.shape, x.dtype)) not in self._by_input:
+        if (key := self._kind_of(x)) not in self._by_input:
             self._by_input[key] = self._prepared_for(x)
         weight, bias = self._by_input[key]
         if weight.is_mkldnn:
@@ -49,6 +49,10 @@ class Product(ABC):
         """Whether it is faster in 16 bits even if its input and its output are in float32."""
         channels = len(self.weight) + self.weight.shape[1] * getattr(self, "groups", 1)
         return self.weight.numel() >= _LEAST_MULTIPLICATIONS * channels
+
+    def _kind_of(self, x: Tensor) -> Hashable:
+        """What the best layout of the weight depends on."""
+        return x.shape, x.dtype
 
     def _prepared_for(self, x: Tensor) -> tuple[Tensor, Tensor | None]:
         """The weight and bias for this input. Inputs that need the same layout share one copy."""
@@ -80,6 +84,9 @@ class Linear(Product):
 
     def transposed(self, gradient: Tensor, size: Pair) -> Tensor:
         return self.flipped(gradient)
+
+    def _kind_of(self, x: Tensor) -> Hashable:
+        return x.dtype
 
     def _packed(self, weight: Tensor, shape: torch.Size) -> Tensor:
         rows = shape[:-1].numel()

@@ -1,8 +1,7 @@
 """A recorded pass, rewritten and laid out as two flat lists of calls: forward and backward."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,6 +13,7 @@ from gradsight.explain.accelerate.replay.passes import RecordedPass
 from gradsight.explain.accelerate.replay.products import Arithmetic
 from gradsight.explain.accelerate.replay.recorder import UnrecordableError
 from gradsight.explain.accelerate.replay.simplifying import simplified
+from gradsight.explain.accelerate.replay.steps import Steps
 
 # These limits catch a wrong rewrite on a new shape of input. How much rounding is too much is for
 # calibration to say, on real pictures.
@@ -36,8 +36,8 @@ class Program:
         needed = [*gradients, *(read for node in backward for read in node.reads)]
         kept = [node for node in dict.fromkeys(needed) if not node.is_backward]
         forward = [node for node in nodes if not node.is_backward]
-        self._forward = _Calls(list(recorded.inputs), forward, [*outputs, *kept])
-        self._backward = _Calls([*recorded.cotangents, *kept], backward, gradients)
+        self._forward = Steps(list(recorded.inputs), forward, [*outputs, *kept])
+        self._backward = Steps([*recorded.cotangents, *kept], backward, gradients)
         with torch.no_grad():
             self._check(recorded, rounds_forward=arithmetic.forward != torch.float32)
 
@@ -82,33 +82,3 @@ def _compare(found: Sequence[Tensor], true: Sequence[Tensor], limit: float) -> N
             alike and torch.dist(ours.float(), theirs.float()) <= limit * theirs.float().norm()
         ):
             raise UnrecordableError("its replay gives another result")
-
-
-class _Calls:
-    """Computes `results` from `inputs`, and frees each value after its last use."""
-
-    def __init__(self, inputs: list[Node], nodes: list[Node], results: list[Node]) -> None:
-        self._inputs, self._results = inputs, results
-        last_reader = {read: node for node in nodes for read in node.reads}
-        for result in results:
-            last_reader.pop(result, None)
-        self._calls: list[tuple[Node, Callable[..., Any], set[Node]]] = [
-            (node, node.function, {read for read in node.reads if last_reader.get(read) is node})
-            for node in nodes
-            if node.function
-        ]
-
-    def __call__(self, inputs: Sequence[Tensor]) -> list[Tensor]:
-        values: dict[Node, Any] = dict(zip(self._inputs, inputs, strict=True))
-        for node, function, finished in self._calls:
-            args = list(node.args)
-            for position in node.positions:
-                arg = args[position]
-                if isinstance(arg, Node):
-                    args[position] = values[arg]
-                else:
-                    args[position] = [values[x] if isinstance(x, Node) else x for x in arg]
-            values[node] = function(*args, **node.kwargs)
-            for read in finished:
-                del values[read]
-        return [values[result] for result in self._results]

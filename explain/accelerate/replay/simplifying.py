@@ -34,9 +34,8 @@ def simplified(node: Node, products: Products, images: int) -> Node:
             # A rewritten operation may lay out its result in another way than the recorded one.
             return node.computed_by(torch.reshape, x, shape)
         case aten.div.Scalar, (Node(aten.expand.default, (x, shape)), count):  # A mean's gradient.
-            return node.computed_by(
-                aten.expand.default, x.computed_by(aten.div.Scalar, x, count), shape
-            )
+            quotient = x.computed_by(aten.div.Scalar, x, count)
+            return node.computed_by(aten.expand.default, quotient, shape)
         case _ if node.dtype != torch.float32:
             return node
         case aten.addmm.default, (Tensor(ndim=1) as bias, Node() as x, Tensor() as weight):
@@ -50,6 +49,11 @@ def simplified(node: Node, products: Products, images: int) -> Node:
             if not is_transposed and not isinstance(bias, Node):
                 convolution = products.convolution(weight, bias, stride, padding, dilation, groups)
                 return _convolved(node, convolution, x)
+        case aten.linalg_vector_norm.default, (x, 2, axes, keepdim) if x.dtype == node.dtype:
+            return node.computed_by(_length, x, axes, keepdim)
+        case aten.masked_fill.Scalar, (Node(aten.div.Tensor, (x, Node() as length)), mask, 0):
+            if isinstance(mask, Node) and mask.shape == length.shape:  # That norm's gradient.
+                return node.computed_by(_masked_quotient, x, length, mask)
         case operator.getitem, (Node() as call, 0):
             return _input_gradient(node, call, products)
     return node
@@ -65,19 +69,9 @@ def _input_gradient(node: Node, call: Node, products: Products) -> Node:
                 if convolution.stride == (1, 1) and weight.is_cpu and convolution.flipped:
                     return _convolved(node, convolution.flipped, gradient)
                 return node.computed_by(Transposed(convolution, x.shape[2:]), gradient)
-        case aten.native_batch_norm_backward.default, (
-            gradient,
-            _,
-            weight,
-            _,
-            Tensor() as variance,
-            _,
-            _,
-            False,
-            eps,
-            _,
-        ):
-            if not isinstance(weight, Node):
+        case aten.native_batch_norm_backward.default, (gradient, _, weight, _, variance, *rest):
+            *_, is_training, eps, _ = rest
+            if not is_training and not isinstance(weight, Node) and isinstance(variance, Tensor):
                 scale = (variance + eps).rsqrt() * (1 if weight is None else weight)
                 per_channel = scale.view(-1, *[1] * (len(node.shape) - 2))
                 return node.computed_by(aten.mul.Tensor, gradient, per_channel)
@@ -94,6 +88,15 @@ def _convolved(node: Node, convolution: Convolution, x: Node) -> Node:
     if set(sizes) == {1} and convolution.padding == (0, 0):
         return node.computed_by(_on_one_pixel, x, convolution.weight.flatten(1), convolution.bias)
     return node.computed_by(convolution, x)
+
+
+def _length(x: Tensor, axes: Any, keepdim: bool) -> Tensor:
+    """The L2 norm. torch's kernel is not vectorised along an outer axis, as in ConvNeXt V2."""
+    return x.square().sum(axes, keepdim).sqrt_()
+
+
+def _masked_quotient(x: Tensor, divisor: Tensor, mask: Tensor) -> Tensor:
+    return x / divisor.masked_fill(mask, torch.inf)
 
 
 def _on_one_pixel(x: Tensor, weight: Tensor, bias: Any) -> Tensor:
