@@ -204,7 +204,7 @@ def built(
     if not issubclass(kind, PairAnalysis):
         return kind(served, options)
     if against is None:
-        raise UserError("A comparison needs two models; name the old one as against (--against).")
+        raise UserError("A comparison needs two models; give against, or use gradsight compare.")
     return kind(ModelPair(served, against), options)
 
 

@@ -31,6 +31,8 @@ class JointClasses:
 
     @classmethod
     def of(cls, new: Labels, old: Labels) -> Self:
+        if new == old and old.aliases in ((), new.aliases):  # Indexing 1,000 names takes a while.
+            return cls(new, range(len(new)), range(len(new)))
         matches = dict(_matches(new, old))
         names, aliases = list(new), [list(_aliases_of(new, n)) for n in range(len(new))]
         of_old = []

@@ -113,13 +113,13 @@ class Compare(PairAnalysis):
         of_old = self._sides.old.results([case.old for case in paired])
         of_new = self._sides.new.results([case.new for case in paired])
         return [
-            partial(self._joined, case.item, case.sha256, old, new, case.prepared.size)
+            partial(self._joined, case.item, case.sha256, old, new)
             for case, old, new in zip(paired, of_old, of_new, strict=True)
         ]
 
     def failed(self, position: int, item: Item, error: str) -> ImageResult:
         old, new = (side.failed(position, item, error) for side in self._sides)
-        return self._joined(item, file_digest(item), old, new, (0, 0))
+        return self._joined(item, file_digest(item), old, new)
 
     def run_stage(self, stage: str, run: StageInput) -> StageOutput:
         return self._discover(run) if stage == "discover" else self._report(run)
@@ -138,16 +138,11 @@ class Compare(PairAnalysis):
         return {"cues": stored} if stored else None
 
     def _joined(
-        self,
-        item: Item,
-        sha256: str | None,
-        old: SideResult,
-        new: SideResult,
-        size: tuple[int, int],
+        self, item: Item, sha256: str | None, old: SideResult, new: SideResult
     ) -> ImageResult:
         names, first = self._sides.names, self.options["methods"][0]
         distances = {
-            method: disagreement(old.maps[method], new.maps[method], size)
+            method: disagreement(old.maps[method], new.maps[method])
             for method in old.maps.keys() & new.maps.keys()
         }
         image = ComparedImage(

@@ -1,7 +1,7 @@
 """How far two models' maps of one photo disagree, whatever size and crop each model takes."""
 
 import io
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from typing import Self
 
 import numpy as np
@@ -11,7 +11,7 @@ from PIL import Image
 from torch import Tensor
 
 from gradsight.app.analyses.drawing import fitted
-from gradsight.explain.geometry import PixelBox, Region, UnitBox, area, clipped, scaled
+from gradsight.explain.geometry import Frame, PixelBox, Region, UnitBox, area, clipped, scaled
 
 _KEPT_SIDE = 64  # Every image's maps are kept until the report knows which ones it shows.
 _CELLS = 12  # On a finer grid, the grain of a gradient would count as disagreement.
@@ -23,27 +23,27 @@ class SmallMap:
 
     values: NDArray[np.float32]
     region: Region  #: Where it lies on the upright photo.
+    photo: tuple[int, int]  #: That photo's width and height.
     signed: bool
 
     @classmethod
-    def of(cls, saliency: Tensor, region: Region, *, signed: bool) -> Self:
+    def of(cls, saliency: Tensor, frame: Frame, *, signed: bool) -> Self:
         """Reduce a (1, H, W) map. An unsigned one is measured from its lowest value, as drawn."""
         sides = saliency.shape[1:]
         size = fitted(sides, min(_KEPT_SIDE, max(sides)))
         values = F.adaptive_avg_pool2d(saliency.float(), size)[0].cpu().numpy()
         values = values if signed else values - values.min()
-        return cls(values / (np.abs(values).max() or 1), region, signed)
+        return cls(values / (np.abs(values).max() or 1), frame.region, frame.picture, signed)
 
     @classmethod
     def from_bytes(cls, data: bytes) -> Self:
         stored = np.load(io.BytesIO(data))
-        region = Region(*stored["region"].tolist())
-        return cls(stored["values"].astype(np.float32), region, bool(stored["signed"]))
+        region, photo = Region(*stored["region"].tolist()), tuple(stored["photo"].tolist())
+        return cls(stored["values"].astype(np.float32), region, photo, bool(stored["signed"]))
 
     def to_bytes(self) -> bytes:
-        region = self.region.left, self.region.top, self.region.width, self.region.height
-        file = io.BytesIO()
-        np.savez(file, values=self.values.astype(np.float16), region=region, signed=self.signed)
+        file, values, region = io.BytesIO(), self.values.astype(np.float16), astuple(self.region)
+        np.savez(file, values=values, region=region, photo=self.photo, signed=self.signed)
         return file.getvalue()
 
     @property
@@ -57,13 +57,13 @@ class SmallMap:
         return np.asarray(grid.resize((_CELLS, _CELLS), Image.Resampling.BILINEAR, part), float)
 
 
-def disagreement(first: SmallMap, second: SmallMap, photo: tuple[int, int]) -> float | None:
+def disagreement(first: SmallMap, second: SmallMap) -> float | None:
     """Compute the share of one map's weight that the other puts elsewhere, from 0 to 1.
 
     That is their total variation distance, on the part of the photo that both models see. There
     is none if both maps are empty there.
     """
-    shared = clipped(clipped(first.box, second.box), PixelBox(0, 0, *photo))
+    shared = clipped(clipped(first.box, second.box), PixelBox(0, 0, *first.photo))
     if not area(shared):
         return None
     one, other = first.cells(shared), second.cells(shared)

@@ -91,14 +91,13 @@ class ModelSide:
         model, logits, results = self.served.model, batch.logits().cpu(), []
         for n, (case, answer) in enumerate(zip(cases, answers, strict=True)):
             usable = [row.method for row in rows[n] if row.benchmark == USABLE and row.score]
+            frame = case.prepared.frame
             maps = {
-                method: SmallMap.of(
-                    each.maps[n], case.prepared.region, signed=each.sign == "signed"
-                )
+                method: SmallMap.of(each.maps[n], frame, signed=each.sign == "signed")
                 for method, each in explained.items()
                 if method in usable
             }
-            said = answer_of(model, self.names, answer.outcome, logits[n], case.prepared.frame)
+            said = answer_of(model, self.names, answer.outcome, logits[n], frame)
             if model.task == "embedding" and answer.target.value is not None:
                 said.values["cosine to the reference"] = answer.target.value
             results.append(SideResult(said, rows[n], maps))

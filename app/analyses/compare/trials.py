@@ -29,7 +29,7 @@ from gradsight.explain import Batch
 from gradsight.explain.targets import weights_for
 from gradsight.models import QuestionError
 
-#: How many images a finding is tried on, and one that is forbidden. Each costs four passes.
+#: How many images a finding is tried on, and one that is forbidden. Each costs about four passes.
 MOST_TRIALS, MOST_FORBIDDEN_TRIALS = 200, 2000
 _MOST_HIDDEN = 0.1  # The share of the trials that may lie outside the new model's crop.
 _AT_A_TIME = 16

@@ -1,16 +1,25 @@
 """Two models in one run: their numbers, their classes, their faults and their maps."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
 from torch import nn
 
 from gradsight import app
+from gradsight.app.analyses.accuracy import Accuracy
+from gradsight.app.analyses.compare import compare_within
 from gradsight.app.analyses.compare.disagreement import SmallMap, disagreement
 from gradsight.app.analyses.compare.side import ModelSide
+from gradsight.app.datasets import Annotations, list_folder
 from gradsight.app.imaging.reader import ImageReader
+from gradsight.app.runs.analysis import ANALYSES, StageOutput
+from gradsight.app.runs.local import run_locally
 from gradsight.app.runs.pairs import JointClasses
-from gradsight.explain.geometry import Region
+from gradsight.app.service.factory import build_served
+from gradsight.app.settings import Settings
+from gradsight.explain.geometry import Frame, Region
 from gradsight.models import Labels
 from support import tasks
 from support.jobs import photos, write_all
@@ -162,13 +171,13 @@ def spot(region, side, centre):
     steps = (torch.arange(side) + 0.5) / side
     x, y = region.left + steps * region.width, region.top + steps[:, None] * region.height
     values = torch.exp(-((x - centre[0]) ** 2 + (y - centre[1]) ** 2) / 200)
-    return SmallMap.of(values[None], region, signed=False)
+    return SmallMap.of(values[None], Frame(region, (300, 200), (side, side)), signed=False)
 
 
 def test_maps_are_compared_on_the_photo_and_not_on_their_own_grids():
-    whole, crop, photo = Region(0, 0, 300, 200), Region(70, 20, 160, 160), (300, 200)
-    assert disagreement(spot(whole, 224, (110, 60)), spot(crop, 48, (110, 60)), photo) < 0.05
-    assert disagreement(spot(whole, 224, (110, 60)), spot(crop, 48, (190, 140)), photo) > 0.99
+    whole, crop = Region(0, 0, 300, 200), Region(70, 20, 160, 160)
+    assert disagreement(spot(whole, 224, (110, 60)), spot(crop, 48, (110, 60))) < 0.05
+    assert disagreement(spot(whole, 224, (110, 60)), spot(crop, 48, (190, 140))) > 0.99
 
 
 def test_a_regressions_outputs_are_compared(folder):
@@ -227,3 +236,25 @@ def test_a_class_is_matched_by_its_alias():
         Labels(["goldfish", "Tinca tinca"]),
     )
     assert JointClasses.of(new, old).of_old == [1, 0]
+
+
+def test_another_runs_stage_can_have_a_comparison_made(marked, tmp_path):
+    found, steps = [], []
+
+    class Judging(Accuracy):
+        stages = ("judge",)
+
+        def run_stage(self, stage, run):
+            new = build_served(marked_model(head(knows=0)), self.served.settings)
+            found.append(compare_within(run, new, self.served, run.items, **QUICK))
+            return StageOutput({})
+
+    served = build_served(marked_model(), Settings())
+    items, _ = served.annotated(list_folder(marked, max_images=100), Annotations())
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setitem(ANALYSES._entries, "judging", replace(ANALYSES["accuracy"], cls=Judging))
+        with run_locally(Judging(served, {}), items, on_progress=steps.append):
+            pass
+    assert len(found[0].broken) == 6
+    shown = [each.stages.step for each in steps if each.stages.step]
+    assert ("comparison", 18) in [(step.about, step.total) for step in shown]

@@ -2,7 +2,7 @@
 
 import { fill, h } from "../../lib/dom.js";
 import { capitalised } from "../../lib/format.js";
-import { disclosure } from "../../widgets/fields.js";
+import { disclosure, field, select } from "../../widgets/fields.js";
 import { paramsForm } from "../../widgets/params.js";
 import { choices } from "./choices.js";
 import { EXTRAS } from "./extras.js";
@@ -67,7 +67,8 @@ function planOf({ options: { properties } }, catalog) {
   const has = (name) => name in properties;
   const lists = new Map(LISTS.filter(has).map((name) => [name, list(name, properties, catalog)]));
   const ticks = new Map(TICKS.filter(has).map((name) => [name, tick(properties[name])]));
-  const own = [...EXTRAS, ...LISTS, ...TICKS, lists.size > 0 && "params"];
+  const against = has("against") && select(catalog.models, catalog.models.at(-1));
+  const own = [...EXTRAS, ...LISTS, ...TICKS, "against", lists.size > 0 && "params"];
   const others = Object.entries(properties).filter(([name]) => !own.includes(name));
   const rest = paramsForm({ properties: Object.fromEntries(others) });
 
@@ -77,6 +78,7 @@ function planOf({ options: { properties } }, catalog) {
 
   function read() {
     const [fields, params] = [rest.fields(), {}];
+    if (against) fields.against = against.value;
     for (const [name, { box }] of ticks) fields[name] = box.checked;
     for (const [name, chosen] of lists) {
       if (chosen.element.hidden) continue;
@@ -90,7 +92,10 @@ function planOf({ options: { properties } }, catalog) {
   }
 
   return {
-    elements: [ticks.get("quick"), ...lists.values(), ticks.get("npy")].map((each) => each?.element),
+    elements: [
+      against && field("Against", against, "The old model."),
+      ...[ticks.get("quick"), ...lists.values(), ticks.get("npy")].map((each) => each?.element),
+    ],
     more: others.length > 0 && disclosure("More options", rest.element),
     read,
   };
