@@ -121,6 +121,10 @@ class Benchmark(Configurable, ABC):
         """What `scores` will ask `ExplainedBatch.variant_maps` for, given these `weights`."""
         return []
 
+    def wants_ahead(self, explainer: Explainer) -> bool:
+        """Whether this explainer should make the maps of `variants` together with its own."""
+        return True
+
     def evaluate(
         self, explainer: Any, inputs: Tensor, targets: Any = None, saliency: Any = None
     ) -> NDArray[np.float64]:
@@ -276,6 +280,7 @@ def _worth_making_ahead(
     return [
         variant
         for benchmark in benchmarks
+        if benchmark.wants_ahead(explainer)
         for variant in benchmark.variants(batch, weights)
         if not variant.asks(batch.runner, weights)
         and (explainer.shares_with_copies or variant.runner is batch.runner)

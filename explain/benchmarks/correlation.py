@@ -1,5 +1,6 @@
 """Correlations between two tensors of one size. Each is 0 if either tensor is constant."""
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -20,5 +21,7 @@ def spearman(a: Tensor, b: Tensor) -> float:
 
 def _ranks(values: Tensor) -> Tensor:
     """Equal values share their mean rank."""
-    _, groups, counts = torch.unique(values.flatten(), return_inverse=True, return_counts=True)
-    return precise(counts.cumsum(0) - (counts - 1) / 2)[groups]
+    flat = precise(values.detach().flatten()).cpu().numpy()
+    # NumPy sorts several times as fast as torch does on a CPU.
+    _, groups, counts = np.unique(flat, return_inverse=True, return_counts=True)
+    return torch.from_numpy((counts.cumsum() - (counts - 1) / 2)[groups])

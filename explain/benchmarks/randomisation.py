@@ -1,8 +1,9 @@
 """Randomisation: whether a map depends on what the network has learnt."""
 
+import copy
 from collections.abc import Iterator, Sequence
 from contextlib import nullcontext, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -21,12 +22,16 @@ from gradsight.explain.benchmarks.correlation import spearman
 from gradsight.explain.errors import NotApplicableError
 from gradsight.explain.methods.base import Explainer
 from gradsight.explain.methods.custom import CustomExplainer
+from gradsight.explain.methods.integrated_gradients import IntegratedGradients
 from gradsight.explain.settings import setting
 
 _ROUNDING = 1e-5
 # If two runs of a method correlate less than this, its map is mostly noise, and dividing by that
 # correlation would amplify chance.
 _MIN_REPEATABILITY = 0.5
+# Fewer steps add noise to a map, which lowers a correlation in proportion to its size. From this
+# correlation on, that could matter to a verdict.
+_NEEDS_ALL_STEPS = 0.5
 
 
 @BENCHMARKS.register("randomisation")
@@ -42,11 +47,15 @@ class Randomisation(Benchmark):
     stage's weights while it runs. Its noise cannot be seeded either, so each rₖ is divided by the
     correlation between two of its runs on the trained network.
 
+    With `first_steps`, integrated gradients takes only that many steps on the stages at first. An
+    image gets all of them if some rₖ then reaches 0.5.
+
     >>> scores = Randomisation(stages=4).evaluate(Gradient(network), images)
     """
 
     stages: int = setting(4, "Equal shares of the layers, randomised one by one.", low=1, high=64)
     seed: int = 0
+    first_steps: int | None = None
 
     paper = "Adebayo et al. 2018, arXiv:1810.03307"
     score_range = (0.0, 1.0)
@@ -57,6 +66,7 @@ class Randomisation(Benchmark):
         found: list[list[list[float]]] = [[] for _ in trials]
         refusals: dict[int, str] = {}
         try:
+            trials = [self.with_stage_maps(explained) for explained in trials]
             for stage, copies in self.copies(trials[0].batch):
                 lowest.append(stage.lowest)
                 for which, explained in enumerate(trials):
@@ -74,12 +84,39 @@ class Randomisation(Benchmark):
         ]
 
     def passes(self, size: Sequence[int], explainer: Explainer) -> int:
+        explainer = self._with_fewer_steps(explainer) or explainer
         return (self.stages + _is_custom(explainer)) * max(1, explainer.passes(size))
 
     def variants(self, batch: Batch, weights: Tensor) -> list[Variant]:
         with suppress(NotApplicableError):  # The scores will give the reason.
             return [Variant(stage.runner, weights) for stage in self._stages(batch)]
         return []
+
+    def wants_ahead(self, explainer: Explainer) -> bool:
+        return self._with_fewer_steps(explainer) is None
+
+    def with_stage_maps(self, explained: ExplainedBatch) -> ExplainedBatch:
+        """Add the stages' maps of a method that takes `first_steps`. Others are left as is."""
+        if (coarse := self._with_fewer_steps(explained.explainer)) is None:
+            return explained
+        batch = explained.batch
+        variants = [Variant(stage.runner, explained.weights) for stage in self._stages(batch)]
+
+        def maps_of(explainer: Explainer, rows: list[int]) -> Tensor:
+            part = batch.subset(rows)
+            asked = [Variant(each.runner, each.weights[rows]) for each in variants]
+            values = explainer.attribute_each(part, asked)
+            return torch.stack([explainer.to_maps(each, explained.sign, part) for each in values])
+
+        batch.release()
+        maps = maps_of(coarse, list(range(len(batch))))
+        if similar := [
+            row
+            for row, own in enumerate(explained.maps)
+            if any(similarity(own, other) >= _NEEDS_ALL_STEPS for other in maps[:, row])
+        ]:
+            maps[:, similar] = maps_of(explained.explainer, similar)
+        return replace(explained, ahead=[*explained.ahead, *zip(variants, maps, strict=True)])
 
     def copies(self, batch: Batch) -> Iterator[tuple[Stage, Batch]]:
         """Each stage, with a batch of the same images on that stage's network.
@@ -91,6 +128,17 @@ class Randomisation(Benchmark):
             copies = Batch(stage.runner, batch.inputs, batch.keys)
             yield stage, copies
             copies.release()
+
+    def _with_fewer_steps(self, explainer: Explainer) -> Explainer | None:
+        """The explainer with `first_steps`, or None if that does not apply to it."""
+        if self.first_steps is None or type(explainer) is not IntegratedGradients:
+            return None
+        # A tensor of baselines has a row for each image, and would not fit some of the images.
+        if explainer.steps <= 2 * self.first_steps or not isinstance(explainer.baseline, str):
+            return None
+        coarse = copy.copy(explainer)
+        coarse.steps = self.first_steps
+        return coarse
 
     def _stages(self, batch: Batch) -> list[Stage]:
         key = "stages", self.stages, self.seed

@@ -7,7 +7,13 @@ from typing import Any, Self
 from gradsight.app.analyses.audit import quick
 from gradsight.app.analyses.audit.conclusion import RECORD, REPORT, Audit, conclude
 from gradsight.app.analyses.audit.image_summary import ImageSummary, image_summaries
-from gradsight.app.analyses.audit.options import VERDICTS, GateLimits, with_defaults
+from gradsight.app.analyses.audit.options import (
+    FIRST_STEPS,
+    RANDOMISATION,
+    VERDICTS,
+    GateLimits,
+    with_defaults,
+)
 from gradsight.app.analyses.audit.provenance import plan_record
 from gradsight.app.analyses.provenance import file_digest
 from gradsight.app.analyses.scorer import USABLE, Scorer, ScoreRow, summarise_scores
@@ -26,7 +32,7 @@ from gradsight.app.runs.analysis import (
 )
 from gradsight.app.runs.summary import Summary
 from gradsight.app.service.served import ServedModel
-from gradsight.explain import BENCHMARKS, METHODS, Batch, Explainer
+from gradsight.explain import BENCHMARKS, METHODS, Batch, Explainer, Randomisation
 from gradsight.explain.benchmarks.usable import UsableMap
 from gradsight.explain.benchmarks.verdicts import MIN_IMAGES
 from gradsight.explain.methods.controls import CONTROLS
@@ -53,6 +59,9 @@ class AuditAnalysis(Analysis):
         }
         scored = part_of(ScoresOptions, {**options, "params": params})
         self.scorer = scorer = Scorer(served, scored, {**custom, **controls}, {USABLE: UsableMap()})
+        randomisation = scorer.benchmarks[RANDOMISATION]
+        assert isinstance(randomisation, Randomisation)
+        randomisation.first_steps = FIRST_STEPS
         stored = given_of(AuditOptions, scorer.stored)
         super().__init__(served, {**options, **stored, "params": stored["params"] | given_limits})
         self.warnings += scorer.subjects.warnings

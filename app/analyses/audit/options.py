@@ -33,9 +33,11 @@ DEFAULT_BENCHMARKS = ("robustness", "class_sensitivity")
 # radius: at its usual 0.2, most draws change the prediction and have to be drawn again.
 _CHEAPER_SETTINGS: dict[str, dict[str, Any]] = {
     GAIN: {"steps": 8},
-    "robustness": {"radius": 0.02, "num_perturbations": 3},
+    "robustness": {"radius": 0.02, "num_perturbations": 1},
 }
 _FEWEST_STAGES = 4
+#: The steps that integrated gradients takes on the randomised copies, unless an image needs all.
+FIRST_STEPS = 8
 
 
 @dataclass

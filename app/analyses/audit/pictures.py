@@ -112,7 +112,10 @@ class ReportPictures:
         def strip(case: Case, batch: Batch) -> Strip:
             target = self._target(case)
             run = partial(ExplainedBatch.run, batch=batch, targets=[target], benchmarks=[benchmark])
-            explained = {method: run(self._scorer.explainers[method]) for method in methods}
+            explained = {
+                method: benchmark.with_stage_maps(run(self._scorer.explainers[method]))
+                for method in methods
+            }
             maps = {method: [_bare(t.maps, t)] for method, t in explained.items()}
             for stage, copies in benchmark.copies(batch):
                 for method, each in explained.items():
