@@ -69,7 +69,7 @@ class Changer:
 
     def versions(self, item: Item) -> Versions:
         """Read an image and change it. Any thread may, but not the device's."""
-        with self._scene(item) as (scene, unchanged):
+        with self.scene(item) as (scene, unchanged):
             try:
                 arms = self.change.arms(scene)
             except UnsuitableImageError as reason:
@@ -103,13 +103,14 @@ class Changer:
     def _scenes(self, items: Sequence[Item]) -> Iterator[Scene]:
         for item in items:
             try:
-                with self._scene(item) as (scene, _):
+                with self.scene(item) as (scene, _):
                     yield scene
             except (UserError, OSError) as error:
                 self._unreadable[item.name] = item.error or str(error)
 
     @contextmanager
-    def _scene(self, item: Item) -> Iterator[tuple[Scene, Versions]]:
+    def scene(self, item: Item) -> Iterator[tuple[Scene, Versions]]:
+        """Read an image for one block, together with its input as it is."""
         reader = self._served.reader
         with decoding(reader.max_decoding_bytes, _CHANGING_BYTES_A_PIXEL):
             picture = reader.picture(item.source)

@@ -30,9 +30,10 @@ class Scene:
     seed: int  #: From `content_seed`.
     #: Its true class. With no label it is the predicted one if the change has donors, else None.
     group: int | None = None
+    draw: int = 0  #: Each number gives another of the ways in which a change can fall on it.
 
     def draws(self) -> np.random.Generator:
-        return np.random.default_rng(self.seed)
+        return np.random.default_rng(self.seed + self.draw)
 
 
 @dataclass(frozen=True)
@@ -67,6 +68,10 @@ class Change(BaseModel):
     @abstractmethod
     def arms(self, scene: Scene) -> Arms:
         """Make the change and its control, or raise `UnsuitableImageError`. Any thread may."""
+
+    def varied_arms(self, scene: Scene) -> Arms:
+        """Do as `arms` does, but stray from what was tested, so that training covers more."""
+        return self.arms(scene)
 
     def donors(self, items: Sequence[Item], seed: int) -> list[int]:
         """Choose the positions of a bounded number of images that lend something to the others."""

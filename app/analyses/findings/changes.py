@@ -15,6 +15,7 @@ from PIL import Image, ImageMode
 from pydantic import AfterValidator, BaseModel, Field, model_validator
 
 from gradsight.app.analyses.findings.change import Arms, Change, Scene, UnsuitableImageError
+from gradsight.app.analyses.findings.locating import likeliest_centre
 from gradsight.app.analyses.findings.pictures import (
     Edges,
     edges_of,
@@ -35,6 +36,7 @@ MOST_PATCHES = 1000
 MOST_PATCH_PIXELS = 16_000_000  #: Of all of a paste's patches together.
 _MOST_COVERED = 0.5  # Of what the model sees, by a patch that was given no place.
 _CONTROL_DRAWS = 12
+_MOST_SCALING = 1.25  # Of a patch, or of a transform's amount, in `varied_arms`.
 _IN_USERS_CODE = threading.Lock()
 _PROPERTIES = {each.name: each for each in PROPERTIES}
 
@@ -109,28 +111,33 @@ class Paste(Change):
     def arms(self, scene: Scene) -> Arms:
         draws = scene.draws()
         patch = self.patches[draws.integers(len(self.patches))]
-        place = _place_of(patch, scene, draws)
-        size = place[2] - place[0], place[3] - place[1]
-        overlay = _levels(patch.image.resize(size, Image.Resampling.BICUBIC))
-        alpha, ground = overlay[..., 3:], pixels_of(scene.picture, scene.spec, place)
-        if patch.at is None and alpha.sum() > _MOST_COVERED * _pixel_count(_seen(scene)):
-            raise UserError(
-                f"The picture to paste, of {patch.image.width} x {patch.image.height} pixels, "
-                "would cover most of this image; scale it down, or give its place with --at."
-            )
-        if patch.control_image:
-            other = _levels(patch.control_image.resize(size, Image.Resampling.BICUBIC))
-        else:
-            # Turning it over keeps it from restoring the image where the two places overlap.
-            other = pixels_of(scene.picture, scene.spec, _elsewhere(place, scene, draws))[
-                ::-1, ::-1
-            ]
+        return _pasted(patch, _place_of(patch, scene, draws), patch.control_image, scene, draws)
 
-        def pasted(content: Pixels) -> Picture:
-            blended = ground + alpha * (content - ground)
-            return with_pixels(scene.picture, scene.spec, blended, place[:2])
+    def varied_arms(self, scene: Scene) -> Arms:
+        """Paste a patch anywhere that the model sees, at about its size.
 
-        return Arms(control=pasted(other), changed=pasted(overlay[..., :3]))
+        The control is another part of the image, since a few stored ones would be learnt by heart.
+        """
+        draws = scene.draws()
+        patch = self.patches[draws.integers(len(self.patches))]
+        scale = draws.uniform(1 / _MOST_SCALING, _MOST_SCALING if patch.at else 1)
+        place = _drawn(_size_on(scene, patch, scale), _seen(scene), draws)
+        return _pasted(patch, place, None, scene, draws)
+
+    def covering_arms(self, scene: Scene) -> Arms:
+        """Paste a patch where the picture is most like it, with another part as the control.
+
+        If the picture has the cue itself, that control shows it without one. If it has none, the
+        place is as good as any.
+        """
+        draws = scene.draws()
+        patch = self.patches[draws.integers(len(self.patches))]
+        width, height = size = _size_on(scene, patch)
+        whole = scene.picture.image
+        x, y = likeliest_centre(whole, patch.image.resize(size))
+        left = min(max(round(x - width / 2), 0), whole.width - width)
+        top = min(max(round(y - height / 2), 0), whole.height - height)
+        return _pasted(patch, (left, top, left + width, top + height), None, scene, draws)
 
 
 class Hide(Change):
@@ -148,7 +155,7 @@ class Hide(Change):
     def arms(self, scene: Scene) -> Arms:
         erasure = Erasure.of([_visible(self.box, scene)], self.fill)
         assert erasure is not None
-        control, _ = moved_elsewhere(erasure, scene.frame, scene.seed)
+        control, _ = moved_elsewhere(erasure, scene.frame, scene.seed + scene.draw)
         picture, spec = scene.picture, scene.spec
         return Arms(control=control.applied(picture, spec), changed=erasure.applied(picture, spec))
 
@@ -207,6 +214,13 @@ class Transform(Change):
         seen = edges_of(scaled(scene.frame.seen, [1 / step for step in steps]), picture.image.size)
         changed = about.changed(pixels_of(picture, scene.spec, seen), self.amount)
         return Arms(picture, with_pixels(picture, scene.spec, changed, seen[:2]))
+
+    def varied_arms(self, scene: Scene) -> Arms:
+        """Change the property by about the amount, and the other way if it has one."""
+        low, high = _amount_range(self.name)
+        amount = self.amount * scene.draws().uniform(1 / _MOST_SCALING, _MOST_SCALING)
+        amount = min(max(-amount if low < 0 else amount, low), high)
+        return Transform(name=self.name, amount=amount).arms(scene)
 
 
 class OwnTransform(Change):
@@ -313,14 +327,53 @@ def _visible(box: UnitBox, scene: Scene) -> Edges:
     return edges
 
 
+def _pasted(
+    patch: Patch,
+    place: Edges,
+    control: Image.Image | None,
+    scene: Scene,
+    draws: np.random.Generator,
+) -> Arms:
+    size = place[2] - place[0], place[3] - place[1]
+    overlay = _levels(patch.image.resize(size, Image.Resampling.BICUBIC))
+    alpha, ground = overlay[..., 3:], pixels_of(scene.picture, scene.spec, place)
+    if patch.at is None and alpha.sum() > _MOST_COVERED * _pixel_count(_seen(scene)):
+        raise UserError(
+            f"The picture to paste, of {patch.image.width} x {patch.image.height} pixels, "
+            "would cover most of this image; scale it down, or give its place with --at."
+        )
+    if control:
+        other = _levels(control.resize(size, Image.Resampling.BICUBIC))
+    else:
+        # Turning it over keeps it from restoring the image where the two places overlap.
+        other = pixels_of(scene.picture, scene.spec, _elsewhere(place, scene, draws))[::-1, ::-1]
+
+    def pasted(content: Pixels) -> Picture:
+        blended = ground + alpha * (content - ground)
+        return with_pixels(scene.picture, scene.spec, blended, place[:2])
+
+    return Arms(control=pasted(other), changed=pasted(overlay[..., :3]))
+
+
 def _place_of(patch: Patch, scene: Scene, draws: np.random.Generator) -> Edges:
     """Stretch a patch over its box. With none it keeps its size, if that fits in the crop."""
     if patch.at is not None:
         return _visible(patch.at, scene)
-    left, top, right, bottom = seen = _seen(scene)
+    return _drawn(_size_on(scene, patch), _seen(scene), draws)
+
+
+def _size_on(scene: Scene, patch: Patch, scale: float = 1) -> tuple[int, int]:
+    """Size a patch in its own proportions, so that it fits in the crop.
+
+    One with a box is as large against this picture's shorter side as it was against its source's.
+    """
+    left, top, right, bottom = _seen(scene)
     width, height = patch.image.size
-    scale = min(1, (right - left) / width, (bottom - top) / height)
-    return _drawn((max(1, int(width * scale)), max(1, int(height * scale))), seen, draws)
+    if (at := patch.at) is not None:
+        source = width / (at.right - at.left), height / (at.bottom - at.top)
+        scale *= min(scene.picture.image.size) / min(source)
+    scale = min(scale, (right - left) / width, (bottom - top) / height)
+    return max(1, int(width * scale)), max(1, int(height * scale))
 
 
 def _drawn(size: tuple[int, int], within: Edges, draws: np.random.Generator) -> Edges:

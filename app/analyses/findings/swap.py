@@ -23,7 +23,7 @@ from gradsight.app.analyses.provenance import file_digest
 from gradsight.app.datasets import Item
 from gradsight.app.errors import UserError
 from gradsight.explain.cues.properties import Pixels
-from gradsight.explain.cues.subject import Mask, find_subject
+from gradsight.explain.cues.subject import Mask, SubjectMask, find_subject
 from gradsight.explain.cues.swapping import (
     BORDER_BLEND,
     OUTLINE_BLEND,
@@ -40,6 +40,7 @@ _DONORS, _MOST_DONORS = 48, 128  # There are more only so that each class has tw
 _MOST_CANDIDATES = 2000  # Each of them is read for its digest.
 _MOST_DETAIL = 2  # A larger picture is scaled down to this many pixels for each of the input's.
 _MASK_SIDE = 256
+_MOST_REMEMBERED = 4096  # Masks that were found, of 4 kB each.
 _LARGEST_GIVEN = 0.85  # A larger subject leaves no surroundings to speak of.
 _LEAST_BORDER_SEEN = 0.2  # As a share of the model's input.
 _LEAST_COVERED = 0.5  # Regions that a smaller share of the images have cannot speak for a folder.
@@ -71,6 +72,7 @@ class Swap(Change):
         default="masks", description="If most images lack them, the next best are used."
     )
     _donors: list[_Donor] = PrivateAttr(default_factory=list)
+    _found: dict[int, SubjectMask] = PrivateAttr(default_factory=dict)  #: By the scene's seed.
 
     @property
     def wording(self) -> Wording:
@@ -148,9 +150,9 @@ class Swap(Change):
             return np.asarray(cover.convert("L")) > 0
         if self.regions != "found":
             return _given_subject(scene, outlined=self.regions == "masks")
-        if known := [donor for donor in self._donors if donor.seed == scene.seed]:
-            return known[0].subject
-        found = find_subject(_at_working_size(scene).picture.image)
+        found = self._found.get(scene.seed) or find_subject(_at_working_size(scene).picture.image)
+        if len(self._found) < _MOST_REMEMBERED:
+            self._found[scene.seed] = found
         if found.doubt:
             raise UnsuitableImageError(f"Its mask is doubtful, since {found.doubt}.")
         return found.mask

@@ -1,0 +1,166 @@
+"""Fitting an update of the last layer to features that were computed once."""
+
+import math
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from gradsight.explain.autodiff.reverse import pull_back
+from gradsight.explain.state import allow_interrupt, exact_arithmetic, recording
+from gradsight.explain.training.last_layer import LastLayer
+from gradsight.explain.training.objective import Objective, change_effects
+from gradsight.explain.training.trainee import as_classes
+
+#: The weights of the penalty on pairs, and of the one on the update's size, that are tried.
+STRENGTHS, RESTRAINTS = (0.1, 0.5, 3.0), (2.0, 0.2, 0.02)
+FITS = len(STRENGTHS) * len(RESTRAINTS)
+_MOST_ITERATIONS = 40
+_SAMPLE_IMAGES = 192
+_CURVATURE = 0.1  # A cross-entropy's usual second derivative by a logit.
+_BIAS_SCALE = 30.0  # So large a feature leaves the bias all but unrestrained.
+_HOLD = 1.0  # The weight of the penalty on moving the logits of classes that are kept.
+
+
+@dataclass(frozen=True)
+class Block:
+    """Some images at the last layer of the original network."""
+
+    features: Tensor  #: (N, V, D).
+    outputs: Tensor  #: (N, V, K).
+    targets: Tensor  #: (N, K), with one column a class.
+
+    def logits(self, update: Tensor) -> Tensor:
+        """Give the (N, V, K) logits that the network has after this update."""
+        return as_classes(self.outputs + self.features @ update.T)
+
+    def to(self, device: torch.device) -> "Block":
+        return Block(self.features.to(device), self.outputs.to(device), self.targets.to(device))
+
+
+@dataclass(frozen=True)
+class Fit:
+    update: Tensor
+    strength: float
+    restraint: float
+
+
+class Fitter:
+    """Minimises the objective and the update's size. The problem is convex.
+
+    `blocks` reads the training images anew at each call, in a random order that stays the same.
+    Only one block is held at a time, so memory does not grow with their number.
+    """
+
+    def __init__(
+        self, layer: LastLayer, objective: Objective, blocks: Callable[[], Iterable[Block]]
+    ) -> None:
+        self._objective, self._blocks, self._device = objective, blocks, layer.trainee.device
+        sample, rows = _first_features(blocks()), layer.rows()
+        variances = sample.flatten(0, 1).var(0)
+        #: What brings the features to a spread of about 1, so that a restraint suits any network.
+        self._scales = (variances + (float(variances.mean()) or 1.0) / 4).rsqrt()
+        if layer.bias is not None:
+            self._scales[-1] = _BIAS_SCALE / float(sample[..., -1].abs().mean())
+        self._sample, self._shape = sample * self._scales, rows.shape
+        self._kept = ~objective.taught[: len(rows)]
+        if layer.bias is not None:
+            rows[:, -1] = 0
+        self._stand_ins = _stand_ins(rows * self._scales, self._kept, self._sample[:, 0])
+
+    def fits(self) -> Iterator[Fit]:
+        """Fit with each strength and restraint. A lighter restraint starts from the last fit."""
+        for strength in STRENGTHS:
+            directions, curvatures = self._hessian(strength)
+            update = torch.zeros(self._shape, device=self._device)
+            for restraint in RESTRAINTS:
+                loss = partial(self._loss, strength=strength, restraint=restraint)
+                update = _minimised(loss, update, directions, curvatures, 2 * restraint)
+                yield Fit(update.cpu() * self._scales, strength, restraint)
+
+    def _hessian(self, strength: float) -> tuple[Tensor, Tensor]:
+        """Estimate the eigenvectors and eigenvalues of the loss's Hessian by one row."""
+        parts = [
+            (self._sample[:, 0], _CURVATURE + 2 * _HOLD * bool(self._kept.any())),
+            (change_effects(self._sample).flatten(0, 1), 2 * strength),
+        ]
+        rows = torch.cat([part * (weight / len(part)) ** 0.5 for part, weight in parts])
+        _, values, directions = torch.linalg.svd(rows, full_matrices=False)
+        return directions.to(self._device), values.square().to(self._device)
+
+    def _loss(self, update: Tensor, strength: float, restraint: float) -> tuple[float, Tensor]:
+        """Give the loss over all images and its gradient, for an update of scaled features."""
+        scales, kept = self._scales.to(self._device), self._kept.to(self._device)
+        total, gradient, count = 0.0, torch.zeros_like(update), 0
+        for stored in self._blocks():
+            allow_interrupt()
+            block = stored.to(self._device)
+            with exact_arithmetic(), recording():
+                unscaled = (update * scales).requires_grad_()
+                loss = self._objective.losses(block.logits(unscaled), block.targets, strength).sum()
+                if self._kept.any():
+                    loss = loss + _HOLD * (block.features[:, 0] @ unscaled.T * kept).square().sum()
+                (part,) = pull_back([loss], [unscaled], [torch.ones_like(loss)])
+            total, count = total + float(loss.detach()), count + len(block.features)
+            gradient += part * scales
+        stand_ins = self._stand_ins.to(self._device)
+        moved = update @ stand_ins.T
+        penalty = restraint * update.square().sum() + _HOLD * moved.square().sum()
+        slope = 2 * (restraint * update + _HOLD * moved @ stand_ins)
+        return total / count + float(penalty), gradient / count + slope
+
+
+def _minimised(
+    loss: Callable[[Tensor], tuple[float, Tensor]],
+    start: Tensor,
+    directions: Tensor,
+    curvatures: Tensor,
+    ridge: float,
+) -> Tensor:
+    """Run L-BFGS in coordinates in which the curvature is about 1, so that it needs few steps."""
+    gains = (1 + curvatures / ridge).rsqrt() - 1
+
+    def stretched(rows: Tensor) -> Tensor:
+        return (rows + (rows @ directions.T * gains) @ directions) / math.sqrt(ridge)
+
+    def evaluate() -> float:
+        value, gradient = loss(start + stretched(step))
+        step.grad = stretched(gradient)
+        return value
+
+    step = torch.zeros_like(start)
+    optimiser = torch.optim.LBFGS(
+        [step],
+        max_iter=_MOST_ITERATIONS,
+        tolerance_change=1e-4,
+        history_size=10,
+        line_search_fn="strong_wolfe",
+    )
+    optimiser.step(evaluate)
+    return start + stretched(step)
+
+
+def _first_features(blocks: Iterable[Block]) -> Tensor:
+    found: list[Tensor] = []
+    for block in blocks:
+        found.append(block.features)
+        if sum(map(len, found)) >= _SAMPLE_IMAGES:
+            break
+    return torch.cat(found)
+
+
+def _stand_ins(rows: Tensor, kept: Tensor, features: Tensor) -> Tensor:
+    """Make up features for the images of the kept classes, on which no output may move.
+
+    A trained layer's row points toward its class's features. They come as a matrix whose square is
+    their mean square, with no more rows than columns.
+    """
+    mean = features.mean(0)
+    radius = (features - mean).norm(dim=1).mean()
+    centre = rows.mean(0) if kept.all() else rows[~kept].mean(0)
+    made = mean + radius * F.normalize((rows - centre)[kept], dim=1)
+    triangle: Tensor = torch.linalg.qr(made / max(len(made), 1) ** 0.5, mode="r").R
+    return triangle
