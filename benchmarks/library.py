@@ -48,7 +48,8 @@ def rows(model: Model) -> dict[str, Callable[[Contests], Contest]]:
         "integrated_gradients": Contests.integrated_gradients,
         "robustness": Contests.robustness,
         "smoothgrad": Contests.smoothgrad,
-        "gradcam": peers.gradcam,
+        "gradcam": Contests.gradcam,
+        "other_gradcams": peers.other_gradcams,
         "overlay": partial(peers.photo_to_overlay, model=model),
         "deletion": peers.deletion,
         "occlusion": peers.occlusion,
@@ -75,7 +76,7 @@ def main() -> None:
         torch.set_num_threads(1)
         measuring.clock = time.process_time
     device, start = pick_device(options.device), time.perf_counter()
-    print(f"{device_name(device)}, {torch.get_num_threads()} threads; torch {torch.__version__}.\n")
+    print(f"{device_name(device)}; torch {torch.__version__}.\n")
     print("| Network | Work | Fastest peer | Ours, ms | Peer, ms | Speed | Error |")
     print("|---" * 7 + "|")
     plans = [compare(name, device, options) for name in options.models]

@@ -1,6 +1,7 @@
 """The contests that need the `bench` extra, or only run the network forward.
 
 Methods with hundreds of passes get fewer than their default, and their peers get the same samples.
+They run at the precision that the default number would get, since less noise hides less rounding.
 """
 
 import contextlib
@@ -9,6 +10,7 @@ import io
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
+from unittest import mock
 
 import matplotlib
 import numpy as np
@@ -38,17 +40,18 @@ from torch import Tensor, nn
 
 from gradsight import app, explain
 from gradsight.app.samples import SAMPLES
+from gradsight.explain.backend import rounding
 from gradsight.explain.methods import xrai as xrai_module
 from gradsight.explain.methods.superpixels import Surrogate, superpixels
 from gradsight.models import Model
 
 DELETION_STEPS = 12  # Quantus needs the values that go in one step to divide the number of pixels.
 SAMPLES_A_MAP, SEGMENTS, WINDOW, XRAI_STEPS = 64, 12, 28, 12
-MOST_CHANNELS = 64  # Score-CAM reads the last layer that has no more.
+MOST_CHANNELS = 128  # Score-CAM reads the last stage that has no more, or else the stem.
 WARMING_CALLS = 60  # A `Model` gets its plan once the work has repaid the measuring.
 
 
-def gradcam(contests: Contests) -> Contest:
+def other_gradcams(contests: Contests) -> Contest:
     image, target, layer = contests.image, contests.target, contests.cam_layer
     hooked, also_hooked = copy.deepcopy(contests.plain), copy.deepcopy(contests.plain)
     grad_cam = pytorch_grad_cam.GradCAM(hooked, [hooked.get_submodule(layer)])
@@ -57,8 +60,7 @@ def gradcam(contests: Contests) -> Contest:
         "pytorch-grad-cam": partial(grad_cam, image, [ClassifierOutputTarget(target)]),
         "torch-cam": lambda: torch_cam(target, also_hooked(image)),
     }
-    contest = contests.gradcam()
-    return replace(contest, peers=contest.peers | others)
+    return replace(contests.gradcam(), peers=others)
 
 
 def photo_to_overlay(contests: Contests, model: Model) -> Contest:
@@ -237,7 +239,12 @@ def _sampled(
     contests: Contests, work: str, method: explain.Explainer, peers: dict[str, Work]
 ) -> Contest:
     """A draw with another seed warms our side up, and shows the method's own noise."""
-    another_draw = replace(method, seed=1)(contests.image, contests.target)
+
+    def ours(method: explain.Explainer) -> Tensor:
+        with _rounding_as_by_default(method):
+            return method(contests.image, contests.target)
+
+    another_draw = ours(replace(method, seed=1))
 
     def error(found: Tensor, peers_map: Tensor) -> str:
         noise = median_error(another_draw, found)
@@ -245,11 +252,22 @@ def _sampled(
 
     return Contest(
         work,
-        partial(method, contests.image, contests.target),
+        partial(ours, method),
         {name: without_tf32(peer) for name, peer in peers.items()},
         error,
         rounds=2,
         warm_up=lambda: None,
+    )
+
+
+def _rounding_as_by_default(method: explain.Explainer) -> contextlib.AbstractContextManager[object]:
+    usual, choose = type(method)(method.network, SOFTMAX), rounding.for_random_masks
+    if isinstance(usual, Surrogate):
+        counts = {"draws": usual.samples // usual.copies_a_draw, "parts": usual.segments}
+    else:
+        counts = {"draws": usual.masks, "parts": usual.cells**2}
+    return mock.patch.object(
+        rounding, "for_random_masks", lambda *args, **_: choose(*args, **counts)
     )
 
 

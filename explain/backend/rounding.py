@@ -22,7 +22,6 @@ from gradsight.explain.backend.runner import Rounded, Runner
 _Activation = Callable[[Tensor], Tensor]
 
 _MOST_SHARE_OF_NOISE = 0.5  # Of the distance between a sampling method's maps for two seeds.
-_MOST_MAP_ERROR = 0.02
 _MOST_SCORE_SHIFT = 0.005
 # Saturated probabilities hide rounding on the samples that would show on other pictures.
 _MOST_LOGIT_ERROR = 0.03
@@ -70,13 +69,10 @@ def for_random_masks(batch: Batch, activation: _Activation, *, draws: int, parts
     return rounded.runner if share <= _MOST_SHARE_OF_NOISE else batch.runner
 
 
-def for_weighted_masks(batch: Batch, activation: _Activation) -> Runner:
-    """Give the runner for a map that sums fixed masks, each weighted by its activated output."""
-    if (rounded := _rounded_for_map(batch)) is None:
-        return batch.runner
-    exact, errors = _masked_copies(batch.runner, rounded).scores_and_errors(activation)
-    error = (errors.norm(dim=1) / exact.norm(dim=1)).max()
-    return rounded.runner if error <= _MOST_MAP_ERROR else batch.runner
+def for_checked_work(batch: Batch) -> Runner:
+    """Give the runner for a map whose method measures the rounding itself, and corrects it."""
+    rounded = _rounded_for_map(batch)
+    return batch.runner if rounded is None else rounded.runner
 
 
 def for_noisy_gradients(batch: Batch, *, noise: float, draws: int, power: int = 1) -> Runner:

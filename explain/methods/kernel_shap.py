@@ -26,6 +26,7 @@ class KernelShap(Surrogate):
     samples: int = setting(2000, ABOUT_SAMPLES, low=2, high=50_000)
 
     paper = "Lundberg and Lee 2017, arXiv:1705.07874"
+    copies_a_draw = 2
 
     def draw(self, count: int, generator: torch.Generator) -> Tensor:
         """Choose the sets, of which the first is empty and the last is full."""

@@ -1,10 +1,9 @@
 """Score-CAM: a class activation map whose weights need no gradient."""
 
-import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from gradsight.explain.backend import rounding
 from gradsight.explain.backend.batch import Batch
@@ -13,7 +12,7 @@ from gradsight.explain.methods.base import METHODS, resized
 from gradsight.explain.methods.cam import Cam
 from gradsight.explain.methods.sampling import each_sample
 
-_EXACT_SHARE = 1 / 6  # Of the channels. On ResNets they have over 90% of the softmax's weight.
+_MOST_ROUNDING, _CORRECTION_STEPS = 0.01, 16
 _USUAL_CHANNELS = 2048  # A ResNet-50's. It stands in for a layer that has not run yet.
 
 
@@ -71,11 +70,27 @@ def _scores(batch: Batch, row: int, activations: Tensor, weights: Tensor) -> Ten
 
         return each_sample(batch, len(masks), score)
 
-    runner = batch.runner
-    if runner.quantity is None:
-        runner = rounding.for_weighted_masks(batch, nn.Identity())
+    runner = batch.runner if batch.runner.quantity else rounding.for_checked_work(batch)
     scores = scores_by(runner, masks)
-    if runner is not batch.runner:  # The softmax would magnify the rounding of the highest scores.
-        highest = scores.topk(math.ceil(_EXACT_SHARE * len(scores))).indices
-        scores[highest] = scores_by(batch.runner, masks[highest.tolist()])
+    if runner is not batch.runner:
+        lengths = activations.flatten(1).norm(dim=1).cpu().double()
+        sizes = torch.zeros_like(scores).index_add(0, places, lengths)
+        _correct(scores, sizes, lambda some: scores_by(batch.runner, masks[some.tolist()]))
     return scores[places]
+
+
+def _correct(scores: Tensor, sizes: Tensor, exact_scores: Callable[[Tensor], Tensor]) -> None:
+    """Replace rounded scores, those that shape the map most first, until the rest cannot matter.
+
+    An error in a score is the relative error of its weight, so the few that have been seen bound
+    what the other channels can do. `sizes` are the channels' L2 norms.
+    """
+    order = (scores.softmax(0) * sizes).argsort(descending=True)
+    errors, is_rounded = [], torch.ones(len(scores), dtype=torch.bool)
+    for some in order.chunk(_CORRECTION_STEPS):
+        exact = exact_scores(some)
+        errors.append(exact - scores[some])
+        scores[some], is_rounded[some] = exact, False
+        parts, usual_error = scores.softmax(0) * sizes, torch.cat(errors).square().mean().sqrt()
+        if usual_error * parts[is_rounded].sum() <= _MOST_ROUNDING * parts.sum():
+            return

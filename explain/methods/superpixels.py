@@ -35,6 +35,7 @@ class Surrogate(BlackBox):
     seed: int = 0
 
     default_sign = "signed"
+    copies_a_draw = 1  #: How many copies follow from one random choice.
 
     @abstractmethod
     def draw(self, count: int, generator: torch.Generator) -> Tensor:
@@ -70,9 +71,8 @@ class Surrogate(BlackBox):
 
         runner = batch.runner
         if self.samples < 2**count:  # With every set, there is no noise to hide rounding in.
-            runner = rounding.for_random_masks(
-                batch, self.activation_fn, draws=self.samples, parts=count
-            )
+            draws = self.samples // self.copies_a_draw
+            runner = rounding.for_random_masks(batch, self.activation_fn, draws=draws, parts=count)
         scores = scores_by(runner, shown)
         if runner is not batch.runner:  # Shapley values sum to the difference of these two.
             scores[[0, -1]] = scores_by(batch.runner, shown[[0, -1]])

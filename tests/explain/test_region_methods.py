@@ -265,4 +265,4 @@ def test_scorecam_scores_its_heaviest_channels_again_without_rounding():
     network = convolutions().requires_grad_(False)
     network[3].weight *= 300
     plain, rounded = plain_and_rounded(gs.ScoreCAM(network, "0"))
-    assert 0 < relative_error(rounded, plain) < 1e-3
+    assert 0 < relative_error(rounded, plain) < 0.01
