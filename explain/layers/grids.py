@@ -24,7 +24,7 @@ class GridReader:
     """Finds the grid in each layer's output for one image.
 
     Call `grid_of` in the order in which the layers finish, because earlier shapes help to interpret
-    later ones.
+    later ones. A module that knows better has a `grid_layout` of "channels_last" or "none".
     """
 
     def __init__(self, height: int, width: int) -> None:
@@ -36,6 +36,8 @@ class GridReader:
         self._token_shapes: set[tuple[int, ...]] = set()
 
     def grid_of(self, module: nn.Module, output: Tensor) -> Grid | None:
+        if getattr(module, "grid_layout", None) == "none":
+            return None
         grid = None
         if output.ndim == 4 and len(output) == 1:
             grid = self._image_grid(module, output)
@@ -49,7 +51,7 @@ class GridReader:
     def _image_grid(self, module: nn.Module, output: Tensor) -> Grid | None:
         _, a, b, c = shape = tuple(output.shape)
         first, last = Grid("channels_first", b, c), Grid("channels_last", a, b)
-        if getattr(module, "gives_channels_last", False):  # As layers from an ONNX graph may say.
+        if getattr(module, "grid_layout", None) == "channels_last":
             return last
         if isinstance(module, _CHANNELS_FIRST):
             self._images[shape] = first

@@ -118,7 +118,9 @@ def _survey(runner: Runner, like: Tensor) -> Survey:
         calls = _with_tokens_located(calls, image)
         cotangent = torch.randn(logits.shape, generator=generator).to(logits)
         gradients = pull_back([logits], [call.output for call in calls], [cotangent])
-        encoded = _encoder_end(calls, logits) if runner.traits.located else None
+        # A detector's box branch lies in the graph of its scores, but has no part in them.
+        scoring = [call for call, grad in zip(calls, gradients, strict=True) if grad.any()]
+        encoded = _encoder_end(scoring or calls, logits) if runner.traits.located else None
         chokepoints = _chokepoints(logits if encoded is None else encoded, image)
         scrambled = _scrambled(calls, chokepoints, image)
     # A gradient that is zero off the grid too, although a path exists, only means that the noise

@@ -127,5 +127,5 @@ def _as_one_node(group: list[GraphNode], needed: set[str]) -> GraphNode:
     # The last result comes first, since a hook takes the first for the block's own.
     outputs = tuple(name for name in reversed(made) if name in needed)
     block = Block([replace(node, path=node.path[1:]) for node in group], inputs, outputs)
-    vars(block)["gives_channels_last"] = getattr(group[-1].layer, "gives_channels_last", False)
+    vars(block)["grid_layout"] = getattr(group[-1].layer, "grid_layout", None)
     return GraphNode(group[0].path[:1], block, inputs, outputs)

@@ -59,8 +59,8 @@ def refuse_code(path: Path, config: Config) -> None:
         if name == "function":  # An activation. Keras looks up a bare name among its own.
             name = each["config"]
             is_own = module in ("builtins", "keras.activations") and ">" not in name
-        elif module is None:
-            is_own = ">" not in name
+        elif module is None:  # In an archive, that marks a class of the user's.
+            is_own = ">" not in name and "module" not in each
         else:
             is_own = module.startswith(_OWN_MODULES) or (module == "keras" and name in MODELS)
         if name in _NOT_DATA or not is_own:

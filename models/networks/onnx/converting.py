@@ -19,6 +19,7 @@ from torch import Tensor, nn
 from gradsight.models.errors import ModelError, as_model_error, shorten
 from gradsight.models.networks.graph import GraphNetwork, GraphNode
 from gradsight.models.networks.onnx.batching import FixedBatch, TensorPair, batched
+from gradsight.models.networks.onnx.layouts import Layouts
 from gradsight.models.networks.onnx.operators import Operation, layer_for
 from gradsight.models.networks.onnx.reading import DeclaredInput
 from gradsight.models.networks.onnx.reference import ReferenceRun
@@ -68,6 +69,7 @@ def _converted(
     converter.readers.update(_read_by(model.graph))
     with torch.no_grad():
         converter.add_graph(model.graph)
+    converter.layouts.mark_layers()
     outputs = {each.name: converter.source(each.name) for each in model.graph.output}
     outputs = {name: source for name, source in outputs.items() if source in converter.live}
     cuts = [converter.live[source].cut_by for source in outputs.values()]
@@ -84,6 +86,7 @@ def _converted(
 class _Converter:
     def __init__(self, opset: int, batch: FixedBatch) -> None:
         self.nodes: list[GraphNode] = []
+        self.layouts = Layouts()
         self.live: dict[str, _Live] = {}
         self._constants: dict[str, Any] = {}
         self._aliases: dict[str, str] = {}
@@ -170,9 +173,7 @@ class _Converter:
         inputs = tuple(name for name in names if name in self.live)
         given = [self.live[name] for name in inputs]
         layer, pairs = batched(layer, [each.pair for each in given], len(node.output))
-        axis = _channel_axis(operation, given, pairs[0].first)
-        if axis == 3:
-            vars(layer)["gives_channels_last"] = True
+        axis = self.layouts.follow(operation, layer, given[0].channel_axis, pairs[0].first)
         if node.op_type == "TopK":
             vars(layer)["ranking"] = node.output[1]
         for name, pair in zip(node.output, pairs, strict=False):
@@ -193,18 +194,6 @@ def _cut_by(node: onnx.NodeProto, given: list[_Live], result: Tensor) -> str | N
     if all(each.cut_by for each in given):
         return given[0].cut_by
     return node.op_type if node.op_type in _STEPS or not result.is_floating_point() else None
-
-
-def _channel_axis(operation: Operation, given: list[_Live], result: Tensor) -> int | None:
-    """Follow the channels from a convolution, since a shape such as 32 by 32 by 32 hides them."""
-    kind, before = operation.node.op_type, given[0].channel_axis
-    if kind.startswith("Conv") or kind.endswith("Pool"):
-        return 1
-    if before is None or result.ndim != 4 or kind == "Reshape":
-        return None
-    if kind == "Transpose":
-        return list(operation.attribute("perm", (3, 2, 1, 0))).index(before)
-    return before
 
 
 def _path(node: onnx.NodeProto) -> tuple[str, ...]:

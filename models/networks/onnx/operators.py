@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import onnx
 import torch
 import torch.nn.functional as F
@@ -28,7 +29,7 @@ _CANNOT = {
     **dict.fromkeys(("RandomUniformLike", "Bernoulli", "Multinomial"), _IN_TRAINING),
 }
 #: Operators whose inputs after the first are settings, such as axes, and not data.
-_TAKE_SETTINGS = {"Pad", "Split", "Squeeze", "Tile", "TopK", "Unsqueeze"}
+_TAKE_SETTINGS = {"Pad", "Split", "Squeeze", "Tile", "Unsqueeze"}
 
 
 @dataclass(frozen=True)
@@ -143,12 +144,11 @@ def _layer_norm(operation: Operation) -> nn.Module:
     return layer
 
 
-def _batch_norm(operation: Operation) -> nn.Module | None:
+def _batch_norm(operation: Operation) -> nn.Module:
     if operation.attribute("training_mode") or len(operation.node.output) > 1:
         raise ModelError(f"Its batch norm was exported in training mode. {_IN_TRAINING}")
-    if operation.inputs[0].ndim != 4:
-        return None
-    layer = nn.BatchNorm2d(operation.inputs[0].shape[1], operation.attribute("epsilon", 1e-5))
+    kind = nn.BatchNorm2d if operation.inputs[0].ndim == 4 else nn.BatchNorm1d
+    layer = kind(operation.inputs[0].shape[1], operation.attribute("epsilon", 1e-5))
     for position, name in enumerate(("weight", "bias", "running_mean", "running_var"), 1):
         getattr(layer, name).data.copy_(operation.constant(position))
     return layer.eval()
@@ -239,6 +239,12 @@ def _sliced(tensor: Tensor, index: tuple[slice, ...], reversed_axes: list[int]) 
     return tensor[index].flip(reversed_axes) if reversed_axes else tensor[index]
 
 
+def _top_k(operation: Operation) -> nn.Module:
+    count = int(np.asarray(operation.setting(1, "k")).item())
+    axis, largest = operation.attribute("axis", -1), bool(operation.attribute("largest", 1))
+    return Function(torch.topk, k=count, dim=axis, largest=largest)
+
+
 def _resize(operation: Operation) -> nn.Module | None:
     """Use the mode of torch's `interpolate` that puts the samples where the node does."""
     if operation.opset < 11:
@@ -275,4 +281,5 @@ _OWN: dict[str, Callable[[Operation], nn.Module | None]] = {
     "Reshape": _reshape,
     "Resize": _resize,
     "Slice": _slice,
+    "TopK": _top_k,
 }
