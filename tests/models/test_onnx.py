@@ -1,4 +1,5 @@
 import copy
+import io
 import shutil
 import sys
 
@@ -7,17 +8,20 @@ import onnx
 import pytest
 import torch
 import torch.nn.functional as F
+from PIL import Image
 from torch import nn
 
+from gradsight.app import explain
 from gradsight.explain import Auto, GradCAM, Gradient, compute_gradients
 from gradsight.explain.methods.base import METHODS
-from gradsight.models import ModelError, load_model
+from gradsight.models import Model, ModelError, load_model
 from gradsight.models.networks.onnx import operators
 from support import relative_error
 from support.exports import ARCHITECTURES, exported, small
 from support.loading import SIZELESS, load_sized
 from support.networks import tiny_cnn
 from support.pretend_gpu import pretend_gpu
+from support.service import photo
 from support.tasks import seeded
 
 IMAGES = torch.randn(4, 3, 64, 64, generator=torch.Generator().manual_seed(1))
@@ -60,6 +64,7 @@ def tiny(tmp_path_factory):
 
 
 @pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:the map is all zero")
 @pytest.mark.parametrize(
     ("name", "dynamo"), [*((name, False) for name in ARCHITECTURES), ("convnext", True)]
 )
@@ -104,13 +109,15 @@ def test_each_image_of_a_batch_has_the_gradient_that_it_has_alone(export, functi
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", sorted(METHODS))
-def test_every_method_works(tiny, name):
-    maps = METHODS[name](load_sized(tiny).network)(SMALL[:2], TARGETS[:2])
-    assert maps.shape[2:] == (16, 16)
-    assert maps.isfinite().all()
+def test_every_method_gives_the_originals_map(tiny, name):
+    picture, model = Image.open(io.BytesIO(photo(size=(16, 16)))), load_sized(tiny)
+    original = Model(tiny_cnn(), input=model.input)
+    found, expected = (explain(picture, each, method=name).map for each in (model, original))
+    assert np.corrcoef(found.ravel(), expected.ravel())[0, 1] > 0.9
 
 
 @pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:the map is all zero")
 def test_layers_keep_their_names(export):
     original = small("resnet")
     network = load_sized(export(original, (1, 3, 64, 64))).network
@@ -155,7 +162,7 @@ def test_a_network_can_be_copied_cast_and_moved(export):
 
 
 def test_the_preprocessing_is_asked_for(tiny, export):
-    with pytest.raises(ModelError, match="--input mean=0.5,std=0.5,resize=squash"):
+    with pytest.raises(ModelError, match=r"--input mean=0.5,std=0.5,resize=squash"):
         load_model(tiny)
     with pytest.raises(ModelError, match="takes images of 16 by 16, not 32 by 32"):
         load_model(tiny, input={"size": 32, **SIZELESS})
@@ -216,7 +223,7 @@ def test_a_file_cut_anywhere_is_refused(tiny, tmp_path):
     content, path = tiny.read_bytes(), tmp_path / "cut.onnx"
     for length in (2, len(content) - 1, *np.random.default_rng(0).integers(1, len(content), 20)):
         path.write_bytes(content[:length])
-        with pytest.raises(ModelError, match="truncated or corrupt|no whole ONNX graph"):
+        with pytest.raises(ModelError, match=r"truncated or corrupt|no whole ONNX graph"):
             load_sized(path)
 
 
@@ -227,7 +234,7 @@ def test_an_oversized_or_foreign_file_is_refused(tiny, tmp_path, export):
     with pytest.raises(ModelError, match=r"has 3\.0 GiB"):
         load_sized(path)
     path.write_bytes(b"not a model")
-    with pytest.raises(ModelError, match="is not a .*ONNX"):
+    with pytest.raises(ModelError, match=r"is not a .*ONNX"):
         load_sized(path)
     with pytest.raises(ModelError, match=r"takes a batch of shape \(N, 7\)"):
         load_sized(export(nn.Linear(7, 2), (1, 7)))

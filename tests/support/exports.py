@@ -35,6 +35,7 @@ def small(name):
         for layer in network.modules():
             if isinstance(layer, nn.BatchNorm2d):
                 layer.momentum = None
+                nn.init.ones_(layer.weight)  # timm starts a block's last one at zero.
         network(torch.randn(8, 3, 64, 64))
     return network.eval()
 

@@ -79,18 +79,14 @@ def _read_hdf5(path: Path) -> SavedKeras:
 
 def _check_weights(path: Path, weights: Path) -> None:
     """Refuse arrays that are too large, or that HDF5 would fetch from another file."""
-    sizes = []
     with h5py.File(weights) as file:
-
-        def check(name: str, link: object) -> None:
-            item = file[name] if isinstance(link, h5py.HardLink) else None
-            is_array = isinstance(item, h5py.Dataset)
-            if item is None or (is_array and (item.external or item.is_virtual)):
-                raise ModelError(f"{path} links to data elsewhere, which is not read. {DAMAGED}")
-            sizes.append(item.nbytes if is_array else 0)
-
-        file.visititems_links(check)
-    _check_size(path, sum(sizes), _LARGEST, "weights")
+        links: dict[str, object] = {}
+        file.visititems_links(links.__setitem__)
+        items = [file[name] for name, link in links.items() if isinstance(link, h5py.HardLink)]
+        arrays = [item for item in items if isinstance(item, h5py.Dataset)]
+        if len(items) < len(links) or any(each.external or each.is_virtual for each in arrays):
+            raise ModelError(f"{path} links to data elsewhere, which is not read. {DAMAGED}")
+        _check_size(path, sum(each.nbytes for each in arrays), _LARGEST, "weights")
 
 
 def _check_size(path: Path, size: int, limit: int, what: str) -> None:
