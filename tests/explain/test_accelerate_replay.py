@@ -1,6 +1,7 @@
 """Replayed passes give what the network gives, and what no graph stands for runs as written."""
 
 import random
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
@@ -25,6 +26,7 @@ from gradsight.explain.backend.readout import Quantity, Readout, Traits
 from support import relative_error
 from support.networks import images, seeded
 from support.plans import FUSED, MIXED, SAMPLES, needs_type, planned, small_resnet, with_statistics
+from support.pretend_gpu import pretend_gpu
 
 X = images(3, 3, 12, 12)
 ONE_DEAD = torch.tensor([1.0, 0.0, 1.0]).view(3, 1, 1)
@@ -333,3 +335,14 @@ def test_a_fused_readout_answers_each_question_at_each_size(trial_size):
     for column, x in enumerate([SAMPLES, SAMPLES, images(1, 3, 40, 36)]):
         found = Gradient(rewritten.of(Column(column)), sign="signed")(x, 0)
         assert relative_error(found, Gradient(network, sign="signed")(x, column)) < 1e-3
+
+
+@pytest.mark.parametrize("backward", ["float32", "float16"])
+def test_a_replay_keeps_its_tensors_on_a_gpu(backward, caplog):
+    caplog.set_level("DEBUG", "gradsight")
+    recipe, true = replace(FUSED, backward=backward), Gradient(small_resnet())(SAMPLES, 1)
+    with pretend_gpu():
+        found = Gradient(planned(small_resnet().cuda(), recipe, SAMPLES.cuda()))(SAMPLES, 1)
+    assert relative_error(found, true) < 0.01
+    assert "as written" not in caplog.text
+    assert "plain network" not in caplog.text
