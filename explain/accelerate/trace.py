@@ -1,7 +1,7 @@
 """Traces a forward pass: every torch call, what it read, and which module made it.
 
-Reading a tensor's shape or contents is a torch call too. So a stretch of the trace that holds no
-such call does the same work on every input, which is what lets a rewrite rely on it.
+Reading a tensor's contents is a torch call too. So a trace in which Python reads nothing of the
+image does the same work on every image of that shape, which is what lets a rewrite rely on it.
 """
 
 import inspect
@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
 from gradsight.explain.interceptor import Interceptor
+from gradsight.explain.rules.operations import SHAPED_LIKE
 from gradsight.explain.state import recording
 
 #: Identifies a tensor's contents between two writes. An in-place call gives its tensor a new value.
@@ -70,7 +71,7 @@ class Trace:
     calls: dict[nn.Module, list[TracedCall]] = field(default_factory=lambda: defaultdict(list))
     #: For each value, the positions of the ops that read it. -1 is the network's caller.
     readers: dict[Value | None, list[int]] = field(default_factory=lambda: defaultdict(list))
-    #: Whether Python saw a tensor's contents, so that another image might take another path.
+    #: Whether Python saw a value made from the image, so that another might take another path.
     may_branch: bool = False
     largest_bytes: int = 0  #: The size of the largest activation.
 
@@ -99,6 +100,7 @@ class _Tracer(Interceptor):
         self.trace = Trace()
         self._tensors = [images]  # Kept alive, so that no id is used twice.
         self._values = {id(images): 0}
+        self._from_image = {_memory(images)}  # By memory, so that a write through a view counts.
         self._unfinished_calls: list[tuple[int, Value | None, frozenset[Value]]] = []
 
     def values_in(self, tree: Any) -> tuple[Value, ...]:
@@ -124,7 +126,9 @@ class _Tracer(Interceptor):
         idle_dropout = name.startswith("dropout") and in_place and not kwargs.get("training")
         if func in _READS_RANK or idle_dropout or not (reads or tensors):
             return output
-        if reads:
+        given = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
+        if name not in SHAPED_LIKE and not self._from_image.isdisjoint(map(_memory, given)):
+            self._from_image.update(map(_memory, given[:1] if name == "__setitem__" else tensors))
             self._note(name, tensors)
         if not torch.is_grad_enabled():  # Inside no_grad or a custom Function, with its own rule.
             name = f"{name} without its derivative"
@@ -142,3 +146,7 @@ class _Tracer(Interceptor):
         reveals_contents = not results and name not in _READS_NO_CONTENTS
         if reveals_contents or name in _SHAPED_BY_CONTENTS:
             self.trace.may_branch = True
+
+
+def _memory(tensor: Tensor) -> object:
+    return tensor.untyped_storage() if tensor.layout == torch.strided else id(tensor)

@@ -36,3 +36,8 @@ MAXIMA = names(
 )
 MINIMA = names("min amin minimum")
 LENGTHS = names("norm linalg_norm linalg_vector_norm")
+#: These read only a tensor's shape and type.
+SHAPED_LIKE = names(
+    "new_empty new_empty_strided new_zeros new_ones new_full empty_like zeros_like ones_like "
+    "full_like"
+)

@@ -93,7 +93,27 @@ def test_batch_norm_is_left_where_folding_would_change_the_answer(case):
     assert_same(rewritten, network)
 
 
-def test_a_network_that_branches_on_its_image_is_not_rewritten():
-    network = wired(lambda m, x: chain(m, x) if x.mean() < 5 else m.conv(x))
+def assigned(x):
+    buffer = x.new_zeros(x.shape)
+    buffer[:] = x
+    return buffer
+
+
+def written_through_a_view(x):
+    buffer = x.new_zeros(x.shape)
+    buffer[0].add_(x[0])
+    return buffer
+
+
+@pytest.mark.parametrize("seen", [lambda x: x, assigned, written_through_a_view])
+def test_a_network_that_branches_on_its_image_is_not_rewritten(seen):
+    network = wired(lambda m, x: chain(m, x) if seen(x).mean() < 5 else m.conv(x))
     with pytest.raises(RejectedPlanError, match="may depend on the image"):
         build(FOLDED, network, X, 8)
+
+
+def test_a_network_that_branches_on_a_constant_mask_is_rewritten():
+    network = wired(lambda m, x: chain(m, x) if x.new_ones(3).all() else m.conv(x))
+    built = build(FOLDED, network, X, 8)
+    assert built.changed_layers == {"0.conv"}
+    assert_same(built.network, network)

@@ -13,13 +13,8 @@ from torch import Tensor, UntypedStorage
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from gradsight.explain.accelerate.replay.nodes import Node, mapped
-from gradsight.explain.rules.operations import names
+from gradsight.explain.rules.operations import SHAPED_LIKE
 
-# These read only a tensor's shape and type, which are the same in every replay.
-_SHAPED_LIKE = names(
-    "new_empty new_empty_strided new_zeros new_ones new_full empty_like zeros_like ones_like "
-    "full_like"
-)
 # What is read of a tensor after a write to another view of its memory.
 _OVERWRITTEN = Node(None)
 
@@ -61,7 +56,7 @@ class Recorder(TorchDispatchMode):
         if func._schema.is_mutable:
             call = self._before_write(call, args[0])
         output = func(*args, **kwargs)
-        if call.reads and name not in _SHAPED_LIKE:
+        if call.reads and name not in SHAPED_LIKE:
             self._add(call, output)
         return output
 
