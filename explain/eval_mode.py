@@ -2,8 +2,9 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from itertools import chain
 from operator import is_not
-from typing import Any
+from typing import Any, cast
 from weakref import WeakSet
 
 import torch
@@ -26,10 +27,30 @@ def is_private(network: nn.Module) -> bool:
     return network in _PRIVATE
 
 
+def layers_of(network: nn.Module) -> list[nn.Module]:
+    """The network's `modules`, parents first. It is several times as fast, as it makes no names."""
+    layers, seen = [network], {id(network), id(None)}
+    for layer in layers:
+        # A wrapper lists the network that it wraps, which is no child of it.
+        is_usual = type(layer).modules is nn.Module.modules
+        for child in layer._modules.values() if is_usual else layer.modules():
+            if id(child) not in seen:
+                seen.add(id(child))
+                layers.append(cast("nn.Module", child))
+    return layers
+
+
+def is_training(network: object) -> bool:
+    """Whether any layer is in training mode."""
+    if not isinstance(network, nn.Module) or is_private(network):
+        return False
+    return any(getattr(layer, "training", False) for layer in layers_of(network))
+
+
 @contextmanager
 def in_eval_mode(network: nn.Module) -> Iterator[None]:
     """Afterwards each layer has its own mode, buffers and cached tensors back."""
-    layers = list(network.modules())
+    layers = layers_of(network)
     # A frozen TorchScript module has no mode.
     training = [layer for layer in layers if getattr(layer, "training", False)]
     plain = [layer for layer in layers if not isinstance(layer, torch.jit.ScriptModule)]
@@ -40,8 +61,7 @@ def in_eval_mode(network: nn.Module) -> Iterator[None]:
             # Some layers, such as quantisation's observers, write to buffers in eval mode too.
             undo.enter_context(_scratch_buffers(plain))
             switching = [layer for layer in training if _has_own_switch(layer)]
-            saved = [_Attributes(layer) for layer in plain]
-            undo.callback(_restore, saved, always=bool(switching))
+            undo.callback(_Attributes(plain).undo_caching, always=bool(switching))
             for layer in switching:
                 if layer.training:
                     # A module from torch.export refuses to change its mode.
@@ -53,7 +73,7 @@ def in_eval_mode(network: nn.Module) -> Iterator[None]:
 
 def scratch_statistics(network: object) -> AbstractContextManager[None]:
     """Give layers in training mode copies of their buffers, so that running statistics stay put."""
-    layers = network.modules() if isinstance(network, nn.Module) else ()
+    layers = layers_of(network) if isinstance(network, nn.Module) else ()
     return _scratch_buffers(layer for layer in layers if getattr(layer, "training", False))
 
 
@@ -88,38 +108,44 @@ def _has_own_switch(layer: nn.Module) -> bool:
 
 
 class _Attributes:
-    """A layer's attributes and the contents of its dicts, as they were."""
+    """Some layers' attributes and the contents of their dicts, as they were."""
 
-    def __init__(self, layer: nn.Module) -> None:
-        own = vars(layer)
-        dicts = [value for name in own.keys() - _NOT_CACHES if isinstance(value := own[name], dict)]
-        self._tables = [(table, dict(table)) for table in (own, *dicts)]
+    def __init__(self, layers: Iterable[nn.Module]) -> None:
+        own = list(map(vars, layers))
+        attributes = chain.from_iterable(map(dict.items, own))
+        dicts = [x for name, x in attributes if name not in _NOT_CACHES and isinstance(x, dict)]
+        self._tables = own + dicts
+        self._saved = list(map(dict, self._tables))
 
-    def has_new_tensor(self) -> bool:
-        for table, saved in self._tables:
-            if len(table) != len(saved) or any(map(is_not, table.values(), saved.values())):
-                new = [value for name, value in table.items() if saved.get(name) is not value]
-                if any(isinstance(leaf, Tensor) for leaf in tree_leaves(new)):
-                    return True
-        return False
+    def undo_caching(self, *, always: bool) -> None:
+        """Undo what the block stored, if that includes a tensor.
 
-    def restore(self) -> None:
-        for table, saved in self._tables:
+        It is all or nothing, because a cache and the note of its size may be on different layers.
+        With no tensor among them, changes are a user's counters or a lazy layer's shape, and stay.
+        """
+        if not (always or (self._has_changed() and self._has_new_tensor())):
+            return
+        for table, saved in zip(self._tables, self._saved, strict=True):
             for name in table.keys() - saved.keys():
                 del table[name]
             for name, value in saved.items():
                 table[name] = value
 
+    def _has_changed(self) -> bool:
+        if list(map(len, self._tables)) != list(map(len, self._saved)):
+            return True
+        now = chain.from_iterable(map(dict.values, self._tables))
+        before = chain.from_iterable(map(dict.values, self._saved))
+        return any(map(is_not, now, before))
 
-def _restore(saved: list[_Attributes], *, always: bool) -> None:
-    """Undo what the block stored, if that includes a tensor.
-
-    It is all or nothing, because a cache and the note of its size may be on different layers. With
-    no tensor among them, changes are a user's counters or a lazy layer's shape, and are kept.
-    """
-    if always or any(attributes.has_new_tensor() for attributes in saved):
-        for attributes in saved:
-            attributes.restore()
+    def _has_new_tensor(self) -> bool:
+        new = [
+            value
+            for table, saved in zip(self._tables, self._saved, strict=True)
+            for name, value in table.items()
+            if saved.get(name) is not value
+        ]
+        return any(isinstance(leaf, Tensor) for leaf in tree_leaves(new))
 
 
 class _CopyOnTouch(Interceptor):

@@ -17,6 +17,7 @@ from gradsight.explain.eval_mode import in_eval_mode, is_private
 # a pass at a time.
 _PASS_LOCK = threading.RLock()
 _BEFORE_PASS: ContextVar[Callable[[], None] | None] = ContextVar("before a pass", default=None)
+_IS_EXACT = ContextVar("inside exact_arithmetic", default=False)
 
 
 @contextmanager
@@ -93,9 +94,13 @@ def recording() -> Iterator[None]:
 @contextmanager
 def exact_arithmetic() -> Iterator[None]:
     """True float32, run eagerly. With torch's default TF32, rounding flips ReLUs."""
-    with _PASS_LOCK, interruptible(None), float32_as("ieee"), ExitStack() as stack:
-        stack.enter_context(uncompiled())
-        stack.enter_context(uncheckpointed())
+    with _PASS_LOCK, ExitStack() as stack:
+        if not _IS_EXACT.get():  # A pass enters this block several times, and the flags are slow.
+            stack.enter_context(float32_as("ieee"))
+            stack.enter_context(uncompiled())
+            stack.enter_context(uncheckpointed())
+            stack.callback(_IS_EXACT.reset, _IS_EXACT.set(True))
+        stack.enter_context(interruptible(None))
         for device in ("cpu", "cuda"):
             if torch.is_autocast_enabled(device):
                 stack.enter_context(torch.autocast(device, enabled=False))

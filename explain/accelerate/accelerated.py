@@ -1,8 +1,8 @@
 """The module that `accelerate` returns."""
 
 import copy
-import weakref
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from torch import Tensor, nn
 
@@ -11,7 +11,7 @@ from gradsight.explain.accelerate.calibration import ChosenRecipe
 from gradsight.explain.accelerate.planned import PlannedNetwork
 from gradsight.explain.accelerate.planned_runner import PlannedRunner
 from gradsight.explain.accelerate.plans import Plan
-from gradsight.explain.backend.changes import are_equal, state_of
+from gradsight.explain.backend.changes import ChangeWatch, are_equal
 from gradsight.explain.backend.runner import RunnerOwner
 from gradsight.explain.errors import NotApplicableError
 
@@ -67,18 +67,20 @@ class _Source:
     """The caller's network, of which `original` is a copy."""
 
     def __init__(self, network: nn.Module, original: nn.Module) -> None:
-        self._network, self._original = weakref.ref(network), original
-        self._state = state_of(network)
+        self._original = original
+        # The watch holds the network's weights, so it has to go when the network does.
+        self._watches = WeakKeyDictionary({network: ChangeWatch(network)})
 
     def check(self) -> None:
         """Raise if the network now differs from its copy."""
-        if (network := self._network()) is None or (state := state_of(network)) == self._state:
-            return
-        # Moving the network, or loading the same weights again, changes its state but no value.
-        if not are_equal(network, self._original):
-            raise NotApplicableError(
-                "the network has changed since it was accelerated, so this copy would explain the "
-                "old one; call accelerate again, or accelerate(copy.deepcopy(network), ...) to "
-                "keep a snapshot"
-            )
-        self._state = state
+        for network, watch in list(self._watches.items()):
+            if not watch.has_changed(network):
+                continue
+            # Moving the network, or loading the same weights again, changes its state but no value.
+            if not are_equal(network, self._original):
+                raise NotApplicableError(
+                    "the network has changed since it was accelerated, so this copy would explain "
+                    "the old one; call accelerate again, or accelerate(copy.deepcopy(network), "
+                    "...) to keep a snapshot"
+                )
+            self._watches[network] = ChangeWatch(network)

@@ -79,5 +79,8 @@ class PlannedRunner(Runner):
             return network
         return building.build(self.network.build.recipe, network, inputs, len(inputs)).network
 
+    def _note_state(self) -> None:
+        """`notice_changes` watches the caller's network, and not this copy of it."""
+
     def _reading(self, quantity: Quantity) -> Runner:
         return PlannedRunner(self.network.of(quantity), self._samples, check=self._check)

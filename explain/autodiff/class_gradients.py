@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from gradsight.explain.autodiff.integers import is_integer
 from gradsight.explain.autodiff.tape import Tape, as_tensor
+from gradsight.explain.eval_mode import is_training
 from gradsight.explain.state import evaluating
 
 
@@ -48,7 +49,8 @@ class ClassifierTape:
     def __init__(self, model: Callable[..., Any], *inputs: Tensor, watched: bool = False) -> None:
         if not as_tensor(inputs[0]).is_floating_point():
             raise TypeError(f"inputs must be floating point, not {inputs[0].dtype}")
-        self._model = model
+        # Checkpointed layers run again on the way back, and must then be in eval mode again.
+        self._to_switch = model if is_training(model) else None
         with evaluating(model):
             # A saliency map needs the true derivative, which is zero through a cast to an integer.
             self._tape = Tape(
@@ -57,7 +59,7 @@ class ClassifierTape:
         self.logits: Tensor = self._tape.output
 
     def gradient(self, cotangent: Tensor, *, last: bool = False) -> Tensor:
-        with evaluating(self._model):  # Checkpointed layers run again on the way back.
+        with evaluating(self._to_switch):
             gradient: Tensor = self._tape.pull(cotangent, last=last)[0][0]
         return gradient
 
@@ -66,12 +68,12 @@ class ClassifierTape:
         return self.gradients_at([activation], cotangent)[0]
 
     def gradients_at(self, activations: Sequence[Tensor], cotangent: Tensor) -> tuple[Tensor, ...]:
-        with evaluating(self._model):
+        with evaluating(self._to_switch):
             return self._tape.pull(cotangent, activations)[1]
 
     def gradients(self, tensors: Sequence[Tensor], cotangent: Tensor) -> list[Tensor]:
         """The gradient at the input and then at each of `tensors`, from one backward pass."""
-        with evaluating(self._model):
+        with evaluating(self._to_switch):
             (at_input,), at_tensors = self._tape.pull(cotangent, tensors)
         return [at_input, *at_tensors]
 

@@ -26,6 +26,8 @@ _MOST_SCORE_SHIFT = 0.005
 # Saturated probabilities hide rounding on the samples that would show on other pictures.
 _MOST_LOGIT_ERROR = 0.03
 
+# The share of the errors' variance that depends linearly on the mask, on a ResNet at most.
+_SHARE_FOLLOWING_MASKS = 0.3
 _CELLS = 8
 _HALF_HIDDEN_COPIES = 5
 _VISIBLE_SHARES = (0.5,) * _HALF_HIDDEN_COPIES + (0.95, 0.85, 0.7)
@@ -58,14 +60,16 @@ def for_benchmark(batch: Batch, activation: _Activation) -> Runner:
 def for_random_masks(batch: Batch, activation: _Activation, *, draws: int, parts: int) -> Runner:
     """Give the runner for a map that is estimated from `draws` random masks over `parts` regions.
 
-    The map's noise is `√(parts / draws)` of the spread of the scores. Rounding errors are taken
-    both to add such noise, and at worst to follow the masks, so that no averaging removes them.
+    The map's noise is `√(parts / draws)` of the spread of the scores. Rounding errors add such
+    noise too, and some of them follow the masks, which no averaging removes. An error that all
+    copies share is not counted, so the method must not depend on the scores' mean.
     """
     if (rounded := _rounded_for_map(batch)) is None:
         return batch.runner
     exact, errors = _masked_copies(batch.runner, rounded).scores_and_errors(activation)
     exact, errors = exact[:, :_HALF_HIDDEN_COPIES], errors[:, :_HALF_HIDDEN_COPIES]
-    share = (errors.square().mean(1) / exact.var(1)).mean().sqrt() * math.sqrt(1 + draws / parts)
+    growth = 1 + _SHARE_FOLLOWING_MASKS * draws / parts
+    share = (growth * errors.var(1) / exact.var(1)).mean().sqrt()
     return rounded.runner if share <= _MOST_SHARE_OF_NOISE else batch.runner
 
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from gradsight.explain.autodiff.class_gradients import logits_of
-from gradsight.explain.backend.changes import state_of
+from gradsight.explain.backend.changes import ChangeWatch
 from gradsight.explain.backend.devices import is_out_of_memory
 from gradsight.explain.backend.readout import Quantity, Readout, Traits
 from gradsight.explain.backend.wrapper import Wrapper
@@ -61,7 +61,7 @@ class Runner:
         self._asked_of: Runner | None = None
         #: Set to False by whoever knows that the network stays as it is, to spare the checks.
         self.may_change = True
-        self._state: list[object] | None = None  # The network's, when the first fact was found.
+        self._watch: ChangeWatch | None = None  # It starts when the first fact is found.
 
     @staticmethod
     def of(network: nn.Module) -> "Runner":
@@ -134,8 +134,8 @@ class Runner:
     def notice_changes(self) -> None:
         """Forget what was found about the network, if it has changed since."""
         whole = self.whole
-        if whole.may_change and whole._state and whole._state != state_of(whole.original):
-            whole._state = None
+        if whole.may_change and whole._watch and whole._watch.has_changed(whole.original):
+            whole._watch = None
             for known in (self._facts, whole._facts, whole.studies):
                 known.clear()
 
@@ -220,8 +220,8 @@ class Runner:
         return Runner(self.original.of(quantity))
 
     def _note_state(self) -> None:
-        if self.may_change and self._state is None:
-            self._state = state_of(self.original)
+        if self.may_change and self._watch is None:
+            self._watch = ChangeWatch(self.original)
 
     def _usual_pixels(self) -> int:
         self._pixels_that_fit = self._pixels_that_fit or _IMAGE * self._images_that_fit()

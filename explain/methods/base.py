@@ -5,6 +5,7 @@ import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, dataclass, field, replace
+from functools import partial
 from typing import Any, ClassVar, Literal
 
 import torch
@@ -140,7 +141,10 @@ class Explainer(Configurable, ABC):
     def caveats(self, inputs: Tensor) -> list[str]:
         """Warnings for every map of this network. The first call for a network screens it."""
         self.runner.notice_changes()
-        findings = findings_for(self.runner.whole.original, self.runner.place(inputs[:1]))
+        whole, first = self.runner.whole, self.runner.place(inputs[:1])
+        screen = partial(findings_for, whole.original, first)
+        # A plan's copy of the network never changes, so it need not be looked over again.
+        findings = whole.remember("findings", screen) if whole.has_plan(first) else screen()
         # The scale is left to the service, which screens on photos. A tensor may be anything.
         return [f.message for f in findings if f.kind != "scale" and self.is_misled_by(f)]
 

@@ -11,10 +11,13 @@ from torch import Tensor
 from gradsight.explain.backend import rounding
 from gradsight.explain.backend.batch import Batch
 from gradsight.explain.backend.devices import precise
+from gradsight.explain.backend.runner import Runner
 from gradsight.explain.methods.base import METHODS, Sign
 from gradsight.explain.methods.fill import ABOUT_FILL, Fill, filled_copies
-from gradsight.explain.methods.sampling import BlackBox, sum_over_samples
+from gradsight.explain.methods.sampling import BlackBox, each_sample, sum_over_samples
 from gradsight.explain.settings import setting
+
+_MASKS_FOR_EACH_EXACT_ONE = 40
 
 
 @METHODS.register("rise")
@@ -55,6 +58,9 @@ class RISE(BlackBox):
         sums = sum_over_samples(batch, self.masks, total, self.perturbation_per_eval)
         product, coverage, score = (sums / self.masks).unbind(1)
         values = product - score * (coverage - self.keep)
+        if runner is not batch.runner:
+            shifts = [self._mean_rounding(batch, runner, row, weights) for row in range(len(batch))]
+            values -= self.keep * torch.stack(shifts)[:, None]
         return values.reshape(len(batch), 1, *batch.inputs.shape[2:]).to(batch.inputs)
 
     def draw_masks(self, batch: Batch, row: int, numbers: range) -> Tensor:
@@ -78,6 +84,18 @@ class RISE(BlackBox):
         if sign == "signed" or batch.runner.quantity:
             values = values - values.mean((2, 3), keepdim=True)
         return super().to_maps(values, sign, batch)
+
+    def _mean_rounding(self, batch: Batch, rounded: Runner, row: int, weights: Tensor) -> Tensor:
+        """Estimate how far rounding moves E[p], from a few masks that also run in float32."""
+
+        def errors(part: slice) -> Tensor:
+            masks = self.draw_masks(batch, row, range(part.start, part.stop))
+            copies = filled_copies(batch, row, masks[:, 0], self.fill, self.seed)
+            exact = self.scores(batch.runner.logits(copies), weights[row])
+            return self.scores(rounded.logits(copies), weights[row]) - exact
+
+        count = math.ceil(self.masks / _MASKS_FOR_EACH_EXACT_ONE)
+        return each_sample(batch, count, errors, self.perturbation_per_eval).mean()
 
     def passes(self, size: Sequence[int]) -> int:
         return self.masks + 1

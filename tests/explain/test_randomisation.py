@@ -1,5 +1,6 @@
 import math
 
+import numpy as np
 import pytest
 import timm
 import torch
@@ -149,3 +150,13 @@ def test_the_centre_and_edge_controls_are_what_they_say():
     )
     assert divmod(int(centre.argmax()), 13) == (4, 6)
     assert edge.tolist() == [[0] * 9 + [4, 4, 0, 0]] * 9
+
+
+@pytest.mark.parametrize(("limit", "takes_all_steps"), [(-1, True), (2, False)])
+def test_first_steps_serve_only_while_the_maps_are_unlike(monkeypatch, limit, takes_all_steps):
+    monkeypatch.setattr("gradsight.explain.benchmarks.randomisation._NEEDS_ALL_STEPS", limit)
+    method, inputs = gs.IntegratedGradients(tiny_cnn(), steps=9), images(2, 3, 16, 16)
+    whole = gs.Randomisation().evaluate(method, inputs)
+    found = gs.Randomisation(first_steps=4).evaluate(method, inputs)
+    assert np.allclose(found, whole, rtol=0, atol=1e-7) == takes_all_steps
+    np.testing.assert_allclose(found, whole, atol=0.02)
