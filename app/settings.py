@@ -32,6 +32,8 @@ class Settings(BaseSettings):
     task: Task | None = None
     #: `KEY=VALUE,...`, a dict or an `InputSpec`. It is checked where the model is loaded.
     input: Annotated[Any, NoDecode] = None
+    #: The user's own preprocessing: `FILE.py:NAME`, or in Python the function itself.
+    input_transform: Annotated[Any, NoDecode] = None
     device: str = "auto"
     precision: Precision = "auto"
     cuda_graphs: bool = True

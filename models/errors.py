@@ -23,6 +23,10 @@ class NeedsCodeError(ModelError):
     """A checkpoint holds another network than the one built, and code could build the right one."""
 
 
+class TransformError(ModelError):
+    """A user's transform is random, fails, or moves the pixels in a way that cannot be followed."""
+
+
 class LabelError(ModelError):
     """A class is unknown or ambiguous, or a list of labels cannot be read."""
 

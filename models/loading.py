@@ -3,15 +3,17 @@
 import re
 import threading
 import unicodedata
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
 
 from gradsight.models.errors import (
+    LabelError,
     ModelError,
+    TransformError,
     as_model_error,
     shorten,
     suggestion,
@@ -19,6 +21,7 @@ from gradsight.models.errors import (
 from gradsight.models.files import hub
 from gradsight.models.files.hub import HubId
 from gradsight.models.files.manifest import Manifest, read_manifest
+from gradsight.models.inputs.spec import InputSpec, TransformedInput
 from gradsight.models.inputs.stated import (
     ESSENTIAL_KEYS,
     Guess,
@@ -30,17 +33,35 @@ from gradsight.models.inputs.stated import (
     unstated,
 )
 from gradsight.models.inputs.timm_config import is_timm, timm_labels
+from gradsight.models.inputs.transforms import TRANSFORM_KEYS, Transform, size_of
 from gradsight.models.labels.files import as_labels
 from gradsight.models.model import Model, checked_name, refuse_reordered
 from gradsight.models.networks import checkpoints, pretrained
 from gradsight.models.networks.adapters import files as adapters
+from gradsight.models.networks.architectures.user_code import transform_named
 from gradsight.models.parts import ModelParts, TaskName
 from gradsight.models.remarks import Remark
+from gradsight.models.saved import reading
+from gradsight.models.saved.record import MANIFEST, RECORD, SAVED_FILES
 from gradsight.models.tasks import task_named
 from gradsight.models.tasks.configured import as_trained, configured_labels
 
-_FILE_SUFFIXES = (".toml", ".safetensors", ".pt", ".pth", ".pt2", ".bin", ".ckpt", ".tar", ".onnx")
+_FILE_SUFFIXES = (
+    ".toml",
+    ".safetensors",
+    ".pt",
+    ".pth",
+    ".pt2",
+    ".bin",
+    ".ckpt",
+    ".tar",
+    ".onnx",
+    ".keras",
+    ".h5",
+    ".hdf5",
+)
 _FOLDER_SUFFIXES = (".json", ".safetensors", ".bin")
+_SAVE_ADVICE = 'Or save the live model: Model(network, labels, transform=fn).save("folder").'
 # Loading changes process-wide state for a while (the random generator, sys.path and the libraries'
 # logging), so only one thread loads at a time.
 _LOADING = threading.RLock()
@@ -59,6 +80,7 @@ class Description:
     name: str | None = None
     task: TaskName | None = None
     input: StatedInput | None = None
+    transform: str | Transform | None = None
 
     def load(self) -> Model:
         manifest = self._manifest()
@@ -68,10 +90,15 @@ class Description:
             manifest = replace(manifest, labels=as_labels(manifest.labels))
         task_named(manifest.task)
         location = _locate(manifest)
-        named_after = Path(self.source) if self._is_manifest else location
-        name = _default_name(named_after) if manifest.name is None else checked_name(manifest.name)
+        name = self._name(manifest, location)
         with _LOADING, torch.random.fork_rng(devices=[]), torch.inference_mode(False):
-            return _assembled(_load(location, manifest), manifest, name, str(self.source))
+            if isinstance(manifest.transform, str):
+                found = transform_named(manifest.folder, manifest.transform)
+                manifest = replace(manifest, transform=found)
+            may_be_saved = isinstance(location, Path) and manifest.format is None
+            with _advising_to_save() if may_be_saved else nullcontext():
+                parts = _load(location, _with_transforms_size(manifest))
+                return _assembled(parts, manifest, name, str(self.source))
 
     def files(self) -> list[Path]:
         """List the paths that `load` reads, whether they exist or not, and a folder's files.
@@ -83,6 +110,7 @@ class Description:
             manifest = self._manifest()
             labels = manifest.labels
             named = [manifest.checkpoint, manifest.adapter, manifest.code_file]
+            named += [manifest.transform_file, *(SAVED_FILES if manifest.format else ())]
             paths += [manifest.folder / Path(name).expanduser() for name in named if name]
         if isinstance(labels, str | Path):
             paths.append(Path(labels).expanduser())
@@ -94,8 +122,24 @@ class Description:
         return list(dict.fromkeys(paths))
 
     @property
-    def _is_manifest(self) -> bool:
-        return str(self.source).lower().endswith(".toml")
+    def manifest_file(self) -> Path | None:
+        """The manifest that `source` is, or that of a saved folder."""
+        path = Path(self.source).expanduser()
+        if path.suffix.lower() == ".toml":
+            return path
+        # Beside a library's config.json, a manifest of the user's own has to be named.
+        with suppress(OSError):
+            is_saved = (path / RECORD).is_file() or not (path / "config.json").is_file()
+            if is_saved and (path / MANIFEST).is_file():
+                return path / MANIFEST
+        return None
+
+    def _name(self, manifest: Manifest, location: Path | HubId) -> str:
+        if manifest.name is not None:
+            return checked_name(manifest.name)
+        if manifest.format is not None:
+            return _default_name(manifest.folder)
+        return _default_name(Path(self.source) if self.manifest_file else location)
 
     def _manifest(self) -> Manifest:
         """Lay the other fields over the manifest that `source` is, or over an empty one."""
@@ -104,11 +148,17 @@ class Description:
                 "No model was named. Give a Hub id, a folder, a checkpoint or a manifest."
             )
         manifest, arch = Manifest(str(self.source)), self.arch
-        if self._is_manifest:
-            manifest = read_manifest(Path(self.source).expanduser())
+        transform = self.transform
+        if isinstance(transform, str):
+            transform = str(Path(transform).expanduser().absolute())
+        if file := self.manifest_file:
+            manifest = read_manifest(file)
             if arch and replace(manifest, arch=arch).code_file:
                 # An argument is relative to the working directory, and not to the manifest.
                 arch = str(Path(arch).expanduser().absolute())
+        if transform is not None:  # It overrides the manifest's preprocessing.
+            kept = {key: value for key, value in manifest.input.items() if key in TRANSFORM_KEYS}
+            manifest = replace(manifest, transform=transform, input=kept)
         return replace(
             manifest,
             arch=arch or manifest.arch,
@@ -127,15 +177,18 @@ def load_model(
     name: str | None = None,
     task: TaskName | None = None,
     input: StatedInput | None = None,  # noqa: A002
+    transform: str | Transform | None = None,
 ) -> Model:
     """Load an image model on the CPU, in float32 and in evaluation mode.
 
-    `source` is a Hugging Face Hub id or a folder in that form (timm or transformers), a checkpoint
-    whose architecture `arch` names, a `torch.export` `.pt2`, or a `.toml` manifest. A path that
-    exists comes before a Hub id. The other arguments override a manifest's.
+    `source` is a folder that `Model.save` wrote, a Hugging Face Hub id or a folder in that form
+    (timm or transformers), a checkpoint whose architecture `arch` names, a `torch.export` `.pt2`,
+    or a `.toml` manifest. A path that exists comes before a Hub id. The other arguments override a
+    manifest's.
 
-    `input` is the preprocessing: an `InputSpec`, or a dict of only the keys to override. A source
-    that says nothing of its input, such as a `net.py`, needs it or a manifest's `[input]`.
+    The preprocessing is `transform`, your own function or its name as in "net.py:transform"; or
+    `input`, an `InputSpec` or a dict of only the keys to override. A source that says nothing of
+    its input, such as a `net.py`, needs one of them, here or in a manifest.
 
     Every weight comes from the source, or this raises `ModelError`. The model's `notes` say what
     was chosen or assumed. A `.pt2` file and a `net.py` are code, and are run.
@@ -149,25 +202,21 @@ def load_model(
             input={"size": 224, "mean": 0.5, "std": 0.5, "resize": "squash"},
         )
     """
-    return Description(source, arch=arch, labels=labels, name=name, task=task, input=input).load()
+    return Description(
+        source, arch=arch, labels=labels, name=name, task=task, input=input, transform=transform
+    ).load()
 
 
 def _assembled(parts: ModelParts, manifest: Manifest, name: str, source: str) -> Model:
     """Make the model of what its source says, with what the manifest states laid over that."""
     stated_task = manifest.task or parts.task
     task, activation, doubts = as_trained(parts.problem_type, stated_task, manifest.activation)
-    usual = task_named(task).usual_input(parts.network, parts.input)
-    doubtful = (
-        unstated(manifest.input, parts.unknown_input or ESSENTIAL_KEYS) if usual.guessed else []
-    )
-    if doubtful and parts.unknown_input:
-        raise ModelError(
-            f"{source} does not say how its images are prepared. {how_to_state(doubtful)}"
-        )
-    if doubtful:
-        parts.notes.append(guess_of(doubtful))
-    is_guess = any(isinstance(note, Guess) for note in parts.notes)
-    spec = adjusted(replace(usual, guessed=is_guess), manifest.input)
+    assert not isinstance(manifest.transform, str)
+    if manifest.transform is None:
+        spec: StatedInput = _input(parts, manifest, task, source)
+    else:
+        spec = manifest.input
+        parts.notes = [note for note in parts.notes if not isinstance(note, Guess)]
     own_labels = None if task == "embedding" else parts.labels
     if manifest.labels is not None and not manifest.selection.ignores("labels"):
         # A timm folder's labels are in its network. With a checkpoint, those are other weights'.
@@ -177,9 +226,10 @@ def _assembled(parts: ModelParts, manifest: Manifest, name: str, source: str) ->
         refuse_reordered(as_labels(manifest.labels), known, 'add ignore = ["labels"] to a manifest')
     return Model(
         parts.network.eval(),
-        manifest.labels or own_labels,
+        own_labels if manifest.labels in (None, own_labels) else manifest.labels,
         name=name,
         input=spec,
+        transform=manifest.transform,
         activation=activation,
         source=source,
         arch=parts.arch,
@@ -193,7 +243,50 @@ def _assembled(parts: ModelParts, manifest: Manifest, name: str, source: str) ->
     )
 
 
+def _input(parts: ModelParts, manifest: Manifest, task: TaskName | None, source: str) -> InputSpec:
+    """Lay the stated keys over the source's own preprocessing, and note any guess in `parts`."""
+    usual = parts.input
+    if manifest.format is not None:  # All of its keys are written out, whether guessed or not.
+        spec = adjusted(usual, manifest.input)
+        return replace(spec, guessed=usual.guessed and spec == usual)
+    if isinstance(usual, TransformedInput):
+        if manifest.input.keys() <= {"color_management"}:
+            return replace(usual, **manifest.input)
+        usual = replace(usual.plain(), guessed=True)
+    usual = task_named(task).usual_input(parts.network, usual)
+    doubtful = (
+        unstated(manifest.input, parts.unknown_input or ESSENTIAL_KEYS) if usual.guessed else []
+    )
+    if doubtful and parts.unknown_input:
+        raise ModelError(
+            f"{source} does not say how its images are prepared. {how_to_state(doubtful)}"
+        )
+    if doubtful:
+        parts.notes.append(guess_of(doubtful))
+    is_guess = any(isinstance(note, Guess) for note in parts.notes)
+    return adjusted(replace(usual, guessed=is_guess), manifest.input)
+
+
+def _with_transforms_size(manifest: Manifest) -> Manifest:
+    """State the size that a transform gives, for the architectures that are built for one."""
+    size = size_of(manifest.transform) if callable(manifest.transform) else None
+    return replace(manifest, input={**manifest.input, "size": size}) if size else manifest
+
+
+@contextmanager
+def _advising_to_save() -> Iterator[None]:
+    """Add to a refusal the way that needs no architecture and no statement of preprocessing."""
+    try:
+        yield
+    except ModelError as error:
+        if not isinstance(error, LabelError | TransformError):
+            error.args = (f"{error} {_SAVE_ADVICE}",)
+        raise
+
+
 def _load(location: Path | HubId, manifest: Manifest) -> ModelParts:
+    if manifest.format is not None and isinstance(location, Path):
+        return reading.load(location, manifest)
     if isinstance(location, HubId):
         manifest.refuse_architecture("A Hub model")
         location = hub.fetch(location)

@@ -16,7 +16,8 @@ from torch import nn
 from gradsight.explain.geometry import Region
 from gradsight.models.errors import LabelError, ModelError, some
 from gradsight.models.inputs.normalisation import in_unit_scale
-from gradsight.models.inputs.preprocessing import InputSpec, preprocess
+from gradsight.models.inputs.preprocessing import preprocess
+from gradsight.models.inputs.spec import InputSpec, TransformedInput
 from gradsight.models.inputs.stated import (
     ESSENTIAL_KEYS,
     Guess,
@@ -27,33 +28,41 @@ from gradsight.models.inputs.stated import (
     unstated,
 )
 from gradsight.models.inputs.timm_config import is_timm, stem_channels, timm_input
+from gradsight.models.inputs.transforms import Transform, observe
 from gradsight.models.labels import Labels, fold
 from gradsight.models.labels.files import as_labels
-from gradsight.models.outputs.trial import NetworkOptions
+from gradsight.models.outputs.stride import runs_on, with_needed_stride
+from gradsight.models.outputs.trial import NetworkOptions, Reading
 from gradsight.models.parts import Activation, Returns, TaskName
-from gradsight.models.remarks import Remark
+from gradsight.models.remarks import Remark, texts
+from gradsight.models.saved.writing import save
 from gradsight.models.tasks import Task, task_named
 from gradsight.models.tasks.configured import as_trained, configured_labels, problem_type_of
+from gradsight.models.tasks.detectors import torchvision_in
 from gradsight.models.tasks.question_network import QuestionNetwork, ask
 
 _NAME = re.compile(r"[A-Za-z0-9_]([A-Za-z0-9_.-]{0,126}[A-Za-z0-9_-])?")
+_UNNAMED = "model"
+_APPROXIMATE_COLOURS = Remark.note(
+    "The transform changes colours by more than a mean and a std, so the input's mean and std are "
+    "estimates. They only colour the pictures of the input, and the fill that erases."
+)
 
 
 class Model:
     """An image model. `load_model` makes one from files; this makes one from a module.
 
-    `labels` is the names or a file of them, and `input` the preprocessing: an `InputSpec`, or a
-    dict of its keys. `task` is classification (the default), regression, embedding, segmentation
-    or detection. `activation`, `output`, `returns`, `channels_last` and `threshold` are as in a
-    manifest.
+    `labels` is the names or a file of them. The preprocessing is either `transform`, your own
+    function from a PIL image to a tensor, or `input`: an `InputSpec`, or a dict of its keys. `task`
+    is classification (the default), regression, embedding, segmentation or detection. `activation`,
+    `output`, `returns`, `channels_last` and `threshold` are as in a manifest.
 
     A classifier's `network` maps normalised (N, C, H, W) images to (N, K) logits. It is the given
     module, neither copied, moved nor put in evaluation mode, or a thin wrapper with the same layers
     if that takes or returns something else. For another task, `ask` gives the network to explain.
 
     Example:
-        spec = InputSpec(size=224, mean=0.5, std=0.5, resize="squash")
-        model = Model(network.eval(), ["cat", "dog"], input=spec)
+        model = Model(network.eval(), ["cat", "dog"], transform=validation_transform)
         tensor, region = model.preprocess(Image.open("cat.jpg"))
         print(model.labels[model.network(tensor[None]).argmax()])
     """
@@ -63,8 +72,9 @@ class Model:
         network: nn.Module,
         labels: str | Path | Sequence[str] | None = None,
         *,
-        name: str = "model",
+        name: str = _UNNAMED,
         input: StatedInput | None = None,  # noqa: A002
+        transform: Transform | None = None,
         activation: Activation | None = None,
         source: str = "memory",
         arch: str | None = None,
@@ -90,11 +100,26 @@ class Model:
         )
         task, activation, doubts = as_trained(problem_type_of(network), task, activation)
         handler = task_named(task)
-        usual = input if isinstance(input, InputSpec) else _usual(network, handler)
-        keys = input_keys(input or {})
-        doubtful = unstated(keys) if usual.guessed else []
-        spec = adjusted(replace(usual, guessed=bool(doubtful)), keys)
-        spec, scale_notes = in_unit_scale(spec)
+        reading = Reading(bool(channels_last))
+        spec: InputSpec
+        doubtful: list[str] = []
+        input_notes: list[Remark] = []
+        if transform is not None:
+            spec = _observed(transform, input_keys(input or {}), network, reading)
+        elif isinstance(input, TransformedInput):
+            spec = input
+        else:
+            usual = input if isinstance(input, InputSpec) else _usual(network, handler)
+            keys = input_keys(input or {})
+            doubtful = unstated(keys) if usual.guessed else []
+            spec, input_notes = in_unit_scale(
+                adjusted(replace(usual, guessed=bool(doubtful)), keys)
+            )
+        if not spec.keeps_colours:
+            input_notes.append(_APPROXIMATE_COLOURS)
+        if spec.varies and torchvision_in(network) is None:
+            spec, stride_notes = with_needed_stride(network, spec, reading)
+            input_notes += stride_notes
         self.input: InputSpec = spec
         self._unknown_input = [] if _is_stock(network) else doubtful
         if spec.guessed and not any(isinstance(note, Guess) for note in self.notes):
@@ -107,7 +132,9 @@ class Model:
         )
         self.task_handler: Task = handler(network, stated)
         self.task: TaskName = handler.name
-        self.notes += (*doubts, *scale_notes, *self.task_handler.notes)
+        remarks = (*self.notes, *doubts, *input_notes, *self.task_handler.notes)
+        self.notes = tuple(dict.fromkeys(remarks))
+        self._given_network, self._stated = network, stated
         self.network: nn.Module = self.task_handler.network
         self.activation: Activation | None = self.task_handler.activation
         self.labels: Labels = self.task_handler.labels
@@ -127,8 +154,40 @@ class Model:
             raise ModelError(
                 "The network does not say how its images are prepared. Give Model the "
                 f"{', '.join(self._unknown_input)} that it was trained with, as in "
-                'input=InputSpec(size=224, mean=0.5, std=0.5, resize="squash").'
+                'input=InputSpec(size=224, mean=0.5, std=0.5, resize="squash"); or give it your '
+                "own function as transform=."
             )
+
+    def save(self, folder: str | Path) -> Path:
+        """Write a folder that `load_model` and the commands load with none of your code.
+
+        It holds the network as it is now, the preprocessing, the labels and the task, with outputs
+        that each load checks. It replaces an earlier save, but no other file. Gives its manifest.
+
+        Example:
+            Model(network, ["cat", "dog"], transform=validation_transform).save("pets")
+        """
+        self.require_input()
+        keys = {
+            "name": None if self.name == _UNNAMED else self.name,
+            "task": self.task,
+            "activation": self.activation,
+            "threshold": self.task_handler.threshold,
+            "output": self._stated.output,
+            "returns": self._stated.returns,
+            "channels_last": self._takes_channels_last(),
+        }
+        labels = None if "labels" in self.task_handler.unused_keys else self.labels
+        doubts = texts((note for note in self.notes if not isinstance(note, Guess)), "warning")
+        return save(
+            Path(folder).expanduser(), self._given_network, self.input, labels, keys, doubts
+        )
+
+    def _takes_channels_last(self) -> bool:
+        shape = (1, self.input.channels, *self.input.trial_size)
+        if self._stated.channels_last is not None:
+            return self._stated.channels_last
+        return not runs_on(self._given_network, Reading(), shape)
 
     def ask(self, image: torch.Tensor, **question: Any) -> QuestionNetwork:
         """One question about a preprocessed (C, H, W) image, as a network of one output.
@@ -148,6 +207,17 @@ class Model:
         for part in weights_as_bytes(self.network):
             digest.update(part)
         return digest.hexdigest()
+
+
+def _observed(
+    transform: Transform, keys: Mapping[str, Any], network: nn.Module, reading: Reading
+) -> TransformedInput:
+    """Observe the transform on colour pictures, or on gray ones if the network needs those."""
+    spec = observe(transform, keys)
+    may_need_gray = "channels" not in keys and spec.channels != 1 and stem_channels(network) == 1
+    if may_need_gray and not runs_on(network, reading, (2, spec.channels, *spec.trial_size)):
+        return observe(transform, {**keys, "channels": 1})
+    return spec
 
 
 def _usual(network: nn.Module, task: type[Task]) -> InputSpec:

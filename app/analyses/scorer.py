@@ -278,7 +278,7 @@ def answers_of(cases: Sequence[Case], explained: ExplainedBatch) -> list[Answer]
 
 def _mask(item: Item, prepared: Prepared) -> Tensor:
     """The input pixels that the item's mask touches, or else any of its boxes."""
-    region, (height, width) = prepared.region, prepared.tensor.shape[1:]
+    region, (height, width) = prepared.region.unflipped(), prepared.tensor.shape[1:]
 
     def cells(low: float, high: float, start: float, scale: float) -> slice:
         first, end = (low - start) * scale, (high - start) * scale
@@ -293,8 +293,8 @@ def _mask(item: Item, prepared: Prepared) -> Tensor:
             squeezed[cells(n * y, (n + 1) * y, region.top, height / region.height)] |= row
         for n, column in enumerate(squeezed.T):
             mask.T[cells(n * x, (n + 1) * x, region.left, width / region.width)] |= column
-        return torch.from_numpy(mask)
-    for box in item.boxes_on(prepared.size):
-        rows = cells(box.top, box.bottom, region.top, height / region.height)
-        mask[rows, cells(box.left, box.right, region.left, width / region.width)] = True
-    return torch.from_numpy(mask)
+    else:
+        for box in item.boxes_on(prepared.size):
+            rows = cells(box.top, box.bottom, region.top, height / region.height)
+            mask[rows, cells(box.left, box.right, region.left, width / region.width)] = True
+    return torch.from_numpy(np.flip(mask, prepared.region.flipped_axes).copy())

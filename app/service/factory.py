@@ -101,6 +101,7 @@ def described(source: str | Path, settings: Settings) -> Description:
         labels=settings.classes,
         task=settings.task,
         input=settings.input,
+        transform=settings.input_transform,
     )
 
 

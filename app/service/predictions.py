@@ -248,7 +248,7 @@ def _mask(outcome: ImageOutput, frame: Frame, classes: int) -> NDArray[Any] | No
         return None
     kind = np.uint8 if classes < 256 else np.uint16
     # The border is for what the model did not see. In an unsigned type, -1 is the largest value.
-    grid, (x, y) = np.pad(outcome.classes, 1, constant_values=-1).astype(kind), frame.pixel
+    grid, (x, y) = np.pad(outcome.classes, 1, constant_values=-1).astype(kind), frame.steps
 
     def cells(pixels: int, start: float, step: float) -> NDArray[np.intp]:
         return np.floor((np.arange(pixels) + 0.5 - start) / step).astype(np.intp) + 1

@@ -10,8 +10,11 @@ from gradsight.models.errors import ModelError, as_model_error, require_known
 from gradsight.models.files.weights import WeightSelection
 from gradsight.models.inputs.preprocessing import InputSpec
 from gradsight.models.inputs.stated import INPUT_KEYS, input_keys
+from gradsight.models.inputs.transforms import Transform
 from gradsight.models.parts import Activation, Returns, TaskName
 from gradsight.models.tables import decode
+
+SAVED_FORMAT = 1
 
 
 @dataclass(frozen=True)
@@ -35,6 +38,9 @@ class Manifest:
     weights: Annotated[str | None, str, "a prefix, such as 'state_dict'"] = None
     ignore: Annotated[Sequence[str], list, "a list of prefixes"] = ()
     input: Annotated[Mapping[str, Any], dict, "a table"] = field(default_factory=dict)
+    transform: Annotated[str | Transform | None, str, "text, such as 'net.py:transform'"] = None
+    #: The version of a folder that `Model.save` wrote.
+    format: Annotated[int | None, int, "a whole number"] = None
     folder: Path = Path()  #: Where relative paths start. It is not a key.
 
     @property
@@ -46,6 +52,11 @@ class Manifest:
         """The user's Python file, if the architecture is in one."""
         file = (self.arch or "").rpartition(":")[0]
         return file if file.endswith(".py") else None
+
+    @property
+    def transform_file(self) -> str | None:
+        """The user's Python file, if the transform is named by one."""
+        return self.transform.rpartition(":")[0] if isinstance(self.transform, str) else None
 
     @property
     def size(self) -> tuple[int, int] | None:
@@ -75,6 +86,11 @@ def read_manifest(path: Path) -> Manifest:
 def _check(data: dict[str, Any]) -> None:
     kinds = get_type_hints(Manifest, include_extras=True)
     del kinds["folder"]
+    if data.get("format", SAVED_FORMAT) != SAVED_FORMAT:
+        raise ModelError(
+            f"It is a saved model of format {data['format']!r}, and this Gradsight reads format "
+            f"{SAVED_FORMAT}. Upgrade Gradsight, or save the model again with this one."
+        )
     for key, value in data.items():
         if key in INPUT_KEYS:
             raise ModelError(f"The key {key!r} is out of place. Move it below [input].")

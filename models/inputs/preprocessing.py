@@ -46,7 +46,7 @@ def preprocess(image: Image.Image | NDArray[Any], spec: InputSpec) -> tuple[torc
             "or give the file to gradsight.app's explain or predict."
         )
     if isinstance(spec, TransformedInput):
-        return spec.apply(image)
+        return _transformed(image, spec)
     layout, ground = layout_of(spec, *image.size), 255 * _ground(spec)
     if spec.pad_color is None:
         ground = ground.round()
@@ -63,6 +63,16 @@ def preprocess_levels(levels: Levels, spec: InputSpec) -> tuple[torch.Tensor, Re
         plane = levels if levels.ndim == 2 else levels[..., channel]
         planes.append(_drawn(Image.fromarray(plane), layout, spec, np.array([ground])))
     return _normalised(np.concatenate(planes, -1), spec), layout.region
+
+
+def _transformed(image: Image.Image, spec: TransformedInput) -> tuple[torch.Tensor, Region]:
+    tensor, region = spec.apply(image)
+    if any(side % spec.stride for side in tensor.shape[1:]):
+        raise ModelError(
+            f"The transform makes this image {tensor.shape[2]} by {tensor.shape[1]}, and the "
+            f"network takes only multiples of {spec.stride}. Make the transform pad to those."
+        )
+    return tensor, region
 
 
 def _check_shape(image: Image.Image | NDArray[Any]) -> None:
@@ -175,7 +185,8 @@ def _ground(spec: InputSpec) -> NDArray[np.float64]:
         return np.array(spec.pad_color) / 255
     if spec.resize in ("crop", "squash") and spec.window is None:
         return np.zeros(spec.channels)
-    return np.array(spec.mean[::-1] if spec.channel_order == "bgr" else spec.mean).clip(0, 1)
+    mean = spec.mean[::-1] if spec.channel_order == "bgr" else spec.mean
+    return np.array(np.clip(mean, 0, 1))
 
 
 def _normalised(levels: NDArray[np.float32], spec: InputSpec) -> torch.Tensor:

@@ -184,7 +184,8 @@ class InputSpec:
     def plain(self) -> "InputSpec":
         """Give the spec that the keys state, without any transform."""
         keys = {each.name: getattr(self, each.name) for each in fields(InputSpec)}
-        return InputSpec(**{**keys, "transform": None})
+        del keys["transform"]
+        return InputSpec(**keys)
 
     def stored(self) -> dict[str, Any]:
         """Give the keys as JSON holds them, without the optional ones that have their default.

@@ -7,7 +7,7 @@ from dataclasses import asdict, fields, replace
 from typing import Any
 
 from gradsight.models.errors import ModelError, require_known, shorten
-from gradsight.models.inputs.spec import InputSpec, for_channels
+from gradsight.models.inputs.spec import InputSpec, TransformedInput, for_channels
 from gradsight.models.remarks import Remark
 
 StatedInput = InputSpec | Mapping[str, Any] | str
@@ -20,6 +20,8 @@ _EXAMPLES = {"size": 224, "mean": 0.5, "std": 0.5, "resize": "squash"}
 
 def input_keys(stated: StatedInput) -> dict[str, Any]:
     """Give the keys of `[input]` that are stated, with their values. A spec states every key."""
+    if isinstance(stated, TransformedInput) and stated.unstated:
+        raise ModelError("That input is another model's transform. Give the transform itself.")
     if isinstance(stated, InputSpec):
         return asdict(stated.plain())
     if not isinstance(stated, str | Mapping):
@@ -46,6 +48,13 @@ def adjusted(base: InputSpec, keys: Mapping[str, Any]) -> InputSpec:
     # Whoever asks for "squash" means the whole picture, not the architecture's crop of it.
     if keys.get("resize", "crop") != "crop":
         implied["crop_fraction"] = 1.0
+    # What a library's processor does in its own way gives way to the plainer keys.
+    if keys.keys() & {"size", "resize", "crop_fraction"}:
+        implied["resize_to"] = None
+    if keys.get("resize", base.resize) != base.resize:
+        implied["stride"] = 1
+    if keys.get("interpolation", base.interpolation) != base.interpolation or "resizer" in keys:
+        implied |= {"resizer": "pillow", "antialias": True, "resize_floats": False}
     return replace(base, **{**implied, **keys})
 
 

@@ -11,7 +11,7 @@ from gradsight.explain.geometry import Frame
 from gradsight.explain.methods.base import Activation as ActivationFn
 from gradsight.explain.screen.outputs import is_ranking
 from gradsight.explain.state import recording
-from gradsight.models.errors import LabelError, ModelError, QuestionError, some
+from gradsight.models.errors import LabelError, ModelError, QuestionError, TransformError, some
 from gradsight.models.inputs.timm_config import is_timm, timm_labels
 from gradsight.models.labels import Labels, imagenet
 from gradsight.models.outputs.final_activation import find_inverse
@@ -50,6 +50,11 @@ class Classification(Task):
 
     def __init__(self, network: nn.Module, stated: NetworkOptions) -> None:
         super().__init__(network, stated)
+        if stated.input.varies and stated.input.transform:
+            raise TransformError(
+                "The transform gives inputs of many sizes, and a classifier's go in batches. "
+                "End it with a crop or a pad to one size."
+            )
         if stated.input.varies:
             raise ModelError(
                 f'resize = "{stated.input.resize}" gives inputs of many sizes, and a classifier\'s '

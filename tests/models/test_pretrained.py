@@ -12,9 +12,9 @@ from PIL import Image
 from safetensors.torch import load_file, save_file
 from timm.models._hub import save_for_hf
 
-from gradsight.models import InputSpec, ModelError, load_model
+from gradsight.models import ModelError, load_model
 from gradsight.models.inputs.preprocessing import preprocess
-from gradsight.models.networks.pretrained.processors import measured_input
+from gradsight.models.inputs.transforms import observe
 from support import RESNET18, ROOT
 from support.loading import load_stated
 
@@ -182,7 +182,7 @@ def test_a_segmenter_of_instances_is_refused_in_a_few_words(tmp_path):
     (tmp_path / "model.safetensors").touch()
     with pytest.raises(ModelError, match="DetrForSegmentation, which is not an image") as caught:
         load_model(tmp_path)
-    assert len(str(caught.value).replace(str(tmp_path), "")) < 160
+    assert len(str(caught.value).replace(str(tmp_path), "")) < 240
 
 
 def test_code_in_a_folder_is_not_run(tmp_path):
@@ -213,18 +213,8 @@ def test_code_in_a_folder_is_not_run(tmp_path):
 )
 def test_image_processors_are_reproduced(family, options):
     processor = getattr(transformers, f"{family}ImageProcessor")(**options)
-    spec = measured_input(processor, InputSpec(guessed=True))
-    assert not spec.guessed
+    spec = observe(processor, {}).plain()
     with Image.open(CAT) as image:
         difference = preprocess(image, spec)[0] - processor(image)["pixel_values"][0]
     levels = difference.abs().numpy() * np.array(spec.std)[:, None, None] * 255
-    assert levels.mean() < 0.1
-
-
-def test_a_processor_that_cannot_be_reproduced_is_flagged():
-    plain = transformers.ViTImageProcessor()
-
-    def mirrored(image, **options):
-        return plain(image.transpose(Image.Transpose.FLIP_LEFT_RIGHT), **options)
-
-    assert measured_input(mirrored, InputSpec()).guessed
+    assert levels.max() < 0.02

@@ -1,4 +1,4 @@
-"""An architecture from the user's own `net.py:build`. This runs their code, as they asked."""
+"""An architecture or a transform from the user's own file. This runs their code, as they asked."""
 
 import builtins
 import importlib
@@ -17,6 +17,7 @@ from typing import Any
 from torch import nn
 
 from gradsight.models.errors import ModelError, as_model_error
+from gradsight.models.inputs.transforms import Transform
 
 _ALIAS = "_gradsight_architecture"
 _NEVER_ISOLATED = {"__main__", "gradsight", *sys.stdlib_module_names}
@@ -25,14 +26,8 @@ _IMPORTING = threading.RLock()
 
 def build(base: Path, file: str, function: str, options: Mapping[str, Any]) -> nn.Module:
     path = (base / Path(file).expanduser()).resolve()
-    if not path.is_file():
-        raise ModelError(f"There is no file {path}. Check the path in the architecture.")
-    project = _Project(path.parent)
-    with _IMPORTING, project.importing():
-        with as_model_error(
-            f"{path} failed on import", "Make sure that it runs, and starts no training."
-        ):
-            factory = getattr(project.run(path), function, None)
+    with _imported(path, "architecture") as module:
+        factory = getattr(module, function, None)
         if not callable(factory) or isinstance(factory, nn.Module):
             raise ModelError(
                 f"{path} has no function or class {function!r}. Name one that returns the network."
@@ -48,6 +43,36 @@ def build(base: Path, file: str, function: str, options: Mapping[str, Any]) -> n
             "Make it return a torch.nn.Module."
         )
     return network
+
+
+def transform_named(base: Path, named: str) -> Transform:
+    """Find the function or the object that `net.py:transform` names."""
+    file, _, name = named.rpartition(":")
+    if not file.endswith(".py"):
+        raise ModelError(f"The transform is {named!r}. Name it as in 'net.py:transform'.")
+    path = (base / Path(file).expanduser()).resolve()
+    with _imported(path, "transform") as module:
+        transform: Transform | None = getattr(module, name, None)
+    if not callable(transform) or isinstance(transform, type):
+        raise ModelError(
+            f"{path} has no transform {name!r}. Name a function, or an object such as a Compose, "
+            "that takes a PIL image."
+        )
+    return transform
+
+
+@contextmanager
+def _imported(path: Path, role: str) -> Iterator[ModuleType]:
+    """Run a file. Within the block, it can import the modules beside it."""
+    if not path.is_file():
+        raise ModelError(f"There is no file {path}. Check the path in the {role}.")
+    project = _Project(path.parent)
+    with _IMPORTING, project.importing():
+        with as_model_error(
+            f"{path} failed on import", "Make sure that it runs, and starts no training."
+        ):
+            module = project.run(path)
+        yield module
 
 
 class _Project:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
@@ -10,17 +11,17 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from gradsight.models.errors import ModelError, as_model_error
+from gradsight.models.errors import ModelError, TransformError, as_model_error
 from gradsight.models.files.hub import PROCESSOR_FILES, read_config, read_weights, weight_files
 from gradsight.models.files.manifest import Manifest
 from gradsight.models.files.matching import is_counter
 from gradsight.models.files.weights import misfits
 from gradsight.models.inputs.preprocessing import InputSpec
 from gradsight.models.inputs.stated import ESSENTIAL_KEYS
+from gradsight.models.inputs.transforms import observe
 from gradsight.models.networks import adapters
 from gradsight.models.networks.adapters.files import PEFT_PREFIX, Adapter, has_adapter
 from gradsight.models.networks.adapters.lora import split_lora
-from gradsight.models.networks.pretrained.processors import measured_input
 from gradsight.models.networks.pretrained.transformers_kinds import (
     ImageTower,
     Kind,
@@ -49,7 +50,9 @@ def load(
         # An adapter may have been trained, and saved, with another processor than its base.
         folders = [adapter.folder, folder] if adapter else [folder]
         source = next(filter(_has_processor, folders), folder)
-        spec, notes = _input(source, network.config, may_vary=kind.task is not None)
+        spec, notes = InputSpec(), list[Remark]()
+        if manifest.transform is None:
+            spec, notes = _input(source, network.config, may_vary=kind.task is not None)
     labels = configured_labels(network)
     arch, task = f"transformers:{type(network).__name__}", kind.task
     if task is None and manifest.task == "embedding":
@@ -172,9 +175,15 @@ def _input(folder: Path, config: Any, *, may_vary: bool) -> tuple[InputSpec, lis
         processor = AutoImageProcessor.from_pretrained(
             folder, local_files_only=True, trust_remote_code=False
         )
-        spec = measured_input(processor, usual, may_vary=may_vary)
-    note = Remark.note("The image processor could not be reproduced exactly.")
-    return spec, [note] if spec.guessed else []
+    try:
+        spec = observe(processor, {"channels": channels, "color_management": True})
+    except TransformError as error:
+        return usual, [Remark.note(f"The image processor is not used. {error}")]
+    if spec.varies and not may_vary:
+        note = "The image processor is not used, since a classifier's inputs need one size."
+        return replace(usual, mean=spec.mean, std=spec.std), [Remark.note(note)]
+    # Keys that were shown to equal it are faster, and can be overridden one by one.
+    return spec if spec.unstated else spec.plain(), []
 
 
 @contextmanager
