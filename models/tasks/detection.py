@@ -52,6 +52,7 @@ class Detection(NumberTask):
             count = width - 1 if self.activation == "softmax" else width
         elif (values := yolo.tensor_in(trial.output)) is not None:
             self.refuse_keys(stated, "activation")
+            stated = replace(stated, labels=stated.labels or yolo.own_labels(network))
             usual = yolo.THRESHOLD if stated.threshold is None else stated.threshold
             if yolo.is_suppressed(values):
                 call, count = yolo.Rows(trial.reading), None

@@ -6,6 +6,8 @@ import torch
 from torch import Tensor, nn
 
 from gradsight.models.errors import ModelError
+from gradsight.models.labels import Labels
+from gradsight.models.labels.files import names_from
 from gradsight.models.outputs.parts import parts_of
 from gradsight.models.outputs.trial import Reading
 from gradsight.models.tasks.detectors import Candidates
@@ -25,6 +27,12 @@ def tensor_in(output: object) -> Tensor | None:
     """Find a YOLO's tensor, which a live module returns ahead of its feature maps."""
     first = next(iter(parts_of(output).values()), None)
     return first if first is not None and first.ndim == 3 and first.is_floating_point() else None
+
+
+def own_labels(network: nn.Module) -> Labels | None:
+    """Read the `names` in which a live YOLO keeps its classes."""
+    names = getattr(network, "names", None)
+    return Labels(names_from(names)) if isinstance(names, dict | list) and names else None
 
 
 def is_suppressed(values: Tensor) -> bool:

@@ -85,6 +85,12 @@ def test_a_threshold_applies_before_suppression():
         assert all(yolo.overlap(first.box, each.box) < 0.8 for each in alike)
 
 
+def test_a_live_modules_names_are_its_labels():
+    network = yolo.Ending(yolo.trained(), lambda anchors: anchors).eval()
+    network.names = {0: "ball", 1: "box"}
+    assert list(Model(network, task="detection", input=INPUT).labels) == ["ball", "box"]
+
+
 def test_a_yolo_classifier_is_a_classifier(tmp_path):
     path = yolo.export(tmp_path / "c.onnx", lambda x: x[:, 4:].mean(2).softmax(1), task="classify")
     model = load_model(path)

@@ -89,6 +89,15 @@ def rescales_levels(config: Config) -> bool:
     """Tell whether the first thing done to the values is to divide them by 255, or by 127.5."""
     for each in objects_in(config):
         if not each["class_name"].startswith((*_KEEP_VALUES, "__")):
-            scale = each["config"].get("scale") if each["class_name"] == "Rescaling" else None
-            return isinstance(scale, float) and 0.99 / 255 < scale < 1.01 / 127.5
+            return 0.99 / 255 < _factor(each) < 1.01 / 127.5
     return False
+
+
+def _factor(layer: Config) -> float:
+    """Give the number by which a layer multiplies all values, or 1 if it does something else."""
+    match layer:
+        case {"class_name": "Rescaling", "config": {"scale": float(scale)}}:
+            return scale
+        case {"class_name": "TrueDivide", "inbound_nodes": [{"args": [_, int() | float() as by]}]}:
+            return 1 / by
+    return 1

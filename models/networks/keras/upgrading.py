@@ -29,10 +29,12 @@ def upgrade(path: Path, config: Config, version: str) -> None:
                 each.setdefault("module", _OPERATIONS)
         return
     for each in list(objects_in(config)):
+        if each["class_name"] == "Sequential" and isinstance(each["config"], list):  # Before 2.2.3.
+            each["config"] = {"layers": each["config"]}
         if isinstance(each.get("config"), dict):
             _upgrade_layer(path, each)
     for each in list(objects_in(config)):
-        if each["class_name"] in MODELS and "input_layers" in each["config"]:
+        if each["class_name"] in MODELS and _has_calls_as_lists(each["config"]):
             _upgrade_graph(path, each["config"])
     config["module"] = (
         "keras" if config["class_name"] == "Sequential" else "keras.src.models.functional"
@@ -51,6 +53,11 @@ def _upgrade_layer(path: Path, layer: Config) -> None:
     for table in (layer, settings):
         if "name" in table:
             table["name"] = _name(table["name"])
+
+
+def _has_calls_as_lists(graph: Config) -> bool:
+    calls = (call for layer in graph["layers"] for call in layer.get("inbound_nodes", ()))
+    return any(isinstance(call, list) for call in calls)
 
 
 def _upgrade_graph(path: Path, graph: Config) -> None:
