@@ -10,6 +10,11 @@ from gradsight.explain.autodiff.class_gradients import ClassifierTape
 from gradsight.explain.backend.runner import Runner
 
 
+class HasLogits(Protocol):
+    @property
+    def logits(self) -> Tensor: ...
+
+
 @dataclass(frozen=True)
 class Recording:
     """A forward pass: its (N, K) logits, and the gradient for any (N, K) weighting of them."""
@@ -22,7 +27,7 @@ class Recording:
     def of(
         cls,
         runner: Runner,
-        tape: ClassifierTape,
+        tape: HasLogits,
         count: int,
         pull: Callable[[Tensor], Tensor],
         activation: Tensor | None = None,

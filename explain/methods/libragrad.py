@@ -4,11 +4,13 @@ import math
 from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from gradsight.explain.accelerate.ruled import network_for_rules
+from gradsight.explain.accelerate.replay.passes import Pass
+from gradsight.explain.accelerate.ruled import pass_under_rules
 from gradsight.explain.backend.batch import Batch
 from gradsight.explain.backend.probes import Recording
 from gradsight.explain.backend.runner import Runner
@@ -147,6 +149,12 @@ def summed_blocks(runner: Runner, like: Tensor) -> list[Layer]:
     return blocks[max(min(early, len(blocks) - 1), sizes.index(sizes[-1])) :] if blocks else []
 
 
+class _Output(NamedTuple):
+    logits: Tensor
+    summed: list[tuple[int, Tensor]]  #: Each summed layer's position among all, and its output.
+    unruled: list[str]
+
+
 @dataclass(eq=False)
 class BlockRelevance:
     """One batch's probe, whose "gradient" is the (N, 1, H, W) map. Using it fills in its findings.
@@ -172,24 +180,17 @@ class BlockRelevance:
 
     def record(self, runner: Runner, inputs: Tensor) -> Recording:
         vectors = sink_vectors(runner, inputs, self.layers) if self.fill_sinks else {}
-        rules = LibraRules(inputs)
-        frozen = any(layer.through_no_grad for layer in self.layers)
-        tracking = ThroughNoGrad() if frozen else nullcontext()
-        with (
-            network_for_rules(runner, inputs, [layer.name for layer in self.layers]) as network,
-            capturing(network, self.layers) as outputs,
-            tracking,
-        ):
-            tape = rules.record(network, inputs)
-        self.unruled = rules.unruled
-        summed = self._summed(list(outputs))
+        names = [layer.name for layer in self.layers]
+        done = pass_under_rules(runner, inputs, names, (LibraRules, self.layers), self._run)
+        self.unruled = done.output.unruled
+        outputs = {self.layers[position]: output for position, output in done.output.summed}
+        summed = list(outputs)
         read = {layer: layer.grid.at(inputs, outputs[layer]).read for layer in summed}
-        grids = {layer: read[layer](outputs[layer].detach()) for layer in summed}
+        grids = {layer: read[layer](outputs[layer]) for layer in summed}
         sinks = find_sinks(grids, vectors)
-        sources = [rules.offsets, *(outputs[layer] for layer in summed)]
 
         def relevance(weights: Tensor) -> Tensor:
-            at_input, of_offsets, *at_layers = tape.gradients(sources, shaped.gradient(weights))
+            at_input, of_offsets, *at_layers = done.pull([shaped.gradient(weights)])
             pixels, scores = inputs * at_input, (weights * shaped.logits).sum(1)
             miss = pixels.sum() + of_offsets - scores.sum()
             self.gaps[_key(weights)] = gaps(miss, scores, pixels)
@@ -202,8 +203,21 @@ class BlockRelevance:
                 total += resized(cells * share, inputs)
             return total
 
-        shaped = Recording.of(runner, tape, len(inputs), lambda cotangent: cotangent)
+        shaped = Recording.of(runner, done.output, len(inputs), lambda cotangent: cotangent)
         return Recording(shaped.logits, relevance)
+
+    def _run(self, network: nn.Module, inputs: Tensor) -> Pass:
+        """A pass with gradients at the input, the constants' scale and the summed layers."""
+        rules = LibraRules(inputs)
+        frozen = any(layer.through_no_grad for layer in self.layers)
+        tracking = ThroughNoGrad() if frozen else nullcontext()
+        with capturing(network, self.layers) as outputs, tracking:
+            tape = rules.record(network, inputs)
+        summed = self._summed(list(outputs))
+        finished = [(self.layers.index(layer), outputs[layer].detach()) for layer in summed]
+        sources = [rules.offsets, *(outputs[layer] for layer in summed)]
+        output = _Output(tape.logits, finished, rules.unruled)
+        return Pass(output, [tape.logits], lambda ends: tape.gradients(sources, ends[0]))
 
     def _summed(self, finished: list[Layer]) -> list[Layer]:
         if self.layers and self.layers[0] not in finished:

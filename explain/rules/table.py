@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from gradsight.explain.autodiff.class_gradients import ClassifierTape, logits_of
+from gradsight.explain.eval_mode import is_private, mark_private
 from gradsight.explain.interceptor import Interceptor
 from gradsight.explain.rules.calls import Call
 
@@ -65,7 +66,9 @@ def _without_parameters(value: Any) -> Any:
 class _UnderRules(nn.Module):
     def __init__(self, network: nn.Module, rules: Rules) -> None:
         super().__init__()
-        self.network, self.rules = network, rules
+        self.network, self.rules, self.training = network, rules, False
+        if is_private(network):
+            mark_private(self)
 
     def forward(self, inputs: Tensor) -> Tensor:
         with self.rules:

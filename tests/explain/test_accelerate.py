@@ -13,7 +13,7 @@ from gradsight.explain import SettingError, accelerate, compute_gradients
 from gradsight.explain.accelerate import calibration, plan_cache
 from gradsight.explain.accelerate.known_gradients import KnownGradients
 from gradsight.explain.accelerate.plans import FOLDED, recipes
-from gradsight.explain.accelerate.replay import blocks
+from gradsight.explain.accelerate.replay import programs
 from gradsight.explain.state import interruptible
 from support import relative_error
 from support.networks import Function, fingerprint, linear, tiny_cnn
@@ -58,7 +58,7 @@ def distort(monkeypatch):
     monkeypatch.setattr(plan_cache, "recipes", calibration.recipes)
     changes = []
 
-    class Distorted(blocks.Program):
+    class Distorted(programs.Program):
         changes = ()
 
         def __init__(self, recorded, arithmetic):
@@ -71,7 +71,7 @@ def distort(monkeypatch):
                 gradients = list(map(change, gradients))
             return gradients
 
-    monkeypatch.setattr(blocks, "Program", Distorted)
+    monkeypatch.setattr(programs, "Program", Distorted)
     return changes.append
 
 

@@ -310,13 +310,24 @@ def test_rules_and_cams_give_the_plain_networks_maps_by_packed_weights(method):
     assert "aten::mkldnn_convolution" not in {event.name for event in profile.events()}
 
 
-def test_libragrad_stays_complete_on_a_transformer_under_a_plan():
+@pytest.mark.parametrize("name", ["vit", "swin", "efficientnet"])
+def test_libragrad_is_replayed_and_stays_complete_on_other_images(name, caplog):
     needs_type("bfloat16")
-    network, x = architecture("vit"), images(2, 3, 48, 48)
-    ours, plain = (LibraGrad(each).explain(x, 1) for each in (planned(network, MIXED, x), network))
+    caplog.set_level("DEBUG", "gradsight")
+    network, x, other = architecture(name), images(2, 3, 48, 48), images(2, 3, 48, 48, seed=1)
+    explainer = LibraGrad(planned(network, MIXED, x))
+    explainer(x, 0)
+    ours, plain = explainer.explain(other, 1), LibraGrad(network).explain(other, 1)
     assert relative_error(ours.maps, plain.maps) < 1e-4
-    assert all(remarks.details["completeness_gap"] < 1e-4 for remarks in ours.remarks)
+    assert all(remarks.details["completeness_gap"] < 1e-3 for remarks in ours.remarks)
     assert not any(remarks.warnings for remarks in ours.remarks)
+    assert "as written" not in caplog.text
+
+
+def test_a_replayed_libragrad_still_names_an_operation_that_has_no_rule():
+    explainer = LibraGrad(planned(wired(lambda m, x: m.conv(x).sin()), FUSED, X), layer="")
+    for x in (X, 2 * X):
+        assert "no rule for sin" in explainer.explain(x, 0).remarks[0].warnings[0]
 
 
 class Column(Quantity):

@@ -1,7 +1,7 @@
 """Running a module by programs, as one autograd node, so that its gradient can stay in 16 bits."""
 
-import logging
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
+from functools import partial
 from itertools import compress
 from typing import Any
 
@@ -10,13 +10,11 @@ from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
 from gradsight.explain.accelerate.replay.packing import PackedProducts
-from gradsight.explain.accelerate.replay.passes import Structure, record, tensors_in
+from gradsight.explain.accelerate.replay.passes import Pass, Structure, tensors_in
 from gradsight.explain.accelerate.replay.products import Arithmetic
-from gradsight.explain.accelerate.replay.programs import Program
-from gradsight.explain.backend.devices import is_out_of_memory
+from gradsight.explain.accelerate.replay.programs import Program, Programs
+from gradsight.explain.autodiff.reverse import pull_back
 from gradsight.explain.interceptor import is_intercepting
-
-logger = logging.getLogger("gradsight")
 
 
 class Block:
@@ -29,10 +27,9 @@ class Block:
 
     def __init__(self, module: nn.Module, arithmetic: Arithmetic, sizes_vary: bool = False) -> None:
         self.arithmetic, self._sizes_vary = arithmetic, sizes_vary
-        self._name, self._as_written = type(module).__name__, module.forward
+        self.programs, self._as_written = Programs(type(module).__name__), module.forward
         layers = [vars(layer) for layer in module.modules() if layer is not module]
         self._layers = [(layer, layer.get("forward")) for layer in layers]
-        self._programs: dict[Hashable, Program | None] = {}
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if is_intercepting():
@@ -62,28 +59,16 @@ class Block:
     def _program(
         self, arguments: Structure, inputs: Sequence[Tensor], wanted: Sequence[bool]
     ) -> Program | None:
+        def run(tensors: Sequence[Tensor]) -> Pass:
+            variables = [x.requires_grad_() for x in compress(tensors, wanted)]
+            args, kwargs = arguments.filled(tensors)
+            output = self._as_written(*args, **kwargs)
+            ends = [x for x in tensors_in(output) if x.requires_grad]
+            return Pass(output, ends, partial(pull_back, ends, variables, retain_graph=False))
+
         if not (inputs and arguments.is_plain):
             return None
-        key = arguments, wanted, *((x.shape, x.stride(), x.dtype) for x in inputs)
-        # A program is checked on the input that it is recorded from, which NaN would not allow.
-        if key not in self._programs and all(x.isfinite().all() for x in inputs):
-            self._programs[key] = self._record(arguments, inputs, wanted)
-        return self._programs.get(key)
-
-    def _record(
-        self, arguments: Structure, inputs: Sequence[Tensor], wanted: Sequence[bool]
-    ) -> Program | None:
-        def run(tensors: Sequence[Tensor]) -> Any:
-            args, kwargs = arguments.filled(tensors)
-            return self._as_written(*args, **kwargs)
-
-        try:
-            return Program(record(run, inputs, wanted), self.arithmetic)
-        except Exception as error:  # This runs the user's network, so any type is possible.
-            if is_out_of_memory(error):
-                raise
-            logger.debug("Running a %s as written: %s", self._name, error)
-            return None
+        return self.programs.get((arguments, wanted), run, inputs, self.arithmetic)
 
 
 class _Replay(torch.autograd.Function):

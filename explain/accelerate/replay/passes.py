@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,7 +10,6 @@ from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from gradsight.explain.accelerate.replay.nodes import Node
 from gradsight.explain.accelerate.replay.recorder import Recorder, UnrecordableError
-from gradsight.explain.autodiff.reverse import pull_back
 from gradsight.explain.interceptor import Interceptor
 from gradsight.explain.rules import composites
 from gradsight.explain.rules.calls import Call
@@ -18,6 +17,14 @@ from gradsight.explain.state import recording
 
 # Past this many weights a head, torch's fused attention is kept, because it stores none of them.
 _MOST_ATTENTION_WEIGHTS = 600 * 600
+
+
+class Pass(NamedTuple):
+    """A forward pass's output, and `pull`, from a cotangent for each of `ends` to gradients."""
+
+    output: Any
+    ends: Sequence[Tensor]
+    pull: Callable[[Sequence[Tensor]], Sequence[Tensor]]
 
 
 class Structure:
@@ -54,30 +61,26 @@ class RecordedPass:
     """A pass as a graph, with the tensor that each of the graph's ends had."""
 
     inputs: dict[Node, Tensor]
-    cotangents: dict[Node, Tensor]  #: One for each differentiable output.
-    results: list[tuple[Node, Tensor]]  #: The outputs, and then the wanted inputs' gradients.
+    cotangents: dict[Node, Tensor]  #: One for each of the pass's ends.
+    results: list[tuple[Node, Tensor]]  #: The outputs, and then the gradients.
     differentiable: list[bool]  #: For each output.
     structure: Structure  #: Of the outputs.
 
 
-def record(
-    function: Callable[[Sequence[Tensor]], Any], inputs: Sequence[Tensor], wanted: Sequence[bool]
-) -> RecordedPass:
-    """Record `function(inputs)`, and its gradient at each input that is `wanted`."""
+def record(run: Callable[[Sequence[Tensor]], Pass], inputs: Sequence[Tensor]) -> RecordedPass:
+    """Record `run` on copies of `inputs`, and then its backward pass."""
     recorder = Recorder()
     with recording():
         sources = [x.detach().clone() for x in inputs]
-        variables = [x.requires_grad_() for x, needs in zip(sources, wanted, strict=True) if needs]
         input_nodes = [recorder.add_input(source) for source in sources]
         with recorder, _Spellings():
-            output = function(sources)
+            output, ends, pull = run(sources)
         if not (structure := Structure(output)).is_plain:
             raise UnrecordableError("it returns an object that is no tensor, list or dict")
         outputs = tensors_in(output)
-        ends = [x for x in outputs if x.requires_grad]
         cotangents = {recorder.add_input(x, is_cotangent=True): x for x in map(_noise_like, ends)}
         with recorder:
-            gradients = pull_back(ends, variables, list(cotangents.values()), retain_graph=False)
+            gradients = pull(list(cotangents.values()))
     return RecordedPass(
         dict(zip(input_nodes, inputs, strict=True)),
         cotangents,

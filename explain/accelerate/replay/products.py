@@ -100,8 +100,8 @@ class Linear(Product):
         if addend is None:
             y: Tensor = linear.default(x, weight, bias, "relu" if relu else "none", [], "")
             return y
-        y = linear.binary(x, addend.contiguous(), weight, bias, "add")
-        return y.relu_() if relu else y
+        total: Tensor = linear.binary(x, addend.contiguous(), weight, bias, "add")
+        return total.relu_() if relu else total
 
     def _by_torch(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         return F.linear(x, weight, bias)

@@ -1,6 +1,7 @@
 """A recorded pass, rewritten and laid out as two flat lists of calls: forward and backward."""
 
-from collections.abc import Sequence
+import logging
+from collections.abc import Callable, Hashable, Sequence
 from functools import partial
 
 import torch
@@ -9,11 +10,14 @@ from torch import Tensor
 from gradsight.explain.accelerate.replay.merging import merged
 from gradsight.explain.accelerate.replay.narrowing import Narrowing
 from gradsight.explain.accelerate.replay.nodes import Node, in_order, rewritten
-from gradsight.explain.accelerate.replay.passes import RecordedPass
+from gradsight.explain.accelerate.replay.passes import Pass, RecordedPass, record
 from gradsight.explain.accelerate.replay.products import Arithmetic
 from gradsight.explain.accelerate.replay.recorder import UnrecordableError
 from gradsight.explain.accelerate.replay.simplifying import simplified
 from gradsight.explain.accelerate.replay.steps import Steps
+from gradsight.explain.backend.devices import is_out_of_memory
+
+logger = logging.getLogger("gradsight")
 
 # These limits catch a wrong rewrite on a new shape of input. How much rounding is too much is for
 # calibration to say, on real pictures.
@@ -47,7 +51,7 @@ class Program:
         return results[: self._count], results[self._count :]
 
     def backward(self, cotangents: Sequence[Tensor], kept: Sequence[Tensor]) -> list[Tensor]:
-        """The wanted inputs' gradients, given those of the differentiable outputs."""
+        """The gradients, given a cotangent for each of the pass's ends."""
         laid_out = [
             x if x.stride() == strides else x.new_empty_strided(x.shape, strides).copy_(x)
             for x, strides in zip(cotangents, self._strides, strict=True)
@@ -65,6 +69,34 @@ class Program:
         gradients = self.backward([-x for x in recorded.cotangents.values()], kept)
         if not rounds_forward:
             _compare([-x for x in gradients], true[self._count :], _ROUNDED_LIMIT)
+
+
+class Programs:
+    """The programs of one module, each recorded when it is first needed."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+        self._known: dict[Hashable, Program | None] = {}
+
+    def get(
+        self,
+        key: Hashable,
+        run: Callable[[Sequence[Tensor]], Pass],
+        inputs: Sequence[Tensor],
+        arithmetic: Arithmetic,
+    ) -> Program | None:
+        """The program for `run`, which `key` names, on such inputs. None if none will do."""
+        key = key, *((x.shape, x.stride(), x.dtype) for x in inputs)
+        # A program is checked on the input that it is recorded from, which NaN would not allow.
+        if key not in self._known and all(x.isfinite().all() for x in inputs):
+            try:
+                self._known[key] = Program(record(run, inputs), arithmetic)
+            except Exception as error:  # This runs the user's network, so any type is possible.
+                if is_out_of_memory(error):
+                    raise
+                logger.debug("Running a %s as written: %s", self._name, error)
+                self._known[key] = None
+        return self._known.get(key)
 
 
 def _optimised(results: Sequence[Node], arithmetic: Arithmetic, images: int) -> list[Node]:

@@ -49,6 +49,9 @@ def simplified(node: Node, products: Products, images: int) -> Node:
             if not is_transposed and not isinstance(bias, Node):
                 convolution = products.convolution(weight, bias, stride, padding, dilation, groups)
                 return _convolved(node, convolution, x)
+        case aten.add.Tensor | aten.sub.Tensor, (Node() as x, Tensor() as constant):
+            if (x.shape, x.dtype) == (node.shape, node.dtype) and not constant.any():
+                return x  # LibraGrad adds such zeros, to read their gradient.
         case aten.linalg_vector_norm.default, (x, 2, axes, keepdim) if x.dtype == node.dtype:
             return node.computed_by(_length, x, axes, keepdim)
         case aten.masked_fill.Scalar, (Node(aten.div.Tensor, (x, Node() as length)), mask, 0):
