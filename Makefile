@@ -29,7 +29,7 @@ bench: install
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[bench]'
 	$(BIN)/python benchmarks/library.py $(ARGS)
 	$(BIN)/python benchmarks/service.py
-	$(BIN)/python benchmarks/rules.py
+	$(BIN)/python benchmarks/width.py
 
 gpu-check: install
 	$(BIN)/python benchmarks/gpu_check.py $(ARGS)

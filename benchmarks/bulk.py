@@ -1,16 +1,10 @@
-"""A folder's maps: throughput against the library on tensors, and memory against the folder's size.
-
-python benchmarks/bulk.py speed [MODEL...]
-python benchmarks/bulk.py memory
-"""
+"""The memory that a folder's maps take, against the folder's size."""
 
 import io
 import itertools
-import statistics
 import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
 
 import torch
@@ -23,11 +17,7 @@ from gradsight.app.calls.batches import draw_maps
 from gradsight.app.calls.local import LocalBackend
 from gradsight.app.samples import SAMPLES
 from gradsight.app.settings import read_settings
-from gradsight.explain import Gradient
 from gradsight.models import InputSpec, Model
-
-MODELS = ("timm/resnet50.a1_in1k", "timm/resnet18.a1_in1k")
-IMAGES, ROUNDS = 60, 3
 
 
 def write_photos(folder: Path, count: int, size: tuple[int, int]) -> Path:
@@ -55,31 +45,6 @@ def explain_folder(backend: LocalBackend, folder: Path, out: Path) -> None:
     assert not any(errors)
 
 
-def speed(model: str, scratch: Path) -> None:
-    """The library gets its tensors ready made, and keeps its maps in memory."""
-    folder = write_photos(scratch / "photos", IMAGES, (500, 375))
-    backend = LocalBackend(model, read_settings())
-    backend.card()  # It calibrates the model.
-    served = backend.served
-    tensors = torch.stack([served.reader.prepare(path).tensor for path in folder.iterdir()])
-    explainer, outs = Gradient(served.network), (scratch / str(n) for n in itertools.count())
-    works = {
-        "library": lambda: explainer(tensors),
-        "folder": lambda: explain_folder(backend, folder, next(outs)),
-    }
-    taken = {(name, clock): [] for name in works for clock in ("wall", "CPU")}
-    for number in range(ROUNDS):
-        for name in sorted(works, reverse=number % 2 == 0):
-            wall, cpu = time.perf_counter(), time.process_time()
-            works[name]()
-            taken[name, "wall"].append(time.perf_counter() - wall)
-            taken[name, "CPU"].append(time.process_time() - cpu)
-    print(f"{model}, {served.network.plan.name}, {torch.get_num_threads()} threads")
-    for clock in ("wall", "CPU"):
-        library, ours = (1000 * statistics.median(taken[name, clock]) / IMAGES for name in works)
-        print(f"  {clock}: library {library:.1f} ms a map, folder {ours:.1f}: {library / ours:.0%}")
-
-
 def memory(count: int, scratch: Path) -> None:
     """Each image's tensor, map and overlay take 170 kB, so keeping any of them would show."""
     layers = (
@@ -100,16 +65,9 @@ def memory(count: int, scratch: Path) -> None:
 
 
 if __name__ == "__main__":
-    match sys.argv[1:]:
-        case ["speed", *models]:
-            for model in models or MODELS:
-                with tempfile.TemporaryDirectory() as scratch:
-                    speed(model, Path(scratch))
-        case ["memory", count]:
-            with tempfile.TemporaryDirectory() as scratch:
-                memory(int(count), Path(scratch))
-        case ["memory"]:
-            for count in ("1000", "10000"):
-                subprocess.run([sys.executable, __file__, "memory", count], check=True)
-        case _:
-            sys.exit(__doc__)
+    if len(sys.argv) > 1:
+        with tempfile.TemporaryDirectory() as scratch:
+            memory(int(sys.argv[1]), Path(scratch))
+    else:
+        for count in ("1000", "10000"):  # Each has a process, whose peak is its own.
+            subprocess.run([sys.executable, __file__, count], check=True)

@@ -7,10 +7,10 @@ import torch
 from safetensors.torch import save_file
 
 
-def seeded_model(folder, architecture, side, arguments):
+def seeded_model(folder, architecture, side, arguments, seed=0):
     """Write a timm folder, and give its path."""
     with torch.random.fork_rng(devices=[]), torch.no_grad():
-        torch.manual_seed(0)
+        torch.manual_seed(seed)
         network = timm.create_model(architecture, **arguments)
         # timm starts each block's last scale at or near zero, which would switch the block off.
         for name, weight in network.named_parameters():

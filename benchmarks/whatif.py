@@ -63,22 +63,6 @@ def watermark(data, scratch, model):
         print("  ", [(pull.label, pull.effect, pull.ci95) for pull in found.pulled_toward[:5]])
 
 
-def speed(data, scratch, model):
-    """Each kind of change, against three bare passes of each image."""
-    folder, bare = gathered(data, scratch / "photos"), partial(bare_passes, model, 3 * 128)
-    changes = {
-        "paste": {"paste": data / "watermark.png"},
-        "hide": {"hide": (0.1, 0.6, 0.4, 0.9)},
-        "transform": {"transform": "sharpness"},
-    }
-    what_if([torch.zeros(3, *model.input.size)], model, transform="noise")  # It screens the model.
-    works = [bare, *(partial(what_if, folder, model, **change) for change in changes.values())]
-    floor, *times = measuring.medians(works, 3, CPU)
-    print(f"bare passes: {floor:.2f} s")
-    for name, seconds in zip(changes, times, strict=True):
-        print(f"{name}: {seconds:.2f} s, {seconds / floor:.2f} times")
-
-
 def swaps(data, scratch, model):
     """On labelled leaves, with a new head. An image that is left out needs only one bare pass."""
     model.network.reset_classifier(3)
@@ -111,7 +95,7 @@ def memory(data, scratch, model):
         shutil.rmtree(folder)
 
 
-PARTS = {"watermark": watermark, "speed": speed, "swaps": swaps, "memory": memory}
+PARTS = {"watermark": watermark, "swaps": swaps, "memory": memory}
 
 
 def main():

@@ -20,7 +20,7 @@ import socket
 import tempfile
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cache, partial
 from pathlib import Path
@@ -38,7 +38,7 @@ from gradsight import app
 from gradsight.app import cli
 from gradsight.app.samples import SAMPLES
 from gradsight.explain import compute_gradients
-from gradsight.models import load_model
+from gradsight.models import Model, load_model
 
 CPU = torch.device("cpu")
 SIDE = 112
@@ -57,6 +57,7 @@ class Call:
     command: str | None
     route: str = "evaluations"
     analysis: str | None = None  #: Set for a call on many photos.
+    has_old_model: bool = False
 
 
 PREDICT = Call("predict", None, "predict")
@@ -66,6 +67,7 @@ EVALUATE = Call("evaluate", "evaluate", analysis="scores")
 AUDIT = Call("audit", "audit", analysis="audit")
 WHAT_IF = Call("what_if", "whatif", analysis="whatif")
 DISCOVER = Call("discover", "discover", analysis="discover")
+COMPARE = Call("compare", "compare", analysis="compare", has_old_model=True)
 
 
 @dataclass(frozen=True)
@@ -73,6 +75,14 @@ class Feature:
     call: Call
     options: dict[str, Any] = field(default_factory=dict)
     photos: int = 1  #: A quarter as many large ones, so that the run stays short.
+
+    def keywords(self, models: Sequence[object]) -> dict[str, Any]:
+        new, old = models
+        against = {"against": old} if self.call.has_old_model else {}
+        return {"model": new, **against, **self.options}
+
+    def run(self, calls: object, photos: Path, models: Sequence[object]) -> object:
+        return getattr(calls, self.call.python)(photos, **self.keywords(models))
 
 
 FEATURES = {
@@ -86,14 +96,16 @@ FEATURES = {
     "audit": Feature(AUDIT, {"methods": ["gradient"]}, photos=2),
     "what_if": Feature(WHAT_IF, {"transform": "sharpness"}, photos=16),
     "discover": Feature(DISCOVER, photos=12),
+    "compare": Feature(COMPARE, photos=8),
 }
 
 
 class Ways:
-    """The ways in to one model. Each takes a feature, and a photo or a folder of them."""
+    """The ways in to a model and an older one. Each takes a feature, and a photo or a folder."""
 
-    def __init__(self, source: str, url: str, scratch: Path) -> None:
-        self.source, self.model = source, load_model(source)
+    def __init__(self, sources: list[str], url: str, scratch: Path) -> None:
+        self._sources, self.models = sources, [load_model(source) for source in sources]
+        self._names = [model.name for model in self.models]
         self._client, self._http = (
             app.Client(url),
             httpx2.Client(base_url=f"{url}/v1/", timeout=600),
@@ -101,13 +113,13 @@ class Ways:
         self._outs = (scratch / f"out-{number}" for number in itertools.count())
 
     def python(self, feature: Feature, photos: Path) -> None:
-        _use(getattr(app, feature.call.python)(photos, self.model, **feature.options))
+        _use(feature.run(app, photos, self.models))
 
     def client(self, feature: Feature, photos: Path) -> None:
-        _use(getattr(self._client, feature.call.python)(photos, **feature.options))
+        _use(feature.run(self._client, photos, self._names))
 
     def http(self, feature: Feature, photos: Path) -> None:
-        call, fields = feature.call, _as_text(feature.options)
+        call, fields = feature.call, _as_text(feature.keywords(self._names))
         if call.analysis is None:
             files = {"image": photos.read_bytes()}
             self._http.post(call.route, data=fields, files=files).raise_for_status()
@@ -123,8 +135,8 @@ class Ways:
         assert status["status"] == "succeeded", status
 
     def command(self, feature: Feature, photos: Path) -> None:
-        flags = [f"--{name}={text}" for name, text in _as_text(feature.options).items()]
-        flags += [f"--model={self.source}", f"--out={next(self._outs)}"]
+        given = _as_text(feature.keywords(self._sources)) | {"out": next(self._outs)}
+        flags = [f"--{name}={text}" for name, text in given.items()]
         printed = io.StringIO()
         with contextlib.redirect_stdout(printed), contextlib.redirect_stderr(printed):
             code = cli.main([feature.call.command, str(photos), *flags])
@@ -135,10 +147,10 @@ WAYS = {"Python": Ways.python, "Client": Ways.client, "HTTP": Ways.http, "Comman
 
 
 class BarePasses:
-    """Counts a feature's passes on a copy of the model, and times as many on the plain network."""
+    """Counts a feature's passes on copies of the models, and times as many on the plain network."""
 
-    def __init__(self, model: Any) -> None:
-        self._plain, self._counted = copy.deepcopy(model.network).eval(), copy.deepcopy(model)
+    def __init__(self, models: list[Model]) -> None:
+        self._plain, self._counted = copy.deepcopy(models[0].network).eval(), copy.deepcopy(models)
         counts = self._counts = {"forward": 0, "backward": 0}
 
         def count_back(gradient: torch.Tensor) -> None:
@@ -149,12 +161,13 @@ class BarePasses:
             if inputs[0].requires_grad:
                 inputs[0].register_hook(count_back)
 
-        self._counted.network.register_forward_pre_hook(count)
-        app.explain(SAMPLES["cat"], self._counted)  # The first call studies the network.
+        for model in self._counted:
+            model.network.register_forward_pre_hook(count)
+            app.explain(SAMPLES["cat"], model)  # The first call studies the network.
 
     def count(self, feature: Feature, photos: Path) -> tuple[int, int]:
         self._counts.update(forward=0, backward=0)
-        getattr(app, feature.call.python)(photos, self._counted, **feature.options)
+        feature.run(app, photos, self._counted)
         return self._counts["forward"], self._counts["backward"]
 
     def seconds(self, forward: int, backward: int) -> float:
@@ -191,10 +204,13 @@ def main() -> None:
 
 def print_rows(network: str, scratch: Path, options: argparse.Namespace) -> None:
     """Passes are forward + backward. Decoding is Pillow's, once a photo, in the same multiples."""
-    source = seeded_model(scratch / "model", network, SIDE, NETWORKS[network])
-    with serving(source, scratch / "data") as url:
-        ways = Ways(source, url, scratch)
-        bare, fresh = BarePasses(ways.model), partial(new_photos, scratch, itertools.count())
+    sources = [
+        seeded_model(scratch / name, network, SIDE, NETWORKS[network], seed)
+        for seed, name in enumerate(["new", "old"])
+    ]
+    with serving(sources, scratch / "data") as url:
+        ways = Ways(sources, url, scratch)
+        bare, fresh = BarePasses(ways.models), partial(new_photos, scratch, itertools.count())
         warm_up(ways, options.ways, fresh)
         sizes = [size for name, size in SETTINGS if name == network]
         for size, name in itertools.product(sizes, options.only):
@@ -226,10 +242,10 @@ def warm_up(ways: Ways, names: list[str], fresh: Callable[..., Path]) -> None:
 
 
 @contextlib.contextmanager
-def serving(source: str, data: Path) -> Iterator[str]:
+def serving(sources: list[str], data: Path) -> Iterator[str]:
     """Run a server on a thread, so that this process's CPU time has its share too."""
     server = uvicorn.Server(
-        uvicorn.Config(app.create_app(source, data_dir=data), log_level="error")
+        uvicorn.Config(app.create_app(*sources, data_dir=data), log_level="error")
     )
     with socket.socket(proto=socket.IPPROTO_TCP) as listener:
         listener.bind(("127.0.0.1", 0))
