@@ -42,11 +42,9 @@ from gradsight.models import Model, load_model
 
 CPU = torch.device("cpu")
 SIDE = 112
-#: Architectures of timm, with their arguments, on which nothing was tuned.
-NETWORKS = {"ghostnet_100": {}, "pit_ti_224": {"img_size": SIDE}}
 SMALL, LARGE = (500, 375), (4000, 3000)
-#: The photo's size matters around the network only, so one network gets the large ones.
-SETTINGS = [("ghostnet_100", SMALL), ("ghostnet_100", LARGE), ("pit_ti_224", SMALL)]
+#: Architectures of timm on which nothing was tuned, with their arguments and their photos' size.
+NETWORKS = {"pit_ti_224": ({"img_size": SIDE}, SMALL), "ghostnet_100": ({}, LARGE)}
 
 
 @dataclass(frozen=True)
@@ -187,6 +185,7 @@ def main() -> None:
     parser.add_argument("--only", nargs="+", choices=FEATURES, default=list(FEATURES))
     parser.add_argument("--ways", nargs="+", choices=WAYS, default=list(WAYS))
     parser.add_argument("--networks", nargs="+", choices=NETWORKS, default=list(NETWORKS))
+    parser.add_argument("--size", nargs=2, type=int, help="of the photos, for every network")
     parser.add_argument("--cpu-time", action="store_true", help="one thread's, on a busy machine")
     options = parser.parse_args()
     if options.cpu_time:
@@ -204,16 +203,17 @@ def main() -> None:
 
 def print_rows(network: str, scratch: Path, options: argparse.Namespace) -> None:
     """Passes are forward + backward. Decoding is Pillow's, once a photo, in the same multiples."""
+    arguments, size = NETWORKS[network]
+    size = tuple(options.size or size)
     sources = [
-        seeded_model(scratch / name, network, SIDE, NETWORKS[network], seed)
+        seeded_model(scratch / name, network, SIDE, arguments, seed)
         for seed, name in enumerate(["new", "old"])
     ]
     with serving(sources, scratch / "data") as url:
         ways = Ways(sources, url, scratch)
         bare, fresh = BarePasses(ways.models), partial(new_photos, scratch, itertools.count())
         warm_up(ways, options.ways, fresh)
-        sizes = [size for name, size in SETTINGS if name == network]
-        for size, name in itertools.product(sizes, options.only):
+        for name in options.only:
             feature = FEATURES[name]
             count = feature.photos if size == SMALL else max(1, feature.photos // 4)
             passes = bare.count(feature, fresh(feature, count, SMALL))
@@ -235,9 +235,9 @@ def print_rows(network: str, scratch: Path, options: argparse.Namespace) -> None
 
 
 def warm_up(ways: Ways, names: list[str], fresh: Callable[..., Path]) -> None:
-    """Do enough work that each way in has studied the network, and measured its plan."""
+    """Do enough work that each way in has studied the network, measured its plan and run a job."""
     long = Feature(EXPLAIN, {"method": "integrated_gradients"})
-    for name, feature in itertools.product(names, (long, FEATURES["auto"])):
+    for name, feature in itertools.product(names, (long, Feature(EXPLAIN_MANY))):
         WAYS[name](ways, feature, fresh(feature, 1, SMALL))
 
 
