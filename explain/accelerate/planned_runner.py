@@ -5,6 +5,7 @@ from collections.abc import Callable
 from torch import Tensor, nn
 
 from gradsight.explain.accelerate import building
+from gradsight.explain.accelerate.patches import PatchGraphs
 from gradsight.explain.accelerate.planned import PlannedNetwork
 from gradsight.explain.accelerate.plans import Recipe
 from gradsight.explain.backend.readout import Quantity
@@ -54,6 +55,13 @@ class PlannedRunner(Runner):
             return Rounded(runner, self._samples)
 
         return self.remember("rounded", build)
+
+    def logits_near(self, image: Tensor) -> Callable[[Tensor], Tensor]:
+        build = self.network.build
+        suits = image.is_cpu and self.quantity is None and build.recipe.forward == "float32"
+        if not (suits and self.network.covers(image[None])):
+            return self.logits
+        return self.remember("patches", lambda: PatchGraphs(build.network)).near(image, self.logits)
 
     def has_plan(self, inputs: Tensor) -> bool:
         return self.network.covers(inputs)

@@ -182,6 +182,10 @@ class Runner:
         with evaluating(self.network), torch.no_grad():
             return self.columns(logits_of(self.network(inputs.clone())), len(inputs))
 
+    def logits_near(self, image: Tensor) -> Callable[[Tensor], Tensor]:
+        """`logits`, for copies that each differ from this (C, H, W) image in one small window."""
+        return self.logits
+
     def batch_size(self, like: Tensor) -> int:
         """How many images of this size go in one pass."""
         pixels = min(self._usual_pixels(), self._pixels_while_short or math.inf)

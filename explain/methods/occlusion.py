@@ -58,11 +58,12 @@ class Occlusion(BlackBox):
         windows = torch.arange(len(rows) * len(columns), device=rows.device)
         down, across = windows // len(columns), windows % len(columns)
         clean = self.scores(batch.exact_logits(), weights)[row]
+        logits = batch.runner.logits_near(batch.inputs[row])
 
         def drop(part: slice) -> Tensor:
             visible = 1 - rows[down[part], :, None] * columns[across[part], None, :]
             copies = filled_copies(batch, row, visible, self.fill, self.seed)
-            return clean - self.scores(batch.runner.logits(copies), weights[row])
+            return clean - self.scores(logits(copies), weights[row])
 
         return each_sample(batch, len(windows), drop, self.perturbation_per_eval)
 
