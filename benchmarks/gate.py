@@ -81,7 +81,7 @@ def main():
     parser.add_argument("--runs", type=int, default=1000)
     parser.add_argument("--seed", type=int, default=1)
     given = parser.parse_args()
-    settings = list(product((0.95, 0.9, 0.8, 0.7), (0.9, 0.6, 0)))
+    settings = [(0.95, 0.9), *product((0.9, 0.8), (0.9, 0.6, 0))]
     print("classes images accuracy shared differing | equal fail (too few) | 10 worse stopped")
     for number, (classes, (accuracy, shared)) in enumerate(product((2, 100), settings)):
         equal, seed = Pairs(classes, 200, accuracy, shared), (given.seed, number)
@@ -92,7 +92,7 @@ def main():
             f"{failed:10.1%} ({too_few:7.1%}) | {stopped:.1%}"
         )
     print("\nclasses images accuracy shared | equal fail | one class lost stopped")
-    larger = product(((2, 1000), (100, 500), (100, 1000)), ((0.9, 0.9), (0.9, 0.6), (0.7, 0)))
+    larger = product(((2, 1000), (100, 500), (100, 1000)), ((0.9, 0.6), (0.7, 0)))
     for number, (size, setting) in enumerate(larger):
         seed = (given.seed, 100 + number)
         failed, _ = Pairs(*size, *setting).rates(given.runs, seed)

@@ -30,3 +30,11 @@ def test_a_folder_without_the_cues_images_is_refused_with_the_way_out():
     shutil.rmtree("photos/cat")
     with pytest.raises(UserError, match=r"not here, such as 'cat/006.png'.*--recheck"):
         app.what_if("photos", "first.toml", finding="c0-1", **FINDINGS)
+
+
+@pytest.mark.slow
+def test_its_cue_gates_a_comparison():
+    keywords = {"against": "first.toml", "forbid": ["c0-1"], "benchmarks": []}
+    found = app.compare("photos", "second.toml", **keywords, **FINDINGS)
+    assert found.findings[0].change == "gone"
+    assert found.gate.passed

@@ -7,9 +7,16 @@ from gradsight.app.analyses.compare.differences import Pairing
 from gradsight.app.analyses.compare.findings import favoured_class, paired_finding
 from gradsight.app.analyses.compare.gate import breakage_of, checks_of
 from gradsight.app.analyses.compare.measured import Measurements
+from gradsight.app.analyses.compare.minimums import ACCURACY
 from gradsight.app.analyses.compare.record import CompareRecord, PairedFinding
 from gradsight.app.analyses.gate import Check, GateResult
 from gradsight.models.errors import some
+
+_CURED = ("gone", "reduced")
+_HELPED = (
+    "A shortcut also helps on images that share it, so the old model's accuracy may be too high "
+    "here. Compare on images where the forbidden finding does not go with one class."
+)
 
 
 def conclude(measured: Measurements) -> CompareRecord:
@@ -41,6 +48,9 @@ def conclude(measured: Measurements) -> CompareRecord:
         notes=list(measured.notes),
         images=list(measured.images),
     )
+    is_cured = any(each.id in record.plan.forbid and each.change in _CURED for each in findings)
+    if is_cured and any(c.name.startswith(ACCURACY) and not c.passed for c in checks):
+        record.warnings.append(_HELPED)
     record.summary = _passed(record, pairing) if record.gate.passed else _failed(checks)
     return record
 
@@ -83,7 +93,7 @@ def _failed(checks: Sequence[Check]) -> str:
             f"{first.claim}, so the new model cannot pass yet; about {first.images_needed:,} "
             "images would do."
         )
-    count = f" ({len(failed):,} of {len(checks):,} checks)" if len(failed) > 1 else ""
+    count = f" on this and {len(failed) - 1:,} more of its checks" if len(failed) > 1 else ""
     return f"{certain[0].claim}, so the new model fails{count}."
 
 

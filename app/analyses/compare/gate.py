@@ -13,6 +13,7 @@ from gradsight.app.analyses.gate.counts import (
     FEWEST_IMAGES,
     PairedCounts,
     corrected_chances_of_fall,
+    more_images,
 )
 from gradsight.app.analyses.gate.scores import score_checks
 from gradsight.explain.benchmarks.verdicts import MAX_UNUSABLE
@@ -24,7 +25,9 @@ _OPPOSED = -0.5  # A correlation of two models' outputs that no retraining gives
 
 def checks_of(pairing: Pairing, findings: Sequence[PairedFinding]) -> list[Check]:
     plan = pairing.measured.plan
-    checks = [_forbidden(name, findings) for name in dict.fromkeys(plan.forbid)]
+    checks = [
+        _forbidden(name, findings, len(pairing.distinct)) for name in dict.fromkeys(plan.forbid)
+    ]
     if pairing.is_same_model and pairing.distinct:
         checks.append(Check(name="same model", passed=True, reason=_SAME))
     else:
@@ -58,18 +61,18 @@ def _broken_outputs(pairing: Pairing) -> str | None:
     return None
 
 
-def _forbidden(name: str, findings: Sequence[PairedFinding]) -> Check:
+def _forbidden(name: str, findings: Sequence[PairedFinding], images: int) -> Check:
     found = next((each for each in findings if each.id == name), None)
     if found is None:
         return Check.of_forbidden(name, gone=False, relied_on=False, why="It was not tested.")
-    why = found.new.reason
-    if found.new.verdict == "relied_on":
-        why = found.sentence
-    if found.images_needed:
-        why += f" About {found.images_needed:,} images to test it on would do."
     relied_on = found.new.verdict == "relied_on"
+    why = found.sentence if relied_on else found.new.reason
     check = Check.of_forbidden(name, gone=found.no_effect, relied_on=relied_on, why=why)
-    check.images_needed = found.images_needed
+    if found.images_needed:
+        # Only some of a folder's images are tried, since a cue is not pasted on its own class.
+        share = found.new.tested / images if found.new.tested else 1
+        check.images_needed = more_images(found.images_needed / share, images)
+        check.reason += f" About {check.images_needed:,} images like these would do."
     return check
 
 

@@ -89,6 +89,7 @@ def _check(name: str, least: float, values: Sequence[float]) -> Check:
     if _is_accuracy(name):
         lowest = max(wilson_lower_bound(round(sum(values)), found.count), 0)
     if found.count < FEWEST_IMAGES and lowest < least:
-        return Check.too_few(title, f"show that {name} reaches {least:g}", figures, FEWEST_IMAGES)
+        doubt = f"to show that {name} reaches {least:g}"
+        return Check.too_few(title, doubt, figures, FEWEST_IMAGES)
     reason = f"The minimum of {least:g} for {name} is met: {figures}"
     return Check(name=title, passed=True, reason=reason)

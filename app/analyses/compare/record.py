@@ -71,7 +71,7 @@ class PairedFinding(BaseModel):
     ci95: tuple[Figure, Figure] | None
     no_effect: bool = Field(description="Whether the new model is shown not to rely on it.")
     images_needed: int | None = Field(
-        default=None, description="About how many would tell, if these cannot."
+        default=None, description="About how many trials would tell, if these cannot."
     )
     discovered: bool = Field(default=False, description="Whether this run found it.")
 

@@ -78,7 +78,7 @@ def _overall(images: Sequence[PairedImage], scope: str) -> Check:
         return _fall("accuracy", "The accuracy fell", images, scope)
     if counts.rules_out_large_fall():
         return Check(name="accuracy", passed=True, reason=f"The accuracy holds: {figures}")
-    doubt = f"rule out a fall in accuracy of {100 * LARGE_FALL:.0f} points"
+    doubt = f"to rule out a fall in accuracy of {100 * LARGE_FALL:.0f} points"
     return Check.too_few("accuracy", doubt, figures, counts.images_needed())
 
 
@@ -91,7 +91,7 @@ def _failed_classes(classes: dict[str, list[PairedImage]], scope: str) -> Iterat
             yield _fall(name, f"The accuracy on {label!r} fell", members, scope)
         elif of_collapse <= ALPHA_SMALL_CLASSES:
             needed = more_images(2 * len(members), len(members))
-            doubt = f"tell whether the class {label!r} is lost"
+            doubt = f"of {label!r} to tell whether that class is lost"
             yield Check.too_few(name, doubt, _figures(members) + scope, needed)
 
 

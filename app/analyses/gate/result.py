@@ -26,7 +26,7 @@ class Check(BaseModel):
 
     @classmethod
     def too_few(cls, name: str, doubt: str, figures: str, needed: int) -> Self:
-        claim = f"There are too few images to {doubt}"
+        claim = f"There are too few images {doubt}"
         reason = f"{claim}: {figures} About {needed:,} would do."
         return cls(name=name, passed=False, reason=reason, claim=claim, images_needed=needed)
 

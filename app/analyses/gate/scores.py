@@ -19,8 +19,10 @@ from gradsight.explain.cues.evidence import MeanEffect
 #: An image's old score and its new one. None is a score that is undefined.
 ScorePair = tuple[float | None, float | None]
 
-# Shares of the old mean. Rounding can cost a little on every image, which any test would find.
-_NEGLIGIBLE, _LARGE = 0.01, 0.1
+# Two equally good models' true means differ a little, which enough images would always find. So a
+# fall counts beyond this share of the spread between images, kept within these shares of the mean.
+_SLIGHT_OF_SPREAD, _SLIGHT_OF_MEAN = 0.25, (0.01, 0.05)
+_LARGE_OF_MEAN = 0.1
 
 
 def score_checks(scores: Mapping[str, Sequence[ScorePair]]) -> list[Check]:
@@ -41,12 +43,15 @@ def _check(name: str, pairs: Sequence[ScorePair], alpha: float) -> Check:
     images, size, fall = len(old), abs(old.mean()), (old - new).mean()
     figures = f"it was {old.mean():.3f} and is {new.mean():.3f}, on {images:,} images."
     deviation = float((old - new).std(ddof=1)) if images > 1 else 0.0
-    if MeanEffect.of_moments([fall - _NEGLIGIBLE * size], [deviation], images)[0].p <= alpha:
+    slight = np.clip(_SLIGHT_OF_SPREAD * old.std(), *(share * size for share in _SLIGHT_OF_MEAN))
+    if MeanEffect.of_moments([fall - slight], [deviation], images)[0].p <= alpha:
         return Check.failure(name, f"The score {name} fell", figures)
     # A large fall is as large as the differences between images, since scores have no common scale.
-    large = max(old.std(), new.std(), _LARGE * size, 1e-9)
+    large = max(old.std(), new.std(), _LARGE_OF_MEAN * size, 1e-9)
     if images >= FEWEST_IMAGES and fall + Z_MISS * deviation / math.sqrt(images) <= large:
+        if fall > 0:
+            figures += f" It is not shown to have fallen by over {slight:.3f}."
         return Check(name=name, passed=True, reason=f"The score {name} holds: {figures}")
     needed = max(((Z_MISS + Z_POWER) * deviation / large) ** 2, FEWEST_IMAGES) * len(pairs) / images
-    doubt = f"rule out a large fall in the score {name}"
+    doubt = f"to rule out a large fall in the score {name}"
     return Check.too_few(name, doubt, figures, more_images(needed, len(pairs)))

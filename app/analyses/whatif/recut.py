@@ -19,7 +19,7 @@ from gradsight.explain.geometry import PixelBox, Region
 _CROPS, _CROP_SIDE = 8, 128
 
 
-class CuePlace(BaseModel):
+class CropPlace(BaseModel):
     """Where a cue and its control lie in one image."""
 
     model_config = ConfigDict(allow_inf_nan=False)
@@ -33,7 +33,7 @@ class CuePlace(BaseModel):
 class UncutCue(BaseModel, serialize_by_alias=True):
     id: str
     label: str = Field(alias="class")
-    trials: list[CuePlace] = Field(min_length=1, max_length=200)
+    trials: list[CropPlace] = Field(min_length=1, max_length=200)
 
     def cut(self, items: Mapping[str | None, Item], reader: ImageReader) -> Paste | None:
         """Make its paste from those of its images that are among `items`, by their digests."""
@@ -58,7 +58,7 @@ def uncut_cues(document: Mapping[str, Any] | bytes) -> dict[str, UncutCue]:
     return cues
 
 
-def _patch(place: CuePlace, item: Item, reader: ImageReader) -> Patch:
+def _patch(place: CropPlace, item: Item, reader: ImageReader) -> Patch:
     with decoding(reader.max_decoding_bytes, 0):
         image = reader.picture(item.source).image
 

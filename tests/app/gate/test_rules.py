@@ -27,9 +27,9 @@ def many_classes(images):
     [
         (answers("a", 2, 48) + answers("b", 3, 47), "it was 100.0% and is 5.0%"),
         (answers("a", 40, 10) + answers("b", 30, fixed=20), "on 'a' fell: it was 100.0%"),
-        (answers("a", 500) + answers("b", 3, 3), "whether the class 'b' is lost"),
+        (answers("a", 500) + answers("b", 3, 3), "too few images of 'b'"),
         (many_classes(8) + answers("a", 0, 8) + answers("b", 0, 0, 8), "on 'a' fell"),
-        (many_classes(3) + answers("a", 0, 3), "whether the class 'a' is lost"),
+        (many_classes(3) + answers("a", 0, 3), "too few images of 'a'"),
         (answers("a", 990, 10) + answers("b", 990, 10), "20 became wrong"),
         (answers("a", 10, 2) + answers("b", 10, 1), "too few images"),
         (answers("a", 5) + answers("b", 5), "too few images"),
@@ -118,12 +118,13 @@ def scored(change):
     [
         (lambda old, draws: old + 0.1, True),
         (lambda old, draws: old - 1e-4, True),
+        (lambda old, draws: old - 0.02, True),
         (lambda old, draws: draws.permutation(old), True),
         (lambda old, draws: old - draws.uniform(0, 0.1, len(old)), False),
         (lambda old, draws: [*old[:40], *[None] * 20], False),
         (lambda old, draws: [None] * 60, False),
     ],
-    ids=["better", "rounding", "equal", "worse", "partly undefined", "undefined"],
+    ids=["better", "rounding", "slight", "equal", "worse", "partly undefined", "undefined"],
 )
 def test_a_score_fails_if_it_is_worse(change, passes):
     assert scored(change).gate.passed == passes
@@ -229,7 +230,7 @@ def test_an_obstacle_keeps_a_finding_from_being_gone():
 def test_a_finding_on_too_few_images_says_how_many_would_do():
     record = forbidding(mark_trials(0, images=3), old=mark_trials(8, images=3))
     assert not record.gate.passed
-    assert f"About {record.findings[0].images_needed} images" in reasons(record)
+    assert f"About {record.checks[0].images_needed} images" in reasons(record)
 
 
 def test_a_finding_that_neither_relies_on_passes_with_a_warning():
@@ -245,3 +246,10 @@ def test_only_what_the_old_model_did_not_rely_on_is_new():
     record = compared(RIGHT, findings=findings)
     assert record.new_findings == ["c0-2"]
     assert "it alone relies on c0-2" in record.summary
+
+
+def test_a_cured_model_that_is_less_accurate_fails_and_is_told_what_may_be_why():
+    record = forbidding(mark_trials(0, seed=1), answers("a", 20, 10) + answers("b", 30))
+    assert record.findings[0].change == "gone"
+    assert not record.gate.passed
+    assert "A shortcut also helps" in record.warnings[0]

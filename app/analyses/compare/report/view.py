@@ -15,6 +15,7 @@ from gradsight.app.analyses.gate import Check
 _MOST_CLASSES = 12
 _MOST_CHANGED, _MOST_DISTANT = 6, 4
 _SMALL_CLASS = 10
+_SAME_MAP = 0.005  # A distance that is shown as 0%.
 
 
 @dataclass(frozen=True)
@@ -72,10 +73,11 @@ class ComparisonView:
     def findings(self) -> list[PairedFinding]:
         """Forbidden and new ones come first, and last those that neither model relies on."""
         first = [*self.record.plan.forbid, *self.record.new_findings]
-        return sorted(
-            self.record.findings,
-            key=lambda f: (f.id not in first, "relied_on" not in (f.old.verdict, f.new.verdict)),
-        )
+        return sorted(self.record.findings, key=lambda f: (f.id not in first, not self.matters(f)))
+
+    def matters(self, finding: PairedFinding) -> bool:
+        verdicts = finding.old.verdict, finding.new.verdict
+        return finding.id in self.record.plan.forbid or "relied_on" in verdicts
 
     @property
     def model_names(self) -> tuple[str, str]:
@@ -155,9 +157,15 @@ class ComparisonView:
 
     @cached_property
     def distant_positions(self) -> list[int]:
-        images = self.record.images
-        others = (each for each in self._by_distance if each not in self.changed_positions)
-        return [each for each in others if (images[each].map_distance or 0) > 0.005][:_MOST_DISTANT]
+        """Other images, whose maps differ most. Those of one answer tell more, and come first."""
+        images, changed = self.record.images, set(self.record.changed)
+        others = [
+            position
+            for position in self._by_distance
+            if position not in self.changed_positions
+            and (images[position].map_distance or 0) > _SAME_MAP
+        ]
+        return sorted(others, key=lambda each: images[each].name in changed)[:_MOST_DISTANT]
 
     @property
     def mean_map_distance(self) -> float | None:
