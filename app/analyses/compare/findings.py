@@ -16,7 +16,13 @@ from gradsight.app.analyses.findings.evidence import Evidence, weigh
 from gradsight.app.analyses.findings.observation import AFTER, CONTROL
 from gradsight.app.analyses.findings.wording import Wording, cost_against
 from gradsight.app.analyses.gate.counts import more_images
-from gradsight.explain.cues.evidence import FEWEST_SOURCES, MIN_SHARE, SMALL_SHARE, MeanEffect
+from gradsight.explain.cues.evidence import (
+    FEWEST_SOURCES,
+    MIN_SHARE,
+    SMALL_SHARE,
+    MeanEffect,
+    decides_more,
+)
 
 _OPENINGS: dict[FindingChange, str] = {
     "gone": "The new model no longer relies on",
@@ -27,6 +33,8 @@ _OPENINGS: dict[FindingChange, str] = {
 }
 # Shares of the old effect: the least difference that counts, and the most that is no change.
 _LEAST_DIFFERENCE, _SAME_WITHIN = 0.1, 0.25
+# The most that may be left of an effect that is gone, and the share of trials that it may flip.
+_TRACE, _TRACE_FLIPS = 0.25, 0.05
 
 
 def paired_finding(trials: FindingTrials, breakage: str | None) -> PairedFinding:
@@ -43,6 +51,12 @@ def paired_finding(trials: FindingTrials, breakage: str | None) -> PairedFinding
     change, reason = _change(old, new, strength, difference)
     if obstacle and new.verdict != "relied_on" and _shares(then) != _shares(now):
         change, reason = "unclear", obstacle
+    if change == "reduced" and not obstacle and _is_trace(old, new, now):
+        change = "gone"
+        reason = (
+            f"What is left is {new.share:.0%} of the gap between the classes' margins, where it "
+            f"was {old.share:.0%}, and it decides no more answers than chance explains."
+        )
     return PairedFinding(
         id=trials.id,
         change=change,
@@ -52,9 +66,9 @@ def paired_finding(trials: FindingTrials, breakage: str | None) -> PairedFinding
         new=new,
         difference=difference.mean,
         ci95=difference.ci95,
-        no_effect=new.verdict == "no_effect",
+        no_effect=new.verdict == "no_effect" or change == "gone",
         images_needed=_images_needed(now)
-        if new.verdict == "unconfirmed" and not obstacle
+        if new.verdict == "unconfirmed" and change != "gone" and not obstacle
         else None,
         discovered=trials.discovered,
     )
@@ -152,6 +166,24 @@ def _change(
     if difference.lies_within(-bound, bound) and old.verdict == new.verdict:
         return "unchanged", figures
     return "unclear", figures
+
+
+def _is_trace(old: FindingEffect, new: FindingEffect, now: Evidence) -> bool:
+    """Whether a cue's effect is shown to be a small part of what it was, and to decide nothing.
+
+    A model that never saw a bold mark responds a little to it, which enough trials can confirm.
+    """
+    if old.verdict != "relied_on" or not old.share or new.share is None or new.ci95 is None:
+        return False
+    trials = now.outcomes
+    flips, back = (sum(each.is_flipped_by(arm) for each in trials) for arm in (AFTER, CONTROL))
+    return (
+        all(each.directed for each in trials)
+        and abs(new.share) <= SMALL_SHARE
+        and max(map(abs, new.ci95)) / now.gap <= _TRACE * old.share
+        and not decides_more(flips, back, len(trials))
+        and flips - back <= _TRACE_FLIPS * len(trials)
+    )
 
 
 def _images_needed(evidence: Evidence) -> int:

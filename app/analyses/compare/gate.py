@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from gradsight.app.analyses.compare.differences import Pairing
 from gradsight.app.analyses.compare.minimums import ACCURACY, minimum_checks, score_name
-from gradsight.app.analyses.compare.record import PairedFinding
+from gradsight.app.analyses.compare.record import ModelAnswer, PairedFinding
 from gradsight.app.analyses.gate import Check
 from gradsight.app.analyses.gate.accuracy import accuracy_checks, breakage, by_class
 from gradsight.app.analyses.gate.counts import (
@@ -41,11 +41,15 @@ def breakage_of(pairing: Pairing, favoured: str | None = None) -> str | None:
         return _broken_outputs(pairing)
     if broken := breakage(pairing.tested):
         return broken
-    old = {name for each in pairing.distinct for name in each.old.present or [each.old.predicted]}
-    new = {name for each in pairing.distinct for name in each.new.present or [each.new.predicted]}
+    old = _answered([each.old for each in pairing.distinct])
+    new = _answered([each.new for each in pairing.distinct])
     if favoured is not None and favoured in old - new:
         return f"The model never answers {favoured!r}, the class that the cue favours"
     return None
+
+
+def _answered(answers: Sequence[ModelAnswer]) -> set[str | None]:
+    return {name for answer in answers for name in (answer.predicted, *(answer.present or ()))}
 
 
 def _broken_outputs(pairing: Pairing) -> str | None:
@@ -67,6 +71,8 @@ def _forbidden(name: str, findings: Sequence[PairedFinding], images: int) -> Che
         return Check.of_forbidden(name, gone=False, relied_on=False, why="It was not tested.")
     relied_on = found.new.verdict == "relied_on"
     why = found.sentence if relied_on else found.new.reason
+    if found.no_effect:
+        why = found.reason
     check = Check.of_forbidden(name, gone=found.no_effect, relied_on=relied_on, why=why)
     if found.images_needed:
         # Only some of a folder's images are tried, since a cue is not pasted on its own class.

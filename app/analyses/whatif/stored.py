@@ -82,11 +82,12 @@ class FindingsFile(StoredFinding):
 
     def with_crops(self, items: Sequence[Item], reader: ImageReader) -> Self:
         """Cut the cues that the file has only the boxes of, if their images are among these."""
-        if not any(each.uncut for each in (self, *self.cues)):
+        if not (self.uncut or any(cue.uncut for cue in self.cues)):
             return self
         by_digest = {file_digest(item): item for item in items}
         complete = self.model_copy(deep=True)
-        for each in (complete, *complete.cues):
+        findings: list[StoredFinding] = [complete, *complete.cues]
+        for each in findings:
             if each.uncut and (paste := each.uncut.cut(by_digest, reader)):
                 each.change, each.uncut = paste.stored(), None
         return complete

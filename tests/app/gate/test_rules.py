@@ -196,6 +196,8 @@ def forbidding(new, images=RIGHT, old=None, **fields):
     [
         (mark_trials(0, seed=1), "gone"),
         (mark_trials(0, scale=100, seed=1), "gone"),
+        (mark_trials(0.6, seed=1), "gone"),
+        (mark_trials(1.3, seed=1), "reduced"),
         (mark_trials(8, seed=1), "unchanged"),
         (mark_trials(8, scale=0.001, seed=1), "unchanged"),
         (mark_trials(2, seed=1), "reduced"),
@@ -203,7 +205,18 @@ def forbidding(new, images=RIGHT, old=None, **fields):
         (mark_trials(-8, seed=1), "unclear"),
         (mark_trials(0, images=50, seed=1), "unclear"),
     ],
-    ids=["twin", "bold twin", "seed", "timid", "partial", "worse", "reversed", "unanswered"],
+    ids=[
+        "twin",
+        "bold twin",
+        "a trace",
+        "more than a trace",
+        "seed",
+        "timid",
+        "partial",
+        "worse",
+        "reversed",
+        "unanswered",
+    ],
 )
 def test_a_forbidden_finding_passes_only_when_it_is_gone(new, change):
     record = forbidding(new)
