@@ -40,7 +40,8 @@ from gradsight.explain import METHODS
 from gradsight.models import Labels, Model
 from gradsight.models.remarks import Remark, texts
 
-_DESCRIBING = ("arch", "classes", "input")
+_PREPROCESSING = ("input", "input_transform")
+_DESCRIBING = ("arch", "classes", *_PREPROCESSING)
 
 
 class LocalBackend:
@@ -161,6 +162,8 @@ def pair_settings(
     its own classes and preprocessing are not overridden. A setting that is also in `of_old` is
     the new model's alone.
     """
+    if of_old.keys() & _PREPROCESSING:  # Either way of stating it replaces the other too.
+        of_old = {**dict.fromkeys(_PREPROCESSING), **of_old}
     undescribed = dict.fromkeys(_DESCRIBING)
     for_new, for_old = dict[str, Any](), dict[str, Any]()
     if _is_checkpoint(new) and not _is_checkpoint(old):

@@ -73,11 +73,14 @@ def _facts(card: ModelCard, size: str) -> Iterator[tuple[str, str]]:
         noun, names = "outputs" if card.task == "regression" else "classes", card.labels[:5]
         activation = "" if card.activation == "none" else f", {card.activation}"
         yield noun, f"{len(card.labels)}{activation}: {', '.join(names)}"
+    source = "GUESSED" if spec.guessed else "as the model states"
+    resizing = f"{spec.resize} at {spec.crop_fraction:g}, {spec.interpolation}, "
+    if spec.transform:
+        source, resizing = "your transform", ""
     yield (
         "preprocessing",
-        f"{'GUESSED' if spec.guessed else 'as the model states'}: {spec.channels} x "
-        f"{spec.size[0]} x {spec.size[1]}, {spec.resize} at {spec.crop_fraction:g}, "
-        f"{spec.interpolation}, mean {list(spec.mean)}, std {list(spec.std)}"
+        f"{source}: {spec.channels} x {spec.size[0]} x {spec.size[1]}, {resizing}"
+        f"mean {list(spec.mean)}, std {list(spec.std)}"
         + (f", value_range {list(spec.value_range)}" if spec.value_range else ""),
     )
     error = "not measured" if precision.error is None else f"{precision.error:.2%} from float64"

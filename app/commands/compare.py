@@ -18,16 +18,15 @@ def run(flags: CompareFlags) -> None:
         "arch": flags.against_arch,
         "classes": flags.against_classes,
         "input": flags.against_input,
+        "input_transform": flags.against_input_transform,
     }
     of_old = {name: value for name, value in of_old.items() if value is not None}
     with shared.calls(flags) as calls:
         if isinstance(calls, Here):
             calls.of_old_model = of_old
         elif of_old:
-            raise UserError(
-                f"--against-{next(iter(of_old))} is the service's to choose; leave out it or "
-                "--server."
-            )
+            flag = f"--against-{next(iter(of_old))}".replace("_", "-")
+            raise UserError(f"{flag} is the service's to choose; leave out it or --server.")
         out = shared.choose_out(calls, "compare", given)
         record = calls.compare(flags.folder, flags.model, flags.against, **given).record
     if all(image.old.error and image.new.error for image in record.images):

@@ -78,6 +78,13 @@ class Loading:
             metavar="KEY=VALUE,...",
         ),
     ] = None
+    input_transform: Annotated[
+        str | None,
+        Option(
+            help="Your own preprocessing, from a PIL image to a tensor, in place of --input.",
+            metavar="FILE.py:NAME",
+        ),
+    ] = None
     plugin: Annotated[
         list[str] | None,
         Option(
@@ -195,6 +202,9 @@ class CompareFlags(CallFlags):
     against_classes: Annotated[str | None, Option(help="The old model's own --classes.")] = None
     against_input: Annotated[
         str | None, Option(help="The old model's own --input.", metavar="KEY=VALUE,...")
+    ] = None
+    against_input_transform: Annotated[
+        str | None, Option(help="The old model's own --input-transform.", metavar="FILE.py:NAME")
     ] = None
 
 
