@@ -15,6 +15,7 @@ _MODULES = {
     "Evaluation": "analyses.scores",
     "Maps": "analyses.maps",
     "Predictions": "service.predictions",
+    "RandomChanges": "analyses.repair.augmenting",
     "Saliency": "service.saliency",
     "SavedMap": "analyses.maps",
     "UserError": "errors",
@@ -37,6 +38,7 @@ if TYPE_CHECKING:
     from gradsight.app.analyses.discover import Discovery as Discovery
     from gradsight.app.analyses.maps import Maps as Maps
     from gradsight.app.analyses.maps import SavedMap as SavedMap
+    from gradsight.app.analyses.repair.augmenting import RandomChanges as RandomChanges
     from gradsight.app.analyses.scores import Evaluation as Evaluation
     from gradsight.app.analyses.whatif import WhatIf as WhatIf
     from gradsight.app.api.factory import create_app as create_app
