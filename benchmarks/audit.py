@@ -1,9 +1,10 @@
 """The audit's speed, in CPU time once the model is loaded.
 
+    python benchmarks/audit.py full FOLDER [MODEL]      a full audit's time and its gates' inputs
     python benchmarks/audit.py shared FOLDER [MODEL]    with and without shared passes
     python benchmarks/audit.py quick FOLDER [MODEL]     a quick audit beside a full one
 
-Both use the default methods and benchmarks. A full audit costs the same for every image, so it is
+All use the default methods and benchmarks. A full audit costs the same for every image, so it is
 timed on the first four, and its time for the folder follows from that.
 """
 
@@ -77,6 +78,13 @@ def plain_stages() -> Iterator[None]:
         yield
 
 
+def full(served: ServedModel, items: Sequence[Item]) -> None:
+    run = timed(served, items[:TIMED_IMAGES])
+    print(f"{run.images / TIMED_IMAGES:.1f} s an image, and {run.once:.1f} s once")
+    for name, finding in run.record.verdicts.items():
+        print(name, {each: round(score.mean or 0, 4) for each, score in finding.scores.items()})
+
+
 def shared(served: ServedModel, items: Sequence[Item]) -> None:
     usual = timed(served, items[:TIMED_IMAGES])
     print(f"as it runs: {usual.images / TIMED_IMAGES:.1f} s an image, and {usual.once:.1f} s once")
@@ -106,11 +114,11 @@ def quick(served: ServedModel, items: Sequence[Item]) -> None:
 
 if __name__ == "__main__":
     match sys.argv[1:]:
-        case ["shared" | "quick" as part, folder, *model]:
+        case ["full" | "shared" | "quick" as part, folder, *model]:
             settings = read_settings(models=model or ["timm/resnet18.a1_in1k"])
             with Catalog(settings) as catalog:
                 print(f"{catalog.get().name}, {catalog.get().network.plan.name}")
                 items = list_folder(Path(folder)).images
-                {"shared": shared, "quick": quick}[part](catalog.get(), items)
+                {"full": full, "shared": shared, "quick": quick}[part](catalog.get(), items)
         case _:
             sys.exit(__doc__)

@@ -18,7 +18,7 @@ from torch import Tensor, nn
 
 from gradsight.explain.accelerate.replay.merging import merged
 from gradsight.explain.accelerate.replay.nodes import Node, in_order, mapped, rewritten
-from gradsight.explain.accelerate.replay.passes import record
+from gradsight.explain.accelerate.replay.passes import Pass, record
 from gradsight.explain.accelerate.replay.products import Convolution, Pair, Product, Products
 from gradsight.explain.accelerate.replay.simplifying import simplified
 from gradsight.explain.autodiff.class_gradients import logits_of
@@ -108,7 +108,7 @@ class PatchGraph:
     """A network's forward pass for one shape of batch, in a form that can run on patches."""
 
     def __init__(self, network: nn.Module, like: Tensor, products: Products) -> None:
-        recorded = record(lambda inputs: logits_of(network(inputs[0])), [like], [False])
+        recorded = record(lambda x: Pass(logits_of(network(x[0])), [], lambda _: []), [like])
         simplify = partial(simplified, products=products, images=len(like))
         (self._result,) = merged(rewritten([recorded.results[0][0]], simplify))
         (self._input,), self._nodes = recorded.inputs, in_order([self._result])
