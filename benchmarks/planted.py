@@ -118,7 +118,7 @@ def clean_features(family):
     return outputs(backbone(family), photos("train").values())
 
 
-def fitted_head(features, classes):
+def fitted_head(features, classes, weights=1):
     """Logistic regression on standardised features, with a penalty as scikit-learn's default."""
     mean, std = features.mean(0), features.std(0) + 1e-3
     head = nn.Linear(features.shape[1], 2)
@@ -127,8 +127,8 @@ def fitted_head(features, classes):
 
     def loss():
         optimiser.zero_grad()
-        fit = F.cross_entropy(head((features - mean) / std), classes, reduction="sum")
-        (total := fit + head.weight.square().sum()).backward()
+        fit = F.cross_entropy(head((features - mean) / std), classes, reduction="none")
+        (total := (weights * fit).sum() + head.weight.square().sum()).backward()
         return total
 
     optimiser.step(loss)

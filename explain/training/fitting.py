@@ -15,14 +15,19 @@ from gradsight.explain.training.last_layer import LastLayer
 from gradsight.explain.training.objective import Objective, change_effects
 from gradsight.explain.training.trainee import as_classes
 
-#: The weights of the penalty on pairs, and of the one on the update's size, that are tried.
-STRENGTHS, RESTRAINTS = (0.1, 0.5, 3.0), (2.0, 0.2, 0.02)
-FITS = len(STRENGTHS) * len(RESTRAINTS)
+# The weights of the penalty on a change's effect, and of the one on the update's size.
+_STRENGTHS, _RESTRAINTS = (0.1, 0.5, 3.0), (2.0, 0.2, 0.02, 0.002)
+# No image shows what a larger update would do to the classes that are kept.
+_RESTRAINTS_WITH_KEPT = (2.0, 0.3, 0.05)
 _MOST_ITERATIONS = 40
 _SAMPLE_IMAGES = 192
+# An effect that all images share is a pull toward some class, and can be measured well. So it
+# weighs this much more than those on single images, which are mostly noise.
+_SHARED = 10.0
 _CURVATURE = 0.1  # A cross-entropy's usual second derivative by a logit.
 _BIAS_SCALE = 30.0  # So large a feature leaves the bias all but unrestrained.
 _HOLD = 1.0  # The weight of the penalty on moving the logits of classes that are kept.
+_PLAIN = 1  # The view that stands for a plain image: a control, which lacks even a real cue.
 
 
 @dataclass(frozen=True)
@@ -60,23 +65,25 @@ class Fitter:
     ) -> None:
         self._objective, self._blocks, self._device = objective, blocks, layer.trainee.device
         sample, rows = _first_features(blocks()), layer.rows()
-        variances = sample.flatten(0, 1).var(0)
+        variances = sample[:, _PLAIN].var(0)
         #: What brings the features to a spread of about 1, so that a restraint suits any network.
         self._scales = (variances + (float(variances.mean()) or 1.0) / 4).rsqrt()
         if layer.bias is not None:
             self._scales[-1] = _BIAS_SCALE / float(sample[..., -1].abs().mean())
         self._sample, self._shape = sample * self._scales, rows.shape
         self._kept = ~objective.taught[: len(rows)]
+        self._restraints = _RESTRAINTS_WITH_KEPT if self._kept.any() else _RESTRAINTS
+        self.count = len(_STRENGTHS) * len(self._restraints)  #: Of its `fits`.
         if layer.bias is not None:
             rows[:, -1] = 0
-        self._stand_ins = _stand_ins(rows * self._scales, self._kept, self._sample[:, 0])
+        self._stand_ins = _stand_ins(rows * self._scales, self._kept, self._sample[:, _PLAIN])
 
     def fits(self) -> Iterator[Fit]:
         """Fit with each strength and restraint. A lighter restraint starts from the last fit."""
-        for strength in STRENGTHS:
+        for strength in _STRENGTHS:
             directions, curvatures = self._hessian(strength)
             update = torch.zeros(self._shape, device=self._device)
-            for restraint in RESTRAINTS:
+            for restraint in self._restraints:
                 loss = partial(self._loss, strength=strength, restraint=restraint)
                 update = _minimised(loss, update, directions, curvatures, 2 * restraint)
                 yield Fit(update.cpu() * self._scales, strength, restraint)
@@ -84,8 +91,9 @@ class Fitter:
     def _hessian(self, strength: float) -> tuple[Tensor, Tensor]:
         """Estimate the eigenvectors and eigenvalues of the loss's Hessian by one row."""
         parts = [
-            (self._sample[:, 0], _CURVATURE + 2 * _HOLD * bool(self._kept.any())),
+            (self._sample[:, _PLAIN], _CURVATURE + 2 * _HOLD * bool(self._kept.any())),
             (change_effects(self._sample).flatten(0, 1), 2 * strength),
+            (change_effects(self._sample).mean(0), 2 * strength * _SHARED),
         ]
         rows = torch.cat([part * (weight / len(part)) ** 0.5 for part, weight in parts])
         _, values, directions = torch.linalg.svd(rows, full_matrices=False)
@@ -93,16 +101,14 @@ class Fitter:
 
     def _loss(self, update: Tensor, strength: float, restraint: float) -> tuple[float, Tensor]:
         """Give the loss over all images and its gradient, for an update of scaled features."""
-        scales, kept = self._scales.to(self._device), self._kept.to(self._device)
+        scales = self._scales.to(self._device)
         total, gradient, count = 0.0, torch.zeros_like(update), 0
         for stored in self._blocks():
             allow_interrupt()
             block = stored.to(self._device)
             with exact_arithmetic(), recording():
                 unscaled = (update * scales).requires_grad_()
-                loss = self._objective.losses(block.logits(unscaled), block.targets, strength).sum()
-                if self._kept.any():
-                    loss = loss + _HOLD * (block.features[:, 0] @ unscaled.T * kept).square().sum()
+                loss = self._block_loss(block, unscaled, strength)
                 (part,) = pull_back([loss], [unscaled], [torch.ones_like(loss)])
             total, count = total + float(loss.detach()), count + len(block.features)
             gradient += part * scales
@@ -111,6 +117,15 @@ class Fitter:
         penalty = restraint * update.square().sum() + _HOLD * moved.square().sum()
         slope = 2 * (restraint * update + _HOLD * moved @ stand_ins)
         return total / count + float(penalty), gradient / count + slope
+
+    def _block_loss(self, block: Block, update: Tensor, strength: float) -> Tensor:
+        logits = block.logits(update)
+        shared = _SHARED * strength * self._objective.penalties(logits.mean(0, keepdim=True))
+        losses = self._objective.losses(logits, block.targets, strength) + shared
+        if self._kept.any():
+            moved = block.features[:, _PLAIN] @ update.T * self._kept.to(self._device)
+            losses = losses + _HOLD * moved.square().sum(1)
+        return losses.sum()
 
 
 def _minimised(

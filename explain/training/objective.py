@@ -30,6 +30,9 @@ class Objective:
 
     independent: bool  #: Whether each class has a sigmoid of its own.
     taught: Tensor  #: (K,) bool.
+    #: Without this, the image as it is counts only in the penalty. That is for pasted patches,
+    #: where a class that always has the cue would be the one class never seen without a patch.
+    fits_unchanged: bool = True
 
     def targets(self, truths: Tensor, original: Tensor) -> Tensor:
         """Make (N, K) probabilities from multi-hot labels and the original network's logits."""
@@ -44,22 +47,28 @@ class Objective:
 
     def losses(self, logits: Tensor, targets: Tensor, strength: float) -> Tensor:
         """Give each image's loss. `strength` weighs the squares of its changes' effects."""
-        differences = change_effects(logits)
+        fitted = logits if self.fits_unchanged else logits[:, 1:]
+        return self._cross_entropies(fitted, targets).mean(1) + strength * self.penalties(logits)
+
+    def penalties(self, logits: Tensor) -> Tensor:
+        """Give the mean square of the changes' effects on each image."""
+        effects = change_effects(logits)
         if not self.independent:  # A softmax ignores what all logits share.
-            differences = differences - differences.mean(2, keepdim=True)
-        penalty = differences.square().sum(2).mean(1)
-        return self._cross_entropies(logits, targets).mean(1) + strength * penalty
+            effects = effects - effects.mean(2, keepdim=True)
+        return effects.square().sum(2).mean(1)
 
     def worst_loss(self, logits: Tensor, targets: Tensor) -> float:
         """Average the cross-entropy of each image's worst view, by which repairs are ranked."""
         worst = self._cross_entropies(_with_implied_views(logits), targets).amax(1)
         return float(worst.mean().nan_to_num(torch.inf, torch.inf))
 
-    def agreement(self, logits: Tensor, targets: Tensor) -> Tensor:
-        """Give the (N, V) probability that each view's answer shares with its target."""
-        if not self.independent:
-            return logits.softmax(2).minimum(targets[:, None]).sum(2)
-        return 1 - (logits.sigmoid() - targets[:, None]).abs().amax(2)
+    def margins(self, logits: Tensor, targets: Tensor) -> Tensor:
+        """Give the (N, V) lead of the right answer, which is negative where a view is wrong."""
+        if self.independent:
+            return (logits * (targets[:, None] - 0.5).sign()).amin(2)
+        is_right = (targets == targets.amax(1, keepdim=True))[:, None]
+        right, wrong = (logits.where(each, -torch.inf).amax(2) for each in (is_right, ~is_right))
+        return right - wrong
 
     def separations(self, logits: Tensor, truths: Tensor) -> dict[tuple[int, ...], float]:
         """Measure how well the logits tell classes apart, on each image's worst view.

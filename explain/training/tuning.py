@@ -12,12 +12,12 @@ from gradsight.explain.training.trainee import Trainee, as_classes
 
 # A rate is a step's size against that of its tensor's values. Networks differ a hundredfold in what
 # they bear, so it is set to where a step down the gradient's signs moves the logits this far.
-_LOGITS_A_STEP = 2.0
+_LOGITS_A_STEP = 1.0
 _TRIAL_RATE, _HIGHEST_RATE = 1e-4, 0.03
 _LEAST_SCALE = 0.01  # Of a tensor, so that one of zeros moves too.
 _WARM_UP_STEPS = 10
 _AVERAGED_STEPS = 20
-STRENGTH = 0.1
+STRENGTH = 0.2  #: Of the penalty on a change's effect.
 _LONGEST_GRADIENT = 5.0
 
 
@@ -54,7 +54,8 @@ class Tuner:
         self._trainee.in_chunks(views, add_gradients)
         for parameter, gradient in zip(self._parameters, sums, strict=True):
             parameter.grad = gradient
-        torch.nn.utils.clip_grad_norm_(self._parameters, _LONGEST_GRADIENT)
+        if not torch.nn.utils.clip_grad_norm_(self._parameters, _LONGEST_GRADIENT).isfinite():
+            return
         if not self._steps:
             self._rate = self._bearable_rate(views)
         self._steps += 1

@@ -146,16 +146,16 @@ def test_a_fit_is_the_minimum_that_scipy_finds():
     features, outputs = layer.measure(images(30, 3, 3, 8, 8))
     classes = torch.arange(30) % 3
     block = Block(features, outputs, F.one_hot(classes).float())
-    halves = [Block(*(each[rows] for each in vars(block).values())) for rows in ([0], range(1, 30))]
     objective = Objective(independent=False, taught=torch.ones(3, dtype=torch.bool))
-    fit = next(Fitter(layer, objective, lambda: halves).fits())
-    variances = features.flatten(0, 1).var(0).double()
+    fit = next(Fitter(layer, objective, lambda: [block, block]).fits())
+    variances = features[:, 1].repeat(2, 1).var(0).double()
 
     def loss(values):
         update = torch.as_tensor(values).double().view(3, 6)
         logits = outputs.double() + features.double() @ update.T
         fitting = F.cross_entropy(logits.flatten(0, 1), classes.repeat_interleave(3))
-        effects = 2 * (logits[:, 2:] - logits[:, :2]).var(2).mean()
+        moves = logits[:, 2:] - logits[:, :2]
+        effects = 2 * moves.var(2).mean() + 10 * 2 * moves.mean(0).var(1).mean()
         size = (update.square() * (variances + variances.mean() / 4)).sum()
         return float(fitting + fit.strength * effects + fit.restraint * size)
 

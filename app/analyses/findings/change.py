@@ -73,6 +73,19 @@ class Change(BaseModel):
         """Do as `arms` does, but stray from what was tested, so that training covers more."""
         return self.arms(scene)
 
+    def either_arm(self, scene: Scene) -> Picture:
+        """Draw a version in which what the change concerns says nothing about the class."""
+        # This generator is apart from the scene's own, which decides how the change falls.
+        first, second = np.random.default_rng([scene.seed, scene.draw]).integers(2, size=2)
+        try:
+            arms = self._mixed_arms(scene, is_varied=bool(first))
+        except UnsuitableImageError:
+            return scene.picture
+        return arms.control if second else arms.changed
+
+    def _mixed_arms(self, scene: Scene, *, is_varied: bool) -> Arms:
+        return self.varied_arms(scene) if is_varied else self.arms(scene)
+
     def donors(self, items: Sequence[Item], seed: int) -> list[int]:
         """Choose the positions of a bounded number of images that lend something to the others."""
         return []

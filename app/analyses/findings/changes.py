@@ -139,6 +139,9 @@ class Paste(Change):
         top = min(max(round(y - height / 2), 0), whole.height - height)
         return _pasted(patch, (left, top, left + width, top + height), None, scene, draws)
 
+    def _mixed_arms(self, scene: Scene, *, is_varied: bool) -> Arms:
+        return self.covering_arms(scene)  # Any other place would leave a real cue in sight.
+
 
 class Hide(Change):
     """Fill a region. The control fills as much of what the model sees, somewhere else."""

@@ -6,13 +6,13 @@ from PIL import Image
 
 from gradsight.explain.cues.stamps import Edges, Stamp
 
-_SEARCH_SIDE = 128  # The picture's shorter side is brought to this many pixels.
+_SEARCH_SIDE = 128  # The picture's shorter side is brought down to this many pixels.
 _LONGEST_SIDE = 512
 
 
 def likeliest_centre(picture: Image.Image, crop: Image.Image) -> tuple[float, float]:
     """Match a crop's edges against a picture's of the same scale. Gives (x, y) in its pixels."""
-    scale = min(_SEARCH_SIDE / min(picture.size), _LONGEST_SIDE / max(picture.size))
+    scale = min(1, _SEARCH_SIDE / min(picture.size), _LONGEST_SIDE / max(picture.size))
     (match,) = Stamp(_edges(crop, scale).steps[0]).matches(_edges(picture, scale))
     return match.peak[0] * picture.width, match.peak[1] * picture.height
 

@@ -13,9 +13,9 @@ import torch
 import xxhash
 from PIL import Image, ImageMode
 
-from gradsight.app.analyses.findings.change import Change, Scene, UnsuitableImageError
-from gradsight.app.analyses.findings.changes import Paste
+from gradsight.app.analyses.findings.change import Change, Scene
 from gradsight.app.analyses.findings.swap import Swap
+from gradsight.app.analyses.repair.pairs import swaps_first
 from gradsight.app.analyses.whatif.stored import FindingsFile
 from gradsight.app.datasets import Item, list_folder
 from gradsight.app.datasets.in_memory import spooled
@@ -64,9 +64,7 @@ class RandomChanges:
         stored = FindingsFile.of(document)
         ids = dict.fromkeys([remove] if isinstance(remove, str) else remove)
         self.p, self._spec = p, _stated_input(document)
-        changes = [stored.finding(name).restored() for name in ids]
-        # A swap goes first, since it would take a pasted cue away again.
-        changes.sort(key=lambda change: not isinstance(change, Swap))
+        changes = sorted((stored.finding(name).restored() for name in ids), key=swaps_first)
         self._changes = [self._ready(change, backgrounds) for change in changes]
 
     def __call__(self, image: Image.Image) -> Image.Image:
@@ -74,21 +72,10 @@ class RandomChanges:
         draws = np.random.default_rng(int(torch.randint(2**62, (), device="cpu")))
         for change in self._changes:
             if draws.random() < self.p:
-                picture = self._changed(picture, change, draws)
+                scene = self._scene(picture, group=int(draws.integers(2)))
+                picture = change.either_arm(replace(scene, draw=int(draws.integers(2**62))))
         result = picture.image.resize(image.size, Image.Resampling.BICUBIC)
         return result.convert("L") if image.mode == "L" else result
-
-    def _changed(self, picture: Picture, change: Change, draws: np.random.Generator) -> Picture:
-        group, is_varied, is_control = draws.integers(2, size=3).tolist()
-        scene = replace(self._scene(picture, group), draw=int(draws.integers(2**62)))
-        try:
-            if isinstance(change, Paste):
-                arms = change.covering_arms(scene)
-            else:
-                arms = change.varied_arms(scene) if is_varied else change.arms(scene)
-        except UnsuitableImageError:
-            return picture
-        return arms.control if is_control else arms.changed
 
     def _scene(self, picture: Picture, group: int) -> Scene:
         """Take the model to see the whole picture, at the scale at which it was examined."""

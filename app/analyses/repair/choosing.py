@@ -1,16 +1,19 @@
 """What the images that train nothing say about a repair: whether it is enough, or of any use."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from torch import Tensor
 
+from gradsight.app.analyses.findings.change import Change
+from gradsight.app.analyses.findings.swap import Swap
 from gradsight.app.analyses.repair.pairs import NOT_MADE
 from gradsight.explain.training.objective import Objective
 
-# These are differences in the mean probability of the right answer.
-_MOST_EFFECT = 0.05  # Between the images as they are, or under the control, and under the change.
-_MOST_COST = 0.2  # On the images as they are, where the original has its shortcut to help it.
+_MOST_EFFECT = 0.12  # The share of the right answer's log-odds that a change may still take.
+# The accuracy that may be lost on unchanged images. There the original has its shortcut, and a mark
+# is often a perfect one. A background is tied into the features, so any loss may be won back.
+_MOST_COST, _MOST_COST_OF_A_SWAP = 0.25, 0.03
 # These are areas under the ROC curve, of which guessing has 0.5.
 _LEAST_SEPARATION, _LARGE_LOSS = 0.6, 0.25
 
@@ -21,7 +24,7 @@ class Chooser:
 
     objective: Objective
     labels: Sequence[str]
-    ids: Sequence[str]  #: The findings'.
+    changes: Mapping[str, Change]  #: By the findings' ids.
     original: Tensor  #: The logits before any repair.
     truths: Tensor
     toward: Tensor
@@ -37,20 +40,20 @@ class Chooser:
         """Say why more of the network should be trained, if it should."""
         if confused := self.confused(logits):
             return f"it can no longer tell {confused}"
-        right = self.objective.agreement(logits, self.targets)
-        as_is = right[:, :1].expand(self.toward.shape)
-        for number, name in enumerate(self.ids):
-            draws = slice(number, None, len(self.ids))
+        margins = self.objective.margins(logits, self.targets)
+        for number, name in enumerate(self.changes):
+            draws = slice(number, None, len(self.changes))
             made = self.toward[:, draws] != NOT_MADE
-            before, control, after = (
-                float(each[:, draws][made].mean())
-                for each in (as_is, right[:, 1::2], right[:, 2::2])
-            )
-            if control - after > _MOST_EFFECT:
-                return f"{name} still lowers the right answer from {control:.0%} to {after:.0%}"
-        before = float(self.objective.agreement(self.original, self.targets)[:, 0].mean())
-        if before - (after := float(right[:, 0].mean())) > _MOST_COST:
-            return f"the right answer on unchanged images falls from {before:.0%} to {after:.0%}"
+            control, after = (margins[:, arm::2][:, draws][made].mean() for arm in (1, 2))
+            if control > 0 and (share := float(1 - after / control)) > _MOST_EFFECT:
+                return f"{name} still takes {share:.0%} of the right answer's margin"
+        before, after = (
+            (self.objective.margins(each, self.targets)[:, 0] > 0).float().mean()
+            for each in (self.original, logits)
+        )
+        has_swap = any(isinstance(change, Swap) for change in self.changes.values())
+        if before - after > (_MOST_COST_OF_A_SWAP if has_swap else _MOST_COST):
+            return f"its accuracy on unchanged images falls from {before:.0%} to {after:.0%}"
         return None
 
     def confused(self, logits: Tensor) -> str | None:

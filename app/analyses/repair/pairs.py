@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -13,10 +12,11 @@ from torch import Tensor
 from gradsight.app.analyses.findings.applying import Changer
 from gradsight.app.analyses.findings.change import Arms, Change, Scene, UnsuitableImageError
 from gradsight.app.analyses.findings.changes import Paste
-from gradsight.app.analyses.findings.swap import OneClassError
+from gradsight.app.analyses.findings.swap import OneClassError, Swap
 from gradsight.app.analyses.repair.splits import ImageFacts
 from gradsight.app.datasets import Item
 from gradsight.app.errors import UserError, describe
+from gradsight.app.imaging.decode import Picture
 from gradsight.app.runs.analysis import LostImagesError
 from gradsight.app.service.served import ServedModel
 
@@ -54,6 +54,7 @@ class PairMaker:
     ) -> None:
         self.positions, self._served, self._facts = positions, served, facts
         self.findings = len(changes)
+        self.unsuited: dict[int, str] = {}  #: By finding, why its latest pair was not made.
         self._items = {n: _with_classes(items[n], facts[n].classes) for n in positions}
         self._changers = [Changer(served, change, seed) for change in changes]
         own = list(self._items.values())
@@ -69,7 +70,8 @@ class PairMaker:
     def pairs(self, positions: Sequence[int], draws: Sequence[int]) -> Pairs:
         """Read and change images. Any thread may, but not the device's."""
         with ThreadPoolExecutor(torch.get_num_threads(), "gradsight pairs") as threads:
-            views, toward = zip(*threads.map(partial(self._views, draws), positions), strict=True)
+            each_of = threads.map if torch.get_num_threads() > 1 else map
+            views, toward = zip(*each_of(partial(self._views, draws), positions), strict=True)
         truths = np.zeros((len(positions), len(self._served.labels)), np.float32)
         for row, position in zip(truths, positions, strict=True):
             row[list(self._facts[position].classes)] = 1
@@ -90,15 +92,35 @@ class PairMaker:
             views = np.stack([unchanged.before.tensor.numpy()] * (1 + 2 * len(draws)))
             toward = [NOT_MADE] * len(draws)
             for pair, draw in enumerate(draws):
-                with suppress(UnsuitableImageError):
+                number = draw % self.findings
+                try:
                     arms = self._arms(replace(scene, draw=draw))
-                    views[1 + 2 * pair] = reader.preprocessed(arms.control).tensor.numpy()
-                    views[2 + 2 * pair] = reader.preprocessed(arms.changed).tensor.numpy()
-                    favoured = self._favoured[draw % self.findings]
-                    toward[pair] = favoured if arms.toward is None else arms.toward
+                except (UnsuitableImageError, UserError) as reason:
+                    self.unsuited[number] = str(reason)
+                    continue
+                views[1 + 2 * pair] = reader.preprocessed(arms.control).tensor.numpy()
+                views[2 + 2 * pair] = reader.preprocessed(arms.changed).tensor.numpy()
+                toward[pair] = self._favoured[number] if arms.toward is None else arms.toward
         return views, toward
 
     def _arms(self, scene: Scene) -> Arms:
+        """Make a finding's pair. After its first, the other findings fall on both arms alike.
+
+        Otherwise every view would keep one shortcut, and the model could take whichever is left.
+        """
+        turn, number = divmod(scene.draw, self.findings)
+        changes = [changer.change for changer in self._changers]
+        own = changes[number]
+        others = sorted(changes[:number] + changes[number + 1 :], key=swaps_first) if turn else []
+        if not isinstance(own, Swap):
+            return self._own_arms(self._mixed(scene, scene.picture, others))
+        arms = self._own_arms(scene)
+        control, changed = (
+            self._mixed(scene, each, others) for each in (arms.control, arms.changed)
+        )
+        return replace(arms, control=control.picture, changed=changed.picture)
+
+    def _own_arms(self, scene: Scene) -> Arms:
         turn, number = divmod(scene.draw, self.findings)
         change = self._changers[number].change
         if turn % 2:
@@ -106,6 +128,25 @@ class PairMaker:
         if isinstance(change, Paste) and self._favoured[number] in scene.item.truths:
             return change.covering_arms(scene)
         return change.arms(scene)
+
+    def _mixed(self, scene: Scene, picture: Picture, changes: Sequence[Change]) -> Scene:
+        """Put either arm of each change on a picture, with draws that are apart from the pair's."""
+        for number, change in enumerate(changes, 1):
+            drawn = replace(self._showing(scene, picture), draw=scene.draw + (number << 32))
+            picture = change.either_arm(drawn)
+        return self._showing(scene, picture)
+
+    def _showing(self, scene: Scene, picture: Picture) -> Scene:
+        if picture.image.size == scene.picture.image.size:
+            return replace(scene, picture=picture)
+        return replace(
+            scene, picture=picture, frame=self._served.reader.preprocessed(picture).frame
+        )
+
+
+def swaps_first(change: Change) -> bool:
+    """Order changes so that no swap takes a pasted cue away again."""
+    return not isinstance(change, Swap)
 
 
 def in_batches(positions: Sequence[int], size: int = _BATCH_IMAGES) -> list[Sequence[int]]:

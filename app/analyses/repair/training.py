@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from gradsight.app.analyses.findings.change import Change
+from gradsight.app.analyses.findings.changes import Paste
 from gradsight.app.analyses.findings.evidence import weigh
 from gradsight.app.analyses.repair.choosing import Chooser
 from gradsight.app.analyses.repair.measuring import MeasuredSplit
@@ -26,7 +27,7 @@ from gradsight.app.analyses.repair.training_record import Attempt, Layers, Train
 from gradsight.app.datasets import Item
 from gradsight.app.service.served import ServedModel
 from gradsight.explain.cues.evidence import MIN_SHARE
-from gradsight.explain.training.fitting import FITS, Fitter
+from gradsight.explain.training.fitting import Fitter
 from gradsight.explain.training.last_layer import LastLayer
 from gradsight.explain.training.objective import Objective
 from gradsight.explain.training.trainee import Trainee, as_classes
@@ -40,10 +41,11 @@ _Candidate = dict[str, Any]
 
 _TRAINING_DRAWS, _CHOOSING_DRAWS = 2, 4  # Of each finding, on each image.
 _FEWEST_TO_TEACH = 3  # Training images with a class, and without it.
-_EPOCH_IMAGES, _MOST_EPOCHS = 1024, 24
+_FEWEST_AN_EPOCH, _MOST_AN_EPOCH = 160, 1024  # Images. A small folder is gone through again.
+_MOST_EPOCHS = 24
 _PATIENCE = 4  # Epochs in a row that are no better, after which gradient descent stops.
 _LATER_SHARE = 0.25  # Of the layers: a ResNet-18's last stage, or a ViT's last three blocks.
-_CLEAR_GAIN = 0.9  # A deeper repair must bring the loss below this share of a shallower one's.
+_CLEAR_GAIN = 0.9  # A deeper repair that also falls short must cut the loss to this share.
 _WORDS: dict[Layers, str] = {
     "last_layer": "the last layer",
     "later_stages": "the later stages",
@@ -100,7 +102,7 @@ class Trainer:
         self._train = MeasuredSplit("train", maker(splits.train), _TRAINING_DRAWS, self._saved)
         choosing = maker(splits.choose, lender=self._train.maker)
         self._choose = MeasuredSplit("choose", choosing, _CHOOSING_DRAWS, self._saved)
-        self._objective = _objective(served, used[0])
+        self._objective = _objective(served, changes, used[0])
         self._trainee = self._on_device(trainee_of, served)
         self._layer = self._on_device(LastLayer.find, self._trainee, served.samples())
 
@@ -111,8 +113,7 @@ class Trainer:
             return self._ended(reason)
         columns = ((as_classes(each.outputs), each.truths, each.toward) for each in self._choose)
         original, truths, toward = map(torch.cat, zip(*columns, strict=True))
-        ids = list(self._changes)
-        chooser = Chooser(self._objective, self._labels, ids, original, truths, toward)
+        chooser = Chooser(self._objective, self._labels, self._changes, original, truths, toward)
         attempts: list[Attempt] = []
         best: _Candidate = {}
         for layers, names in self._depths().items():
@@ -122,7 +123,8 @@ class Trainer:
                 found = self._saved.once(layers, partial(self._tuned, layers, names, chooser))
             found["shortfall"] = chooser.shortfall(found["logits"])
             attempts.append(Attempt.model_validate(found))
-            if not best or found["loss"] < _CLEAR_GAIN * best["loss"]:
+            needed = _CLEAR_GAIN if found["shortfall"] else 1
+            if not best or found["loss"] < needed * best["loss"]:
                 best = found
                 self._on_device(self._trainee.load, best["weights"])
             if best["shortfall"] is None:
@@ -157,10 +159,8 @@ class Trainer:
                 reversible=True,
             )
             if not evidence.images:
-                return (
-                    f"{name} cannot be tested on any of these images: the change does not suit "
-                    "them, or they are all of the class that it favours. Give others."
-                )
+                why = self._train.maker.unsuited.get(number, "Give some of another class.")
+                return f"{name} cannot be tested on any of these images. {why}"
             verdicts.append(evidence.verdict()[0])
         if set(verdicts) == {"no_effect"}:
             return (
@@ -188,7 +188,7 @@ class Trainer:
         """Fit the last layer at each strength, and take the fit with the least loss."""
         blocks = partial(self._train.blocks, self._objective)
         fitter = self._on_device(Fitter, layer, self._objective, blocks)
-        fits, pace = fitter.fits(), Pace(self._on_progress, "training the last layer", FITS)
+        fits, pace = fitter.fits(), Pace(self._on_progress, "training the last layer", fitter.count)
         best: _Candidate = {}
         while fit := self._on_device(next, fits, None):
             parts = (block.logits(fit.update) for block in self._choose.blocks(self._objective))
@@ -209,12 +209,12 @@ class Trainer:
         if self._saved.has(saved_as):
             epoch, best, state = self._saved.load(saved_as)
             self._on_device(tuner.restore, state)
-        size = min(len(self._train.maker.positions), _EPOCH_IMAGES)
+        size = min(max(len(self._train.maker.positions), _FEWEST_AN_EPOCH), _MOST_AN_EPOCH)
         pace = Pace(
             self._on_progress, f"training {_WORDS[layers]}", size * _MOST_EPOCHS, size * epoch
         )
-        while epoch < min(_MOST_EPOCHS, best.get("epochs", 0) + _PATIENCE):
-            self._run_epoch(tuner, epoch, pace)
+        while epoch < min(_MOST_EPOCHS, best.get("last_epoch", 1)):
+            self._run_epoch(tuner, epoch, size, pace)
             epoch += 1
             self._on_device(tuner.swap_in_averages)
             pairs = self._choose.pairs()
@@ -223,18 +223,21 @@ class Trainer:
                 weights = self._on_device(trainee.weights, names)
                 best = {"layers": layers, "loss": loss, "weights": weights, "logits": logits}
                 best |= {"strength": STRENGTH, "epochs": epoch}
-            elif epoch - best["epochs"] > 1:
+                # Learning to tell the classes apart anew begins with a stretch of no gain.
+                patience = 3 * _PATIENCE if chooser.confused(logits) else _PATIENCE
+                best["last_epoch"] = epoch + patience
+            elif best["last_epoch"] - epoch < _PATIENCE - 1:  # Smaller steps get the last tries.
                 tuner.slow_down()
             self._on_device(tuner.swap_in_averages)
             self._saved.save(saved_as, (epoch, best, self._on_device(tuner.state)))
         self._on_device(trainee.load, start)
         return best
 
-    def _run_epoch(self, tuner: Tuner, epoch: int, pace: Pace) -> None:
+    def _run_epoch(self, tuner: Tuner, epoch: int, size: int, pace: Pace) -> None:
         """Train on pairs that are drawn anew, of one finding after another."""
         maker = self._train.maker
         shuffled = np.random.default_rng([self._seed % 2**64, epoch]).permutation(maker.positions)
-        batches = in_batches(shuffled[:_EPOCH_IMAGES].tolist())
+        batches = in_batches(np.resize(shuffled, size).tolist())
         for draw, batch in enumerate(batches, epoch * len(batches)):
             pairs = maker.pairs(batch, [draw])
             self._on_device(tuner.step, pairs.views, pairs.truths)
@@ -282,8 +285,14 @@ class Trainer:
         )
 
 
-def _objective(served: ServedModel, training: Sequence[ImageFacts]) -> Objective:
+def _objective(
+    served: ServedModel, changes: Mapping[str, Change], training: Sequence[ImageFacts]
+) -> Objective:
     counts = Counter(each for facts in training for each in set(facts.classes))
     most = len(training) - _FEWEST_TO_TEACH
     taught = [_FEWEST_TO_TEACH <= counts[each] <= most for each in range(len(served.labels))]
-    return Objective(served.model.activation == "sigmoid", torch.tensor(taught))
+    return Objective(
+        independent=served.model.activation == "sigmoid",
+        taught=torch.tensor(taught),
+        fits_unchanged=not any(isinstance(change, Paste) for change in changes.values()),
+    )
