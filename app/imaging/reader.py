@@ -77,14 +77,13 @@ class ImageReader:
 
     def preview(
         self, source: ImageSource | Source, erasure: Erasure | None = None
-    ) -> tuple[Image.Image, tuple[int, int], Region]:
-        """Give the upright picture at the size of its overlays, its own size, and the region."""
+    ) -> tuple[Image.Image, Prepared]:
+        """Give the upright picture at the size of its overlays, and what `prepare` gives."""
         with self._decoding(erasure):
-            photo = self.picture(source, erasure).image
-            size = photo.size
-            _, region = preprocess(photo, self.spec)
-            shrink(photo)
-            return photo, size, region
+            picture = self.picture(source, erasure)
+            prepared = self.preprocessed(picture)
+            shrink(picture.image)
+            return picture.image, prepared
 
     def picture(self, source: ImageSource | Source, erasure: Erasure | None = None) -> Picture:
         """Decode it at full size. Its memory counts only inside a caller's `decoding` block."""

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
+from PIL import Image
 from pydantic import BaseModel, ConfigDict, Field
 from torch import Tensor
 
@@ -50,9 +51,9 @@ class MeasuredCase(Case):
 
 def load(served: ServedModel, position: int, item: Item) -> MeasuredCase:
     sha256 = file_digest(item)  # It comes first, so that a stage notices any change from here on.
-    prepared = served.reader.prepare(item.source)
+    picture, prepared = served.reader.preview(item.source)
     item.boxes_on(prepared.size)  # Boxes that do not fit fail this image now, and not a stage.
-    pixels = {False: input_pixels(served, prepared.tensor), True: picture_pixels(served, item)}
+    pixels = {False: input_pixels(served, prepared.tensor), True: _unit_pixels(picture)}
     properties = {each.name: each.measure(pixels[each.lost_in_resizing]) for each in PROPERTIES}
     return MeasuredCase(position, item, prepared, sha256, properties)
 
@@ -105,4 +106,8 @@ def input_pixels(served: ServedModel, tensor: Tensor) -> Pixels:
 
 
 def picture_pixels(served: ServedModel, item: Item) -> Pixels:
-    return np.asarray(served.reader.preview(item.source)[0], np.float32) / np.float32(255)
+    return _unit_pixels(served.reader.preview(item.source)[0])
+
+
+def _unit_pixels(picture: Image.Image) -> Pixels:
+    return np.asarray(picture, np.float32) / np.float32(255)

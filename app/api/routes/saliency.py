@@ -233,9 +233,10 @@ async def preview_image(admitted: Admitted) -> Response:
     served = admitted.catalog.get(options["model"])
 
     def answer(_: threading.Event) -> Response:
-        picture, (width, height), region = served.reader.preview(
+        picture, prepared = served.reader.preview(
             image, Erasure.of(options["erase"], options["fill"])
         )
+        (width, height), region = prepared.size, prepared.region
         headers = sha256_header(served.model.sha256)
         headers["Gradsight-Image"] = json.dumps({"width": width, "height": height})
         headers["Gradsight-Region"] = json.dumps(asdict(region))
