@@ -33,8 +33,8 @@ _OPENINGS: dict[FindingChange, str] = {
 }
 # Shares of the old effect: the least difference that counts, and the most that is no change.
 _LEAST_DIFFERENCE, _SAME_WITHIN = 0.1, 0.25
-# The most that may be left of an effect that is gone, and the share of trials that it may flip.
-_TRACE, _TRACE_FLIPS = 0.25, 0.05
+# The most that may be left of an effect that is gone, and the share of answers that it may cost.
+_TRACE, _TRACE_COST = 0.25, 0.05
 
 
 def paired_finding(trials: FindingTrials, breakage: str | None) -> PairedFinding:
@@ -177,12 +177,13 @@ def _is_trace(old: FindingEffect, new: FindingEffect, now: Evidence) -> bool:
         return False
     trials = now.outcomes
     flips, back = (sum(each.is_flipped_by(arm) for each in trials) for arm in (AFTER, CONTROL))
+    lost = sum(each.is_right(CONTROL) - each.is_right(AFTER) for each in trials)
     return (
         all(each.directed for each in trials)
         and abs(new.share) <= SMALL_SHARE
         and max(map(abs, new.ci95)) / now.gap <= _TRACE * old.share
         and not decides_more(flips, back, len(trials))
-        and flips - back <= _TRACE_FLIPS * len(trials)
+        and lost <= _TRACE_COST * len(trials)
     )
 
 
