@@ -178,9 +178,6 @@ class InputSpec:
             return self
         return replace(self.plain(), size=self.trial_size, resize="squash", stride=1)
 
-    def for_picture(self, width: int, height: int) -> "InputSpec":
-        return self
-
     def plain(self) -> "InputSpec":
         """Give the spec that the keys state, without any transform."""
         keys = {each.name: getattr(self, each.name) for each in fields(InputSpec)}
