@@ -1,8 +1,10 @@
 """A network together with all that is needed to show it a picture and name its answer."""
 
 import hashlib
+import inspect
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -46,6 +48,10 @@ _UNNAMED = "model"
 _APPROXIMATE_COLOURS = Remark.note(
     "The transform changes colours by more than a mean and a std, so the input's mean and std are "
     "estimates. They only colour the pictures of the input, and the fill that erases."
+)
+_UNMASKED_PADDING = Remark.warning(
+    "The input is padded, and the network is given no pixel_mask, so it attends to the padding "
+    'too. If it was trained with a mask, state resize="fit", which leaves the padding out.'
 )
 
 
@@ -100,26 +106,9 @@ class Model:
         )
         task, activation, doubts = as_trained(problem_type_of(network), task, activation)
         handler = task_named(task)
-        reading = Reading(bool(channels_last))
-        spec: InputSpec
-        doubtful: list[str] = []
-        input_notes: list[Remark] = []
-        if transform is not None:
-            spec = _observed(transform, input_keys(input or {}), network, reading)
-        elif isinstance(input, TransformedInput):
-            spec = input
-        else:
-            usual = input if isinstance(input, InputSpec) else _usual(network, handler)
-            keys = input_keys(input or {})
-            doubtful = unstated(keys) if usual.guessed else []
-            spec, input_notes = in_unit_scale(
-                adjusted(replace(usual, guessed=bool(doubtful)), keys)
-            )
-        if not spec.keeps_colours:
-            input_notes.append(_APPROXIMATE_COLOURS)
-        if spec.varies and torchvision_in(network) is None:
-            spec, stride_notes = with_needed_stride(network, spec, reading)
-            input_notes += stride_notes
+        spec, doubtful, input_notes = _input(
+            network, handler, input, transform, Reading(bool(channels_last))
+        )
         self.input: InputSpec = spec
         self._unknown_input = [] if _is_stock(network) else doubtful
         if spec.guessed and not any(isinstance(note, Guess) for note in self.notes):
@@ -207,6 +196,43 @@ class Model:
         for part in weights_as_bytes(self.network):
             digest.update(part)
         return digest.hexdigest()
+
+
+def _input(
+    network: nn.Module,
+    task: type[Task],
+    stated: StatedInput | None,
+    transform: Transform | None,
+    reading: Reading,
+) -> tuple[InputSpec, list[str], list[Remark]]:
+    """Settle the preprocessing. Give it, the keys of it that are a guess, and notes on it."""
+    spec: InputSpec
+    doubtful: list[str] = []
+    notes: list[Remark] = []
+    if transform is not None:
+        spec = _observed(transform, input_keys(stated or {}), network, reading)
+    elif isinstance(stated, TransformedInput):
+        spec = stated
+    else:
+        usual = stated if isinstance(stated, InputSpec) else _usual(network, task)
+        keys = input_keys(stated or {})
+        doubtful = unstated(keys) if usual.guessed else []
+        spec, notes = in_unit_scale(adjusted(replace(usual, guessed=bool(doubtful)), keys))
+    if not spec.keeps_colours:
+        notes.append(_APPROXIMATE_COLOURS)
+    if spec.varies and torchvision_in(network) is None:
+        spec, stride_notes = with_needed_stride(network, spec, reading)
+        notes += stride_notes
+    is_padded = spec.resize == "pad" or spec.stride > 1
+    if is_padded and "pixel_mask" in _arguments_of(network):
+        notes.append(_UNMASKED_PADDING)
+    return spec, doubtful, notes
+
+
+def _arguments_of(network: nn.Module) -> Sequence[str]:
+    with suppress(TypeError, ValueError):  # TorchScript's `forward` may have no signature.
+        return list(inspect.signature(network.forward).parameters)
+    return ()
 
 
 def _observed(

@@ -136,7 +136,10 @@ LIBRARIES = {
     "torchvision squeezenet": (of_torchvision("squeezenet1_1"), {}),
     "torchvision shufflenet": (of_torchvision("shufflenet_v2_x0_5"), {}),
     "torchvision densenet": (lambda: torchvision.models.DenseNet(8, (2, 2), 8, num_classes=3), {}),
-    "torchvision vit": (lambda: torchvision.models.VisionTransformer(SIDE, 16, 2, 2, 16, 16), {}),
+    "torchvision vit": (
+        lambda: torchvision.models.VisionTransformer(SIDE, 16, 2, 2, 16, 16, num_classes=3),
+        {},
+    ),
     "torchvision lraspp": (
         of_torchvision("lraspp_mobilenet_v3_large", weights_backbone=None),
         {"task": "segmentation"},

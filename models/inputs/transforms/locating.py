@@ -67,7 +67,8 @@ def _span(
     cycles = min(max(int(size[axis] * least_scale / _PIXELS_A_CYCLE), 1), _MOST_CYCLES)
     unit = 2 * math.pi / (_PERIOD * size[axis])
     coarse, fine = (
-        _line(call, _phases(call, size, shape, axis, n * unit)) for n in (cycles, cycles + 1)
+        _line(call, _phases(call, size, shape, axis, frequency), frequency)
+        for frequency in (cycles * unit, (cycles + 1) * unit)
     )
     margin = unit * size[axis] * (_PERIOD - 1) / 2
     beat = (fine.at(fine.middle) - coarse.at(fine.middle) + margin) % (2 * math.pi) - margin
@@ -93,7 +94,7 @@ def _phases(
     return clearest
 
 
-def _line(call: TransformCall, waves: NDArray[np.complex64]) -> _Line:
+def _line(call: TransformCall, waves: NDArray[np.complex64], frequency: float) -> _Line:
     """Fit a line to the phases of the columns that show the picture itself."""
     columns, strength = waves.mean(0), np.abs(waves)
     places = np.flatnonzero(np.abs(columns) > np.abs(columns).max() / 2)
@@ -106,7 +107,9 @@ def _line(call: TransformCall, waves: NDArray[np.complex64]) -> _Line:
     expected = start + slope * (places + 0.5)
     errors = np.abs(np.angle(waves[:, places] * np.exp(-1j * expected).astype(np.complex64)))
     lit = strength[:, places] > strength[:, places].max() / 2
-    if np.quantile(errors[lit], 0.9) > max(_MOST_PHASE_ERROR, _MOST_BEND * abs(slope)):
+    # An enlarged picture is known only to one of its own pixels, whose phase is `frequency`.
+    allowed = max(_MOST_PHASE_ERROR, _MOST_BEND * abs(slope), frequency)
+    if np.quantile(errors[lit], 0.9) > allowed:
         raise UnlocatedError(call, "turns, bends or rearranges the image")
     return _Line(float(start), float(slope), float(places.mean() + 0.5))
 
