@@ -1,6 +1,7 @@
 """The user's own transform as the preprocessing, against the transform and a planted spot."""
 
 import random
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -11,6 +12,8 @@ from torchvision import transforms as v1
 from torchvision.transforms import v2
 
 from gradsight.app import explain, predict
+from gradsight.app.analyses.audit.replay import recorded_model
+from gradsight.app.errors import UserError
 from gradsight.app.samples import SAMPLES
 from gradsight.app.service.identity import ModelIdentity
 from gradsight.models import InputSpec, Model, ModelError, load_model
@@ -269,3 +272,10 @@ def test_a_transform_that_misses_a_u_nets_stride_is_told_so():
     model = Model(UNet().eval(), transform=transform, task="segmentation")
     with pytest.raises(ModelError, match="45 by 32, and the network takes only multiples of 8"):
         explain(CAT.resize((90, 64)), model)
+
+
+def test_a_replayed_audit_does_not_choose_a_transform_to_run(tmp_path):
+    (tmp_path / "model.toml").write_text('checkpoint = "w.pt"\ntransform = "net.py:transform"\n')
+    record = SimpleNamespace(source=str(tmp_path), task="classification", preprocessing={})
+    with pytest.raises(UserError, match=r"the code in net\.py:transform"):
+        recorded_model(record, None)

@@ -12,7 +12,8 @@ from gradsight.app.datasets import Item
 from gradsight.app.errors import UserError
 from gradsight.explain.benchmarks.verdicts import MIN_LEAD
 from gradsight.models.errors import some
-from gradsight.models.files.manifest import read_manifest
+from gradsight.models.files.manifest import Manifest, read_manifest
+from gradsight.models.loading import Description
 
 #: A mean that moves less than this is the same to the two decimals that the report shows.
 TOLERANCE = 0.01
@@ -47,20 +48,20 @@ def recorded_model(model: ModelRecord, arch: str | None) -> tuple[str, dict[str,
     if model.source == "memory":
         raise UserError("This audit was of a network in memory; name its files with --model.")
     source = Path(model.source).expanduser()
-    is_manifest = source.suffix.lower() == ".toml"
+    file = Description(source).manifest_file
     settings: dict[str, Any] = {"task": None if model.task == "classification" else model.task}
     steps = dict(model.preprocessing)
-    # A guess is made anew, and a manifest states its own, so that a change in either shows.
-    if not (steps.pop("guessed", False) or is_manifest):
+    # A guess is made anew, and a manifest or a transform has its own, so that a change shows.
+    if not (steps.pop("guessed", False) or file or "transform" in steps):
         settings["input"] = steps
-    if source.is_file() and not arch:
-        built_by = read_manifest(source).arch if is_manifest else model.arch
-        if built_by and built_by.rpartition(":")[0].endswith(".py"):
+    if (file or source.is_file()) and not arch:
+        manifest = read_manifest(file) if file else Manifest(model.source, arch=model.arch)
+        if code := manifest.arch if manifest.code_file else manifest.transform:
             raise UserError(
-                f"This audit's model, {model.source}, is built by the code in {built_by}; "
+                f"This audit's model, {model.source}, is built by the code in {code}; "
                 "if you trust that, name it yourself with --model (and --arch for a checkpoint)."
             )
-        settings["arch"] = None if is_manifest else built_by
+        settings["arch"] = None if file else model.arch
     return model.source, settings
 
 
