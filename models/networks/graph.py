@@ -38,7 +38,8 @@ class Block(nn.Module):
         self._inputs, self._outputs = tuple(inputs), tuple(outputs)
         # Each step has a child's name, what it reads and writes, and what no later step reads.
         self._steps: list[tuple[str, tuple[str, ...], tuple[str, ...], set[str]]] = []
-        needed, children = set(outputs), {}
+        needed = set(outputs)
+        children: dict[str, nn.Module] = {}
         # Going backwards leaves the plain name to a layer's last call, which is the one in a map.
         for group in reversed(_groups(nodes)):
             node = _as_one_node(group, needed)

@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from PIL import Image
 from torch import nn
+from torchvision import transforms
 
 from gradsight.app import explain
 from gradsight.explain import Auto, GradCAM, Gradient, compute_gradients
@@ -153,12 +154,28 @@ def test_a_channels_last_graph_with_a_softmax_is_explained_by_its_logits(export)
     torch.testing.assert_close(found, expected, atol=1e-4, rtol=0)
 
 
+def test_an_output_that_was_squeezed_has_a_row_for_each_image(export):
+    original = around(torch.relu)
+    squeezing = nn.Sequential(original, nn.Flatten(0))
+    torch.testing.assert_close(load_sized(export(squeezing)).network(SMALL), original(SMALL))
+
+
 def test_a_network_can_be_copied_cast_and_moved(export):
     original = around(lambda x: F.layer_norm(x.float() * 2, (16,)))
     network = load_sized(export(original)).network
     assert copy.deepcopy(network).double()(SMALL.double()).dtype == torch.float64
     with pretend_gpu():
         assert copy.deepcopy(network).cuda()(SMALL.cuda()).is_cuda
+
+
+@pytest.mark.slow
+def test_a_graph_takes_the_size_of_a_transform_and_can_be_saved(export, tmp_path):
+    transform = transforms.Compose([transforms.Resize((16, 16)), transforms.ToTensor()])
+    original = around(lambda x: x - x.mean())
+    model = load_model(export(original, **FREE), transform=transform)
+    model.save(tmp_path / "saved")
+    expected = torch.cat([original(image[None]) for image in SMALL])
+    torch.testing.assert_close(load_model(tmp_path / "saved").network(SMALL), expected)
 
 
 def test_the_preprocessing_is_asked_for(tiny, export):

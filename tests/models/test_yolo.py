@@ -76,6 +76,16 @@ def test_an_exports_pictures_are_letterboxed_in_gray(tmp_path):
         assert max(yolo.overlap(x.box, box) for x in found if x.index == kind) > 0.75
 
 
+def test_a_saved_export_finds_the_same_objects(tmp_path):
+    model, picture = (
+        load_model(yolo.export(tmp_path / "best.onnx")),
+        yolo.drawn(SCENES[0], (80, 64)),
+    )
+    model.save(tmp_path / "saved")
+    found, expected = (predict(picture, each) for each in (load_model(tmp_path / "saved"), model))
+    np.testing.assert_allclose([x.box for x in found], [x.box for x in expected], atol=0.01)
+
+
 def test_a_threshold_applies_before_suppression():
     picture = yolo.drawn(SCENES[0])
     found = predict(picture, live(threshold=0.001))

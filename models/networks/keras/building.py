@@ -43,7 +43,8 @@ def build(path: Path, manifest: Manifest) -> ModelParts:
     parts = ModelParts(
         network, layout.spec, notes=[Remark.note(note)], unknown_input=layout.unknown
     )
-    if takes_levels and not manifest.input.keys() & {"mean", "std"}:
+    is_stated = manifest.transform is not None or manifest.input.keys() & {"mean", "std"}
+    if takes_levels and not is_stated:
         parts.input = replace(layout.spec, mean=(0,), std=(1 / 255,))
         parts.unknown_input = ("resize",)
         note = "The model rescales values from 0 to 255 itself, so it is given those."

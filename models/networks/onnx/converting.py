@@ -20,7 +20,7 @@ from gradsight.models.errors import ModelError, as_model_error, shorten
 from gradsight.models.networks.graph import GraphNetwork, GraphNode
 from gradsight.models.networks.onnx.batching import FixedBatch, TensorPair, batched
 from gradsight.models.networks.onnx.layouts import Layouts
-from gradsight.models.networks.onnx.operators import Operation, layer_for
+from gradsight.models.networks.onnx.operators import Operation, Reshape, layer_for
 from gradsight.models.networks.onnx.reading import DeclaredInput
 from gradsight.models.networks.onnx.reference import ReferenceRun
 
@@ -80,6 +80,7 @@ def _converted(
             f"Its operator {cuts[0]} cannot be differentiated, and every path from the image to "
             "the output goes through such a one. Export the network without it."
         )
+    outputs = {name: converter.with_batch_axis(source) for name, source in outputs.items()}
     return GraphNetwork(converter.nodes, image, images.shape[1:], outputs).eval()
 
 
@@ -103,6 +104,15 @@ class _Converter:
             with as_model_error(f"{place} cannot be differentiated", _ADVICE):
                 self._add(node)
             self._forget(node)
+
+    def with_batch_axis(self, name: str) -> str:
+        """Name a tensor that has a row for each image, which one after a `squeeze()` has not."""
+        pair = self.live[name].pair
+        if pair.axis or pair.first.shape[:1] in ((), (1,)):
+            return name
+        layer, rows = Reshape([-1, *pair.first.shape]), f"{name} in rows"
+        self.nodes.append(GraphNode(("rows",), layer, (name,), (rows,)))
+        return rows
 
     def _forget(self, node: onnx.NodeProto) -> None:
         """Count a node's inputs as read, and free the examples that no other node will read."""

@@ -129,7 +129,7 @@ def _matmul(operation: Operation) -> nn.Module:
     weight = operation.inputs[1]
     if operation.live[1] or weight.ndim != 2:
         return _bound(Function(torch.matmul), operation)
-    layer = nn.Linear(*weight.shape, bias=False, device="meta")
+    layer = nn.Linear(weight.shape[0], weight.shape[1], bias=False, device="meta")
     layer.weight = nn.Parameter(weight.T.contiguous())
     return layer
 
@@ -213,7 +213,8 @@ def _expand(operation: Operation) -> nn.Module:
 
 def _gather(operation: Operation) -> nn.Module:
     def gathered(tensor: Tensor, indices: Tensor, axis: int) -> Tensor:
-        return tensor[(*[slice(None)] * axis, indices)]
+        index: list[slice | Tensor] = [slice(None)] * axis
+        return tensor[(*index, indices)]
 
     axis = operation.attribute("axis", 0) % operation.inputs[0].ndim
     if not operation.live[1] and operation.inputs[1].ndim == 0:

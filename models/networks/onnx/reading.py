@@ -28,7 +28,9 @@ def read(path: Path) -> onnx.ModelProto:
     with as_model_error(f"{path} is a truncated or corrupt ONNX file, or no ONNX file", DAMAGED):
         model = onnx.load(path, format="protobuf", load_external_data=False)
     if not (model.graph.node and model.graph.output and model.opset_import):
-        raise ModelError(f"{path} holds no whole ONNX graph. {DAMAGED}")
+        raise ModelError(
+            f"{path} holds no whole ONNX graph, so it is cut or no ONNX file. {DAMAGED}"
+        )
     _check_external_files(path, model)
     with as_model_error(f"Cannot read the weights beside {path}", DAMAGED):
         onnx.load_external_data_for_model(model, str(path.parent))

@@ -49,17 +49,24 @@ def metadata_of(path: Path, model: onnx.ModelProto) -> YoloMetadata | None:
 def described(parts: ModelParts, metadata: YoloMetadata) -> ModelParts:
     """Add the task, the labels, and the preprocessing of Ultralytics's own predictions."""
     spec = InputSpec(parts.input.size, parts.input.channels, mean=(0,), std=(1,))
-    note = "Its task, labels and preprocessing are those that its YOLO metadata gives."
+    note = "Its YOLO metadata gives the task, labels and preprocessing, where none are stated."
     parts = replace(parts, labels=metadata.labels, unknown_input=())
     parts.notes.append(Remark.note(note))
     if metadata.task == "classify":
+        is_square = spec.size[0] == spec.size[1]
+        spec = replace(spec, resize="crop" if is_square else "squash")
         return replace(parts, input=spec, task="classification")
     if beside := _BESIDE_BOXES.get(metadata.task):
         parts.network = _BoxesOnly(parts.network, metadata)
         parts.notes.append(Remark.note(f"Its detections are explained, and not their {beside}."))
     # torch's resizing is within one level of OpenCV's, which Ultralytics uses.
     letterboxed = replace(
-        spec, resize="pad", pad_color=114, resizer="torch", antialias=False, size_rounding="nearest"
+        spec,
+        resize="pad",
+        pad_color=(114,),
+        resizer="torch",
+        antialias=False,
+        size_rounding="nearest",
     )
     return replace(parts, input=letterboxed, task="detection")
 
