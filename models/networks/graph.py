@@ -28,7 +28,7 @@ class Function(nn.Module):
         return self.function(*tensors, **self.settings)
 
 
-class Block(nn.Module):
+class GraphBlock(nn.Module):
     """Runs nodes in order. Neighbours whose paths begin alike become a block of their own."""
 
     def __init__(
@@ -69,7 +69,7 @@ class Block(nn.Module):
         return name
 
 
-class GraphNetwork(Block):
+class GraphNetwork(GraphBlock):
     """A whole graph. `shape` is that of one image, with None for a side that may vary."""
 
     def __init__(
@@ -127,6 +127,6 @@ def _as_one_node(group: list[GraphNode], needed: set[str]) -> GraphNode:
     inputs = tuple(name for name in read if name not in made)
     # The last result comes first, since a hook takes the first for the block's own.
     outputs = tuple(name for name in reversed(made) if name in needed)
-    block = Block([replace(node, path=node.path[1:]) for node in group], inputs, outputs)
+    block = GraphBlock([replace(node, path=node.path[1:]) for node in group], inputs, outputs)
     vars(block)["grid_layout"] = getattr(group[-1].layer, "grid_layout", None)
     return GraphNode(group[0].path[:1], block, inputs, outputs)

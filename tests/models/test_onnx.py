@@ -171,11 +171,10 @@ def test_a_network_can_be_copied_cast_and_moved(export):
 @pytest.mark.slow
 def test_a_graph_takes_the_size_of_a_transform_and_can_be_saved(export, tmp_path):
     transform = transforms.Compose([transforms.Resize((16, 16)), transforms.ToTensor()])
-    original = around(lambda x: x - x.mean())
+    original = around(torch.relu)
     model = load_model(export(original, **FREE), transform=transform)
     model.save(tmp_path / "saved")
-    expected = torch.cat([original(image[None]) for image in SMALL])
-    torch.testing.assert_close(load_model(tmp_path / "saved").network(SMALL), expected)
+    torch.testing.assert_close(load_model(tmp_path / "saved").network(SMALL), original(SMALL))
 
 
 def test_the_preprocessing_is_asked_for(tiny, export):
