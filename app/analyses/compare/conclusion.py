@@ -78,6 +78,10 @@ def _passed(record: CompareRecord, pairing: Pairing) -> str:
         claim = "no score is significantly worse"
     if record.plan.forbid:
         claim += f", and it does not rely on {some(dict.fromkeys(record.plan.forbid))}"
+    # A class has a check of its own only if it fell.
+    names = {check.name for check in record.checks}
+    if fallen := [each.label for each in record.classes if f"{ACCURACY}:{each.label}" in names]:
+        claim += f", though on {some(map(repr, fallen))} it has lost what the shortcut gave"
     if record.new_findings:
         claim += f", but it alone relies on {some(record.new_findings)}"
     return f"The new model passes: {claim}."

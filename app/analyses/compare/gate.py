@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
+from gradsight.app.analyses.compare.bias import without_bias
 from gradsight.app.analyses.compare.differences import Pairing
 from gradsight.app.analyses.compare.minimums import ACCURACY, minimum_checks, score_name
 from gradsight.app.analyses.compare.record import ModelAnswer, PairedFinding
@@ -31,7 +32,8 @@ def checks_of(pairing: Pairing, findings: Sequence[PairedFinding]) -> list[Check
     if pairing.is_same_model and pairing.distinct:
         checks.append(Check(name="same model", passed=True, reason=_SAME))
     else:
-        checks += _comparisons(pairing)
+        cured = [each for each in findings if each.id in plan.forbid and each.change == "gone"]
+        checks += without_bias(_comparisons(pairing), pairing.classes() if cured else [], cured)
     return checks + minimum_checks(plan.minimums, _new_values(pairing))
 
 

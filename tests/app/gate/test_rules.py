@@ -266,3 +266,21 @@ def test_a_cured_model_that_is_less_accurate_fails_and_is_told_what_may_be_why()
     assert record.findings[0].change == "gone"
     assert not record.gate.passed
     assert "A shortcut also helps" in record.warnings[0]
+
+
+@pytest.mark.parametrize(
+    ("of_a", "of_b", "obeys", "passes"),
+    [
+        (answers("a", 70, 0, 20, 10), answers("b", 85, 15), 0, True),
+        (answers("a", 70, 0, 20, 10), answers("b", 85, 15), 2, False),
+        (answers("a", 70, 0, 30), answers("b", 65, 35), 0, False),
+        (answers("a", 70, wrong=30) + answers("c", 70, 0, 20), answers("b", 85, 15), 0, False),
+    ],
+    ids=["a shift of bias", "not cured", "now the worst class", "the cue's class did not gain"],
+)
+def test_a_class_may_lose_only_what_the_shortcut_gave_it(of_a, of_b, obeys, passes):
+    record = forbidding(mark_trials(obeys, seed=1), of_a + of_b)
+    check = next(each for each in record.checks if each.name == "accuracy:b")
+    assert check.passed == passes
+    assert record.gate.passed == passes
+    assert ("on 'b' it has lost" in record.summary) == passes
