@@ -30,7 +30,7 @@ class Cut(NamedTuple):
         return min(self.left, self.top) >= 0 and right <= width and bottom <= height
 
 
-class Layout(NamedTuple):
+class InputLayout(NamedTuple):
     """The input is the `cut` of the picture's `window`, after that has been `resized`."""
 
     window: Cut
@@ -39,7 +39,7 @@ class Layout(NamedTuple):
     region: Region
 
 
-def layout_of(spec: InputSpec, width: int, height: int) -> Layout:
+def layout_of(spec: InputSpec, width: int, height: int) -> InputLayout:
     window = _anchored(_window_size(spec, width, height), (width, height), spec)
     if spec.varies:
         resized, size = _fitted(spec, window.width, window.height)
@@ -53,7 +53,7 @@ def layout_of(spec: InputSpec, width: int, height: int) -> Layout:
         across = _flipped(*across, width, spec)
     if spec.flip in ("vertical", "both"):
         down = _flipped(*down, height, spec)
-    return Layout(window, resized, cut, Region(across[0], down[0], across[1], down[1]))
+    return InputLayout(window, resized, cut, Region(across[0], down[0], across[1], down[1]))
 
 
 def _window_size(spec: InputSpec, width: int, height: int) -> Size:

@@ -12,7 +12,7 @@ from PIL import Image
 
 from gradsight.explain.geometry import Region
 from gradsight.models.errors import ModelError
-from gradsight.models.inputs.layout import Cut, Layout, layout_of
+from gradsight.models.inputs.layout import Cut, InputLayout, layout_of
 from gradsight.models.inputs.resizers import gray, resized
 from gradsight.models.inputs.spec import InputSpec, TransformedInput
 from gradsight.models.inputs.value_range import Levels, to_levels
@@ -112,7 +112,7 @@ def _converted(image: Image.Image, spec: InputSpec) -> Image.Image:
 
 
 def _drawn(
-    image: Image.Image, layout: Layout, spec: InputSpec, ground: NDArray[np.float64]
+    image: Image.Image, layout: InputLayout, spec: InputSpec, ground: NDArray[np.float64]
 ) -> NDArray[np.float32]:
     """Lay the image out as (H, W, C) floats, in its own units. Those are `ground`'s too."""
     flipped_axes = _FLIPPED_AXES[spec.flip]
@@ -164,7 +164,7 @@ def _cut_out(pixels: NDArray[Any], cut: Cut, spec: InputSpec, ground: NDArray[An
     return canvas
 
 
-def _resized_part(image: Image.Image, layout: Layout, spec: InputSpec) -> NDArray[Any]:
+def _resized_part(image: Image.Image, layout: InputLayout, spec: InputSpec) -> NDArray[Any]:
     """Resize only what is kept. It is cut out first: Pillow holds a box in single precision."""
     cut, x, y = layout.cut, image.width / layout.resized[0], image.height / layout.resized[1]
     reach = 3 * math.ceil(max(x, y)) + 1

@@ -54,14 +54,14 @@ def operation_named(name: str) -> Callable[..., Any]:
     raise ValueError(f"the operation {name} is not one of torch's own")
 
 
-class SavedLayer(nn.Module):
+class TracedLayer(nn.Module):
     """Stands for a layer of any class. It holds its weights, and its hooks see what they did."""
 
     def forward(self, given: Tensor, *, run: Callable[[Tensor], Tensor]) -> Tensor:
         return run(given)
 
 
-class SavedNorm(SavedLayer):
+class TracedNorm(TracedLayer):
     """A normalisation, which the choice of a transformer's CAM layer knows by its class's name."""
 
 
@@ -134,7 +134,7 @@ def values_in(argument: Any) -> Iterator[str]:
 
 def _built(layer: Mapping[str, Any]) -> nn.Module:
     if "arguments" not in layer:
-        return SavedNorm() if "Norm" in layer["class"] else SavedLayer()
+        return TracedNorm() if "Norm" in layer["class"] else TracedLayer()
     arguments = {k: tuple(v) if isinstance(v, list) else v for k, v in layer["arguments"].items()}
     with torch.device("meta"):  # Its weights are about to be replaced.
         return STANDARD_LAYERS[layer["class"]](**arguments)

@@ -13,13 +13,8 @@ from torch import fx, nn
 
 _PACKAGES = ("torch.nn.modules.", "torchvision.models.", "torchvision.ops.")
 _HELPERS = (
-    "torchvision.models.detection._utils.BalancedPositiveNegativeSampler",
-    "torchvision.models.detection._utils.BoxCoder",
-    "torchvision.models.detection._utils.BoxLinearCoder",
-    "torchvision.models.detection._utils.Matcher",
-    "torchvision.models.detection._utils.SSDMatcher",
-    "torchvision.ops.boxes.box_iou",
-    "torchvision.ops.poolers.LevelMapper",
+    *("BalancedPositiveNegativeSampler", "BoxCoder", "BoxLinearCoder", "LevelMapper"),
+    *("Matcher", "SSDMatcher", "box_iou"),
 )
 
 
@@ -51,6 +46,6 @@ def _allowed(name: str) -> Any:
         is_layer = isinstance(found, type) and issubclass(found, nn.Module)
         # A module also holds what it imports. A graph module would compile code from its state.
         is_own = getattr(found, "__module__", None) == module
-        if is_own and (name in _HELPERS or (is_layer and not issubclass(found, fx.GraphModule))):  # type: ignore[arg-type]
+        if is_own and (own in _HELPERS or (is_layer and not issubclass(found, fx.GraphModule))):  # type: ignore[arg-type]
             return found
     raise ValueError(f"{name} is not a layer of torch.nn or of torchvision")

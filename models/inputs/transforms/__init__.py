@@ -15,7 +15,7 @@ from gradsight.models.errors import TransformError
 from gradsight.models.inputs.layout import Size, layout_of
 from gradsight.models.inputs.preprocessing import preprocess
 from gradsight.models.inputs.spec import InputSpec, TransformedInput
-from gradsight.models.inputs.transforms.calling import Example, Transform, TransformCall
+from gradsight.models.inputs.transforms.calling import Transform, TransformCall, TransformTrial
 from gradsight.models.inputs.transforms.colours import with_colours
 from gradsight.models.inputs.transforms.comparing import CommonPart
 from gradsight.models.inputs.transforms.locating import UnlocatedError, located
@@ -101,7 +101,7 @@ def _call_for(transform: Transform, channels: int | None) -> TransformCall:
 
 def _observed(call: TransformCall, color_management: bool) -> TransformedInput:
     pictures = [texture(_LANDSCAPE), texture(_PORTRAIT), *(framed(_LANDSCAPE, n) for n in (0, 255))]
-    usual = [Example(picture, call(picture)) for picture in pictures]
+    usual = [TransformTrial(picture, call(picture)) for picture in pictures]
     if not np.isfinite(usual[0].planes).all():
         raise TransformError(f"The transform {call.name} gives values that are not finite.")
     regions = {x.picture.size: located(call, x.picture.size, x.planes.shape) for x in usual[:2]}
@@ -124,7 +124,7 @@ def _observed(call: TransformCall, color_management: bool) -> TransformedInput:
     )
 
 
-def _sized(examples: Sequence[Example]) -> InputSpec:
+def _sized(examples: Sequence[TransformTrial]) -> InputSpec:
     """Give a spec with the transform's channels, and its size or an ordinary picture's."""
     channels, height, width = examples[0].planes.shape
     varies = any(example.planes.shape != examples[0].planes.shape for example in examples)
@@ -143,11 +143,11 @@ class _Preprocessor:
 
     def __call__(self, picture: Image.Image) -> tuple[torch.Tensor, Region]:
         picture = picture if picture.mode in ("RGB", "L") else picture.convert("RGB")
-        example = Example(picture, self._call(picture))
+        example = TransformTrial(picture, self._call(picture))
         self._check_shape(example.planes.shape, picture.size)
         return torch.from_numpy(example.planes), self._region(example)
 
-    def _region(self, example: Example) -> Region:
+    def _region(self, example: TransformTrial) -> Region:
         """A spec that gives this very input has the exact region, for a twelfth of the cost."""
         if self._spec and reproduces(self._spec, example):
             return layout_of(self._spec, *example.picture.size).region

@@ -18,7 +18,7 @@ _RESULT_KEYS = ("pixel_values", "image")  # Those of transformers and of Albumen
 _MOST_LEADING_CHANNELS = 4  # With more, and a shorter last axis, a result is (H, W, C).
 
 
-class Example(NamedTuple):
+class TransformTrial(NamedTuple):
     picture: Image.Image
     planes: Planes  #: What the transform gave.
 

@@ -9,7 +9,7 @@ from gradsight.explain.geometry import Frame, Region
 from gradsight.models.inputs.layout import Size
 from gradsight.models.inputs.normalisation import as_seen
 from gradsight.models.inputs.spec import InputSpec
-from gradsight.models.inputs.transforms.calling import Example, Planes, TransformCall
+from gradsight.models.inputs.transforms.calling import Planes, TransformCall, TransformTrial
 from gradsight.models.inputs.transforms.comparing import CommonPart, Floats
 from gradsight.models.inputs.transforms.pictures import stripes
 
@@ -17,7 +17,7 @@ _MOST_ERROR = 4 / 255
 
 
 def with_colours(
-    spec: InputSpec, call: TransformCall, textured: Example, region: Region
+    spec: InputSpec, call: TransformCall, textured: TransformTrial, region: Region
 ) -> tuple[InputSpec, bool]:
     """Give `spec` with the transform's colours, and whether those undo all that it does to them.
 

@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 
 from gradsight.explain.geometry import Region
 from gradsight.models.errors import ModelError
-from gradsight.models.inputs.layout import Layout, Size, layout_of
+from gradsight.models.inputs.layout import InputLayout, Size, layout_of
 from gradsight.models.inputs.preprocessing import preprocess
 from gradsight.models.inputs.spec import (
     INTERPOLATIONS,
@@ -29,7 +29,7 @@ from gradsight.models.inputs.spec import (
     SizeRounding,
     crop_fraction,
 )
-from gradsight.models.inputs.transforms.calling import Example, TransformCall
+from gradsight.models.inputs.transforms.calling import TransformCall, TransformTrial
 from gradsight.models.inputs.transforms.colours import pad_colors
 from gradsight.models.inputs.transforms.pictures import texture
 
@@ -51,7 +51,7 @@ _FLIPS = {(): None, (1,): "horizontal", (0,): "vertical", (0, 1): "both"}
 Keys = dict[str, Any]
 
 
-def reproduces(spec: InputSpec, example: Example) -> bool:
+def reproduces(spec: InputSpec, example: TransformTrial) -> bool:
     """Tell whether the spec gives the example's input."""
     return bool(_errors(spec, example).max() < _SAME_LEVELS)
 
@@ -59,7 +59,7 @@ def reproduces(spec: InputSpec, example: Example) -> bool:
 def stated(
     base: InputSpec,
     call: TransformCall,
-    examples: Sequence[Example],
+    examples: Sequence[TransformTrial],
     regions: Mapping[Size, Region],
 ) -> InputSpec | str:
     """Give the spec that reproduces the transform, or else say what of it cannot be stated.
@@ -86,17 +86,17 @@ def stated(
     return "no resizer of Pillow, OpenCV or torch gives its pixels, as if it blurs or resizes twice"
 
 
-def tried(call: TransformCall, sizes: Iterable[Size]) -> Iterator[Example]:
+def tried(call: TransformCall, sizes: Iterable[Size]) -> Iterator[TransformTrial]:
     """Run the transform on a texture of each size. It is free to refuse a size."""
     for size in sizes:
         picture = texture(size)
         try:
-            yield Example(picture, call(picture))
+            yield TransformTrial(picture, call(picture))
         except ModelError:
             continue
 
 
-def _errors(spec: InputSpec, example: Example) -> NDArray[Any]:
+def _errors(spec: InputSpec, example: TransformTrial) -> NDArray[Any]:
     """Give how far each value of the spec's input is from the example's, in 8-bit levels."""
     cut = layout_of(spec, *example.picture.size).cut
     if (cut.height, cut.width) != example.planes.shape[1:]:
@@ -106,9 +106,11 @@ def _errors(spec: InputSpec, example: Example) -> NDArray[Any]:
     return np.asarray(np.abs(own - example.planes) * levels)
 
 
-def _first_to_reproduce(specs: list[InputSpec], examples: Sequence[Example]) -> InputSpec | None:
+def _first_to_reproduce(
+    specs: list[InputSpec], examples: Sequence[TransformTrial]
+) -> InputSpec | None:
     """The specs differ only in their layouts, so each distinct layout is drawn once."""
-    verdicts: dict[tuple[int, Layout], bool] = {}
+    verdicts: dict[tuple[int, InputLayout], bool] = {}
 
     def passes(spec: InputSpec, index: int) -> bool:
         key = index, layout_of(spec, *examples[index].picture.size)
@@ -198,7 +200,7 @@ def _varying(
     )
 
 
-def _distance(layout: Layout, seen: Region, placed: bool) -> float:
+def _distance(layout: InputLayout, seen: Region, placed: bool) -> float:
     """Compare a layout with the region that was seen, in the input's pixels.
 
     Unless it is `placed`, only the scale counts.
