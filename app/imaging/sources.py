@@ -75,7 +75,7 @@ class ArraySource(Source):
         return width, height
 
     def image(self) -> Image.Image:
-        return Image.fromarray(np.load(self.path))
+        return Image.fromarray(np.load(self.path, mmap_mode="r"))
 
     def open(self) -> BufferedIOBase:
         encoded = self.path.with_suffix(".png")
