@@ -21,7 +21,6 @@ from gradsight.app.imaging.decode import Picture
 from gradsight.app.imaging.depth import for_display
 from gradsight.app.imaging.formats import identify
 from gradsight.app.imaging.readers import OPENERS
-from gradsight.explain.geometry import PixelBox
 from gradsight.explain.methods.fill import ROAD_NOISE
 from gradsight.explain.methods.imputation import imputed
 from gradsight.models import InputSpec
@@ -143,14 +142,14 @@ def _impute(
     cell = math.ceil(max(mask.size) / _ROAD_SIDE)
     left, top, right, bottom = (edge // cell for edge in mask.getbbox() or (0, 0, 0, 0))
     around = np.clip(cell * np.array([left - 1, top - 1, right + 2, bottom + 2]), 0, mask.size * 2)
-    box = PixelBox(*around.tolist())
+    box: tuple[int, int, int, int] = tuple(around.tolist())
     mask = mask.crop(box)
     is_visible = ~np.asarray(mask)
     counts = _cell_sums(is_visible, cell)
     for channel, plane in enumerate(planes):
         white = 255 if plane.mode == "L" else 1
         sums = _cell_sums(np.asarray(plane.crop(box)) * is_visible, cell)
-        known = sums / np.maximum(white * counts, 1) - np.float32(means[channel])
+        known = (sums / np.maximum(white * counts, 1) - means[channel]).astype(np.float32)
         noise = np.random.default_rng(channel).standard_normal(counts.shape, np.float32)
         smooth = imputed(known[None], counts == 0)[0] + means[channel]
         levels = white * (smooth + stds[channel] * ROAD_NOISE * noise).clip(0, 1)
