@@ -23,6 +23,9 @@ _FOLLOWERS = names(
     "avg_pool2d avg_pool2d_backward hardswish hardswish_backward hardtanh_backward"
 )
 
+# These lose little if the input that they keep is rounded. A hard activation's slope would jump.
+_FOLLOW_THE_GRADIENT = (aten.max_pool2d_with_indices_backward.default, aten.gelu_backward.default)
+
 
 class Narrowing:
     """Rewrites nodes to compute in `dtype`: those of the backward pass, and if `forward`, all."""
@@ -78,7 +81,7 @@ class Narrowing:
                 return True
             case aten.threshold_backward.default, (_, _, 0):  # Rounding changes no sign.
                 return True
-            case aten.max_pool2d_with_indices_backward.default, (Node() as gradient, *_):
+            case _, (Node() as gradient, *_) if function in _FOLLOW_THE_GRADIENT:
                 return gradient.is_narrow
             case aten.mul.Tensor, _ if node.is_backward:
                 return all(each.is_narrow for each in floats if each.is_backward)
