@@ -186,7 +186,7 @@ def _ground(spec: InputSpec) -> NDArray[np.float64]:
     if spec.resize in ("crop", "squash") and spec.window is None:
         return np.zeros(spec.channels)
     mean = spec.mean[::-1] if spec.channel_order == "bgr" else spec.mean
-    return np.array(np.clip(mean, 0, 1))
+    return np.array([min(max(level, 0), 1) for level in mean], np.float64)
 
 
 def _normalised(levels: NDArray[np.float32], spec: InputSpec) -> torch.Tensor:

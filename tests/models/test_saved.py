@@ -11,13 +11,12 @@ import torch
 import torchvision
 from PIL import Image
 from safetensors.torch import load_file, save_file
-from torch import nn
 
 from gradsight.app.samples import SAMPLES
 from gradsight.explain import Auto, GradCAM, GuidedBackprop
 from gradsight.models import Model, ModelError, load_model
-from gradsight.models.saved.stock import read_layers, write_layers
-from support.saveable import QUICK, SQUASH, Attending, Plain, seeded
+from gradsight.models.saved.stock import read_layers
+from support.saveable import LIBRARIES, QUICK, SQUASH, Attending, Plain, seeded
 from support.transforms import UNSTATABLE, letterbox
 
 pytestmark = pytest.mark.slow
@@ -207,8 +206,9 @@ def test_a_guess_is_still_a_guess_after_saving(tmp_path):
 
 
 def test_a_detectors_layers_may_be_only_torchs_own(tmp_path):
-    write_layers(nn.Sequential(nn.ReLU()), tmp_path / "layers.pt")
-    assert isinstance(read_layers(tmp_path / "layers.pt")[0], nn.ReLU)
+    build, keywords = LIBRARIES["torchvision ssdlite"]
+    live = Model(seeded(build), **keywords)
+    assert load_model(live.save(tmp_path)).sha256 == live.sha256
     torch.save(Plain(), tmp_path / "layers.pt")
     with pytest.raises(ValueError, match="Plain is not a layer"):
         read_layers(tmp_path / "layers.pt")
