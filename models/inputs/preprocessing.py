@@ -182,7 +182,7 @@ def _resized_part(image: Image.Image, layout: InputLayout, spec: InputSpec) -> N
 def _ground(spec: InputSpec) -> NDArray[np.float64]:
     """Give the colour around the picture, from 0 to 1 and in the order red, green, blue."""
     if spec.pad_color is not None:
-        return np.array(spec.pad_color) / 255
+        return np.array([level / 255 for level in spec.pad_color], np.float64)
     if spec.resize in ("crop", "squash") and spec.window is None:
         return np.zeros(spec.channels)
     mean = spec.mean[::-1] if spec.channel_order == "bgr" else spec.mean
