@@ -16,6 +16,7 @@ _MODULES = {
     "Maps": "analyses.maps",
     "Predictions": "service.predictions",
     "RandomChanges": "analyses.repair.augmenting",
+    "Repair": "analyses.repair",
     "Saliency": "service.saliency",
     "SavedMap": "analyses.maps",
     "UserError": "errors",
@@ -28,6 +29,7 @@ _MODULES = {
     "explain": "calls.public",
     "explain_many": "calls.public",
     "predict": "calls.public",
+    "repair": "calls.public",
     "what_if": "calls.public",
 }
 __all__ = list(_MODULES)
@@ -38,6 +40,7 @@ if TYPE_CHECKING:
     from gradsight.app.analyses.discover import Discovery as Discovery
     from gradsight.app.analyses.maps import Maps as Maps
     from gradsight.app.analyses.maps import SavedMap as SavedMap
+    from gradsight.app.analyses.repair import Repair as Repair
     from gradsight.app.analyses.repair.augmenting import RandomChanges as RandomChanges
     from gradsight.app.analyses.scores import Evaluation as Evaluation
     from gradsight.app.analyses.whatif import WhatIf as WhatIf
@@ -50,6 +53,7 @@ if TYPE_CHECKING:
     from gradsight.app.calls.public import explain as explain
     from gradsight.app.calls.public import explain_many as explain_many
     from gradsight.app.calls.public import predict as predict
+    from gradsight.app.calls.public import repair as repair
     from gradsight.app.calls.public import what_if as what_if
     from gradsight.app.errors import UserError as UserError
     from gradsight.app.service.predictions import Predictions as Predictions

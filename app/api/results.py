@@ -20,7 +20,8 @@ def stored_item(folder: RunFolder, position: int) -> Item:
 
 def result_file_of(folder: RunFolder, name: str) -> Path:
     analysis = folder.record.analysis
-    if name not in folder.record.layout.files:
+    layout = folder.record.layout
+    if name not in (*layout.files, *layout.optional_files):
         makers = [other for other in ANALYSES if name in ANALYSES[other].cls.files]
         advice = f"submit the images with analysis={makers[0]}" if makers else "see its `files`"
         advice += " or audit=true" * ("audit" in makers)
@@ -31,4 +32,6 @@ def result_file_of(folder: RunFolder, name: str) -> Path:
         raise ConflictError(
             f"The evaluation's status is {outcome.status}, so it has no {name}; resubmit it."
         )
+    if name not in folder.result_files():
+        raise NotFoundError(f"This {analysis} ended with no {name}; {layout.files[0]} says why.")
     return folder.file(name)

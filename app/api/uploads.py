@@ -18,6 +18,7 @@ from gradsight.app.api.options import (
 )
 from gradsight.app.datasets import AnnotationFile, Annotations, BatchLimits, Item, Listing, unpack
 from gradsight.app.datasets.files import MAX_FILE_BYTES
+from gradsight.app.datasets.holdout import HOLDOUT_FIELDS
 from gradsight.app.datasets.own_output import without_own_output
 from gradsight.app.datasets.roles import COLUMNS_HELP, parse_columns
 from gradsight.app.errors import TooLargeError, UserError
@@ -45,7 +46,11 @@ BATCH: dict[str, Any] = {
     },
 }
 _BOXES = "A table, COCO, Pascal VOC, YOLO or a mask, or an archive of such files."
-BATCH_WITH_BOXES = BATCH | {"boxes": {**BINARY, "description": _BOXES}}
+_HOLDOUT = {
+    held: BATCH[field] | {"description": f"As `{field}`, for the images that judge a repair."}
+    for field, held in HOLDOUT_FIELDS.items()
+}
+EVALUATION_BATCH = BATCH | {"boxes": {**BINARY, "description": _BOXES}} | _HOLDOUT
 
 
 class UploadOptions(ModelOption, total=False):
@@ -117,6 +122,7 @@ class BatchUpload:
     _listing: Listing
     _archive: Path | None
     _limits: BatchLimits
+    holdout: "BatchUpload | None" = None
 
     def with_images(self, items: list[Item]) -> Self:
         """For one with a `source`. Labels and boxes that it uploads replace all of theirs."""
@@ -144,6 +150,67 @@ class BatchUpload:
         return items, remarks
 
 
+class _BatchParts:
+    """The files of one batch as they arrive, which it stores in `folder` under names of our own."""
+
+    def __init__(self, folder: Path, limits: BatchLimits) -> None:
+        self._folder, self._limits = folder, limits
+        self.images: list[_File] = []
+        self.sidecars: list[_File] = []
+        self.archive: _File | None = None
+
+    @property
+    def has_archive(self) -> bool:
+        return self.archive is not None and self.archive.size > 0
+
+    def open(self, field: str, filename: str | None) -> Sink:
+        """Open a part of the field `images`, `sidecars` or `archive`."""
+        images, sidecars, limits = self.images, self.sidecars, self._limits
+        self._folder.mkdir(exist_ok=True)
+        if field == "archive":
+            self.archive = _File("archive", self._folder / "archive", limits.max_unpacked_bytes)
+            return self.archive
+        if field == "sidecars":
+            if len(sidecars) == limits.max_entries:
+                raise TooLargeError(f"There are more than {limits.max_entries:,} sidecars.")
+            path = self._folder / f"sidecar-{len(sidecars):06d}"
+            sidecars.append(_File(filename or "", path, MAX_FILE_BYTES))
+            return sidecars[-1]
+        if len(images) == limits.max_images:
+            raise TooLargeError(
+                f"There are more than {limits.max_images:,} images; {limits.count_hint}."
+            )
+        if filename == "":  # A browser's file input in which nothing was chosen.
+            return Buffer(0, lambda: UserError("An image has an empty file name; name it."))
+        shown, path = filename or f"image {len(images) + 1}", self._folder / f"{len(images):06d}"
+        images.append(_File(shown, path, limits.max_image_bytes))
+        return images[-1]
+
+    def upload(self, given: dict[str, Any], annotations: Annotations) -> BatchUpload:
+        own = part_of(UploadOptions, given)
+        if own["escaped_names"]:
+            for file in (*self.images, *self.sidecars):
+                file.name = file.name.replace("%25", "%")
+        if self.archive and not self.has_archive:
+            self.archive.path.unlink()
+        oversize = str(image_too_large(self._limits.max_image_bytes))
+        items = [
+            Item(f.name, FileSource(f.path), error=oversize if f.too_large else None)
+            for f in self.images
+        ]
+        beside = [
+            AnnotationFile(f.name, None if f.too_large else f.path) for f in self.sidecars if f.name
+        ]
+        return BatchUpload(
+            given,
+            own["keep_overlays"] or "source" in given,
+            annotations,
+            Listing(items, beside),
+            self.archive.path if self.archive and self.has_archive else None,
+            self._limits,
+        )
+
+
 async def receive_batch(
     request: Request,
     options: type,
@@ -151,34 +218,25 @@ async def receive_batch(
     folder: Path,
     limits: BatchLimits,
 ) -> BatchUpload:
-    """Store the request's images or archive in `folder`, under names of our own."""
+    """Store the request's images or archive in `folder`, and any holdout in a folder within."""
     form = Form(request, options, files, limits.max_image_bytes)
-    images: list[_File] = []
-    sidecars: list[_File] = []
+    batch, held = _BatchParts(folder, limits), _BatchParts(folder / "holdout", limits)
+    places = {field: (batch, field) for field in ("images", "sidecars", "archive")}
+    places |= {HOLDOUT_FIELDS[field]: (held, field) for field in places}
     names: dict[str, str | None] = {}
-    archive = _File("archive", folder / "archive", limits.max_unpacked_bytes)
 
     def open_part(name: str, filename: str | None) -> Sink:
-        if name == "images":
-            if len(images) == limits.max_images:
-                raise TooLargeError(
-                    f"There are more than {limits.max_images:,} images; {limits.count_hint}."
-                )
-            shown, path = filename or f"image {len(images) + 1}", folder / f"{len(images):06d}"
-            if filename == "":  # A browser's file input in which nothing was chosen.
-                return Buffer(0, lambda: UserError("An image has an empty file name; name it."))
-            images.append(_File(shown, path, limits.max_image_bytes))
-            return images[-1]
-        if name == "sidecars":
-            if len(sidecars) == limits.max_entries:
-                raise TooLargeError(f"There are more than {limits.max_entries:,} sidecars.")
-            path = folder / f"sidecar-{len(sidecars):06d}"
-            sidecars.append(_File(filename or "", path, MAX_FILE_BYTES))
-            return sidecars[-1]
+        if name in places and name in files:
+            parts, field = places[name]
+            if field == "archive":
+                form.open(name)  # It refuses a second one.
+            return parts.open(field, filename)
         names[name] = filename
         table = Buffer(MAX_FILE_BYTES, partial(field_too_large, name, MAX_FILE_BYTES))
-        opened = form.open(name, table if name in files else None)
-        return archive if name == "archive" else opened
+        return form.open(name, table if name in files else None)
+
+    def tables(name: str) -> list[AnnotationFile]:
+        return [AnnotationFile(names[name] or name, data)] if (data := form.data(name)) else []
 
     most = min(
         limits.max_unpacked_bytes,
@@ -193,33 +251,21 @@ async def receive_batch(
         request, open_part, raw_field="archive", most_bytes=most, too_large=too_large, to_disk=True
     )
     given = form.given()
-    own, reuses_images = part_of(UploadOptions, given), "source" in given
-    if own["escaped_names"]:
-        for file in (*images, *sidecars):
-            file.name = file.name.replace("%25", "%")
-    if reuses_images and (images or archive.size):
+    if "source" in given and (batch.images or batch.has_archive):
         raise UserError("source takes the place of images and archive; give one or the other.")
-    if not reuses_images and bool(images) == bool(archive.size):
+    if "source" not in given and bool(batch.images) == batch.has_archive:
         raise UserError(
             "Send either repeated `images` fields (curl -F images=@a.jpg -F images=@b.jpg) or one "
             "`archive` (curl -F archive=@photos.zip) that is not empty."
         )
-    if not archive.size:
-        archive.path.unlink()
-    oversize = str(image_too_large(limits.max_image_bytes))
-    items = [
-        Item(f.name, FileSource(f.path), error=oversize if f.too_large else None) for f in images
-    ]
-    beside = [AnnotationFile(f.name, None if f.too_large else f.path) for f in sidecars if f.name]
-    labels, boxes = (
-        [AnnotationFile(names[name] or name, data)] if (data := form.data(name)) else []
-        for name in ("labels", "boxes")
-    )
-    return BatchUpload(
-        given,
-        own["keep_overlays"] or reuses_images,
-        Annotations(labels, boxes, parse_columns(own["columns"])),
-        Listing(items, beside),
-        archive.path if archive.size else None,
-        limits,
-    )
+    columns = parse_columns(part_of(UploadOptions, given)["columns"])
+    upload = batch.upload(given, Annotations(tables("labels"), tables("boxes"), columns))
+    if not (held.images or held.has_archive or tables("holdout_labels")):
+        return upload
+    if bool(held.images) == held.has_archive:
+        raise UserError(
+            "Send a holdout either as one archive (curl -F holdout=@validation.zip) or as repeated "
+            "`holdout_images` fields."
+        )
+    holdout = held.upload(given, Annotations(tables("holdout_labels"), (), columns))
+    return replace(upload, holdout=holdout)

@@ -58,7 +58,7 @@ def read_options(declaration: type, keywords: Mapping[str, Any]) -> dict[str, An
 def files_named(declaration: type, keywords: Mapping[str, Any]) -> list[Path]:
     """List the files that a call reads, which none of its results may replace."""
     names = [name for name, field in fields_of(declaration).items() if file_mark(field)]
-    values = (keywords.get(name) for name in ("labels", "boxes", *names))
+    values = (keywords.get(name) for name in ("labels", "holdout_labels", "boxes", *names))
     return [Path(value) for value in values if _is_path(value)]
 
 

@@ -39,6 +39,8 @@ class RunRequest:
     required_methods: Sequence[str] = ()
     custom: Mapping[str, Explainer] = field(default_factory=dict)
     against: "Backend | None" = None  #: The old model of a comparison, which is in the same place.
+    #: Further images that only judge, with their own annotations.
+    holdout: tuple[Listing | Path, Annotations] | None = None
 
 
 class RunResults(Results, Protocol):

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -17,7 +17,7 @@ from gradsight.app.datasets import Annotations, Listing, list_folder, without_ma
 from gradsight.app.datasets.in_memory import Images, spooled
 from gradsight.app.errors import UserError
 from gradsight.app.options.analyses import Question, ScoresOptions
-from gradsight.app.options.calls import BatchKeywords, ExplainManyKeywords
+from gradsight.app.options.calls import BatchKeywords, ExplainManyKeywords, HoldoutKeywords
 from gradsight.app.options.checking import checked, given_of, part_of
 from gradsight.app.options.fields import joined
 from gradsight.app.runs.output import OutputFolder
@@ -47,7 +47,11 @@ def requested(
     keywords name, or one of `reads`.
     """
     declaration = declaration_of(analysis)
-    given = read_options(joined(analysis, declaration, BatchKeywords), keywords)
+    takes_holdout = analysis in ANALYSES and ANALYSES[analysis].cls.takes_holdout
+    more = (BatchKeywords, HoldoutKeywords) if takes_holdout else (BatchKeywords,)
+    given = read_options(joined(analysis, declaration, *more), keywords)
+    if "holdout_labels" in given and "holdout" not in given:
+        raise UserError("--holdout-labels is for the images of --holdout; give those too.")
     annotations = Annotations.at(given.get("labels"), given.get("boxes"), given.get("columns"))
     out = None
     if given.get("out"):
@@ -55,7 +59,13 @@ def requested(
             raise UserError(f"{given['out']} is a file; give a folder as --out (out= in Python).")
         reads = [*reads, *files_named(declaration, keywords)]
         out = OutputFolder(Path(given["out"]), given.get("overwrite", False), reads)
-    with clean_stop(), _listed(backend, images, against) as (listing, warnings):
+    with clean_stop(), ExitStack() as stack:
+        listing, warnings = stack.enter_context(_listed(backend, images, against))
+        holdout = None
+        if "holdout" in given:
+            held, about_held = stack.enter_context(_listed(backend, given["holdout"], against))
+            holdout = held, Annotations.at(given.get("holdout_labels"), None, given.get("columns"))
+            warnings = [*warnings, *about_held]
         yield RunRequest(
             analysis=analysis,
             declaration=declaration,
@@ -67,6 +77,7 @@ def requested(
             warnings=warnings,
             name=given.get("name"),
             against=against,
+            holdout=holdout,
         )
 
 

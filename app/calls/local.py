@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -11,7 +11,8 @@ from gradsight.app.analyses import ANALYSES
 from gradsight.app.analyses.audit import AuditAnalysis
 from gradsight.app.analyses.audit.gate import check_required
 from gradsight.app.calls.backend import Observer, RunRequest
-from gradsight.app.datasets import Item
+from gradsight.app.datasets import Item, Listing
+from gradsight.app.datasets.holdout import with_holdout
 from gradsight.app.errors import DeviceError, UserError
 from gradsight.app.imaging.reader import ImageSource
 from gradsight.app.options.analyses import AuditOptions, PredictOptions, Question
@@ -20,6 +21,7 @@ from gradsight.app.plugins import load_plugins
 from gradsight.app.runs.analysis import Analysis
 from gradsight.app.runs.local import plan_run, run_locally, unpacked_archive
 from gradsight.app.runs.loop import Run
+from gradsight.app.runs.output import OutputFolder
 from gradsight.app.runs.pairs import ModelPair
 from gradsight.app.runs.progress import Progress
 from gradsight.app.runs.summary import Summary
@@ -27,6 +29,7 @@ from gradsight.app.service.factory import (
     ModelSource,
     build_served,
     calibrated,
+    described,
     planned_for_call,
     planned_for_run,
     without_plan,
@@ -89,14 +92,17 @@ class LocalBackend:
                 "Only an evaluation on a server has a name; add --server, or leave it out."
             )
         with ExitStack() as stack:
-            listing = request.images
-            if isinstance(listing, Path):
-                listing = stack.enter_context(unpacked_archive(listing, self._settings))
+            listing = self._unpacked(request.images, stack)
             old = _second(request)
             models = ModelPair(self.served, old.served) if old else self.served
             items, remarks = listing.images, models.remarks
             if request.annotations is not None:
                 items, remarks = models.annotated(listing, request.annotations)
+            if request.holdout:
+                held = models.annotated(
+                    self._unpacked(request.holdout[0], stack), request.holdout[1]
+                )
+                items, remarks = with_holdout((items, remarks), held)
             remarks = [*remarks, *map(Remark.warning, request.warnings)]
             analysis = self._planned(request, items)
             built_in = [name for name in request.required_methods if name not in request.custom]
@@ -118,7 +124,7 @@ class LocalBackend:
                 items,
                 remarks,
                 keep_in=None if request.custom else request.keep_in,  # No option holds those.
-                out=request.out,
+                out=request.out and self._sparing_model(request.out),
                 on_progress=on_progress,
             )
             try:
@@ -129,6 +135,17 @@ class LocalBackend:
                 observer.ended()
             observer.remarked(run.folder.notes(), run.folder.warnings())
             yield LocalResults(run, analysis)
+
+    def _unpacked(self, images: Listing | Path, stack: ExitStack) -> Listing:
+        if isinstance(images, Listing):
+            return images
+        return stack.enter_context(unpacked_archive(images, self._settings))
+
+    def _sparing_model(self, out: OutputFolder) -> OutputFolder:
+        """Keep a run from replacing its own model's files, as a repair of a repair could."""
+        if (source := self.served.model.source) == "memory":
+            return out
+        return replace(out, reads=[*out.reads, *described(source, self._settings).files()])
 
     def _planned(self, request: RunRequest, items: Sequence[Item]) -> Analysis:
         """Plan the analysis, on a calibrated model if the work repays that."""

@@ -13,6 +13,7 @@ from gradsight.app.analyses.audit.record import AuditRecord
 from gradsight.app.analyses.compare import Comparison
 from gradsight.app.analyses.discover import Discovery
 from gradsight.app.analyses.maps import MapCollector, Maps
+from gradsight.app.analyses.repair import Repair
 from gradsight.app.analyses.scores import Evaluation
 from gradsight.app.analyses.whatif import WhatIf
 from gradsight.app.analyses.whatif.choice import check_one_change, function_in, is_code
@@ -32,6 +33,7 @@ from gradsight.app.options.calls import (
     DiscoverKeywords,
     EvaluateKeywords,
     ExplainManyKeywords,
+    RepairKeywords,
     WhatIfKeywords,
 )
 from gradsight.app.runs.local import unpacked_archive
@@ -215,6 +217,26 @@ class Calls(ABC):
         return found
 
     @with_keywords
+    def repair(
+        self, images: Images, model: ModelSource | None = None, **keywords: Unpack[RepairKeywords]
+    ) -> Repair:
+        """Train a copy of the model to ignore some findings, and judge it on held-out images.
+
+        If that does not work there is no model: `repaired` is false, and `summary` says why.
+
+        Example::
+
+            done = repair("train", model, findings="discovery.json", remove=["c0-1"], out="fixed")
+            assert done.repaired, done.summary
+        """
+        backend = self.backend(model)
+        with (
+            requested(backend, "repair", images, keywords, self.keep_in) as request,
+            backend.run(request, self.observer) as results,
+        ):
+            return Repair.of(results, request.out.path if request.out else None)
+
+    @with_keywords
     def compare(
         self,
         images: Images,
@@ -330,4 +352,5 @@ evaluate = _here.evaluate
 audit = _here.audit
 discover = _here.discover
 what_if = _here.what_if
+repair = _here.repair
 compare = _here.compare

@@ -22,6 +22,7 @@ from gradsight.app.options.calls import (
     EvaluateKeywords,
     ExplainManyKeywords,
     LabelKeywords,
+    RepairKeywords,
     WhatIfKeywords,
 )
 from gradsight.app.options.fields import REPEATED, fields_of, kinds_of
@@ -41,7 +42,7 @@ _BENCHMARKS = (
     "The benchmarks are class_sensitivity, deletion, faithfulness, focus, infidelity, insertion, "
     "iosr, localization, randomisation, relevance_gain, relevance_mass, robustness, sparseness."
 )
-_ANALYSES = "accuracy, audit, compare, discover, maps, scores, whatif"
+_ANALYSES = "accuracy, audit, compare, discover, maps, repair, scores, whatif"
 _MODEL_FORMS = "A Hub id, a folder, a checkpoint or a manifest."
 _MODEL = f"{_MODEL_FORMS} [default: timm/resnet50.a1_in1k]"
 _OUT = f"Results go to {DEFAULT_OUT} unless --out is given"
@@ -185,6 +186,19 @@ class WhatIfFlags(CallFlags):
 
 
 @dataclass(frozen=True)
+class RepairFlags(CallFlags):
+    """Train a copy of a model to ignore some findings, and judge it. Run it again to resume."""
+
+    keywords = RepairKeywords
+    epilog = f"{_OUT}. If the repair does not work, it writes no model and exits with {NOT_PASSED}."
+
+    folder: Folder
+    #: A flag takes one word, so the further ids of `--remove A B` arrive as arguments.
+    more: Annotated[list[str] | None, Argument(metavar="--remove ID...", hidden=True)] = None
+    model: Model = None
+
+
+@dataclass(frozen=True)
 class CompareFlags(CallFlags):
     """Set a new model against an old one, and gate a release on it. Run it again to resume."""
 
@@ -235,6 +249,7 @@ COMMANDS: dict[str, type[Flags]] = {
     "audit": AuditFlags,
     "discover": DiscoverFlags,
     "whatif": WhatIfFlags,
+    "repair": RepairFlags,
     "compare": CompareFlags,
     "check": CheckFlags,
     "worker": WorkerFlags,

@@ -95,6 +95,8 @@ class TerminalObserver(Observer):
                 label, done, total = f"{label}: {step.about}", step.done, step.total
         [task] = self._bar.task_ids
         label = escape(escaped(label))  # The bar reads its label as markup.
+        if label != self._bar.tasks[0].description:  # Another step has another pace.
+            self._bar.reset(task, completed=done, total=total)
         self._bar.update(task, description=label, completed=done, total=total)
 
     def ended(self) -> None:

@@ -24,6 +24,31 @@ def loading_settings(flags: Loading) -> dict[str, Any]:
     return given
 
 
+def loading_flags(flags: Loading) -> list[str]:
+    """Spell out the flags with which a further command loads the same model."""
+    return _spelled({field.name: getattr(flags, field.name) for field in fields(Loading)})
+
+
+def kept_flags(flags: CallFlags) -> list[str]:
+    """Spell out the flags that a further command needs, to read the same model and labels."""
+    given = {name: flags.given.get(name) for name in ("labels", "columns", "boxes")}
+    return [*loading_flags(flags), *_spelled(given | {"server": flags.server})]
+
+
+def as_word(path: Path) -> str:
+    """Write a path so that a command does not take it for a flag."""
+    return f"./{path}" if str(path).startswith("-") else str(path)
+
+
+def _spelled(given: dict[str, Any]) -> list[str]:
+    words = []
+    for name, values in given.items():
+        for value in values if isinstance(values, list) else [values]:
+            if value:
+                words.append(f"--{name.replace('_', '-')}={value}")
+    return words
+
+
 def keywords(flags: Flags, *, check: bool = True) -> dict[str, Any]:
     """Read the flags that are keywords of the command's call, so that an error names a flag."""
     declared = fields_of(flags.keywords)

@@ -35,6 +35,7 @@ class Item:
     drawn_on: tuple[int, int] | None = None
     mask: Mask | None = None
     other_truths: tuple[int, ...] = ()
+    held_out: bool = False  #: Whether it is from a holdout, which only judges.
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "name", presentable(self.name))

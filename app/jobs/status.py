@@ -91,7 +91,7 @@ class StatusReader:
             analysis=record.analysis,
             audit=record.analysis == "audit",
             options=record.plan,
-            files=record.layout.files,
+            files=folder.result_files(),
             id=folder.id,
             name=folder.name(),
             source=record.source,

@@ -8,6 +8,7 @@ fields    how an option is declared
 analyses  what may be asked of a model, by any way in
 whatif    the same for a what-if
 compare   the same for a comparison
+repair    the same for a repair
 calls     with the files that commands and Python calls add to that
 checking  defaults and errors
 text      an option as a flag or a form's field

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from pydantic import SkipValidation
 from typing_extensions import TypedDict
@@ -16,6 +16,7 @@ from gradsight.app.options.analyses import (
 )
 from gradsight.app.options.compare import ComparisonQuestions
 from gradsight.app.options.fields import REPEATED, option
+from gradsight.app.options.repair import RepairOptions
 from gradsight.app.options.whatif import WhatIfOptions
 
 #: Whoever opens it says what is wrong with it.
@@ -80,6 +81,22 @@ class DiscoverKeywords(DiscoverOptions, BatchKeywords, total=False):
 
 
 class CompareKeywords(ComparisonQuestions, BatchKeywords, total=False):
+    pass
+
+
+class HoldoutKeywords(TypedDict, total=False):
+    holdout: Annotated[
+        Any,
+        option(
+            None,
+            "A folder or an archive of other images, to judge on. If left out, some of the images "
+            "are held out.",
+        ),
+    ]
+    holdout_labels: Annotated[_Path, option(None, "The holdout's own table of true classes.")]
+
+
+class RepairKeywords(RepairOptions, HoldoutKeywords, BatchKeywords, total=False):
     pass
 
 

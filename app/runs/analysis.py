@@ -128,6 +128,8 @@ class Analysis:
     has_attachments: ClassVar[bool] = False
     stages: tuple[str, ...] = ()  #: Run in this order, once every image has its rows.
     files: tuple[str, ...] = ()  #: The stages' files that users get.
+    optional_files: ClassVar[tuple[str, ...]] = ()  #: More of those, which a run may end without.
+    takes_holdout: ClassVar[bool] = False  #: Whether some of its items may be `held_out`.
 
     rows_per_image = 1
     passes = 1  #: The most model passes that one image costs.

@@ -9,7 +9,7 @@ sightings/A-B.jsonl  the same images' artefacts, written before their rows
 attachments/A-B.zip  their attachments as POSITION/NAME, likewise; removed when the run succeeds
 pace.log             when each chunk began and ended, for the time that is left
 step.json            how far a long stage has got
-inner/               the unfinished runs that its stages have started
+inner/               its stages' unfinished work, such as the runs that they have started
 attempts/            a mark for each step in progress, which only a crash leaves behind
 changed/N            in a local run, a mark for each image whose file has changed since the start
 stages/NAME.json     written after that stage's files, which lie beside evaluation.json
@@ -155,7 +155,12 @@ class RunFolder:
 
     def save_items(self, items: Iterable[Item]) -> None:
         records = (
-            ItemRecord.of(item, file=item.file.relative_to(self.path).as_posix(), error=item.error)
+            ItemRecord.of(
+                item,
+                file=item.file.relative_to(self.path).as_posix(),
+                error=item.error,
+                held_out=item.held_out,
+            )
             for item in items
         )
         lines = (record.model_dump_json(exclude_defaults=True) + "\n" for record in records)
@@ -170,7 +175,10 @@ class RunFolder:
             records = []
         if len(records) < len(span):
             raise _damaged("items.jsonl")
-        return [each.item(FileSource(self.path / each.file), each.error) for each in records]
+        return [
+            each.item(FileSource(self.path / each.file), each.error, held_out=each.held_out)
+            for each in records
+        ]
 
     def save_chunk(
         self,
@@ -303,6 +311,13 @@ class RunFolder:
             return self.path / name
         raise _damaged(name)
 
+    def result_files(self) -> list[str]:
+        """Name the files that users get: the layout's, with the optional ones written so far."""
+        layout = self.record.layout
+        stages = self._stage_records() if layout.optional_files else []
+        written = {name for stage in stages for name in stage.sizes}
+        return [*layout.files, *(name for name in layout.optional_files if name in written)]
+
     def warnings(self) -> list[str]:
         of_stages = [warning for stage in self.finished_stages() for warning in stage.warnings]
         return [*self.record.warnings, *of_stages]
@@ -316,6 +331,11 @@ class RunFolder:
             return []
         taken = (range(n, n + 1) for each in self.rounds() for n in each.positions)
         return gaps(taken, range(self.record.total))
+
+    def _stage_records(self) -> list[StageRecord]:
+        """Read those of the stages that have ended, even if their files are damaged."""
+        paths = (self._stages / f"{stage}.json" for stage in self.record.layout.stages)
+        return [record for path in paths if (record := _read(path, StageRecord))]
 
     def _sizes(self, names: Iterable[str]) -> dict[str, int]:
         return {name: (self.path / name).stat().st_size for name in names}

@@ -85,7 +85,7 @@ def run_locally(
         own = RunFolder(keep_in / f"{_UNFINISHED}{record.analysis}-{request}")
         kept = earlier_run(record, images, keep_in) or own
     if out:
-        out.check([RESULTS, *record.layout.files], request)
+        out.check([RESULTS, *record.layout.files, *record.layout.optional_files], request)
     with _opened(kept, analysis, record, items) as folder:
         analysis = _as_precise_as_begun(analysis, folder)
         run = Run(folder, analysis, items=items, watch=watch, priority=priority, stopping=stopping)
@@ -102,7 +102,7 @@ def run_locally(
             run.finish(on_stage=report)
             report()
         if out:
-            contents = {name: files.blocks(folder.file(name)) for name in record.layout.files}
+            contents = {name: files.blocks(folder.file(name)) for name in folder.result_files()}
             out.save(record.analysis, request, {RESULTS: files.for_excel(folder.csv()), **contents})
         yield run
 

@@ -60,11 +60,16 @@ class OutputFolder:
     def save(
         self, analysis: str, request: str | None, contents: Mapping[str, files.Content]
     ) -> None:
-        """Write the files. If one is in the way, write them all into a new subfolder, and raise."""
+        """Write the files. If one is in the way, write them all into a new subfolder, and raise.
+
+        An optional file that this run lacks is removed, lest an earlier run's pass for its own.
+        """
+        optional = ANALYSES[analysis].cls.optional_files if analysis in ANALYSES else ()
+        stale = [name for name in optional if name not in contents]
         with self.saving() as ledger:
             digests = {name: ledger.draft(name, content) for name, content in contents.items()}
             new = {name: sha for name, sha in digests.items() if _sha256(self.path / name) != sha}
-            if obstacle := self._obstacle(ledger, new, request):
+            if obstacle := self._obstacle(ledger, [*new, *stale], request):
                 aside = self._new_subfolder(analysis)
                 for name in contents:
                     (ledger.drafts / name).replace(aside / name)
@@ -72,6 +77,8 @@ class OutputFolder:
             # A file that is there already stays its writer's, unless that is an earlier run.
             own = {name: sha for name, sha in digests.items() if name in new or ledger.runs(name)}
             ledger.record(Written(analysis=analysis, request=request, sha256=own))
+            for name in stale:
+                (self.path / name).unlink(missing_ok=True)
             for name in new:
                 (ledger.drafts / name).replace(self.path / name)
             files.sync(self.path)

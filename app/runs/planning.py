@@ -50,6 +50,7 @@ def record_for(
             attachments=analysis.has_attachments,
             stages=list(analysis.stages),
             files=list(analysis.files),
+            optional_files=list(analysis.optional_files),
             in_rounds=analysis.schedule.next_round is not None,
         ),
         extensions={k: code for k, code in extensions().items() if k.partition(" ")[2] in named},
@@ -110,6 +111,8 @@ def images_digest(items: Iterable[Item]) -> str:
         whole.update(digest([item.name, item.truth, boxes, item.drawn_on, item.error]).encode())
         if item.mask or item.other_truths:
             whole.update(digest([item.mask, item.other_truths]).encode())
+        if item.held_out:
+            whole.update(b"held out")
         if item.error is None:
             with suppress(OSError):  # The image's row will say why.
                 whole.update(item.source.digest())

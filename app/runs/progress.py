@@ -24,6 +24,7 @@ class StageStep(BaseModel):
     about: str = Field(description="What it is doing.")
     done: int
     total: int
+    seconds_left: float | None = Field(None, description="Until `total`, at its pace so far.")
 
 
 class Stages(BaseModel):
@@ -70,13 +71,19 @@ class StepLog:
     def __init__(self, folder: RunFolder, stage: str, on_step: Callable[[], object]) -> None:
         self._folder, self._stage, self._on_step = folder, stage, on_step
         self._about, self._due = "", 0.0
+        self._began, self._done_before = 0.0, 0
 
     def record(self, about: str, done: int, total: int) -> None:
         """Store the step, unless another of its kind has only just been stored."""
-        if about == self._about and done < total and time.monotonic() < self._due:
+        now = time.monotonic()
+        if about != self._about:
+            self._began, self._done_before = now, done
+        elif done < total and now < self._due:
             return
-        self._about, self._due = about, time.monotonic() + _STEP_SECONDS
-        step = StageStep(stage=self._stage, about=about, done=done, total=total)
+        self._about, self._due = about, now + _STEP_SECONDS
+        step = StageStep(stage=self._stage, about=about, done=done, total=total, seconds_left=None)
+        if (made := done - self._done_before) > 0:
+            step.seconds_left = round((now - self._began) / made * (total - done), 1)
         draft = self._folder.path / f"{_STEP}.new"
         with suppress(OSError):  # It is only shown, so it is not synced, and may be lost.
             draft.write_text(step.model_dump_json(), encoding="utf-8")

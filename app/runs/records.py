@@ -31,6 +31,8 @@ class Layout(BaseModel):
     attachments: bool = False
     stages: list[str]
     files: list[str]
+    #: Those that a run may succeed without.
+    optional_files: list[str] = Field(default=[], exclude_if=lambda names: not names)
     #: Whether it measures only the images of its rounds.
     in_rounds: bool = Field(default=False, exclude_if=lambda in_rounds: not in_rounds)
 
@@ -109,13 +111,14 @@ class AnnotatedImage(BaseModel):
     def of(cls, item: Item, **others: Any) -> Self:
         return cls(**_annotations(item), **others)
 
-    def item(self, source: Source, error: str | None) -> Item:
-        return Item(source=source, error=error, **_annotations(self))
+    def item(self, source: Source, error: str | None, *, held_out: bool = False) -> Item:
+        return Item(source=source, error=error, held_out=held_out, **_annotations(self))
 
 
 class ItemRecord(AnnotatedImage):
     file: str  #: Relative to the run's folder.
     error: str | None = None
+    held_out: bool = False
 
 
 def _annotations(image: Item | AnnotatedImage) -> dict[str, Any]:

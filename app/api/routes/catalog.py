@@ -123,7 +123,7 @@ def list_analyses() -> AnalysisList:
         for key, field in fields_of(entry.cls.Options).items():
             if file_mark(field):
                 options["properties"][key] |= BINARY
-        files = list(entry.cls.files)
+        files = [*entry.cls.files, *entry.cls.optional_files]
         return ListedAnalysis(name=name, summary=entry.summary, options=options, files=files)
 
     return AnalysisList(analyses=[analysis(name) for name in ANALYSES])

@@ -20,8 +20,9 @@ from gradsight.app.api.options import described
 from gradsight.app.api.ownership import CallerJobs, OwnJobs
 from gradsight.app.api.results import result_file_of, stored_item
 from gradsight.app.api.routing import FILE_NAME
-from gradsight.app.api.uploads import BATCH_WITH_BOXES, BatchUpload, UploadOptions, receive_batch
+from gradsight.app.api.uploads import EVALUATION_BATCH, BatchUpload, UploadOptions, receive_batch
 from gradsight.app.datasets import Item
+from gradsight.app.datasets.holdout import with_holdout
 from gradsight.app.datasets.names import presentable
 from gradsight.app.errors import (
     USER_ERRORS,
@@ -117,7 +118,7 @@ ForExcel = Annotated[
 @router.post(
     "",
     status_code=202,
-    openapi_extra=described(_form(), BATCH_WITH_BOXES, "archive"),
+    openapi_extra=described(_form(), EVALUATION_BATCH, "archive"),
 )
 async def submit_evaluation(
     admitted: Uploading,
@@ -135,7 +136,7 @@ async def submit_evaluation(
                 await to_thread.run_sync(own.check_backlog)
             draft = await to_thread.run_sync(lambda: stack.enter_context(jobs.store.draft()))
             upload = await receive_batch(
-                admitted.request, _form(), BATCH_WITH_BOXES, draft.images, limits
+                admitted.request, _form(), EVALUATION_BATCH, draft.images, limits
             )
 
             def store(abandoned: threading.Event) -> EvaluationStatus:
@@ -170,9 +171,13 @@ def _store(
     kind = ANALYSES[_chosen_analysis(upload.given)].cls
     asked = {name: value for name, value in upload.given.items() if name not in form}
     options: Mapping[str, Any] = checked(kind.Options, asked)
+    if upload.holdout and not kind.takes_holdout:
+        raise UserError("Only a repair takes a holdout; leave it out, or give analysis=repair.")
     old_name = options["against"] if issubclass(kind, PairAnalysis) else None
     with own.jobs.submitting(old_name) if old_name else nullcontext() as old:
         items, warnings = _items(ModelPair(served, old) if old else served, own, draft, upload)
+        if upload.holdout:
+            items, warnings = with_holdout((items, warnings), upload.holdout.items(served))
         record = record_for(planned(kind, served, options, items, old), items, warnings)
         name = form["name"] and presentable(form["name"])
         draft.create(

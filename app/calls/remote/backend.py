@@ -14,6 +14,7 @@ from gradsight.app.calls.backend import Observer, RunRequest
 from gradsight.app.calls.remote.run import RemoteRun
 from gradsight.app.calls.remote.service import Service
 from gradsight.app.calls.remote.upload import Upload, as_fields, as_parts
+from gradsight.app.datasets.holdout import HOLDOUT_FIELDS
 from gradsight.app.errors import TooLargeError, UserError
 from gradsight.app.imaging.arrays import as_file
 from gradsight.app.imaging.reader import ImageSource
@@ -68,6 +69,18 @@ class RemoteBackend:
                 return send(as_file(image, compress=False))
         return send(as_file(image))
 
+    def _upload(self, request: RunRequest) -> Upload:
+        upload = Upload.of(request, self._model)
+        if not request.holdout:
+            return upload
+        images, annotations = request.holdout
+        held = Upload.of(replace(request, images=images, annotations=annotations), self._model)
+        labels = {HOLDOUT_FIELDS[k]: v for k, v in held.fields.items() if k in HOLDOUT_FIELDS}
+        about_names = {k: v for k, v in held.fields.items() if k == "escaped_names"}
+        files = [(HOLDOUT_FIELDS[field], item) for field, item in held.files]
+        fields = {**upload.fields, **labels, **about_names}
+        return Upload(fields, [*upload.files, *files], [*upload.notes, *held.notes])
+
     @contextmanager
     def run(self, request: RunRequest, observer: Observer) -> Iterator[RemoteRun]:
         if request.custom:
@@ -81,7 +94,7 @@ class RemoteBackend:
             log.warning("%s", warning)
         with ExitStack() as stack:
             with observer.uploading():
-                upload = Upload.of(request, self._model)
+                upload = self._upload(request)
                 run = stack.enter_context(
                     RemoteRun.submitted(self._service, upload, identity, request)
                 )

@@ -70,7 +70,8 @@ class RemoteRun:
         watch = FileWatch([item for _, item in upload.files])
         signature = digest([identity, upload.signature()])
         if out:
-            known = ANALYSES[request.analysis].cls.files if request.analysis in ANALYSES else ()
+            kind = ANALYSES[request.analysis].cls if request.analysis in ANALYSES else None
+            known = (*kind.files, *kind.optional_files) if kind else ()
             out.check([RESULTS, *known], signature)
         with _own_folder(keep_in, digest([service.url, signature])[:16]) as folder:
             receipt = folder / _RECEIPT

@@ -1,0 +1,260 @@
+"""The `repair` analysis: one pass over the images, and then training, judging and saving."""
+
+import shutil
+from collections.abc import Sequence
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from functools import partial
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Self
+
+from pydantic import BaseModel
+
+from gradsight.app.analyses.compare import Comparison, compare_within
+from gradsight.app.analyses.compare.trials import MOST_TRIALS
+from gradsight.app.analyses.provenance import environment, model_record
+from gradsight.app.analyses.repair.checkpoint import MODEL_FILES, write_model
+from gradsight.app.analyses.repair.judging import checks_of, grown_findings
+from gradsight.app.analyses.repair.record import RECORD, REPORT, RepairRecord, SplitNames
+from gradsight.app.analyses.repair.report import report_of, summary_of
+from gradsight.app.analyses.repair.splits import (
+    FEWEST_HELD_OUT,
+    FEWEST_TO_TRAIN,
+    ImageFacts,
+    Splits,
+)
+from gradsight.app.analyses.repair.training import Trained, Trainer, last_layer_passes, trainee_of
+from gradsight.app.analyses.whatif.stored import FindingsFile, StoredFinding
+from gradsight.app.datasets import Item
+from gradsight.app.errors import UserError
+from gradsight.app.options.repair import RepairOptions
+from gradsight.app.runs import files
+from gradsight.app.runs.analysis import (
+    ANALYSES,
+    Analysis,
+    Case,
+    ImageResult,
+    StageInput,
+    StageOutput,
+)
+from gradsight.app.runs.rows import ImageRow, image_fields
+from gradsight.app.service.served import ServedModel
+from gradsight.explain import Batch
+from gradsight.explain.backend.wrapper import Wrapper
+from gradsight.explain.screen.findings import remember
+from gradsight.explain.training.trainee import Trainee
+from gradsight.models import ModelError
+from gradsight.models.errors import some
+
+_JUDGED_SHARE = 0.15  # About what is held out, for an estimate of the work.
+
+
+class RepairImage(BaseModel):
+    facts: ImageFacts | None = None  #: None for an image that failed.
+
+
+@dataclass(frozen=True)
+class RepairCase(Case):
+    sha256: str
+
+
+@ANALYSES.register("repair")
+class RepairAnalysis(Analysis):
+    """Trains a copy of the model to ignore some findings, and judges it on held-out images."""
+
+    Options, Artefact = RepairOptions, RepairImage
+    stages = ("repair",)
+    files, optional_files = (RECORD, REPORT), MODEL_FILES
+    takes_holdout = True
+
+    def __init__(self, served: ServedModel, options: RepairOptions) -> None:
+        served.require_classifier("A repair trains on classes, so it needs a classifier")
+        self._findings = _stored_findings(options)
+        self._remove = list(dict.fromkeys(options["remove"]))
+        stored = {"cues": [finding.model_dump() for finding in self._findings.values()]}
+        super().__init__(served, {**options, "findings": stored, "remove": self._remove})
+
+    @classmethod
+    def plan(cls, served: ServedModel, options: RepairOptions, items: Sequence[Item]) -> Self:
+        """Refuse now whatever would end the run once its images had been read."""
+        findings = FindingsFile(cues=list(cls(served, options)._findings.values()))
+        complete = findings.with_crops(items, served.reader).model_dump()
+        analysis = cls(served, {**options, "findings": complete})
+        for name in analysis._remove:
+            analysis._findings[name].restored()
+        served.call(partial(trainee_of, served))
+        _check_images(items)
+        if served.model.arch is None and served.model.source != "memory":
+            served.call(partial(_check_saving, served))
+            analysis.warnings.append(
+                f"The file of {served.name} is not written again in its own format. The repair is "
+                "saved as a torch model, which its model.toml serves."
+            )
+        return analysis
+
+    def expected_passes(self, images: int) -> int:
+        """Count those of a repair for which the last layer is enough."""
+        trials = 4 * len(self._findings) * min(round(_JUDGED_SHARE * images), MOST_TRIALS)
+        return images * (self.passes + last_layer_passes(len(self._remove))) + trials
+
+    def load(self, position: int, item: Item) -> Case:
+        prepared = self.served.reader.prepare(item.source)
+        return RepairCase(position, item, prepared, item.source.digest().hex())
+
+    def measure(self, cases: Sequence[Case], batch: Batch) -> list[ImageResult]:
+        served, results = self.served, []
+        independent = served.model.activation == "sigmoid"
+        for case, logits in zip(cases, batch.logits().cpu(), strict=True):
+            assert isinstance(case, RepairCase)
+            item, best = case.item, served.prediction(logits, int(logits.argmax()))
+            row = ImageRow(**image_fields(case.position, item, served.labels, [best]))
+            facts = ImageFacts.of(
+                case.sha256, case.prepared.tensor, logits, item.truths, independent
+            )
+            results.append(ImageResult([row], RepairImage(facts=facts)))
+        return results
+
+    def run_stage(self, stage: str, run: StageInput) -> StageOutput:
+        facts = {n: each.facts for n, each in enumerate(run.artefacts()) if each.facts}
+        holdout = [n for n, item in enumerate(run.items) if item.held_out]
+        splits = Splits.of(facts, self.options["seed"], holdout)
+        run.folder.inner.mkdir(exist_ok=True)
+        trained = Trainer(
+            self.served,
+            {name: self._findings[name].restored() for name in self._remove},
+            run.items,
+            facts,
+            splits,
+            seed=self.options["seed"],
+            folder=run.folder.inner / "training",
+            on_device=run.on_device,
+            on_progress=lambda progress: run.advance(progress.step, progress.done, progress.total),
+        ).train()
+        if trained.trainee is None:
+            return _output(run, self._record(run, splits, trained, None), None)
+        repaired = run.on_device(partial(self._served_copy, trained.trainee))
+        comparison = compare_within(
+            run,
+            repaired,
+            self.served,
+            [run.items[n] for n in sorted(splits.judge)],
+            findings=self.options["findings"],
+            forbid=self._remove,
+            benchmarks=[],
+            seed=self.options["seed"],
+        )
+        record = self._record(run, splits, trained, comparison)
+        if not record.repaired:
+            return _output(run, record, comparison)
+        run.advance("saving the model", 0, 1)
+        shutil.rmtree(folder := run.folder.inner / "model", ignore_errors=True)
+        folder.mkdir()
+        state = run.on_device(trained.trainee.state_dict)
+        if lack := run.on_device(partial(write_model, folder, repaired.model, state, self.served)):
+            record.warnings.append(lack)
+        record.files = [name for name in MODEL_FILES if (folder / name).exists()]
+        return _output(run, record, comparison, [folder / name for name in record.files])
+
+    def _served_copy(self, trainee: Trainee) -> ServedModel:
+        network, served = trainee.network, self.served
+        while isinstance(network, Wrapper):
+            network = network.wrapped
+        model = served.model.with_network(network.requires_grad_(False))
+        model.name = f"{served.name[:100]}-repaired"
+        remember(model.network, served.findings, model.input)  # Training changes no operation.
+        return ServedModel(model, served.settings, run=served.run)
+
+    def _record(
+        self, run: StageInput, splits: Splits, trained: Trained, comparison: Comparison | None
+    ) -> RepairRecord:
+        checks = checks_of(comparison.record) if comparison else []
+        grown = grown_findings(comparison.record) if comparison else []
+        repaired = bool(checks) and all(check.verdict != "fail" for check in checks)
+        warnings = [*run.folder.warnings(), *_unused_images(run)]
+        for each in grown if repaired else ():
+            warnings.append(
+                f"{each.id} has grown. {each.sentence} If that is a shortcut too, repair the "
+                f"original again with --remove {' '.join([*self._remove, each.id])}."
+            )
+        parts = {
+            part: [run.items[n].name for n in sorted(getattr(splits, part))]
+            for part in SplitNames.model_fields
+        }
+        return RepairRecord(
+            created=datetime.now(UTC).isoformat(timespec="seconds"),
+            repaired=repaired,
+            summary=summary_of(trained.record, checks),
+            remove=self._remove,
+            training=trained.record,
+            checks=checks,
+            grown=[each.id for each in grown],
+            comparison=comparison.record if comparison else None,
+            files=[],
+            splits=SplitNames(**parts),
+            has_holdout=any(item.held_out for item in run.items),
+            model=model_record(self.served, run.folder.record.model),
+            environment=environment(self.served),
+            seed=self.options["seed"],
+            warnings=warnings,
+            notes=run.folder.notes(),
+        )
+
+
+def _output(
+    run: StageInput, record: RepairRecord, comparison: Comparison | None, model: Sequence[Path] = ()
+) -> StageOutput:
+    contents: dict[str, files.Content] = {path.name: files.blocks(path) for path in model}
+    contents[RECORD] = record.model_dump_json(indent=1)
+    contents[REPORT] = report_of(record, comparison.pictures if comparison else None)
+    known = run.folder.warnings()
+    return StageOutput(contents, [text for text in record.warnings if text not in known])
+
+
+def _unused_images(run: StageInput) -> list[str]:
+    if not (failed := [row for row in run.rows() if row.error]):
+        return []
+    first = failed[0]
+    return [f"{len(failed):,} images could not be used, such as {first.name}: {first.error}"]
+
+
+def _stored_findings(options: RepairOptions) -> dict[str, StoredFinding]:
+    """Read the findings, and refuse to remove one that is not among them."""
+    if options["findings"] is None:
+        raise UserError("A repair needs --findings: a discovery.json or a whatif.json.")
+    findings = FindingsFile.of(options["findings"]).by_id()
+    known = some(findings, 20) or "none"
+    if not options["remove"]:
+        raise UserError(f"Name what to remove with --remove. That file's findings are: {known}.")
+    for name in options["remove"]:
+        if name not in findings:
+            raise UserError(f"--remove {name[:100]} is not among that file's findings: {known}.")
+    return findings
+
+
+def _check_images(items: Sequence[Item]) -> None:
+    own, held = ([item for item in items if item.held_out == kind] for kind in (False, True))
+    fewest = FEWEST_TO_TRAIN + FEWEST_HELD_OUT * (1 if held else 2)
+    if len(own) < fewest:
+        raise UserError(f"A repair needs at least {fewest} images, and has {len(own)}; give more.")
+    if 0 < len(held) < FEWEST_HELD_OUT:
+        raise UserError(
+            f"A holdout needs at least {FEWEST_HELD_OUT} images, and has {len(held)}; give more."
+        )
+    if held and any(item.truths for item in own) and not any(item.truths for item in held):
+        raise UserError(
+            "The holdout has no labels, so it could not show the accuracy; give --holdout-labels, "
+            "or name its folders after the model's classes."
+        )
+
+
+def _check_saving(served: ServedModel) -> None:
+    """Refuse a graph, such as ONNX's, that cannot be saved. No code could load its bare weights."""
+    with TemporaryDirectory(prefix="gradsight-") as scratch:
+        try:
+            served.model.save(scratch)
+        except ModelError as error:
+            raise UserError(
+                f"{served.name} could not be written again after training ({error.__cause__ or error}); "
+                "repair the checkpoint that it was exported from."
+            ) from error

@@ -1,0 +1,25 @@
+"""A repair's summary and its page, which shows the comparison as compare's own report does."""
+
+from collections.abc import Sequence
+
+from gradsight.app.analyses.compare.measured import ComparePictures
+from gradsight.app.analyses.compare.report.view import ComparisonView
+from gradsight.app.analyses.pages import templates
+from gradsight.app.analyses.repair.record import RepairCheck, RepairRecord
+from gradsight.app.analyses.repair.training_record import Training
+
+
+def summary_of(training: Training, checks: Sequence[RepairCheck]) -> str:
+    if training.layers is None:
+        return f"Not repaired. {training.reason}"
+    if failed := [check.reason for check in checks if check.verdict == "fail"]:
+        return f"Not repaired. {failed[0]}"
+    removals = [check.reason for check in checks if check.name.startswith("remove ")]
+    layers = training.layers.replace("_", " ")
+    trained = layers if training.layers == "all_layers" else f"the {layers}"
+    return " ".join([f"Repaired, by training {trained}.", *removals])
+
+
+def report_of(record: RepairRecord, pictures: ComparePictures | None) -> str:
+    view = ComparisonView(record.comparison, pictures) if record.comparison and pictures else None
+    return templates(__name__).get_template("report.html").render(record=record, view=view)
