@@ -157,7 +157,16 @@ class Model:
             Model(network, ["cat", "dog"], transform=validation_transform).save("pets")
         """
         self.require_input()
-        keys = {
+        keys = self.manifest_keys()
+        labels = None if "labels" in self.task_handler.unused_keys else self.labels
+        doubts = texts((note for note in self.notes if not isinstance(note, Guess)), "warning")
+        return save(
+            Path(folder).expanduser(), self._given_network, self.input, labels, keys, doubts
+        )
+
+    def manifest_keys(self) -> dict[str, Any]:
+        """Give the keys of a manifest that say how the network is called. None is left out."""
+        return {
             "name": None if self.name == _UNNAMED else self.name,
             "task": self.task,
             "activation": self.activation,
@@ -166,11 +175,12 @@ class Model:
             "returns": self._stated.returns,
             "channels_last": self._takes_channels_last(),
         }
-        labels = None if "labels" in self.task_handler.unused_keys else self.labels
-        doubts = texts((note for note in self.notes if not isinstance(note, Guess)), "warning")
-        return save(
-            Path(folder).expanduser(), self._given_network, self.input, labels, keys, doubts
-        )
+
+    def with_network(self, network: nn.Module) -> "Model":
+        """Give the same model on another module of this architecture, such as a retrained copy."""
+        stated = vars(self._stated) | {"input": self.input}
+        about: dict[str, Any] = {"name": self.name, "arch": self.arch, "arch_args": self.arch_args}
+        return Model(network, notes=self.notes, **about, **stated)
 
     def _takes_channels_last(self) -> bool:
         shape = (1, self.input.channels, *self.input.trial_size)

@@ -96,7 +96,7 @@ JOBS = {
 
 def test_every_analysis_is_covered():
     built_in = {name for name in ANALYSES if ANALYSES[name].module.startswith("gradsight.")}
-    assert built_in == {*JOBS, "discover"}
+    assert built_in == {*JOBS, "discover", "repair"}
 
 
 @pytest.mark.parametrize("task", QUESTIONS)

@@ -55,6 +55,7 @@ REQUESTS = [
     ("whatif", "tiny", {"findings": FINDINGS, "finding": "noise"}),
     ("whatif", "first", {"swap": "border"}),
     *(("whatif", m, {"transform": "contrast:0.5"} | asked) for m, asked in OTHER_TASKS.items()),
+    ("repair", "first", {"findings": Path("first/discovery.json"), "remove": ["c0-1"], "seed": 2}),
     (
         "compare",
         "tiny",
@@ -72,6 +73,7 @@ REQUESTS = [
     ),
 ]
 CALLS = {
+    "repair": "repair",
     "compare": "compare",
     "whatif": "what_if",
     "scores": "evaluate",
@@ -147,6 +149,9 @@ def result_in(analysis, read, names):
     if analysis == "discover":
         record = json.loads(read("discovery.json"))
         return {key: record[key] for key in ("cues", "recheck", "gate")}
+    if analysis == "repair":
+        record = json.loads(read("repair.json"))
+        return [record["repaired"], record["splits"], record["training"]["parameters"]]
     rows = csv.DictReader(io.StringIO(read("results.csv").decode()))
     if analysis == "whatif":
         scores = [[float(row[arm]) for arm in ("before", "control", "after")] for row in rows]

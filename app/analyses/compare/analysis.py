@@ -74,6 +74,7 @@ class Compare(PairAnalysis):
         self._findings = _stored_findings(options)
         super().__init__(pair, {**options, **sides.stored, "findings": self._findings_to_store()})
         self.warnings += sides.warnings
+        self.pictures = ComparePictures()  #: Those of the report, once this process has drawn them.
         self.rows_per_image = sides.new.scorer.rows_per_image
         self.passes = sides.old.scorer.passes + sides.new.scorer.passes
         self.schedule = Schedule(references=sides if sides.new.scorer.references else None)
@@ -208,9 +209,9 @@ class Compare(PairAnalysis):
                 notes=request.notes,
             )
         )
-        pictures = ComparePictures(map_pairs(sides, run, pictured(record)), trials.examples)
+        self.pictures = ComparePictures(map_pairs(sides, run, pictured(record)), trials.examples)
         warnings = [text for text in record.warnings if text not in earlier]
-        return StageOutput(documents(record, pictures), warnings)
+        return StageOutput(documents(record, self.pictures), warnings)
 
     def _tried(self, trials: PairedTrials, run: StageInput) -> Iterator[FindingTrials]:
         """Try the stored findings, and then any others that the new model was found to rely on."""

@@ -49,7 +49,9 @@ class Pairing:
     def labelled(self) -> list[PairedImage]:
         """Every labelled file, copies too."""
         return [
-            _paired(each) for each in self.measured.images if each.truths and not each.old.error
+            paired_image(each)
+            for each in self.measured.images
+            if each.truths and not each.old.error
         ]
 
     @cached_property
@@ -57,7 +59,7 @@ class Pairing:
         """The different labelled images, or all of a classifier's if none has a label."""
         if not self.is_classifier:
             return []
-        return [_paired(each) for each in self.distinct if each.truths or not self.labelled]
+        return [paired_image(each) for each in self.distinct if each.truths or not self.labelled]
 
     @cached_property
     def changed(self) -> list[str]:
@@ -142,7 +144,7 @@ class Pairing:
         return {"old": old, "new": new, "difference": new - old, "ci95": ci95, "images": images}
 
 
-def _paired(image: ComparedImage) -> PairedImage:
+def paired_image(image: ComparedImage) -> PairedImage:
     classes = tuple(image.truths) or (image.old.predicted or "",)
     return PairedImage(
         name=image.name,

@@ -1,10 +1,11 @@
 """A finished comparison as Python gets it, and how another run has one made."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Self, Unpack
 
 from gradsight.app.analyses.compare.analysis import Compare
+from gradsight.app.analyses.compare.measured import ComparePictures
 from gradsight.app.analyses.compare.record import (
     RECORD,
     REPORT,
@@ -39,6 +40,8 @@ class Comparison:
     record: CompareRecord
     rows: list[ComparisonRow] = field(repr=False)
     html: str = field(repr=False)
+    #: Those of the report, for the run that this comparison was a part of.
+    pictures: ComparePictures = field(default_factory=ComparePictures, repr=False)
 
     @classmethod
     def of(cls, results: Results) -> Self:
@@ -107,5 +110,6 @@ def compare_within(
         found = compare_within(stage, repaired, original, held_out, findings=file, forbid=["c0-1"])
     """
     analysis = planned(Compare, new, checked(CompareOptions, options), items, old)
+    assert isinstance(analysis, Compare)
     with run_within(stage, "comparison", analysis, items) as run:
-        return Comparison.of(run.folder)
+        return replace(Comparison.of(run.folder), pictures=analysis.pictures)
