@@ -194,7 +194,7 @@ class RepairFlags(CallFlags):
 
     folder: Folder
     #: A flag takes one word, so the further ids of `--remove A B` arrive as arguments.
-    more: Annotated[list[str] | None, Argument(metavar="--remove ID...", hidden=True)] = None
+    more: Annotated[list[str] | None, Argument(metavar="ID", hidden=True)] = None
     model: Model = None
 
 

@@ -17,7 +17,7 @@ from gradsight.app.analyses.provenance import environment, model_record
 from gradsight.app.analyses.repair.checkpoint import MODEL_FILES, write_model
 from gradsight.app.analyses.repair.judging import checks_of, grown_findings
 from gradsight.app.analyses.repair.record import RECORD, REPORT, RepairRecord, SplitNames
-from gradsight.app.analyses.repair.report import report_of, summary_of
+from gradsight.app.analyses.repair.report import growth_warning, report_of, summary_of
 from gradsight.app.analyses.repair.splits import (
     FEWEST_HELD_OUT,
     FEWEST_TO_TRAIN,
@@ -172,11 +172,8 @@ class RepairAnalysis(Analysis):
         grown = grown_findings(comparison.record) if comparison else []
         repaired = bool(checks) and all(check.verdict != "fail" for check in checks)
         warnings = [*run.folder.warnings(), *_unused_images(run)]
-        for each in grown if repaired else ():
-            warnings.append(
-                f"{each.id} has grown. {each.sentence} If that is a shortcut too, repair the "
-                f"original again with --remove {' '.join([*self._remove, each.id])}."
-            )
+        if grown and repaired:
+            warnings.append(growth_warning(grown))
         parts = {
             part: [run.items[n].name for n in sorted(getattr(splits, part))]
             for part in SplitNames.model_fields
@@ -255,6 +252,6 @@ def _check_saving(served: ServedModel) -> None:
             served.model.save(scratch)
         except ModelError as error:
             raise UserError(
-                f"{served.name} could not be written again after training ({error.__cause__ or error}); "
+                f"{served.name} could not be saved after training ({error.__cause__ or error}); "
                 "repair the checkpoint that it was exported from."
             ) from error

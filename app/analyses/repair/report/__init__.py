@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from gradsight.app.analyses.compare.measured import ComparePictures
+from gradsight.app.analyses.compare.record import PairedFinding
 from gradsight.app.analyses.compare.report.view import ComparisonView
 from gradsight.app.analyses.pages import templates
 from gradsight.app.analyses.repair.record import RepairCheck, RepairRecord
@@ -18,6 +19,18 @@ def summary_of(training: Training, checks: Sequence[RepairCheck]) -> str:
     layers = training.layers.replace("_", " ")
     trained = layers if training.layers == "all_layers" else f"the {layers}"
     return " ".join([f"Repaired, by training {trained}.", *removals])
+
+
+def growth_warning(grown: Sequence[PairedFinding]) -> str:
+    figures = "; ".join(
+        f"{each.id}, which flips {each.new.flips:,} of {each.new.tested:,} images where it flipped "
+        f"{each.old.flips:,}"
+        for each in sorted(grown, key=lambda each: each.old.flips - each.new.flips)
+    )
+    return (
+        f"The repaired model relies more on {figures}. That is to be expected of real evidence. If "
+        "one is a shortcut, add it to --remove and repair the original again."
+    )
 
 
 def report_of(record: RepairRecord, pictures: ComparePictures | None) -> str:
