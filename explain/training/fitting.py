@@ -31,7 +31,7 @@ _PLAIN = 1  # The view that stands for a plain image: a control, which lacks eve
 
 
 @dataclass(frozen=True)
-class Block:
+class FeatureBlock:
     """Some images at the last layer of the original network."""
 
     features: Tensor  #: (N, V, D).
@@ -42,8 +42,10 @@ class Block:
         """Give the (N, V, K) logits that the network has after this update."""
         return as_classes(self.outputs + self.features @ update.T)
 
-    def to(self, device: torch.device) -> "Block":
-        return Block(self.features.to(device), self.outputs.to(device), self.targets.to(device))
+    def to(self, device: torch.device) -> "FeatureBlock":
+        return FeatureBlock(
+            self.features.to(device), self.outputs.to(device), self.targets.to(device)
+        )
 
 
 @dataclass(frozen=True)
@@ -61,7 +63,7 @@ class Fitter:
     """
 
     def __init__(
-        self, layer: LastLayer, objective: Objective, blocks: Callable[[], Iterable[Block]]
+        self, layer: LastLayer, objective: Objective, blocks: Callable[[], Iterable[FeatureBlock]]
     ) -> None:
         self._objective, self._blocks, self._device = objective, blocks, layer.trainee.device
         sample, rows = _first_features(blocks()), layer.rows()
@@ -118,7 +120,7 @@ class Fitter:
         slope = 2 * (restraint * update + _HOLD * moved @ stand_ins)
         return total / count + float(penalty), gradient / count + slope
 
-    def _block_loss(self, block: Block, update: Tensor, strength: float) -> Tensor:
+    def _block_loss(self, block: FeatureBlock, update: Tensor, strength: float) -> Tensor:
         logits = block.logits(update)
         shared = _SHARED * strength * self._objective.penalties(logits.mean(0, keepdim=True))
         losses = self._objective.losses(logits, block.targets, strength) + shared
@@ -158,7 +160,7 @@ def _minimised(
     return start + stretched(step)
 
 
-def _first_features(blocks: Iterable[Block]) -> Tensor:
+def _first_features(blocks: Iterable[FeatureBlock]) -> Tensor:
     found: list[Tensor] = []
     for block in blocks:
         found.append(block.features)

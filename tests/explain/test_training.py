@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from gradsight.explain.errors import NotApplicableError
-from gradsight.explain.training.fitting import Block, Fitter
+from gradsight.explain.training.fitting import FeatureBlock, Fitter
 from gradsight.explain.training.last_layer import LastLayer
 from gradsight.explain.training.objective import Objective
 from gradsight.explain.training.trainee import Trainee
@@ -145,7 +145,7 @@ def test_a_fit_is_the_minimum_that_scipy_finds():
     layer = LastLayer.find(Trainee(headed("no bias"), SAMPLES[:1], CPU), SAMPLES)
     features, outputs = layer.measure(images(30, 3, 3, 8, 8))
     classes = torch.arange(30) % 3
-    block = Block(features, outputs, F.one_hot(classes).float())
+    block = FeatureBlock(features, outputs, F.one_hot(classes).float())
     objective = Objective(independent=False, taught=torch.ones(3, dtype=torch.bool))
     fit = next(Fitter(layer, objective, lambda: [block, block]).fits())
     variances = features[:, 1].repeat(2, 1).var(0).double()

@@ -12,7 +12,7 @@ from gradsight.app.analyses.repair.pace import Pace
 from gradsight.app.analyses.repair.pairs import ANY_CLASS, NOT_MADE, PairMaker, Pairs, in_batches
 from gradsight.app.analyses.repair.saved import SavedWork
 from gradsight.app.runs.analysis import LostImagesError
-from gradsight.explain.training.fitting import Block
+from gradsight.explain.training.fitting import FeatureBlock
 from gradsight.explain.training.objective import Objective
 from gradsight.explain.training.trainee import as_classes
 
@@ -61,10 +61,10 @@ class MeasuredSplit:
     def __iter__(self) -> Iterator[Measured]:
         return (Measured(*self._saved.load(name)) for name in self._positions)
 
-    def blocks(self, objective: Objective) -> Iterator[Block]:
+    def blocks(self, objective: Objective) -> Iterator[FeatureBlock]:
         for each in self:
             targets = objective.targets(each.truths, as_classes(each.outputs)[:, 0])
-            yield Block(each.features, each.outputs, targets)
+            yield FeatureBlock(each.features, each.outputs, targets)
 
     def observations(self, finding: int) -> Iterator[Observation]:
         """Give each image's first pair of a finding, which is the change as it was tested."""
