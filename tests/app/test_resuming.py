@@ -10,11 +10,16 @@ from pathlib import Path
 import pytest
 
 from gradsight import app
+from gradsight.app.analyses.audit import AuditAnalysis
 from gradsight.app.analyses.scores import Scores
 from gradsight.app.calls import remote
 from gradsight.app.calls.remote.run import RemoteRun
 from gradsight.app.cli import main
+from gradsight.app.datasets import list_folder
+from gradsight.app.runs.local import plan_run
 from gradsight.app.runs.loop import Run
+from gradsight.app.service.factory import build_served
+from gradsight.app.settings import read_settings
 from support.jobs import ROUTE, assert_undisturbed, csv_rows, photos, write_all
 from support.service import photo, tiny_manifest, tiny_model
 
@@ -154,3 +159,18 @@ def test_an_evaluation_that_began_under_the_former_default_keeps_it(client):
     write_all(Path("o"), {".submitted.json": json.dumps(receipt).encode()})
     assert {row.method for row in app.Client("x").evaluate("photos", out="o").rows} == {"gradient"}
     assert not Path("o/.submitted.json").exists()
+
+
+def test_an_audit_that_began_with_three_perturbations_keeps_them(monkeypatch):
+    def earlier_run(record, images, keep_in):
+        return record.plan["params"]["robustness"]["num_perturbations"] == 3
+
+    def perturbations():
+        served, items = build_served(tiny_model(), read_settings()), list_folder(Path("photos"))
+        analysis = plan_run(AuditAnalysis, served, {"methods": ["gradient"]}, items.images, Path())
+        return analysis.options["params"]["robustness"]["num_perturbations"]
+
+    monkeypatch.setattr("gradsight.app.runs.upgrades.local_runs.earlier_run", earlier_run)
+    assert perturbations() == 1
+    Path(".unfinished-" + "0" * 16).mkdir()
+    assert perturbations() == 3

@@ -1,6 +1,7 @@
 """Finding a run that an earlier release left unfinished in a user's folder.
 
-Such a run's name has no analysis in it, and its default method was `gradient`.
+Such a run's name has no analysis in it, and its default method was `gradient`. An audit's
+robustness took three perturbations.
 """
 
 import json
@@ -11,6 +12,7 @@ from typing import Any
 
 from gradsight.app.datasets import Item
 from gradsight.app.errors import USER_ERRORS
+from gradsight.app.options.analyses import AuditOptions
 from gradsight.app.options.checking import checked
 from gradsight.app.runs.analysis import Analysis
 from gradsight.app.runs.folder import RunFolder
@@ -23,6 +25,7 @@ from gradsight.explain.methods.auto import AUTO
 
 _NAMES = ".unfinished-" + "[0-9a-f]" * 16
 _FORMER_DEFAULT = "gradient"
+_FORMER_PERTURBATIONS = 3
 _SAME_FIELDS = {"precision", "extensions", "max_image_bytes", "max_image_pixels"}
 
 
@@ -33,20 +36,34 @@ def planned_as_begun(
     items: Sequence[Item],
     keep_in: Path,
 ) -> Analysis | None:
-    """Plan a request that names no method with the former default, if it was begun with that."""
+    """Plan a request with the former defaults, if it was begun with those."""
     options: Mapping[str, Any] = checked(kind.Options, given)
-    if "methods" in given or not options.get("methods") or not any(keep_in.glob(_NAMES)):
+    if not any(keep_in.glob(_NAMES)):
         return None
-    params = dict(options["params"])
-    if AUTO in params:
-        params[_FORMER_DEFAULT] = params.pop(AUTO)
+    if kind.Options is AuditOptions:
+        former = _with_former_perturbations(options)
+    elif options.get("methods") and "methods" not in given:
+        former = _with_former_method(options)
+    else:
+        return None
     with suppress(*USER_ERRORS):  # No run can have begun with options that are refused.
-        analysis = kind.plan(
-            served, {**options, "methods": [_FORMER_DEFAULT], "params": params}, items
-        )
+        analysis = kind.plan(served, former, items)
         if earlier_run(record_for(analysis, items), images_digest(items), keep_in):
             return analysis
     return None
+
+
+def _with_former_method(options: Mapping[str, Any]) -> dict[str, Any]:
+    params = dict(options["params"])
+    if AUTO in params:
+        params[_FORMER_DEFAULT] = params.pop(AUTO)
+    return {**options, "methods": [_FORMER_DEFAULT], "params": params}
+
+
+def _with_former_perturbations(options: Mapping[str, Any]) -> dict[str, Any]:
+    params = options["params"]
+    robustness = {"num_perturbations": _FORMER_PERTURBATIONS, **params.get("robustness", {})}
+    return {**options, "params": {**params, "robustness": robustness}}
 
 
 def earlier_run(record: RunRecord, images: str, keep_in: Path) -> RunFolder | None:
