@@ -1,11 +1,8 @@
 """The audit's speed, in CPU time once the model is loaded.
 
-    python benchmarks/audit.py full FOLDER [MODEL]      a full audit's time and its gates' inputs
-    python benchmarks/audit.py shared FOLDER [MODEL]    with and without shared passes
-    python benchmarks/audit.py quick FOLDER [MODEL]     a quick audit beside a full one
-
-All use the default methods and benchmarks. A full audit costs the same for every image, so it is
-timed on the first four, and its time for the folder follows from that.
+python benchmarks/audit.py full FOLDER [MODEL]      the default audit of the first 32 images
+python benchmarks/audit.py quick FOLDER [MODEL]     a quick audit of the same
+python benchmarks/audit.py shared FOLDER [MODEL]    four images, with and without shared passes
 """
 
 import sys
@@ -13,6 +10,7 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from unittest.mock import patch
 
@@ -29,7 +27,7 @@ from gradsight.app.service.served import ServedModel
 from gradsight.app.settings import read_settings
 from gradsight.explain import Batch, Randomisation
 
-TIMED_IMAGES = 4
+AUDITED_IMAGES, TIMED_IMAGES = 32, 4
 
 
 @dataclass(frozen=True)
@@ -78,11 +76,13 @@ def plain_stages() -> Iterator[None]:
         yield
 
 
-def full(served: ServedModel, items: Sequence[Item]) -> None:
-    run = timed(served, items[:TIMED_IMAGES])
-    print(f"{run.images / TIMED_IMAGES:.1f} s an image, and {run.once:.1f} s once")
+def whole(served: ServedModel, items: Sequence[Item], *, quick: bool = False) -> None:
+    run = timed(served, items[:AUDITED_IMAGES], quick=quick)
     for name, finding in run.record.verdicts.items():
-        print(name, {each: round(score.mean or 0, 4) for each, score in finding.scores.items()})
+        images = [gate.images for gate in finding.gates.values()]
+        means = {each: round(score.mean or 0, 4) for each, score in finding.scores.items()}
+        print(f"{name}: {finding.verdict}, with gates on {images} images. {means}")
+    print(f"{run.images + run.once:.0f} s, of which {run.once:.0f} s for the stages and the report")
 
 
 def shared(served: ServedModel, items: Sequence[Item]) -> None:
@@ -101,17 +101,6 @@ def shared(served: ServedModel, items: Sequence[Item]) -> None:
         )
 
 
-def quick(served: ServedModel, items: Sequence[Item]) -> None:
-    fast = timed(served, items, quick=True)
-    for name, finding in fast.record.verdicts.items():
-        images = [gate.images for gate in finding.gates.values()]
-        print(f"{name}: {finding.verdict}, with gates on {images} images. {finding.reasons}")
-    seconds, full = fast.images + fast.once, timed(served, items[:TIMED_IMAGES])
-    print(f"quick: {seconds:.0f} s, on {fast.record.counted} of {len(items)} images")
-    whole = full.seconds_for(len(items))
-    print(f"full: {whole:.0f} s, or {whole / seconds:.1f} times as long")
-
-
 if __name__ == "__main__":
     match sys.argv[1:]:
         case ["full" | "shared" | "quick" as part, folder, *model]:
@@ -119,6 +108,7 @@ if __name__ == "__main__":
             with Catalog(settings) as catalog:
                 print(f"{catalog.get().name}, {catalog.get().network.plan.name}")
                 items = list_folder(Path(folder)).images
-                {"full": full, "shared": shared, "quick": quick}[part](catalog.get(), items)
+                parts = {"full": whole, "quick": partial(whole, quick=True), "shared": shared}
+                parts[part](catalog.get(), items)
         case _:
             sys.exit(__doc__)
