@@ -167,19 +167,19 @@ def twins(kept):
         out = kept / f"twin-{case}"
         new, record = repaired(twin, case.folder(kept), findings, [best_cue(findings)], out)
         figures = [accuracies(outputs(each, images)) for each in (twin, new) if each]
-        print(case.twin, figures, record["training"]["reason"], flush=True)
+        print(case.twin, figures, record["summary"], flush=True)
 
 
-def leaves(kept):
+def leaves(kept, seeds=(1, 2)):
     images, classes, _ = labelled("val", "potato-leaves")
-    for seed in (1, 2):
+    for seed in seeds:
         model, folder = leaf_model(seed), DATA / "potato-leaves/train"
         findings = what_if(folder, model, swap="background")
         new, record = repaired(model, folder, findings, ["change"], kept / f"leaves-{seed}")
         for name, each in (("before", model), ("after", new or model)):
             swapped = swapped_accuracy(each, "potato-leaves", on_cloth)
             print(f"{name}: {accuracy(each, images, classes):.3f}, swapped {swapped:.3f}")
-        print(record["training"]["reason"], flush=True)
+        print(record["summary"], flush=True)
 
 
 def watermark(kept):
@@ -202,7 +202,7 @@ def watermark(kept):
         pull = logits.log_softmax(2)[..., CARTON].diff(dim=0).mean()
         right = (logits.argmax(2) == torch.tensor(classes)).float().mean(1)
         print(f"{name}: log p(carton) {pull:+.2f}; {right[0]:.3f} clean, {right[1]:.3f} marked")
-    print(record["training"]["reason"], flush=True)
+    print(record["summary"], flush=True)
 
 
 def speed(kept):

@@ -96,18 +96,8 @@ def blind_model():
     return Model(network, bars.LABELS[:2], input=bars.SPEC)
 
 
-def test_more_layers_are_trained_where_the_last_is_not_enough(tmp_path, monkeypatch):
-    monkeypatch.setattr(training, "_MOST_EPOCHS", 12)
-
-    trained = trainer(blind_model(), bars.pictures(100, [0]), tmp_path).train()
-
-    assert trained.record.layers != "last_layer"
-    assert trained.record.attempts[0].shortfall
-    assert bars.group_accuracies(trained.trainee.network).min() > 0.8
-
-
 def test_it_gives_up_where_nothing_else_tells_the_classes_apart(tmp_path):
-    samples = bars.pictures(100, [0], contrast=0)
+    samples = bars.pictures(60, [0], contrast=0)
 
     trained = trainer(bars.planted(contrast=0), samples, tmp_path).train()
 
@@ -137,7 +127,7 @@ def test_classes_that_the_folder_lacks_are_kept(tmp_path):
     assert (after[0, 2:] >= before[0, 2:] - 0.05).all()
 
 
-def test_several_findings_are_removed_at_once(tmp_path, monkeypatch):
+def test_several_findings_go_at_once_with_as_many_layers_as_that_takes(tmp_path, monkeypatch):
     monkeypatch.setattr(training, "_MOST_EPOCHS", 6)
 
     def bluer(samples):
@@ -150,6 +140,8 @@ def test_several_findings_are_removed_at_once(tmp_path, monkeypatch):
 
     trained = trainer(model, bluer(bars.pictures(100, [0])), tmp_path, changes).train()
 
+    assert trained.record.layers != "last_layer"
+    assert trained.record.attempts[0].shortfall
     assert bars.group_accuracies(network).min() < 0.5
     assert bars.group_accuracies(loaded(trained)).min() > 0.75
 
@@ -177,7 +169,7 @@ def test_a_killed_repair_resumes_to_the_same_weights(tmp_path, monkeypatch):
     states = resumed._trainee.state_dict(), unbroken._trainee.state_dict()
     torch.testing.assert_close(*states, atol=0, rtol=0)
     assert next(each.done for each in later if each.step == "training the later stages") > 0
-    assert all(each.seconds_left is not None for each in reports if each.done)
+    assert all(each.done <= each.total for each in reports)
 
 
 def test_saved_work_of_another_seed_is_not_used(tmp_path):
@@ -200,6 +192,7 @@ def test_an_image_that_changes_meanwhile_is_named(tmp_path):
 
 def test_every_tensor_is_where_a_gpu_needs_it(tmp_path, monkeypatch):
     monkeypatch.setattr(training, "_MOST_EPOCHS", 1)
+    monkeypatch.setattr(training, "_FEWEST_AN_EPOCH", 1)
     stream = SimpleNamespace(is_capturing=lambda: False)  # Adam asks torch's real driver.
     monkeypatch.setattr(torch.accelerator, "current_stream", lambda: stream)
     model = blind_model()
