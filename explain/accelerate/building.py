@@ -44,6 +44,8 @@ def build(recipe: Recipe, original: nn.Module, samples: Tensor, batch_size: int)
     """
     if recipe == PLAIN:
         return Build(recipe, Eager(original, samples.dtype), original)
+    if recipe.fused and not samples.is_cpu:
+        raise RejectedPlanError("replays run only on a CPU")
     network, image = copy_of(original).requires_grad_(False), samples[:1]
     changed: frozenset[str] = frozenset()
     if recipe.folded:

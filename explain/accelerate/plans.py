@@ -62,11 +62,10 @@ def recipes(device: torch.device, precision: Precision) -> list[Recipe]:
         # bfloat16 logits have about two digits, too few for a prediction unless only speed matters.
         replace(_CHANNELS_LAST, forward="bfloat16", backward="bfloat16"): bfloat16
         and precision == "fast",
-        replace(_FUSED, backward="float16"): gpu,
-        replace(_FUSED, backward="bfloat16"): bfloat16,
+        replace(_FUSED, backward="bfloat16"): bfloat16 and not gpu,
         replace(_CHANNELS_LAST, backward="tf32"): gpu,
         replace(FOLDED, backward="tf32"): gpu,
-        _FUSED: True,
+        _FUSED: not gpu,
         _CHANNELS_LAST: True,
         # cuDNN has separate float32 kernels for each layout, and either may be faster.
         FOLDED: gpu,

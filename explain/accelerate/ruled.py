@@ -1,6 +1,6 @@
 """Fast passes for the methods that have backward rules.
 
-Under a fused plan on a CPU they get that plan's packed weights. Both passes stay in float32, so
+Under a fused plan they get that plan's packed weights. Both passes stay in float32, so
 that a completeness gap shows a missing rule and never rounding.
 """
 

@@ -12,7 +12,7 @@ from gradsight.explain.accelerate.building import build
 from gradsight.explain.accelerate.engines import Compiled, Eager
 from gradsight.explain.accelerate.graphs import Graphed
 from gradsight.explain.accelerate.known_gradients import KnownGradients, RejectedPlanError
-from gradsight.explain.accelerate.plans import recipes
+from gradsight.explain.accelerate.plans import FOLDED, recipes
 from gradsight.explain.state import exact_arithmetic
 from support import relative_error
 from support.networks import images, seeded
@@ -120,7 +120,7 @@ def test_each_gpu_recipe_with_a_float32_forward_pass_is_right(graphs):
 def test_real_graphs_serve_interleaved_recordings():
     network, samples = small_resnet().cuda(), SAMPLES.cuda()
     with exact_arithmetic():
-        fast = planned(network, replace(FUSED, graphs=True), samples)
+        fast = planned(network, replace(FOLDED, graphs=True), samples)
     first, second = (x.clone().requires_grad_() for x in (samples, -samples))
     for logits in [fast(first), fast(second)]:
         logits[:, 0].sum().backward()

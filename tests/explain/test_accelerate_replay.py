@@ -1,7 +1,6 @@
 """Replayed passes give what the network gives, and what no graph stands for runs as written."""
 
 import random
-from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
@@ -19,8 +18,8 @@ from gradsight.explain import (
     LibraGrad,
 )
 from gradsight.explain.accelerate.building import build
-from gradsight.explain.accelerate.known_gradients import KnownGradients
-from gradsight.explain.accelerate.plans import Recipe
+from gradsight.explain.accelerate.known_gradients import KnownGradients, RejectedPlanError
+from gradsight.explain.accelerate.plans import Recipe, recipes
 from gradsight.explain.accelerate.replay.products import Convolution
 from gradsight.explain.backend.readout import Quantity, Readout, Traits
 from support import relative_error
@@ -348,12 +347,8 @@ def test_a_fused_readout_answers_each_question_at_each_size(trial_size):
         assert relative_error(found, Gradient(network, sign="signed")(x, column)) < 1e-3
 
 
-@pytest.mark.parametrize("backward", ["float32", "float16"])
-def test_a_replay_keeps_its_tensors_on_a_gpu(backward, caplog):
-    caplog.set_level("DEBUG", "gradsight")
-    recipe, true = replace(FUSED, backward=backward), Gradient(small_resnet())(SAMPLES, 1)
+def test_no_plan_on_a_gpu_is_a_replay():
     with pretend_gpu():
-        found = Gradient(planned(small_resnet().cuda(), recipe, SAMPLES.cuda()))(SAMPLES, 1)
-    assert relative_error(found, true) < 0.01
-    assert "as written" not in caplog.text
-    assert "plain network" not in caplog.text
+        assert not any(recipe.fused for recipe in recipes(torch.device("cuda"), "fast"))
+        with pytest.raises(RejectedPlanError, match="only on a CPU"):
+            build(FUSED, small_resnet().cuda(), SAMPLES.cuda(), 8)

@@ -16,7 +16,7 @@ _CONVOLUTION_DEFAULTS = {"stride": 1, "padding": 0, "dilation": 1, "groups": 1}
 
 
 class PackedProducts(Interceptor):
-    """Runs each convolution and linear layer on a CPU by its packed weight.
+    """Runs each convolution and linear layer by its packed weight.
 
     The forward pass is in float32. Rules that come on inside this block see torch's own calls.
     """
@@ -36,7 +36,7 @@ class PackedProducts(Interceptor):
     def _product(self, call: Call) -> Product | None:
         x, weight, bias = call.input, call.argument(1, "weight"), call.argument(2, "bias")
         is_fixed = _is_fixed(weight) and (bias is None or _is_fixed(bias))
-        if not (is_fixed and x.is_cpu and x.dtype == torch.float32 and x.numel()):
+        if not (is_fixed and x.dtype == torch.float32 and x.numel()):
             return None
         if call.name == "linear":  # With two axes it is a head, which has little to gain.
             return self._products.linear(weight, bias) if x.ndim > 2 else None

@@ -118,6 +118,6 @@ class _Spellings(Interceptor):
             case "scaled_dot_product_attention":
                 query, key = call.argument(0, "query"), call.argument(1, "key")
                 is_small = query.size(-2) * key.size(-2) <= _MOST_ATTENTION_WEIGHTS
-                if query.is_cpu and is_small and not call.argument(4, "dropout_p"):
+                if is_small and not call.argument(4, "dropout_p"):
                     return composites.attention(call)
         return call.run()

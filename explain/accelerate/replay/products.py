@@ -1,6 +1,6 @@
-"""Convolutions and linear layers with fixed weights, prepared once for their device.
+"""Convolutions and linear layers with fixed weights, prepared once for a CPU.
 
-Each computes in the type of its input. On a CPU, its weight is packed in oneDNN's own layout.
+Each computes in the type of its input. Where torch has oneDNN, its weight is packed for that.
 """
 
 from abc import ABC, abstractmethod
@@ -57,7 +57,7 @@ class Product(ABC):
     def _prepared_for(self, x: Tensor) -> tuple[Tensor, Tensor | None]:
         """The weight and bias for this input. Inputs that need the same layout share one copy."""
         weight, layout = self.weight.to(x.dtype), b""
-        if x.is_cpu and _HAS_ONEDNN:
+        if _HAS_ONEDNN:
             weight = self._packed(weight, x.shape)
             layout = torch.ops.mkldnn._get_mkldnn_serialized_md(weight).numpy().tobytes()
         bias = None if self.bias is None else self.bias.to(x.dtype).contiguous()
@@ -117,10 +117,8 @@ class Convolution(Product):
     groups: int = 1
 
     def transposed(self, gradient: Tensor, size: Pair) -> Tensor:
-        """On a CPU it is a forward convolution where possible, since only those can be packed."""
+        """It is a forward convolution where possible, since only those can be packed."""
         channels, (down, across) = self.weight.shape[1], self.stride
-        if not gradient.is_cpu:
-            return self._transposed_by_torch(gradient, size)
         if self.stride == (1, 1) and self.flipped:
             return self.flipped(gradient)
         if self._reach == (0, 0) and self.flipped:  # The skipped pixels get a gradient of zero.

@@ -69,7 +69,7 @@ def _input_gradient(node: Node, call: Node, products: Products) -> Node:
             stride, padding, dilation, is_transposed, _, groups, _ = rest
             if not is_transposed:
                 convolution = products.convolution(weight, None, stride, padding, dilation, groups)
-                if convolution.stride == (1, 1) and weight.is_cpu and convolution.flipped:
+                if convolution.stride == (1, 1) and convolution.flipped:
                     return _convolved(node, convolution.flipped, gradient)
                 return node.computed_by(Transposed(convolution, x.shape[2:]), gradient)
         case aten.native_batch_norm_backward.default, (gradient, _, weight, _, variance, *rest):
