@@ -1,7 +1,7 @@
 """Putting a network in eval mode for one block, and leaving no trace on it afterwards."""
 
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from itertools import chain
 from operator import is_not
 from typing import Any, cast
@@ -19,7 +19,10 @@ _PRIVATE: WeakSet[nn.Module] = WeakSet()
 
 
 def mark_private(network: nn.Module) -> None:
-    """Note that nobody else has this copy, which is in eval mode, so no pass has to restore it."""
+    """Note that nobody else has this copy, which is in eval mode and has no `bprop`.
+
+    A pass then has nothing to set up on it, or to restore.
+    """
     _PRIVATE.add(network)
 
 
@@ -73,7 +76,9 @@ def in_eval_mode(network: nn.Module) -> Iterator[None]:
 
 def scratch_statistics(network: object) -> AbstractContextManager[None]:
     """Give layers in training mode copies of their buffers, so that running statistics stay put."""
-    layers = layers_of(network) if isinstance(network, nn.Module) else ()
+    if not isinstance(network, nn.Module) or is_private(network):
+        return nullcontext()
+    layers = layers_of(network)
     return _scratch_buffers(layer for layer in layers if getattr(layer, "training", False))
 
 

@@ -25,11 +25,12 @@ log = logging.getLogger("gradsight")
 
 ModelSource = Model | str | Path
 
-# Measuring costs about as much as this many plain passes. A model on which they have been spent is
-# likely to get more. Passes are counted, and not timed, so a script always switches at one call.
+# Measuring costs about 300 plain passes, and checking a known plan about 40. A model on which this
+# many have been spent is likely to get more. They are counted, and not timed, so that a script
+# always switches at the same call.
 _PASSES_SPENT_TO_CALIBRATE = 100
 # A plan saves about half of each pass, so this many repay it within one call.
-_PASSES_AHEAD_TO_CALIBRATE = 300
+_PASSES_AHEAD_TO_CALIBRATE = 600
 # A run on a model's files usually finds its plan in the cache, which costs less.
 _PASSES_OF_A_RUN_TO_CALIBRATE = 100
 

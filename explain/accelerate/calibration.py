@@ -39,6 +39,7 @@ _LEAST_SECONDS = 1e-6  # A coarse clock may show no time at all.
 # gain could be timing noise.
 _WINNING_SHARE = 0.95
 _TIED_SHARE = 1.02
+_LOSING_SHARE = 1.1
 # A timing round that is won by this much more is no noise, and ends the race.
 _CLEAR_MARGIN = 0.8
 # A bfloat16 forward pass has to save this much, to be worth its memory and its rounding.
@@ -181,6 +182,13 @@ class Calibration:
         """
         return recipe.forward == "float32" or not isinstance(self._original, Readout)
 
+    def _beats_leader(self, own: Build, leader: Build, known: KnownGradients) -> bool:
+        """On a CPU a full batch is slow to time, so a clear loser on one image is spared that."""
+        is_screened = self._samples.is_cpu and len(self._sizes) > 1
+        if is_screened and not self._takes_at_most(_LOSING_SHARE, own, leader, known, [1]):
+            return False
+        return self._takes_at_most(_WINNING_SHARE, own, leader, known, self._sizes)
+
     def _beats_plain(self, own: Build, plain: Build, known: KnownGradients) -> bool:
         """Whether `own` wins over all, and on a CPU loses at no batch size or kind of pass."""
         if self._samples.is_cuda:
@@ -214,9 +222,7 @@ class Calibration:
             variant = replace(recipe, graphs=graphs)
             with self._dropped_on_error(f"the plan '{variant.name}'"):
                 built = self._build(variant)
-                if best and not self._takes_at_most(
-                    _WINNING_SHARE, built, best.build, known, self._sizes
-                ):
+                if best and not self._beats_leader(built, best.build, known):
                     return best
                 return self._checked(built, known)
         return best

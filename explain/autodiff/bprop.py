@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.nn.modules.module import register_module_forward_hook
 
 from gradsight.explain.autodiff.integers import is_integer
-from gradsight.explain.eval_mode import layers_of
+from gradsight.explain.eval_mode import is_private, layers_of
 
 
 def has_bprop(module: nn.Module) -> bool:
@@ -37,7 +37,7 @@ def custom_derivatives(fn: object) -> Iterator[None]:
 
     with ExitStack() as hooks:
         if isinstance(fn, nn.Module):
-            for module in filter(has_bprop, layers_of(fn)):
+            for module in filter(has_bprop, () if is_private(fn) else layers_of(fn)):
                 hooks.enter_context(module.register_forward_hook(replace))
         else:  # A plain function may call any module.
             hooks.enter_context(register_module_forward_hook(replace))

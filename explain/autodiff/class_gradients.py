@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from gradsight.explain.autodiff.integers import is_integer
 from gradsight.explain.autodiff.tape import Tape, as_tensor
-from gradsight.explain.eval_mode import is_training
+from gradsight.explain.eval_mode import is_private, is_training, mark_private
 from gradsight.explain.state import evaluating
 
 
@@ -82,6 +82,8 @@ class _Logits(nn.Module):
     def __init__(self, model: Callable[..., Any]) -> None:
         super().__init__()
         self.model = model
+        if isinstance(model, nn.Module) and is_private(model):
+            mark_private(self)
 
     def forward(self, *inputs: Tensor) -> Tensor:
         return logits_of(self.model(*inputs))

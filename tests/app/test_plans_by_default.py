@@ -78,8 +78,9 @@ def test_a_plan_comes_once_enough_has_been_spent_and_changes_no_answer(races):
     torch.testing.assert_close(model.network.state_dict(), weights, rtol=0, atol=0)
 
 
-def test_one_long_call_gets_its_plan_first():
-    app.explain(scene(0), model := classifier(), method="rise", params={"masks": 300})
+def test_one_long_call_gets_its_plan_first(monkeypatch):
+    monkeypatch.setattr(factory, "_PASSES_AHEAD_TO_CALIBRATE", 20)
+    app.explain(scene(0), model := classifier(), method="rise", params={"masks": 20})
     assert has_plan(model)
 
 
