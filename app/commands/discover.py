@@ -1,7 +1,6 @@
 """`gradsight discover`."""
 
 from collections.abc import Sequence
-from dataclasses import fields
 from pathlib import Path
 
 import typer
@@ -21,7 +20,7 @@ from gradsight.app.analyses.findings.record import Finding, OfAClass
 from gradsight.app.analyses.gate import GateResult
 from gradsight.app.analyses.timing import seconds_a_pass
 from gradsight.app.commands import printing, shared
-from gradsight.app.commands.flags import NOT_PASSED, DiscoverFlags, Loading
+from gradsight.app.commands.flags import NOT_PASSED, DiscoverFlags
 from gradsight.app.errors import UserError
 
 
@@ -95,31 +94,17 @@ def _recheck_table(findings: Sequence[Rechecked]) -> Table:
 def _show_next_step(record: DiscoveryRecord, flags: DiscoverFlags, out: Path) -> None:
     console = printing.console()
     for found in summary.RankedFindings.of(record).suspects[:1]:
-        where = found.id, _path(out / RECORD), _path(flags.folder)
-        kept = _kept_flags(flags)
+        where = found.id, shared.as_word(out / RECORD), shared.as_word(flags.folder)
+        kept = shared.kept_flags(flags)
         model = [] if flags.model is None else ["--model", flags.model]
-        whatif = summary.whatif_line(*where, [*model, *kept, "--out", _path(out / found.id)])
+        model += [*kept, "--out"]
+        whatif = summary.whatif_line(*where, [*model, shared.as_word(out / found.id)])
+        repair = summary.repair_line(*where, [*model, shared.as_word(out / "repaired")])
         recheck = summary.recheck_line(*where, ["--model", "RETRAINED", *kept])
         console.print(f"\nTo try {found.id} on every image:\n  {whatif}", soft_wrap=True)
+        console.print(f"To repair the model, if that is a shortcut:\n  {repair}", soft_wrap=True)
         console.print(f"To see that retraining has removed it:\n  {recheck}", soft_wrap=True)
     console.print(f"\nThe report is {out / REPORT}", soft_wrap=True)
-
-
-def _kept_flags(flags: DiscoverFlags) -> list[str]:
-    """Spell out the flags that a further command needs, to read the same model and labels."""
-    given = {field.name: getattr(flags, field.name) for field in fields(Loading)}
-    given |= {name: flags.given.get(name) for name in ("labels", "columns", "boxes")}
-    given["server"] = flags.server
-    words = []
-    for name, values in given.items():
-        for value in values if isinstance(values, list) else [values]:
-            if value:
-                words.append(f"--{name.replace('_', '-')}={value}")
-    return words
-
-
-def _path(path: Path) -> str:
-    return f"./{path}" if str(path).startswith("-") else str(path)
 
 
 def _class(found: Finding) -> str:

@@ -1,6 +1,9 @@
 """`gradsight whatif`."""
 
-from gradsight.app.analyses.whatif.record import REPORT, WhatIfRecord
+from pathlib import Path
+
+from gradsight.app.analyses.discover.summary import repair_line
+from gradsight.app.analyses.whatif.record import RECORD, REPORT, WhatIfRecord
 from gradsight.app.commands import printing, shared
 from gradsight.app.commands.flags import WhatIfFlags
 
@@ -18,7 +21,18 @@ def run(flags: WhatIfFlags) -> None:
     if pulls := record.pulled_toward[:_MOST_PULLS]:
         favoured = ", ".join(f"{pull.label} ({pull.effect:+.2f})" for pull in pulls)
         console.print(f"\nMost favoured, in log-odds over the control: {favoured}.", soft_wrap=True)
-    console.print(f"\n{record.reason}\nThe report is {out / REPORT}", soft_wrap=True)
+    console.print(f"\n{record.reason}", soft_wrap=True)
+    if record.can_be_repaired:
+        line = _repair_line(record, flags, out)
+        console.print(f"To repair the model, if it should ignore that:\n  {line}", soft_wrap=True)
+    console.print(f"The report is {out / REPORT}", soft_wrap=True)
+
+
+def _repair_line(record: WhatIfRecord, flags: WhatIfFlags, out: Path) -> str:
+    findings, folder, repaired = map(shared.as_word, (out / RECORD, flags.folder, out / "repaired"))
+    model = [] if flags.model is None else ["--model", flags.model]
+    model += [*shared.kept_flags(flags), "--out", repaired]
+    return repair_line(record.id, findings, folder, model)
 
 
 def _show_classes(record: WhatIfRecord) -> None:

@@ -1,7 +1,8 @@
 """A toy project with a shortcut: most of its photos of cats carry a shelter's sticker.
 
-`python pets.py` writes the folder `photos` and trains `first.pt`. `python pets.py --fixed` trains
-`second.pt`, with the sticker on both classes alike. The photos are crops of Gradsight's samples.
+`python pets.py` writes the folders `train` and `photos`, and trains `first.pt` on the former.
+`python pets.py --fixed` trains `second.pt`, with the sticker on both classes alike. The photos are
+crops of Gradsight's samples.
 """
 
 import random
@@ -65,10 +66,19 @@ def train(name, stickers):
     Path(f"{name}.toml").write_text(MANIFEST.format(name))
 
 
+def named(found):
+    return {f"{CLASSES[c]}/{n:03}.png": (photo, box) for n, (photo, c, box) in enumerate(found)}
+
+
 def held_back():
     """The photos that no model is trained on, by file name. A few cups have the sticker too."""
-    found = photos(120, (0.8, 0.1), seed=2)
-    return {f"{CLASSES[c]}/{n:03}.png": (photo, box) for n, (photo, c, box) in enumerate(found)}
+    return named(photos(120, (0.8, 0.1), seed=2))
+
+
+def write(folder, found):
+    for name, (photo, _) in found.items():
+        Path(folder, name).parent.mkdir(parents=True, exist_ok=True)
+        photo.save(Path(folder, name))
 
 
 if __name__ == "__main__":
@@ -76,6 +86,5 @@ if __name__ == "__main__":
         train("second", (0.5, 0.5))
     else:
         train("first", (0.8, 0))
-        for name, (photo, _) in held_back().items():
-            Path("photos", name).parent.mkdir(parents=True, exist_ok=True)
-            photo.save(Path("photos", name))
+        write("train", named(photos(320, (0.8, 0), seed=1)))
+        write("photos", held_back())

@@ -102,6 +102,12 @@ def whatif_line(finding: str, findings: str, folder: str, model: Sequence[str]) 
     return shlex.join(["gradsight", *line])
 
 
+def repair_line(finding: str, findings: str, folder: str, model: Sequence[str]) -> str:
+    """Give the command that trains a copy of the model to ignore a finding."""
+    line = ["repair", folder, *model, "--findings", findings, "--remove", finding]
+    return shlex.join(["gradsight", *line])
+
+
 def recheck_line(finding: str, findings: str, folder: str, model: Sequence[str]) -> str:
     """Give the command that passes only if the model is shown to be free of a finding."""
     line = ["discover", folder, *model, "--recheck", findings, "--forbid", finding]

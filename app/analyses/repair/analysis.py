@@ -134,13 +134,15 @@ class RepairAnalysis(Analysis):
         if trained.trainee is None:
             return _output(run, self._record(run, splits, trained, None), None)
         repaired = run.on_device(partial(self._served_copy, trained.trainee))
+        judges = [run.items[n] for n in sorted(splits.judge)]
         comparison = compare_within(
             run,
             repaired,
             self.served,
-            [run.items[n] for n in sorted(splits.judge)],
+            judges,
             findings=self.options["findings"],
             forbid=self._remove,
+            discover=self._searches(trained, judges),
             benchmarks=[],
             seed=self.options["seed"],
         )
@@ -155,6 +157,16 @@ class RepairAnalysis(Analysis):
             record.warnings.append(lack)
         record.files = [name for name in MODEL_FILES if (folder / name).exists()]
         return _output(run, record, comparison, [folder / name for name in record.files])
+
+    def _searches(self, trained: Trained, judges: Sequence[Item]) -> bool:
+        """Decide whether to search the trained model for shortcuts that the file lacks.
+
+        That would make a repair of the last layer slower than its discovery, so there the file's
+        other findings stand in for it. A search also needs a name of its own for each image.
+        """
+        has_others = len(self._findings) > len(self._remove)
+        is_quick = trained.record.layers == "last_layer" and has_others
+        return not is_quick and len({item.name for item in judges}) == len(judges)
 
     def _served_copy(self, trainee: Trainee) -> ServedModel:
         network, served = trainee.network, self.served

@@ -63,6 +63,12 @@ class WhatIfRecord(Finding):
     notes: list[str]
     images: list[WhatIfImage]
 
+    @property
+    def can_be_repaired(self) -> bool:
+        """Whether a classifier relies on a change that its file can repeat."""
+        is_stored = self.change is not None and self.change["kind"] != "function"
+        return self.verdict == "relied_on" and self.model.task == "classification" and is_stored
+
 
 @dataclass(frozen=True)
 class WhatIf:

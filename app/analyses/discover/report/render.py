@@ -47,9 +47,12 @@ def render(record: DiscoveryRecord, experiment: Experiment, swaps: Sequence[Swap
     def download(cue: Cue) -> str:
         return _data_url("text/csv", image_list(record, [cue]))
 
-    def commands(found: Finding) -> tuple[str, str]:
+    def commands(found: Finding) -> tuple[str, str, str]:
         return (
             summary.whatif_line(found.id, RECORD, "FOLDER", ["--model", "MODEL"]),
+            summary.repair_line(
+                found.id, RECORD, "FOLDER", ["--model", "MODEL", "--out", "repaired"]
+            ),
             summary.recheck_line(found.id, RECORD, "FOLDER", ["--model", "RETRAINED"]),
         )
 

@@ -27,9 +27,12 @@ def growth_warning(grown: Sequence[PairedFinding]) -> str:
         f"{each.old.flips:,}"
         for each in sorted(grown, key=lambda each: each.old.flips - each.new.flips)
     )
+    advice = "add it to --remove and repair the original again"
+    if any(each.discovered for each in grown):
+        advice = "run discover on the repaired model, and repair that"
     return (
         f"The repaired model relies more on {figures}. That is to be expected of real evidence. If "
-        "one is a shortcut, add it to --remove and repair the original again."
+        f"one is a shortcut, {advice}."
     )
 
 

@@ -13,6 +13,7 @@ const STAGES = {
   probe: "Testing colour, sharpness and other properties of the whole image",
   recheck: "Repeating any earlier trials",
   report: "Writing the report",
+  repair: "Training a copy of the model, and judging it",
   pack: "Packing the maps",
 };
 

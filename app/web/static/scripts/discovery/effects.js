@@ -27,6 +27,8 @@ export const nextStep = ({ id }) =>
     {},
     "Try it on any folder: ",
     h("code", {}, `gradsight whatif FOLDER --model MODEL --findings discovery.json --finding ${id}`),
+    " To repair the model: ",
+    h("code", {}, `gradsight repair FOLDER --model MODEL --findings discovery.json --remove ${id}`),
   );
 
 export function effectOf({ effect, ci95 }) {
