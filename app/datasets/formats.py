@@ -17,8 +17,10 @@ from gradsight.app.datasets.entries import is_archive
 from gradsight.app.datasets.fiftyone import as_records, is_fiftyone
 from gradsight.app.datasets.files import AnnotationFile, is_sidecar
 from gradsight.app.datasets.items import Item
+from gradsight.app.datasets.label_studio import is_label_studio, label_studio_records
 from gradsight.app.datasets.labels import Truths, read_label_table
 from gradsight.app.datasets.names import quoted, some
+from gradsight.app.datasets.nesting import naming_nesting
 from gradsight.app.datasets.proposal import propose_labels
 from gradsight.app.datasets.shards import read_class_files
 from gradsight.app.datasets.sheet import Sheet, read_sheet
@@ -73,21 +75,25 @@ def read_boxes(
 def labels_in(content: object, title: str, context: Context) -> Truths:
     if is_coco(content):
         return truths_of(read_coco(content, title, context))
-    sheet = sheet_of(content, title, context)
-    return read_label_table(sheet, propose_labels(sheet, context), context)
+    with naming_nesting(content, title):
+        sheet = sheet_of(content, title, context)
+        return read_label_table(sheet, propose_labels(sheet, context), context)
 
 
 def boxes_in(content: object, title: str, context: Context) -> Drawings:
     if is_coco(content):
         return read_coco_boxes(content, title, context)
-    sheet = sheet_of(content, title, context)
-    return read_box_table(sheet, propose_boxes(sheet, context), context)
+    with naming_nesting(content, title):
+        sheet = sheet_of(content, title, context)
+        return read_box_table(sheet, propose_boxes(sheet, context), context)
 
 
 def parsed(file: AnnotationFile, title: str) -> object:
     """Give a table's text, or its content if it is JSON."""
     with reporting_on(title):
         content = parse(file.read(), file.name)
+    if is_label_studio(content):
+        return label_studio_records(content, title)
     return as_records(content, title) if is_fiftyone(content) else content
 
 

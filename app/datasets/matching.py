@@ -9,6 +9,7 @@ from itertools import pairwise
 from typing import TypeVar
 
 from gradsight.app.datasets.names import presentable, quoted, some, split_path
+from gradsight.app.datasets.tool_names import as_uploaded, without_marks, without_url
 from gradsight.app.errors import UserError
 from gradsight.app.imaging.formats import has_image_suffix
 
@@ -16,6 +17,7 @@ Positions = tuple[int, ...]
 _Entry = TypeVar("_Entry")
 _MAX_PATH_PARTS = 12
 """Only this many trailing parts of a path are compared, which bounds the size of the index."""
+_RENAMED = 5  #: The looseness of a name that an annotation tool has changed.
 _NUMBERED = re.compile(r"([0-9]+)(?:[.,]0+)?(\.[a-z][a-z0-9]{1,4})?")
 
 
@@ -23,7 +25,8 @@ class NameIndex:
     """Looks images up by a name that may have more folders or fewer, another case or no suffix.
 
     One path must be the end of the other, so `dogs/1.jpg` never finds `cats/1.jpg`. A name that is
-    a number may also have other leading zeros. `names` has each image's name by its position.
+    a number may also have other leading zeros, and any may have an annotation tool's marks. `names`
+    has each image's name by its position.
     """
 
     def __init__(self, names: Mapping[int, str]) -> None:
@@ -37,10 +40,20 @@ class NameIndex:
             return found, 0
         path = normalised(name)
         found, looseness = self._loose.find(path)
-        if found or not (number := _unpadded(path)):
-            return found, looseness
-        found, looseness = self._numbered.find(number)
-        return found, looseness + 2
+        if not found and (number := _unpadded(path)):
+            found, looseness = self._numbered.find(number)
+            looseness += 2
+        return (found, looseness) if found else (self._find_renamed(name, path), _RENAMED)
+
+    def _find_renamed(self, name: str, path: str) -> Positions:
+        """Take a tool's marks off the name or off the images', but never off both."""
+        address = normalised(without_url(name))
+        original = without_marks(address)
+        if address != path and (found := self._loose.find(address)[0]):
+            return found
+        if original == address:
+            return self._unmarked.find(address)[0]
+        return self._loose.find(original)[0] or self._as_uploaded.find(original)[0]
 
     def example(self) -> str:
         return quoted(next(iter(self.names.values())))
@@ -48,6 +61,18 @@ class NameIndex:
     @cached_property
     def _loose(self) -> "_Endings":
         return _Endings({position: normalised(name) for position, name in self.names.items()})
+
+    @cached_property
+    def _unmarked(self) -> "_Endings":
+        return self._changed_by(without_marks)
+
+    @cached_property
+    def _as_uploaded(self) -> "_Endings":
+        return self._changed_by(as_uploaded)
+
+    def _changed_by(self, change: Callable[[str], str]) -> "_Endings":
+        paths = self._loose.paths.items()
+        return _Endings({n: new for n, path in paths if (new := change(path)) != path})
 
     @cached_property
     def _numbered(self) -> "_Endings":

@@ -1,161 +1,92 @@
-"""Annotations as their tools write them are read, and those that are not read are named."""
+"""Label and box files as annotation tools export them."""
 
 import json
 
 import pytest
 
-from gradsight.app.datasets import Annotations
+from gradsight.app.datasets.matching import NameIndex
 from gradsight.app.errors import UserError
-from support.datasets import annotated, voc, write_files
+from support.datasets import annotated
 
-NAMES = ["data/a.jpg", "data/b.jpg"]
-BOX = "0 0.5 0.5 0.8 0.6"
-POINTS = "0.45 0.45 0.55 0.45 0.5 0.55"
-
-
-def edges(item):
-    return [(b.left, b.top, b.right, b.bottom) for b in item.boxes_on((100, 100))]
+NAMES = ["pets/cat one (2).jpg", "pets/rex.png"]
+HASH = "0123456789abcdef0123456789abcdef"
 
 
-def yolo(*lines, others=(), **given):
-    files = {f"labels/{stem}.txt": line for stem, line in zip("ab", lines, strict=True)}
-    return annotated(NAMES, boxes=files | dict(others), **given).items[0]
-
-
-@pytest.mark.parametrize("field", ["labels", "sidecars"])
 @pytest.mark.parametrize(
-    ("export", "truths"),
+    ("name", "position"),
     [
-        ({"classes": ["dog", "fish", "cat"], "labels": {"a": 0, "b": 2}}, [(1,), (0,)]),
-        ({"classes": None, "labels": {"a": "dog", "b": None}}, [(1,), ()]),
-        ({"labels": {"a": {"label": "dog", "confidence": 0.9}, "b": "cat"}}, [(1,), (0,)]),
-        ({"classes": ["dog", "cat"], "labels": {"a": [1, 0], "b": [{"label": 0}]}}, [(0, 1), (1,)]),
+        ("/data/upload/3/8f2a1b3c-rex.png", 1),
+        ("/data/upload/3/12345678-cat_one_2.jpg", 0),
+        ("http://studio:8080/data/upload/3/8f2a1b3c-rex.png", 1),
+        ("/data/local-files/?d=pets/cat%20one%20%282%29.jpg", 0),
+        ("https://bucket.example/pets/rex.png?X-Amz-Signature=a/b", 1),
+        ("images/8f2a1b3c-rex", 1),
+        ("8f2a1b3c__rex.png", 1),
+        (f"rex_png.rf.{HASH}.jpg", 1),
+        (f"rex_png.rf.{HASH}", 1),
+        ("20240101-rex.png", None),
+        ("wild/8f2a1b3c-rex.png", None),
     ],
 )
-def test_fiftyones_classifications(field, export, truths):
-    read = annotated(NAMES, **{field: {"labels.json": json.dumps(export)}})
-    assert [item.truths for item in read.items] == truths
+def test_a_tools_name_finds_the_original(name, position):
+    assert NameIndex(dict(enumerate(NAMES))).find(name)[0] == (
+        () if position is None else (position,)
+    )
 
 
-def test_fiftyones_detections():
-    found = [{"label": 0, "bounding_box": [0.1, 0.2, 0.3, 0.4]}]
-    export = json.dumps({"classes": ["dog"], "labels": {"a": found, "b": found}})
-    item = annotated(NAMES, sidecars={"labels.json": export}).items[0]
-    assert edges(item) == [(10, 20, 40, 60)]
-    assert item.truth == 1
+def test_an_original_name_finds_the_tools_but_another_upload_does_not():
+    index = NameIndex({0: "images/8f2a1b3c-rex.png"})
+    assert (index.find("rex.png")[0], index.find("aaaa1111-rex.png")[0]) == ((0,), ())
 
 
-@pytest.mark.parametrize("label", [1, -1])
-def test_a_number_outside_fiftyones_classes_is_refused(label):
-    with pytest.raises(UserError, match="not among its classes"):
-        annotated(NAMES, labels=json.dumps({"classes": ["dog"], "labels": {"a": label}}))
+def studio(*results, cancelled=False):
+    annotations = [{"result": [result], "was_cancelled": cancelled} for result in results]
+    return {
+        "id": 1,
+        "data": {"image": "/data/upload/1/8f2a1b3c-rex.png"},
+        "annotations": annotations,
+    }
 
 
-@pytest.mark.parametrize("field", ["labels", "sidecars"])
-def test_a_shards_class_files(field):
-    names = ["s/0.jpg", "s/1.left.png", "s/1.right.png"]
-    assert annotated(names, **{field: {"s/0.cls": "3", "s/1.cls": "0\n"}}).truths == [3, 0, 0]
+def choice(name):
+    return {"type": "choices", "from_name": "animal", "value": {"choices": [name]}}
+
+
+def test_label_studios_choices_are_labels():
+    assert annotated(NAMES, labels=json.dumps([studio(choice("dog"))])).truths == [None, 1]
+
+
+def test_label_studios_rectangles_are_in_percent():
+    value = {"x": 10, "y": 20, "width": 30, "height": 40.125, "rectanglelabels": ["dog"]}
+    boxes = json.dumps([studio({"type": "rectanglelabels", "value": value})])
+    table = "file,xmin,ymin,xmax,ymax\nrex.png,0.1,0.2,0.4,0.60125"
+    found, wanted = (annotated(NAMES, boxes=each).items[1].boxes[0] for each in (boxes, table))
+    assert tuple(found) == pytest.approx(tuple(wanted))
 
 
 @pytest.mark.parametrize(
-    "files",
+    ("task", "reason"),
     [
-        {"a.cls": "9"},
-        {"data/a.json": '{"shapes": [{"label": "cat", "points": [[1, 2], [3, 4]]}]}'},
-        {"data/a.txt": "Car 0.00 0 -1.58 587.01 173.33 614.12 200.12"},
-        {"data/a.txt": "dog"},
-        {"data/a.xml": '<image><box xtl="1"/></image>'},
-        {"labels.json": '{"classes": ["cat", "dog", "bird"], "items": {"a": {"of": [1]}}}'},
-        {"export.json": '{"project": {"files": {"one": {"path": "a.jpg", "tags": ["cat"]}}}}'},
-        {"labels.yaml": "a.jpg: cat\nb.jpg: dog"},
-        {"imagelabels.mat": b"MATLAB 5.0\0\xff"},
+        (studio(choice("dog"), choice("cat")), "2 annotations that differ"),
+        (studio({"type": "polygonlabels", "value": {}}), "export the project as COCO"),
+        (studio({"value": 3}), "export it again"),
     ],
-    ids=lambda files: next(iter(files)),
 )
-def test_labels_that_are_not_read_are_named(files):
-    read = annotated(NAMES, sidecars=files)
-    assert read.truths == [None, None]
-    assert next(iter(files)) in read.warnings
+def test_what_label_studios_file_leaves_open_is_refused(task, reason):
+    with pytest.raises(UserError, match=reason):
+        annotated(NAMES, labels=json.dumps([task]))
 
 
-@pytest.mark.parametrize(
-    ("rest", "given"),
-    [
-        (("7", "8"), {}),
-        (("0.91 1", "0.85 2"), {}),
-        (("0.4 0.4 2 0.6 0.5 1", "0.5 0.4 2.000000 0 0 0"), {}),
-        ((POINTS, POINTS), {"others": {"hands-pose.yaml": "kpt_shape: [3, 2]\nnames: [cat]"}}),
-        ((POINTS, POINTS), {"columns": "yolo=boxes"}),
-    ],
-    ids=["ids", "confidence and ids", "visibility", "any YAML", "stated"],
-)
-def test_what_follows_a_yolo_box_is_no_outline(rest, given):
-    item = yolo(*(f"{BOX} {each}" for each in rest), **given)
-    assert edges(item) == [(10, 20, 90, 80)]
-    assert item.mask is None
+NESTED = {
+    "LabelMe": {"imagePath": "rex.png", "shapes": [{"label": "dog", "points": [[1, 2], [3, 4]]}]},
+    "VIA": {"rex.png12": {"filename": "rex.png", "regions": [{"shape_attributes": {"x": 1}}]}},
+    "Create ML": [{"image": "rex.png", "annotations": [{"label": "dog", "coordinates": {"x": 1}}]}],
+    "JSON-MIN": [{"image": "rex.png", "label": [{"x": 1, "rectanglelabels": ["dog"]}]}],
+}
 
 
-@pytest.mark.parametrize("rest", [("", ""), ("0.9", "0.8"), ("1", "2"), ("0.9 1", "0.8 2")])
-def test_what_follows_a_yolo_polygon_is_no_corner(rest):
-    item = yolo(*(f"0 0.1 0.2 0.9 0.2 0.9 0.8 0.1 0.8 {each}" for each in rest))
-    assert edges(item) == [(10, 20, 90, 80)]
-    assert item.mask.pixels().mean() == pytest.approx(0.48, abs=0.005)
-
-
-@pytest.mark.parametrize("rest", [POINTS, "0.9 1"])
-def test_yolo_lines_that_fit_both_readings_are_refused(rest):
-    lines = [f"{BOX} {rest}"] * 2
-    with pytest.raises(UserError, match="yolo=boxes or yolo=polygons"):
-        yolo(*lines)
-    assert yolo(*lines, columns="yolo=polygons").mask
-
-
-def test_a_yaml_file_of_any_name_is_found_above_the_labels(tmp_path):
-    files = {"labels/val/a.txt": f"{BOX} {POINTS}", "ci.yml": "steps: ["}
-    write_files(tmp_path, files | {"tiger-pose.yaml": "kpt_shape: [3, 2]\nnames: [cat]"})
-    found = Annotations.at(None, tmp_path / "labels" / "val").boxes
-    assert [file.name for file in found] == ["val/a.txt", "tiger-pose.yaml"]
-
-
-@pytest.mark.parametrize(
-    "files",
-    [
-        {"boxes.csv": "file,xmin,ymin,xmax,ymax\na.jpg,10,20,90,80\na.jpg,5,5,5,9"},
-        {"a.txt": f"{BOX}\n0 0.5 0.5 0.1 0", "b.txt": ""},
-        {"a.xml": voc("a.jpg", (100, 100), [("cat", (10, 20, 90, 80)), ("cat", (5, 5, 5, 9))])},
-        {
-            "coco.json": json.dumps(
-                {
-                    "images": [{"id": 1, "file_name": "a.jpg"}],
-                    "annotations": [
-                        {"image_id": 1, "bbox": box} for box in ([10, 20, 80, 60], [5, 5, 1.03, 0])
-                    ],
-                }
-            )
-        },
-    ],
-    ids=["table", "YOLO", "VOC", "COCO"],
-)
-def test_a_flat_box_is_left_out_alone(files):
-    read = annotated(NAMES, boxes=files)
-    assert edges(read.items[0]) == [(10, 20, 90, 80)]
-    assert "no width or no height" in read.warnings
-
-
-def test_xml_is_read_in_the_encoding_that_it_declares():
-    text = '<?xml version="1.0" encoding="ISO-8859-1"?>'
-    text += voc("a.jpg", (100, 100), [("bébé", (10, 20, 90, 80))])
-    assert edges(annotated(NAMES, boxes=text.encode("latin-1")).items[0]) == [(10, 20, 90, 80)]
-
-
-def test_boxes_under_a_name_that_says_nothing_are_named_beside_class_folders():
-    document = {"images": [{"id": 1, "file_name": "a.jpg"}], "annotations": []}
-    read = annotated(["cat/a.jpg", "dog/b.jpg"], sidecars={"result.json": json.dumps(document)})
-    assert "not used: 'result.json'" in read.warnings
-
-
-@pytest.mark.parametrize(
-    "corners", ["0.4 0.4 0.6 0.4 0.6 0.6 0.4 0.6", "0.5 0.4 0.6 0.5 0.5 0.6 0.4 0.5 0.9"]
-)
-def test_a_centred_rotated_box_is_no_pose(corners):
-    assert edges(yolo(f"0 {corners}", f"0 {corners}")) == [(40, 40, 60, 60)]
+@pytest.mark.parametrize("role", ["labels", "boxes"])
+@pytest.mark.parametrize("content", NESTED.values(), ids=NESTED)
+def test_other_nested_json_is_called_that(content, role):
+    with pytest.raises(UserError, match=r"is nested JSON.*export it as COCO"):
+        annotated(NAMES, **{role: json.dumps(content)})
