@@ -11,7 +11,7 @@ from gradsight.models.files.manifest import Manifest
 from gradsight.models.files.weights import choose_copy
 from gradsight.models.inputs.preprocessing import InputSpec
 from gradsight.models.inputs.timm_config import stem_channels
-from gradsight.models.networks.architectures import libraries, mindspore_resnet, user_code
+from gradsight.models.networks.architectures import libraries, mindspore_resnet, user_code, widths
 from gradsight.models.networks.architectures.request import BuildRequest
 from gradsight.models.parts import TaskName
 from gradsight.models.remarks import Remark
@@ -46,6 +46,13 @@ def build(
     if {family, made_by} == {"timm", "torchvision"}:
         with suppress(ModelError):
             _, network, _ = _sized(made_by, name, manifest, tensors, saved)
+    if family == made_by == "torchvision":
+        copy = choose_copy(network, tensors, manifest.selection)
+        found = {own: tensors[key] for own, key in copy.keys.items()}
+        if name in libraries.tasks():
+            widths.follow_all(network, found)
+            libraries.check_channels(network, spec.channels)
+        widths.follow_stem(network, [key.removeprefix(copy.prefix) for key in tensors])
     return network, spec
 
 

@@ -9,7 +9,7 @@ from torch import nn
 from gradsight.models.errors import ModelError, as_model_error, suggestion
 from gradsight.models.files.formats import SavedLayer
 from gradsight.models.inputs.spec import InputSpec, crop_fraction, for_channels
-from gradsight.models.inputs.stated import Guess
+from gradsight.models.inputs.stated import Guess, adjusted
 from gradsight.models.inputs.timm_config import timm_input
 from gradsight.models.networks.architectures.request import BuildRequest
 from gradsight.models.parts import TaskName
@@ -52,7 +52,9 @@ def from_torchvision(request: BuildRequest) -> tuple[nn.Module, InputSpec]:
             if _EPS in request.options and isinstance(layer, nn.BatchNorm2d):
                 layer.eps = max(request.options[_EPS], 1e-20)  # torch refuses an eps of 0.
     if name in tasks():  # A detector's own spec is read from the network later.
-        return network, InputSpec(_SEGMENTED_SIDES, resize="fit")
+        return network, adjusted(
+            InputSpec(_SEGMENTED_SIDES, resize="fit"), {"channels": request.channels}
+        )
     usual = models.get_model_weights(name).DEFAULT.transforms()
     side = options.get("image_size", usual.crop_size[0])
     spec = InputSpec(
@@ -157,6 +159,17 @@ def _torchvision_options(request: BuildRequest) -> dict[str, Any]:
             )
         options |= {"aux_logits": False, "init_weights": False}
     return options | {**request.options}
+
+
+def check_channels(network: Any, channels: int) -> None:
+    """Raise unless a detector, which normalises its own input, has a mean for each channel."""
+    if hasattr(network, "transform") and len(network.transform.image_mean) != channels:
+        example = [0.5] * channels
+        raise ModelError(
+            f"The detector's first layer takes {channels}-channel images, and a checkpoint does "
+            "not record how they were normalised. In a manifest, state that under [arch_args], as "
+            f"in image_mean = {example} and image_std = {example}."
+        )
 
 
 def _set_stem_channels(network: nn.Module, channels: int) -> None:

@@ -8,6 +8,9 @@ from torch import Tensor, nn
 
 from gradsight.models.files.matching import Copy, network_tensors
 
+# torchvision's second heads, which often keep the classes of the published weights.
+_SIDE_HEADS = ("aux_classifier.", "roi_heads.mask_", "roi_heads.keypoint_")
+
 
 @dataclass(frozen=True)
 class BuildRequest:
@@ -30,6 +33,7 @@ class BuildRequest:
             (built.shape, tensors[copy.keys[name]].shape)
             for name, built in network_tensors(network).items()
             if name in copy.keys and built.ndim == tensors[copy.keys[name]].ndim > 1
+            if not name.startswith(_SIDE_HEADS)
         ]
         heads = [saved[0] for built, saved in pairs if built[0] == self.classes]
         if not heads:  # RetinaNet and SSD have a row for each class at each anchor.

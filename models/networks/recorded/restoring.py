@@ -25,6 +25,8 @@ from gradsight.models.remarks import Remark
 
 _CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
 _BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
+# A torchvision detector that began from a pretrained backbone has these for its batch norms.
+_FROZEN_BATCH_NORM = "torchvision.ops.misc.FrozenBatchNorm2d"
 # These only repeat the shape of a weight, so a change in them is not worth a note.
 _SIZES = ("in_features", "out_features", "in_channels", "out_channels", "num_features")
 
@@ -96,6 +98,11 @@ class Restorer:
             return kinds.blank(kinds.STANDARD[saved.kind])
         if kinds.is_idle(saved):
             return nn.Identity()
+        if saved.kind == _FROZEN_BATCH_NORM and (weight := saved.tensors.get("weight")) is not None:
+            from torchvision.ops import FrozenBatchNorm2d
+
+            frozen: nn.Module = FrozenBatchNorm2d(len(weight))
+            return frozen
         for spare in self._spares:
             if spare not in self._used and kinds.same_code(saved.kind, name_of(type(spare))):
                 return spare
