@@ -1,5 +1,6 @@
 """Every setting, each of which is also a `GRADSIGHT_*` environment variable."""
 
+import json
 import os
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -15,6 +16,7 @@ DEFAULT_MODEL = "timm/resnet50.a1_in1k"
 Precision = Literal["auto", "exact", "fast"]
 Task = Literal["classification", "regression", "embedding", "segmentation", "detection"]
 LogFormat = Literal["auto", "json", "text"]
+_TEXT_SUFFIXES = (".txt", ".json", ".csv", ".yaml", ".yml")
 _SECRETS = ("api_keys", "database_url")
 
 
@@ -29,6 +31,8 @@ class Settings(BaseSettings):
     plugins: Annotated[list[str], NoDecode] = []
     arch: str | None = None
     classes: Path | None = None
+    #: A file, or texts: a list of them, also as JSON or comma-separated.
+    prompts: Annotated[Path | list[str] | None, NoDecode] = None
     task: Task | None = None
     #: `KEY=VALUE,...`, a dict or an `InputSpec`. It is checked where the model is loaded.
     input: Annotated[Any, NoDecode] = None
@@ -76,6 +80,16 @@ class Settings(BaseSettings):
     @classmethod
     def _split(cls, value: Any) -> Any:
         return comma_separated(value) if isinstance(value, str) else value
+
+    @field_validator("prompts", mode="before")
+    @classmethod
+    def _file_or_texts(cls, value: Any) -> Any:
+        if not isinstance(value, str):
+            return value
+        if value.lstrip().startswith("["):
+            return json.loads(value)
+        is_file = value.lower().endswith(_TEXT_SUFFIXES) or os.path.isfile(value)  # noqa: PTH113
+        return Path(value) if is_file else comma_separated(value)
 
     @field_validator("allowed_hosts")
     @classmethod

@@ -13,12 +13,13 @@ import torch
 from gradsight.models.errors import (
     LabelError,
     ModelError,
+    QuestionError,
     TransformError,
     as_model_error,
     shorten,
     suggestion,
 )
-from gradsight.models.files import hub
+from gradsight.models.files import folders, hub, shards
 from gradsight.models.files.hub import HubId
 from gradsight.models.files.manifest import Manifest, read_manifest
 from gradsight.models.inputs.spec import InputSpec, TransformedInput
@@ -35,10 +36,12 @@ from gradsight.models.inputs.stated import (
 from gradsight.models.inputs.timm_config import is_timm, timm_labels
 from gradsight.models.inputs.transforms import TRANSFORM_KEYS, Transform, size_of
 from gradsight.models.labels.files import as_labels
+from gradsight.models.labels.prompts import as_prompts, no_text_side
 from gradsight.models.model import Model, checked_name, refuse_reordered
 from gradsight.models.networks import checkpoints, pretrained
 from gradsight.models.networks.adapters import files as adapters
 from gradsight.models.networks.architectures.user_code import transform_named
+from gradsight.models.networks.pretrained.image_text import PromptedClassifier
 from gradsight.models.parts import ModelParts, TaskName
 from gradsight.models.remarks import Remark
 from gradsight.models.saved import reading
@@ -46,20 +49,7 @@ from gradsight.models.saved.record import MANIFEST, RECORD, SAVED_FILES
 from gradsight.models.tasks import task_named
 from gradsight.models.tasks.configured import as_trained, configured_labels
 
-_FILE_SUFFIXES = (
-    ".toml",
-    ".safetensors",
-    ".pt",
-    ".pth",
-    ".pt2",
-    ".bin",
-    ".ckpt",
-    ".tar",
-    ".onnx",
-    ".keras",
-    ".h5",
-    ".hdf5",
-)
+_FILE_SUFFIXES = (".toml", *folders.WEIGHT_SUFFIXES)
 _FOLDER_SUFFIXES = (".json", ".safetensors", ".bin")
 _SAVE_ADVICE = 'Or save the live model: Model(network, labels, transform=fn).save("folder").'
 # Loading changes process-wide state for a while (the random generator, sys.path and the libraries'
@@ -81,6 +71,7 @@ class Description:
     task: TaskName | None = None
     input: StatedInput | None = None
     transform: str | Transform | None = None
+    prompts: str | Path | Sequence[str] | None = None
 
     def load(self) -> Model:
         manifest = self._manifest()
@@ -89,6 +80,8 @@ class Description:
         if manifest.labels is not None:
             manifest = replace(manifest, labels=as_labels(manifest.labels))
         task_named(manifest.task)
+        if manifest.prompts is not None:
+            manifest = _with_prompts_read(manifest, manifest.prompts)
         location = _locate(manifest)
         name = self._name(manifest, location)
         with _LOADING, torch.random.fork_rng(devices=[]), torch.inference_mode(False):
@@ -105,16 +98,18 @@ class Description:
 
         Modules that a net.py imports are left out, as is a base that only an adapter names.
         """
-        paths, labels = [Path(self.source).expanduser()], self.labels
+        paths, names = [Path(self.source).expanduser()], [self.labels, self.prompts]
         with suppress(ModelError):  # An unreadable manifest names no further files.
             manifest = self._manifest()
-            labels = manifest.labels
+            names = [manifest.labels, manifest.prompts]
             named = [manifest.checkpoint, manifest.adapter, manifest.code_file]
             named += [manifest.transform_file, *(SAVED_FILES if manifest.format else ())]
             paths += [manifest.folder / Path(name).expanduser() for name in named if name]
-        if isinstance(labels, str | Path):
-            paths.append(Path(labels).expanduser())
+        paths += [Path(each).expanduser() for each in names if isinstance(each, str | Path)]
         for path in list(paths):
+            if shards.is_sharded(path):
+                with suppress(ModelError):
+                    paths += [path.parent / name for name in shards.shard_names(path)]
             if path.is_dir():
                 paths += sorted(file for file in path.glob("*") if file.suffix in _FOLDER_SUFFIXES)
             elif (beside := path.parent / hub.ADAPTER_CONFIG).is_file():
@@ -163,6 +158,7 @@ class Description:
             manifest,
             arch=arch or manifest.arch,
             labels=manifest.labels if self.labels is None else self.labels,
+            prompts=manifest.prompts if self.prompts is None else self.prompts,
             name=manifest.name if self.name is None else self.name,
             task=self.task or manifest.task,
             input={**manifest.input, **input_keys(self.input or {})},
@@ -178,6 +174,7 @@ def load_model(
     task: TaskName | None = None,
     input: StatedInput | None = None,  # noqa: A002
     transform: str | Transform | None = None,
+    prompts: str | Path | Sequence[str] | None = None,
 ) -> Model:
     """Load an image model on the CPU, in float32 and in evaluation mode.
 
@@ -190,11 +187,15 @@ def load_model(
     `input`, an `InputSpec` or a dict of only the keys to override. A source that says nothing of
     its input, such as a `net.py`, needs one of them, here or in a manifest.
 
+    `prompts`, a list of texts or a file of them, make CLIP or SigLIP a classifier with those texts
+    as its labels. Without them it is an embedding, which answers questions with `text`.
+
     Every weight comes from the source, or this raises `ModelError`. The model's `notes` say what
     was chosen or assumed. A `.pt2` file and a `net.py` are code, and are run.
 
     Example:
         model = load_model("timm/resnet18.a1_in1k")
+        model = load_model("google/siglip-base-patch16-224", prompts=["a cat", "a dog"])
         model = load_model(
             "best.pt",
             arch="timm:resnet50",
@@ -203,12 +204,29 @@ def load_model(
         )
     """
     return Description(
-        source, arch=arch, labels=labels, name=name, task=task, input=input, transform=transform
+        source,
+        arch=arch,
+        labels=labels,
+        name=name,
+        task=task,
+        input=input,
+        transform=transform,
+        prompts=prompts,
     ).load()
+
+
+def _with_prompts_read(manifest: Manifest, prompts: str | Path | Sequence[str]) -> Manifest:
+    if manifest.task not in (None, "classification"):
+        raise LabelError(
+            f"prompts make a classifier, and the task is {manifest.task}. Leave out one of them."
+        )
+    return replace(manifest, prompts=as_prompts(prompts))
 
 
 def _assembled(parts: ModelParts, manifest: Manifest, name: str, source: str) -> Model:
     """Make the model of what its source says, with what the manifest states laid over that."""
+    if manifest.prompts is not None and not isinstance(parts.network, PromptedClassifier):
+        raise no_text_side(source)
     stated_task = manifest.task or parts.task
     task, activation, doubts = as_trained(parts.problem_type, stated_task, manifest.activation)
     assert not isinstance(manifest.transform, str)
@@ -224,7 +242,7 @@ def _assembled(parts: ModelParts, manifest: Manifest, name: str, source: str) ->
         known = timm_labels(parts.network) if is_timm_folder else own_labels
         known = known or configured_labels(parts.network)
         refuse_reordered(as_labels(manifest.labels), known, 'add ignore = ["labels"] to a manifest')
-    return Model(
+    model = Model(
         parts.network.eval(),
         own_labels if manifest.labels in (None, own_labels) else manifest.labels,
         name=name,
@@ -241,6 +259,8 @@ def _assembled(parts: ModelParts, manifest: Manifest, name: str, source: str) ->
         task=task,
         threshold=manifest.threshold,
     )
+    model.prompts = None if manifest.prompts is None else as_prompts(manifest.prompts)
+    return model
 
 
 def _input(parts: ModelParts, manifest: Manifest, task: TaskName | None, source: str) -> InputSpec:
@@ -279,7 +299,7 @@ def _advising_to_save() -> Iterator[None]:
     try:
         yield
     except ModelError as error:
-        if not isinstance(error, LabelError | TransformError):
+        if not isinstance(error, LabelError | QuestionError | TransformError):
             error.args = (f"{error} {_SAVE_ADVICE}",)
         raise
 
@@ -292,12 +312,26 @@ def _load(location: Path | HubId, manifest: Manifest) -> ModelParts:
         location = hub.fetch(location)
     if location.name in hub.ADAPTER_WEIGHTS:
         return _load_on_base(location.parent, adapters.read_adapter(location), manifest)
-    if location.is_dir() and adapters.has_adapter(location) and not hub.has_weights(location):
+    if location.is_dir() and adapters.has_adapter(location) and not hub.main_weights(location):
         return _load_on_base(location, adapters.read_adapter(location), manifest)
-    load = pretrained.load if location.is_dir() else checkpoints.load
-    parts = load(location, manifest, adapters.find(location, manifest))
+    if (
+        shards.is_sharded(location)
+        and not manifest.arch
+        and hub.has_library_config(location.parent)
+    ):
+        location = location.parent
+    parts = _load_weights(location, manifest, adapters.find(location, manifest))
     parts.notes += adapters.passed_over(location, manifest)
     return parts
+
+
+def _load_weights(path: Path, manifest: Manifest, adapter: adapters.Adapter | None) -> ModelParts:
+    if not hub.main_weights(path):
+        folders.refuse_foreign(path)
+    if path.is_dir() and hub.has_library_config(path):
+        return pretrained.load(path, manifest, adapter)
+    file = folders.checkpoint_in(path) if path.is_dir() else path
+    return checkpoints.load(file, manifest, adapter)
 
 
 def _load_on_base(folder: Path, adapter: adapters.Adapter, manifest: Manifest) -> ModelParts:
@@ -314,8 +348,7 @@ def _load_on_base(folder: Path, adapter: adapters.Adapter, manifest: Manifest) -
         raise ModelError(
             f"{folder} is an adapter for {shorten(named)}, which is not here. {advice}"
         )
-    load = pretrained.load if base.is_dir() else checkpoints.load
-    parts = load(base, manifest, adapter)
+    parts = _load_weights(base, manifest, adapter)
     parts.notes.append(Remark.note(f"The adapter's base is {named}."))
     if base.is_dir() and adapters.has_adapter(base) and not base.samefile(folder):
         doubt = "The base has an adapter of its own, which was not merged."
@@ -345,6 +378,8 @@ def _default_name(location: Path | HubId) -> str:
         name = location.repository.split("/")[1]
     elif location.is_dir():
         name = location.resolve().name
+    elif shards.is_sharded(location):
+        name = location.absolute().parent.name
     else:
         name = Path(location.name.removesuffix(".tar")).stem
     plain = unicodedata.normalize("NFKD", name).encode("ascii", "ignore").decode()

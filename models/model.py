@@ -100,6 +100,8 @@ class Model:
         self.name: str = checked_name(name)
         self.source: str = source
         self.arch: str | None = arch
+        #: The texts with which `load_model` made a classifier of an image-text model.
+        self.prompts: Sequence[str] | None = None
         self.arch_args: dict[str, Any] = dict(arch_args or {})
         self.notes: tuple[Remark, ...] = tuple(
             note if isinstance(note, Remark) else Remark.note(note) for note in notes
@@ -191,8 +193,9 @@ class Model:
     def ask(self, image: torch.Tensor, **question: Any) -> QuestionNetwork:
         """One question about a preprocessed (C, H, W) image, as a network of one output.
 
-        The keywords are the task's: `target`, `box` (in the tensor's pixels), `detection`, or
-        `reference` (a preprocessed image, or a vector). It is for any task but classification.
+        The keywords are the task's: `target`, `box` (in the tensor's pixels), `detection`,
+        `reference` (a preprocessed image, or a vector) or `text`. It is for any task but
+        classification.
         """
         return ask(self.task_handler, image, **question)
 

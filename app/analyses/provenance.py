@@ -26,6 +26,7 @@ class ModelRecord(BaseModel):
     architecture: str | None = Field(None, description="A digest of its operations and code.")
     task: str = Field("classification", exclude_if=lambda task: task == "classification")
     threshold: float | None = Field(None, exclude_if=lambda threshold: threshold is None)
+    prompts: list[str] | None = Field(None, exclude_if=lambda prompts: prompts is None)
 
 
 class Environment(BaseModel):
@@ -48,6 +49,7 @@ def model_record(served: ServedModel, identity: ModelIdentity) -> ModelRecord:
         activation=identity.activation,
         task=model.task,
         threshold=identity.threshold,
+        prompts=None if model.prompts is None else list(model.prompts),
         preprocessing=stored_input(model.input),
     )
 

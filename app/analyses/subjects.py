@@ -36,7 +36,7 @@ class Subjects:
         self._erasure = Erasure.of(options["erase"], options["fill"])
         self.question, self.warnings = resolved(served, options)
         #: The options that a run has to store in another form than they were given in.
-        self.stored = {**spelled_reference(self.question), **stored_erasure(self._erasure)}
+        self.stored = {**spelled_reference(self.question, options), **stored_erasure(self._erasure)}
 
     def check(self, items: Sequence[Item]) -> None:
         if self._by_truth and all(item.truth is None for item in items):

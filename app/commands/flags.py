@@ -64,6 +64,13 @@ class Loading:
     classes: Annotated[
         str | None, Option(help="A text or JSON file of the model's class names.")
     ] = None
+    prompts: Annotated[
+        list[str] | None,
+        Option(
+            help="Texts that make CLIP or SigLIP a classifier: comma-separated, or a file with one "
+            "a line. If repeated, each is one whole text."
+        ),
+    ] = None
     task: Annotated[
         str | None,
         Option(

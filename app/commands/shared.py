@@ -21,6 +21,8 @@ def loading_settings(flags: Loading) -> dict[str, Any]:
     """Give the flags that say how a model is loaded, under the names of their settings."""
     given = {field.name: getattr(flags, field.name) for field in fields(Loading)}
     given["plugins"] = given.pop("plugin") or None
+    prompts = given["prompts"] or None
+    given["prompts"] = prompts[0] if prompts and len(prompts) == 1 else prompts
     return given
 
 

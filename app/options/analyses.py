@@ -32,6 +32,15 @@ Reference = Annotated[
         stored_if_given=True,
     ),
 ]
+Text = Annotated[
+    Annotated[str, Field(max_length=2000)] | None,
+    BLANK_IS_NONE,
+    option(
+        None,
+        "For CLIP or SigLIP as an embedding: the words to compare with, in place of `reference`.",
+        stored_if_given=True,
+    ),
+]
 
 
 @with_config(ConfigDict(extra="ignore", allow_inf_nan=False))
@@ -82,6 +91,7 @@ class PredictOptions(EraseOptions, total=False):
         Edges | None, option(None, "For a segmenter: count the areas within left,top,right,bottom.")
     ]
     reference: Reference
+    text: Text
     match: Annotated[
         list[Annotated[KnownObject, _AS_DICT]] | None,
         option(
@@ -128,6 +138,7 @@ class SubjectOptions(TypedDict, total=False):
         ),
     ]
     reference: Reference
+    text: Text
 
 
 class TargetOptions(SubjectOptions, total=False):

@@ -28,8 +28,8 @@ class Catalog:
         sources = sources or settings.models
         if len(sources) > 1 and described("", settings) != Description(""):
             raise UserError(
-                "--arch, --classes, --task, --input and --input-transform describe one model; "
-                "give each a manifest."
+                "--arch, --classes, --prompts, --task, --input and --input-transform describe one "
+                "model; give each a manifest."
             )
         self._models: dict[str, ServedModel] = {}
         self.files: dict[str, ModelFiles] = {}  #: Of the models that were not given in memory.

@@ -103,6 +103,7 @@ def described(source: str | Path, settings: Settings) -> Description:
         task=settings.task,
         input=settings.input,
         transform=settings.input_transform,
+        prompts=settings.prompts,
     )
 
 

@@ -35,7 +35,7 @@ from gradsight.models.tasks.segmentation import Segmentation
 
 NOT_FINITE_OUTPUT = "the model's output is not finite"
 #: For each option of some tasks only, the question that such a task has.
-_NEEDED_QUESTIONS = {"box": "box", "reference": "reference", "match": "detection"}
+_NEEDED_QUESTIONS = {"box": "box", "reference": "reference", "text": "text", "match": "detection"}
 
 
 class Vector(list[float]):
@@ -65,9 +65,9 @@ class Predictions(list[Prediction]):
     """A list that also says which model gave it.
 
     It holds the five likeliest classes, a regression's outputs, the classes of a segmentation by
-    area, or the detections, best first. An embedding has its `vector`, and with a `reference` the
-    cosine as its one prediction. A segmentation's `mask` has each pixel's class, and the largest
-    number of its type where there is none. `control` and `matches` answer those two options.
+    area, or the detections, best first. An embedding has its `vector`, and with a `reference` or a
+    `text` the cosine as its one prediction. A segmentation's `mask` has each pixel's class, and the
+    largest number of its type where there is none. `control` and `matches` answer those options.
     """
 
     def __init__(
@@ -170,8 +170,8 @@ def _reading(
         raise UserError(f"include does not apply to this model, whose task is {task.name}.")
     if isinstance(task, Segmentation) and options["box"] is not None:
         return partial(task.outcome_within, checked_box(options["box"])), []
-    if isinstance(task, Embedding) and options["reference"] is not None:
-        vector, warnings = reference_vector(served, options["reference"])
+    if isinstance(task, Embedding) and (options["text"] or options["reference"] is not None):
+        vector, warnings = compared_vector(served, options["reference"], options["text"])
         task.check(question := ResolvedQuestion(reference=vector))
         return partial(_likeness, task, question), warnings
     return task.outcome, []
@@ -190,7 +190,18 @@ def output_for(
     return served.run(DeviceCall(outputs, tensor, Priority.QUICK, abandoned, group, size))
 
 
-def reference_vector(served: ServedModel, given: bytes | list[float]) -> tuple[Tensor, list[str]]:
+def compared_vector(
+    served: ServedModel, reference: Any, text: str | None
+) -> tuple[Tensor, list[str]]:
+    """Give the vector that an embedding's question is about, and any warnings."""
+    if text is None:
+        return _reference_vector(served, reference)
+    task = served.model.task_handler
+    assert isinstance(task, Embedding)
+    return served.call(partial(task.text_vector, text, reference), Priority.QUICK), []
+
+
+def _reference_vector(served: ServedModel, given: bytes | list[float]) -> tuple[Tensor, list[str]]:
     """Give the vector of a reference, and the warnings about it if it is an image."""
     document: Any = given
     if isinstance(given, bytes):

@@ -11,7 +11,7 @@ from torch import Tensor
 from gradsight.app.errors import UserError
 from gradsight.app.imaging.arrays import as_file
 from gradsight.app.options.analyses import SubjectOptions
-from gradsight.app.service.predictions import Predictions, Vector, reference_vector
+from gradsight.app.service.predictions import Predictions, Vector, compared_vector
 from gradsight.app.service.served import ServedModel
 from gradsight.models import Labels
 from gradsight.models.tasks.base import ResolvedQuestion, checked_box
@@ -33,10 +33,10 @@ def reference_content(given: Any) -> bytes:
 def resolved(served: ServedModel, question: SubjectOptions) -> tuple[ResolvedQuestion, list[str]]:
     """Give the question in the model's own terms, and warnings about a reference image.
 
-    A reference image waits for the device's thread, so this cannot be called from there.
+    That image, or a text, waits for the device's thread, so this cannot be called from there.
     """
     task, labels, warnings = served.model.task_handler, served.labels, list[str]()
-    names = [each.name for each in fields(ResolvedQuestion)]
+    names = ["text", *(each.name for each in fields(ResolvedQuestion))]
     given: dict[str, Any] = {
         name: value for name, value in question.items() if name in names and value is not None
     }
@@ -47,15 +47,18 @@ def resolved(served: ServedModel, question: SubjectOptions) -> tuple[ResolvedQue
         given["weights"] = _weights(given["weights"], labels)
     if "box" in given:
         given["box"] = checked_box(given["box"])
-    if "reference" in given:
-        given["reference"], warnings = reference_vector(served, given["reference"])
+    if given.keys() & {"reference", "text"}:
+        text = given.pop("text", None)
+        given["reference"], warnings = compared_vector(served, given.get("reference"), text)
     task.check(ask := ResolvedQuestion(**given))
     return ask, warnings
 
 
-def spelled_reference(ask: ResolvedQuestion) -> dict[str, list[float]]:
-    """A run stores its reference as a vector, so that any process can continue it."""
-    return {} if ask.reference is None else {"reference": ask.reference.tolist()}
+def spelled_reference(ask: ResolvedQuestion, given: SubjectOptions) -> dict[str, list[float]]:
+    """A run stores its reference as a vector, so that any process can continue it. A text stays."""
+    if ask.reference is None or given.get("text"):
+        return {}
+    return {"reference": ask.reference.tolist()}
 
 
 def _weights(given: Mapping[str | int, float], labels: Labels) -> dict[int, float]:

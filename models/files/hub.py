@@ -13,7 +13,7 @@ import huggingface_hub as hf  # It imports each of its parts only when that is f
 from torch import Tensor
 
 from gradsight.models.errors import ModelError, as_model_error, reason
-from gradsight.models.files.formats import read_checkpoint
+from gradsight.models.files import shards
 
 log = logging.getLogger("gradsight")
 
@@ -27,6 +27,14 @@ _WEIGHT_FILES = (
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
 PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
+_VOCABULARY_FILES = (
+    *("tokenizer.json", "vocab.json", "vocab.txt"),
+    *("spiece.model", "tokenizer.model", "sentencepiece.bpe.model"),
+)
+_TOKENIZER_FILES = (
+    *_VOCABULARY_FILES,
+    *("merges.txt", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
+)
 
 _SECONDS_TO_ANSWER = 3
 _ID = re.compile(r"(?:hf[-_]hub:)?(\w[\w.-]*/\w[\w.-]*)(?:@(\w[\w./-]*))?", re.ASCII)
@@ -66,28 +74,31 @@ def read_config(folder: Path) -> dict[str, Any]:
         return dict(json.loads(path.read_bytes()))
 
 
-def has_weights(folder: Path) -> bool:
-    return any((folder / name).is_file() for name in _WEIGHT_FILES)
+def main_weights(folder: Path) -> Path | None:
+    """Find the file that holds a folder's weights under a standard name, or their index."""
+    return next((folder / name for name in _WEIGHT_FILES if (folder / name).is_file()), None)
+
+
+def has_library_config(folder: Path) -> bool:
+    """Tell whether timm or transformers saved the folder."""
+    return not read_config(folder).keys().isdisjoint({"architecture", "model_type"})
+
+
+def has_vocabulary(folder: Path) -> bool:
+    return any((folder / name).is_file() for name in _VOCABULARY_FILES)
 
 
 def weight_files(folder: Path) -> list[Path]:
     """The file that holds a folder's weights, or its shards."""
-    for name in _WEIGHT_FILES:
-        if (path := folder / name).is_file():
-            return [folder / shard for shard in _shards(path)] or [path]
-    raise ModelError(f"{folder} has no weights. Put model.safetensors or pytorch_model.bin in it.")
+    if (path := main_weights(folder)) is None:
+        raise ModelError(
+            f"{folder} has no weights. Put model.safetensors or pytorch_model.bin in it."
+        )
+    return shards.files_of(path)
 
 
 def read_weights(folder: Path) -> dict[str, Tensor]:
-    shards = [read_checkpoint(path).tensors for path in weight_files(folder)]
-    return {name: value for shard in shards for name, value in shard.items()}
-
-
-def _shards(path: Path) -> list[str]:
-    if path.suffix != ".json":
-        return []
-    with as_model_error(f"Cannot read {path}", "Copy or download the folder again."):
-        return sorted(set(json.loads(path.read_bytes())["weight_map"].values()))
+    return shards.read_joined(weight_files(folder)).tensors
 
 
 def _current_commit(model: HubId) -> str | None:
@@ -146,7 +157,7 @@ def _gather(get: Callable[[str], Path]) -> Path:
         return _gather_model(get)
     _first(get, ADAPTER_WEIGHTS)
     # An adapter's repository may hold its own preprocessing and labels, or the whole base.
-    _gather_processor(get)
+    _gather_any(get, PROCESSOR_FILES)
     with suppress(hf.errors.EntryNotFoundError):
         _gather_model(get)
     return adapter.parent
@@ -154,18 +165,21 @@ def _gather(get: Callable[[str], Path]) -> Path:
 
 def _gather_model(get: Callable[[str], Path]) -> Path:
     folder = get("config.json").parent
-    for shard in _shards(_first(get, _WEIGHT_FILES)):
-        get(shard)
+    if shards.is_sharded(weights := _first(get, _WEIGHT_FILES)):
+        for shard in shards.shard_names(weights):
+            get(shard)
     # A timm config.json includes the preprocessing, but transformers keeps it in another file.
-    if "architecture" not in read_config(folder):
+    if "architecture" not in (config := read_config(folder)):
         _first(get, PROCESSOR_FILES)
-        _gather_processor(get)
+        _gather_any(get, PROCESSOR_FILES)
+    if "text_config" in config:
+        _gather_any(get, _TOKENIZER_FILES)
     return folder
 
 
-def _gather_processor(get: Callable[[str], Path]) -> None:
+def _gather_any(get: Callable[[str], Path], names: Sequence[str]) -> None:
     """Fetch each of the files, so that which one is read does not depend on what was cached."""
-    for name in PROCESSOR_FILES:
+    for name in names:
         with suppress(hf.errors.EntryNotFoundError):
             get(name)
 

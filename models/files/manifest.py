@@ -28,6 +28,7 @@ class Manifest:
     task: Annotated[TaskName | None, str, "the name of a task, such as 'regression'"] = None
     threshold: Annotated[float | None, int | float, "a probability, such as 0.5"] = None
     labels: Annotated[str | Path | Sequence[str] | None, str | list, "a path or a list"] = None
+    prompts: Annotated[str | Path | Sequence[str] | None, str | list, "a path or a list"] = None
     activation: Annotated[Activation | None, str, "softmax or sigmoid"] = None
     output: Annotated[str | int | None, str | int, "a position or a key in the output"] = None
     returns: Annotated[Returns | None, str, "logits, probabilities or log_probabilities"] = None
@@ -78,8 +79,9 @@ def read_manifest(path: Path) -> Manifest:
         _check(data)
     except ModelError as error:
         raise ModelError(f"{path}: {error}") from None
-    if isinstance(data.get("labels"), str):
-        data["labels"] = path.parent / Path(data["labels"]).expanduser()
+    for key in ("labels", "prompts"):
+        if isinstance(data.get(key), str):
+            data[key] = path.parent / Path(data[key]).expanduser()
     return Manifest(folder=path.parent, **data)
 
 

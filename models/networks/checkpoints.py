@@ -8,7 +8,7 @@ from pathlib import Path
 from torch import nn
 
 from gradsight.models.errors import ModelError, NeedsCodeError, shorten
-from gradsight.models.files import averages
+from gradsight.models.files import averages, shards
 from gradsight.models.files.formats import (
     Checkpoint,
     Format,
@@ -37,7 +37,8 @@ _GRAPHS = {Format.ONNX: onnx.load, Format.KERAS: keras.load}
 
 
 def load(path: Path, manifest: Manifest, adapter: Adapter | None = None) -> ModelParts:
-    kind = detect(path)
+    files = shards.files_of(path)
+    kind = detect(files[0])
     # Loading a program runs its code, so the user must opt in by the .pt2 suffix. A program that is
     # named best.ckpt is refused.
     if kind is Format.EXPORTED and path.suffix.lower() == ".pt2":
@@ -50,14 +51,15 @@ def load(path: Path, manifest: Manifest, adapter: Adapter | None = None) -> Mode
         if adapter:
             raise ModelError(f"{path} is in the {kind} format. Merge its adapter before export.")
         return _GRAPHS[kind](path, manifest)
-    if kind is Format.TORCH and manifest.arch is None and is_pickled_yolo(path):
+    if kind is Format.TORCH and manifest.arch is None and is_pickled_yolo(files[0]):
         raise ModelError(
             f"{path} is a pickle of Ultralytics's own classes, which is not opened. Export it "
             f"where that package is installed, and give the .onnx file: "
             f"yolo export model={shlex.quote(str(path))} format=onnx"
         )
 
-    checkpoint = averages.without_swapped_weights(read_checkpoint(path, kind), manifest.selection)
+    saved = read_checkpoint(path, kind) if files == [path] else shards.read_joined(files)
+    checkpoint = averages.without_swapped_weights(saved, manifest.selection)
     config = path.with_name(ADAPTER_CONFIG)
     if manifest.adapter is None and config.is_file() and split_lora(checkpoint.tensors)[1]:
         adapter = adapter or read_adapter(config)

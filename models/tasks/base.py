@@ -89,7 +89,7 @@ class Task(ABC):
     """A network and the meaning of its output. Making one runs the network on trial images."""
 
     name: ClassVar[TaskName]
-    #: The fields of `ResolvedQuestion` that make a question of this task.
+    #: The keywords that make a question of this task.
     asks: ClassVar[tuple[str, ...]]
     #: The fields of `NetworkOptions` that it refuses.
     unused_keys: ClassVar[tuple[str, ...]]

@@ -10,6 +10,7 @@ from gradsight.models.labels.imagenet import readable_labels
 from gradsight.models.parts import Activation, TaskName
 from gradsight.models.remarks import Remark
 
+MULTI_LABEL = "multi_label_classification"
 _NO_CLASSIFIER = Remark.warning(
     "The model was trained for regression, so its probabilities mean little."
 )
@@ -37,7 +38,7 @@ def as_trained(
             activation,
             [_NO_CLASSIFIER] if task == "classification" else [],
         )
-    if problem_type == "multi_label_classification" and task in (None, "classification"):
+    if problem_type == MULTI_LABEL and task in (None, "classification"):
         return task, activation or "sigmoid", []
     return task, activation, []
 

@@ -1,7 +1,7 @@
 """Embedding: a vector, and the question of why it is like another."""
 
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import Any, Literal, Protocol, runtime_checkable
 
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -32,9 +32,14 @@ _LIKE_LOGITS = (
 _Pooling = tuple[int, ...] | Literal["first"]
 
 
+@runtime_checkable
+class _ReadsText(Protocol):
+    def embed_text(self, text: str) -> Tensor: ...
+
+
 class Embedding(NumberTask):
     name = "embedding"
-    asks = ("reference",)
+    asks = ("reference", "text")
     traits = Traits(compares=True)
     unused_keys = ("activation", "returns", "threshold", "labels")
 
@@ -61,18 +66,36 @@ class Embedding(NumberTask):
             self.note(f"The vector is {how}{where}.")
         if self.length == imagenet.CLASSES:
             self.warn(_LIKE_LOGITS)
+        # Texts lie in the space of the finished vector, and of no other part of the output.
+        self._reads_text = isinstance(network, _ReadsText) and not pooling
         self.labels = Labels(["similarity"])
         self.network = self.read(network, call, AsItIs())
 
     def outcome(self, output: Tensor, frame: Frame) -> ImageOutput:
         return ImageOutput([], bool(output.isfinite().all()), vector=output.tolist())
 
+    def text_vector(self, text: str, reference: object = None) -> Tensor:
+        """Embed a question's `text`, which stands for a `reference`. This runs the network."""
+        if reference is not None:
+            raise QuestionError("text replaces reference; give one or the other.")
+        if not self._reads_text:
+            raise QuestionError(
+                "text needs a model that also embeds texts, such as CLIP or SigLIP in "
+                "transformers' form; give this one an image as reference."
+            )
+        if not isinstance(text, str) or not text.strip():
+            raise QuestionError('text must be words, such as "a photo of a cat".')
+        network: Any = self.network.wrapped
+        vector: Tensor = network.embed_text(text.strip())
+        return vector.cpu().double()
+
     def check(self, question: ResolvedQuestion) -> None:
         super().check(question)
         if question.reference is None:
+            or_words = " Or give words as text." if self._reads_text else ""
             raise QuestionError(
                 "An embedding's map shows why an image is like another; give that image, or its "
-                "vector, as reference."
+                f"vector, as reference.{or_words}"
             )
         if question.reference.shape != (self.length,):
             raise QuestionError(

@@ -16,6 +16,7 @@ from gradsight.explain.geometry import Frame
 from gradsight.explain.methods.base import Activation as ActivationFn
 from gradsight.models.errors import QuestionError
 from gradsight.models.tasks.base import Found, ResolvedQuestion, Task, checked_box
+from gradsight.models.tasks.embedding import Embedding
 
 
 @dataclass(frozen=True)
@@ -47,6 +48,9 @@ def ask(task: Task, image: Tensor, **question: Any) -> QuestionNetwork:
         if reference.ndim > 2:
             (reference,) = task.outputs(whole, whole.place(_one(reference)))
         question["reference"] = reference.cpu().flatten()
+    if (text := question.pop("text", None)) is not None:
+        assert isinstance(task, Embedding)
+        question["reference"] = task.text_vector(text, question.get("reference"))
     task.check(asked := ResolvedQuestion(**question))
     subject = task.subject(asked, Frame.plain(*images.shape[2:]))
     runner = subject.runner(whole)

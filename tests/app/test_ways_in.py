@@ -21,7 +21,7 @@ from gradsight.app.calls import remote
 from gradsight.app.cli import main
 from gradsight.app.service import factory
 from gradsight.models import load_model
-from support import ROOT, assert_alike, tasks
+from support import ROOT, assert_alike, image_text, tasks
 from support.jobs import finished, photos, submit, write_all
 from support.networks import tiny_cnn
 from support.service import encoded, photo, tiny_manifest, tiny_model
@@ -35,6 +35,7 @@ OTHER_TASKS = {
     "segmenter": {"box": BOX},
     "detector": {"detection": 1},
     "embedder": {"reference": REFERENCE},
+    "clip": {"text": "a red cat"},
 }
 REQUESTS = [
     ("scores", "tiny", MAP | NOISY | {"benchmarks": ["sparseness"], "erase": MASK, "fill": "blur"}),
@@ -99,6 +100,8 @@ def models(tmp_path_factory):
         Image.fromarray(np.tri(40, 60, dtype=bool)).save(MASK)
         made = [tiny_model(), tiny_model(tiny_cnn(seed=1), name="other"), load_model("first.toml")]
         made += [tasks.segmenter(), tasks.detector(), tasks.embedder()]
+        image_text.saved("clip")
+        made.append(load_model("clip"))
         named = {model.name: model for model in made}
         patch.setattr(factory, "described", lambda n, _: SimpleNamespace(load=lambda: named[n]))
         yield named

@@ -30,4 +30,5 @@ def plan_record(scorer: Scorer, options: Mapping[str, Any]) -> PlanRecord:
         box=options["box"],
         detection=options["detection"],
         reference=options["reference"],
+        text=options["text"],
     )

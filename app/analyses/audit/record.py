@@ -85,6 +85,7 @@ class PlanRecord(BaseModel):
     box: PixelBox | None = Field(None, exclude_if=lambda box: box is None)
     detection: int | None = Field(None, exclude_if=lambda place: place is None)
     reference: list[float] | None = Field(None, exclude_if=lambda vector: vector is None)
+    text: str | None = Field(None, exclude_if=lambda text: text is None)
     methods: list[str]
     benchmarks: list[str] = Field(min_length=1)
     params: dict[str, dict[str, Any]]

@@ -50,6 +50,7 @@ def recorded_model(model: ModelRecord, arch: str | None) -> tuple[str, dict[str,
     source = Path(model.source).expanduser()
     file = Description(source).manifest_file
     settings: dict[str, Any] = {"task": None if model.task == "classification" else model.task}
+    settings["prompts"] = None if file else model.prompts
     steps = dict(model.preprocessing)
     # A guess is made anew, and a manifest or a transform has its own, so that a change shows.
     if not (steps.pop("guessed", False) or file or "transform" in steps):

@@ -85,7 +85,9 @@ class WhatIfAnalysis(Analysis):
             asked["target"] = None  # Each image's own class is followed anyway.
         self._question, warnings = resolved(served, asked)
         choice = chosen(options, served.model.input)
-        super().__init__(served, {**options, **choice.stored, **spelled_reference(self._question)})
+        super().__init__(
+            served, {**options, **choice.stored, **spelled_reference(self._question, options)}
+        )
         self.warnings += warnings
         self._id, self._changer = choice.id, Changer(served, choice.change, options["seed"])
         self.schedule = Schedule(references=self._changer)

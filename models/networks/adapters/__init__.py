@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from gradsight.models.errors import ModelError
-from gradsight.models.files.hub import ADAPTER_CONFIG
+from gradsight.models.files.hub import ADAPTER_CONFIG, read_config
 from gradsight.models.files.manifest import Manifest
 from gradsight.models.files.matching import is_under, network_tensors
 from gradsight.models.files.weights import load_weights
@@ -15,17 +15,42 @@ from gradsight.models.networks.adapters import lora
 from gradsight.models.networks.adapters.files import Adapter
 from gradsight.models.networks.architectures import heads
 from gradsight.models.remarks import Remark
+from gradsight.models.tasks.configured import MULTI_LABEL
+
+_MAYBE_MULTI_LABEL = Remark.note(
+    "An adapter does not record its loss, so the new head gets a softmax. If it is multi-label, "
+    'add activation = "sigmoid" to a manifest, or save the model\'s config.json beside the adapter.'
+)
 
 
-def replaced(adapter: Adapter | None) -> set[str]:
-    """The names of the base's tensors that the adapter holds whole, such as its head's."""
-    return set(lora.split_lora(adapter.tensors)[0]) if adapter else set()
+def replaced(adapter: Adapter | None) -> dict[str, Tensor]:
+    """Give the tensors that the adapter holds whole, in place of the base's, such as its head's."""
+    return lora.split_lora(adapter.tensors)[0] if adapter else {}
 
 
 def new_outputs(adapter: Adapter, network: nn.Module) -> int | None:
     """The number of outputs, if the adapter replaced the last layer and so the base's classes."""
     name, weight = [each for each in network.named_parameters() if each[1].ndim > 1][-1]
     return len(weight) if name in replaced(adapter) else None
+
+
+def problem_type(
+    adapter: Adapter, of_base: object, outputs: int | None, manifest: Manifest
+) -> tuple[object, list[Remark]]:
+    """Give an adapted classifier's `problem_type`, and a note if new `outputs` leave it open.
+
+    Training keeps the base's, unless it is told another. Only a config.json records that.
+    """
+    if own := read_config(adapter.folder).get("problem_type"):
+        return own, []
+    is_stated = manifest.activation or manifest.task not in (None, "classification")
+    if not outputs or outputs == 1 or is_stated:
+        return of_base, []
+    if of_base in ("regression", MULTI_LABEL):
+        return of_base, [
+            Remark.note(f"The new head is taken to be for {of_base}, as the base's is.")
+        ]
+    return of_base, [_MAYBE_MULTI_LABEL]
 
 
 def apply(

@@ -2,7 +2,6 @@
 
 from pathlib import Path
 
-from gradsight.models.errors import ModelError
 from gradsight.models.files.hub import read_config
 from gradsight.models.files.manifest import Manifest
 from gradsight.models.networks.adapters.files import Adapter
@@ -12,11 +11,6 @@ from gradsight.models.parts import ModelParts
 
 def load(folder: Path, manifest: Manifest, adapter: Adapter | None = None) -> ModelParts:
     config = read_config(folder)
-    if "architecture" not in config and "model_type" not in config:
-        raise ModelError(
-            f"{folder} has no config.json from timm or transformers. "
-            "Give the checkpoint or the manifest inside it."
-        )
     manifest.refuse_architecture("A model's folder")
     if "architecture" in config:
         return timm_folder.load(folder, config, manifest, adapter)

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from gradsight.models.errors import ModelError, NeedsCodeError, as_model_error
 from gradsight.models.files.formats import Checkpoint
-from gradsight.models.files.hub import read_config, read_weights
+from gradsight.models.files.hub import read_weights
 from gradsight.models.files.manifest import Manifest
 from gradsight.models.inputs.timm_config import timm_input
 from gradsight.models.networks import adapters
@@ -44,9 +44,11 @@ def load(
     except ModelError as error:
         raise ModelError(f"{folder} as {arch}: {error}") from None
     problem_type = config.get("problem_type")
-    if adapter and adapter.folder != folder and adapters.new_outputs(adapter, network):
-        vars(network)["pretrained_cfg"].pop("label_names", None)  # They were the old head's.
-        problem_type = read_config(adapter.folder).get("problem_type")
+    if adapter and adapter.folder != folder:
+        if outputs := adapters.new_outputs(adapter, network):
+            vars(network)["pretrained_cfg"].pop("label_names", None)  # They were the old head's.
+        problem_type, doubts = adapters.problem_type(adapter, problem_type, outputs, manifest)
+        notes += doubts
     if manifest.task == "embedding" and not is_backbone:
         cast(Any, network).reset_classifier(0)
         notes.append(WITHOUT_HEAD)

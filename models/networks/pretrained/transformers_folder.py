@@ -1,36 +1,60 @@
 """An image model that transformers builds. Code in the folder is never run."""
 
-from collections.abc import Callable, Collection, Iterator, Mapping
+import inspect
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from PIL import Image
+from torch import Tensor
 
-from gradsight.models.errors import ModelError, TransformError, as_model_error
-from gradsight.models.files.hub import PROCESSOR_FILES, read_config, read_weights, weight_files
+from gradsight.models.errors import LabelError, ModelError, TransformError, as_model_error
+from gradsight.models.files.hub import (
+    PROCESSOR_FILES,
+    has_vocabulary,
+    read_config,
+    read_weights,
+    weight_files,
+)
 from gradsight.models.files.manifest import Manifest
 from gradsight.models.files.matching import is_counter
 from gradsight.models.files.weights import misfits
 from gradsight.models.inputs.preprocessing import InputSpec
 from gradsight.models.inputs.stated import ESSENTIAL_KEYS
 from gradsight.models.inputs.transforms import observe
+from gradsight.models.labels.prompts import as_prompts, no_text_side
 from gradsight.models.networks import adapters
 from gradsight.models.networks.adapters.files import PEFT_PREFIX, Adapter, has_adapter
 from gradsight.models.networks.adapters.lora import split_lora
-from gradsight.models.networks.pretrained.transformers_kinds import (
+from gradsight.models.networks.pretrained.image_text import (
     ImageTower,
+    PromptedClassifier,
+    TextReader,
+    is_siglip,
+)
+from gradsight.models.networks.pretrained.transformers_adapters import new_classes, renaming
+from gradsight.models.networks.pretrained.transformers_kinds import (
+    IMAGES_AND_TEXTS,
     Kind,
+    Unmasked,
+    check_model_type,
     kind_of,
     without_head,
 )
 from gradsight.models.parts import WITHOUT_HEAD, ModelParts
 from gradsight.models.remarks import Remark
-from gradsight.models.tasks.configured import configured_labels
+from gradsight.models.tasks.configured import MULTI_LABEL, configured_labels
+
+_CHECK_FILES = "Check that it is one and that its files are whole."
+_NOT_PICTURES = (
+    "and Gradsight gives a network whole pictures. Wrap it in a module that takes an (N, C, H, W) "
+    "tensor of one size and makes that input, and name the module in a net.py."
+)
+_UNMASKED = Remark.note("Its mask_ratio is set to 0, so the encoder sees every patch.")
 
 
 def load(
@@ -42,89 +66,127 @@ def load(
         )
     weight_files(folder)
     with _quiet():
-        kind = kind_of(manifest, stated, new_head=bool(adapter) or has_adapter(folder))
+        config = _config(folder, stated, manifest)
+        with as_model_error(f"transformers cannot load {folder} as an image model", _CHECK_FILES):
+            kind = kind_of(manifest, config, adapter.tensors if adapter else ())
+        _check_use(kind, manifest)
         if adapter or has_adapter(folder):
-            network, merged = _adapted(folder, kind, manifest, adapter)
+            network, merged = _adapted(folder, config, kind, manifest, adapter)
         else:
-            network, merged = _network(folder, kind, read_weights(folder)), []
+            network, merged = _network(folder, config, kind, read_weights(folder)), []
+        if "spatial_shapes" in inspect.signature(network.forward).parameters:
+            raise ModelError(
+                f"{manifest.checkpoint} is a NaFlex model, which takes a list of patches and their "
+                f"layout, {_NOT_PICTURES} SigLIP 2's checkpoints of a fixed size load as they are."
+            )
         # An adapter may have been trained, and saved, with another processor than its base.
         folders = [adapter.folder, folder] if adapter else [folder]
         source = next(filter(_has_processor, folders), folder)
         spec, notes = InputSpec(), list[Remark]()
         if manifest.transform is None:
-            spec, notes = _input(source, network.config, may_vary=kind.task is not None)
-    labels = configured_labels(network)
-    arch, task = f"transformers:{type(network).__name__}", kind.task
-    if task is None and manifest.task == "embedding":
-        network = without_head(network)
-        notes.append(WITHOUT_HEAD)
-    elif task == "embedding" and network.main_input_name != "pixel_values":
-        network = ImageTower(network)
-    notes = [Remark.note("Read a transformers model."), *merged, *notes]
-    unknown = () if _has_processor(source) else ESSENTIAL_KEYS
-    return ModelParts(network, spec, arch, labels, notes, task, unknown_input=unknown)
+            may_vary = kind.task is not None and manifest.prompts is None
+            spec, notes = _input(source, network.config, may_vary=may_vary)
+        parts = ModelParts(
+            network,
+            spec,
+            f"transformers:{type(network).__name__}",
+            configured_labels(network),
+            [Remark.note("Read a transformers model."), *merged, *notes],
+            kind.task,
+            unknown_input=() if _has_processor(source) else ESSENTIAL_KEYS,
+        )
+        if kind is IMAGES_AND_TEXTS:
+            with_tokenizer = next(filter(has_vocabulary, folders), folder)
+            return _with_texts(parts, TextReader(with_tokenizer, network.config), manifest)
+    if kind.task is None and manifest.task == "embedding":
+        return replace(parts, network=without_head(network), notes=[*parts.notes, WITHOUT_HEAD])
+    if config.model_type == "vit_mae":
+        return replace(parts, network=Unmasked(network), notes=[*parts.notes, _UNMASKED])
+    return parts
+
+
+def _config(folder: Path, stated: Mapping[str, object], manifest: Manifest) -> Any:
+    from transformers import AutoConfig
+
+    check_model_type(manifest.checkpoint, stated)
+    with as_model_error(f"transformers cannot load {folder} as an image model", _CHECK_FILES):
+        return AutoConfig.from_pretrained(folder, trust_remote_code=False)
+
+
+def _check_use(kind: Kind, manifest: Manifest) -> None:
+    """Refuse a task or prompts that the model cannot have, before its weights are read."""
+    if manifest.prompts is not None and kind is not IMAGES_AND_TEXTS:
+        raise no_text_side(manifest.checkpoint)
+    is_embedding = manifest.task in (None, "embedding")
+    if kind is IMAGES_AND_TEXTS and manifest.prompts is None and not is_embedding:
+        raise LabelError(
+            f"{manifest.checkpoint} is {kind.noun}, which has no head. Leave out the task; or make "
+            'it a classifier with --prompts "a photo of a cat,a photo of a dog".'
+        )
+
+
+def _with_texts(parts: ModelParts, reader: TextReader, manifest: Manifest) -> ModelParts:
+    if manifest.prompts is None:
+        return replace(parts, network=ImageTower(parts.network, reader))
+    prompts = as_prompts(manifest.prompts)
+    return replace(
+        parts,
+        network=PromptedClassifier(parts.network, reader, prompts),
+        labels=prompts,
+        task="classification",
+        problem_type=MULTI_LABEL if is_siglip(parts.network.config) else None,
+    )
 
 
 def _adapted(
-    folder: Path, kind: Kind, manifest: Manifest, adapter: Adapter | None
+    folder: Path, config: Any, kind: Kind, manifest: Manifest, adapter: Adapter | None
 ) -> tuple[Any, list[Remark]]:
     tensors, lora = split_lora(
         {key.removeprefix(PEFT_PREFIX): t for key, t in read_weights(folder).items()}
     )
-    network = _network(folder, kind, tensors, adapters.replaced(adapter))
+    whole = adapters.replaced(adapter)
+    # A classifier's head may have any form, so it is rebuilt later, from its weights.
+    classes = None if kind.task is None else new_classes(kind, config, whole)
+    if classes:
+        config.num_labels = classes
+    network = _network(folder, config, kind, tensors, whole)
     try:
-        notes = adapters.apply(network, adapter, lora, manifest, _renaming(network, tensors))
+        notes = adapters.apply(network, adapter, lora, manifest, renaming(network, tensors))
     except ModelError as error:
         raise ModelError(f"{folder} as {type(network).__name__}: {error}") from None
-    if adapter and (outputs := adapters.new_outputs(adapter, network)):
-        # Only a config.json beside the adapter can describe a head that was trained with it.
-        own = read_config(adapter.folder)
+    if adapter is None:
+        return network, notes
+    # Only a config.json beside the adapter can describe a head that was trained with it.
+    own = read_config(adapter.folder)
+    if kind.task is None:
+        classes = adapters.new_outputs(adapter, network)
+        problem_type, doubts = adapters.problem_type(
+            adapter, network.config.problem_type, classes, manifest
+        )
+        network.config.problem_type = problem_type
+        notes += doubts
+    if classes:
         names = own.get("id2label")
-        network.config.id2label = names if isinstance(names, dict) and len(names) == outputs else {}
-        network.config.problem_type = own.get("problem_type")
+        if not isinstance(names, dict) or len(names) != classes:
+            names = {index: f"LABEL_{index}" for index in range(classes)}
+        network.config.id2label = names
     return network, notes
 
 
-def _renaming(network: nn.Module, tensors: Mapping[str, Tensor]) -> Callable[[str], str]:
-    """Gives a layer's present name from the one that it has in the file.
-
-    transformers renames layers as it loads, and an older adapter has the older names. A layer is
-    recognised by its weights.
-    """
-    layers, weights = dict(network.named_modules()), network.state_dict()
-
-    @cache
-    def renamed(name: str) -> str:
-        # A backbone's file lacks the first level of the classifier's names.
-        saved = tensors.get(f"{name}.weight", tensors.get(f"{name.partition('.')[2]}.weight"))
-        if name in layers or saved is None:
-            return name
-        equal = [key for key, value in weights.items() if torch.equal(value, saved.float())]
-        return equal[0].removesuffix(".weight") if len(equal) == 1 else name
-
-    return renamed
-
-
 def _network(
-    folder: Path, kind: Kind, tensors: dict[str, Tensor], supplied: Collection[str] = ()
+    folder: Path,
+    config: Any,
+    kind: Kind,
+    tensors: dict[str, Tensor],
+    supplied: Collection[str] = (),
 ) -> Any:
     """The folder's network, which may lack the weights that an adapter has `supplied`.
 
     transformers is given the tensors and not the folder. There it would map the weights' file into
     memory, which a training run may overwrite, and would load any adapter if PEFT is installed.
     """
-    import transformers
-
-    with as_model_error(
-        f"transformers cannot load {folder} as {kind.noun}",
-        "Check that it is one and that its files are whole.",
-    ):
-        config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
-        built = getattr(transformers, kind.auto)
-        if not issubclass(built, transformers.PreTrainedModel):
-            with torch.device("meta"):
-                built = type(built.from_config(config, trust_remote_code=False))
-        network, report = built.from_pretrained(
+    with as_model_error(f"transformers cannot load {folder} as {kind.noun}", _CHECK_FILES):
+        network, report = type(kind.skeleton(config)).from_pretrained(
             None,
             config=config,
             state_dict=tensors,
@@ -134,17 +196,21 @@ def _network(
             ignore_mismatched_sizes=True,  # so that they are reported by name, below
             output_loading_info=True,
         )
+    missing = {key for key in report["missing_keys"] if not is_counter(key)} - {*supplied}
+    mismatched = {key for key, *_ in report["mismatched_keys"]} - {*supplied}
+    extra = {key for key in report["unexpected_keys"] if not key.startswith(kind.unused)}
     # DINO is published without the pooler that its class builds by default.
     pooler = {key for key in network.state_dict() if key.startswith("pooler.dense.")}
-    if pooler and pooler <= set(report["missing_keys"]):
-        network.pooler, supplied = None, {*supplied, *pooler}
+    if pooler and pooler <= missing:
+        network.pooler, missing = None, missing - pooler
+    # A segmenter's second head serves only the loss, so an adapter need not hold its new one.
+    auxiliary = {key for key in missing | mismatched if key.startswith("auxiliary_head.")}
+    if auxiliary and supplied:
+        network.auxiliary_head = None
+        missing, mismatched = missing - auxiliary, mismatched - auxiliary
     # transformers fills what is missing at random and drops what is extra, with only a log line.
     if problems := misfits(
-        sorted(
-            key for key in report["missing_keys"] if not is_counter(key) and key not in supplied
-        ),
-        sorted(key for key, *_ in report["mismatched_keys"]),
-        sorted(key for key in report["unexpected_keys"] if not _is_unused(key)),
+        sorted(missing), sorted(mismatched), sorted(key for key in extra if not _is_unused(key))
     ):
         raise ModelError(
             f"The weights in {folder} do not fit {type(network).__name__} ({problems}). "
@@ -178,12 +244,23 @@ def _input(folder: Path, config: Any, *, may_vary: bool) -> tuple[InputSpec, lis
     try:
         spec = observe(processor, {"channels": channels, "color_management": True})
     except TransformError as error:
+        _refuse_other_input(folder, processor)
         return usual, [Remark.note(f"The image processor is not used. {error}")]
     if spec.varies and not may_vary:
         note = "The image processor is not used, since a classifier's inputs need one size."
         return replace(usual, mean=spec.mean, std=spec.std), [Remark.note(note)]
     # Keys that were shown to equal it are faster, and can be overridden one by one.
     return spec if spec.unstated else spec.plain(), []
+
+
+def _refuse_other_input(folder: Path, processor: Any) -> None:
+    """Raise if a processor makes something else than a picture, such as patches or a clip."""
+    try:
+        made = processor(Image.new("RGB", (64, 64)), return_tensors="pt")
+    except Exception:  # The model then has a guess for its preprocessing, and a note on why.
+        return
+    if "pixel_values" not in made or made["pixel_values"].ndim != 4:
+        raise ModelError(f"The processor in {folder} makes patches or a clip, {_NOT_PICTURES}")
 
 
 @contextmanager

@@ -1,9 +1,10 @@
 """Which of transformers' kinds of model a folder holds, and so which task it has."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from gradsight.explain.backend.wrapper import Wrapper
@@ -19,6 +20,18 @@ class Kind:
     endings: tuple[str, ...]  #: Of the names of its classes.
     auto: str  #: transformers' class that builds one, or the model's own class.
     mapping: str  #: transformers' table of the model types that have one.
+    #: How the names begin of the saved weights that this kind has no use for.
+    unused: tuple[str, ...] = ()
+
+    def skeleton(self, config: Any) -> Any:
+        """Build the network with no memory for its weights."""
+        import transformers
+
+        built = getattr(transformers, self.auto)
+        with torch.device("meta"):
+            if issubclass(built, transformers.PreTrainedModel):
+                return built(config)
+            return built.from_config(config, trust_remote_code=False)
 
 
 _CLASSIFIER = Kind(
@@ -31,6 +44,14 @@ _CLASSIFIER = Kind(
 _BACKBONE = Kind(
     "an image backbone", "embedding", ("Model",), "AutoModel", "MODEL_FOR_IMAGE_MAPPING"
 )
+IMAGES_AND_TEXTS = Kind(
+    "a model of images and texts",
+    "embedding",
+    ("Model",),
+    "AutoModel",
+    "MODEL_FOR_ZERO_SHOT_IMAGE_CLASSIFICATION_MAPPING",
+)
+_PRETRAINING = ("ForPreTraining", "ForMaskedImageModeling")
 _KINDS = (
     _CLASSIFIER,
     Kind(
@@ -48,44 +69,51 @@ _KINDS = (
         "MODEL_FOR_SEMANTIC_SEGMENTATION_MAPPING",
     ),
     _BACKBONE,
-    Kind(
-        "a model of images and texts",
-        "embedding",
-        ("Model",),
-        "AutoModel",
-        "MODEL_FOR_ZERO_SHOT_IMAGE_CLASSIFICATION_MAPPING",
-    ),
+    IMAGES_AND_TEXTS,
 )
 
 
-def kind_of(manifest: Manifest, stated: Mapping[str, object], *, new_head: bool) -> Kind:
-    """By the class that the folder was saved from. An adapter may give a backbone a `new_head`.
-
-    Another kind is refused here, since transformers would list every class that it has.
-    """
+def check_model_type(source: str, stated: Mapping[str, object]) -> None:
     import transformers
 
-    source, model_type = manifest.checkpoint, str(stated["model_type"])
-    if model_type not in transformers.CONFIG_MAPPING:
+    if (model_type := str(stated["model_type"])) not in transformers.CONFIG_MAPPING:
         raise ModelError(
             f"transformers cannot load {source}, since it has no model type "
             f"{shorten(model_type)!r}. Upgrade transformers, or build the network in a net.py: a "
             "folder's code is never run."
         )
-    config, classes = transformers.CONFIG_MAPPING[model_type], stated.get("architectures")
-    saved = str(classes[0]) if isinstance(classes, list) and classes else ""
+
+
+def kind_of(manifest: Manifest, config: Any, adapted: Collection[str]) -> Kind:
+    """Go by the class that the folder was saved from, or by the names of an adapter's tensors.
+
+    Another kind is refused here, since transformers would list every class that it has.
+    """
+    import transformers
+
+    source, saved = manifest.checkpoint, str(next(iter(config.architectures or ()), ""))
     if saved.endswith("VisionModelWithProjection") and hasattr(transformers, saved):
         return replace(_BACKBONE, auto=saved)  # No automatic class builds these encoders.
-    possible = [kind for kind in _KINDS if config in getattr(transformers, kind.mapping)]
+    possible = [kind for kind in _KINDS if type(config) in getattr(transformers, kind.mapping)]
     named = next((kind for kind in possible if saved.endswith(kind.endings)), None)
+    if saved.endswith(_PRETRAINING) and _BACKBONE in possible:
+        mask_tokens = ("embeddings.mask_token", f"{config.model_type}.embeddings.mask_token")
+        named = replace(_BACKBONE, unused=("decoder.", *mask_tokens))
+    if manifest.prompts is not None and IMAGES_AND_TEXTS in possible and not saved:
+        named = IMAGES_AND_TEXTS
+    if adapted:
+        named = _adapted_kind(named, possible, config, adapted)
+    if named is IMAGES_AND_TEXTS:
+        return named
     headless = named is None or named.task == "embedding"
-    wants_head = manifest.task != "embedding" and (new_head or not named or manifest.task)
+    wants_head = manifest.task != "embedding" and (not named or manifest.task)
     if headless and wants_head and _CLASSIFIER in possible:
         return _CLASSIFIER
     if named is None:
         raise ModelError(
-            f"{source} is a {shorten(saved or f'{model_type} model')}, which is not an image "
-            "classifier, a detector, a semantic segmenter or an image backbone. Use one of those."
+            f"{source} is a {shorten(saved or f'{config.model_type} model')}, which is not an "
+            "image classifier, a detector, a semantic segmenter or an image backbone. Use one of "
+            "those."
         )
     if manifest.task == "embedding" and named.task not in (None, "embedding"):
         raise ModelError(
@@ -93,6 +121,21 @@ def kind_of(manifest: Manifest, stated: Mapping[str, object], *, new_head: bool)
             "or give its backbone."
         )
     return named
+
+
+def _adapted_kind(
+    named: Kind | None, possible: list[Kind], config: Any, adapted: Collection[str]
+) -> Kind | None:
+    """Find the kind that has the adapter's outer layers, as a segmenter has a `decode_head`."""
+    outer = {name.partition(".")[0] for name in adapted if "." in name}
+    for kind in filter(None, (named, *possible)):
+        if outer <= dict(kind.skeleton(config).named_children()).keys():
+            if kind is named or named is None:
+                return kind
+            return replace(kind, unused=("classifier.",) if named is _CLASSIFIER else named.unused)
+    # An older release's names are found later, by their weights.
+    is_new_head = "classifier" in outer and _CLASSIFIER in possible
+    return _CLASSIFIER if is_new_head else named
 
 
 def without_head(classifier: Any) -> nn.Module:
@@ -113,9 +156,15 @@ class _HeadInput(Wrapper):
         return self.wrapped(images).logits
 
 
-class ImageTower(Wrapper):
-    """The image side of a model that also embeds texts, as CLIP does."""
+class Unmasked(Wrapper):
+    """A masked autoencoder's encoder that sees all of its patches, in their own order."""
+
+    def __init__(self, network: Any) -> None:
+        super().__init__(network)
+        network.config.mask_ratio = 0.0
+        self.patches: int = network.embeddings.patch_embeddings.num_patches
 
     def forward(self, images: Tensor) -> Any:
-        network: Any = self.wrapped
-        return network.get_image_features(pixel_values=images)
+        # The network sorts its patches by this noise, which it would otherwise draw at random.
+        order = torch.arange(self.patches, device=images.device).expand(len(images), -1)
+        return self.wrapped(images, noise=order)

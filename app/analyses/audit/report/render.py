@@ -64,7 +64,7 @@ def _explained(record: AuditRecord) -> str:
     where = f"the box {list(plan.box)}" if plan.box else "its predicted pixels"
     return {
         "regression": f"output {index or 0}",
-        "embedding": "the cosine with the reference",
+        "embedding": f"the cosine with {repr(plan.text) if plan.text else 'the reference'}",
         "segmentation": f"the mean logit of {what} over {where}",
         "detection": f"the score of each image's detection {plan.detection or 0}",
     }.get(record.model.task, "")
