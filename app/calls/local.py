@@ -25,6 +25,7 @@ from gradsight.app.runs.output import OutputFolder
 from gradsight.app.runs.pairs import ModelPair
 from gradsight.app.runs.progress import Progress
 from gradsight.app.runs.summary import Summary
+from gradsight.app.runs.upgrades.inputs import with_earlier_input
 from gradsight.app.service.factory import (
     ModelSource,
     build_served,
@@ -53,10 +54,11 @@ class LocalBackend:
     def __init__(self, model: ModelSource, settings: Settings) -> None:
         load_plugins(settings.plugins)
         self.source, self._settings = model, settings
+        self.replayed_input: Mapping[str, Any] | None = None  #: As the replayed audit has it.
 
     @cached_property
     def served(self) -> ServedModel:
-        return build_served(self.source, self._settings)
+        return with_earlier_input(build_served(self.source, self._settings), self.replayed_input)
 
     def card(self) -> ModelCard:
         self.served = calibrated(self.served)

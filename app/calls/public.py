@@ -299,7 +299,10 @@ class Here(Calls):
         settings = read_settings(**recorded | self._settings)
         if model is None and len(settings.models) > 1:
             raise UserError("GRADSIGHT_MODELS names several models; choose one with --model.")
-        return LocalBackend(settings.models[0] if model is None else model, settings)
+        backend = LocalBackend(settings.models[0] if model is None else model, settings)
+        if replayed and not self._settings.keys() & {"input", "input_transform"}:
+            backend.replayed_input = replayed.model.preprocessing
+        return backend
 
 
 class Client(Calls):

@@ -25,6 +25,7 @@ from gradsight.app.jobs.store import Store
 from gradsight.app.jobs.worker import EVALUATIONS_AT_ONCE, Worker, WorkerState
 from gradsight.app.runs.folder import RunFolder
 from gradsight.app.runs.upgrades.evaluation import KnownModel
+from gradsight.app.runs.upgrades.inputs import with_earlier_input
 from gradsight.app.service.catalog import Catalog
 from gradsight.app.service.served import ServedModel
 
@@ -48,7 +49,7 @@ class Jobs:
 
     def __init__(self, catalog: Catalog, *, serving: bool) -> None:
         self.settings = settings = catalog.settings
-        models = [KnownModel(served.identity, served.labels) for served in catalog]
+        models = [KnownModel(each.identity, each.labels, each.model.arch) for each in catalog]
         self.store = Store(settings.data_dir, models, has_all_models=settings.database_url is None)
         self._works = not serving or settings.embedded_worker or settings.database_url is None
         self.worker = Worker(
@@ -120,7 +121,7 @@ class Jobs:
         models: list[ServedModel] = [*self.catalog, *self.worker.models.get(model.digest, ())]
         for served in models:
             if served.identity.digest == model.digest:
-                return served
+                return with_earlier_input(served, model.input)
         raise ConflictError(
             f"{model.name} is no longer served with the same weights ({model.sha256[:12]}), "
             "preprocessing and labels, so this evaluation's maps cannot be drawn."

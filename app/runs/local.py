@@ -83,7 +83,7 @@ def run_locally(
         images = images_digest(items)
         request = _request_digest(record, images)
         own = RunFolder(keep_in / f"{_UNFINISHED}{record.analysis}-{request}")
-        kept = earlier_run(record, images, keep_in) or own
+        kept = earlier_run(record, images, keep_in, analysis.served) or own
     if out:
         out.check([RESULTS, *record.layout.files, *record.layout.optional_files], request)
     with _opened(kept, analysis, record, items) as folder:
@@ -138,9 +138,9 @@ def run_within(
 
 
 def _as_precise_as_begun(analysis: Analysis, folder: RunFolder) -> Analysis:
-    """Make the analysis again if a model's plan is coarser than the one that the run began with."""
+    """Make the analysis again if the run began with a finer plan, or with an earlier input."""
     served, against = model_for_job(analysis.served, folder, shares_device=False), None
-    is_same = served.network is analysis.served.network
+    is_same = served.network is analysis.served.network and served.model is analysis.served.model
     if analysis.against:
         against = model_for_job(analysis.against, folder, shares_device=False, against=True)
         is_same = is_same and against.network is analysis.against.network

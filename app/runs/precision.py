@@ -7,6 +7,7 @@ import torch
 
 from gradsight.app.runs.folder import RunFolder
 from gradsight.app.runs.records import Start
+from gradsight.app.runs.upgrades.inputs import with_earlier_input
 from gradsight.app.service.served import ServedModel
 from gradsight.explain import Accelerated, Plan
 from gradsight.explain.accelerate.calibration import BY_METHOD
@@ -31,6 +32,7 @@ def model_for_job(
     of the run. On a CPU a pass's time grows with its batch, so the batches are then kept small.
     """
     record, network = folder.record, served.network
+    served = served if against else with_earlier_input(served, record.model.input)
     own = network.plan if isinstance(network, Accelerated) else Plan(PLAIN.name, "exact", None)
     allowed = _COARSEST_FIRST.index(own.precision) >= _COARSEST_FIRST.index(record.precision)
     start = Start(plan=own.name, error=own.error) if allowed else Start(plan=PLAIN.name, error=None)

@@ -28,6 +28,8 @@ class ModelIdentity(BaseModel):
     architecture: str  #: A digest of its operations and code.
     task: str | None = Field(None, exclude_if=lambda task: task is None)  #: None for a classifier.
     threshold: float | None = Field(None, exclude_if=lambda threshold: threshold is None)
+    #: In a run of an earlier release, which keeps its own `input`: the same model's input today.
+    input_today: dict[str, Any] | None = Field(None, exclude_if=lambda keys: keys is None)
 
     @classmethod
     def of(cls, model: Model, architecture: str) -> Self:
@@ -47,4 +49,5 @@ class ModelIdentity(BaseModel):
     @property
     def digest(self) -> str:
         """Equal for two models that give the same results, whatever their names."""
-        return digest(self.model_dump(exclude={"name"}, exclude_none=True))[:32]
+        fields = self.model_dump(exclude={"name", "input_today"}, exclude_none=True)
+        return digest(fields | {"input": self.input_today or self.input})[:32]

@@ -162,7 +162,7 @@ def test_an_evaluation_that_began_under_the_former_default_keeps_it(client):
 
 
 def test_an_audit_that_began_with_three_perturbations_keeps_them(monkeypatch):
-    def earlier_run(record, images, keep_in):
+    def earlier_run(record, images, keep_in, served):
         return record.plan["params"]["robustness"]["num_perturbations"] == 3
 
     def perturbations():

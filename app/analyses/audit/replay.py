@@ -95,8 +95,9 @@ def recorded_items(record: AuditRecord, found: Sequence[Item]) -> list[Item]:
 
 def differences(then: AuditRecord, now: AuditRecord) -> Differences:
     def model(record: AuditRecord) -> dict[str, Any]:
-        steps = {k: v for k, v in record.model.preprocessing.items() if k != "guessed"}
-        steps.setdefault("value_range", None)  # It is stored only where it is set.
+        # An optional key is stored only where it is set.
+        keys = {**then.model.preprocessing, **now.model.preprocessing}
+        steps = {k: record.model.preprocessing.get(k) for k in keys if k != "guessed"}
         task = {"task": record.model.task, "threshold": record.model.threshold}
         weights = {"the weights' SHA-256": record.model.sha256}
         return weights | record.model.model_dump(include={"activation"}) | task | steps

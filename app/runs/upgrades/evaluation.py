@@ -1,7 +1,8 @@
 """Upgrading one run's folder from format 1 or 2.
 
 A data folder of format 2 may hold runs of both. One of format 1 lacks its model's architecture and
-the names of its classes, so `complete` adds those once a process has the model.
+the names of its classes, so `complete` adds those once a process has the model. It also finds
+the model of a run whose preprocessing is read otherwise today.
 """
 
 import shutil
@@ -13,6 +14,7 @@ from pydantic_core import from_json, to_json
 
 from gradsight.app.runs import files
 from gradsight.app.runs.records import StageRecord
+from gradsight.app.service.earlier_inputs import is_earlier_input
 from gradsight.app.service.identity import ModelIdentity
 
 Document = dict[str, Any]
@@ -35,6 +37,17 @@ _ALWAYS_FILLED_WITH_ZERO = {
 class KnownModel(NamedTuple):
     identity: ModelIdentity
     labels: Sequence[str]
+    arch: str | None = None
+
+    def as_stored(self, stored: ModelIdentity) -> ModelIdentity | None:
+        """Give its identity with the input of `stored`, if it is the model that this stands for."""
+        own = self.identity
+        if is_earlier_input(stored.input, own.input, self.arch):
+            own = own.model_copy(update={"input": stored.input, "input_today": own.input})
+        unknown = {"architecture"} if stored.architecture == _UNKNOWN else set()
+        left_out = {"name", "input_today", *unknown}
+        is_same = own.model_dump(exclude=left_out) == stored.model_dump(exclude=left_out)
+        return own if is_same else None
 
 
 def upgrade(run: Path) -> bool:
@@ -70,7 +83,10 @@ def upgrade(run: Path) -> bool:
     _change_rows(run, upgrade_row)
     files.write(run / "evaluation.json", [to_json(record, indent=2)])
     (run / "model.json").unlink(missing_ok=True)
-    return not unnamed and record["model"]["architecture"] != _UNKNOWN
+    # Only a processor's input, or one whose size varies, may be read otherwise today.
+    keys = record["model"]["input"]
+    may_differ = keys.get("crop_rounding") == "down" or keys["resize"] in ("fit", "limit")
+    return not (unnamed or may_differ) and record["model"]["architecture"] != _UNKNOWN
 
 
 def complete(run: Path, models: Sequence[KnownModel], *, any_name: bool) -> bool:
@@ -89,20 +105,17 @@ def complete(run: Path, models: Sequence[KnownModel], *, any_name: bool) -> bool
             row[f"{field}_label"] = same_labels[0].labels[row[field]]
 
     _change_rows(run, name_classes)
-    if stored.architecture != _UNKNOWN:
-        return True
-    fitting = [
-        identity
-        for identity, _ in same_labels
-        if identity.model_copy(update={"architecture": _UNKNOWN}).digest == stored.digest
-    ]
+    fitting = [identity for each in same_labels if (identity := each.as_stored(stored))]
     named = [identity for identity in fitting if identity.name == stored.name]
-    if not named and not (any_name and len({identity.digest for identity in fitting}) == 1):
+    is_clear = len({identity.digest for identity in fitting}) == 1
+    if not named and not (is_clear and (any_name or stored.architecture != _UNKNOWN)):
         return False
     model = (named or fitting)[0]
+    if model.input_today:
+        record["model"]["input_today"] = model.input_today
     if (run / "outcome.json").exists():
         record["model"]["architecture"] = model.architecture
-    else:
+    elif stored.architecture == _UNKNOWN:
         _set_model(record, model.model_dump())
     files.write(run / "evaluation.json", [to_json(record, indent=2)])
     return True

@@ -19,7 +19,7 @@ from gradsight.app.runs.folder import RunFolder
 from gradsight.app.runs.planning import images_digest, record_for
 from gradsight.app.runs.records import RunRecord
 from gradsight.app.runs.upgrades import evaluation
-from gradsight.app.service.identity import digest
+from gradsight.app.service.identity import ModelIdentity, digest
 from gradsight.app.service.served import ServedModel
 from gradsight.explain.methods.auto import AUTO
 
@@ -48,7 +48,7 @@ def planned_as_begun(
         return None
     with suppress(*USER_ERRORS):  # No run can have begun with options that are refused.
         analysis = kind.plan(served, former, items)
-        if earlier_run(record_for(analysis, items), images_digest(items), keep_in):
+        if earlier_run(record_for(analysis, items), images_digest(items), keep_in, served):
             return analysis
     return None
 
@@ -66,15 +66,19 @@ def _with_former_perturbations(options: Mapping[str, Any]) -> dict[str, Any]:
     return {**options, "params": {**params, "robustness": robustness}}
 
 
-def earlier_run(record: RunRecord, images: str, keep_in: Path) -> RunFolder | None:
+def earlier_run(
+    record: RunRecord, images: str, keep_in: Path, served: ServedModel
+) -> RunFolder | None:
     """Find the run of this request, whose `images_digest` is `images`, and upgrade it."""
+    known = evaluation.KnownModel(record.model, served.labels, served.model.arch)
+    asked = record.model_dump(include=_SAME_FIELDS)
     for path in sorted(keep_in.glob(_NAMES)):
         with suppress(OSError, ValueError, LookupError, TypeError):  # A damaged run is not it.
             stored = json.loads((path / "evaluation.json").read_bytes())
-            asked = record.model_dump(include=_SAME_FIELDS)
+            model = known.as_stored(ModelIdentity.model_validate(stored["model"]))
             if (
-                stored["request_sha256"] == _former_digest(record, images)
-                and stored["model"]["architecture"] == record.model.architecture
+                model is not None
+                and stored["request_sha256"] == _former_digest(record, model, images)
                 and all(stored[field] == value for field, value in asked.items())
             ):
                 evaluation.upgrade(path)
@@ -82,7 +86,7 @@ def earlier_run(record: RunRecord, images: str, keep_in: Path) -> RunFolder | No
     return None
 
 
-def _former_digest(record: RunRecord, images: str) -> str:
+def _former_digest(record: RunRecord, model: ModelIdentity, images: str) -> str:
     """Digest a request as format 2 did, which left out the architecture and a `fill` of zero."""
     asked = dict(record.plan)
     if params := asked.get("params"):
@@ -92,5 +96,5 @@ def _former_digest(record: RunRecord, images: str) -> str:
         }
     if record.analysis != "scores":
         asked[record.analysis] = True
-    model = record.model.model_dump(exclude={"name", "architecture"}, exclude_none=True)
-    return digest([digest(model)[:32], asked, images])
+    fields = model.model_dump(exclude={"name", "architecture", "input_today"}, exclude_none=True)
+    return digest([digest(fields)[:32], asked, images])
