@@ -1,16 +1,20 @@
 """What the shape of a stored graph's input says about its images."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Self
 
 from gradsight.models.errors import ModelError
 from gradsight.models.files.manifest import Manifest
 from gradsight.models.inputs.preprocessing import InputSpec
-from gradsight.models.inputs.stated import ESSENTIAL_KEYS, how_to_state, unstated
+from gradsight.models.inputs.stated import ESSENTIAL_KEYS, adjusted, how_to_state, unstated
+from gradsight.models.inputs.transforms import observe
+from gradsight.models.parts import ModelParts
+from gradsight.models.remarks import Remark
 
 _CHANNELS = (1, 3)
+_LEVEL = 1 / 255
 
 
 @dataclass(frozen=True)
@@ -40,15 +44,21 @@ class GraphInput:
         last = bool(manifest.channels_last) if free else shape[0] not in _CHANNELS
         channels, height, width = (shape[2], *shape[:2]) if last else shape
         size = manifest.size or ((height, width) if height and width else usual_size)
+        if size is None and manifest.transform is not None:
+            raise ModelError(
+                f"{path} is run at one size, and the transform's inputs have many. Make it crop, "
+                "pad or resize every image to one size."
+            )
         if size is None:
             raise ModelError(
                 f"{path} does not say how large its images are. "
                 f"{how_to_state(unstated(manifest.input))}"
             )
         if height not in (None, size[0]) or width not in (None, size[1]):
+            remedy = "Make the transform give that" if manifest.transform else "Leave the size out"
             raise ModelError(
                 f"{path} takes images of {height or 'any height'} by {width or 'any width'}, not "
-                f"{size[0]} by {size[1]}. Leave the size out."
+                f"{size[0]} by {size[1]}. {remedy}."
             )
         spec = InputSpec(size, channels or manifest.input.get("channels", 3), guessed=True)
         return cls(spec, last)
@@ -58,3 +68,28 @@ class GraphInput:
         """One image's shape, as the graph takes it."""
         size, channels = self.spec.size, self.spec.channels
         return (*size, channels) if self.channels_last else (channels, *size)
+
+
+def given_levels(parts: ModelParts, manifest: Manifest, cause: str) -> ModelParts:
+    """Give the network values from 0 to 255, unless its scaling is stated."""
+    if manifest.transform is not None or manifest.input.keys() & {"mean", "std"}:
+        return parts
+    spec = replace(parts.input, mean=(0,), std=(_LEVEL,))
+    notes = [*parts.notes, Remark.note(f"{cause}, so it is given those.")]
+    return replace(parts, input=spec, unknown_input=("resize",), notes=notes)
+
+
+def given_bytes(path: Path, parts: ModelParts, manifest: Manifest) -> ModelParts:
+    """Give a graph that takes uint8 values from 0 to 255. Raise if any others are stated."""
+    parts = given_levels(parts, manifest, "The model takes bytes from 0 to 255")
+    if callable(manifest.transform):
+        spec: InputSpec = observe(manifest.transform, {"channels": parts.input.channels})
+        remedy = "Make the transform return the picture's own levels"
+    else:
+        spec, remedy = adjusted(parts.input, manifest.input), "Leave out the mean and the std"
+    if any(spec.mean) or any(abs(std / _LEVEL - 1) > 0.01 for std in spec.std):
+        raise ModelError(
+            f"{path} takes bytes from 0 to 255, and would be given values with the mean "
+            f"{list(spec.mean)} and the std {list(spec.std)}. {remedy}."
+        )
+    return parts

@@ -23,6 +23,7 @@ from gradsight.models.inputs.transforms.pictures import framed, texture
 from gradsight.models.inputs.transforms.randomness import (
     MANY_RUNS,
     random_state_kept,
+    refuse_other_result,
     refuse_random,
 )
 from gradsight.models.inputs.transforms.stating import SIZES, reproduces, stated, tried
@@ -104,11 +105,13 @@ def _observed(call: TransformCall, color_management: bool) -> TransformedInput:
     usual = [TransformTrial(picture, call(picture)) for picture in pictures]
     if not np.isfinite(usual[0].planes).all():
         raise TransformError(f"The transform {call.name} gives values that are not finite.")
+    examples = [*usual, *tried(call, _UNUSUAL_SIZES)]
+    for example in examples[1:]:  # A branch for some sizes may be random.
+        refuse_random(call, example.picture, runs=1)
     regions = {x.picture.size: located(call, x.picture.size, x.planes.shape) for x in usual[:2]}
     for picture, planes in usual:
         if CommonPart.of(picture, planes, regions[picture.size]).is_misplaced():
             raise UnlocatedError(call, _BY_CONTENT)
-    examples = [*usual, *tried(call, _UNUSUAL_SIZES)]
     base = replace(_sized(examples), color_management=color_management)
     base, is_linear = with_colours(base, call, usual[0], regions[_LANDSCAPE])
     found = "it changes the colours by more than a mean and a std"
@@ -151,6 +154,7 @@ class _Preprocessor:
         """A spec that gives this very input has the exact region, for a twelfth of the cost."""
         if self._spec and reproduces(self._spec, example):
             return layout_of(self._spec, *example.picture.size).region
+        refuse_other_result(self._call, example)
         region = self._located(example.picture.size, example.planes.shape)
         if CommonPart.of(*example, region).is_misplaced():
             raise UnlocatedError(self._call, _BY_CONTENT)

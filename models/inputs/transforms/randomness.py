@@ -14,18 +14,20 @@ import torch
 from PIL import Image
 
 from gradsight.models.errors import TransformError
-from gradsight.models.inputs.transforms.calling import TransformCall
+from gradsight.models.inputs.transforms.calling import TransformCall, TransformTrial
 
 FEW_RUNS = 6
 #: A step that changes one image in 50 is missed once in 400 times.
 MANY_RUNS = 300
+_MOST_PIXELS = MANY_RUNS * 500 * 500  # In all the runs on one picture.
 
 
 class _Step(NamedTuple):
     """One call of an object inside the transform, such as a member of a `Compose`."""
 
     owner: object
-    result: str  #: A digest.
+    given: str  #: A digest of its image, as `result` is.
+    result: str
 
 
 def refuse_random(call: TransformCall, picture: Image.Image, runs: int = FEW_RUNS) -> None:
@@ -39,9 +41,14 @@ def refuse_random(call: TransformCall, picture: Image.Image, runs: int = FEW_RUN
         chance = getattr(step.owner, "p", None)
         if isinstance(chance, float) and 0 < chance < 1:
             raise _refusal(call, f"{type(step.owner).__name__}, with p={chance:g},")
-    for _ in range(runs if _random_state() == before else MANY_RUNS):
-        if not np.array_equal(call(picture), first, equal_nan=True):
-            raise _refusal(call, _random_step(call, picture, steps))
+    for _ in _runs(picture, runs if _random_state() == before else MANY_RUNS):
+        refuse_other_result(call, TransformTrial(picture, first))
+
+
+def refuse_other_result(call: TransformCall, example: TransformTrial) -> None:
+    """Run the transform once more, and raise if its result is not the example's."""
+    if not np.array_equal(call(example.picture), example.planes, equal_nan=True):
+        raise _refusal(call, _random_step(call, example.picture))
 
 
 @contextmanager
@@ -61,26 +68,37 @@ def _random_state() -> object:
     return random.getstate(), numpy[1].tobytes(), numpy[2], torch.get_rng_state().numpy().tobytes()
 
 
-def _random_step(call: TransformCall, picture: Image.Image, steps: list[_Step]) -> str:
-    """Name the first step to give another result than it gave in `steps`."""
-    for _ in range(MANY_RUNS):
-        for known, step in zip(steps, _watched(call, picture)[1], strict=False):
-            if known.result != step.result:
-                return type(step.owner).__name__
+def _runs(picture: Image.Image, wanted: int) -> range:
+    return range(min(wanted, max(_MOST_PIXELS // (picture.width * picture.height), 2)))
+
+
+def _random_step(call: TransformCall, picture: Image.Image) -> str:
+    """Name the innermost step that gives one image two results. A function's own code has none."""
+    results: dict[tuple[int, type, str], str] = {}
+    for _ in _runs(picture, MANY_RUNS):
+        steps = _watched(call, picture)[1]
+        for place, (owner, given, result) in enumerate(steps):
+            if results.setdefault((place, type(owner), given), result) != result:
+                return type(owner).__name__
         if not steps:
             break
-    return "it"
+    return "its own code"
 
 
 def _watched(call: TransformCall, picture: Image.Image) -> tuple[Any, list[_Step]]:
     """Run the transform, and list its steps in the order in which they finish."""
     steps: list[_Step] = []
+    images: list[str] = []  # The digests of what the unfinished calls were given.
 
     def note(frame: FrameType, event: str, result: object) -> None:
-        if event == "return" and frame.f_code.co_name in ("__call__", "forward"):
-            owner, digest = frame.f_locals.get("self"), _digest(result)
-            if digest and owner not in (None, call):
-                steps.append(_Step(owner, digest))
+        if frame.f_code.co_name not in ("__call__", "forward"):
+            return
+        if event == "call":
+            images.append(_digest([*frame.f_locals.values()]))
+        elif event == "return":
+            step = _Step(frame.f_locals.get("self"), images.pop(), _digest(result))
+            if step.result and step.owner not in (None, call):
+                steps.append(step)
 
     def run() -> Any:
         sys.setprofile(note)
@@ -94,7 +112,9 @@ def _watched(call: TransformCall, picture: Image.Image) -> tuple[Any, list[_Step
 
 
 def _digest(result: object) -> str:
-    """Digest an image in any form. Other results give no text."""
+    """Digest an image in any form, or several. Other values give no text."""
+    if isinstance(result, list | tuple):
+        return "".join(map(_digest, result))
     if isinstance(result, Mapping):
         result = result.get("image")
     if isinstance(result, torch.Tensor):

@@ -8,7 +8,6 @@ import os
 import subprocess
 import sys
 import warnings
-from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -18,7 +17,7 @@ import torch
 from gradsight.models.errors import ModelError, shorten
 from gradsight.models.files.manifest import Manifest
 from gradsight.models.networks.graph import GraphNetwork
-from gradsight.models.networks.graph_input import GraphInput
+from gradsight.models.networks.graph_input import GraphInput, given_levels
 from gradsight.models.networks.keras import configs, files
 from gradsight.models.networks.keras.upgrading import upgrade
 from gradsight.models.networks.onnx import reading
@@ -43,12 +42,8 @@ def build(path: Path, manifest: Manifest) -> ModelParts:
     parts = ModelParts(
         network, layout.spec, notes=[Remark.note(note)], unknown_input=layout.unknown
     )
-    is_stated = manifest.transform is not None or manifest.input.keys() & {"mean", "std"}
-    if takes_levels and not is_stated:
-        parts.input = replace(layout.spec, mean=(0,), std=(1 / 255,))
-        parts.unknown_input = ("resize",)
-        note = "The model rescales values from 0 to 255 itself, so it is given those."
-        parts.notes.append(Remark.note(note))
+    if takes_levels:
+        return given_levels(parts, manifest, "The model rescales values from 0 to 255 itself")
     return parts
 
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from gradsight.models.errors import ModelError
 from gradsight.models.files.manifest import Manifest
-from gradsight.models.networks.graph_input import GraphInput
+from gradsight.models.networks.graph_input import GraphInput, given_bytes
 from gradsight.models.networks.onnx import ultralytics
 from gradsight.models.networks.onnx.converting import convert
 from gradsight.models.networks.onnx.operators import refuse_unsupported
@@ -32,4 +32,6 @@ def build(path: Path, manifest: Manifest) -> ModelParts:
     parts = ModelParts(
         network, layout.spec, notes=[Remark.note(note)], unknown_input=layout.unknown
     )
+    if declared.dtype == "uint8":
+        parts = given_bytes(path, parts, manifest)
     return ultralytics.described(parts, metadata) if metadata else parts

@@ -11,7 +11,7 @@ import onnx.inliner
 from gradsight.models.errors import ModelError, as_model_error, some
 from gradsight.models.files.formats.checkpoint import DAMAGED
 
-_LARGEST = 2**31 - 1  # Of a protobuf message, in which onnxruntime is handed the model.
+LARGEST = 2**31 - 1  # Of a protobuf message, in which onnxruntime is handed the model.
 
 
 @dataclass(frozen=True)
@@ -53,11 +53,16 @@ def image_input(path: Path, model: onnx.ModelProto) -> DeclaredInput:
     return DeclaredInput(inputs[0].name, batch, shape, dtype)
 
 
+def external_locations(model: onnx.ModelProto) -> list[str]:
+    """List the files that hold the model's weights, relative to its folder."""
+    entries = (entry for tensor in model.graph.initializer for entry in tensor.external_data)
+    return sorted({entry.value for entry in entries if entry.key == "location"})
+
+
 def _check_external_files(path: Path, model: onnx.ModelProto) -> None:
     """Refuse weights that are missing or elsewhere. onnx checks again as it opens each file."""
-    entries = (entry for tensor in model.graph.initializer for entry in tensor.external_data)
     total = path.stat().st_size
-    for location in {entry.value for entry in entries if entry.key == "location"}:
+    for location in external_locations(model):
         file = path.parent / location
         if not file.resolve().is_relative_to(path.parent.resolve()):
             raise ModelError(
@@ -74,7 +79,7 @@ def _check_external_files(path: Path, model: onnx.ModelProto) -> None:
 
 
 def _check_size(path: Path, size: int) -> None:
-    if size > _LARGEST:
+    if size > LARGEST:
         raise ModelError(
             f"{path} has {size / 2**30:.1f} GiB with its weights, and an ONNX model may have 2. "
             "Save the torch network with Model.save instead."
