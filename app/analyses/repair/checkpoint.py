@@ -33,7 +33,7 @@ def write_model(
     A manifest names the architecture where it can. A server does so with the user's own code only
     as a last resort, since the files go to another machine.
     """
-    manifests = list(_manifests(original))
+    manifests = [each | {"name": repaired.name} for each in _manifests(original)]
     is_remote = original.run is not run_here
     later = [each for each in manifests if is_remote and _names_code(each)]
     save_file(dict(state), folder / WEIGHTS)

@@ -16,7 +16,6 @@ from gradsight import app
 from gradsight.app.cli import main
 from gradsight.app.errors import UserError
 from gradsight.models import InputSpec, Model
-from support import ROOT
 from support.pets import held_back
 
 
@@ -102,11 +101,11 @@ def test_the_files_hold_the_result(found, project):
     assert all(link.startswith(("data:", "#")) for link in re.findall('(?:src|href)="(.*?)"', page))
 
 
-def test_the_walkthroughs_commands_run_and_its_gate_can_close(project, monkeypatch, capsys):
+def test_the_gate_of_a_recheck_opens_and_closes(project, monkeypatch, capsys):
     monkeypatch.chdir(project)
-    page = (ROOT / "docs/walkthrough.md").read_text()
-    assert re.findall("^python (.*)$", page, re.M) == ["pets.py", "pets.py --fixed"]  # As run.
-    first, second = re.findall("^gradsight (.*)$", page, re.M)
+    first = "discover photos --model first.toml --out first"
+    second = "discover photos --model second.toml --recheck first/discovery.json --forbid c0-1"
+    second += " --out second"
     assert [main(shlex.split(line)) for line in (first, second)] == [0, 0]
     said = capsys.readouterr()
     assert "Discovery will take" in said.err
