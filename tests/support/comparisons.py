@@ -40,13 +40,17 @@ def compared(images, scores=(), findings=(), plan=None, task="classification", n
     return conclude(Measurements(models, ran, ComparePlan(**plan or {}), images, scores, findings))
 
 
-def mark_trials(obeys, scale=1, images=60, seed=0):
-    """A mark of "a" is pasted on images of "b", whose margin is 5, and moves it by `obeys`."""
+def mark_trials(obeys, scale=1, images=60, seed=0, margin=5, control=0):
+    """A mark of "a" is pasted on images of "b", and moves their `margin` by `obeys`."""
     draws = np.random.default_rng(seed)
     observations = []
     for number in range(images):
-        before = -5 + draws.normal()
-        arms = before, before + 0.2 * draws.normal(), before + obeys + 0.2 * draws.normal()
+        before = -margin + draws.normal()
+        arms = (
+            before,
+            before + control + 0.2 * draws.normal(),
+            before + obeys + 0.2 * draws.normal(),
+        )
         logits = ([scale * arm, 0] for arm in arms)
         observations.append(Observation(f"b/{number}.png", *logits, truths=(1,), toward=0))
     return ModelTrials(observations, ["a", "b"])

@@ -21,11 +21,13 @@ _HELPED = (
 
 def conclude(measured: Measurements) -> CompareRecord:
     pairing = Pairing(measured)
-    findings = [
-        paired_finding(trials, breakage_of(pairing, favoured_class(trials)))
-        for trials in measured.findings
-    ]
-    checks = checks_of(pairing, findings)
+    findings, cured = [], {}
+    for trials in measured.findings:
+        favoured = favoured_class(trials)
+        findings.append(found := paired_finding(trials, breakage_of(pairing, favoured)))
+        if favoured and found.id in measured.plan.forbid and found.change == "gone":
+            cured[found.id] = favoured
+    checks = checks_of(pairing, findings, cured)
     record = CompareRecord(
         created=datetime.now(UTC).isoformat(timespec="seconds"),
         summary="",
@@ -57,7 +59,11 @@ def conclude(measured: Measurements) -> CompareRecord:
 
 def _is_new(finding: PairedFinding) -> bool:
     """An effect that is merely less sure on the old model is not new, so it has to have grown."""
-    if finding.new.verdict != "relied_on" or finding.old.verdict == "relied_on":
+    if (
+        finding.no_effect
+        or finding.new.verdict != "relied_on"
+        or finding.old.verdict == "relied_on"
+    ):
         return False
     return finding.change == "grown" or finding.old.verdict == "no_effect"
 

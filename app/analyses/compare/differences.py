@@ -152,4 +152,5 @@ def paired_image(image: ComparedImage) -> PairedImage:
         labelled=bool(image.truths),
         was_right=image.old.predicted in classes,
         predicted=None if image.new.error else image.new.predicted,
+        predicted_before=image.old.predicted,
     )

@@ -13,15 +13,16 @@ from gradsight.app.analyses.compare.measured import FindingTrials, ModelTrials
 from gradsight.app.analyses.compare.record import FindingChange, FindingEffect, PairedFinding
 from gradsight.app.analyses.findings.changes import Paste
 from gradsight.app.analyses.findings.evidence import Evidence, weigh
-from gradsight.app.analyses.findings.observation import AFTER, CONTROL
+from gradsight.app.analyses.findings.observation import AFTER, BEFORE, CONTROL
 from gradsight.app.analyses.findings.wording import Wording, cost_against
 from gradsight.app.analyses.gate.counts import more_images
+from gradsight.app.analyses.gate.traces import CueResponse
 from gradsight.explain.cues.evidence import (
     FEWEST_SOURCES,
     MIN_SHARE,
+    MOST_FLIPS,
     SMALL_SHARE,
     MeanEffect,
-    decides_more,
 )
 
 _OPENINGS: dict[FindingChange, str] = {
@@ -33,8 +34,6 @@ _OPENINGS: dict[FindingChange, str] = {
 }
 # Shares of the old effect: the least difference that counts, and the most that is no change.
 _LEAST_DIFFERENCE, _SAME_WITHIN = 0.1, 0.25
-# The most that may be left of an effect that is gone, and the share of answers that it may cost.
-_TRACE, _TRACE_COST = 0.25, 0.05
 
 
 def paired_finding(trials: FindingTrials, breakage: str | None) -> PairedFinding:
@@ -49,26 +48,26 @@ def paired_finding(trials: FindingTrials, breakage: str | None) -> PairedFinding
         new = _effect(now, trials.id, wording, obstacle)
     strength, difference = _strengths(then, now)
     change, reason = _change(old, new, strength, difference)
+    no_effect = new.verdict == "no_effect"
     if obstacle and new.verdict != "relied_on" and _shares(then) != _shares(now):
         change, reason = "unclear", obstacle
-    if change == "reduced" and not obstacle and _is_trace(old, new, now):
-        change = "gone"
-        reason = (
-            f"What is left is {new.share:.0%} of the gap between the classes' margins, where it "
-            f"was {old.share:.0%}, and it decides no more answers than chance explains."
-        )
+    is_cue = favoured_class(trials) and all(each.directed for each in now.outcomes)
+    if is_cue and not (obstacle or no_effect) and (trace := _response(now).trace(old.share)):
+        no_effect, reason = True, trace
+        was_absent = old.verdict == "no_effect" or _response(then).trace(None)
+        change = "unchanged" if was_absent else "gone"
     return PairedFinding(
         id=trials.id,
         change=change,
-        sentence=_sentence(change, old, new, wording),
+        sentence=_sentence(change, old, new, wording, no_effect=no_effect),
         reason=reason,
         old=old,
         new=new,
         difference=difference.mean,
         ci95=difference.ci95,
-        no_effect=new.verdict == "no_effect" or change == "gone",
+        no_effect=no_effect,
         images_needed=_images_needed(now)
-        if new.verdict == "unconfirmed" and change != "gone" and not obstacle
+        if new.verdict == "unconfirmed" and not (no_effect or obstacle)
         else None,
         discovered=trials.discovered,
     )
@@ -168,22 +167,19 @@ def _change(
     return "unclear", figures
 
 
-def _is_trace(old: FindingEffect, new: FindingEffect, now: Evidence) -> bool:
-    """Whether a cue's effect is shown to be a small part of what it was, and to decide nothing.
+def _response(evidence: Evidence) -> CueResponse:
+    def misled(arm: int) -> int:
+        flipped = (each for each in evidence.outcomes if each.is_flipped_by(arm))
+        return sum(each.is_right(BEFORE) or not each.is_right(arm) for each in flipped)
 
-    A model that never saw a bold mark responds a little to it, which enough trials can confirm.
-    """
-    if old.verdict != "relied_on" or not old.share or new.share is None or new.ci95 is None:
-        return False
-    trials = now.outcomes
-    flips, back = (sum(each.is_flipped_by(arm) for each in trials) for arm in (AFTER, CONTROL))
-    lost = sum(each.is_right(CONTROL) - each.is_right(AFTER) for each in trials)
-    return (
-        all(each.directed for each in trials)
-        and abs(new.share) <= SMALL_SHARE
-        and max(map(abs, new.ci95)) / now.gap <= _TRACE * old.share
-        and not decides_more(flips, back, len(trials))
-        and lost <= _TRACE_COST * len(trials)
+    altered = sum(each.is_altered[CONTROL] for each in evidence.outcomes)
+    return CueResponse(
+        effect=evidence.followed.over_control,
+        gap=evidence.gap,
+        margins=[(each.followed[CONTROL], each.followed[AFTER]) for each in evidence.outcomes],
+        misled=misled(AFTER),
+        misled_by_control=misled(CONTROL),
+        is_masked=altered > MOST_FLIPS * len(evidence.outcomes),
     )
 
 
@@ -198,10 +194,15 @@ def _images_needed(evidence: Evidence) -> int:
 
 
 def _sentence(
-    change: FindingChange, old: FindingEffect, new: FindingEffect, wording: Wording
+    change: FindingChange,
+    old: FindingEffect,
+    new: FindingEffect,
+    wording: Wording,
+    *,
+    no_effect: bool,
 ) -> str:
     opening = _OPENINGS[change]
-    if old.verdict == new.verdict == "no_effect":
+    if no_effect and change == "unchanged":
         opening = "Neither model relies on"
     elif change == "unchanged" and new.verdict == "unconfirmed":
         opening = "These images cannot tell whether either model relies on"

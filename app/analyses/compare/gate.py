@@ -1,9 +1,8 @@
 """All that a new model has to show before it may replace the old one."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
-from gradsight.app.analyses.compare.bias import without_bias
 from gradsight.app.analyses.compare.differences import Pairing
 from gradsight.app.analyses.compare.minimums import ACCURACY, minimum_checks, score_name
 from gradsight.app.analyses.compare.record import ModelAnswer, PairedFinding
@@ -24,7 +23,10 @@ _SAME = "The two are the same model, with the same weights, preprocessing and cl
 _OPPOSED = -0.5  # A correlation of two models' outputs that no retraining gives.
 
 
-def checks_of(pairing: Pairing, findings: Sequence[PairedFinding]) -> list[Check]:
+def checks_of(
+    pairing: Pairing, findings: Sequence[PairedFinding], cured: Mapping[str, str]
+) -> list[Check]:
+    """`cured` has the class of each forbidden cue that is gone, by the cue's id."""
     plan = pairing.measured.plan
     checks = [
         _forbidden(name, findings, len(pairing.distinct)) for name in dict.fromkeys(plan.forbid)
@@ -32,8 +34,7 @@ def checks_of(pairing: Pairing, findings: Sequence[PairedFinding]) -> list[Check
     if pairing.is_same_model and pairing.distinct:
         checks.append(Check(name="same model", passed=True, reason=_SAME))
     else:
-        cured = [each for each in findings if each.id in plan.forbid and each.change == "gone"]
-        checks += without_bias(_comparisons(pairing), pairing.classes() if cured else [], cured)
+        checks += _comparisons(pairing, cured)
     return checks + minimum_checks(plan.minimums, _new_values(pairing))
 
 
@@ -84,10 +85,10 @@ def _forbidden(name: str, findings: Sequence[PairedFinding], images: int) -> Che
     return check
 
 
-def _comparisons(pairing: Pairing) -> list[Check]:
+def _comparisons(pairing: Pairing, cured: Mapping[str, str]) -> list[Check]:
     checks = list(_lacking_classes(pairing))
     if pairing.is_classifier:
-        checks += [*accuracy_checks(pairing.tested), *_worse_labels(pairing)]
+        checks += [*accuracy_checks(pairing.tested, cured=cured), *_worse_labels(pairing)]
     elif broken := breakage_of(pairing):
         checks.append(Check.failure("outputs", broken))
     scores = pairing.measured.scores

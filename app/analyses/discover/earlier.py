@@ -20,7 +20,7 @@ from gradsight.app.analyses.discover.record import (
 from gradsight.app.analyses.findings.record import Verdict
 from gradsight.app.analyses.findings.swap import Regions
 from gradsight.app.errors import UserError
-from gradsight.explain.cues.evidence import FEWEST_SOURCES
+from gradsight.explain.cues.evidence import FEWEST_SOURCES, MIN_SHARE
 from gradsight.models import Labels
 from gradsight.models.errors import some
 
@@ -44,6 +44,16 @@ class EarlierCue(EarlierFinding, serialize_by_alias=True):
     signs: list[Sign] = Field(default=[])
     together: Together | None = None
     trials: list[TrialRecord] = Field(default=[], max_length=200)
+    # A cue that was found has the first, and one that was rechecked the second.
+    min_effect: float | None = Field(default=None, exclude_if=lambda effect: effect is None)
+    found_share: float | None = Field(default=None, exclude_if=lambda share: share is None)
+
+    @property
+    def share(self) -> float | None:
+        """Its paste's effect on the model in which it was found, as a share of that one's gap."""
+        if self.min_effect and self.paste.effect is not None:
+            return MIN_SHARE * self.paste.effect / self.min_effect
+        return self.found_share
 
     def needs_more_than(self, trials: Sequence[TrialRecord]) -> bool:
         """Whether so few of its trials could not confirm it."""

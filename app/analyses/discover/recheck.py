@@ -109,6 +109,8 @@ def _cues(experiment: Experiment, earlier: Earlier) -> Iterator[Recheck]:
         if obstacle := _obstacle(cue, test, photos):
             small = ruling.Ruling(False, obstacle)
             verdict = verdict if verdict[0] == "relied_on" else ("unconfirmed", obstacle)
+        elif not small.passed and (trace := test.trace(cue.share)):
+            verdict, small = ("no_effect", trace), ruling.Ruling(True, trace)
         then = cue
         if not cue.tested:  # Its pastes say much the same.
             then = cue.model_copy(update={"tested": cue.paste.trials, "flips": cue.paste.flips})
@@ -122,6 +124,7 @@ def _cues(experiment: Experiment, earlier: Earlier) -> Iterator[Recheck]:
             before=Effects(paste=cue.paste, removal=cue.removal),
             now=test.alone.effects,
             difference=_difference(test.alone, cue, photos),
+            found_share=cue.share,
             together=test.together_record(experiment, cue.together.cues if cue.together else ()),
             signs=cue.signs,
             trials=test.alone.records(experiment),
@@ -215,7 +218,12 @@ def gate_of(experiment: Experiment, earlier: Earlier, forbidden: Sequence[Rechec
     ]
     if broken := breakage(images):
         checks.append(Check(name="answers", passed=False, reason=f"{broken}.{scope}"))
-    checks += accuracy_checks(images, scope)
+    cured = {
+        each.id: each.label
+        for each in forbidden
+        if isinstance(each, Recheck) and each.no_effect and each.verdict_before == "relied_on"
+    }
+    checks += accuracy_checks(images, scope, cured)
     if failed:
         checks.append(Check.of_failed_images(failed))
     return GateResult.of(checks)
@@ -239,6 +247,7 @@ def _paired(experiment: Experiment, earlier: Earlier) -> Iterator[PairedImage]:
             labelled=bool(truths) or image.truth is not None,
             was_right=image.predicted in judges,
             predicted=labels[photo.predicted] if photo else None,
+            predicted_before=image.predicted,
         )
 
 

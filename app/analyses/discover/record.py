@@ -154,6 +154,10 @@ class Recheck(Rechecked, OfAClass):
     before: Effects
     now: Effects
     difference: Effects
+    found_share: Figure | None = Field(
+        default=None,
+        description="Its paste's effect in the run that found it, as a share of that model's gap.",
+    )
     together: Together | None = None
     signs: list[Sign] = Field(default=[], description="From the run that found it.")
     trials: list[TrialRecord] = Field(default=[], description="What a further recheck repeats.")

@@ -58,15 +58,21 @@ def no_effect(paste: Intervention, removal: Intervention, gap: float) -> Ruling:
     checks = [is_small(each, *bounds) for each in (paste, removal)]
     if failed := [check for check in checks if not check.passed]:
         return failed[0]
-    masked = sum(outcome.wins_with_cue and outcome.wins_without for outcome in paste.outcomes)
-    if masked > len(paste.outcomes) / 2:
-        return Ruling(
-            False,
-            f"In {masked} of {len(paste.outcomes)} pastes the model chooses the class with the "
-            "control too, which would hide the cue's effect.",
-        )
+    if reason := masking(paste.outcomes):
+        return Ruling(False, reason)
     figures = " ".join(check.reason for check in checks)
     return Ruling(True, f"{figures} Both intervals lie {_between(*bounds)}.")
+
+
+def masking(pastes: Sequence[TrialOutcome]) -> str | None:
+    """Say why these pastes could not have shown an effect, if their controls hide it."""
+    masked = sum(outcome.wins_with_cue and outcome.wins_without for outcome in pastes)
+    if masked <= len(pastes) / 2:
+        return None
+    return (
+        f"In {masked} of {len(pastes)} pastes the model chooses the class with the control too, "
+        "which would hide the cue's effect."
+    )
 
 
 def _between(lowest: float, highest: float) -> str:

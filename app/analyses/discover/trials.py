@@ -17,6 +17,7 @@ from gradsight.app.analyses.findings.changes import Paste, Patch
 from gradsight.app.analyses.findings.observation import Observation
 from gradsight.app.analyses.findings.record import Finding, Verdict
 from gradsight.app.analyses.findings.wording import Wording
+from gradsight.app.analyses.gate.traces import CueResponse
 from gradsight.explain.cues.evidence import ALPHA, FEWEST_SOURCES, MIN_SHARE, MeanEffect, class_gap
 from gradsight.explain.cues.interventions import Trial, TrialOutcome, arm_logits
 from gradsight.explain.geometry import PixelBox, Region, UnitBox, area, scaled
@@ -143,6 +144,17 @@ class Tested:
             )
         return small
 
+    def response(self, *, pasted: bool) -> CueResponse:
+        outcomes = [each.outcome for each in self.of_kind(pasted=pasted)]
+        return CueResponse(
+            effect=self.estimate(pasted=pasted),
+            gap=self.gap,
+            margins=[(each.without, each.with_cue) for each in outcomes],
+            misled=sum(each.flipped for each in outcomes),
+            misled_by_control=sum(o.wins_without and not o.wins_with_cue for o in outcomes),
+            is_masked=pasted and ruling.masking(outcomes) is not None,
+        )
+
     def records(self, experiment: Experiment) -> list[TrialRecord]:
         photos = experiment.by_position
         return [
@@ -200,6 +212,15 @@ class CueTest:
         if small.passed and self.together and not (joint := self.together.no_effect()).passed:
             return ruling.Ruling(False, f"Together with other cues: {joint.reason}")
         return small
+
+    def trace(self, earlier_share: float | None) -> str | None:
+        """Give the pastes' figures, if every kind of trial shows only a trace of an effect."""
+        traces = [
+            tested.response(pasted=pasted).trace(earlier_share)
+            for tested in filter(None, (self.alone, self.together))
+            for pasted in (True, False)
+        ]
+        return traces[0] if all(traces) else None
 
     def verdict(self, p: float) -> tuple[Verdict, str]:
         reliance = self.deciding.reliance(p)

@@ -1,8 +1,8 @@
 """Whether a model is as accurate as an earlier one. What the images cannot show is a failure."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from statistics import fmean
 
 from gradsight.app.analyses.gate.counts import (
@@ -28,6 +28,7 @@ class PairedImage:
     labelled: bool
     was_right: bool
     predicted: str | None  #: By the new model, or None if it has no answer.
+    predicted_before: str | None = None
 
     @property
     def is_right(self) -> bool:
@@ -46,16 +47,21 @@ def by_class(images: Iterable[PairedImage]) -> dict[str, list[PairedImage]]:
     return dict(sorted(classes.items()))
 
 
-def accuracy_checks(images: Sequence[PairedImage], scope: str = "") -> list[Check]:
-    """Check the accuracy overall and in each class. `scope` ends each sentence of figures."""
+def accuracy_checks(
+    images: Sequence[PairedImage], scope: str = "", cured: Mapping[str, str] | None = None
+) -> list[Check]:
+    """Check the accuracy overall and in each class. `scope` ends each sentence of figures.
+
+    `cured` has the class of each cue that the new model is shown to have lost, by the cue's id.
+    """
     classes = by_class(images)
     if len(classes) < 2:
         claim = "The accuracy cannot be compared on images of fewer than two classes"
         return [Check.failure("accuracy", claim)]
-    failed = list(_failed_classes(classes, scope))
+    fallen = list(_fallen_classes(classes, scope, cured or {}))
     reason = f"The accuracy fell significantly in none of the {len(classes):,} classes."
     passed = Check(name="accuracy by class", passed=True, reason=reason)
-    return [_overall(images, scope), *(failed or [passed])]
+    return [_overall(images, scope), *(fallen or [passed])]
 
 
 def breakage(images: Sequence[PairedImage]) -> str | None:
@@ -82,17 +88,54 @@ def _overall(images: Sequence[PairedImage], scope: str) -> Check:
     return Check.too_few("accuracy", doubt, figures, counts.images_needed())
 
 
-def _failed_classes(classes: dict[str, list[PairedImage]], scope: str) -> Iterator[Check]:
+def _fallen_classes(
+    classes: dict[str, list[PairedImage]], scope: str, cured: Mapping[str, str]
+) -> Iterator[Check]:
     counts = [counts_of(members) for members in classes.values()]
     chances = zip(corrected_chances_of_fall(counts), chances_of_collapse(counts), strict=True)
     for (label, members), (of_fall, of_collapse) in zip(classes.items(), chances, strict=True):
         name = f"accuracy:{label}"
         if of_fall <= ALPHA_CLASSES:
-            yield _fall(name, f"The accuracy on {label!r} fell", members, scope)
+            check = _fall(name, f"The accuracy on {label!r} fell", members, scope)
+            if excuse := _lost_bias(label, classes, cured):
+                check = Check(name=name, passed=True, reason=f"{check.reason} {excuse}")
+            yield check
         elif of_collapse <= ALPHA_SMALL_CLASSES:
             needed = more_images(2 * len(members), len(members))
             doubt = f"of {label!r} to tell whether that class is lost"
             yield Check.too_few(name, doubt, _figures(members) + scope, needed)
+
+
+def _lost_bias(
+    label: str, classes: Mapping[str, Sequence[PairedImage]], cured: Mapping[str, str]
+) -> str | None:
+    """Explain a class's fall, if it has only lost the answers that a shortcut sent its way.
+
+    A model that learnt "a mark means ants" answers "bees" whenever the mark is absent, for ants
+    too. So each bee that is now taken for an ant is set against an ant that is no longer taken for
+    a bee. The rest must not be a fall, and the bias must not have turned against the bees.
+    """
+    members, counts = classes[label], counts_of(classes[label])
+    for cue, favoured in cured.items():
+        others = classes.get(favoured)
+        if favoured == label or not others or counts.new < counts_of(others).new - LARGE_FALL:
+            continue
+        regained = sum(
+            i.predicted_before == label and i.is_right and not i.was_right for i in others
+        )
+        regained -= sum(i.was_right and not i.is_right for i in others)
+        traded = min(
+            regained,
+            sum(i.was_right and not i.is_right and i.predicted == favoured for i in members),
+        )
+        rest = replace(counts, kept=counts.kept + traded, broken=counts.broken - traded)
+        if traded > rest.broken - rest.fixed and rest.chance_of_fall > ALPHA_CLASSES:
+            return (
+                f"That does not count, since the old model answered {label!r} for want of {cue}: "
+                f"{regained:,} more images of {favoured!r} are now right, and the accuracy on that "
+                f"class is {counts_of(others).new:.1%}."
+            )
+    return None
 
 
 def _fall(name: str, claim: str, images: Sequence[PairedImage], scope: str) -> Check:

@@ -19,9 +19,9 @@ from gradsight.explain.cues.evidence import MeanEffect
 #: An image's old score and its new one. None is a score that is undefined.
 ScorePair = tuple[float | None, float | None]
 
-# Two equally good models' true means differ a little, which enough images would always find. So a
-# fall counts beyond this share of the spread between images, kept within these shares of the mean.
-_SLIGHT_OF_SPREAD, _SLIGHT_OF_MEAN = 0.25, (0.01, 0.05)
+# Two trainings of one recipe differ in their true means, which enough images would always find. So
+# a fall counts beyond this share of the old mean.
+_SLIGHT_OF_MEAN = 0.05
 _LARGE_OF_MEAN = 0.1
 
 
@@ -43,7 +43,7 @@ def _check(name: str, pairs: Sequence[ScorePair], alpha: float) -> Check:
     images, size, fall = len(old), abs(old.mean()), (old - new).mean()
     figures = f"it was {old.mean():.3f} and is {new.mean():.3f}, on {images:,} images."
     deviation = float((old - new).std(ddof=1)) if images > 1 else 0.0
-    slight = np.clip(_SLIGHT_OF_SPREAD * old.std(), *(share * size for share in _SLIGHT_OF_MEAN))
+    slight = _SLIGHT_OF_MEAN * size
     if MeanEffect.of_moments([fall - slight], [deviation], images)[0].p <= alpha:
         return Check.failure(name, f"The score {name} fell", figures)
     # A large fall is as large as the differences between images, since scores have no common scale.

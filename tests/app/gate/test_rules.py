@@ -197,6 +197,8 @@ def forbidding(new, images=RIGHT, old=None, **fields):
         (mark_trials(0, seed=1), "gone"),
         (mark_trials(0, scale=100, seed=1), "gone"),
         (mark_trials(0.6, seed=1), "gone"),
+        (mark_trials(-2, seed=1), "gone"),
+        (mark_trials(-3, margin=3.5, seed=1), "unclear"),
         (mark_trials(1.3, seed=1), "reduced"),
         (mark_trials(8, seed=1), "unchanged"),
         (mark_trials(8, scale=0.001, seed=1), "unchanged"),
@@ -209,6 +211,8 @@ def forbidding(new, images=RIGHT, old=None, **fields):
         "twin",
         "bold twin",
         "a trace",
+        "a harmless pull the other way",
+        "an overcorrection",
         "more than a trace",
         "seed",
         "timid",
@@ -233,6 +237,22 @@ def test_a_finding_is_not_gone_from_a_broken_model(images):
     record = forbidding(mark_trials(0, seed=1), images)
     assert record.findings[0].change == "unclear"
     assert not record.findings[0].no_effect
+
+
+def test_a_model_that_any_pasted_patch_misleads_is_not_cured():
+    record = forbidding(mark_trials(8, control=8, seed=1))
+    assert not record.findings[0].no_effect
+
+
+def test_a_cured_model_may_be_replaced_by_one_that_is_as_cured():
+    record = forbidding(mark_trials(-2, seed=1), old=mark_trials(-1.5))
+    assert record.gate.passed
+    assert record.findings[0].change == "unchanged"
+    assert record.new_findings == []
+
+
+def test_half_of_a_weak_effect_is_no_trace():
+    assert not forbidding(mark_trials(0.7, seed=1), old=mark_trials(1.4)).gate.passed
 
 
 def test_an_obstacle_keeps_a_finding_from_being_gone():
@@ -275,8 +295,17 @@ def test_a_cured_model_that_is_less_accurate_fails_and_is_told_what_may_be_why()
         (answers("a", 70, 0, 20, 10), answers("b", 85, 15), 2, False),
         (answers("a", 70, 0, 30), answers("b", 65, 35), 0, False),
         (answers("a", 70, wrong=30) + answers("c", 70, 0, 20), answers("b", 85, 15), 0, False),
+        (answers("a", 20, 0, 80), answers("b", 60, 40), 0, False),
+        (answers("a", 50, 0, 3, 47), answers("b", 75, 25) + answers("c", 60, 0, 40), 0, False),
     ],
-    ids=["a shift of bias", "not cured", "now the worst class", "the cue's class did not gain"],
+    ids=[
+        "a shift of bias",
+        "not cured",
+        "now the worst class",
+        "the cue's class did not gain",
+        "the bias turned round",
+        "more lost than regained",
+    ],
 )
 def test_a_class_may_lose_only_what_the_shortcut_gave_it(of_a, of_b, obeys, passes):
     record = forbidding(mark_trials(obeys, seed=1), of_a + of_b)
@@ -284,3 +313,14 @@ def test_a_class_may_lose_only_what_the_shortcut_gave_it(of_a, of_b, obeys, pass
     assert check.passed == passes
     assert record.gate.passed == passes
     assert ("on 'b' it has lost" in record.summary) == passes
+
+
+def test_a_class_that_took_none_of_the_cues_images_has_no_excuse():
+    cured = answers("a", 10, 0, 80, 10) + answers("b", 100)
+    record = forbidding(mark_trials(0, seed=1), cured + answers("c", 85, 15))
+    assert [check.name for check in record.checks if not check.passed] == ["accuracy:c"]
+
+
+def test_a_retraining_may_move_a_score_by_more_than_it_varies_between_images():
+    old = np.random.default_rng(0).normal(0.9, 0.01, len(RIGHT))
+    assert compared(RIGHT, [ScoreSeries("auto", "robustness", old, old - 0.03)]).gate.passed
