@@ -13,24 +13,24 @@ _MODULES = {
     "Comparison": "analyses.compare",
     "Discovery": "analyses.discover",
     "Evaluation": "analyses.scores",
-    "Maps": "analyses.maps",
-    "Predictions": "service.predictions",
+    "Maps": "maps.results",
+    "Predictions": "service.answers",
     "RandomChanges": "analyses.repair.augmenting",
     "Repair": "analyses.repair",
-    "Saliency": "service.saliency",
-    "SavedMap": "analyses.maps",
+    "Saliency": "service.answers",
+    "SavedMap": "maps.results",
     "UserError": "errors",
     "WhatIf": "analyses.whatif",
-    "audit": "calls.public",
-    "compare": "calls.public",
+    "audit": "calls.here",
+    "compare": "calls.here",
     "create_app": "api.factory",
-    "discover": "calls.public",
-    "evaluate": "calls.public",
-    "explain": "calls.public",
-    "explain_many": "calls.public",
-    "predict": "calls.public",
-    "repair": "calls.public",
-    "what_if": "calls.public",
+    "discover": "calls.here",
+    "evaluate": "calls.here",
+    "explain": "calls.here",
+    "explain_many": "calls.here",
+    "predict": "calls.here",
+    "repair": "calls.here",
+    "what_if": "calls.here",
 }
 __all__ = list(_MODULES)
 
@@ -38,26 +38,26 @@ if TYPE_CHECKING:
     from gradsight.app.analyses.audit import Audit as Audit
     from gradsight.app.analyses.compare import Comparison as Comparison
     from gradsight.app.analyses.discover import Discovery as Discovery
-    from gradsight.app.analyses.maps import Maps as Maps
-    from gradsight.app.analyses.maps import SavedMap as SavedMap
     from gradsight.app.analyses.repair import Repair as Repair
     from gradsight.app.analyses.repair.augmenting import RandomChanges as RandomChanges
     from gradsight.app.analyses.scores import Evaluation as Evaluation
     from gradsight.app.analyses.whatif import WhatIf as WhatIf
     from gradsight.app.api.factory import create_app as create_app
+    from gradsight.app.calls.here import audit as audit
+    from gradsight.app.calls.here import compare as compare
+    from gradsight.app.calls.here import discover as discover
+    from gradsight.app.calls.here import evaluate as evaluate
+    from gradsight.app.calls.here import explain as explain
+    from gradsight.app.calls.here import explain_many as explain_many
+    from gradsight.app.calls.here import predict as predict
+    from gradsight.app.calls.here import repair as repair
+    from gradsight.app.calls.here import what_if as what_if
     from gradsight.app.calls.public import Client as Client
-    from gradsight.app.calls.public import audit as audit
-    from gradsight.app.calls.public import compare as compare
-    from gradsight.app.calls.public import discover as discover
-    from gradsight.app.calls.public import evaluate as evaluate
-    from gradsight.app.calls.public import explain as explain
-    from gradsight.app.calls.public import explain_many as explain_many
-    from gradsight.app.calls.public import predict as predict
-    from gradsight.app.calls.public import repair as repair
-    from gradsight.app.calls.public import what_if as what_if
     from gradsight.app.errors import UserError as UserError
-    from gradsight.app.service.predictions import Predictions as Predictions
-    from gradsight.app.service.saliency import Saliency as Saliency
+    from gradsight.app.maps.results import Maps as Maps
+    from gradsight.app.maps.results import SavedMap as SavedMap
+    from gradsight.app.service.answers import Predictions as Predictions
+    from gradsight.app.service.answers import Saliency as Saliency
 else:
 
     def __getattr__(name: str) -> object:

@@ -5,8 +5,6 @@ import os
 from contextlib import suppress
 from pathlib import Path
 
-import torch
-
 
 def cpu_quota(cgroup: Path = Path("/sys/fs/cgroup")) -> float:
     """A container's limit, in cores, as `docker run --cpus` and Kubernetes set it."""
@@ -29,6 +27,8 @@ def fit_torch_to_cores(processes: int = 1) -> None:
     torch counts the host's cores. Its threads spin while they wait for each other, so any beyond
     the share use up the time that the working ones need.
     """
+    import torch  # Decoding an image counts the cores too, and needs no torch.
+
     share = max(1, usable_cores() // processes)
     chosen = os.environ.get("OMP_NUM_THREADS") or os.environ.get("MKL_NUM_THREADS")
     if not chosen and share < torch.get_num_threads():

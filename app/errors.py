@@ -171,3 +171,10 @@ def validated(kind: type[_Model], given: Mapping[str, Any], *, prefix: str = "")
             advice = f"use {known}" if known else "leave it out"
             raise UserError(f"Unknown option {name}; {advice}.") from None
         raise UserError(f"{name} is {repr(first['input'])[:100]}: {first['msg']}.") from None
+
+
+def image_too_large(most: int) -> TooLargeError:
+    return TooLargeError(
+        f"The image is larger than {most:,} bytes; scale it down, or raise "
+        "GRADSIGHT_MAX_IMAGE_BYTES."
+    )

@@ -6,8 +6,6 @@ import platform
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-import torch
-
 
 def release_memory() -> None:
     """This stops every thread for a moment, so call it rarely.
@@ -15,6 +13,8 @@ def release_memory() -> None:
     Python keeps objects that refer to each other, such as an accelerated network and its runner.
     torch and glibc keep freed blocks for later, and glibc's grow with each model that is loaded.
     """
+    import torch  # Decoding an image trims the heap too, and needs no torch.
+
     gc.collect()
     torch.cuda.empty_cache()
     trim_heap()

@@ -22,7 +22,7 @@ from torchvision.ops import box_iou
 
 from gradsight import app
 from gradsight.app.datasets import list_folder
-from gradsight.app.service.served import Prediction
+from gradsight.app.service.answers import Prediction
 from gradsight.explain import BENCHMARKS, Auto, Batch, ExplainedBatch, Target
 from gradsight.explain.benchmarks.statistics import bootstrap, paired
 from gradsight.explain.methods.controls import CONTROLS

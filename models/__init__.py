@@ -1,22 +1,10 @@
 """Image models from the Hub, folders, checkpoints and manifests, with their preprocessing."""
 
-from gradsight.explain.geometry import Region
-from gradsight.models.errors import LabelError, ModelError, QuestionError
-from gradsight.models.files.parameters import load_checkpoint, load_param_into_net
-from gradsight.models.inputs.preprocessing import InputSpec
-from gradsight.models.labels import Labels
-from gradsight.models.loading import load_model
-from gradsight.models.model import Model
+from typing import TYPE_CHECKING
 
-__all__ = [
-    "InputSpec",
-    "LabelError",
-    "Labels",
-    "Model",
-    "ModelError",
-    "QuestionError",
-    "Region",
-    "load_checkpoint",
-    "load_model",
-    "load_param_into_net",
-]
+from gradsight.explain.lazy import lazy_exports
+
+if TYPE_CHECKING:
+    from gradsight.models.exports import *  # noqa: F403
+else:
+    __getattr__, __dir__ = lazy_exports(__name__)

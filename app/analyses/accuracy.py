@@ -8,7 +8,8 @@ from torch import Tensor
 
 from gradsight.app.datasets import Item
 from gradsight.app.errors import UserError
-from gradsight.app.runs.analysis import ANALYSES, Analysis, Case, ImageResult
+from gradsight.app.runs.analysis import Analysis, Case, ImageResult
+from gradsight.app.runs.registry import ANALYSES
 from gradsight.app.runs.rows import ImageRow, image_fields
 from gradsight.app.runs.summary import Summary, SummaryBuilder
 from gradsight.app.service.served import ServedModel

@@ -7,7 +7,6 @@ from typing import Any
 import torch
 from pydantic import BaseModel, Field
 
-from gradsight.app.datasets import Item
 from gradsight.app.service.identity import ModelIdentity, stored_input
 from gradsight.app.service.served import ServedModel
 from gradsight.explain import Accelerated
@@ -68,13 +67,3 @@ def environment(served: ServedModel) -> Environment:
         precision=plan.precision if plan else "exact",
         plan=plan.name if plan else "plain",
     )
-
-
-def file_digest(item: Item) -> str | None:
-    """None for a file that is known to be unusable, or cannot be read."""
-    if item.error:
-        return None
-    try:
-        return item.source.file_digest().hex()
-    except OSError:
-        return None

@@ -14,17 +14,11 @@ import torch
 from pydantic import Field
 from torch import Tensor, nn
 
-from gradsight.app.analyses.subjects import (
-    TRUTH,
-    Subjects,
-    check_methods,
-    open_settings,
-    subject_of,
-)
+from gradsight.app.analyses.subjects import Subjects, check_methods, open_settings, subject_of
 from gradsight.app.datasets import Item
 from gradsight.app.errors import UserError
 from gradsight.app.imaging.reader import Prepared
-from gradsight.app.options.analyses import ScoresOptions
+from gradsight.app.options.analyses import TRUTH, ScoresOptions
 from gradsight.app.runs.analysis import Case
 from gradsight.app.runs.rows import ImageRow, image_fields
 from gradsight.app.runs.summary import Summary, SummaryBuilder

@@ -8,8 +8,9 @@ from gradsight.app.analyses.scorer import Scorer, ScoreRow, summarise_scores
 from gradsight.app.datasets import Item
 from gradsight.app.options.analyses import ScoresOptions
 from gradsight.app.plain import plain
-from gradsight.app.runs.analysis import ANALYSES, Analysis, Case, ImageResult, Schedule
+from gradsight.app.runs.analysis import Analysis, Case, ImageResult, Schedule
 from gradsight.app.runs.folder import Results
+from gradsight.app.runs.registry import ANALYSES
 from gradsight.app.runs.summary import Summary
 from gradsight.app.service.served import ServedModel
 from gradsight.explain import Batch

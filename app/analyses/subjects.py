@@ -17,8 +17,6 @@ from gradsight.explain.registry import Registry
 from gradsight.explain.settings import Configurable
 from gradsight.models.tasks.base import Subject
 
-TRUTH = "truth"
-
 
 class Subjects:
     """One question for every image. `by_truth`, its target is each image's label."""

@@ -7,8 +7,7 @@ from typing import Annotated, Any
 from fastapi import Request
 from typing_extensions import TypedDict
 
-from gradsight.app.errors import TooLargeError, UserError
-from gradsight.app.imaging.reader import image_too_large
+from gradsight.app.errors import TooLargeError, UserError, image_too_large
 from gradsight.app.options.fields import fields_of, file_mark, model_of, option
 from gradsight.app.options.text import from_text
 

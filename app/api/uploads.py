@@ -21,8 +21,7 @@ from gradsight.app.datasets.files import MAX_FILE_BYTES
 from gradsight.app.datasets.holdout import HOLDOUT_FIELDS
 from gradsight.app.datasets.own_output import without_own_output
 from gradsight.app.datasets.roles import COLUMNS_HELP, parse_columns
-from gradsight.app.errors import TooLargeError, UserError
-from gradsight.app.imaging.reader import image_too_large
+from gradsight.app.errors import TooLargeError, UserError, image_too_large
 from gradsight.app.imaging.sources import FileSource
 from gradsight.app.options.checking import checked, part_of
 from gradsight.app.options.fields import option

@@ -5,5 +5,6 @@ local      a model in this process
 remote     a model on a server
 arguments  Python's values and paths as the content that a backend takes
 batches    a call's images and keywords as a run
-public     the calls, and the two places where they run
+public     the calls, and `Client`, which makes them on a server
+here       the calls in this process
 """

@@ -5,28 +5,26 @@ import json
 import os
 from collections.abc import Callable, Mapping
 from pathlib import Path
+from pkgutil import resolve_name
 from typing import Any, TypeGuard, TypeVar, get_args
 
-from gradsight.app.analyses.discover.analysis import recheck_content
-from gradsight.app.analyses.whatif.pasted import paste_content
-from gradsight.app.analyses.whatif.stored import findings_content
 from gradsight.app.errors import UserError
 from gradsight.app.imaging.arrays import as_file
-from gradsight.app.imaging.erase import erase_content
 from gradsight.app.options.checking import checked
 from gradsight.app.options.fields import fields_of, file_mark
 from gradsight.app.options.text import json_list
-from gradsight.app.service.questions import reference_content
 
 _Call = TypeVar("_Call", bound=Callable[..., Any])
 
-#: For each option that may be a file, the content that stands for any of Python's values for it.
-_CONTENTS: dict[str, Callable[[Any], bytes]] = {
-    "erase": erase_content,
-    "reference": reference_content,
-    "against_reference": reference_content,
-    "recheck": recheck_content,
-    "findings": findings_content,
+#: For each option that may be a file, what turns any of Python's values for it into its content.
+#: They are named, since importing an analysis imports torch.
+_CONTENTS = {
+    "erase": "imaging.erase:erase_content",
+    "reference": "service.answers:reference_content",
+    "against_reference": "service.answers:reference_content",
+    "recheck": "analyses.discover.analysis:recheck_content",
+    "findings": "analyses.whatif.stored:findings_content",
+    "paste": "analyses.whatif.pasted:paste_content",
 }
 
 
@@ -63,18 +61,22 @@ def files_named(declaration: type, keywords: Mapping[str, Any]) -> list[Path]:
 
 
 def _content(name: str, value: Any) -> bytes:
-    if name == "paste":  # Its path may be a folder's.
-        return paste_content(value)
-    if _is_path(value):
-        try:
-            value = as_file(Path(value))
-        except UserError as error:
-            raise type(error)(f"{name} is neither JSON nor a usable file. {error}") from error
-    elif isinstance(value, str):
-        value = value.encode()
+    if name != "paste":  # Its path may be a folder's.
+        value = _read(name, value)
     if name in _CONTENTS:
-        return _CONTENTS[name](value)
+        content: bytes = resolve_name(f"gradsight.app.{_CONTENTS[name]}")(value)
+        return content
     return value if isinstance(value, bytes) else json.dumps(value).encode()
+
+
+def _read(name: str, value: Any) -> Any:
+    """Give a path's file or a text as bytes, and any other value as it is."""
+    if not _is_path(value):
+        return value.encode() if isinstance(value, str) else value
+    try:
+        return as_file(Path(value))
+    except UserError as error:
+        raise type(error)(f"{name} is neither JSON nor a usable file. {error}") from error
 
 
 def _is_path(value: object) -> TypeGuard[str | os.PathLike[str]]:

@@ -4,20 +4,22 @@ from collections.abc import Collection, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 from gradsight.app.datasets import Annotations, Listing
-from gradsight.app.imaging.reader import ImageSource
-from gradsight.app.runs.analysis import Analysis
+from gradsight.app.errors import UserError
+from gradsight.app.imaging.arrays import ImageSource
 from gradsight.app.runs.folder import Results
 from gradsight.app.runs.output import OutputFolder
 from gradsight.app.runs.progress import Progress
 from gradsight.app.runs.summary import Summary
-from gradsight.app.service.inspection import ModelCard
-from gradsight.app.service.predictions import Predictions
-from gradsight.app.service.saliency import Saliency
-from gradsight.explain import Explainer
-from gradsight.models import Labels
+from gradsight.app.service.answers import Predictions, Saliency
+from gradsight.app.service.card import ModelCard
+from gradsight.models.labels import Labels
+
+if TYPE_CHECKING:
+    from gradsight.app.runs.analysis import Analysis
+    from gradsight.explain import Explainer
 
 
 @dataclass(frozen=True)
@@ -37,7 +39,7 @@ class RunRequest:
     stays_on_server: bool = True
     #: The methods that it must turn out to have, once its defaults are filled in.
     required_methods: Sequence[str] = ()
-    custom: Mapping[str, Explainer] = field(default_factory=dict)
+    custom: Mapping[str, "Explainer"] = field(default_factory=dict)
     against: "Backend | None" = None  #: The old model of a comparison, which is in the same place.
     #: Further images that only judge, with their own annotations.
     holdout: tuple[Listing | Path, Annotations] | None = None
@@ -60,7 +62,7 @@ class Observer:
     def remarked(self, notes: Sequence[str], warnings: Sequence[str]) -> None:
         """Gets all the remarks so far: before the first image, and again at the end."""
 
-    def starting(self, analysis: Analysis, progress: Progress) -> None:
+    def starting(self, analysis: "Analysis", progress: Progress) -> None:
         """Is called only in the process that does the work."""
 
     def advanced(self, progress: Progress) -> None:
@@ -91,3 +93,10 @@ class Backend(Protocol):
 
     def run(self, request: RunRequest, observer: Observer) -> AbstractContextManager[RunResults]:
         """Run to the end. Unless the block ends well, the same request finds the work again."""
+
+
+def check_required(required: Sequence[str], options: Mapping[str, Any]) -> None:
+    """Refuse a gate that cannot be decided, once the options' defaults are filled in."""
+    if missing := [name for name in required if name not in options["methods"]]:
+        methods = ",".join(options["methods"])
+        raise UserError(f"--require {missing[0]} is not among the methods: {methods}.")

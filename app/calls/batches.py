@@ -1,41 +1,51 @@
-"""From a call's images and keywords to a run on a backend."""
+"""From a call's images and keywords to a run on a backend.
+
+What needs torch is imported where it is used, for the sake of `Client`'s start.
+"""
 
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from gradsight.app.analyses import ANALYSES
-from gradsight.app.analyses.maps.analysis import by_one_method
-from gradsight.app.analyses.maps.index import MapRow, question_cells
-from gradsight.app.analyses.maps.saving import save_maps, unpacked
 from gradsight.app.calls.arguments import files_named, read_options
 from gradsight.app.calls.backend import Backend, Observer, RunRequest
 from gradsight.app.datasets import Annotations, Listing, list_folder, without_masks
-from gradsight.app.datasets.in_memory import Images, spooled
 from gradsight.app.errors import UserError
+from gradsight.app.maps.index import MapRow, question_cells
+from gradsight.app.maps.saving import save_maps, unpacked
 from gradsight.app.options.analyses import Question, ScoresOptions
 from gradsight.app.options.calls import BatchKeywords, ExplainManyKeywords, HoldoutKeywords
 from gradsight.app.options.checking import checked, given_of, part_of
 from gradsight.app.options.fields import joined
 from gradsight.app.runs.output import OutputFolder
-from gradsight.app.runs.pairs import JointClasses
 from gradsight.app.runs.signals import clean_stop
 from gradsight.app.settings import read_settings
+
+if TYPE_CHECKING:
+    from gradsight.app.datasets.in_memory import Images
+    from gradsight.app.runs.analysis import Analysis
 
 
 def declaration_of(analysis: str) -> type:
     """An analysis that only a server's plugin has is sent the options of `scores`."""
-    return ANALYSES[analysis].cls.Options if analysis in ANALYSES else ScoresOptions
+    kind = _registered(analysis)
+    return kind.Options if kind else ScoresOptions
+
+
+def _registered(analysis: str) -> "type[Analysis] | None":
+    from gradsight.app.analyses import ANALYSES
+
+    return ANALYSES[analysis].cls if analysis in ANALYSES else None
 
 
 @contextmanager
 def requested(
     backend: Backend,
     analysis: str,
-    images: Images | Listing,
+    images: "Images | Listing",
     keywords: Mapping[str, Any],
     keep_in: Path | None = None,
     reads: Sequence[Path] = (),
@@ -46,9 +56,8 @@ def requested(
     An interrupted run waits in `keep_in`, or else in `out`. No result replaces a file that the
     keywords name, or one of `reads`.
     """
-    declaration = declaration_of(analysis)
-    takes_holdout = analysis in ANALYSES and ANALYSES[analysis].cls.takes_holdout
-    more = (BatchKeywords, HoldoutKeywords) if takes_holdout else (BatchKeywords,)
+    declaration, kind = declaration_of(analysis), _registered(analysis)
+    more = (BatchKeywords, HoldoutKeywords) if kind and kind.takes_holdout else (BatchKeywords,)
     given = read_options(joined(analysis, declaration, *more), keywords)
     if "holdout_labels" in given and "holdout" not in given:
         raise UserError("--holdout-labels is for the images of --holdout; give those too.")
@@ -83,7 +92,7 @@ def requested(
 
 def draw_maps(
     backend: Backend,
-    images: Images | Listing,
+    images: "Images | Listing",
     keywords: Mapping[str, Any],
     folder: Path,
     on_map: Callable[[MapRow, list[Path]], object],
@@ -92,6 +101,8 @@ def draw_maps(
     annotate: bool = True,
 ) -> tuple[Path, list[str], list[str]]:
     """Save each image's map in `folder`. Gives their index, and the run's warnings and notes."""
+    from gradsight.app.analyses.maps import by_one_method
+
     checked(ExplainManyKeywords, {k: v for k, v in keywords.items() if v is not None})
     with requested(backend, "maps", images, by_one_method(keywords)) as request:
         out = replace(request.out, path=folder) if request.out else OutputFolder(folder)
@@ -109,7 +120,7 @@ def draw_maps(
 
 @contextmanager
 def _listed(
-    backend: Backend, images: Images | Listing, against: Backend | None
+    backend: Backend, images: "Images | Listing", against: Backend | None
 ) -> Iterator[tuple[Listing | Path, Sequence[str]]]:
     """Give the images or their archive, with any warnings."""
     most = read_settings().max_evaluation_images
@@ -119,6 +130,9 @@ def _listed(
         path = Path(images)
         yield (path if path.is_file() else list_folder(path, max_images=most)), ()
     else:
+        from gradsight.app.datasets.in_memory import spooled
+        from gradsight.app.runs.pairs import JointClasses
+
         classes = backend.true_classes()
         if classes and against and (old := against.true_classes()):
             classes = JointClasses.of(classes, old).labels

@@ -9,12 +9,11 @@ from typing import Any
 
 from gradsight.app.analyses import ANALYSES
 from gradsight.app.analyses.audit import AuditAnalysis
-from gradsight.app.analyses.audit.gate import check_required
-from gradsight.app.calls.backend import Observer, RunRequest
+from gradsight.app.calls.backend import Observer, RunRequest, check_required
 from gradsight.app.datasets import Item, Listing
 from gradsight.app.datasets.holdout import with_holdout
 from gradsight.app.errors import DeviceError, UserError
-from gradsight.app.imaging.reader import ImageSource
+from gradsight.app.imaging.arrays import ImageSource
 from gradsight.app.options.analyses import AuditOptions, PredictOptions, Question
 from gradsight.app.options.checking import checked
 from gradsight.app.plugins import load_plugins
@@ -26,6 +25,8 @@ from gradsight.app.runs.pairs import ModelPair
 from gradsight.app.runs.progress import Progress
 from gradsight.app.runs.summary import Summary
 from gradsight.app.runs.upgrades.inputs import with_earlier_input
+from gradsight.app.service.answers import Predictions, Saliency
+from gradsight.app.service.card import ModelCard
 from gradsight.app.service.factory import (
     ModelSource,
     build_served,
@@ -35,9 +36,9 @@ from gradsight.app.service.factory import (
     planned_for_run,
     without_plan,
 )
-from gradsight.app.service.inspection import ModelCard, card
-from gradsight.app.service.predictions import Predictions, predict
-from gradsight.app.service.saliency import Saliency, SaliencyRequest
+from gradsight.app.service.inspection import card
+from gradsight.app.service.predictions import predict
+from gradsight.app.service.saliency import SaliencyRequest
 from gradsight.app.service.served import ServedModel
 from gradsight.app.settings import Settings
 from gradsight.explain import METHODS

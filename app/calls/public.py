@@ -1,4 +1,8 @@
-"""The calls, which run here as `gradsight.app`'s functions and on a server as `Client`'s."""
+"""The calls, which run here as `gradsight.app`'s functions and on a server as `Client`'s.
+
+An analysis imports torch, so each call imports its own. A `Client` that predicts and explains
+single images then starts without it.
+"""
 
 import weakref
 from abc import ABC, abstractmethod
@@ -6,26 +10,16 @@ from collections.abc import Mapping
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, Self, Unpack
+from typing import TYPE_CHECKING, Any, Self, Unpack
 
-from gradsight.app.analyses.audit import Audit, AuditAnalysis, gate, replay
-from gradsight.app.analyses.audit.record import AuditRecord
-from gradsight.app.analyses.compare import Comparison
-from gradsight.app.analyses.discover import Discovery
-from gradsight.app.analyses.maps import MapCollector, Maps
-from gradsight.app.analyses.repair import Repair
-from gradsight.app.analyses.scores import Evaluation
-from gradsight.app.analyses.whatif import WhatIf
-from gradsight.app.analyses.whatif.choice import check_one_change, function_in, is_code
 from gradsight.app.calls import remote
 from gradsight.app.calls.arguments import read_options, with_keywords
 from gradsight.app.calls.backend import Backend, Observer, RunRequest
 from gradsight.app.calls.batches import draw_maps, requested
-from gradsight.app.calls.local import LocalBackend, LocalResults, pair_settings
 from gradsight.app.datasets import Listing
-from gradsight.app.datasets.in_memory import Images
 from gradsight.app.errors import UserError
-from gradsight.app.imaging.reader import ImageSource
+from gradsight.app.imaging.arrays import ImageSource
+from gradsight.app.maps.results import MapCollector, Maps
 from gradsight.app.options.analyses import PredictOptions, Question
 from gradsight.app.options.calls import (
     AuditKeywords,
@@ -36,12 +30,20 @@ from gradsight.app.options.calls import (
     RepairKeywords,
     WhatIfKeywords,
 )
-from gradsight.app.runs.local import unpacked_archive
-from gradsight.app.service.factory import ModelSource
-from gradsight.app.service.predictions import Predictions
-from gradsight.app.service.saliency import Saliency
-from gradsight.app.settings import DEFAULT_MODEL, read_settings
-from gradsight.explain import Explainer
+from gradsight.app.service.answers import Predictions, Saliency
+from gradsight.app.settings import read_settings
+
+if TYPE_CHECKING:
+    from gradsight.app.analyses.audit import Audit
+    from gradsight.app.analyses.audit.record import AuditRecord
+    from gradsight.app.analyses.compare import Comparison
+    from gradsight.app.analyses.discover import Discovery
+    from gradsight.app.analyses.repair import Repair
+    from gradsight.app.analyses.scores import Evaluation
+    from gradsight.app.analyses.whatif import WhatIf
+    from gradsight.app.datasets.in_memory import Images
+    from gradsight.app.service.factory import ModelSource
+    from gradsight.explain import Explainer
 
 
 class Calls(ABC):
@@ -54,17 +56,19 @@ class Calls(ABC):
     keep_in: Path | None = None  #: Where an interrupted run waits, if not in its `out`.
 
     @abstractmethod
-    def backend(self, model: ModelSource | None, replayed: AuditRecord | None = None) -> Backend:
+    def backend(
+        self, model: "ModelSource | None", replayed: "AuditRecord | None" = None
+    ) -> Backend:
         """With no `model`, give that of the `replayed` audit, or else the default."""
 
-    def backends(self, new: ModelSource | None, old: ModelSource) -> tuple[Backend, Backend]:
+    def backends(self, new: "ModelSource | None", old: "ModelSource") -> tuple[Backend, Backend]:
         return self.backend(new), self.backend(old)
 
     @with_keywords
     def predict(
         self,
         image: ImageSource,
-        model: ModelSource | None = None,
+        model: "ModelSource | None" = None,
         **options: Unpack[PredictOptions],
     ) -> Predictions:
         """Give the model's answer for a path, a file's bytes, a PIL image, an array or a tensor.
@@ -78,7 +82,7 @@ class Calls(ABC):
 
     @with_keywords
     def explain(
-        self, image: ImageSource, model: ModelSource | None = None, **question: Unpack[Question]
+        self, image: ImageSource, model: "ModelSource | None" = None, **question: Unpack[Question]
     ) -> Saliency:
         """Draw a photo's map. `.overlay` is the picture, and `.map` the numbers.
 
@@ -91,8 +95,8 @@ class Calls(ABC):
     @with_keywords
     def explain_many(
         self,
-        images: Images,
-        model: ModelSource | None = None,
+        images: "Images",
+        model: "ModelSource | None" = None,
         **keywords: Unpack[ExplainManyKeywords],
     ) -> Maps:
         """Draw every image's map. With no `out`, the files last as long as you hold a map.
@@ -108,8 +112,11 @@ class Calls(ABC):
 
     @with_keywords
     def evaluate(
-        self, images: Images, model: ModelSource | None = None, **keywords: Unpack[EvaluateKeywords]
-    ) -> Evaluation:
+        self,
+        images: "Images",
+        model: "ModelSource | None" = None,
+        **keywords: Unpack[EvaluateKeywords],
+    ) -> "Evaluation":
         """Score each method's maps by each benchmark.
 
         Example::
@@ -117,6 +124,8 @@ class Calls(ABC):
             found = evaluate("photos", model, methods=["auto", "gradient"], benchmarks=["deletion"])
             print({each.method: each.mean for each in found.summary})
         """
+        from gradsight.app.analyses.scores import Evaluation
+
         backend = self.backend(model)
         with (
             requested(backend, "scores", images, keywords, self.keep_in) as request,
@@ -127,12 +136,12 @@ class Calls(ABC):
     @with_keywords
     def audit(
         self,
-        images: Images,
-        model: ModelSource | None = None,
+        images: "Images",
+        model: "ModelSource | None" = None,
         *,
-        custom: Mapping[str, Explainer] | None = None,
+        custom: "Mapping[str, Explainer] | None" = None,
         **keywords: Unpack[AuditKeywords],
-    ) -> Audit:
+    ) -> "Audit":
         """Give a verdict on each method, with a report.
 
         `custom` names your own explainers of `model.network`. They cannot go to a server, and a
@@ -143,6 +152,9 @@ class Calls(ABC):
             found = audit("photos", model, require=["gradcam"], out="audit")
             assert found.gate.passed, found.gate.reasons
         """
+        from gradsight.app.analyses.audit import Audit, AuditAnalysis, gate, replay
+        from gradsight.app.calls.local import LocalResults
+
         given: dict[str, Any] = {k: v for k, v in keywords.items() if v is not None}
         required = gate.required_methods(given.pop("require", None))
         reads = [Path(given.pop("replay"))] if "replay" in given else []
@@ -172,8 +184,11 @@ class Calls(ABC):
 
     @with_keywords
     def discover(
-        self, images: Images, model: ModelSource | None = None, **keywords: Unpack[DiscoverKeywords]
-    ) -> Discovery:
+        self,
+        images: "Images",
+        model: "ModelSource | None" = None,
+        **keywords: Unpack[DiscoverKeywords],
+    ) -> "Discovery":
         """Find what the model relies on in these images, and test each finding by intervention.
 
         Example::
@@ -182,6 +197,8 @@ class Calls(ABC):
             after = discover("photos", new_model, recheck=before, forbid=["c0-1"])
             assert after.gate.passed, after.gate.reasons
         """
+        from gradsight.app.analyses.discover import Discovery
+
         backend = self.backend(model)
         with (
             requested(backend, "discover", images, keywords, self.keep_in) as request,
@@ -191,8 +208,11 @@ class Calls(ABC):
 
     @with_keywords
     def what_if(
-        self, images: Images, model: ModelSource | None = None, **keywords: Unpack[WhatIfKeywords]
-    ) -> WhatIf:
+        self,
+        images: "Images",
+        model: "ModelSource | None" = None,
+        **keywords: Unpack[WhatIfKeywords],
+    ) -> "WhatIf":
         """Make one change to every image, and say what it does beyond a matched control.
 
         `transform` may be your own function from a PIL image to another. It cannot go to a
@@ -203,8 +223,11 @@ class Calls(ABC):
             found = what_if("photos", model, paste="watermark.png", at=(0, 0.4, 1, 0.6))
             print(found.summary, found.pulled_toward[0].label)
         """
+        from gradsight.app.analyses.whatif import WhatIf
+        from gradsight.app.analyses.whatif.choice import check_one_change, function_in, is_code
+
         backend, transform = self.backend(model), keywords.get("transform")
-        if is_code(transform) and not isinstance(backend, LocalBackend):
+        if is_code(transform) and isinstance(backend, remote.RemoteBackend):
             raise UserError("Your own transform cannot go to a server; run it here, or name one.")
         if is_code(transform) and isinstance(transform, str):
             keywords["transform"] = function_in(transform)
@@ -218,8 +241,11 @@ class Calls(ABC):
 
     @with_keywords
     def repair(
-        self, images: Images, model: ModelSource | None = None, **keywords: Unpack[RepairKeywords]
-    ) -> Repair:
+        self,
+        images: "Images",
+        model: "ModelSource | None" = None,
+        **keywords: Unpack[RepairKeywords],
+    ) -> "Repair":
         """Train a copy of the model to ignore some findings, and judge it on held-out images.
 
         If that does not work there is no model: `repaired` is false, and `summary` says why.
@@ -229,6 +255,8 @@ class Calls(ABC):
             done = repair("train", model, findings="discovery.json", remove=["c0-1"], out="fixed")
             assert done.repaired, done.summary
         """
+        from gradsight.app.analyses.repair import Repair
+
         backend = self.backend(model)
         with (
             requested(backend, "repair", images, keywords, self.keep_in) as request,
@@ -239,11 +267,11 @@ class Calls(ABC):
     @with_keywords
     def compare(
         self,
-        images: Images,
-        model: ModelSource | None = None,
-        against: ModelSource | None = None,
+        images: "Images",
+        model: "ModelSource | None" = None,
+        against: "ModelSource | None" = None,
         **keywords: Unpack[CompareKeywords],
-    ) -> Comparison:
+    ) -> "Comparison":
         """Set a new `model` `against` an old one on the same images, and decide a gate.
 
         Example::
@@ -251,6 +279,8 @@ class Calls(ABC):
             found = compare("photos", new, old, findings="discovery.json", forbid=["c0-1"])
             assert found.gate.passed, found.gate.reasons
         """
+        from gradsight.app.analyses.compare import Comparison
+
         if against is None:
             raise UserError("A comparison needs two models; give the old one as against.")
         new, old = self.backends(model, against)
@@ -261,48 +291,16 @@ class Calls(ABC):
             return Comparison.of(results)
 
 
-def _as_recorded(request: RunRequest, then: AuditRecord, stack: ExitStack) -> RunRequest:
+def _as_recorded(request: RunRequest, then: "AuditRecord", stack: ExitStack) -> RunRequest:
     """Take only the record's images, with the labels and boxes that they had."""
+    from gradsight.app.analyses.audit import replay
+    from gradsight.app.runs.local import unpacked_archive
+
     listing = request.images
     if isinstance(listing, Path):
         listing = stack.enter_context(unpacked_archive(listing, read_settings()))
     recorded = Listing(replay.recorded_items(then, listing.images))
     return replace(request, images=recorded, annotations=None)
-
-
-class Here(Calls):
-    """The calls in this process. The keywords are settings, and override their variables.
-
-    A `Model` is used as it is at that moment, so it may go on training between calls. A Hub id or
-    a path is loaded for the one call, onto the GPU if there is one.
-    """
-
-    def __init__(self, **settings: Any) -> None:
-        self._settings = {name: value for name, value in settings.items() if value is not None}
-        #: The settings that describe only the old model of a comparison.
-        self.of_old_model: dict[str, Any] = {}
-
-    def backends(self, new: ModelSource | None, old: ModelSource) -> tuple[Backend, Backend]:
-        new = self.backend(new).source
-        of_new, of_old = pair_settings(read_settings(**self._settings), new, old, self.of_old_model)
-        return LocalBackend(new, of_new), LocalBackend(old, of_old)
-
-    def backend(
-        self, model: ModelSource | None, replayed: AuditRecord | None = None
-    ) -> LocalBackend:
-        recorded: dict[str, Any] = {}
-        if replayed:
-            recorded = {"precision": replayed.environment.precision}
-        if replayed and model is None:
-            model, stated = replay.recorded_model(replayed.model, self._settings.get("arch"))
-            recorded |= stated
-        settings = read_settings(**recorded | self._settings)
-        if model is None and len(settings.models) > 1:
-            raise UserError("GRADSIGHT_MODELS names several models; choose one with --model.")
-        backend = LocalBackend(settings.models[0] if model is None else model, settings)
-        if replayed and not self._settings.keys() & {"input", "input_transform"}:
-            backend.replayed_input = replayed.model.preprocessing
-        return backend
 
 
 class Client(Calls):
@@ -338,22 +336,10 @@ class Client(Calls):
         return list(self._service.get("v1/models")["models"])
 
     def backend(
-        self, model: ModelSource | None, replayed: AuditRecord | None = None
+        self, model: "ModelSource | None", replayed: "AuditRecord | None" = None
     ) -> remote.RemoteBackend:
         if not isinstance(model, str | None):
             raise UserError("On a server, model is one of the names that it serves.")
         if replayed and model is None and replayed.model.name in self.models():
             model = replayed.model.name
         return remote.RemoteBackend(self._service, model)
-
-
-_here = Here(models=[DEFAULT_MODEL])
-predict = _here.predict
-explain = _here.explain
-explain_many = _here.explain_many
-evaluate = _here.evaluate
-audit = _here.audit
-discover = _here.discover
-what_if = _here.what_if
-repair = _here.repair
-compare = _here.compare

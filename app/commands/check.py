@@ -15,7 +15,7 @@ from gradsight.app.commands.flags import CheckFlags
 from gradsight.app.errors import UserError
 from gradsight.app.runs.summary import Summary
 from gradsight.app.service import inspection
-from gradsight.app.service.inspection import ModelCard
+from gradsight.app.service.card import ModelCard
 from gradsight.app.service.served import ServedModel
 from gradsight.app.settings import read_settings
 

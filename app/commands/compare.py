@@ -6,7 +6,7 @@ import typer
 
 from gradsight.app.analyses.compare.record import REPORT, CompareRecord
 from gradsight.app.analyses.compare.report.view import ComparisonView
-from gradsight.app.calls.public import Here
+from gradsight.app.calls.here import Here
 from gradsight.app.commands import printing, shared
 from gradsight.app.commands.flags import NOT_PASSED, CompareFlags
 from gradsight.app.errors import UserError

@@ -7,10 +7,6 @@ from typing import Any
 
 import typer
 
-from gradsight.app.analyses.maps.index import Drawn, MapRow, question_cells
-from gradsight.app.analyses.maps.saving import save_maps
-from gradsight.app.analyses.provenance import file_digest
-from gradsight.app.analyses.subjects import TRUTH
 from gradsight.app.calls.arguments import files_named, read_options
 from gradsight.app.calls.backend import Backend
 from gradsight.app.calls.batches import draw_maps
@@ -18,16 +14,17 @@ from gradsight.app.calls.remote import UnreachableError
 from gradsight.app.commands import printing, shared
 from gradsight.app.commands.flags import DEFAULT_OUT, ExplainFlags
 from gradsight.app.datasets import Item, Listing, list_folder
+from gradsight.app.datasets.items import file_digest
 from gradsight.app.errors import NOT_FINITE, SEE_THE_LOG, UserError
 from gradsight.app.imaging.sources import FileSource
-from gradsight.app.options.analyses import Question
+from gradsight.app.maps.index import Drawn, MapRow, question_cells
+from gradsight.app.maps.saving import save_maps
+from gradsight.app.options.analyses import AUTO, TRUTH, Question
 from gradsight.app.options.checking import checked, given_of
 from gradsight.app.runs.output import OutputFolder
 from gradsight.app.runs.rows import image_fields
 from gradsight.app.runs.signals import clean_stop
-from gradsight.app.service.saliency import Saliency
-from gradsight.explain import METHODS
-from gradsight.explain.methods.auto import AUTO
+from gradsight.app.service.answers import Saliency
 
 _ARCHIVES = (".zip", ".tar", ".tar.gz", ".tgz")
 _MOST_ROWS = 100  # Of the table that is printed. The index has them all.
@@ -45,6 +42,8 @@ def run(flags: ExplainFlags) -> None:
     with clean_stop(), shared.calls(flags, observer) as calls:
         backend = calls.backend(flags.model)
         if flags.server is None:
+            from gradsight.explain import METHODS  # It imports torch, which a client does without.
+
             METHODS[given.get("method", AUTO)]  # An unknown name is refused before the model loads.
         report = _Report(backend.warnings(), backend.notes(), shares_log=flags.server is None)
         if flags.server and isinstance(images, Listing) and not is_batch:

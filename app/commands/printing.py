@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import rich.progress
 from rich.console import Console
@@ -11,9 +11,11 @@ from rich.table import Table
 from rich.text import Text
 
 from gradsight.app.calls.backend import Observer
-from gradsight.app.runs.analysis import Analysis
 from gradsight.app.runs.progress import Progress
 from gradsight.app.terminal import escaped
+
+if TYPE_CHECKING:
+    from gradsight.app.runs.analysis import Analysis
 
 
 class _Console(Console):
@@ -75,7 +77,7 @@ class TerminalObserver(Observer):
         warn(warning for warning in warnings if warning not in self._said)
         self._said.update(notes, warnings)
 
-    def starting(self, analysis: Analysis, progress: Progress) -> None:
+    def starting(self, analysis: "Analysis", progress: Progress) -> None:
         if progress.done:
             before = f"{progress.done:,} of {progress.total:,} images were done before"
             methods = ", ".join(analysis.options.get("methods") or ())

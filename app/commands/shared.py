@@ -6,7 +6,7 @@ from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
-from gradsight.app.calls.public import Calls, Client, Here
+from gradsight.app.calls.public import Calls, Client
 from gradsight.app.commands.flags import DEFAULT_OUT, CallFlags, Flags, Loading
 from gradsight.app.commands.printing import TerminalObserver, warn
 from gradsight.app.cores import fit_torch_to_cores
@@ -68,6 +68,8 @@ def calls(flags: CallFlags, observer: TerminalObserver | None = None) -> Iterato
     """Give the calls on the server that the flags name, or else here, with their progress shown."""
     observer = observer or TerminalObserver()
     if flags.server is None:
+        from gradsight.app.calls.here import Here  # It imports torch, which a client does without.
+
         fit_torch_to_cores(1)
         here = Here(**loading_settings(flags))
         here.observer = observer

@@ -20,9 +20,8 @@ from gradsight.app.datasets.files import (
 from gradsight.app.datasets.items import Item
 from gradsight.app.datasets.names import is_junk, quoted, split_path
 from gradsight.app.datasets.own_output import without_own_output
-from gradsight.app.errors import TooLargeError, UserError
+from gradsight.app.errors import TooLargeError, UserError, image_too_large
 from gradsight.app.imaging.formats import READABLE, has_image_signature, has_image_suffix
-from gradsight.app.imaging.reader import image_too_large
 from gradsight.app.imaging.sources import FileSource
 
 _ABSOLUTE = re.compile(r"[/\\]|[A-Za-z]:[/\\]")

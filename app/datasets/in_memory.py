@@ -33,10 +33,10 @@ from torch.utils.data import (
 from gradsight.app.datasets.class_folders import class_of_folder, is_imagenet, is_unnamed
 from gradsight.app.datasets.items import Item
 from gradsight.app.errors import TooLargeError, UserError
-from gradsight.app.imaging.arrays import ARRAY_TYPES
+from gradsight.app.imaging.arrays import is_array
 from gradsight.app.imaging.sources import FileSource, spool
-from gradsight.models import Labels
 from gradsight.models.errors import LabelError, some
+from gradsight.models.labels import Labels
 from gradsight.models.remarks import Remark
 
 InMemory = Iterable[Any] | Dataset[Any]
@@ -118,7 +118,7 @@ def _samples(images: InMemory) -> Iterator[Any]:
         if hasattr(images, "__len__"):
             return (images[index] for index in range(len(images)))
         raise UserError("The Dataset has no length; give it one, or give a DataLoader of it.")
-    if isinstance(images, ARRAY_TYPES) and images.ndim != 4:
+    if is_array(images) and images.ndim != 4:
         raise UserError(
             f"An array of shape {tuple(images.shape)} may be one image or several gray ones; "
             "give a list of images, or stack them in four dimensions."
@@ -147,7 +147,7 @@ def _unbatched(batch: Any, *, stacks: bool) -> Iterable[Any]:
         images, labels = _image_and_label(batch)
         return zip(images, [None] * len(images) if labels is None else labels, strict=True)
     if isinstance(batch, list | tuple) and batch and not isinstance(batch[0], str | bytes):
-        is_stacked = isinstance(batch[0], ARRAY_TYPES) and batch[0].ndim == 4
+        is_stacked = is_array(batch[0]) and batch[0].ndim == 4
         if stacks or is_stacked or (len(batch) == 2 and _are_labels(batch[1])):
             return zip(*batch, strict=True)
     samples: Iterable[Any] = batch
@@ -155,7 +155,7 @@ def _unbatched(batch: Any, *, stacks: bool) -> Iterable[Any]:
 
 
 def _are_labels(values: Any) -> bool:
-    if isinstance(values, ARRAY_TYPES):
+    if is_array(values):
         return values.ndim == 1
     return isinstance(values, list | tuple) and all(isinstance(each, int) for each in values)
 
@@ -240,7 +240,7 @@ def _class_names(images: Any) -> list[list[str] | None]:
 
 
 def _truth(labels: Labels, classes: Sequence[int] | None, label: Any) -> int | None:
-    if isinstance(label, (*ARRAY_TYPES, np.generic)) and np.prod(label.shape) == 1:
+    if (is_array(label) or isinstance(label, np.generic)) and np.prod(label.shape) == 1:
         label = label.item()
     if label is None or isinstance(label, str):
         return None if label is None else labels.resolve(label)

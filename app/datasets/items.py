@@ -84,3 +84,13 @@ class Item:
                 )
         whole = PixelBox(0, 0, width, height)
         return tuple(clipped(scaled(box, (x, y)), whole) for box in self.boxes)
+
+
+def file_digest(item: Item) -> str | None:
+    """Give the file's SHA-256, or None if it is known to be unusable, or cannot be read."""
+    if item.error:
+        return None
+    try:
+        return item.source.file_digest().hex()
+    except OSError:
+        return None

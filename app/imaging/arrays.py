@@ -1,25 +1,29 @@
 """Images that a program holds in memory: what an array means, and how each becomes a file."""
 
 import io
+import sys
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeAlias, Union
 
 import numpy as np
 import safetensors.numpy
-import torch
 from numpy.typing import NDArray
 from PIL import Image
 from PIL.ExifTags import Base as Tag
 from safetensors import SafetensorError
+from typing_extensions import TypeIs
 
 from gradsight.app.errors import UserError
 from gradsight.app.imaging.decode import Picture, unread_file
 from gradsight.app.imaging.png import photo_png
-from gradsight.models import InputSpec
 from gradsight.models.inputs.normalisation import as_seen
+from gradsight.models.inputs.spec import InputSpec
 
-Array = NDArray[Any] | torch.Tensor
-ARRAY_TYPES = (np.ndarray, torch.Tensor)
+if TYPE_CHECKING:
+    from torch import Tensor
+
+Array: TypeAlias = Union[NDArray[Any], "Tensor"]
+ImageSource: TypeAlias = bytes | str | Path | Image.Image | Array
 Preprocessed = NDArray[np.float32]  #: (C, H, W), as the network takes it.
 
 _CHANNELS = (1, 3, 4)
@@ -34,6 +38,12 @@ _KINDS = (
 )
 
 
+def is_array(value: object) -> TypeIs[Array]:
+    """Tell whether it is NumPy's or torch's. A program that has a tensor has imported torch."""
+    torch = sys.modules.get("torch")
+    return isinstance(value, (np.ndarray, torch.Tensor) if torch else np.ndarray)
+
+
 def interpreted(array: Array) -> Image.Image | Preprocessed:
     """A photo if it has 8 bits (or 16, in gray), and the network's input if it is a float tensor.
 
@@ -46,7 +56,7 @@ def interpreted(array: Array) -> Image.Image | Preprocessed:
         raise UserError(f"The shape {shape} is a batch's; give one image, or use explain_many.")
     if len(shape) not in (2, 3) or 0 in shape:
         raise UserError(f"The shape {shape} is not an image's; {_KINDS}.")
-    if not isinstance(array, torch.Tensor):
+    if isinstance(array, np.ndarray):
         return _photo(array)
     tensor = array.detach().cpu()
     if tensor.is_floating_point():
@@ -100,7 +110,7 @@ def from_preprocessed(values: Preprocessed, spec: InputSpec) -> Picture:
     return Picture(image, warnings, preprocessed=values)
 
 
-def as_file(image: bytes | str | Path | Image.Image | Array, *, compress: bool = True) -> bytes:
+def as_file(image: ImageSource, *, compress: bool = True) -> bytes:
     """Make a file that is read as the image itself would be.
 
     Without `compress`, a large photo's pixels are stored as they are, which is ten times as fast.
@@ -112,7 +122,7 @@ def as_file(image: bytes | str | Path | Image.Image | Array, *, compress: bool =
             raise UserError(f"Cannot read {Path(image).name!r}: {error.strerror}.") from error
     if isinstance(image, bytes):
         return image
-    if not isinstance(image, Image.Image | np.ndarray | torch.Tensor):
+    if not (isinstance(image, Image.Image) or is_array(image)):
         raise not_an_image(image)
     meant = image if isinstance(image, Image.Image) else interpreted(image)
     if isinstance(meant, np.ndarray):

@@ -13,18 +13,15 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, ImageColor
-from torch import Tensor
 
 from gradsight.app.errors import TooLargeError, UserError
-from gradsight.app.imaging.arrays import Array
+from gradsight.app.imaging.arrays import Array, is_array
 from gradsight.app.imaging.decode import Picture
 from gradsight.app.imaging.depth import for_display
 from gradsight.app.imaging.formats import identify
 from gradsight.app.imaging.readers import OPENERS
-from gradsight.explain.methods.fill import ROAD_NOISE
-from gradsight.explain.methods.imputation import imputed
-from gradsight.models import InputSpec
 from gradsight.models.inputs.normalisation import as_input, as_seen
+from gradsight.models.inputs.spec import InputSpec
 
 #: Boxes, or their JSON; or a mask as a PNG's bytes, a PIL image, an (H, W) array or as stored.
 EraseSource = Sequence[Sequence[float]] | bytes | Image.Image | Array | dict[str, str]
@@ -54,7 +51,7 @@ class Erasure:
             return None
         if isinstance(erase, dict):
             erase = base64.b64decode(erase.get("png", ""))
-        elif isinstance(erase, Image.Image | np.ndarray | Tensor) and _is_mask(erase):
+        elif (isinstance(erase, Image.Image) or is_array(erase)) and _is_mask(erase):
             erase = mask_as_png(erase)
         if isinstance(erase, bytes) and identify(erase) == "PNG":
             _open_mask(erase)
@@ -139,6 +136,9 @@ def _impute(
 
     A cell is the mean of its visible pixels, so nothing leaks.
     """
+    from gradsight.explain.methods.fill import ROAD_NOISE  # These import torch.
+    from gradsight.explain.methods.imputation import imputed
+
     cell = math.ceil(max(mask.size) / _ROAD_SIDE)
     left, top, right, bottom = (edge // cell for edge in mask.getbbox() or (0, 0, 0, 0))
     around = np.clip(cell * np.array([left - 1, top - 1, right + 2, bottom + 2]), 0, mask.size * 2)
@@ -205,7 +205,7 @@ def _from_json(data: bytes) -> Any:
 
 
 def _checked_boxes(given: Any) -> tuple[_Box, ...]:
-    given = given.tolist() if isinstance(given, np.ndarray | Tensor) else given
+    given = given.tolist() if is_array(given) else given
     if not isinstance(given, list | tuple):
         raise UserError(f"erase is {repr(given)[:100]}; give {_FORMS}.")
     if len(given) > MOST_BOXES:
@@ -214,7 +214,7 @@ def _checked_boxes(given: Any) -> tuple[_Box, ...]:
 
 
 def _checked_box(box: Any, number: int) -> _Box:
-    box = box.tolist() if isinstance(box, np.ndarray | Tensor) else box
+    box = box.tolist() if is_array(box) else box
     if not (isinstance(box, list | tuple) and len(box) == 4 and all(map(_is_edge, box))):
         raise UserError(
             f"Box {number} of erase is {repr(box)[:100]}, not four finite numbers; give {_FORMS}."
@@ -272,7 +272,7 @@ def _is_mask(given: Image.Image | Array) -> bool:
 
 def mask_as_png(mask: Image.Image | Array) -> bytes:
     if not isinstance(mask, Image.Image):
-        values = mask.detach().cpu().double().numpy() if isinstance(mask, Tensor) else mask
+        values = mask if isinstance(mask, np.ndarray) else mask.detach().cpu().double().numpy()
         if values.dtype.kind not in "biuf" or not np.isin(values, (0, 1, 255)).all():
             raise UserError(
                 f"erase is an array of shape {values.shape} that is neither boxes (N, 4) nor a "

@@ -11,8 +11,9 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from gradsight.app.errors import TooLargeError, UserError
+from gradsight.app.errors import UserError, image_too_large
 from gradsight.app.imaging import arrays
+from gradsight.app.imaging.arrays import ImageSource
 from gradsight.app.imaging.budget import decoding, reserve
 from gradsight.app.imaging.decode import Picture, decode, from_pillow
 from gradsight.app.imaging.draw import Canvas, shrink
@@ -21,8 +22,6 @@ from gradsight.app.imaging.raster import check_size
 from gradsight.app.imaging.sources import ArraySource, FileSource, Source
 from gradsight.explain.geometry import Frame, Region
 from gradsight.models.inputs.preprocessing import InputSpec, preprocess, preprocess_levels
-
-ImageSource = bytes | str | Path | Image.Image | arrays.Array
 
 _ERASING_BYTES_A_PIXEL = 20  # Beyond those of decoding; `benchmarks/memory.py` measures both.
 _SPOOLED_BYTES_A_PIXEL = 24  # As many as the deepest decoded file takes.
@@ -100,7 +99,7 @@ class ImageReader:
             check_size(size, self.max_pixels)
             reserve(size[0] * size[1], _SPOOLED_BYTES_A_PIXEL)
             source = source.image()
-        if isinstance(source, arrays.ARRAY_TYPES):
+        if arrays.is_array(source):
             source = arrays.interpreted(source)
             if isinstance(source, np.ndarray):
                 return arrays.from_preprocessed(source, self.spec)
@@ -138,10 +137,3 @@ class ImageReader:
         except OSError as error:
             name = repr(source.location.name) if source.location else "the image"
             raise UserError(f"Cannot read {name}: {error.strerror}.") from error
-
-
-def image_too_large(most: int) -> TooLargeError:
-    return TooLargeError(
-        f"The image is larger than {most:,} bytes; scale it down, or raise "
-        "GRADSIGHT_MAX_IMAGE_BYTES."
-    )

@@ -91,7 +91,7 @@ class ArraySource(Source):
 
 def spool(image: bytes | Image.Image | arrays.Array, path: Path) -> Source:
     """Move an image from memory to a temporary file, whose name begins with `path`."""
-    photo = arrays.interpreted(image) if isinstance(image, arrays.ARRAY_TYPES) else image
+    photo = arrays.interpreted(image) if arrays.is_array(image) else image
     if isinstance(photo, Image.Image) and _is_only_pixels(photo):
         source = ArraySource(path.with_suffix(".npy"))
         np.save(source.path, np.asarray(photo))

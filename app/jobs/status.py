@@ -16,7 +16,7 @@ from gradsight.app.runs.folder import RunFolder
 from gradsight.app.runs.progress import Progress
 from gradsight.app.runs.records import RunOutcome, RunRecord
 from gradsight.app.runs.summary import Summary
-from gradsight.app.service.inspection import PrecisionPlan
+from gradsight.app.service.card import PrecisionPlan
 
 _KEPT_SUMMARIES = 100
 

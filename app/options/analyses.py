@@ -8,6 +8,8 @@ from typing_extensions import TypedDict  # pydantic refuses typing's own before 
 
 from gradsight.app.options.fields import BLANK_IS_NONE, CLASSES, REPEATED, File, option
 
+AUTO, TRUTH = "auto", "truth"  #: The method that picks one, and the target that is the label.
+Sign = Literal["absolute", "positive", "signed"]
 MOST_MASK_BYTES = 4_000_000
 MOST_RECORD_BYTES = 64_000_000
 
@@ -145,7 +147,7 @@ class TargetOptions(SubjectOptions, total=False):
     """Which number a map explains, and how."""
 
     sign: Annotated[
-        Literal["absolute", "positive", "signed"] | None,
+        Sign | None,
         option(None, "absolute, positive or signed; the method's own if left out."),
     ]
     seed: Seed
@@ -163,7 +165,7 @@ class MapOptions(TargetOptions, EraseOptions, total=False):
 
 
 class MethodOptions(TypedDict, total=False):
-    method: Annotated[str, option("auto", "A method's name; `auto` picks one for the network.")]
+    method: Annotated[str, option(AUTO, "A method's name; `auto` picks one for the network.")]
     params: Annotated[dict[str, Any] | None, option(None, "The method's parameters, as JSON.")]
 
 
@@ -178,12 +180,12 @@ class MapFileOptions(TypedDict, total=False):
 
 
 class MapsOptions(MapOptions, MapFileOptions, total=False):
-    methods: Annotated[Names, option(("auto",), "The methods' names.")]
+    methods: Annotated[Names, option((AUTO,), "The methods' names.")]
     params: ParamsByName
 
 
 class ScoresOptions(TargetOptions, EraseOptions, total=False):
-    methods: Annotated[Names, option(("auto",), "The methods' names.")]
+    methods: Annotated[Names, option((AUTO,), "The methods' names.")]
     benchmarks: Annotated[Names, option(("robustness",), "The benchmarks' names.")]
     params: ParamsByName
 

@@ -2,7 +2,7 @@
 
 A run applies one analysis to a batch. A run that a server keeps is called an evaluation.
 
-    analysis    what an analysis gives the loop, and the registry of analyses
+    analysis    what an analysis gives the loop; `registry` has the analyses by name
     rows        what every row says about its image; `exhibits` are what the gallery shows besides
     planning    from a checked request to the record that a run starts with
     loop        chunks of images to stored rows, then the stages; `crashes` finds a killer image

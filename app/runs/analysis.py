@@ -22,7 +22,6 @@ from gradsight.app.runs.summary import Summary
 from gradsight.app.service.device_thread import Priority
 from gradsight.app.service.served import ServedModel
 from gradsight.explain import Batch, Runner
-from gradsight.explain.registry import Registry
 from gradsight.models.tasks.base import Subject
 
 _T = TypeVar("_T")
@@ -194,9 +193,6 @@ class PairAnalysis(Analysis):
 
     def check(self, items: Sequence[Item]) -> None:
         """Refuse a new run's batch, or add to the warnings about it."""
-
-
-ANALYSES: Registry[Analysis] = Registry("analysis")
 
 
 def built(

@@ -23,7 +23,7 @@ from pydantic import BaseModel, ValidationError
 from gradsight.app.errors import UserError
 from gradsight.app.imaging.sources import FileSource
 from gradsight.app.runs import files
-from gradsight.app.runs.analysis import ANALYSES
+from gradsight.app.runs.registry import ANALYSES
 from gradsight.app.service.identity import digest
 
 log = logging.getLogger("gradsight")

@@ -12,8 +12,9 @@ from pydantic_core import to_jsonable_python
 
 from gradsight.app.datasets import BatchLimits, Item
 from gradsight.app.options.checking import as_stored
-from gradsight.app.runs.analysis import ANALYSES, Analysis
+from gradsight.app.runs.analysis import Analysis
 from gradsight.app.runs.records import Layout, RunRecord
+from gradsight.app.runs.registry import ANALYSES
 from gradsight.app.service.identity import digest
 from gradsight.app.settings import Settings
 from gradsight.explain import BENCHMARKS, METHODS

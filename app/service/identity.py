@@ -2,11 +2,14 @@
 
 import hashlib
 import json
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from pydantic import BaseModel, Field
 
-from gradsight.models import InputSpec, Model
+from gradsight.models.inputs.spec import InputSpec
+
+if TYPE_CHECKING:
+    from gradsight.models import Model
 
 
 def digest(value: Any) -> str:
@@ -32,7 +35,7 @@ class ModelIdentity(BaseModel):
     input_today: dict[str, Any] | None = Field(None, exclude_if=lambda keys: keys is None)
 
     @classmethod
-    def of(cls, model: Model, architecture: str) -> Self:
+    def of(cls, model: "Model", architecture: str) -> Self:
         spec = stored_input(model.input)
         del spec["guessed"]
         return cls(

@@ -1,35 +1,31 @@
 """One image's prediction, for a model of any task."""
 
-import base64
-import io
 import threading
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
-from typing import Annotated, Any, Self
+from typing import Annotated, Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from PIL import Image
 from pydantic import BaseModel, Field, TypeAdapter, ValidationError
 from torch import Tensor
 
 from gradsight.app.errors import UserError
+from gradsight.app.imaging.arrays import ImageSource
 from gradsight.app.imaging.erase import Erasure
-from gradsight.app.imaging.reader import ImageSource
 from gradsight.app.options.analyses import PredictOptions
-from gradsight.app.plain import plain
+from gradsight.app.service.answers import Prediction, Predictions
 from gradsight.app.service.device_thread import DeviceCall, Priority
 from gradsight.app.service.earlier_inputs import earlier_inputs
-from gradsight.app.service.erasing import RandomPart, moved_elsewhere
+from gradsight.app.service.erasing import moved_elsewhere
 from gradsight.app.service.identity import digest, stored_input
 from gradsight.app.service.matching import matched
-from gradsight.app.service.served import Prediction, ServedModel
+from gradsight.app.service.served import ServedModel
 from gradsight.explain.geometry import Frame
 from gradsight.models import Model
-from gradsight.models.parts import TaskName
 from gradsight.models.tasks.base import Found, ImageOutput, ResolvedQuestion, checked_box
 from gradsight.models.tasks.embedding import Embedding
 from gradsight.models.tasks.segmentation import Segmentation
@@ -37,13 +33,6 @@ from gradsight.models.tasks.segmentation import Segmentation
 NOT_FINITE_OUTPUT = "the model's output is not finite"
 #: For each option of some tasks only, the question that such a task has.
 _NEEDED_QUESTIONS = {"box": "box", "reference": "reference", "text": "text", "match": "detection"}
-
-
-class Vector(list[float]):
-    """An embedding that knows its model, so that another model can refuse it."""
-
-    sha256: str = ""
-    space: str | None = None
 
 
 _Number = Annotated[float, Field(strict=True, gt=-1e300, lt=1e300)]
@@ -61,65 +50,6 @@ def vector_spaces(model: Model) -> list[str]:
     """Digest the preprocessing, which decides an embedding: today's, then earlier releases'."""
     keys = {k: v for k, v in stored_input(model.input).items() if k != "guessed"}
     return [digest(each)[:16] for each in (keys, *earlier_inputs(keys, model.arch))]
-
-
-class Predictions(list[Prediction]):
-    """A list that also says which model gave it.
-
-    It holds the five likeliest classes, a regression's outputs, the classes of a segmentation by
-    area, or the detections, best first. An embedding has its `vector`, and with a `reference` or a
-    `text` the cosine as its one prediction. A segmentation's `mask` has each pixel's class, and the
-    largest number of its type where there is none. `control` and `matches` answer those options.
-    """
-
-    def __init__(
-        self,
-        predictions: Iterable[Prediction],
-        model: str,
-        sha256: str,
-        warnings: list[str],
-        task: TaskName = "classification",
-        vector: list[float] | None = None,
-        mask: NDArray[Any] | None = None,
-        space: str | None = None,
-        control: RandomPart | None = None,
-        matches: list[int | None] | None = None,
-    ) -> None:
-        super().__init__(predictions)
-        self.model, self.sha256, self.warnings = model, sha256, warnings
-        self.task, self.mask, self.space = task, mask, space
-        self.control, self.matches = control, matches
-        self.vector = None if vector is None else Vector(vector)
-        if self.vector is not None:
-            self.vector.sha256, self.vector.space = sha256, space
-
-    @classmethod
-    def from_dict(cls, answer: Mapping[str, Any]) -> Self:
-        predictions, mask = map(Prediction.model_validate, answer["predictions"]), None
-        if "mask_png" in answer:
-            with Image.open(io.BytesIO(base64.b64decode(answer["mask_png"]))) as picture:
-                mask = np.asarray(picture)
-        control = answer.get("control")
-        return cls(
-            predictions,
-            answer["model"],
-            answer["sha256"],
-            answer["warnings"],
-            answer["task"],
-            vector=answer.get("vector"),
-            mask=mask,
-            space=answer.get("space"),
-            control=control and RandomPart.model_validate(control),
-            matches=answer.get("matches"),
-        )
-
-    def to_dict(self) -> dict[str, Any]:
-        """The answer of `/v1/predict`."""
-        answer = {name: value for name, value in vars(self).items() if value is not None}
-        if self.mask is not None:
-            Image.fromarray(answer.pop("mask")).save(file := io.BytesIO(), "PNG")
-            answer["mask_png"] = base64.b64encode(file.getvalue()).decode()
-        return plain(answer | {"predictions": list(self)})
 
 
 def predict(

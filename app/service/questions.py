@@ -1,33 +1,17 @@
 """How what users ask about an image is checked against a model's task."""
 
-import json
 from collections.abc import Mapping
 from dataclasses import fields
 from typing import Any
 
 import numpy as np
-from torch import Tensor
 
 from gradsight.app.errors import UserError
-from gradsight.app.imaging.arrays import as_file
 from gradsight.app.options.analyses import SubjectOptions
-from gradsight.app.service.predictions import Predictions, Vector, compared_vector
+from gradsight.app.service.predictions import compared_vector
 from gradsight.app.service.served import ServedModel
 from gradsight.models import Labels
 from gradsight.models.tasks.base import ResolvedQuestion, checked_box
-
-
-def reference_content(given: Any) -> bytes:
-    """Turn any of Python's values for `reference` into an image file, or a vector's JSON."""
-    if isinstance(given, Predictions):
-        given = given.vector or ()
-    if isinstance(given, Vector):
-        given = {"vector": given, "sha256": given.sha256, "space": given.space}
-    elif isinstance(given, np.ndarray | Tensor) and given.squeeze().ndim == 1:
-        given = given.flatten()
-    elif not isinstance(given, Mapping | list | tuple):
-        return as_file(given)
-    return json.dumps(given, default=lambda value: value.tolist()).encode()
 
 
 def resolved(served: ServedModel, question: SubjectOptions) -> tuple[ResolvedQuestion, list[str]]:

@@ -1,131 +1,31 @@
 """One image: its prediction, and its map."""
 
 import copy
-import io
 import json
 import threading
 from collections.abc import Sequence
-from dataclasses import dataclass, field, fields, replace
-from functools import cached_property
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from PIL import Image
 from torch import Tensor
 
-from gradsight.app.imaging.draw import Canvas, aligned
-from gradsight.app.imaging.erase import EraseSource, Erasure
-from gradsight.app.imaging.png import png_bytes
-from gradsight.app.imaging.reader import ImageSource, Prepared
+from gradsight.app.imaging.arrays import ImageSource
+from gradsight.app.imaging.erase import Erasure
+from gradsight.app.imaging.reader import Prepared
 from gradsight.app.imaging.sources import Source
 from gradsight.app.options.analyses import Question
-from gradsight.app.plain import plain
+from gradsight.app.service.answers import Prediction, Saliency
 from gradsight.app.service.device_thread import DeviceCall, Priority
-from gradsight.app.service.erasing import BRIGHTEST_SHARE, brightest_part
 from gradsight.app.service.questions import resolved
-from gradsight.app.service.served import Prediction, ServedModel
+from gradsight.app.service.served import ServedModel
 from gradsight.explain import Auto, Explainer, Explanation
-from gradsight.explain.geometry import Frame, Region
 from gradsight.explain.methods.base import Sign, two_sided
 from gradsight.models.parts import TaskName
 from gradsight.models.tasks.base import Subject
 
 _QUICK_PASSES = 4
-
-
-@dataclass(frozen=True)
-class Saliency:
-    """A map and all that goes with it. In a notebook it shows as its overlay."""
-
-    model: str
-    method: str  #: For `auto`, the method that it picked.
-    params: dict[str, Any]
-    seed: int
-    sign: Sign
-    legend: str  #: How to read the overlay's colours.
-    predictions: list[Prediction]
-    target: Prediction  #: With `weights`, the class of the largest weight.
-    versus: Prediction | None
-    size: tuple[int, int]  #: The upright image's width and height.
-    region: Region
-    details: dict[str, Any]
-    warnings: list[str]
-    map: NDArray[np.float32] = field(repr=False)  #: (H, W), on the model's input grid.
-    channels: NDArray[np.float32] | None = field(repr=False)  #: (C, H, W), signed.
-    _canvas: Canvas = field(repr=False)
-    sha256: str = ""  #: Of the model's weights.
-    task: TaskName = "classification"
-
-    @cached_property
-    def overlay(self) -> Image.Image:
-        return self._canvas.overlay(self.map, signed=self.sign == "signed")
-
-    @cached_property
-    def heatmap(self) -> Image.Image:
-        return self._canvas.heatmap(self.map, signed=self.sign == "signed")
-
-    @cached_property
-    def aligned(self) -> NDArray[np.float32]:
-        """The map at the upright image's own size, and NaN where the model did not look."""
-        return aligned(self.map, self.region, self.size)
-
-    def brightest(
-        self, share: float = BRIGHTEST_SHARE, without: EraseSource | None = None
-    ) -> list[tuple[int, int, int, int]]:
-        """Give the boxes where the map is highest, for `erase`. They cover `share` of the region.
-
-        `without` is a part to leave out, such as one that is erased already.
-        """
-        height, width = self.map.shape
-        frame = Frame(self.region, self.size, (height, width))
-        return brightest_part(self.map, frame, share, without, signed=self.sign == "signed")
-
-    def to_dict(self) -> dict[str, Any]:
-        """The JSON answer of `/v1/saliency`, with `map` in place of the overlay."""
-        return plain(self.about() | {"map": self.map})
-
-    def about(self) -> dict[str, Any]:
-        """All but the arrays and pictures, under the names that `/v1/saliency` gives them."""
-        found = {each.name: getattr(self, each.name) for each in fields(self) if each.repr}
-        width, height = found.pop("size")
-        return found | {"image": {"width": width, "height": height}}
-
-    def to_npz(self) -> bytes:
-        """The whole result as a NumPy archive, which `from_npz` reads."""
-        arrays: dict[str, Any] = {
-            "answer": json.dumps(plain(self.about())),
-            "map": self.map,
-            "photo": np.asarray(self._canvas.gray),
-        }
-        optional = {"channels": self.channels, "asked": self._canvas.asked}
-        arrays |= {name: array for name, array in optional.items() if array is not None}
-        file = io.BytesIO()
-        np.savez(file, **arrays)
-        return file.getvalue()
-
-    @classmethod
-    def from_npz(cls, data: bytes) -> Self:
-        with np.load(io.BytesIO(data)) as arrays:
-            about = json.loads(arrays["answer"].item())
-            size = about["image"]["width"], about["image"]["height"]
-            region = Region(**about["region"])
-            canvas = Canvas.of_shrunk(Image.fromarray(arrays["photo"]), size, region)
-            about |= {
-                "predictions": [Prediction(**each) for each in about["predictions"]],
-                "target": Prediction(**about["target"]),
-                "versus": about["versus"] and Prediction(**about["versus"]),
-                "size": size,
-                "region": region,
-                "map": arrays["map"],
-                "channels": arrays.get("channels"),
-                "_canvas": replace(canvas, asked=arrays.get("asked")),
-            }
-        return cls(**{each.name: about[each.name] for each in fields(cls)})
-
-    def _repr_png_(self) -> bytes:
-        return png_bytes(self.overlay)
 
 
 class MapMaker:

@@ -4,11 +4,10 @@ import threading
 from collections.abc import Callable
 from datetime import UTC, datetime
 from functools import cached_property
-from typing import Any, Self, TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
-from pydantic import BaseModel, Field
 from torch import Tensor, nn
 
 from gradsight.app.datasets import Annotations, Item, Listing, annotate
@@ -16,6 +15,7 @@ from gradsight.app.errors import UserError
 from gradsight.app.imaging.decode import decode
 from gradsight.app.imaging.reader import ImageReader
 from gradsight.app.samples import SAMPLES
+from gradsight.app.service.answers import Prediction
 from gradsight.app.service.device_thread import DeviceCall, DeviceTime, Priority, run_here
 from gradsight.app.service.identity import ModelIdentity
 from gradsight.app.service.screening import screened
@@ -23,7 +23,6 @@ from gradsight.app.service.snapshots import Snapshot
 from gradsight.app.settings import Settings
 from gradsight.explain import METHODS, Auto, Batch, Explainer, Gradient, SmoothGrad
 from gradsight.explain.backend.runner import Runner
-from gradsight.explain.geometry import PixelBox
 from gradsight.explain.methods.auto import AUTO
 from gradsight.explain.methods.choice import Choice, choose
 from gradsight.explain.screen.findings import remember
@@ -31,35 +30,10 @@ from gradsight.models import InputSpec, Labels, Model
 from gradsight.models.fingerprint import architecture_digest
 from gradsight.models.inputs.preprocessing import preprocess
 from gradsight.models.remarks import Remark, texts
-from gradsight.models.tasks.base import Found
 from gradsight.models.tasks.classification import Classification
 
 _T = TypeVar("_T")
 _REMEMBERED_CHECKS = 256
-
-
-class Prediction(BaseModel):
-    index: int
-    label: str
-    probability: float | None
-    value: float | None = Field(
-        None,
-        description="A logit, a regression's output, a cosine, a mean logit or a detection's "
-        "score. A target's is the number that was explained.",
-    )
-    box: PixelBox | None = Field(
-        None, description="In the upright upload's pixels.", exclude_if=lambda box: box is None
-    )
-    area: float | None = Field(
-        None, description="In those pixels.", exclude_if=lambda area: area is None
-    )
-
-    @classmethod
-    def of(cls, found: Found) -> Self:
-        return cls(**vars(found))
-
-    def to_dict(self) -> dict[str, Any]:
-        return self.model_dump()
 
 
 class ServedModel:

@@ -4,15 +4,17 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, field, fields, replace
 from numbers import Real
-from typing import Any, Literal, get_args
+from typing import TYPE_CHECKING, Any, Literal, get_args
 
 import numpy as np
 from PIL import Image
-from torch import Tensor
 
 from gradsight.explain.geometry import Region
 from gradsight.models.errors import ModelError
 from gradsight.models.inputs.value_range import ValueRange
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 Resize = Literal["crop", "squash", "pad", "fit", "limit", "none"]
 Resizer = Literal["pillow", "opencv", "torch", "torchvision"]
@@ -240,7 +242,7 @@ class InputSpec:
 class TransformedInput(InputSpec):
     """The input that a user's own transform makes. Its keys are what was observed of that."""
 
-    apply: Callable[[Image.Image], tuple[Tensor, Region]] = field(repr=False, compare=False)
+    apply: Callable[[Image.Image], tuple["Tensor", Region]] = field(repr=False, compare=False)
     #: Why the keys alone do not give the transform's input, or None if they were shown to.
     unstated: str | None = None
     has_linear_colours: bool = True

@@ -3,6 +3,8 @@
 import io
 import json
 import math
+import subprocess
+import sys
 import time
 from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
@@ -21,7 +23,7 @@ from gradsight.app.samples import SAMPLES
 from gradsight.explain.backend.batch import Batch
 from gradsight.explain.backend.runner import Runner
 from support import DATA, RESNET18, needs_data, relative_error
-from support.service import running_server, tiny_manifest, wait_for
+from support.service import photo, running_server, tiny_manifest, wait_for
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:captum")
 CAT = SAMPLES["cat"].read_bytes()
@@ -164,3 +166,26 @@ def test_64_photos_in_one_call(server):
     status = Path(f"/proc/{server.process.pid}/status")
     if status.exists():
         assert int(status.read_text().split("VmHWM:")[1].split()[0]) * 1024 < 2e9
+
+
+def test_single_images_are_explained_without_importing_torch(server, tmp_path):
+    script = """
+import sys
+import numpy as np
+from gradsight.app import Client
+from gradsight.app.cli import main
+
+url, array = sys.argv[1], np.random.default_rng(0).integers(0, 256, (40, 60, 3), np.uint8)
+with Client(url) as client:
+    model = client.models()[0]
+    found = client.explain("photo.png", model)
+    found.overlay.save("overlay.png")
+    client.predict(array, model, erase=found.brightest(), fill="road")
+assert main(["explain", "photo.png", "--server", url, "--model", model, "--npy"]) == 0
+heavy = {"torch", "torchvision", "timm", "transformers", "fastapi", "dbos", "skimage", "pydicom"}
+assert not heavy & sys.modules.keys(), heavy & sys.modules.keys()
+"""
+    (tmp_path / "photo.png").write_bytes(photo())
+    line = [sys.executable, "-P", "-c", script, str(server.base_url)]
+    done = subprocess.run(line, cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr

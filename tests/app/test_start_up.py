@@ -93,3 +93,18 @@ def test_a_failed_start_shows_its_warnings_and_no_log(capsys):
     with pytest.raises(KeyError):
         fail()
     assert capsys.readouterr().err == "warning: a doubt\n"
+
+
+@pytest.mark.process
+def test_the_public_names_are_the_same_after_an_inner_module_was_imported_first():
+    """Unpickling a plan or an explainer in a new process imports them in this order."""
+    script = """
+import gradsight.explain.accelerate.plans
+from gradsight.explain.methods.base import METHODS
+registered = list(METHODS)
+from gradsight.explain import *
+assert callable(accelerate)
+assert registered == list(METHODS)
+"""
+    done = subprocess.run([sys.executable, "-P", "-c", script], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr

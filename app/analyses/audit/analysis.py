@@ -15,14 +15,13 @@ from gradsight.app.analyses.audit.options import (
     with_defaults,
 )
 from gradsight.app.analyses.audit.provenance import plan_record
-from gradsight.app.analyses.provenance import file_digest
 from gradsight.app.analyses.scorer import USABLE, Scorer, ScoreRow, summarise_scores
 from gradsight.app.datasets import Item
+from gradsight.app.datasets.items import file_digest
 from gradsight.app.errors import UserError
 from gradsight.app.options.analyses import AuditOptions, ScoresOptions
 from gradsight.app.options.checking import given_of, part_of
 from gradsight.app.runs.analysis import (
-    ANALYSES,
     Analysis,
     Case,
     ImageResult,
@@ -30,6 +29,7 @@ from gradsight.app.runs.analysis import (
     StageInput,
     StageOutput,
 )
+from gradsight.app.runs.registry import ANALYSES
 from gradsight.app.runs.summary import Summary
 from gradsight.app.service.served import ServedModel
 from gradsight.explain import BENCHMARKS, METHODS, Batch, Explainer, Randomisation

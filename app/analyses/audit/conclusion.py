@@ -23,8 +23,9 @@ from gradsight.app.analyses.audit.report.render import render
 from gradsight.app.analyses.audit.tally import Tally
 from gradsight.app.analyses.gate import GateResult
 from gradsight.app.analyses.pages import in_frame
-from gradsight.app.analyses.provenance import environment, file_digest, model_record
+from gradsight.app.analyses.provenance import environment, model_record
 from gradsight.app.analyses.scorer import Scorer
+from gradsight.app.datasets.items import file_digest
 from gradsight.app.plain import plain
 from gradsight.app.runs.analysis import StageInput
 from gradsight.app.runs.folder import Results

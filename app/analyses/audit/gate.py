@@ -30,13 +30,6 @@ def naming_auto(required: Sequence[str], options: Mapping[str, Any]) -> dict[str
     return dict(options)
 
 
-def check_required(required: Sequence[str], options: Mapping[str, Any]) -> None:
-    """Refuse a gate that cannot be decided, once the options' defaults are filled in."""
-    if missing := [name for name in required if name not in options["methods"]]:
-        methods = ",".join(options["methods"])
-        raise UserError(f"--require {missing[0]} is not among the methods: {methods}.")
-
-
 def decide(required: Sequence[str], record: AuditRecord) -> GateResult:
     """A pass on the few images that could be measured is not enough."""
     reasons = [

@@ -7,8 +7,8 @@ import torch.nn.functional as F
 from pydantic import BaseModel, ConfigDict
 from torch import Tensor
 
-from gradsight.app.analyses.provenance import file_digest
 from gradsight.app.analyses.scorer import answers_of
+from gradsight.app.datasets.items import file_digest
 from gradsight.app.runs.analysis import Case
 from gradsight.app.service.served import ServedModel
 from gradsight.explain import ExplainedBatch, Remarks

@@ -15,10 +15,10 @@ from gradsight.app.analyses.audit.class_means import ClassMean
 from gradsight.app.analyses.audit.options import GAIN, RANDOMISATION
 from gradsight.app.analyses.audit.tally import Tally
 from gradsight.app.analyses.drawing import fitted, input_picture
-from gradsight.app.analyses.provenance import file_digest
 from gradsight.app.analyses.scorer import Scorer, answers_of
 from gradsight.app.analyses.subjects import subject_of
 from gradsight.app.datasets import Item
+from gradsight.app.datasets.items import file_digest
 from gradsight.app.errors import AbandonedError
 from gradsight.app.imaging.draw import Canvas
 from gradsight.app.runs.analysis import Case

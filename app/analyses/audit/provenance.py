@@ -7,7 +7,8 @@ from pydantic_core import to_jsonable_python
 
 from gradsight.app.analyses.audit.record import PlanRecord
 from gradsight.app.analyses.scorer import USABLE, Scorer
-from gradsight.app.analyses.subjects import TRUTH, open_settings
+from gradsight.app.analyses.subjects import open_settings
+from gradsight.app.options.analyses import TRUTH
 from gradsight.explain import BENCHMARKS, METHODS
 from gradsight.explain.methods.controls import CONTROLS
 

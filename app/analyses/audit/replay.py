@@ -7,8 +7,9 @@ from typing import Any
 
 from gradsight.app.analyses.audit.options import VERDICTS
 from gradsight.app.analyses.audit.record import CORRECTIONS, AuditRecord, ImageRecord, MethodReport
-from gradsight.app.analyses.provenance import ModelRecord, file_digest
+from gradsight.app.analyses.provenance import ModelRecord
 from gradsight.app.datasets import Item
+from gradsight.app.datasets.items import file_digest
 from gradsight.app.errors import UserError
 from gradsight.explain.benchmarks.verdicts import MIN_LEAD
 from gradsight.models.errors import some

@@ -24,16 +24,16 @@ from gradsight.app.analyses.compare.trials import MOST_FORBIDDEN_TRIALS, MOST_TR
 from gradsight.app.analyses.discover import Discover, Discovery
 from gradsight.app.analyses.discover.record import RECORD as DISCOVERY
 from gradsight.app.analyses.discover.record import DiscoveryRecord
-from gradsight.app.analyses.provenance import environment, file_digest, model_record
+from gradsight.app.analyses.provenance import environment, model_record
 from gradsight.app.analyses.scorer import USABLE, summarise_scores
 from gradsight.app.analyses.whatif.stored import FindingsFile, StoredFinding
 from gradsight.app.datasets import Item
+from gradsight.app.datasets.items import file_digest
 from gradsight.app.errors import UserError
 from gradsight.app.options.analyses import DiscoverOptions
 from gradsight.app.options.checking import checked
 from gradsight.app.options.compare import CompareOptions
 from gradsight.app.runs.analysis import (
-    ANALYSES,
     Case,
     Deferred,
     ImageResult,
@@ -46,6 +46,7 @@ from gradsight.app.runs.exhibits import Exhibit
 from gradsight.app.runs.folder import RunFolder
 from gradsight.app.runs.local import run_within
 from gradsight.app.runs.pairs import ModelPair
+from gradsight.app.runs.registry import ANALYSES
 from gradsight.app.runs.summary import Summary
 from gradsight.models.errors import some
 

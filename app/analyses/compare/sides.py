@@ -6,12 +6,11 @@ from contextlib import suppress
 from typing import Any
 
 from gradsight.app.analyses.compare.side import ModelSide, SideCase
-from gradsight.app.analyses.subjects import TRUTH
 from gradsight.app.datasets import Item
 from gradsight.app.errors import UserError
 from gradsight.app.imaging.budget import decoding
 from gradsight.app.imaging.reader import Prepared
-from gradsight.app.options.analyses import ScoresOptions
+from gradsight.app.options.analyses import TRUTH, ScoresOptions
 from gradsight.app.options.checking import given_of, part_of
 from gradsight.app.options.compare import CompareOptions
 from gradsight.app.runs.analysis import Case

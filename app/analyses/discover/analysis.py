@@ -29,21 +29,15 @@ from gradsight.app.analyses.discover.report.render import render
 from gradsight.app.analyses.discover.surroundings import SURROUNDINGS, Surroundings
 from gradsight.app.analyses.gate import GateResult
 from gradsight.app.analyses.pages import in_frame
-from gradsight.app.analyses.provenance import file_digest
 from gradsight.app.datasets import Item
+from gradsight.app.datasets.items import file_digest
 from gradsight.app.datasets.names import quoted
 from gradsight.app.errors import UserError
 from gradsight.app.options.analyses import DiscoverOptions
-from gradsight.app.runs.analysis import (
-    ANALYSES,
-    Analysis,
-    Case,
-    ImageResult,
-    StageInput,
-    StageOutput,
-)
+from gradsight.app.runs.analysis import Analysis, Case, ImageResult, StageInput, StageOutput
 from gradsight.app.runs.exhibits import CuePlace
 from gradsight.app.runs.folder import Results, RunFolder
+from gradsight.app.runs.registry import ANALYSES
 from gradsight.app.service.served import ServedModel
 from gradsight.explain import Batch, NotApplicableError
 from gradsight.explain.cues.features import Depths

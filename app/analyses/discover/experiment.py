@@ -14,8 +14,8 @@ from torch import Tensor
 from gradsight.app.analyses.discover.sweep import DiscoveryRow, Seen, picture_pixels
 from gradsight.app.analyses.findings.evidence import Evidence, weigh
 from gradsight.app.analyses.findings.observation import Observation
-from gradsight.app.analyses.provenance import file_digest
 from gradsight.app.datasets import Item
+from gradsight.app.datasets.items import file_digest
 from gradsight.app.errors import AbandonedError, BusyError
 from gradsight.app.runs.analysis import LostImagesError, StageInput
 from gradsight.app.service.served import ServedModel

@@ -9,8 +9,8 @@ from PIL import Image
 from pydantic import BaseModel, ConfigDict, Field
 from torch import Tensor
 
-from gradsight.app.analyses.provenance import file_digest
 from gradsight.app.datasets import Item
+from gradsight.app.datasets.items import file_digest
 from gradsight.app.runs.analysis import Case, ImageResult
 from gradsight.app.runs.rows import ImageRow, image_fields
 from gradsight.app.service.served import ServedModel

@@ -19,8 +19,8 @@ from gradsight.app.analyses.findings.pictures import (
     with_pixels,
 )
 from gradsight.app.analyses.findings.wording import Wording
-from gradsight.app.analyses.provenance import file_digest
 from gradsight.app.datasets import Item
+from gradsight.app.datasets.items import file_digest
 from gradsight.app.errors import UserError
 from gradsight.explain.cues.properties import Pixels
 from gradsight.explain.cues.subject import Mask, SubjectMask, find_subject

@@ -30,14 +30,8 @@ from gradsight.app.datasets import Item
 from gradsight.app.errors import UserError
 from gradsight.app.options.repair import RepairOptions
 from gradsight.app.runs import files
-from gradsight.app.runs.analysis import (
-    ANALYSES,
-    Analysis,
-    Case,
-    ImageResult,
-    StageInput,
-    StageOutput,
-)
+from gradsight.app.runs.analysis import Analysis, Case, ImageResult, StageInput, StageOutput
+from gradsight.app.runs.registry import ANALYSES
 from gradsight.app.runs.rows import ImageRow, image_fields
 from gradsight.app.service.served import ServedModel
 from gradsight.explain import Batch

@@ -15,8 +15,8 @@ from gradsight.app.analyses.findings.applying import Changer, Versions
 from gradsight.app.analyses.findings.changes import Paste
 from gradsight.app.analyses.findings.evidence import weigh
 from gradsight.app.analyses.findings.observation import AFTER, Observation, flipped_by
-from gradsight.app.analyses.provenance import environment, file_digest, model_record
-from gradsight.app.analyses.subjects import TRUTH, subject_of
+from gradsight.app.analyses.provenance import environment, model_record
+from gradsight.app.analyses.subjects import subject_of
 from gradsight.app.analyses.whatif.choice import chosen
 from gradsight.app.analyses.whatif.record import (
     RECORD,
@@ -29,11 +29,12 @@ from gradsight.app.analyses.whatif.record import (
 from gradsight.app.analyses.whatif.report import render
 from gradsight.app.analyses.whatif.stored import FindingsFile
 from gradsight.app.datasets import Item
+from gradsight.app.datasets.items import file_digest
 from gradsight.app.errors import UserError
 from gradsight.app.imaging.reader import Prepared
+from gradsight.app.options.analyses import TRUTH
 from gradsight.app.options.whatif import WhatIfOptions
 from gradsight.app.runs.analysis import (
-    ANALYSES,
     Analysis,
     Case,
     ImageResult,
@@ -41,6 +42,7 @@ from gradsight.app.runs.analysis import (
     StageInput,
     StageOutput,
 )
+from gradsight.app.runs.registry import ANALYSES
 from gradsight.app.runs.rows import image_fields
 from gradsight.app.service.questions import resolved, spelled_reference
 from gradsight.app.service.served import ServedModel

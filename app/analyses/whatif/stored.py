@@ -9,9 +9,9 @@ from pydantic import BaseModel, Field, TypeAdapter, ValidationError
 from gradsight.app.analyses.findings.change import Change
 from gradsight.app.analyses.findings.changes import Hide, Paste, Transform
 from gradsight.app.analyses.findings.swap import Swap
-from gradsight.app.analyses.provenance import file_digest
 from gradsight.app.analyses.whatif.recut import UncutCue, uncut_cues
 from gradsight.app.datasets import Item
+from gradsight.app.datasets.items import file_digest
 from gradsight.app.errors import UserError
 from gradsight.app.imaging.reader import ImageReader
 from gradsight.models.errors import some

@@ -12,7 +12,8 @@ from gradsight.app.api.options import BINARY
 from gradsight.app.api.routing import MODEL_NAME
 from gradsight.app.errors import BusyError
 from gradsight.app.options.fields import fields_of, file_mark, model_of
-from gradsight.app.service.inspection import ModelCard, card
+from gradsight.app.service.card import ModelCard
+from gradsight.app.service.inspection import card
 from gradsight.explain import BENCHMARKS, METHODS
 from gradsight.explain.methods.base import Sign
 

@@ -21,10 +21,10 @@ from gradsight.app.imaging.erase import Erasure
 from gradsight.app.imaging.png import png_bytes
 from gradsight.app.options.analyses import MOST_MASK_BYTES, EraseOptions, PredictOptions, Question
 from gradsight.app.options.fields import File, option
+from gradsight.app.service.answers import Prediction, Saliency
 from gradsight.app.service.erasing import BRIGHTEST_SHARE, RandomPart
 from gradsight.app.service.predictions import predict
-from gradsight.app.service.saliency import Saliency, SaliencyRequest
-from gradsight.app.service.served import Prediction
+from gradsight.app.service.saliency import SaliencyRequest
 from gradsight.explain.geometry import Region
 from gradsight.explain.methods.base import Sign
 from gradsight.models.parts import TaskName

@@ -9,21 +9,18 @@ from typing import Any
 
 import httpx2
 
-from gradsight.app.analyses.audit.gate import check_required
-from gradsight.app.calls.backend import Observer, RunRequest
+from gradsight.app.calls.backend import Observer, RunRequest, check_required
 from gradsight.app.calls.remote.run import RemoteRun
 from gradsight.app.calls.remote.service import Service
 from gradsight.app.calls.remote.upload import Upload, as_fields, as_parts
 from gradsight.app.datasets.holdout import HOLDOUT_FIELDS
 from gradsight.app.errors import TooLargeError, UserError
-from gradsight.app.imaging.arrays import as_file
-from gradsight.app.imaging.reader import ImageSource
+from gradsight.app.imaging.arrays import ImageSource, as_file
 from gradsight.app.options.analyses import PredictOptions, Question
 from gradsight.app.runs.progress import Progress
-from gradsight.app.service.inspection import ModelCard
-from gradsight.app.service.predictions import Predictions
-from gradsight.app.service.saliency import Saliency
-from gradsight.models import Labels
+from gradsight.app.service.answers import Predictions, Saliency
+from gradsight.app.service.card import ModelCard
+from gradsight.models.labels import Labels
 
 log = logging.getLogger("gradsight")
 

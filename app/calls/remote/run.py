@@ -19,9 +19,9 @@ from gradsight.app.calls.remote.service import Service, UnreachableError
 from gradsight.app.calls.remote.upload import Upload
 from gradsight.app.errors import ConflictError, NotFoundError, UserError
 from gradsight.app.runs import files
-from gradsight.app.runs.analysis import ANALYSES
 from gradsight.app.runs.changes import FileWatch
 from gradsight.app.runs.output import BOOKKEEPING, RESULTS, OutputFolder
+from gradsight.app.runs.registry import ANALYSES
 from gradsight.app.runs.summary import Summary
 from gradsight.app.service.identity import digest
 

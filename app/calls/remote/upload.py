@@ -7,10 +7,10 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
-from gradsight.app.analyses.provenance import file_digest
 from gradsight.app.calls.backend import RunRequest
 from gradsight.app.datasets import Annotations, Item, Listing
 from gradsight.app.datasets.annotations import overlay_notes
+from gradsight.app.datasets.items import file_digest
 from gradsight.app.imaging.sources import FileSource
 from gradsight.app.options.fields import fields_of
 from gradsight.app.options.text import to_text

@@ -14,9 +14,10 @@ from gradsight.app.analyses.compare.disagreement import SmallMap, disagreement
 from gradsight.app.analyses.compare.side import ModelSide
 from gradsight.app.datasets import Annotations, list_folder
 from gradsight.app.imaging.reader import ImageReader
-from gradsight.app.runs.analysis import ANALYSES, StageOutput
+from gradsight.app.runs.analysis import StageOutput
 from gradsight.app.runs.local import run_locally
 from gradsight.app.runs.pairs import JointClasses
+from gradsight.app.runs.registry import ANALYSES
 from gradsight.app.service.factory import build_served
 from gradsight.app.settings import Settings
 from gradsight.explain.geometry import Frame, Region

@@ -8,12 +8,8 @@ from typing import Annotated, TypedDict
 from pydantic import BaseModel
 
 from gradsight.app.options.fields import option
-from gradsight.app.runs.analysis import (
-    ANALYSES,
-    Analysis,
-    ImageResult,
-    StageOutput,
-)
+from gradsight.app.runs.analysis import Analysis, ImageResult, StageOutput
+from gradsight.app.runs.registry import ANALYSES
 from gradsight.app.runs.rows import ImageRow
 
 

@@ -7,7 +7,11 @@ from pathlib import PurePosixPath
 from typing import Any, BinaryIO, Self
 from zipfile import ZipFile, ZipInfo
 
-from gradsight.app.analyses.maps.index import (
+from gradsight.app.analyses.subjects import Subjects, check_methods, open_settings, subject_of
+from gradsight.app.datasets import Item, csv_lines
+from gradsight.app.datasets.items import file_digest
+from gradsight.app.errors import UserError
+from gradsight.app.maps.index import (
     ARCHIVE,
     COLUMNS,
     INDEX,
@@ -18,20 +22,9 @@ from gradsight.app.analyses.maps.index import (
     index_line,
     question_cells,
 )
-from gradsight.app.analyses.provenance import file_digest
-from gradsight.app.analyses.subjects import (
-    TRUTH,
-    Subjects,
-    check_methods,
-    open_settings,
-    subject_of,
-)
-from gradsight.app.datasets import Item, csv_lines
-from gradsight.app.errors import UserError
-from gradsight.app.options.analyses import MapsOptions, Question
+from gradsight.app.options.analyses import TRUTH, MapsOptions, Question
 from gradsight.app.options.checking import part_of
 from gradsight.app.runs.analysis import (
-    ANALYSES,
     Analysis,
     Case,
     Deferred,
@@ -42,6 +35,7 @@ from gradsight.app.runs.analysis import (
 from gradsight.app.runs.exhibits import StoredOverlay
 from gradsight.app.runs.files import for_excel
 from gradsight.app.runs.folder import RunFolder
+from gradsight.app.runs.registry import ANALYSES
 from gradsight.app.runs.rows import image_fields
 from gradsight.app.service.saliency import MapMaker
 from gradsight.app.service.served import ServedModel

@@ -16,7 +16,9 @@ from itertools import chain, count
 from pathlib import Path
 from zipfile import ZipFile
 
-from gradsight.app.analyses.maps.index import (
+from gradsight.app.datasets import Item, csv_lines
+from gradsight.app.datasets.names import presentable
+from gradsight.app.maps.index import (
     ARCHIVE,
     COLUMNS,
     INDEX,
@@ -28,8 +30,6 @@ from gradsight.app.analyses.maps.index import (
     in_archive,
     index_line,
 )
-from gradsight.app.datasets import Item, csv_lines
-from gradsight.app.datasets.names import presentable
 from gradsight.app.runs import files
 from gradsight.app.runs.folder import Results
 from gradsight.app.runs.output import Ledger, OutputFolder, Written

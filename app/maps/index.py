@@ -14,11 +14,10 @@ from gradsight.app.datasets.names import split_path
 from gradsight.app.imaging.draw import npy_bytes
 from gradsight.app.imaging.erase import Erasure
 from gradsight.app.imaging.png import png_bytes
-from gradsight.app.options.analyses import Question
+from gradsight.app.options.analyses import Question, Sign
 from gradsight.app.runs.rows import ImageRow
-from gradsight.app.service.saliency import Saliency
+from gradsight.app.service.answers import Saliency
 from gradsight.explain.geometry import PixelBox, Region
-from gradsight.explain.methods.base import Sign
 
 ARCHIVE, INDEX = "maps.zip", "index.csv"
 SUFFIXES = (".png", ".npy")

@@ -12,11 +12,11 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from gradsight.app.analyses.maps.index import MapRow
 from gradsight.app.datasets.names import quoted
 from gradsight.app.errors import UserError
 from gradsight.app.imaging.draw import aligned
 from gradsight.app.imaging.png import mark_as_map
+from gradsight.app.maps.index import MapRow
 from gradsight.app.plain import plain
 
 

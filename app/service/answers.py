@@ -1,0 +1,223 @@
+"""What `predict` and `explain` give, here or from a server. None of it needs torch."""
+
+import base64
+import io
+import json
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, fields, replace
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image
+from pydantic import BaseModel, Field
+
+from gradsight.app.imaging.arrays import as_file, is_array
+from gradsight.app.imaging.draw import Canvas, aligned
+from gradsight.app.imaging.erase import EraseSource
+from gradsight.app.imaging.png import png_bytes
+from gradsight.app.options.analyses import Sign
+from gradsight.app.plain import plain
+from gradsight.app.service.erasing import BRIGHTEST_SHARE, RandomPart, brightest_part
+from gradsight.app.settings import Task
+from gradsight.explain.geometry import Frame, PixelBox, Region
+
+if TYPE_CHECKING:
+    from gradsight.models.tasks.base import Found
+
+
+class Prediction(BaseModel):
+    index: int
+    label: str
+    probability: float | None
+    value: float | None = Field(
+        None,
+        description="A logit, a regression's output, a cosine, a mean logit or a detection's "
+        "score. A target's is the number that was explained.",
+    )
+    box: PixelBox | None = Field(
+        None, description="In the upright upload's pixels.", exclude_if=lambda box: box is None
+    )
+    area: float | None = Field(
+        None, description="In those pixels.", exclude_if=lambda area: area is None
+    )
+
+    @classmethod
+    def of(cls, found: "Found") -> Self:
+        return cls(**vars(found))
+
+    def to_dict(self) -> dict[str, Any]:
+        return self.model_dump()
+
+
+class Vector(list[float]):
+    """An embedding that knows its model, so that another model can refuse it."""
+
+    sha256: str = ""
+    space: str | None = None
+
+
+class Predictions(list[Prediction]):
+    """A list that also says which model gave it.
+
+    It holds the five likeliest classes, a regression's outputs, the classes of a segmentation by
+    area, or the detections, best first. An embedding has its `vector`, and with a `reference` or a
+    `text` the cosine as its one prediction. A segmentation's `mask` has each pixel's class, and the
+    largest number of its type where there is none. `control` and `matches` answer those options.
+    """
+
+    def __init__(
+        self,
+        predictions: Iterable[Prediction],
+        model: str,
+        sha256: str,
+        warnings: list[str],
+        task: Task = "classification",
+        vector: list[float] | None = None,
+        mask: NDArray[Any] | None = None,
+        space: str | None = None,
+        control: RandomPart | None = None,
+        matches: list[int | None] | None = None,
+    ) -> None:
+        super().__init__(predictions)
+        self.model, self.sha256, self.warnings = model, sha256, warnings
+        self.task, self.mask, self.space = task, mask, space
+        self.control, self.matches = control, matches
+        self.vector = None if vector is None else Vector(vector)
+        if self.vector is not None:
+            self.vector.sha256, self.vector.space = sha256, space
+
+    @classmethod
+    def from_dict(cls, answer: Mapping[str, Any]) -> Self:
+        predictions, mask = map(Prediction.model_validate, answer["predictions"]), None
+        if "mask_png" in answer:
+            with Image.open(io.BytesIO(base64.b64decode(answer["mask_png"]))) as picture:
+                mask = np.asarray(picture)
+        control = answer.get("control")
+        return cls(
+            predictions,
+            answer["model"],
+            answer["sha256"],
+            answer["warnings"],
+            answer["task"],
+            vector=answer.get("vector"),
+            mask=mask,
+            space=answer.get("space"),
+            control=control and RandomPart.model_validate(control),
+            matches=answer.get("matches"),
+        )
+
+    def to_dict(self) -> dict[str, Any]:
+        """The answer of `/v1/predict`."""
+        answer = {name: value for name, value in vars(self).items() if value is not None}
+        if self.mask is not None:
+            Image.fromarray(answer.pop("mask")).save(file := io.BytesIO(), "PNG")
+            answer["mask_png"] = base64.b64encode(file.getvalue()).decode()
+        return plain(answer | {"predictions": list(self)})
+
+
+@dataclass(frozen=True)
+class Saliency:
+    """A map and all that goes with it. In a notebook it shows as its overlay."""
+
+    model: str
+    method: str  #: For `auto`, the method that it picked.
+    params: dict[str, Any]
+    seed: int
+    sign: Sign
+    legend: str  #: How to read the overlay's colours.
+    predictions: list[Prediction]
+    target: Prediction  #: With `weights`, the class of the largest weight.
+    versus: Prediction | None
+    size: tuple[int, int]  #: The upright image's width and height.
+    region: Region
+    details: dict[str, Any]
+    warnings: list[str]
+    map: NDArray[np.float32] = field(repr=False)  #: (H, W), on the model's input grid.
+    channels: NDArray[np.float32] | None = field(repr=False)  #: (C, H, W), signed.
+    _canvas: Canvas = field(repr=False)
+    sha256: str = ""  #: Of the model's weights.
+    task: Task = "classification"
+
+    @cached_property
+    def overlay(self) -> Image.Image:
+        return self._canvas.overlay(self.map, signed=self.sign == "signed")
+
+    @cached_property
+    def heatmap(self) -> Image.Image:
+        return self._canvas.heatmap(self.map, signed=self.sign == "signed")
+
+    @cached_property
+    def aligned(self) -> NDArray[np.float32]:
+        """The map at the upright image's own size, and NaN where the model did not look."""
+        return aligned(self.map, self.region, self.size)
+
+    def brightest(
+        self, share: float = BRIGHTEST_SHARE, without: EraseSource | None = None
+    ) -> list[tuple[int, int, int, int]]:
+        """Give the boxes where the map is highest, for `erase`. They cover `share` of the region.
+
+        `without` is a part to leave out, such as one that is erased already.
+        """
+        height, width = self.map.shape
+        frame = Frame(self.region, self.size, (height, width))
+        return brightest_part(self.map, frame, share, without, signed=self.sign == "signed")
+
+    def to_dict(self) -> dict[str, Any]:
+        """The JSON answer of `/v1/saliency`, with `map` in place of the overlay."""
+        return plain(self.about() | {"map": self.map})
+
+    def about(self) -> dict[str, Any]:
+        """All but the arrays and pictures, under the names that `/v1/saliency` gives them."""
+        found = {each.name: getattr(self, each.name) for each in fields(self) if each.repr}
+        width, height = found.pop("size")
+        return found | {"image": {"width": width, "height": height}}
+
+    def to_npz(self) -> bytes:
+        """The whole result as a NumPy archive, which `from_npz` reads."""
+        arrays: dict[str, Any] = {
+            "answer": json.dumps(plain(self.about())),
+            "map": self.map,
+            "photo": np.asarray(self._canvas.gray),
+        }
+        optional = {"channels": self.channels, "asked": self._canvas.asked}
+        arrays |= {name: array for name, array in optional.items() if array is not None}
+        file = io.BytesIO()
+        np.savez(file, **arrays)
+        return file.getvalue()
+
+    @classmethod
+    def from_npz(cls, data: bytes) -> Self:
+        with np.load(io.BytesIO(data)) as arrays:
+            about = json.loads(arrays["answer"].item())
+            size = about["image"]["width"], about["image"]["height"]
+            region = Region(**about["region"])
+            canvas = Canvas.of_shrunk(Image.fromarray(arrays["photo"]), size, region)
+            about |= {
+                "predictions": [Prediction(**each) for each in about["predictions"]],
+                "target": Prediction(**about["target"]),
+                "versus": about["versus"] and Prediction(**about["versus"]),
+                "size": size,
+                "region": region,
+                "map": arrays["map"],
+                "channels": arrays.get("channels"),
+                "_canvas": replace(canvas, asked=arrays.get("asked")),
+            }
+        return cls(**{each.name: about[each.name] for each in fields(cls)})
+
+    def _repr_png_(self) -> bytes:
+        return png_bytes(self.overlay)
+
+
+def reference_content(given: Any) -> bytes:
+    """Turn any of Python's values for `reference` into an image file, or a vector's JSON."""
+    if isinstance(given, Predictions):
+        given = given.vector or ()
+    if isinstance(given, Vector):
+        given = {"vector": given, "sha256": given.sha256, "space": given.space}
+    elif is_array(given) and given.squeeze().ndim == 1:
+        given = given.flatten()
+    elif not isinstance(given, Mapping | list | tuple):
+        return as_file(given)
+    return json.dumps(given, default=lambda value: value.tolist()).encode()

@@ -1,0 +1,45 @@
+"""A served model's description, as `/v1/models/NAME` gives it."""
+
+from datetime import datetime
+
+from pydantic import BaseModel, Field
+
+from gradsight.app.settings import Task
+from gradsight.models.inputs.spec import InputSpec
+
+
+class PrecisionPlan(BaseModel):
+    requested: str
+    plan: str
+    error: float | None = Field(
+        description="The input gradient's median relative L2 distance from float64."
+    )
+
+
+class Layers(BaseModel):
+    default: str | None = Field(description="The layer that CAM methods use unless given one.")
+    usable: list[str]
+
+
+class ModelCard(BaseModel):
+    name: str
+    ready: bool
+    arch: str | None
+    sha256: str = Field(description="Of the weights' names, shapes and values.")
+    identity: str = Field(
+        description="Of the weights, architecture, preprocessing, activation and labels."
+    )
+    task: Task = "classification"
+    input: InputSpec
+    activation: str
+    labels: list[str]
+    aliases: list[list[str]] = Field([], description="Each class's further names, if any has some.")
+    device: str
+    precision: PrecisionPlan
+    layers: Layers
+    notes: list[str] = Field(description="What was chosen or assumed in loading the model.")
+    warnings: list[str] = Field([], description="What casts doubt on all of the model's answers.")
+    loaded_at: datetime | None = Field(None, description="When these weights began to serve.")
+    reload_error: str | None = Field(
+        None, description="Why the model's files, which have changed since then, were refused."
+    )
