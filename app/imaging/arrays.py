@@ -110,10 +110,10 @@ def from_preprocessed(values: Preprocessed, spec: InputSpec) -> Picture:
     return Picture(image, warnings, preprocessed=values)
 
 
-def as_file(image: ImageSource, *, compress: bool = True) -> bytes:
+def as_file(image: ImageSource) -> bytes:
     """Make a file that is read as the image itself would be.
 
-    Without `compress`, a large photo's pixels are stored as they are, which is ten times as fast.
+    Stored records know an image in memory by this file's digest, so keep its bytes as they are.
     """
     if isinstance(image, str | Path):
         try:
@@ -131,20 +131,41 @@ def as_file(image: ImageSource, *, compress: bool = True) -> bytes:
         return data
     if not meant.width or not meant.height:
         raise UserError("The image has no pixels; check how it was cropped or resized.")
-    exif, file = Image.Exif(), io.BytesIO()
-    exif[Tag.Orientation] = orientation(meant)
-    pixels = meant.width * meant.height
-    is_plain = meant.mode in ("L", "RGB") and not meant.has_transparency_data
-    if is_plain and pixels > _LARGE_PIXELS:
-        if compress or pixels > _MOST_RAW_PIXELS:
-            return photo_png(meant, exif)
-        meant.save(file, "TIFF", exif=exif, compression="raw")
-    elif meant.mode in _PNG_MODES:
+    exif, file = _exif_of(meant), io.BytesIO()
+    if meant.mode in _PNG_MODES:
         meant.save(file, "PNG", exif=exif, compress_level=1)
     else:
         meant = meant.convert("RGB") if meant.mode in ("YCbCr", "HSV", "RGBX") else meant
         meant.save(file, "TIFF", exif=exif, compression="raw")
     return file.getvalue()
+
+
+def as_quick_file(image: ImageSource, *, compress: bool) -> bytes:
+    """Do as `as_file` does, but faster for a large photo, where nothing stores the file's digest.
+
+    Without `compress`, its pixels are written as they are, which is faster still.
+    """
+    photo = interpreted(image) if is_array(image) else image
+    if not (isinstance(photo, Image.Image) and _is_large_and_plain(photo)):
+        return as_file(image)
+    if data := unread_file(photo):
+        return data
+    exif, file = _exif_of(photo), io.BytesIO()
+    if compress or photo.width * photo.height > _MOST_RAW_PIXELS:
+        return photo_png(photo, exif)
+    photo.save(file, "TIFF", exif=exif, compression="raw")
+    return file.getvalue()
+
+
+def _is_large_and_plain(photo: Image.Image) -> bool:
+    is_plain = photo.mode in ("L", "RGB") and not photo.has_transparency_data
+    return is_plain and photo.width * photo.height > _LARGE_PIXELS
+
+
+def _exif_of(image: Image.Image) -> Image.Exif:
+    exif = Image.Exif()
+    exif[Tag.Orientation] = orientation(image)
+    return exif
 
 
 def orientation(image: Image.Image) -> Any:

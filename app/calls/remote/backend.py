@@ -15,7 +15,7 @@ from gradsight.app.calls.remote.service import Service
 from gradsight.app.calls.remote.upload import Upload, as_fields, as_parts
 from gradsight.app.datasets.holdout import HOLDOUT_FIELDS
 from gradsight.app.errors import TooLargeError, UserError
-from gradsight.app.imaging.arrays import ImageSource, as_file
+from gradsight.app.imaging.arrays import ImageSource, as_quick_file
 from gradsight.app.options.analyses import PredictOptions, Question
 from gradsight.app.runs.progress import Progress
 from gradsight.app.service.answers import Predictions, Saliency
@@ -63,8 +63,8 @@ class RemoteBackend:
 
         if self._service.is_local:  # Compressing would take longer than sending does.
             with suppress(TooLargeError):
-                return send(as_file(image, compress=False))
-        return send(as_file(image))
+                return send(as_quick_file(image, compress=False))
+        return send(as_quick_file(image, compress=True))
 
     def _upload(self, request: RunRequest) -> Upload:
         upload = Upload.of(request, self._model)

@@ -1,5 +1,6 @@
 """The shortcuts that large photos take give what the long way gives."""
 
+import hashlib
 import io
 
 import httpx2
@@ -9,9 +10,10 @@ from PIL import Image, ImageCms
 
 from gradsight.app.calls.remote import RemoteBackend, Service
 from gradsight.app.errors import UserError
-from gradsight.app.imaging.arrays import as_file
+from gradsight.app.imaging.arrays import as_quick_file
 from gradsight.app.imaging.decode import Picture, decode, from_pillow
 from gradsight.app.imaging.erase import Erasure
+from gradsight.app.imaging.sources import spool
 from gradsight.app.samples import SAMPLES
 from gradsight.models import InputSpec
 
@@ -31,10 +33,20 @@ def as_from_a_phone(picture):
 def test_a_loaded_photos_file_keeps_its_pixels_turn_and_profile(mode, compress):
     loaded = Image.open(io.BytesIO(as_from_a_phone(PHOTO.convert(mode))))
     loaded.load()
-    file = as_file(loaded, compress=compress)
+    file = as_quick_file(loaded, compress=compress)
     assert Image.open(io.BytesIO(file)).info.get("icc_profile") == loaded.info.get("icc_profile")
     assert decode(file).image.size == (1001, 1203)
     assert decode(file) == from_pillow(loaded)
+
+
+@pytest.mark.parametrize("image", [PHOTO, np.asarray(PHOTO)], ids=["PIL", "array"])
+def test_a_photo_in_a_batch_has_the_digest_that_releases_stored_for_it(image, tmp_path):
+    """Replays and rechecks find their images by it. It is that of Pillow's fastest PNG."""
+    exif, file = Image.Exif(), io.BytesIO()
+    exif[0x0112] = 1
+    Image.fromarray(np.asarray(PHOTO)).save(file, "PNG", exif=exif, compress_level=1)
+    digest = spool(image, tmp_path / "0").file_digest()
+    assert digest == hashlib.sha256(file.getvalue()).digest()
 
 
 def test_a_draft_is_the_upright_photo_at_half_its_size():
