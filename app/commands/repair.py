@@ -38,6 +38,8 @@ def run(flags: RepairFlags) -> None:
 
 
 def _estimate(analysis: RepairAnalysis, images: int) -> str:
+    if not images:
+        return "The training goes on from where it stopped."
     served = analysis.served
     seconds = analysis.expected_passes(images) * seconds_a_pass(served, served.runner.original)
     return f"The repair will take {printing.roughly(seconds)}, if the last layer is enough."

@@ -17,6 +17,7 @@ from gradsight.app.calls import remote
 from gradsight.app.cli import main
 from gradsight.models import Model, load_model
 from support import bars, tasks
+from support.exports import exported
 from support.jobs import finished, post, submit
 from support.pretend_gpu import pretend_gpu
 
@@ -220,3 +221,10 @@ def test_a_live_module_that_needs_its_code_still_gets_its_weights():
     assert worst_group(done.state_dict()) > 0.85
     with pytest.raises(app.UserError, match="with your own code"):
         done.load()
+
+
+def test_an_onnx_file_becomes_a_saved_model(tmp_path):
+    file = exported(bars.planted().network, tmp_path / "bars.onnx", (1, 3, 24, 24))
+    done = app.repair("train", load_model(file, labels=bars.LABELS[:2], input=bars.SPEC), **ASKED)
+    assert "not written again in its own format" in done.record.warnings[0]
+    assert bars.group_accuracies(done.load().network).min() > 0.85
