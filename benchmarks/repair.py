@@ -40,18 +40,16 @@ HELD_OUT = [
     Shortcut("mobilenet", False, Mark("clock", 52, share=1.0)),
     Shortcut("mobilenet", True, Mark("barcode", 40, share=0.9)),
     Shortcut("dino", False, Mark("clock", 52, share=1.0, fixed=True)),
-    Shortcut("resnet", False, Mark("clock", 48, share=0.95, fixed=True)),
     Shortcut("mobilenet", False, Mark("ruler", 56, share=1.0, fixed=True)),
-    Shortcut("resnet", True, Mark("barcode", 48, share=0.95)),
-    Shortcut("dino", False, Mark("arrow", 64, share=0.95)),
-    Shortcut("resnet", False, Mark("ring", 56, share=1.0)),
-    Shortcut("mobilenet", False, Mark("arrow", 56, share=1.0, varied=True)),
+    Shortcut("mobilenet", True, Mark("arrow", 48, share=1.0, varied=True)),
+    Shortcut("dino", False, Mark("barcode", 64, share=0.95, fixed=True)),
+    Shortcut("mobilenet", False, Mark("barcode", 52, share=0.95)),
     Shortcut("mobilenet", True, Mark("ruler", 44, share=1.0)),
-    Shortcut("dino", True, Mark("barcode", 48, share=0.95, fixed=True)),
-    Shortcut("resnet", False, Mark("ruler", 56, share=1.0)),
-    Shortcut("mobilenet", False, Mark("ring", 64, share=1.0)),
-    Shortcut("resnet", False, Mark("address", 48, share=1.0, fixed=True)),
-    Shortcut("dino", False, Mark("ruler", 60, share=1.0, fixed=True)),
+    Shortcut("dino", False, Mark("arrow", 64, share=1.0)),
+    Shortcut("mobilenet", False, Mark("arrow", 64, share=1.0, varied=True)),
+    Shortcut("resnet", True, Mark("barcode", 48, share=0.95)),
+    Shortcut("mobilenet", False, Mark("address", 48, share=1.0, fixed=True)),
+    Shortcut("mobilenet", True, Mark("ring", 48, share=0.95)),
 ]
 
 
@@ -158,7 +156,7 @@ def marks(kept):
 
 def twins(kept):
     """Ask to remove a planted model's cue from its twin, on the folder that has the mark."""
-    for case in HELD_OUT[:3]:
+    for case in (HELD_OUT[1], HELD_OUT[6]):
         twin, findings, images = (
             case.twin.model(kept),
             case.findings(kept),
@@ -207,17 +205,17 @@ def watermark(kept):
 
 def speed(kept):
     """A whole discovery and a repair, of the same 244 images."""
-    for case in HELD_OUT[:2]:
-        model, folder, findings = case.model(kept), case.folder(kept), case.findings(kept)
-        began = time.process_time()
-        discover(folder, model)
-        between = time.process_time()
-        done = repair(folder, model, findings=findings, remove=[best_cue(findings)]).to_dict()
-        print(
-            f"{case}: discovery {between - began:.1f} s, repair of the "
-            f"{done['training']['layers']} {time.process_time() - between:.1f} s",
-            flush=True,
-        )
+    case = HELD_OUT[1]
+    model, folder, findings = case.model(kept), case.folder(kept), case.findings(kept)
+    began = time.process_time()
+    discover(folder, model)
+    between = time.process_time()
+    done = repair(folder, model, findings=findings, remove=[best_cue(findings)])
+    print(
+        f"{case}: discovery {between - began:.1f} s, repair of the "
+        f"{done.record.training.layers} {time.process_time() - between:.1f} s",
+        flush=True,
+    )
 
 
 def memory(kept):

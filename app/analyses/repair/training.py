@@ -43,7 +43,7 @@ _TRAINING_DRAWS, _CHOOSING_DRAWS = 2, 4  # Of each finding, on each image.
 _FEWEST_TO_TEACH = 3  # Training images with a class, and without it.
 _FEWEST_AN_EPOCH, _MOST_AN_EPOCH = 160, 1024  # Images. A small folder is gone through again.
 _MOST_EPOCHS = 24
-_PATIENCE = 4  # Epochs in a row that are no better, after which gradient descent stops.
+_PATIENCE = 6  # Epochs in a row that are no better, after which gradient descent stops.
 _LATER_SHARE = 0.25  # Of the layers: a ResNet-18's last stage, or a ViT's last three blocks.
 _CLEAR_GAIN = 0.9  # A deeper repair that also falls short must cut the loss to this share.
 _WORDS: dict[Layers, str] = {
@@ -224,9 +224,9 @@ class Trainer:
                 best = {"layers": layers, "loss": loss, "weights": weights, "logits": logits}
                 best |= {"strength": STRENGTH, "epochs": epoch}
                 # Learning to tell the classes apart anew begins with a stretch of no gain.
-                patience = 3 * _PATIENCE if chooser.confused(logits) else _PATIENCE
+                patience = 2 * _PATIENCE if chooser.confused(logits) else _PATIENCE
                 best["last_epoch"] = epoch + patience
-            elif best["last_epoch"] - epoch < _PATIENCE - 1:  # Smaller steps get the last tries.
+            elif best["last_epoch"] - epoch < _PATIENCE / 2:  # Smaller steps get the last tries.
                 tuner.slow_down()
             self._on_device(tuner.swap_in_averages)
             self._saved.save(saved_as, (epoch, best, self._on_device(tuner.state)))
