@@ -239,7 +239,10 @@ def _check_images(items: Sequence[Item]) -> None:
     own, held = ([item for item in items if item.held_out == kind] for kind in (False, True))
     fewest = FEWEST_TO_TRAIN + FEWEST_HELD_OUT * (1 if held else 2)
     if len(own) < fewest:
-        raise UserError(f"A repair needs at least {fewest} images, and has {len(own)}; give more.")
+        raise UserError(
+            f"A repair needs at least {fewest} images, or about 35 if its classes are small, and "
+            f"has {len(own)}; give more."
+        )
     if 0 < len(held) < FEWEST_HELD_OUT:
         raise UserError(
             f"A holdout needs at least {FEWEST_HELD_OUT} images, and has {len(held)}; give more."
