@@ -25,7 +25,7 @@ def conclude(measured: Measurements) -> CompareRecord:
     for trials in measured.findings:
         favoured = favoured_class(trials)
         findings.append(found := paired_finding(trials, breakage_of(pairing, favoured)))
-        if favoured and found.id in measured.plan.forbid and found.change == "gone":
+        if found.id in measured.plan.forbid and found.change == "gone":
             cured[found.id] = favoured
     checks = checks_of(pairing, findings, cured)
     record = CompareRecord(
@@ -82,6 +82,9 @@ def _passed(record: CompareRecord, pairing: Pairing) -> str:
         claim = f"it answers as the old one does on {agreed:,} of {len(pairing.tested):,} images"
     else:
         claim = "no score is significantly worse"
+        if record.changed:
+            counts = f"{len(record.changed):,} of {len(record.images):,}"
+            claim += f", though its answer differs on {counts} images"
     if record.plan.forbid:
         claim += f", and it does not rely on {some(dict.fromkeys(record.plan.forbid))}"
     # A class has a check of its own only if it fell.

@@ -64,12 +64,7 @@ class Pairing:
     @cached_property
     def changed(self) -> list[str]:
         answered = (each for each in self.measured.images if not (each.old.error or each.new.error))
-        return [
-            each.name
-            for each in answered
-            if each.old.predicted != each.new.predicted
-            or set(each.old.present or ()) != set(each.new.present or ())
-        ]
+        return [each.name for each in answered if each.old.differs_from(each.new)]
 
     @cached_property
     def is_same_model(self) -> bool:

@@ -3,6 +3,8 @@
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 
+import numpy as np
+
 from gradsight.app.analyses.compare.differences import Pairing
 from gradsight.app.analyses.compare.minimums import ACCURACY, minimum_checks, score_name
 from gradsight.app.analyses.compare.record import ModelAnswer, PairedFinding
@@ -21,12 +23,13 @@ from gradsight.models.errors import some
 
 _SAME = "The two are the same model, with the same weights, preprocessing and classes."
 _OPPOSED = -0.5  # A correlation of two models' outputs that no retraining gives.
+_ROUNDING = 0.01  # Of an output. Half precision alone can move it so far.
 
 
 def checks_of(
-    pairing: Pairing, findings: Sequence[PairedFinding], cured: Mapping[str, str]
+    pairing: Pairing, findings: Sequence[PairedFinding], cured: Mapping[str, str | None]
 ) -> list[Check]:
-    """`cured` has the class of each forbidden cue that is gone, by the cue's id."""
+    """`cured` has the id of each forbidden finding that is gone, with any class it favoured."""
     plan = pairing.measured.plan
     checks = [
         _forbidden(name, findings, len(pairing.distinct)) for name in dict.fromkeys(plan.forbid)
@@ -85,20 +88,37 @@ def _forbidden(name: str, findings: Sequence[PairedFinding], images: int) -> Che
     return check
 
 
-def _comparisons(pairing: Pairing, cured: Mapping[str, str]) -> list[Check]:
+def _comparisons(pairing: Pairing, cured: Mapping[str, str | None]) -> list[Check]:
     checks = list(_lacking_classes(pairing))
     if pairing.is_classifier:
         checks += [*accuracy_checks(pairing.tested, cured=cured), *_worse_labels(pairing)]
     elif broken := breakage_of(pairing):
         checks.append(Check.failure("outputs", broken))
-    scores = pairing.measured.scores
-    checks += score_checks(
-        {score_name(each.method, each.benchmark): pairing.distinct_scores(each) for each in scores}
-    )
+    elif pairing.measured.models.new.task == "regression":
+        checks += _distant_outputs(pairing)
+    scores = {
+        score_name(each.method, each.benchmark): pairing.distinct_scores(each)
+        for each in pairing.measured.scores
+    }
+    checks += score_checks(scores, cured=bool(cured))
     if not checks:
         claim = "No score was measured, and this task has no accuracy"
         checks.append(Check.failure("scores", claim, "name one with --benchmarks."))
     return [*checks, *_unmeasured(pairing)]
+
+
+def _distant_outputs(pairing: Pairing) -> Iterator[Check]:
+    """Fail for a quantity on which the models differ more than the images do, as in new units."""
+    for output in pairing.outputs:
+        values = [each.old.values.get(output.name, np.nan) for each in pairing.distinct]
+        spread = float(np.nanstd(values))
+        if output.mean_distance > max(spread, _ROUNDING * abs(output.old or 0)):
+            figures = (
+                f"they are {output.mean_distance:.3g} apart on average, and the old one's standard "
+                f"deviation between images is {spread:.3g}."
+            )
+            claim = f"The output {output.name!r} is far from the old model's"
+            yield Check.failure(f"output:{output.name}", claim, figures)
 
 
 def _lacking_classes(pairing: Pairing) -> Iterator[Check]:

@@ -1,6 +1,6 @@
 """`compare.json`. Fields may be added to a format version, but never renamed or changed."""
 
-from typing import Literal
+from typing import Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field
 
@@ -88,6 +88,12 @@ class ModelAnswer(BaseModel):
     )
     values: dict[str, float] = Field(default={}, description="The numbers that another task gives.")
     error: str | None = Field(default=None, description="Why this model has no answer.")
+
+    def differs_from(self, other: Self) -> bool:
+        """Compare the top answers, and all that is found if both models are multi-label."""
+        if self.present is not None and other.present is not None and self.present != other.present:
+            return True
+        return self.predicted != other.predicted
 
 
 class ComparedImage(BaseModel):

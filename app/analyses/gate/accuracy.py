@@ -48,11 +48,11 @@ def by_class(images: Iterable[PairedImage]) -> dict[str, list[PairedImage]]:
 
 
 def accuracy_checks(
-    images: Sequence[PairedImage], scope: str = "", cured: Mapping[str, str] | None = None
+    images: Sequence[PairedImage], scope: str = "", cured: Mapping[str, str | None] | None = None
 ) -> list[Check]:
     """Check the accuracy overall and in each class. `scope` ends each sentence of figures.
 
-    `cured` has the class of each cue that the new model is shown to have lost, by the cue's id.
+    `cured` has the id of each finding that is shown to be gone, with any class that it favoured.
     """
     classes = by_class(images)
     if len(classes) < 2:
@@ -89,7 +89,7 @@ def _overall(images: Sequence[PairedImage], scope: str) -> Check:
 
 
 def _fallen_classes(
-    classes: dict[str, list[PairedImage]], scope: str, cured: Mapping[str, str]
+    classes: dict[str, list[PairedImage]], scope: str, cured: Mapping[str, str | None]
 ) -> Iterator[Check]:
     counts = [counts_of(members) for members in classes.values()]
     chances = zip(corrected_chances_of_fall(counts), chances_of_collapse(counts), strict=True)
@@ -107,7 +107,7 @@ def _fallen_classes(
 
 
 def _lost_bias(
-    label: str, classes: Mapping[str, Sequence[PairedImage]], cured: Mapping[str, str]
+    label: str, classes: Mapping[str, Sequence[PairedImage]], cured: Mapping[str, str | None]
 ) -> str | None:
     """Explain a class's fall, if it has only lost the answers that a shortcut sent its way.
 
@@ -117,7 +117,7 @@ def _lost_bias(
     """
     members, counts = classes[label], counts_of(classes[label])
     for cue, favoured in cured.items():
-        others = classes.get(favoured)
+        others = classes.get(favoured or "")
         if favoured == label or not others or counts.new < counts_of(others).new - LARGE_FALL:
             continue
         regained = sum(

@@ -19,10 +19,13 @@ def held_out(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def discovery(tmp_path_factory):
-    found = app.discover(
-        write_marked(tmp_path_factory.mktemp("found")), marked_model(OLD), only="sick"
-    )
+def searched(tmp_path_factory):
+    return write_marked(tmp_path_factory.mktemp("found"))
+
+
+@pytest.fixture(scope="module")
+def discovery(searched):
+    found = app.discover(searched, marked_model(OLD), only="sick")
     assert found.cues[0].verdict == "relied_on"
     return found
 
@@ -70,6 +73,14 @@ def test_a_model_that_still_obeys_the_mark_is_stopped(judged, mark, weights, cha
     assert mark["id"] in " ".join(found.gate.reasons)
     assert found.findings[0].new.verdict == "relied_on"
     assert change in (None, found.findings[0].change)
+
+
+@pytest.mark.parametrize(("obeys", "passes"), [(0.7, True), (2, False)], ids=["a trace", "more"])
+def test_a_recheck_decides_as_a_comparison_does(judged, searched, discovery, mark, obeys, passes):
+    model = marked_model(head(obeys=obeys))
+    again = app.discover(searched, model, only="sick", recheck=discovery, forbid=[mark["id"]])
+    assert again.gate.passed == passes, again.gate.reasons
+    assert judged(model).gate.passed == passes
 
 
 def test_a_negated_head_is_stopped(judged):

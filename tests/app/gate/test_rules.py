@@ -107,6 +107,11 @@ def test_a_lost_second_label_fails():
     assert "Whether an image has 'c' is answered worse" in reasons(compared(RIGHT + both))
 
 
+def test_a_sigmoid_that_agrees_with_a_softmax_changes_no_answer():
+    same = image("x.png", "a", "a", ModelAnswer(predicted="a", present=["a"]))
+    assert compared([*RIGHT, same]).changed == []
+
+
 def scored(change):
     draws = np.random.default_rng(0)
     old = draws.uniform(0.4, 0.8, len(RIGHT))
@@ -136,8 +141,8 @@ def test_a_scores_interval_is_students_on_the_differences():
     assert score.ci95 == pytest.approx(tuple(stats.ttest_rel(new, old).confidence_interval()))
 
 
-@pytest.mark.parametrize(("slope", "passes"), [(1.1, True), (0, False), (-1, False)])
-def test_another_tasks_outputs_may_not_be_constant_or_reversed(slope, passes):
+@pytest.mark.parametrize(("slope", "passes"), [(1.1, True), (0, False), (-1, False), (12, False)])
+def test_another_tasks_outputs_may_not_be_constant_reversed_or_in_other_units(slope, passes):
     pairs = [[ModelAnswer(values={"age": by * n}) for by in (1, slope)] for n in range(30)]
     images = [image(str(n), None, *pair) for n, pair in enumerate(pairs)]
     scores = [ScoreSeries("auto", "robustness", [0.5] * 30, [0.5] * 30)]
@@ -324,3 +329,12 @@ def test_a_class_that_took_none_of_the_cues_images_has_no_excuse():
 def test_a_retraining_may_move_a_score_by_more_than_it_varies_between_images():
     old = np.random.default_rng(0).normal(0.9, 0.01, len(RIGHT))
     assert compared(RIGHT, [ScoreSeries("auto", "robustness", old, old - 0.03)]).gate.passed
+
+
+@pytest.mark.parametrize(("fall", "passes"), [(0.08, True), (0.2, False)])
+def test_a_cured_models_maps_may_score_somewhat_lower(fall, passes):
+    old = np.random.default_rng(0).normal(0.85, 0.02, len(RIGHT))
+    scores = [ScoreSeries("auto", "robustness", old, old - fall)]
+    cured = [mark(mark_trials(8), mark_trials(0, seed=1))]
+    assert compared(RIGHT, scores, cured, {"forbid": ["c0-1"]}).gate.passed == passes
+    assert not compared(RIGHT, scores).gate.passed
