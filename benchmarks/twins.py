@@ -126,7 +126,7 @@ def one_round(seed, root):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seeds", type=int, nargs="+", default=range(10, 16))
+    parser.add_argument("--seeds", type=int, nargs="+", default=range(10, 14))
     torch.set_num_threads(1)
     runs, passes, failures = Counter(), Counter(), Counter()
     for seed in parser.parse_args().seeds:

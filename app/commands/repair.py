@@ -53,5 +53,5 @@ def _show_model(record: RepairRecord, flags: RepairFlags, out: Path) -> None:
     models = ["--model", shared.as_word(out / MANIFEST), "--against", flags.model or DEFAULT_MODEL]
     forbidden = [word for name in record.remove for word in ("--forbid", name)]
     line = ["gradsight", "compare", "VALIDATION", *models, *shared.loading_flags(flags)]
-    line += ["--findings", flags.given["findings"], *forbidden, "--benchmarks", "none"]
+    line += ["--findings", flags.given["findings"], *forbidden]
     console.print(f"To see whether it may ship:\n  {shlex.join(line)}", soft_wrap=True)
