@@ -180,7 +180,7 @@ class Model:
 
     def with_network(self, network: nn.Module) -> "Model":
         """Give the same model on another module of this architecture, such as a retrained copy."""
-        stated = vars(self._stated) | {"input": self.input}
+        stated: dict[str, Any] = vars(self._stated) | {"input": self.input}
         about: dict[str, Any] = {"name": self.name, "arch": self.arch, "arch_args": self.arch_args}
         return Model(network, notes=self.notes, **about, **stated)
 

@@ -70,7 +70,12 @@ def label_studio_records(data: object, title: str) -> list[dict[str, object]]:
                 kind = "rotated rectangles" if result.value.rotation else quoted(result.type)
                 raise UserError(f"The {title} has Label Studio's {kind}; {_EXPORT_AS_COCO}.")
         images.append({"file": file, "label": "|".join(chosen)})
-    if len(questions) > 1 and not boxes:
+    if questions and boxes:
+        raise UserError(
+            f"The {title} has both choices and rectangles; export the project as CSV for the "
+            "choices, and as COCO for the rectangles."
+        )
+    if len(questions) > 1:
         raise UserError(
             f"The {title} has the answers to several questions, such as {quoted(min(questions))}; "
             "export the project as CSV, which has a column for each."
