@@ -8,7 +8,7 @@ from torch import Tensor
 from gradsight.explain.backend import rounding
 from gradsight.explain.backend.batch import Batch
 from gradsight.explain.backend.runner import Runner
-from gradsight.explain.methods.base import METHODS, resized
+from gradsight.explain.methods.base import METHODS, resized, two_sided
 from gradsight.explain.methods.cam import Cam
 from gradsight.explain.methods.sampling import each_sample
 
@@ -21,8 +21,9 @@ class ScoreCAM(Cam):
     """The regions of the late features that keep the score up when all else is hidden.
 
     `ReLU(Σₖ softmax(s)ₖ · Aₖ)`, where sₖ is the score of the image times channel k, scaled to run
-    from 0 to 1. A softmax suits logits only. For any other number, whose unit is arbitrary, the
-    weights are the scores' differences from their mean.
+    from 0 to 1. A softmax suits one class's logit only: it needs that unit, and it is never
+    negative. For one class against another, a single logit or any other number, the weights are
+    the scores' differences from their mean.
 
     >>> maps = ScoreCAM(network)(images, targets=3)
     """
@@ -32,12 +33,16 @@ class ScoreCAM(Cam):
 
     def attribute(self, batch: Batch, weights: Tensor) -> Tensor:
         activations = self._activations(batch)
-        rows = range(len(batch))
-        scores = torch.stack([_scores(batch, row, activations[row], weights[row]) for row in rows])
-        if batch.runner.quantity:
-            shares = (scores - scores.mean(1, keepdim=True)) / scores.shape[1]
-        else:
-            shares = scores.softmax(1)
+        is_one_number = bool(batch.runner.quantity) or two_sided(
+            [], batch.logits(self.probe(batch))
+        )
+
+        def shares_of(row: int) -> Tensor:
+            by_softmax = not (is_one_number or (weights[row] < 0).any())
+            scores = _scores(batch, row, activations[row], weights[row], may_round=by_softmax)
+            return scores.softmax(0) if by_softmax else (scores - scores.mean()) / len(scores)
+
+        shares = torch.stack([shares_of(row) for row in range(len(batch))])
         return (shares.to(activations)[:, :, None, None] * activations).sum(1, keepdim=True)
 
     def check(self, batch: Batch) -> None:
@@ -53,7 +58,9 @@ class ScoreCAM(Cam):
         return activations
 
 
-def _scores(batch: Batch, row: int, activations: Tensor, weights: Tensor) -> Tensor:
+def _scores(
+    batch: Batch, row: int, activations: Tensor, weights: Tensor, *, may_round: bool
+) -> Tensor:
     """Score one image under the mask of each of its (C, h, w) channels."""
     shifted = activations - activations.amin((1, 2), keepdim=True)
     peaks = shifted.amax((1, 2), keepdim=True)
@@ -70,7 +77,7 @@ def _scores(batch: Batch, row: int, activations: Tensor, weights: Tensor) -> Ten
 
         return each_sample(batch, len(masks), score)
 
-    runner = batch.runner if batch.runner.quantity else rounding.for_checked_work(batch)
+    runner = rounding.for_checked_work(batch) if may_round else batch.runner
     scores = scores_by(runner, masks)
     if runner is not batch.runner:
         lengths = activations.flatten(1).norm(dim=1).cpu().double()

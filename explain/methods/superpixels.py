@@ -19,6 +19,7 @@ from gradsight.explain.settings import setting
 ABOUT_SAMPLES = "Copies with some superpixels hidden. Fewer give a noisier map."
 _COMPACTNESS = 0.2  # SLIC's weight of distance against colour, for values from 0 to 1.
 _FEWEST_SAMPLES_A_SEGMENT = 4
+_MOST_SEGMENTS = 1000  # The regression's matrix has the square of their number.
 
 
 @dataclass(eq=False)
@@ -29,7 +30,7 @@ class Surrogate(BlackBox):
     """
 
     _: KW_ONLY
-    segments: int | Tensor = setting(50, "About how many superpixels.", low=2, high=1000)
+    segments: int | Tensor = setting(50, "About how many superpixels.", low=2, high=_MOST_SEGMENTS)
     samples: int = setting(1000, ABOUT_SAMPLES, low=2, high=50_000)
     fill: Fill = setting("zero", ABOUT_FILL)
     seed: int = 0
@@ -93,10 +94,19 @@ class Surrogate(BlackBox):
                 f"{tuple(image.shape[1:])}"
             )
         numbered: Tensor = labels.unique(return_inverse=True)[1]
+        if not isinstance(given, int) and (count := int(numbered.max()) + 1) > _MOST_SEGMENTS:
+            raise SettingError(
+                f"segments has {count:,} different values; give each pixel the number of one of "
+                f"at most {_MOST_SEGMENTS:,} segments"
+            )
         return numbered
 
     def _remarks(self, count: int) -> Remarks:
         remarks, needed = Remarks({"segments": count}), _FEWEST_SAMPLES_A_SEGMENT * count
+        if count == 1:
+            remarks.warnings.append(
+                "the image is one segment, so the map is flat; use more segments"
+            )
         if self.samples < min(needed, 2**count):
             remarks.warnings.append(
                 f"{self.samples} samples are too few for {count} segments, so the map is mostly "

@@ -11,10 +11,11 @@ from torch import Tensor
 
 from gradsight.explain.backend.batch import Batch
 from gradsight.explain.backend.variants import Variant
-from gradsight.explain.methods.base import METHODS, Sign
+from gradsight.explain.methods.base import METHODS, Explanation, Sign
 from gradsight.explain.methods.integrated_gradients import path_integrals
 from gradsight.explain.methods.sampling import SampledGradients
 from gradsight.explain.settings import setting
+from gradsight.explain.targets import Target
 
 _Region = NDArray[np.intp]  # Positions in the flattened image.
 
@@ -61,6 +62,15 @@ class XRAI(SampledGradients):
                 maps[row].flat[part] = shown[row].flat[part].mean()
         found = torch.from_numpy(maps)[:, None].to(values)
         return found.relu() if is_positive else found
+
+    def explain_batch(self, batch: Batch, targets: Sequence[Target], sign: Sign) -> Explanation:
+        found = super().explain_batch(batch, targets, sign)
+        for values, remarks in zip(found.maps, found.remarks, strict=True):
+            if values.min() == values.max() != 0:
+                remarks.warnings.append(
+                    "the image is one region, so the map is flat; try a smaller dilation"
+                )
+        return found
 
     def passes(self, size: Sequence[int]) -> int:
         return 4 * self.steps + 1

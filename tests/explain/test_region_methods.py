@@ -224,6 +224,43 @@ def test_scorecam_is_the_papers_algorithm():
     assert_close(gs.ScoreCAM(network, "0")(X[:1], 2), expected)
 
 
+def halves(logits):
+    """Channel 0 is evidence for the first class, and channel 1 for the second."""
+    head = nn.Linear(2, logits, bias=False).requires_grad_(False)
+    head.weight.copy_(torch.eye(2) if logits == 2 else torch.tensor([[-1.0, 1.0]]))
+    image = torch.zeros(1, 2, 8, 8)
+    image[0, 0, :, :4] = image[0, 1, :, 4:] = 1
+    return nn.Sequential(nn.ReLU(), nn.AdaptiveAvgPool2d(1), nn.Flatten(), head), image
+
+
+@pytest.mark.parametrize(("logits", "versus"), [(2, 1), (1, None)])
+def test_scorecam_marks_the_other_classs_evidence_as_against(logits, versus):
+    network, image = halves(logits)
+    found = gs.ScoreCAM(network, "0")(image, 0, versus=versus)
+    assert_close(found[0, 0].sign(), image[0, 0] - image[0, 1])
+
+
+def test_scorecam_is_negated_by_swapping_the_classes():
+    method = gs.ScoreCAM(convolutions(), "0")
+    assert_close(method(X, 0, versus=2), -method(X, 2, versus=0))
+
+
+def test_a_map_of_one_region_says_that_it_is_flat():
+    network = convolutions()
+    for method in (
+        gs.Lime(network, SOFTMAX, segments=2, samples=16),
+        gs.XRAI(network, steps=2, dilation=64),
+    ):
+        with pytest.warns(gs.ExplanationWarning, match="the map is flat"):
+            assert len(method(X[:1]).unique()) == 1
+
+
+def test_a_segment_for_every_pixel_is_refused_before_it_fills_the_memory():
+    method = gs.KernelShap(convolutions(), SOFTMAX, segments=torch.arange(224**2).view(224, 224))
+    with pytest.raises(gs.SettingError, match="50,176 different values"):
+        method(images(1, 3, 224, 224))
+
+
 def test_checking_scorecam_takes_one_pass_and_learns_its_cost():
     method = gs.ScoreCAM(convolutions())
     method.check(gs.Batch(method.runner, X[:1]))
