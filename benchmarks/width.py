@@ -1,6 +1,6 @@
 """Each feature through each way in, as a multiple of its bare passes.
 
-python benchmarks/width.py                                 everything, in 3 minutes on two cores
+python benchmarks/width.py                                 everything, in 5 CPU minutes
 python benchmarks/width.py --only audit --ways Python HTTP  some cells
 
 The bare passes are the images that a feature sends through the plain network, forward and
@@ -36,6 +36,7 @@ from seeded import seeded_model
 
 from gradsight import app
 from gradsight.app import cli
+from gradsight.app.commands.flags import NOT_PASSED
 from gradsight.app.samples import SAMPLES
 from gradsight.explain import compute_gradients
 from gradsight.models import Model, load_model
@@ -65,6 +66,7 @@ EVALUATE = Call("evaluate", "evaluate", analysis="scores")
 AUDIT = Call("audit", "audit", analysis="audit")
 WHAT_IF = Call("what_if", "whatif", analysis="whatif")
 DISCOVER = Call("discover", "discover", analysis="discover")
+REPAIR = Call("repair", "repair", analysis="repair")
 COMPARE = Call("compare", "compare", analysis="compare", has_old_model=True)
 
 
@@ -83,6 +85,7 @@ class Feature:
         return getattr(calls, self.call.python)(photos, **self.keywords(models))
 
 
+HIDING = {"id": "corner", "change": {"kind": "hide", "box": [0, 0, 0.5, 0.5]}}
 FEATURES = {
     "predict": Feature(PREDICT),
     "auto": Feature(EXPLAIN),
@@ -94,6 +97,7 @@ FEATURES = {
     "audit": Feature(AUDIT, {"methods": ["gradient"]}, photos=2),
     "what_if": Feature(WHAT_IF, {"transform": "sharpness"}, photos=16),
     "discover": Feature(DISCOVER, photos=12),
+    "repair": Feature(REPAIR, {"findings": HIDING, "remove": ["corner"]}, photos=36),
     "compare": Feature(COMPARE, photos=8),
 }
 
@@ -134,11 +138,14 @@ class Ways:
 
     def command(self, feature: Feature, photos: Path) -> None:
         given = _as_text(feature.keywords(self._sources)) | {"out": next(self._outs)}
+        if "findings" in given:  # A command takes only its path.
+            (file := next(self._outs)).write_text(str(given["findings"]))
+            given["findings"] = file
         flags = [f"--{name}={text}" for name, text in given.items()]
         printed = io.StringIO()
         with contextlib.redirect_stdout(printed), contextlib.redirect_stderr(printed):
             code = cli.main([feature.call.command, str(photos), *flags])
-        assert code == 0, printed.getvalue()
+        assert code in (0, NOT_PASSED), printed.getvalue()
 
 
 WAYS = {"Python": Ways.python, "Client": Ways.client, "HTTP": Ways.http, "Command": Ways.command}
@@ -215,6 +222,8 @@ def print_rows(network: str, scratch: Path, options: argparse.Namespace) -> None
         warm_up(ways, options.ways, fresh)
         for name in options.only:
             feature = FEATURES[name]
+            if feature.call is REPAIR and size != SMALL:
+                continue  # It cannot do with fewer photos.
             count = feature.photos if size == SMALL else max(1, feature.photos // 4)
             passes = bare.count(feature, fresh(feature, count, SMALL))
             floor = bare.seconds(*passes)
@@ -267,6 +276,11 @@ def new_photos(
     folder = scratch / f"photos-{next(numbers)}"
     folder.mkdir()
     for number, data in zip(range(count), itertools.cycle(photo_files(size))):
+        if feature.call is REPAIR:  # It would take a repeated picture for a copy.
+            photo, file = Image.open(io.BytesIO(data)), io.BytesIO()
+            photo.rotate(7 * number).save(file, "JPEG", quality=90)
+            (folder / f"{number}.jpg").write_bytes(file.getvalue() + folder.name.encode())
+            continue
         (folder / f"{number}.jpg").write_bytes(data + f"{folder.name} {number}".encode())
     return folder if feature.call.analysis else folder / "0.jpg"
 
