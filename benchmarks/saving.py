@@ -32,7 +32,8 @@ def results(model):
             found[f"batch of {count}"] = model.network(images).tolist()
     question = {"reference": SAMPLES["coffee"]} if model.task == "embedding" else {}
     for method in METHODS:
-        found[method] = explain(SAMPLES["cat"], model, method=method, **question).map.tolist()
+        shown = explain(SAMPLES["cat"], model, method=method, sign="signed", **question)
+        found[method] = shown.map.tolist()
     return found
 
 
@@ -69,9 +70,11 @@ def main(names):
             same = all(live.pop(key) == loaded[key] for key in ("sha256", "labels"))
             errors = {key: distance(live[key], loaded[key]) for key in live}
             worst = max(errors, key=errors.get)
+            blank = [method for method in METHODS if not np.any(live[method])]
             print(
                 f"{folder.name:32} saved in {seconds:4.1f} s, weights and labels "
                 f"{'equal' if same else 'DIFFER'}, largest error {errors[worst]:.0e} ({worst})"
+                + (f", NO EVIDENCE from the all-zero maps of {', '.join(blank)}" if blank else "")
             )
 
 

@@ -38,7 +38,7 @@ from gradsight.models.inputs.transforms import TRANSFORM_KEYS, Transform, size_o
 from gradsight.models.labels.files import as_labels
 from gradsight.models.labels.prompts import as_prompts, no_text_side
 from gradsight.models.model import Model, checked_name, refuse_reordered
-from gradsight.models.networks import checkpoints, pretrained
+from gradsight.models.networks import checkpoints, onnx, pretrained
 from gradsight.models.networks.adapters import files as adapters
 from gradsight.models.networks.architectures.user_code import transform_named
 from gradsight.models.networks.pretrained.image_text import PromptedClassifier
@@ -110,6 +110,7 @@ class Description:
             if shards.is_sharded(path):
                 with suppress(ModelError):
                     paths += [path.parent / name for name in shards.shard_names(path)]
+            paths += onnx.data_files(path)
             if path.is_dir():
                 paths += sorted(file for file in path.glob("*") if file.suffix in _FOLDER_SUFFIXES)
             elif (beside := path.parent / hub.ADAPTER_CONFIG).is_file():

@@ -1,10 +1,8 @@
 """A network together with all that is needed to show it a picture and name its answer."""
 
 import hashlib
-import inspect
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -33,6 +31,7 @@ from gradsight.models.inputs.timm_config import is_timm, stem_channels, timm_inp
 from gradsight.models.inputs.transforms import Transform, observe
 from gradsight.models.labels import Labels, fold
 from gradsight.models.labels.files import as_labels
+from gradsight.models.outputs.padding import takes_pixel_mask, without_masked_padding
 from gradsight.models.outputs.stride import runs_on, with_needed_stride
 from gradsight.models.outputs.trial import NetworkOptions, Reading
 from gradsight.models.parts import Activation, Returns, TaskName
@@ -237,21 +236,16 @@ def _input(
         spec, stride_notes = with_needed_stride(network, spec, reading)
         notes += stride_notes
     is_padded = spec.resize == "pad" or spec.stride > 1
-    if is_padded and "pixel_mask" in _arguments_of(network):
+    if is_padded and takes_pixel_mask(network):
         notes.append(_UNMASKED_PADDING)
     return spec, doubtful, notes
-
-
-def _arguments_of(network: nn.Module) -> Sequence[str]:
-    with suppress(TypeError, ValueError):  # TorchScript's `forward` may have no signature.
-        return list(inspect.signature(network.forward).parameters)
-    return ()
 
 
 def _observed(
     transform: Transform, keys: Mapping[str, Any], network: nn.Module, reading: Reading
 ) -> TransformedInput:
     """Observe the transform on colour pictures, or on gray ones if the network needs those."""
+    transform = without_masked_padding(transform, network)
     spec = observe(transform, keys)
     may_need_gray = "channels" not in keys and spec.channels != 1 and stem_channels(network) == 1
     if may_need_gray and not runs_on(network, reading, (2, spec.channels, *spec.trial_size)):

@@ -108,3 +108,17 @@ def test_a_transform_that_does_not_fit_a_graph_is_told_so(tmp_path, side, remedy
     transform = transforms.Compose([transforms.Resize(side), transforms.ToTensor()])
     with pytest.raises(ModelError, match=remedy):
         load_model(path, transform=transform)
+
+
+class Pools(nn.Module):
+    def forward(self, images):
+        return images.tanh().mean((2, 3)) + images.amax((2, 3)) + images.sum((2, 3))
+
+
+@pytest.mark.slow
+def test_a_graph_that_reduces_over_axes_is_saved(tmp_path):
+    network = nn.Sequential(classifier()[0], Pools()).eval()
+    path = exported(network, tmp_path / "net.onnx", (1, 3, 16, 16), opset_version=18)
+    load_model(path, transform=SQUASHED).save(tmp_path / "saved")
+    images = torch.rand(3, 3, 16, 16, generator=torch.Generator().manual_seed(0))
+    torch.testing.assert_close(load_model(tmp_path / "saved").network(images), network(images))

@@ -6,6 +6,7 @@ or to a batch size, or that the backward rules and the optimiser have to recogni
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -240,6 +241,13 @@ def _sliced(tensor: Tensor, index: tuple[slice, ...], reversed_axes: list[int]) 
     return tensor[index].flip(reversed_axes) if reversed_axes else tensor[index]
 
 
+def _reduce(function: Callable[..., Tensor], operation: Operation) -> nn.Module | None:
+    """The library makes a tensor of the axes at each call, which `Model.save` cannot record."""
+    axes, keeps = operation.setting(1, "axes"), bool(operation.attribute("keepdims", 1))
+    is_plain = axes and operation.inputs[0].is_floating_point()
+    return Function(function, dim=tuple(axes), keepdim=keeps) if is_plain else None
+
+
 def _top_k(operation: Operation) -> nn.Module:
     count = int(np.asarray(operation.setting(1, "k")).item())
     axis, largest = operation.attribute("axis", -1), bool(operation.attribute("largest", 1))
@@ -279,6 +287,10 @@ _OWN: dict[str, Callable[[Operation], nn.Module | None]] = {
     "Gather": _gather,
     "LayerNormalization": _layer_norm,
     "MatMul": _matmul,
+    "ReduceMax": partial(_reduce, torch.amax),
+    "ReduceMean": partial(_reduce, torch.mean),
+    "ReduceMin": partial(_reduce, torch.amin),
+    "ReduceSum": partial(_reduce, torch.sum),
     "Reshape": _reshape,
     "Resize": _resize,
     "Slice": _slice,

@@ -45,6 +45,7 @@ from gradsight.models.networks.pretrained.transformers_kinds import (
     kind_of,
     without_head,
 )
+from gradsight.models.outputs.padding import without_masked_padding
 from gradsight.models.parts import WITHOUT_HEAD, ModelParts
 from gradsight.models.remarks import Remark
 from gradsight.models.tasks.configured import MULTI_LABEL, configured_labels
@@ -85,7 +86,7 @@ def load(
         spec, notes = InputSpec(), list[Remark]()
         if manifest.transform is None:
             may_vary = kind.task is not None and manifest.prompts is None
-            spec, notes = _input(source, network.config, may_vary=may_vary)
+            spec, notes = _input(source, network, may_vary=may_vary)
         parts = ModelParts(
             network,
             spec,
@@ -229,10 +230,10 @@ def _has_processor(folder: Path) -> bool:
     return any((folder / name).is_file() for name in PROCESSOR_FILES)
 
 
-def _input(folder: Path, config: Any, *, may_vary: bool) -> tuple[InputSpec, list[Remark]]:
+def _input(folder: Path, network: Any, *, may_vary: bool) -> tuple[InputSpec, list[Remark]]:
     from transformers import AutoImageProcessor
 
-    vision = getattr(config, "vision_config", config)
+    vision = getattr(network.config, "vision_config", network.config)
     channels = getattr(vision, "num_channels", 3)
     usual = InputSpec(getattr(vision, "image_size", (224, 224)), channels, guessed=True)
     if not _has_processor(folder):
@@ -241,8 +242,9 @@ def _input(folder: Path, config: Any, *, may_vary: bool) -> tuple[InputSpec, lis
         processor = AutoImageProcessor.from_pretrained(
             folder, local_files_only=True, trust_remote_code=False
         )
+    transform = without_masked_padding(processor, network)
     try:
-        spec = observe(processor, {"channels": channels, "color_management": True})
+        spec = observe(transform, {"channels": channels, "color_management": True})
     except TransformError as error:
         _refuse_other_input(folder, processor)
         return usual, [Remark.note(f"The image processor is not used. {error}")]
