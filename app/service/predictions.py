@@ -19,7 +19,6 @@ from gradsight.app.imaging.erase import Erasure
 from gradsight.app.options.analyses import PredictOptions
 from gradsight.app.service.answers import Prediction, Predictions
 from gradsight.app.service.device_thread import DeviceCall, Priority
-from gradsight.app.service.earlier_inputs import earlier_inputs
 from gradsight.app.service.erasing import moved_elsewhere
 from gradsight.app.service.identity import digest, stored_input
 from gradsight.app.service.matching import matched
@@ -46,10 +45,9 @@ class _SavedVector(BaseModel):
     space: str | None = None
 
 
-def vector_spaces(model: Model) -> list[str]:
-    """Digest the preprocessing, which decides an embedding: today's, then earlier releases'."""
-    keys = {k: v for k, v in stored_input(model.input).items() if k != "guessed"}
-    return [digest(each)[:16] for each in (keys, *earlier_inputs(keys, model.arch))]
+def vector_space(model: Model) -> str:
+    """Digest what decides an embedding beside the weights: the preprocessing."""
+    return digest({k: v for k, v in stored_input(model.input).items() if k != "guessed"})[:16]
 
 
 def predict(
@@ -84,7 +82,7 @@ def predict(
         model.task,
         vector=outcome.vector,
         mask=_mask(outcome, prepared.frame, len(served.labels)),
-        space=vector_spaces(model)[0] if model.task == "embedding" else None,
+        space=vector_space(model) if model.task == "embedding" else None,
         control=control,
         matches=None if known is None else matched(outcome.found, known),
     )
@@ -150,7 +148,7 @@ def _reference_vector(served: ServedModel, given: bytes | list[float]) -> tuple[
             "reference must be an image, or a vector as a flat list of finite numbers."
         ) from None
     model = served.model
-    if saved.sha256 not in (None, model.sha256) or saved.space not in (None, *vector_spaces(model)):
+    if saved.sha256 not in (None, model.sha256) or saved.space not in (None, vector_space(model)):
         raise UserError(
             f"reference is a vector of another model than {served.name}, whose weights or "
             "preprocessing differ. Give the image itself, or predict it again with this model."

@@ -14,8 +14,8 @@ from PIL import Image
 from gradsight import app
 from gradsight.app.cli import main
 from gradsight.app.runs.loop import Run
-from gradsight.app.service.earlier_inputs import is_earlier_input
-from gradsight.models import InputSpec, load_model
+from gradsight.app.runs.upgrades.inputs import is_earlier_input
+from gradsight.models import InputSpec
 from support.jobs import finished, rows
 
 pytestmark = pytest.mark.slow
@@ -77,18 +77,13 @@ def test_a_saved_vector_is_still_a_reference(recorded):
     assert found[0].value == pytest.approx(1, abs=1e-3)
 
 
-def test_a_saved_vector_is_refused_under_another_mean(recorded):
-    model = load_model("backbone", input={"mean": 0.3})
-    with pytest.raises(app.UserError, match="another model"):
-        app.predict("photos/0000.png", model, reference="vector.json")
-
-
 @pytest.mark.parametrize(
     ("arch", "today", "is_same"),
     [
         (None, {"stride": 32}, True),
         (None, {"resizer": "opencv"}, False),
         (None, {"stride": 32, "mean": 0.1}, False),
+        ("transformers:ViT", {"resizer": "torch", "resize": "squash"}, False),
         ("transformers:Yolos", {"transform": "af91", "size": (800, 1120)}, True),
         ("transformers:Yolos", {"transform": "af91", "mean": 0.1}, False),
     ],

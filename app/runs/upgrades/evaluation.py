@@ -14,7 +14,7 @@ from pydantic_core import from_json, to_json
 
 from gradsight.app.runs import files
 from gradsight.app.runs.records import StageRecord
-from gradsight.app.service.earlier_inputs import is_earlier_input
+from gradsight.app.runs.upgrades.inputs import is_earlier_input
 from gradsight.app.service.identity import ModelIdentity
 
 Document = dict[str, Any]
