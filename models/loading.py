@@ -300,7 +300,8 @@ def _advising_to_save() -> Iterator[None]:
     try:
         yield
     except ModelError as error:
-        if not isinstance(error, LabelError | QuestionError | TransformError):
+        is_about_use = isinstance(error, LabelError | QuestionError | TransformError)
+        if not is_about_use and "Model.save" not in str(error):
             error.args = (f"{error} {_SAVE_ADVICE}",)
         raise
 
