@@ -103,7 +103,9 @@ def models(tmp_path_factory):
         image_text.saved("clip")
         made.append(load_model("clip"))
         named = {model.name: model for model in made}
-        patch.setattr(factory, "described", lambda n, _: SimpleNamespace(load=lambda: named[n]))
+        patch.setattr(
+            factory, "described", lambda n, _: SimpleNamespace(load=lambda: named[n], files=list)
+        )
         yield named
 
 
