@@ -2,7 +2,6 @@
 
 import copy
 from typing import Any
-from weakref import WeakKeyDictionary
 
 from torch import Tensor, nn
 
@@ -11,9 +10,8 @@ from gradsight.explain.accelerate.calibration import ChosenRecipe
 from gradsight.explain.accelerate.planned import PlannedNetwork
 from gradsight.explain.accelerate.planned_runner import PlannedRunner
 from gradsight.explain.accelerate.plans import Plan
-from gradsight.explain.backend.changes import ChangeWatch, are_equal
+from gradsight.explain.accelerate.source import Source
 from gradsight.explain.backend.runner import RunnerOwner
-from gradsight.explain.errors import NotApplicableError
 
 
 class Accelerated(RunnerOwner):
@@ -41,13 +39,16 @@ class Accelerated(RunnerOwner):
         vars(self)["original"] = original
         self.plan = plan
         self.choice = choice  #: What calibration chose, which `accelerate` can take again.
+        check = None
+        if source is not None and source is not original:
+            check = Source(source, original, samples[:1]).check
         # Nothing here refers back to this module. In a cycle, its CUDA graphs would be destroyed
         # whenever the collector ran, even during another capture.
         self.runner = PlannedRunner(
             PlannedNetwork(original, build, samples),
             samples,
             rounded_recipe=choice.rounded if choice else None,
-            check=None if source is None or source is original else _Source(source, original).check,
+            check=check,
         )
         self.eval()
 
@@ -61,26 +62,3 @@ class Accelerated(RunnerOwner):
 
     def __deepcopy__(self, memo: dict[int, Any]) -> nn.Module:
         return copy.deepcopy(self.original, memo)
-
-
-class _Source:
-    """The caller's network, of which `original` is a copy."""
-
-    def __init__(self, network: nn.Module, original: nn.Module) -> None:
-        self._original = original
-        # The watch holds the network's weights, so it has to go when the network does.
-        self._watches = WeakKeyDictionary({network: ChangeWatch(network)})
-
-    def check(self) -> None:
-        """Raise if the network now differs from its copy."""
-        for network, watch in list(self._watches.items()):
-            if not watch.has_changed(network):
-                continue
-            # Moving the network, or loading the same weights again, changes its state but no value.
-            if not are_equal(network, self._original):
-                raise NotApplicableError(
-                    "the network has changed since it was accelerated, so this copy would explain "
-                    "the old one; call accelerate again, or accelerate(copy.deepcopy(network), "
-                    "...) to keep a snapshot"
-                )
-            self._watches[network] = ChangeWatch(network)

@@ -89,6 +89,8 @@ def trace(network: nn.Module, images: Tensor) -> Trace:
             hooks.enter_context(module.register_forward_hook(tracer.leave))
         with tracer:
             output = network(images)
+    # A buffer that keeps something of one image, as an observer's does, would alter the next's.
+    tracer.trace.may_branch |= any(map(tracer.is_from_image, network.buffers()))
     for value in tracer.values_in(output):
         tracer.trace.readers[value].append(-1)
     return tracer.trace
@@ -105,6 +107,9 @@ class _Tracer(Interceptor):
 
     def values_in(self, tree: Any) -> tuple[Value, ...]:
         return tuple(self._values[id(x)] for x in tree_leaves(tree) if id(x) in self._values)
+
+    def is_from_image(self, tensor: Tensor) -> bool:
+        return _memory(tensor) in self._from_image
 
     def enter(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         source = self._values.get(id(args[0])) if len(args) == 1 and not kwargs else None
@@ -127,7 +132,7 @@ class _Tracer(Interceptor):
         if func in _READS_RANK or idle_dropout or not (reads or tensors):
             return output
         given = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
-        if name not in SHAPED_LIKE and not self._from_image.isdisjoint(map(_memory, given)):
+        if name not in SHAPED_LIKE and any(map(self.is_from_image, given)):
             self._from_image.update(map(_memory, given[:1] if name == "__setitem__" else tensors))
             self._note(name, tensors)
         if not torch.is_grad_enabled():  # Inside no_grad or a custom Function, with its own rule.

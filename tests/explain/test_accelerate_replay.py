@@ -162,6 +162,9 @@ NOT_REPLAYED = {
     "selected by contents": select_by_contents,
     "input written to": lambda m, x: m.conv(x.relu_()),
     "gradient through numpy": lambda m, x: ThroughNumpy.apply(m.conv(x)),
+    "rebuilt from a list": lambda m, x: m.conv(x) * torch.tensor([x.detach().max()]),
+    "rebuilt by a method": lambda m, x: m.conv(x) * x.new_tensor([x.detach().max()]),
+    "numpy, only in a batch": lambda m, x: m.conv(x) * (len(x) < 2 or x.detach().numpy().max()),
     "random": lambda m, x: m.conv(x) + 0 * torch.randn(1),
 }
 
@@ -202,6 +205,39 @@ def test_tensors_that_leave_a_layer_by_another_way_are_never_stale():
     rewritten = fused(network)
     with rewritten.last.register_forward_hook(lambda *_: None):  # The root then runs as written.
         assert_same(rewritten, network)
+
+
+class Twins(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.last = Wired(lambda m, x: (y := m.conv(x), y.clone())), nn.Flatten()
+
+    def forward(self, x):
+        one, other = self.first(x)
+        return self.last(one.mul_(3) + other)
+
+
+def test_a_write_to_one_output_leaves_its_copy_alone():
+    with seeded():
+        network = Twins().eval()
+    rewritten = fused(network)
+    with rewritten.last.register_forward_hook(lambda *_: None):
+        assert_same(rewritten, network)
+
+
+def test_a_network_whose_buffer_remembers_an_image_gets_no_plan():
+    network = wired(lambda m, x: m.conv(x) * m.norm.running_mean.copy_(x.detach().max())[0])
+    with pytest.raises(RejectedPlanError, match="may depend on the image"):
+        fused(network)
+
+
+def test_a_computed_weight_is_packed_once_for_all_batch_sizes():
+    rewritten = fused(wired(lambda m, x: F.conv2d(x, m.conv.weight.tanh(), padding=1)))
+    known = rewritten.forward.arithmetic.products._known
+    gradient(rewritten, X)
+    count = len(known)
+    gradient(rewritten, X[:2])
+    assert len(known) == count
 
 
 def test_a_hook_on_an_inner_layer_is_called():

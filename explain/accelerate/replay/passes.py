@@ -10,6 +10,7 @@ from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from gradsight.explain.accelerate.replay.nodes import Node
 from gradsight.explain.accelerate.replay.recorder import Recorder, UnrecordableError
+from gradsight.explain.autodiff.escapes import REBUILDING, TO_NUMBERS, TO_NUMPY
 from gradsight.explain.interceptor import Interceptor
 from gradsight.explain.rules import composites
 from gradsight.explain.rules.calls import Call
@@ -17,6 +18,7 @@ from gradsight.explain.state import recording
 
 # Past this many weights a head, torch's fused attention is kept, because it stores none of them.
 _MOST_ATTENTION_WEIGHTS = 600 * 600
+_READ_UNSEEN = {*TO_NUMBERS, *TO_NUMPY, "__dlpack__", "data_ptr"}
 
 
 class Pass(NamedTuple):
@@ -73,7 +75,7 @@ def record(run: Callable[[Sequence[Tensor]], Pass], inputs: Sequence[Tensor]) ->
     with recording():
         sources = [x.detach().clone() for x in inputs]
         input_nodes = [recorder.add_input(source) for source in sources]
-        with recorder, _Spellings():
+        with recorder, _NoEscapes(recorder), _Spellings():
             output, ends, pull = run(sources)
         if not (structure := Structure(output)).is_plain:
             raise UnrecordableError("it returns an object that is no tensor, list or dict")
@@ -93,6 +95,24 @@ def record(run: Callable[[Sequence[Tensor]], Pass], inputs: Sequence[Tensor]) ->
 def _noise_like(tensor: Tensor) -> Tensor:
     noise = torch.randn(tensor.shape, generator=torch.Generator().manual_seed(0), device="cpu")
     return torch.empty_like(tensor).copy_(noise)
+
+
+class _NoEscapes(Interceptor):
+    """Refuses the calls that read a tensor's contents with no operation that the recorder sees."""
+
+    def __init__(self, recorder: Recorder) -> None:
+        super().__init__()
+        self._recorder = recorder
+
+    def intercept(self, func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+        name, read = getattr(func, "__name__", ""), []
+        if name in _READ_UNSEEN:
+            read = tensors_in(args)
+        elif name in REBUILDING:  # Given one tensor and no list, these run an ordinary copy.
+            read = tensors_in([x for x in (*args, *kwargs.values()) if not isinstance(x, Tensor)])
+        if any(map(self._recorder.node_of, read)):
+            raise UnrecordableError(f"{name} takes the image's values out of torch")
+        return func(*args, **kwargs)
 
 
 class _Spellings(Interceptor):

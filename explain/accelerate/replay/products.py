@@ -8,10 +8,12 @@ from collections.abc import Hashable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, UntypedStorage
+from xxhash import xxh3_128
 
 Pair = tuple[int, int]
 
@@ -215,9 +217,10 @@ class Products:
 
     def __init__(self) -> None:
         self._known: dict[Hashable, Any] = {}
+        self._digests = WeakKeyDictionary[UntypedStorage, bytes]()
 
     def linear(self, weight: Tensor, bias: Tensor | None = None) -> Linear:
-        key = _memory(weight), _memory(bias)
+        key = self._key(weight), self._key(bias)
         linear: Linear = self._known.setdefault(key, Linear(weight, bias))
         return linear
 
@@ -231,9 +234,18 @@ class Products:
         groups: int,
     ) -> Convolution:
         geometry = _pair(stride), _pair(padding), _pair(dilation), groups
-        key = _memory(weight), _memory(bias), geometry
+        key = self._key(weight), self._key(bias), geometry
         convolution: Convolution = self._known.setdefault(key, Convolution(weight, bias, *geometry))
         return convolution
+
+    def _key(self, tensor: Tensor | None) -> Hashable:
+        """A key by content, since a standardised weight is a new tensor in each recording."""
+        if tensor is None:
+            return None
+        if (storage := tensor.untyped_storage()) not in self._digests:
+            content = torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage)
+            self._digests[storage] = xxh3_128(content.numpy().data).digest()
+        return self._digests[storage], tensor.storage_offset(), tensor.shape, tensor.stride()
 
 
 @dataclass(frozen=True)
@@ -246,10 +258,6 @@ class Arithmetic:
     forward: torch.dtype = torch.float32
     backward: torch.dtype = torch.float32
     products: Products = field(default_factory=Products)
-
-
-def _memory(tensor: Tensor | None) -> Hashable:
-    return None if tensor is None else (tensor.data_ptr(), tensor.shape, tensor.stride())
 
 
 def _pair(value: Any) -> Pair:

@@ -1,11 +1,11 @@
 """A recorded pass, rewritten and laid out as two flat lists of calls: forward and backward."""
 
 import logging
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from functools import partial
 
 import torch
-from torch import Tensor
+from torch import Tensor, UntypedStorage
 
 from gradsight.explain.accelerate.replay.merging import merged
 from gradsight.explain.accelerate.replay.narrowing import Narrowing
@@ -61,9 +61,10 @@ class Program:
     def _check(self, recorded: RecordedPass, *, rounds_forward: bool) -> None:
         true = [tensor for _, tensor in recorded.results]
         outputs, kept = self.forward(list(recorded.inputs.values()))
-        given = {x.untyped_storage() for x in recorded.inputs.values()}
-        if any(x.untyped_storage() in given for x in outputs):
+        if _storages(outputs) & _storages(recorded.inputs.values()):
             raise UnrecordableError("it returns its input, which the caller may then write to")
+        if len(_storages(outputs)) != len(_storages(true[: self._count])):
+            raise UnrecordableError("its outputs would share their memory in another way")
         _compare(outputs, true[: self._count], _ROUNDED_LIMIT if rounds_forward else _FLOAT32_LIMIT)
         # Negated, to expose a gradient that left torch and so was taken for a constant.
         gradients = self.backward([-x for x in recorded.cotangents.values()], kept)
@@ -105,6 +106,10 @@ def _optimised(results: Sequence[Node], arithmetic: Arithmetic, images: int) -> 
         narrowing = Narrowing(arithmetic.backward, forward=arithmetic.forward != torch.float32)
         results = [narrowing.wide(node) for node in rewritten(results, narrowing)]
     return merged(results)
+
+
+def _storages(tensors: Iterable[Tensor]) -> set[UntypedStorage]:
+    return {x.untyped_storage() for x in tensors}
 
 
 def _compare(found: Sequence[Tensor], true: Sequence[Tensor], limit: float) -> None:

@@ -38,9 +38,14 @@ class Recorder(TorchDispatchMode):
         self._read_only.add(tensor.untyped_storage())
         return node
 
+    def node_of(self, tensor: Tensor) -> Node | None:
+        """The tensor's node, or None if it is a constant."""
+        views = self._nodes.get(tensor.untyped_storage())
+        return None if views is None else views.get(_place(tensor), _OVERWRITTEN)
+
     def result(self, tensor: Tensor) -> Node:
         """The node of one of the pass's results."""
-        node = self._node(tensor)
+        node = self.node_of(tensor)
         if node is _OVERWRITTEN:
             raise UnrecordableError("a result is written to through a view")
         return node or Node(torch.clone, (tensor,), {}, tensor.shape, tensor.dtype)
@@ -50,7 +55,7 @@ class Recorder(TorchDispatchMode):
         # Attention counts as random because it has an argument for dropout.
         if torch.Tag.nondeterministic_seeded in func.tags and "attention" not in name:
             raise UnrecordableError(f"{name} is random")
-        if any(isinstance(value, Tensor) and self._node(value) for value in kwargs.values()):
+        if any(isinstance(value, Tensor) and self.node_of(value) for value in kwargs.values()):
             raise UnrecordableError(f"{name} takes a tensor by keyword")
         call = Node(func, mapped(self._argument, args), kwargs)
         if func._schema.is_mutable:
@@ -60,12 +65,8 @@ class Recorder(TorchDispatchMode):
             self._add(call, output)
         return output
 
-    def _node(self, tensor: Tensor) -> Node | None:
-        views = self._nodes.get(tensor.untyped_storage())
-        return None if views is None else views.get(_place(tensor), _OVERWRITTEN)
-
     def _argument(self, value: Any) -> Any:
-        return (self._node(value) or value) if isinstance(value, Tensor) else value
+        return (self.node_of(value) or value) if isinstance(value, Tensor) else value
 
     def _before_write(self, call: Node, target: Tensor) -> Node:
         """The out-of-place form of an in-place call. Other views of `target` lose their nodes."""
@@ -83,7 +84,7 @@ class Recorder(TorchDispatchMode):
         return Node(function, (first, *call.args[1:]), call.kwargs)
 
     def _add(self, call: Node, output: Any) -> None:
-        if isinstance(output, Tensor) and self._node(output) not in (None, _OVERWRITTEN):
+        if isinstance(output, Tensor) and self.node_of(output) not in (None, _OVERWRITTEN):
             return  # It is another name for a known tensor.
         _check_replayable(call, output)
         mapped(self._keep_constant, call.args)
