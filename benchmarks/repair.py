@@ -180,15 +180,15 @@ def leaves(kept, seeds=(1, 2)):
         print(record["summary"], flush=True)
 
 
-def watermark(kept):
+def watermark_pull(seen, unseen, kept):
     """Repair ResNet-18 on photos of 64 classes, and judge it on photos of 64 others."""
     model, mark = load_model("timm/resnet18.a1_in1k"), Image.open(DATA / "watermark.png")
-    findings = what_if(DATA / "photos", model, paste=DATA / "watermark.png")
-    new, record = repaired(model, DATA / "photos", findings, ["change"], kept / "watermark")
-    rows = list(csv.DictReader((DATA / "photos-more/labels.csv").read_text().splitlines()))
+    findings = what_if(DATA / seen, model, paste=DATA / "watermark.png")
+    new, record = repaired(model, DATA / seen, findings, ["change"], kept / f"watermark-{seen}")
+    rows = list(csv.DictReader((DATA / unseen / "labels.csv").read_text().splitlines()))
     classes, draws = [int(row["class_index"]) for row in rows], random.Random(0)
     clean, marked = (
-        [Image.open(DATA / "photos-more" / row["file"]).convert("RGB") for row in rows],
+        [Image.open(DATA / unseen / row["file"]).convert("RGB") for row in rows],
         [],
     )
     for photo in clean:
@@ -201,6 +201,11 @@ def watermark(kept):
         right = (logits.argmax(2) == torch.tensor(classes)).float().mean(1)
         print(f"{name}: log p(carton) {pull:+.2f}; {right[0]:.3f} clean, {right[1]:.3f} marked")
     print(record["summary"], flush=True)
+
+
+def watermark(kept):
+    watermark_pull("photos", "photos-more", kept)
+    watermark_pull("photos-more", "photos", kept)
 
 
 def speed(kept):

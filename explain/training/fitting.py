@@ -19,6 +19,9 @@ from gradsight.explain.training.trainee import as_classes
 _STRENGTHS, _RESTRAINTS = (0.1, 0.5, 3.0), (2.0, 0.2, 0.02, 0.002)
 # No image shows what a larger update would do to the classes that are kept.
 _RESTRAINTS_WITH_KEPT = (2.0, 0.3, 0.05)
+# An update that only cancels an effect falls short on new images, since part of what it cancels in
+# a few is noise. So a longer one is offered too.
+_OVERSHOOT = 1.25
 _MOST_ITERATIONS = 40
 _SAMPLE_IMAGES = 192
 # An effect that all images share is a pull toward some class, and can be measured well. So it
@@ -75,7 +78,9 @@ class Fitter:
         self._sample, self._shape = sample * self._scales, rows.shape
         self._kept = ~objective.taught[: len(rows)]
         self._restraints = _RESTRAINTS_WITH_KEPT if self._kept.any() else _RESTRAINTS
-        self.count = len(_STRENGTHS) * len(self._restraints)  #: Of its `fits`.
+        self._lengths = (1, _OVERSHOOT) if self._kept.all() else (1,)
+        #: Of its `fits`.
+        self.count = len(_STRENGTHS) * len(self._restraints) * len(self._lengths)
         if layer.bias is not None:
             rows[:, -1] = 0
         self._stand_ins = _stand_ins(rows * self._scales, self._kept, self._sample[:, _PLAIN])
@@ -88,7 +93,8 @@ class Fitter:
             for restraint in self._restraints:
                 loss = partial(self._loss, strength=strength, restraint=restraint)
                 update = _minimised(loss, update, directions, curvatures, 2 * restraint)
-                yield Fit(update.cpu() * self._scales, strength, restraint)
+                for length in self._lengths:
+                    yield Fit(length * update.cpu() * self._scales, strength, restraint)
 
     def _hessian(self, strength: float) -> tuple[Tensor, Tensor]:
         """Estimate the eigenvectors and eigenvalues of the loss's Hessian by one row."""

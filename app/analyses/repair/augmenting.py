@@ -23,7 +23,7 @@ from gradsight.app.errors import UserError
 from gradsight.app.imaging.decode import Picture
 from gradsight.app.imaging.reader import ImageReader
 from gradsight.app.imaging.sources import FileSource
-from gradsight.app.settings import Settings
+from gradsight.app.settings import read_settings
 from gradsight.explain.geometry import Frame, Region
 from gradsight.models import InputSpec
 
@@ -103,7 +103,7 @@ class RandomChanges:
 
     def _sample_of(self, images: Any) -> Iterator[Picture]:
         """Read images from all over a folder or a sequence, and so from all of its classes."""
-        limits = Settings()
+        limits = read_settings()
         reader = ImageReader(self._spec, limits.max_image_bytes, limits.max_image_pixels)
         with ExitStack() as files:
             if isinstance(images, str | os.PathLike):
