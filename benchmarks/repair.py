@@ -50,6 +50,9 @@ HELD_OUT = [
     Shortcut("resnet", True, Mark("barcode", 48, share=0.95)),
     Shortcut("mobilenet", False, Mark("address", 48, share=1.0, fixed=True)),
     Shortcut("mobilenet", True, Mark("ring", 48, share=0.95)),
+    Shortcut("mobilenet", False, Mark("clock", 60, share=1.0, fixed=True)),
+    Shortcut("mobilenet", True, Mark("barcode", 48, share=1.0, fixed=True)),
+    Shortcut("mobilenet", False, Mark("barcode", 44, share=1.0, varied=True)),
 ]
 
 
