@@ -10,7 +10,7 @@ from gradsight.explain.accelerate.calibration import ChosenRecipe
 from gradsight.explain.accelerate.planned import PlannedNetwork
 from gradsight.explain.accelerate.planned_runner import PlannedRunner
 from gradsight.explain.accelerate.plans import Plan
-from gradsight.explain.accelerate.source import Source
+from gradsight.explain.accelerate.source import SourceWatch
 from gradsight.explain.backend.runner import RunnerOwner
 
 
@@ -41,7 +41,7 @@ class Accelerated(RunnerOwner):
         self.choice = choice  #: What calibration chose, which `accelerate` can take again.
         check = None
         if source is not None and source is not original:
-            check = Source(source, original, samples[:1]).check
+            check = SourceWatch(source, original, samples[:1]).check
         # Nothing here refers back to this module. In a cycle, its CUDA graphs would be destroyed
         # whenever the collector ran, even during another capture.
         self.runner = PlannedRunner(

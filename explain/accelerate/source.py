@@ -15,8 +15,8 @@ from gradsight.explain.state import interruptible
 _ROUNDING = 1e-4  # Another device or memory layout moves float32 logits by less than this.
 
 
-class Source:
-    """The caller's network, of which `original` is a copy."""
+class SourceWatch:
+    """Watches the caller's network, of which `original` is a copy."""
 
     def __init__(self, network: nn.Module, original: nn.Module, image: Tensor) -> None:
         self._original, self._image = original, image.clone()
