@@ -88,7 +88,8 @@ def test_contract(name, family):
 @pytest.mark.parametrize("name", ["smoothgrad", "vargrad", "gradient_shap", "rise", "lime"])
 def test_another_seed_gives_another_map(name):
     network = NETWORKS["resnet"]()
-    assert not torch.equal(build(name, network)(X, TARGETS), build(name, network, 1)(X, TARGETS))
+    first, second = (build(name, network, seed).explain(X, TARGETS).maps for seed in (0, 1))
+    assert not torch.equal(first, second)
 
 
 @pytest.mark.parametrize("name", gs.METHODS)
