@@ -16,7 +16,7 @@ from gradsight.app.analyses.discover.experiment import Experiment
 from gradsight.app.analyses.discover.leaks import Leak
 from gradsight.app.analyses.discover.overview import cue_places
 from gradsight.app.analyses.discover.probes import PROBE_IMAGES, probe, property_of
-from gradsight.app.analyses.discover.proof import TRIALS, prove
+from gradsight.app.analyses.discover.proof import TRIALS, prove, suspects
 from gradsight.app.analyses.discover.recheck import Rechecks, gate_of, out_of_view, recheck
 from gradsight.app.analyses.discover.record import (
     RECORD,
@@ -27,6 +27,7 @@ from gradsight.app.analyses.discover.record import (
 )
 from gradsight.app.analyses.discover.report.render import render
 from gradsight.app.analyses.discover.surroundings import SURROUNDINGS, Surroundings
+from gradsight.app.analyses.findings.record import Finding
 from gradsight.app.analyses.gate import GateResult
 from gradsight.app.analyses.pages import in_frame
 from gradsight.app.datasets import Item
@@ -44,12 +45,13 @@ from gradsight.explain.cues.features import Depths
 from gradsight.explain.cues.grouping import FEWEST_IMAGES
 from gradsight.models.errors import some
 
-REPORT, IMAGE_LIST = "report.html", "cues.csv"
+REPORT, IMAGE_LIST, SUSPECTS = "report.html", "cues.csv", "suspects.json"
 MOST_CLASSES = 10  #: Unless they are named, since each costs about 600 passes.
 _ENOUGH_IMAGES = 30
 
 _FOUND = TypeAdapter(list[finding.CueMatches])
 _CUES = TypeAdapter(list[Cue])
+_FINDINGS = TypeAdapter(list[Finding])
 _PROBES = TypeAdapter(list[ProbeResult])
 
 
@@ -111,8 +113,8 @@ class Discover(Analysis):
     """The cues, backgrounds and properties that a model relies on, tested by intervention."""
 
     Options, Row, Artefact = DiscoverOptions, sweep.DiscoveryRow, sweep.Seen
-    stages = ("find", "search", "test", "probe", "background", "recheck", "report")
-    files = (RECORD, REPORT, IMAGE_LIST)
+    stages: tuple[str, ...] = ("find", "search", "test", "probe", "background", "recheck", "report")
+    files: tuple[str, ...] = (RECORD, REPORT, IMAGE_LIST)
     passes = 2
     #: Ids that name other findings where this run's will be shown, so that no cue takes one.
     taken_ids: Collection[str] = ()
@@ -166,6 +168,10 @@ class Discover(Analysis):
             analysis.warnings.append("The images with no label are grouped by prediction.")
         return analysis
 
+    def stop_at_suspects(self) -> None:
+        """End with `SUSPECTS`: a list of a few unproven cues, for a caller that tests them."""
+        self.stages, self.files = ("find", "search", "suspect"), (SUSPECTS,)
+
     def expected_passes(self, images: int) -> int:
         """Roughly, for the whole run. Which classes have enough images is not known yet."""
         most = min(len(self.served.labels), MOST_CLASSES)
@@ -207,6 +213,11 @@ class Discover(Analysis):
         found = _FOUND.validate_json(_read(experiment, "found.json"))
         cues = prove(experiment, found, self._earlier, self.taken_ids)
         return StageOutput({"tested.json": _CUES.dump_json(cues)})
+
+    def _suspect(self, experiment: Experiment) -> StageOutput:
+        found = _FOUND.validate_json(_read(experiment, "found.json"))
+        cues = suspects(experiment, found, self.taken_ids)
+        return StageOutput({SUSPECTS: _FINDINGS.dump_json(cues)})
 
     def _probe(self, experiment: Experiment) -> StageOutput:
         return StageOutput(

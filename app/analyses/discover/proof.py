@@ -14,12 +14,14 @@ from gradsight.app.analyses.discover.ids import ids_of
 from gradsight.app.analyses.discover.record import Cue, Sighting
 from gradsight.app.analyses.discover.signs import signs_of
 from gradsight.app.analyses.discover.trials import CueTest, Tested
+from gradsight.app.analyses.findings.record import Finding
 from gradsight.explain.cues.evidence import FEWEST_SOURCES, holm
 from gradsight.explain.cues.interventions import Trial, padded
 from gradsight.explain.geometry import overlap
 
 TRIALS = 36  #: Of pasting, and as many of removal.
 _FIRST_TRIALS = 14
+_QUICK_TRIALS, _MOST_SUSPECTS = 6, 3
 _MOST_OVERLAP = 0.5  # A partner that covers more of a cue would take the cue along.
 
 
@@ -58,6 +60,27 @@ def prove(
         rank = ranks[candidate.cue.group]
         cues.append(_record(experiment, candidate, ids[number], partners, rank, p_values[number]))
     return cues
+
+
+def suspects(
+    experiment: Experiment, found: Iterable[CueMatches], taken_ids: Collection[str]
+) -> list[Finding]:
+    """Paste each cue a few times, and give the strongest of those that flip an image, unproven."""
+    tried = []
+    for cue in (cue for cue in found if cue.sightings):
+        trials = chain(*_trials(experiment, cue)[:_QUICK_TRIALS])
+        pastes = [trial for trial in trials if trial.host is not None]
+        results = Tested.run(experiment, cue.group, pastes).results
+        if any(each.outcome.flipped for each in results):
+            # The crops are cut from the first trials.
+            tried.append((cue, Tested(sorted(results, key=lambda each: -each.outcome.effect))))
+    tried = sorted(tried, key=lambda each: -(each[1].both.mean or 0))[:_MOST_SUSPECTS]
+    ids = ids_of(experiment, [cue for cue, _ in tried], None, taken_ids)
+    tests = [CueTest(cue.group, tested) for cue, tested in tried]
+    return [
+        test.finding(experiment, name, test.wording(experiment, name, ()), ("unconfirmed", ""))
+        for test, name in zip(tests, ids, strict=True)
+    ]
 
 
 def _tested(experiment: Experiment, cue: CueMatches) -> Tested:

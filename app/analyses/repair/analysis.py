@@ -15,9 +15,17 @@ from gradsight.app.analyses.compare import Comparison, compare_within
 from gradsight.app.analyses.compare.trials import MOST_TRIALS
 from gradsight.app.analyses.provenance import environment, model_record
 from gradsight.app.analyses.repair.checkpoint import MODEL_FILES, write_model
+from gradsight.app.analyses.repair.covering import counts_when_covered
 from gradsight.app.analyses.repair.judging import checks_of, grown_findings
-from gradsight.app.analyses.repair.record import RECORD, REPORT, RepairRecord, SplitNames
+from gradsight.app.analyses.repair.record import (
+    RECORD,
+    REPORT,
+    RepairCheck,
+    RepairRecord,
+    SplitNames,
+)
 from gradsight.app.analyses.repair.report import growth_warning, report_of, summary_of
+from gradsight.app.analyses.repair.searching import SEARCH_PASSES, new_suspects
 from gradsight.app.analyses.repair.splits import (
     FEWEST_HELD_OUT,
     FEWEST_TO_TRAIN,
@@ -76,9 +84,10 @@ class RepairAnalysis(Analysis):
         complete = findings.with_crops(items, served.reader).model_dump()
         analysis = cls(served, {**options, "findings": complete})
         for name in analysis._remove:
-            analysis._findings[name].restored()
+            _check_change(analysis._findings[name])
         served.call(partial(trainee_of, served))
         _check_images(items)
+        analysis.warnings += _unjudged_classes(items, served)
         if served.model.arch is None and served.model.source != "memory":
             served.call(partial(_check_saving, served))
             analysis.warnings.append(
@@ -90,7 +99,8 @@ class RepairAnalysis(Analysis):
     def expected_passes(self, images: int) -> int:
         """Count those of a repair for which the last layer is enough."""
         trials = 4 * len(self._findings) * min(round(_JUDGED_SHARE * images), MOST_TRIALS)
-        return images * (self.passes + last_layer_passes(len(self._remove))) + trials
+        training = images * (self.passes + last_layer_passes(len(self._remove)))
+        return training + SEARCH_PASSES + trials
 
     def load(self, position: int, item: Item) -> Case:
         prepared = self.served.reader.prepare(item.source)
@@ -112,35 +122,31 @@ class RepairAnalysis(Analysis):
     def run_stage(self, stage: str, run: StageInput) -> StageOutput:
         facts = {n: each.facts for n, each in enumerate(run.artefacts()) if each.facts}
         holdout = [n for n, item in enumerate(run.items) if item.held_out]
-        splits = Splits.of(facts, self.options["seed"], holdout)
+        seed = self.options["seed"]
+        splits = Splits.of(facts, seed, holdout)
+        changes = {name: self._findings[name].restored() for name in self._remove}
         run.folder.inner.mkdir(exist_ok=True)
         trained = Trainer(
             self.served,
-            {name: self._findings[name].restored() for name in self._remove},
+            changes,
             run.items,
             facts,
             splits,
-            seed=self.options["seed"],
+            seed=seed,
             folder=run.folder.inner / "training",
             on_device=run.on_device,
             on_progress=lambda progress: run.advance(progress.step, progress.done, progress.total),
         ).train()
         if trained.trainee is None:
-            return _output(run, self._record(run, splits, trained, None), None)
+            return _output(run, self._record(run, splits, trained, None, []), None)
         repaired = run.on_device(partial(self._served_copy, trained.trainee))
         judges = [run.items[n] for n in sorted(splits.judge)]
-        comparison = compare_within(
-            run,
-            repaired,
-            self.served,
-            judges,
-            findings=self.options["findings"],
-            forbid=self._remove,
-            discover=self._searches(trained, judges),
-            benchmarks=[],
-            seed=self.options["seed"],
+        comparison = self._compared(run, repaired, [run.items[n] for n in splits.train], judges)
+        covered = partial(
+            counts_when_covered, run, self.served, repaired, list(changes.values()), judges, seed
         )
-        record = self._record(run, splits, trained, comparison)
+        checks = checks_of(comparison.record, covered)
+        record = self._record(run, splits, trained, comparison, checks)
         if not record.repaired:
             return _output(run, record, comparison)
         run.advance("saving the model", 0, 1)
@@ -152,15 +158,31 @@ class RepairAnalysis(Analysis):
         record.files = [name for name in MODEL_FILES if (folder / name).exists()]
         return _output(run, record, comparison, [folder / name for name in record.files])
 
-    def _searches(self, trained: Trained, judges: Sequence[Item]) -> bool:
-        """Decide whether to search the trained model for shortcuts that the file lacks.
+    def _compared(
+        self, run: StageInput, repaired: ServedModel, seen: Sequence[Item], judges: Sequence[Item]
+    ) -> Comparison:
+        """Try the file's findings on the held-out images, and new cues from the `seen` ones.
 
-        That would make a repair of the last layer slower than its discovery, so there the file's
-        other findings stand in for it. A search also needs a name of its own for each image.
+        A file with no other finding has no probe or background either, so those are looked for too.
+        That needs a name of its own for each image.
         """
+        seed = self.options["seed"]
+        suspects = new_suspects(run, repaired, seen, list(self._findings), seed)
         has_others = len(self._findings) > len(self._remove)
-        is_quick = trained.record.layers == "last_layer" and has_others
-        return not is_quick and len({item.name for item in judges}) == len(judges)
+        comparison = compare_within(
+            run,
+            repaired,
+            self.served,
+            judges,
+            findings=FindingsFile(cues=[*self._findings.values(), *suspects]).model_dump(),
+            forbid=self._remove,
+            discover=not has_others and len({item.name for item in judges}) == len(judges),
+            benchmarks=[],
+            seed=seed,
+        )
+        for each in comparison.record.findings:
+            each.discovered = each.id not in self._findings
+        return comparison
 
     def _served_copy(self, trainee: Trainee) -> ServedModel:
         network, served = trainee.network, self.served
@@ -172,9 +194,13 @@ class RepairAnalysis(Analysis):
         return ServedModel(model, served.settings, run=served.run)
 
     def _record(
-        self, run: StageInput, splits: Splits, trained: Trained, comparison: Comparison | None
+        self,
+        run: StageInput,
+        splits: Splits,
+        trained: Trained,
+        comparison: Comparison | None,
+        checks: list[RepairCheck],
     ) -> RepairRecord:
-        checks = checks_of(comparison.record) if comparison else []
         grown = grown_findings(comparison.record) if comparison else []
         repaired = bool(checks) and all(check.verdict != "fail" for check in checks)
         warnings = [*run.folder.warnings(), *_unused_images(run)]
@@ -187,7 +213,7 @@ class RepairAnalysis(Analysis):
         return RepairRecord(
             created=datetime.now(UTC).isoformat(timespec="seconds"),
             repaired=repaired,
-            summary=summary_of(trained.record, checks),
+            summary=summary_of(trained.record, checks, comparison.record if comparison else None),
             remove=self._remove,
             training=trained.record,
             checks=checks,
@@ -218,7 +244,8 @@ def _unused_images(run: StageInput) -> list[str]:
     if not (failed := [row for row in run.rows() if row.error]):
         return []
     first = failed[0]
-    return [f"{len(failed):,} images could not be used, such as {first.name}: {first.error}"]
+    count = f"{len(failed):,} of {len(run.items):,} images"
+    return [f"{count} could not be used, such as {first.name}: {first.error}"]
 
 
 def _stored_findings(options: RepairOptions) -> dict[str, StoredFinding]:
@@ -233,6 +260,32 @@ def _stored_findings(options: RepairOptions) -> dict[str, StoredFinding]:
         if name not in findings:
             raise UserError(f"--remove {name[:100]} is not among that file's findings: {known}.")
     return findings
+
+
+def _check_change(finding: StoredFinding) -> None:
+    if finding.change and finding.change.get("kind") == "function":
+        raise UserError(
+            f"The finding {finding.id} was made by a function, which a repair cannot repeat; use "
+            "that function as an augmentation in your own training."
+        )
+    finding.restored()
+
+
+def _unjudged_classes(items: Sequence[Item], served: ServedModel) -> list[str]:
+    """Name the trained classes that a holdout lacks. With one class left, it could show nothing."""
+    own, held = (
+        {each for item in items if item.held_out == kind for each in item.truths}
+        for kind in (False, True)
+    )
+    if not held or own <= held:
+        return []
+    lacking = some(f"“{served.labels[each]}”" for each in sorted(own - held))
+    if len(held) == 1:
+        raise UserError(
+            f"The holdout has no image of {lacking}, so a model that gives one answer to every "
+            "image would pass; add some."
+        )
+    return [f"The holdout has no image of {lacking}, so the repair is not judged there."]
 
 
 def _check_images(items: Sequence[Item]) -> None:
@@ -260,7 +313,8 @@ def _check_saving(served: ServedModel) -> None:
         try:
             served.model.save(scratch)
         except ModelError as error:
+            cause = str(error.__cause__ or error).partition("\n")[0]
             raise UserError(
-                f"{served.name} could not be saved after training ({error.__cause__ or error}); "
-                "repair the checkpoint that it was exported from."
+                f"{served.name} could not be saved after training ({cause}); repair the checkpoint "
+                "that it was exported from."
             ) from error

@@ -6,16 +6,21 @@ what was measured, and is inconclusive where that looks right but is not shown.
 """
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import scipy
 
 from gradsight.app.analyses.compare.differences import paired_image
-from gradsight.app.analyses.compare.record import CompareRecord, FindingEffect, PairedFinding
+from gradsight.app.analyses.compare.record import (
+    ComparedImage,
+    CompareRecord,
+    FindingEffect,
+    PairedFinding,
+)
 from gradsight.app.analyses.gate.accuracy import PairedImage, breakage, by_class, counts_of
-from gradsight.app.analyses.gate.counts import LARGE_FALL
+from gradsight.app.analyses.gate.counts import LARGE_FALL, PairedCounts
 from gradsight.app.analyses.repair.record import RepairCheck
-from gradsight.explain.cues.evidence import ALPHA, SMALL_SHARE
+from gradsight.explain.cues.evidence import ALPHA, MOST_FLIPS, SMALL_SHARE, chance_of_excess
 from gradsight.models.errors import some
 
 _MOST_LEFT = 0.5  # Of a finding's effect, and the least that is left of a class's accuracy.
@@ -23,8 +28,13 @@ _HARMLESS_FALL = 0.02  # In accuracy.
 _FEW_IMAGES = 3  # Any retraining changes the answer on an image or two.
 
 
-def checks_of(comparison: CompareRecord) -> list[RepairCheck]:
-    """Judge a comparison in which the findings to remove are the forbidden ones."""
+def checks_of(
+    comparison: CompareRecord, covered: Callable[[], PairedCounts | None] = lambda: None
+) -> list[RepairCheck]:
+    """Judge a comparison in which the findings to remove are the forbidden ones.
+
+    `covered` counts right answers with their cues covered. It is called only after a large fall.
+    """
     removed = [each for each in comparison.findings if each.id in comparison.plan.forbid]
     if all(each.old.verdict == "no_effect" for each in removed):
         reason = (
@@ -33,10 +43,12 @@ def checks_of(comparison: CompareRecord) -> list[RepairCheck]:
         )
         return [RepairCheck(name="need", verdict="fail", reason=reason)]
     answered = [each for each in comparison.images if not each.old.error]
-    labelled = [each for each in answered if each.truths]
-    images = list(map(paired_image, labelled or answered))
-    checks = [*map(_removal, removed), *_losses(images)]
+    judged = [each for each in answered if each.truths] or answered
+    images = list(map(paired_image, judged))
+    checks = [*map(_removal, removed), *_losses(images), *_lost_labels(judged)]
     checks.append(_accuracy(images, removed))
+    if counts_of(images).difference < -LARGE_FALL and (counts := covered()):
+        checks += _real_loss(counts)
     if failed := [each.name for each in answered if each.new.error]:
         reason = f"The trained model gives no answer for {some(failed)}."
         checks.append(RepairCheck(name="images", verdict="fail", reason=reason))
@@ -50,8 +62,17 @@ def grown_findings(comparison: CompareRecord) -> list[PairedFinding]:
         for each in comparison.findings
         if each.id not in comparison.plan.forbid
         and each.new.verdict == "relied_on"
-        and (each.change == "grown" or each.id in comparison.new_findings)
+        and _has_grown(each, is_new=each.id in comparison.new_findings)
     ]
+
+
+def _has_grown(found: PairedFinding, *, is_new: bool) -> bool:
+    """Count what decides more answers than it did, and a larger effect unless it is slight."""
+    old, new = ({each.name for each in side.flipped} for side in (found.old, found.new))
+    if chance_of_excess(len(new - old), len(old - new)) <= ALPHA:
+        return True
+    is_slight = abs(found.new.share or 0) <= SMALL_SHARE
+    return (is_new or found.change == "grown") and not is_slight and len(new) >= len(old)
 
 
 def _removal(found: PairedFinding) -> RepairCheck:
@@ -73,7 +94,12 @@ def _removal(found: PairedFinding) -> RepairCheck:
         new.verdict != "relied_on" or _strongest_pull(new) <= _MOST_LEFT * _strongest_pull(old)
     )
     decides_as_much = found.change != "reduced" and new.flips >= max(old.flips, _FEW_IMAGES)
-    if found.change == "grown" or decides_as_much or not (is_halved or is_slight):
+    is_obeyed = (
+        new.verdict == "relied_on"
+        and new.flips >= _FEW_IMAGES
+        and new.flips > MOST_FLIPS * new.tested
+    )
+    if found.change == "grown" or decides_as_much or is_obeyed or not (is_halved or is_slight):
         reason = f"Too much is left of “{found.id}”: {figures}"
         return RepairCheck(name=name, verdict="fail", reason=reason)
     state = "seems to have little effect now, but these images are too few to show that"
@@ -98,7 +124,7 @@ def _gain(found: PairedFinding) -> float:
             return effect.accuracy.control - effect.accuracy.after
         return effect.flips / max(effect.tested, 1)
 
-    return cost(found.old) - cost(found.new)
+    return cost(found.old) - max(cost(found.new), 0)
 
 
 def _losses(images: Sequence[PairedImage]) -> Iterator[RepairCheck]:
@@ -112,11 +138,47 @@ def _losses(images: Sequence[PairedImage]) -> Iterator[RepairCheck]:
         )
         yield RepairCheck(name="classes", verdict="fail", reason=f"{claim}. {advice}")
     for label, members in classes.items():
-        own = counts_of(members)
-        is_lost = not own.new and own.broken >= _FEW_IMAGES
-        if is_lost or (own.new < _MOST_LEFT * own.old and own.chance_of_fall <= ALPHA):
+        if _is_lost(own := counts_of(members)):
             claim = f"The accuracy on “{label}” falls from {own.old:.0%} to {own.new:.0%}"
             yield RepairCheck(name=f"accuracy:{label}", verdict="fail", reason=f"{claim}. {advice}")
+
+
+def _lost_labels(images: Sequence[ComparedImage]) -> Iterator[RepairCheck]:
+    """Judge a multi-label model's yes and no for each label, which its top answer does not show."""
+    answers = [
+        (each.truths or each.old.present, each.old.present, each.new.present)
+        for each in images
+        if each.old.present is not None and each.new.present is not None
+    ]
+    for label in sorted({label for truths, _, _ in answers for label in truths}):
+        for has, word in ((True, "with"), (False, "without")):
+            counts = PairedCounts.of(
+                ((label in old) == has, (label in new) == has)
+                for truths, old, new in answers
+                if (label in truths) == has
+            )
+            if counts.images and _is_lost(counts):
+                reason = (
+                    f"On the images {word} “{label}”, the right answers for that label fall from "
+                    f"{counts.old:.0%} to {counts.new:.0%}."
+                )
+                yield RepairCheck(name=f"label:{label}", verdict="fail", reason=reason)
+
+
+def _is_lost(counts: PairedCounts) -> bool:
+    if not counts.new and counts.broken >= _FEW_IMAGES:
+        return True
+    return counts.new < _MOST_LEFT * counts.old and counts.chance_of_fall <= ALPHA
+
+
+def _real_loss(counts: PairedCounts) -> Iterator[RepairCheck]:
+    if counts.difference < -LARGE_FALL and counts.chance_of_fall <= ALPHA:
+        reason = (
+            f"With the cue covered for both models, the accuracy on {counts.images:,} images still "
+            f"falls from {counts.old:.0%} to {counts.new:.0%}, so the shortcut does not explain "
+            "that loss. Repair on more images, or on some that are more like these."
+        )
+        yield RepairCheck(name="accuracy without the cue", verdict="fail", reason=reason)
 
 
 def _beats_guessing(images: Sequence[PairedImage]) -> bool:

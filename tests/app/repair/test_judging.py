@@ -6,7 +6,8 @@ from PIL import Image
 from gradsight import app
 from gradsight.app.analyses.findings.changes import Paste, Patch
 from gradsight.app.analyses.repair.judging import checks_of, grown_findings
-from support.marked import head, marked_model, write_marked
+from gradsight.models import Model
+from support.marked import CLASSES, Marked, head, marked_model, write_marked
 
 pytestmark = pytest.mark.slow
 
@@ -57,3 +58,25 @@ def test_a_bad_or_a_needless_repair_fails(photos, new, old, failure):
 def test_a_shortcut_that_took_the_others_place_is_named(photos):
     comparison = compared(photos, {"obeys_white": 20}, {"obeys": 20})
     assert [each.id for each in grown_findings(comparison)] == ["white"]
+
+
+def test_a_cue_that_is_far_weaker_but_still_decides_the_answers_fails(photos):
+    comparison = compared(photos, {"obeys": 14, "knows": 40}, {"obeys": 200})
+    (red,) = (each for each in comparison.findings if each.id == "red")
+    assert red.change == "reduced"
+    assert red.new.flips == red.old.flips
+    assert verdicts(comparison)["remove red"] == "fail"
+
+
+def test_a_multi_label_model_that_ranks_well_but_finds_nothing_fails(photos):
+    def sigmoid(weights, bias):
+        weights[:, -1] += bias
+        model = marked_model(weights)
+        return Model(Marked(weights), CLASSES, input=model.input, activation="sigmoid")
+
+    asked = {"methods": ["gradient"], "benchmarks": [], "findings": FINDINGS, "forbid": ["red"]}
+    old = sigmoid(head(obeys=20), -2)
+    good, mute = (app.compare(photos, sigmoid(head(), b), old, **asked).record for b in (-2, -30))
+    assert "fail" not in verdicts(good).values()
+    assert mute.accuracy.new == 1
+    assert verdicts(mute)["label:young"] == "fail"

@@ -6,11 +6,14 @@ import shutil
 import zipfile
 from contextlib import nullcontext
 
+import numpy as np
 import pytest
 import torch
+from PIL import Image
 from safetensors.torch import load, load_file
 
 from gradsight import app
+from gradsight.app.analyses.findings.changes import Paste, Patch
 from gradsight.app.analyses.repair import training
 from gradsight.app.analyses.repair.pace import Pace
 from gradsight.app.calls import remote
@@ -121,6 +124,46 @@ def test_giving_up_leaves_no_model_not_even_an_earlier_one(tmp_path, capsys):
     assert json.loads((tmp_path / "fixed/repair.json").read_text())["repaired"] is False
 
 
+def test_a_shortcut_that_is_in_no_file_is_named_when_it_takes_over(tmp_path):
+    blue, draws = Image.new("RGB", (5, 5), (20, 20, 250)), np.random.default_rng(0)
+
+    def with_both(count, seed):
+        samples = bars.pictures(count, (0,), seed=seed, contrast=6)
+        for picture, _ in samples[::2]:
+            picture.paste(blue, tuple(draws.integers(1, 18, 2).tolist()))
+        return samples
+
+    network = bars.trained(bars.network(), with_both(96, 1))
+    model = Model(network, bars.LABELS[:2], input=bars.SPEC)
+    cue = {"id": "blue", "change": Paste(patches=[Patch.of(blue)], favours="upright").stored()}
+    findings = {"cues": [cue], "probes": [NOISE]}
+    done = app.repair(with_both(160, 2), model, findings=findings, remove=["blue"])
+    assert done.record.training.layers == "last_layer"
+    assert worst_group(done.state_dict()) < 0.5  # It obeys the red tag now.
+    assert "It now relies more on c0-1" in done.summary
+
+
+def test_a_loss_that_the_shortcut_does_not_explain_leaves_no_model(tmp_path, monkeypatch):
+    tagged = [(picture, 0) for picture, _ in bars.pictures(48, (0, 1), seed=4)]
+    network = bars.trained(bars.network(), bars.pictures(64, (), seed=1) + tagged, epochs=12)
+    write(tmp_path / "clean", 100, (), seed=7)
+    model, train = Model(network, bars.LABELS[:2], input=bars.SPEC), training.Trainer.train
+    assert app.repair("train", model, holdout="clean", **ASKED).repaired
+
+    def spoil(trainer):
+        """Shift the bias until 40% of one class are wrong."""
+        trained = train(trainer)
+        level = bars.inputs(bars.pictures(100, (), seed=7)[1::2])
+        margins = trained.trainee.logits(level[:, None])[:, 0].diff()
+        trained.trainee.parameters[trained.record.parameters[-1]].data[0] += margins.quantile(0.4)
+        return trained
+
+    monkeypatch.setattr(training.Trainer, "train", spoil)
+    done = app.repair("train", model, holdout="clean", **ASKED)
+    failed = [check.name for check in done.record.checks if check.verdict == "fail"]
+    assert failed == ["accuracy without the cue"]
+
+
 def test_a_twin_is_declined_or_unharmed():
     twin = bars.planted(())
     done = app.repair("train", twin, **ASKED)
@@ -196,6 +239,8 @@ def test_a_job_on_a_gpu(serve, tmp_path):
         ({"remove": ["c9-9"]}, "c9-9 is not among"),
         ({"findings": None}, "needs --findings"),
         ({"holdout": [picture for picture, _ in bars.pictures(6, ())]}, "holdout has no labels"),
+        ({"holdout": bars.pictures(12, ())[1::2]}, "holdout has no image of “upright”"),
+        ({"findings": {"id": "tag", "change": {"kind": "function"}}}, "cannot repeat"),
         ({"images": bars.pictures(8, ())}, "at least 20 images"),
     ],
 )
