@@ -104,7 +104,7 @@ class RepairAnalysis(Analysis):
 
     def load(self, position: int, item: Item) -> Case:
         prepared = self.served.reader.prepare(item.source)
-        return RepairCase(position, item, prepared, item.source.digest().hex())
+        return RepairCase(position, item, prepared, item.source.file_digest().hex())
 
     def measure(self, cases: Sequence[Case], batch: Batch) -> list[ImageResult]:
         served, results = self.served, []
