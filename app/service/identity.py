@@ -32,7 +32,7 @@ class ModelIdentity(BaseModel):
     task: str | None = Field(None, exclude_if=lambda task: task is None)  #: None for a classifier.
     threshold: float | None = Field(None, exclude_if=lambda threshold: threshold is None)
     #: In a run of an earlier release, which keeps its own `input`: the same model's input today.
-    input_today: dict[str, Any] | None = Field(None, exclude_if=lambda keys: keys is None)
+    input_today: dict[str, Any] | None = Field(default=None, exclude_if=lambda keys: keys is None)
 
     @classmethod
     def of(cls, model: "Model", architecture: str) -> Self:

@@ -121,7 +121,9 @@ class _Describer:
 
     def _function(self, function: Any, owner: type) -> object:
         """Describe a function with all that it names. It is a method if `owner` is its class."""
-        function = inspect.unwrap(function.fget if isinstance(function, property) else function)
+        if isinstance(function, property):
+            function = function.fget
+        function = inspect.unwrap(function)
         is_users = isinstance(function, FunctionType) and not _is_library(function.__module__)
         if not (is_users and self._is_new(function)):
             return id(function)

@@ -79,8 +79,8 @@ def load(path: Path, manifest: Manifest, adapter: Adapter | None = None) -> Mode
         )
     except ModelError as error:
         needs_code = isinstance(error, NeedsCodeError) and not own_code
-        files = starter(path, checkpoint, manifest) if needs_code else None
-        raise ModelError(f"{path} as {arch}: {error}", starter=files) from None
+        starter_text = starter(path, checkpoint, manifest) if needs_code else None
+        raise ModelError(f"{path} as {arch}: {error}", starter=starter_text) from None
     if checkpoint.networks and (channels := stem_channels(network)):
         usual = adjusted(usual, {"channels": channels})
     notes = [
