@@ -123,7 +123,10 @@ class RepairAnalysis(Analysis):
         facts = {n: each.facts for n, each in enumerate(run.artefacts()) if each.facts}
         holdout = [n for n, item in enumerate(run.items) if item.held_out]
         seed = self.options["seed"]
-        splits = Splits.of(facts, seed, holdout)
+        try:
+            splits = Splits.of(facts, seed, holdout)
+        except UserError as error:
+            raise UserError(" ".join([str(error), *_unused_images(run)])) from error
         changes = {name: self._findings[name].restored() for name in self._remove}
         run.folder.inner.mkdir(exist_ok=True)
         trained = Trainer(

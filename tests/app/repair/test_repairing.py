@@ -249,6 +249,13 @@ def test_a_request_that_cannot_work_is_refused(changed, message):
         app.repair(**{"images": "train", "model": bars.planted()} | ASKED | changed)
 
 
+def test_damaged_images_are_named_when_they_leave_too_few(tmp_path):
+    for file in sorted(tmp_path.glob("train/*/*"))[10:]:
+        file.write_bytes(file.read_bytes()[:200])
+    with pytest.raises(app.UserError, match="70 of 80 images could not be used"):
+        app.repair("train", bars.planted(), **ASKED)
+
+
 def test_another_task_is_refused():
     with pytest.raises(app.UserError, match="needs a classifier"):
         app.repair("train", tasks.segmenter(), **ASKED)
