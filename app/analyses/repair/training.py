@@ -127,7 +127,7 @@ class Trainer:
             if not best or found["loss"] < needed * best["loss"]:
                 best = found
                 self._on_device(self._trainee.load, best["weights"])
-            if best["shortfall"] is None:
+            if found["shortfall"] is None:
                 break
         return self._concluded(chooser, best, attempts)
 
