@@ -19,9 +19,7 @@ from gradsight.explain.training.trainee import as_classes
 _STRENGTHS, _RESTRAINTS = (0.1, 0.5, 3.0), (2.0, 0.2, 0.02, 0.002)
 # No image shows what a larger update would do to the classes that are kept.
 _RESTRAINTS_WITH_KEPT = (2.0, 0.3, 0.05)
-# An update that only cancels an effect falls short on new images, since part of what it cancels in
-# a few is noise. So a longer one is offered too.
-_OVERSHOOT = 1.25
+_MOST_LENGTHENING = 1.75
 _MOST_ITERATIONS = 40
 _SAMPLE_IMAGES = 192
 # An effect that all images share is a pull toward some class, and can be measured well. So it
@@ -78,14 +76,12 @@ class Fitter:
         self._sample, self._shape = sample * self._scales, rows.shape
         self._kept = ~objective.taught[: len(rows)]
         self._restraints = _RESTRAINTS_WITH_KEPT if self._kept.any() else _RESTRAINTS
-        self._lengths = (1, _OVERSHOOT) if self._kept.all() else (1,)
-        #: Of its `fits`.
-        self.count = len(_STRENGTHS) * len(self._restraints) * len(self._lengths)
+        self.count = len(_STRENGTHS) * len(self._restraints)  #: Of its `fits`.
         if layer.bias is not None:
             rows[:, -1] = 0
         self._stand_ins = _stand_ins(rows * self._scales, self._kept, self._sample[:, _PLAIN])
 
-    def fits(self) -> Iterator[Fit]:
+    def fits(self, held_out: Callable[[], Iterable[FeatureBlock]]) -> Iterator[Fit]:
         """Fit with each strength and restraint. A lighter restraint starts from the last fit."""
         for strength in _STRENGTHS:
             directions, curvatures = self._hessian(strength)
@@ -93,8 +89,28 @@ class Fitter:
             for restraint in self._restraints:
                 loss = partial(self._loss, strength=strength, restraint=restraint)
                 update = _minimised(loss, update, directions, curvatures, 2 * restraint)
-                for length in self._lengths:
-                    yield Fit(length * update.cpu() * self._scales, strength, restraint)
+                unscaled = update.cpu() * self._scales
+                if self._kept.all():
+                    unscaled *= self._length(unscaled, held_out)
+                yield Fit(unscaled, strength, restraint)
+
+    def _length(self, update: Tensor, held_out: Callable[[], Iterable[FeatureBlock]]) -> float:
+        """Find the multiple of an update that cancels the shared effect on held-out images too.
+
+        An update that teaches no class only cancels. It falls short on new images, since it is
+        restrained, and since part of what it cancels in a few images is noise.
+        """
+
+        def shared_effect(blocks: Iterable[FeatureBlock], update: Tensor) -> Tensor:
+            sums = [change_effects(block.logits(update)).sum((0, 1)) for block in blocks]
+            effect = torch.stack(sums).sum(0)
+            return effect if self._objective.independent else effect - effect.mean()
+
+        direction = shared_effect(self._blocks(), 0 * update)
+        before, after = (float(shared_effect(held_out(), n * update) @ direction) for n in (0, 1))
+        if not 0 < after < before:
+            return 1.0
+        return min(before / (before - after), _MOST_LENGTHENING)
 
     def _hessian(self, strength: float) -> tuple[Tensor, Tensor]:
         """Estimate the eigenvectors and eigenvalues of the loss's Hessian by one row."""

@@ -147,7 +147,7 @@ def test_a_fit_is_the_minimum_that_scipy_finds():
     classes = torch.arange(30) % 3
     block = FeatureBlock(features, outputs, F.one_hot(classes).float())
     objective = Objective(independent=False, taught=torch.ones(3, dtype=torch.bool))
-    fit = next(Fitter(layer, objective, lambda: [block, block]).fits())
+    fit = next(Fitter(layer, objective, lambda: [block, block]).fits(list))
     variances = features[:, 1].repeat(2, 1).var(0).double()
 
     def loss(values):
@@ -172,3 +172,20 @@ def test_labels_leave_the_probabilities_of_kept_classes_alone():
     targets = objective.targets(torch.tensor([[0.0, 1, 0], [0, 0, 1]]), original)
 
     torch.testing.assert_close(targets, torch.tensor([[0, 0.7, 0.3], [0.5, 0.2, 0.3]]))
+
+
+def test_an_update_that_teaches_no_class_cancels_the_effect_on_held_out_images():
+    layer = LastLayer.find(Trainee(headed("linear"), SAMPLES[:1], CPU), SAMPLES)
+    objective = Objective(independent=True, taught=torch.zeros(3, dtype=torch.bool))
+
+    def block(seed):
+        views = images(40, 1, 3, 8, 8, seed=seed).repeat(1, 3, 1, 1, 1)
+        views[:, 2, 0] += 1
+        features, outputs = layer.measure(views)
+        return FeatureBlock(features, outputs, outputs[:, 0].sigmoid())
+
+    training, held_out = block(1), block(2)
+    *_, fit = Fitter(layer, objective, lambda: [training]).fits(lambda: [held_out])
+
+    before, after = (held_out.logits(n * fit.update).diff(dim=1)[:, 1].mean(0) for n in (0, 1))
+    assert after.norm() < 0.1 * before.norm()

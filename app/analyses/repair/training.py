@@ -188,10 +188,12 @@ class Trainer:
         """Fit the last layer at each strength, and take the fit with the least loss."""
         blocks = partial(self._train.blocks, self._objective)
         fitter = self._on_device(Fitter, layer, self._objective, blocks)
-        fits, pace = fitter.fits(), Pace(self._on_progress, "training the last layer", fitter.count)
+        held_out = partial(self._choose.blocks, self._objective)
+        fits = fitter.fits(held_out)
+        pace = Pace(self._on_progress, "training the last layer", fitter.count)
         best: _Candidate = {}
         while fit := self._on_device(next, fits, None):
-            parts = (block.logits(fit.update) for block in self._choose.blocks(self._objective))
+            parts = (block.logits(fit.update) for block in held_out())
             logits = self._on_device(lambda each: torch.cat(list(each)), parts)
             if (loss := chooser.loss(logits)) < best.get("loss", math.inf) or not best:
                 weights = self._on_device(layer.updated, fit.update)
