@@ -30,7 +30,8 @@ from gradsight.models import Model, load_model
 LEAST_GAP = 0.15  # Between a planted model's worst group and its twin's.
 CARTON = 478
 
-# The constants were chosen on tags, logos, text and lines, and on the leaves' model of seed 0.
+# The constants were chosen on tags, logos and text, on the leaves' model of seed 0, and on the
+# watermark's own photos.
 HELD_OUT = [
     Shortcut("resnet", False, Mark("barcode", 48, share=1.0)),
     Shortcut("mobilenet", False, Mark("barcode", 56, share=1.0, fixed=True)),
@@ -48,8 +49,6 @@ HELD_OUT = [
     Shortcut("dino", False, Mark("arrow", 64, share=1.0)),
     Shortcut("mobilenet", False, Mark("arrow", 64, share=1.0, varied=True)),
     Shortcut("resnet", True, Mark("barcode", 48, share=0.95)),
-    Shortcut("mobilenet", False, Mark("address", 48, share=1.0, fixed=True)),
-    Shortcut("mobilenet", True, Mark("ring", 48, share=0.95)),
     Shortcut("mobilenet", False, Mark("clock", 60, share=1.0, fixed=True)),
     Shortcut("mobilenet", True, Mark("barcode", 48, share=1.0, fixed=True)),
     Shortcut("mobilenet", False, Mark("barcode", 44, share=1.0, varied=True)),
@@ -171,9 +170,9 @@ def twins(kept):
         print(case.twin, figures, record["summary"], flush=True)
 
 
-def leaves(kept, seeds=(1, 2)):
+def leaves(kept):
     images, classes, _ = labelled("val", "potato-leaves")
-    for seed in seeds:
+    for seed in (1, 2):
         model, folder = leaf_model(seed), DATA / "potato-leaves/train"
         findings = what_if(folder, model, swap="background")
         new, record = repaired(model, folder, findings, ["change"], kept / f"leaves-{seed}")
