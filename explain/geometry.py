@@ -1,13 +1,13 @@
 """Boxes, and how a network's input lies on its picture.
 
-A box lists its low edge on each axis, and then its high edges. The functions here take any number
-of axes, so a volume needs only a box type of its own.
+A box lists its low edge on each axis, and then its high edges. Boxes, regions and pictures have
+their axes in the order x, y and, for a volume, z. That is the reverse of a tensor's (D, H, W).
 """
 
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, Self, TypeVar
+from typing import NamedTuple, Self, TypeVar, cast
 
 
 class PixelBox(NamedTuple):
@@ -28,7 +28,23 @@ class UnitBox(NamedTuple):
     bottom: float
 
 
-Box = TypeVar("Box", PixelBox, UnitBox)
+class VoxelBox(NamedTuple):
+    """A block of a volume, in voxels. `front` and `back` are along its slices or frames."""
+
+    left: float
+    top: float
+    front: float
+    right: float
+    bottom: float
+    back: float
+
+
+Box = TypeVar("Box", bound=PixelBox | UnitBox | VoxelBox)
+
+
+def box_of(edges: Sequence[float]) -> PixelBox | VoxelBox:
+    """Make a rectangle of four edges, or a block of six."""
+    return VoxelBox(*edges) if len(edges) == len(VoxelBox._fields) else PixelBox(*edges)
 
 
 def spans(box: Sequence[float]) -> list[tuple[float, float]]:
@@ -37,14 +53,15 @@ def spans(box: Sequence[float]) -> list[tuple[float, float]]:
     return list(zip(box[:axes], box[axes:], strict=True))
 
 
-def area(box: Box) -> float:
+def area(box: Sequence[float]) -> float:
+    """Compute a rectangle's area, or a block's volume."""
     return math.prod(high - low for low, high in spans(box))
 
 
-def clipped(box: Box, bounds: Box) -> Box:
+def clipped(box: Box, bounds: Sequence[float]) -> Box:
     """Move each edge that lies outside `bounds` onto them."""
     limits = zip(box, spans(bounds) * 2, strict=True)
-    return type(box)(*(float(min(max(edge, low), high)) for edge, (low, high) in limits))
+    return _like(box, [float(min(max(edge, low), high)) for edge, (low, high) in limits])
 
 
 def overlap(first: Box, second: Box) -> float:
@@ -70,66 +87,105 @@ class Region:
     width: float
     height: float
 
+    @staticmethod
+    def of(origin: Sequence[float], sides: Sequence[float]) -> "Region":
+        """Make the region of two axes, or the `VolumeRegion` of three."""
+        plane = (*origin[:2], *sides[:2])
+        return VolumeRegion(*plane, *origin[2:], *sides[2:]) if origin[2:] else Region(*plane)
+
+    @property
+    def origin(self) -> tuple[float, ...]:
+        return self.left, self.top
+
+    @property
+    def sides(self) -> tuple[float, ...]:
+        return self.width, self.height
+
     @property
     def flipped_axes(self) -> tuple[int, ...]:
-        """The axes of an (H, W) map that run against the image's."""
-        return tuple(axis for axis, side in enumerate((self.height, self.width)) if side < 0)
+        """The axes of an (H, W) or a (D, H, W) map that run against the image's."""
+        return tuple(axis for axis, side in enumerate(self.sides[::-1]) if side < 0)
 
     def unflipped(self) -> "Region":
         """Give the same part of the image, for a map that has been flipped along `flipped_axes`."""
-        left, top, *_ = self.to_pixels(UnitBox(0, 0, 1, 1))
-        return Region(left, top, abs(self.width), abs(self.height))
+        lows = [start + min(side, 0) for start, side in zip(self.origin, self.sides, strict=True)]
+        return Region.of(lows, [abs(side) for side in self.sides])
 
     def to_pixels(self, box: UnitBox) -> PixelBox:
         """Convert a box in fractions of the region to the image's pixels."""
-        return PixelBox(*_mapped(box, (self.left, self.top), (self.width, self.height)))
+        return PixelBox(*_mapped(box, self.origin, self.sides))
 
     def to_unit(self, box: PixelBox) -> UnitBox:
         """Convert a box in the image's pixels to fractions of the region."""
-        return UnitBox(*_unmapped(box, (self.left, self.top), (self.width, self.height)))
+        return UnitBox(*_unmapped(box, self.origin, self.sides))
+
+
+@dataclass(frozen=True)
+class VolumeRegion(Region):
+    """What the model saw of a volume or a clip. Its first slice or frame lies at `front`."""
+
+    front: float
+    depth: float
+
+    @property
+    def origin(self) -> tuple[float, ...]:
+        return self.left, self.top, self.front
+
+    @property
+    def sides(self) -> tuple[float, ...]:
+        return self.width, self.height, self.depth
 
 
 @dataclass(frozen=True)
 class Frame:
-    """How one input lies on its upright picture."""
+    """How one input lies on its upright picture, or on its volume."""
 
     region: Region
-    picture: tuple[int, int]  #: Width and height.
-    size: tuple[int, int]  #: The input's height and width.
+    picture: tuple[int, ...]  #: Width and height, and then a volume's depth.
+    size: tuple[int, ...]  #: The input's (H, W) or (D, H, W).
 
     @classmethod
-    def plain(cls, height: int, width: int) -> Self:
-        """Make the frame of an input that is its own picture."""
-        return cls(Region(0, 0, width, height), (width, height), (height, width))
+    def plain(cls, *size: int) -> Self:
+        """Make the frame of an input of this (H, W) or (D, H, W) that is its own picture."""
+        return cls(Region.of([0] * len(size), size[::-1]), size[::-1], size)
 
     @property
-    def pixel(self) -> tuple[float, float]:
-        """An input pixel's width and height on the picture."""
-        return abs(self.steps[0]), abs(self.steps[1])
+    def pixel(self) -> tuple[float, ...]:
+        """An input pixel's sides on the picture, in the order of `picture`."""
+        return tuple(abs(step) for step in self.steps)
 
     @property
-    def steps(self) -> tuple[float, float]:
+    def steps(self) -> tuple[float, ...]:
         """The same, but negative along an axis that is flipped."""
-        return self.region.width / self.size[1], self.region.height / self.size[0]
+        pairs = zip(self.region.sides, self.size[::-1], strict=True)
+        return tuple(side / count for side, count in pairs)
 
     @property
-    def seen(self) -> PixelBox:
+    def seen(self) -> PixelBox | VoxelBox:
         """The part of the picture that the input shows."""
-        return self.to_picture(PixelBox(0, 0, self.size[1], self.size[0]))
+        return self.to_picture(_from_the_origin(self.size[::-1]))
 
-    def to_picture(self, box: PixelBox) -> PixelBox:
+    def to_picture(self, box: Box) -> Box:
         """Convert a box on the input to one on the picture, and clip it to that."""
-        moved = PixelBox(*_mapped(box, (self.region.left, self.region.top), self.steps))
-        return clipped(moved, PixelBox(0, 0, *self.picture))
+        moved = _like(box, _mapped(box, self.region.origin, self.steps))
+        return clipped(moved, _from_the_origin(self.picture))
 
-    def cells(self, box: PixelBox) -> tuple[slice, slice]:
-        """Find the input's rows and columns whose centres lie in a box within `seen`.
+    def cells(self, box: Sequence[float]) -> tuple[slice, ...]:
+        """Find the input's pixels whose centres lie in a box within `seen`, as an index of it.
 
-        There is always at least one of each.
+        There is always at least one along each axis.
         """
-        across, down = spans(_unmapped(box, (self.region.left, self.region.top), self.steps))
-        height, width = self.size
-        return _centres_between(*down, height), _centres_between(*across, width)
+        on_input = spans(_unmapped(box, self.region.origin, self.steps))
+        axes = zip(on_input[::-1], self.size, strict=True)
+        return tuple(_centres_between(low, high, count) for (low, high), count in axes)
+
+
+def _like(box: Box, edges: Sequence[float]) -> Box:
+    return cast(Box, type(box)(*edges))
+
+
+def _from_the_origin(sides: Sequence[int]) -> PixelBox | VoxelBox:
+    return box_of([*[0] * len(sides), *sides])
 
 
 def _mapped(edges: Iterable[float], origin: Sequence[float], steps: Sequence[float]) -> list[float]:

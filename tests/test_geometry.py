@@ -2,7 +2,17 @@ import pytest
 import torch
 from torchvision.ops import box_area
 
-from gradsight.explain.geometry import PixelBox, Region, UnitBox, area, overlap, spans
+from gradsight.explain.geometry import (
+    Frame,
+    PixelBox,
+    Region,
+    UnitBox,
+    VolumeRegion,
+    VoxelBox,
+    area,
+    overlap,
+    spans,
+)
 
 
 def test_a_region_converts_between_fractions_and_pixels():
@@ -25,3 +35,19 @@ def test_overlap_is_a_fraction_of_the_smaller_box(other, expected):
 
 def test_edges_are_paired_on_any_number_of_axes():
     assert spans((1, 2, 3, 4, 5, 6)) == [(1, 4), (2, 5), (3, 6)]
+
+
+def test_a_frame_of_a_volume_indexes_its_input_depth_first():
+    region = VolumeRegion(left=10, top=0, width=40, height=30, front=8, depth=-8)
+    frame = Frame(region, picture=(60, 30, 8), size=(4, 10, 20))
+    assert frame.steps == (2, 3, -2)
+    assert frame.seen == VoxelBox(10, 0, 0, 50, 30, 8)
+    assert frame.cells(VoxelBox(14, 3, 0, 20, 9, 2)) == (slice(3, 4), slice(1, 3), slice(2, 5))
+    assert frame.to_picture(VoxelBox(2, 1, 3, 5, 3, 4)) == (14, 3, 0, 20, 9, 2)
+    assert region.flipped_axes == (0,)
+    assert region.unflipped() == VolumeRegion(10, 0, 40, 30, front=0, depth=8)
+
+
+def test_a_plain_frame_sees_all_of_its_input():
+    assert Frame.plain(2, 3) == Frame(Region(0, 0, 3, 2), (3, 2), (2, 3))
+    assert Frame.plain(2, 3, 4).seen == VoxelBox(0, 0, 0, 4, 3, 2)
