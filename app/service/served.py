@@ -28,7 +28,7 @@ from gradsight.explain.methods.choice import Choice, choose
 from gradsight.explain.screen.findings import remember
 from gradsight.models import InputSpec, Labels, Model
 from gradsight.models.fingerprint import architecture_digest
-from gradsight.models.inputs.preprocessing import preprocess
+from gradsight.models.inputs.preprocessing import preprocess_sample
 from gradsight.models.remarks import Remark, texts
 from gradsight.models.tasks.classification import Classification
 
@@ -180,5 +180,5 @@ class ServedModel:
 def sample_inputs(spec: InputSpec) -> Tensor:
     """Preprocess the pictures that ship with the package. No limit applies."""
     pictures = (decode(path.read_bytes()) for path in SAMPLES.values())
-    tensors = [preprocess(picture.image, spec.for_trials())[0] for picture in pictures]
+    tensors = [preprocess_sample(picture.image, spec.for_trials()) for picture in pictures]
     return torch.from_numpy(np.stack(tensors))  # torch.stack would start an OpenMP team here.

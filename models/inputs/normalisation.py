@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 from numpy.typing import NDArray
 
+from gradsight.models.inputs.bands import drawn
 from gradsight.models.inputs.spec import InputSpec
 from gradsight.models.remarks import Remark
 
@@ -14,13 +15,21 @@ _MOST_STD = 4
 
 def as_seen(inputs: NDArray[np.float32], spec: InputSpec) -> NDArray[np.float32]:
     """Normalised (..., C, H, W) inputs as (..., H, W, 3) RGB from 0 to 1."""
+    pixels = as_pixels(inputs, spec)
+    return drawn(pixels[..., spec.displayed], spec) if spec.has_bands else pixels
+
+
+def as_pixels(inputs: NDArray[np.float32], spec: InputSpec) -> NDArray[np.float32]:
+    """Do as `as_seen` does, but keep every band of an input that has bands."""
     values = np.moveaxis(inputs, -3, -1) * np.array(spec.std, "f4") + np.array(spec.mean, "f4")
+    if spec.has_bands:
+        return np.ascontiguousarray(values.clip(0, 1))
     pixels = values.clip(0, 1).repeat(3 // spec.channels, -1)
     return np.ascontiguousarray(pixels[..., ::-1] if spec.channel_order == "bgr" else pixels)
 
 
 def as_input(pixels: NDArray[np.float32], spec: InputSpec) -> NDArray[np.float32]:
-    """The inverse of `as_seen`."""
+    """The inverse of `as_pixels`."""
     values = pixels[..., ::-1] if spec.channel_order == "bgr" else pixels
     values = values.mean(-1, keepdims=True) if spec.channels == 1 else values
     values = (values - np.array(spec.mean, "f4")) / np.array(spec.std, "f4")

@@ -3,6 +3,7 @@
 import math
 import re
 import warnings
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -12,12 +13,13 @@ from PIL import Image
 
 from gradsight.explain.geometry import Region
 from gradsight.models.errors import ModelError
+from gradsight.models.inputs.bands import BandStack, with_bands_last
 from gradsight.models.inputs.layout import Cut, InputLayout, layout_of
 from gradsight.models.inputs.resizers import gray, resized
 from gradsight.models.inputs.spec import InputSpec, TransformedInput
 from gradsight.models.inputs.value_range import Levels, to_levels
 
-__all__ = ["InputSpec", "preprocess", "preprocess_levels"]
+__all__ = ["InputSpec", "preprocess", "preprocess_bands", "preprocess_levels", "preprocess_sample"]
 
 # If the resized image would have more pixels than this, as a thin strip's can, only the part that
 # is cropped from it is resized.
@@ -29,12 +31,19 @@ _FLIPPED_AXES = {None: (), "horizontal": (1,), "vertical": (0,), "both": (0, 1)}
 def preprocess(image: Image.Image | NDArray[Any], spec: InputSpec) -> tuple[torch.Tensor, Region]:
     """The (C, H, W) input for an upright image, and the region that it shows.
 
-    An array is (H, W) or (H, W, 3). More than 8 bits a sample need the spec's `value_range`.
+    An array is (H, W) or (H, W, 3). More than 8 bits a sample need the spec's `value_range`. Bands
+    are (H, W, C) or (C, H, W).
 
     For 8 bits, the result equals timm's evaluation transform bit for bit. Shortcuts that move some
     pixels by a single level are not worth having: a ReLU network's gradient moves by several
     percent with them.
     """
+    if spec.has_bands:
+        doubts: list[str] = []
+        stack = BandStack.of(with_bands_last(np.asarray(image), spec.channels), spec, doubts)
+        for doubt in doubts:
+            warnings.warn(doubt, stacklevel=3)
+        return preprocess_bands(stack, spec)
     _check_shape(image)
     if isinstance(image, np.ndarray) and image.dtype == np.uint8:
         image = Image.fromarray(image)
@@ -58,11 +67,33 @@ def preprocess_levels(levels: Levels, spec: InputSpec) -> tuple[torch.Tensor, Re
     """Do as `preprocess` does for levels from 0 to 1, in floating point throughout."""
     if levels.ndim == 3 and (spec.channels == 1 or spec.grayscale):
         levels = gray(levels, spec)
-    layout, planes = layout_of(spec, levels.shape[1], levels.shape[0]), []
-    for channel, ground in enumerate(_ground(spec)):
-        plane = levels if levels.ndim == 2 else levels[..., channel]
-        planes.append(_drawn(Image.fromarray(plane), layout, spec, np.array([ground])))
-    return _normalised(np.concatenate(planes, -1), spec), layout.region
+    planes = [levels] * spec.channels if levels.ndim == 2 else np.moveaxis(levels, -1, 0)
+    return _from_planes(planes, layout_of(spec, levels.shape[1], levels.shape[0]), spec)
+
+
+def preprocess_bands(stack: BandStack, spec: InputSpec) -> tuple[torch.Tensor, Region]:
+    """Do as `preprocess` does for bands. Only one at a time is held in floating point."""
+    planes = map(stack.plane, range(spec.channels))
+    return _from_planes(planes, layout_of(spec, *stack.size), spec)
+
+
+def preprocess_sample(photo: Image.Image, spec: InputSpec) -> torch.Tensor:
+    """Make an input for a trial of the network. Its bands, if any, repeat the photo's colours."""
+    if not spec.has_bands:
+        return preprocess(photo, spec)[0]
+    colours = np.asarray(photo.convert("RGB"), np.float32) / np.float32(255)
+    planes = (colours[..., band % 3] for band in range(spec.channels))
+    return _from_planes(planes, layout_of(spec, *photo.size), spec)[0]
+
+
+def _from_planes(
+    planes: Iterable[Levels], layout: InputLayout, spec: InputSpec
+) -> tuple[torch.Tensor, Region]:
+    drawn = [
+        _drawn(Image.fromarray(plane), layout, spec, np.array([ground]))
+        for plane, ground in zip(planes, _ground(spec), strict=True)
+    ]
+    return _normalised(np.concatenate(drawn, -1), spec), layout.region
 
 
 def _transformed(image: Image.Image, spec: TransformedInput) -> tuple[torch.Tensor, Region]:
@@ -84,13 +115,13 @@ def _check_shape(image: Image.Image | NDArray[Any]) -> None:
 
 
 def _deep_levels(samples: NDArray[Any], spec: InputSpec) -> Levels:
-    if spec.value_range is None:
+    if spec.shared_range is None:
         raise ModelError(
             f"The image has more than 8 bits a sample ({samples.dtype.name}), and the model does "
             "not say what they mean. Give its input a value_range, or scale it to 8 bits first."
         )
     doubts: list[str] = []
-    levels = to_levels(samples, spec.value_range, doubts)
+    levels = to_levels(samples, spec.shared_range, doubts)
     for doubt in doubts:
         warnings.warn(doubt, stacklevel=4)
     return levels

@@ -1,10 +1,10 @@
 """`InputSpec`: all that can be stated about how a picture becomes a network's input."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, fields, replace
 from numbers import Real
-from typing import TYPE_CHECKING, Any, Literal, get_args
+from typing import TYPE_CHECKING, Any, Literal, TypeGuard, get_args
 
 import numpy as np
 from PIL import Image
@@ -42,6 +42,7 @@ Grayscale = Literal["first", "last"]
 IMAGENET_MEAN = (0.485, 0.456, 0.406)
 IMAGENET_STD = (0.229, 0.224, 0.225)
 LARGEST_SIDE = 8192
+MOST_BANDS = 2048  # Airborne and orbital imaging spectrometers have a few hundred.
 INTERPOLATIONS: dict[Resizer, tuple[Interpolation, ...]] = {
     "pillow": ("bilinear", "bicubic", "lanczos", "nearest", "box", "hamming"),
     "torch": ("bilinear", "bicubic", "nearest", "box"),
@@ -95,6 +96,11 @@ class InputSpec:
     and 1. With it, such an image is neither stretched nor cut to 8 bits. In an 8-bit image, 0 and
     255 always mean 0 and 1.
 
+    An input has bands, and no colours, if `channels` is not 1 or 3, or if it has a `display`,
+    `band_names` or a `value_range` for each channel. Its images give each band as it is stored, and
+    the range applies at any depth. `display` is the three bands that are drawn as red, green and
+    blue, or one for gray, by their names or counted from 0. By default they are the first.
+
     The keys from `resizer` on state other libraries' resizing, and other crops, pads and flips.
     docs/models.md lists them.
 
@@ -114,7 +120,7 @@ class InputSpec:
     guessed: bool = False
     channel_order: ChannelOrder = "rgb"
     crop_rounding: CropRounding = "nearest"
-    value_range: ValueRange | None = None
+    value_range: ValueRange | tuple[ValueRange, ...] | None = None
     resizer: Resizer = "pillow"
     antialias: bool = True  #: For torch and torchvision. Pillow always does, and OpenCV never.
     resize_floats: bool = False  #: Whether floats are resized, and not 8-bit levels.
@@ -130,6 +136,8 @@ class InputSpec:
     flip: Flip | None = None
     flip_first: bool = False
     grayscale: Grayscale | None = None  #: When colour is dropped, if not as `channels` implies.
+    display: tuple[int | str, ...] | None = None
+    band_names: tuple[str, ...] | None = None
     #: The digest of the user's own transform, if that makes the input. It cannot be stated.
     transform: str | None = None
 
@@ -138,8 +146,8 @@ class InputSpec:
         if self.size is _USUAL_SIZE or self.mean is IMAGENET_MEAN or self.std is IMAGENET_STD:
             object.__setattr__(self, "guessed", True)
         self._take_sides("size")
-        known = type(self.channels) is int and self.channels in (1, 3)
-        self._require("channels", known, "1 (gray) or 3 (colour)")
+        known = type(self.channels) is int and 0 < self.channels <= MOST_BANDS
+        self._require("channels", known, f"1 (gray), 3 (colour), or up to {MOST_BANDS} bands")
         self._spread_over_channels("mean", IMAGENET_MEAN)
         self._spread_over_channels("std", IMAGENET_STD)
         self._require("std", min(self.std) > 0, "above 0")
@@ -153,10 +161,40 @@ class InputSpec:
         self._check_resizer()
         self._check_layout()
         if self.value_range is not None:
-            ends = _repeated(self.value_range, 1)
-            fits = len(ends) == 2 and all(map(_is_real, ends)) and ends[0] < ends[1]
-            self._require("value_range", fits, "a low and a higher number, such as [0, 4095]")
-            object.__setattr__(self, "value_range", tuple(map(float, ends)))
+            self._take_value_range()
+        if self.has_bands:
+            self._check_bands()
+
+    @property
+    def has_bands(self) -> bool:
+        """Whether the channels are measurements, each taken as it is stored, and not colours."""
+        is_stated = self.display is not None or self.band_names is not None
+        return is_stated or self.channels not in (1, 3) or self.value_range != self.shared_range
+
+    @property
+    def shared_range(self) -> ValueRange | None:
+        """The `value_range`, if it is one for all channels."""
+        if self.value_range is None or isinstance(self.value_range[0], tuple):
+            return None
+        return self.ranges[0]
+
+    @property
+    def ranges(self) -> list[ValueRange]:
+        """Each channel's `value_range`, or none."""
+        pairs = np.reshape(self.value_range or (), (-1, 2)).tolist()
+        return [(low, high) for low, high in pairs] * (self.channels if len(pairs) == 1 else 1)
+
+    @property
+    def bands(self) -> tuple[str, ...]:
+        """The name of each band."""
+        return self.band_names or tuple(f"band {index}" for index in range(self.channels))
+
+    @property
+    def displayed(self) -> list[int]:
+        """The bands that are drawn as red, green and blue."""
+        shown = self.display or range(3 if self.channels >= 3 else 1)
+        indices = [self.bands.index(band) if isinstance(band, str) else band for band in shown]
+        return indices * (3 // len(indices))
 
     @property
     def varies(self) -> bool:
@@ -196,7 +234,39 @@ class InputSpec:
             for each in fields(InputSpec)
             if (value := getattr(self, each.name)) != each.default or each.name in _ALWAYS_STORED
         }
-        return {key: list(v) if isinstance(v, tuple) else v for key, v in keys.items()}
+        return {key: _listed(value) for key, value in keys.items()}
+
+    def _take_value_range(self) -> None:
+        """Take one pair, or a pair for each channel. A flag gives those as one flat list."""
+        given = _repeated(self.value_range, 1)
+        parts = [part if _is_list(part) and len(part) == 2 else [part] for part in given]
+        ends = [end for part in parts for end in part]
+        pairs = list(zip(ends[::2], ends[1::2], strict=False))
+        fits = len(ends) in (2, 2 * self.channels) and all(map(_is_real, ends))
+        self._require(
+            "value_range",
+            fits and all(low < high for low, high in pairs),
+            "a low and a higher number, such as [0, 4095], or such a pair for each channel "
+            f"({self.channels})",
+        )
+        ranges = tuple((float(low), float(high)) for low, high in pairs)
+        object.__setattr__(self, "value_range", ranges[0] if len(ranges) == 1 else ranges)
+
+    def _check_bands(self) -> None:
+        self._require("channel_order", self.channel_order == "rgb", "rgb, since bands keep theirs")
+        self._require("grayscale", self.grayscale is None, "unset, since bands are no colours")
+        if self.band_names is not None:
+            names = _repeated(self.band_names, 1)
+            are_texts = all(isinstance(name, str) and name for name in names)
+            fits = are_texts and len(names) == len(set(names)) == self.channels
+            self._require("band_names", fits, f"{self.channels} different texts, one a band")
+            object.__setattr__(self, "band_names", names)
+        if self.display is not None:
+            shown, known = _repeated(self.display, 1), [*self.bands, *range(self.channels)]
+            fits = all(type(band) in (int, str) and band in known for band in shown)
+            wanted = f"one band or three, from 0 to {self.channels - 1} or among the band_names"
+            self._require("display", fits and len(shown) in (1, 3), wanted)
+            object.__setattr__(self, "display", shown)
 
     def _check_resizer(self) -> None:
         known = INTERPOLATIONS[self.resizer]
@@ -263,9 +333,17 @@ def crop_fraction(size: int, resized: int) -> float:
     return fraction if math.floor(size / fraction) == resized else math.nextafter(fraction, 0)
 
 
-def _repeated(value: object, count: int) -> tuple[float, ...]:
-    values = tuple(value) if isinstance(value, list | tuple | np.ndarray) else (value,)
+def _repeated(value: object, count: int) -> tuple[Any, ...]:
+    values = tuple(value) if _is_list(value) else (value,)
     return values * count if len(values) == 1 else values
+
+
+def _is_list(value: object) -> TypeGuard[Sequence[Any]]:
+    return isinstance(value, list | tuple | np.ndarray)
+
+
+def _listed(value: object) -> object:
+    return [_listed(part) for part in value] if isinstance(value, tuple) else value
 
 
 def _is_real(value: object) -> bool:

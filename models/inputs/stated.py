@@ -34,7 +34,10 @@ def input_keys(stated: StatedInput) -> dict[str, Any]:
     mean = keys.get("mean")
     means = mean if isinstance(mean, list | tuple) else [mean]
     if any(isinstance(each, int | float) and each > 1 for each in means):
-        raise ModelError("The mean applies to values from 0 to 1. Divide mean and std by 255.")
+        remedy = "Divide mean and std by 255"
+        if "value_range" in keys or keys.get("channels", 3) not in (1, 3):
+            remedy = "Take the value_range's low end off the mean, and divide both by its width"
+        raise ModelError(f"The mean applies to values from 0 to 1. {remedy}.")
     return keys
 
 
@@ -95,7 +98,7 @@ def _parsed(text: str) -> dict[str, Any]:
                 f"Cannot read the input {shorten(text)!r}. Give each key once, as in "
                 "size=224,320,mean=0.5,std=0.5,resize=squash, where the height comes first."
             )
-        items = [_value(item.strip()) for item in values.strip("[]()").split(",")]
+        items = [_value(item.strip("[]() ")) for item in values.split(",")]
         keys[key] = items[0] if len(items) == 1 else items
     return keys
 

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 ValueRange = tuple[float, float]
-#: (H, W) or (H, W, 3), from 0 to 1.
+#: (H, W) or (H, W, C), from 0 to 1.
 Levels = NDArray[np.float32]
 
 _BAND = 2**20  # Samples are converted this many at a time, so that no float64 copy is large.

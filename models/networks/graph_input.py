@@ -34,14 +34,14 @@ class GraphInput:
         usual_size: tuple[int, int] | None = None,
     ) -> Self:
         """Read one image's `shape`, which has None for an axis that the file leaves free."""
-        free = all(side is None for side in shape)
-        if len(shape) != 3 or not (free or shape[0] in _CHANNELS or shape[2] in _CHANNELS):
+        last = _has_channels_last(shape, manifest) if len(shape) == 3 else None
+        if last is None:
             shown = ", ".join("?" if side is None else str(side) for side in shape)
             raise ModelError(
                 f"{path} takes a batch of shape (N, {shown}). Give a model that takes (N, C, H, W) "
-                "or (N, H, W, C) images with 1 or 3 channels."
+                "or (N, H, W, C) images. If C is not 1 or 3, state it as the input's channels, or "
+                "state channels_last."
             )
-        last = bool(manifest.channels_last) if free else shape[0] not in _CHANNELS
         channels, height, width = (shape[2], *shape[:2]) if last else shape
         size = manifest.size or ((height, width) if height and width else usual_size)
         if size is None and manifest.transform is not None:
@@ -68,6 +68,19 @@ class GraphInput:
         """One image's shape, as the graph takes it."""
         size, channels = self.spec.size, self.spec.channels
         return (*size, channels) if self.channels_last else (channels, *size)
+
+
+def _has_channels_last(shape: Sequence[int | None], manifest: Manifest) -> bool | None:
+    """Tell which end of an image's shape has the channels, or give None if nothing says."""
+    first, _, last = shape
+    stated = manifest.input.get("channels")
+    if all(side is None for side in shape):
+        return bool(manifest.channels_last)
+    if stated and first != last and stated in (first, last):
+        return bool(stated == last)
+    if first in _CHANNELS or last in _CHANNELS:
+        return first not in _CHANNELS
+    return manifest.channels_last
 
 
 def given_levels(parts: ModelParts, manifest: Manifest, cause: str) -> ModelParts:

@@ -29,8 +29,8 @@ from gradsight.models.saved.stock import read_layers
 
 _TOLERANCE = 2e-3  # Of an output's largest value. Other processors round otherwise.
 _FIXED_KEYS = ("task", "activation", "output", "returns", "channels_last")
-# These say how files are decoded, which the network and its outputs do not depend on.
-_DECODING_KEYS = ("color_management", "value_range", "guessed")
+# These say how files are decoded and shown, which the network and its outputs do not depend on.
+_DECODING_KEYS = ("color_management", "value_range", "guessed", "display", "band_names")
 _ADVICE = "Copy the whole folder again, or save the model anew."
 
 

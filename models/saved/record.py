@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from gradsight.explain.state import evaluating
-from gradsight.models.inputs.preprocessing import preprocess
+from gradsight.models.inputs.preprocessing import preprocess_sample
 from gradsight.models.inputs.spec import InputSpec
 from gradsight.models.inputs.transforms.pictures import texture
 from gradsight.models.outputs.parts import parts_of
@@ -59,7 +59,7 @@ def outputs_of(network: nn.Module, settings: Mapping[str, Any]) -> list[dict[str
     found = []
     for size in _PICTURE_SIZES[: 1 if spec.varies else None]:
         with evaluating(network), torch.no_grad():
-            parts = parts_of(reading.call(network, preprocess(texture(size), spec)[0][None]))
+            parts = parts_of(reading.call(network, preprocess_sample(texture(size), spec)[None]))
         if "0.scores" in parts:  # Near ties among the other detections may fall either way.
             parts = {"0.scores": parts["0.scores"][:_RECORDED_SCORES]}
         found.append({name: _sample(x) for name, x in parts.items() if x.is_floating_point()})

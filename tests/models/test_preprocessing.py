@@ -106,7 +106,7 @@ def test_crop_fraction_gives_back_every_resize():
         {"size": (0, 4)},
         {"size": (3, 224, 224)},
         {"size": "224"},
-        {"channels": 4},
+        {"channels": 4096},
         {"mean": (0.5, 0.5)},
         {"mean": math.nan},
         {"std": 0},

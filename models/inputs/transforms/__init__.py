@@ -15,7 +15,12 @@ from gradsight.models.errors import TransformError
 from gradsight.models.inputs.layout import Size, layout_of
 from gradsight.models.inputs.preprocessing import preprocess
 from gradsight.models.inputs.spec import InputSpec, TransformedInput
-from gradsight.models.inputs.transforms.calling import Transform, TransformCall, TransformTrial
+from gradsight.models.inputs.transforms.calling import (
+    NO_BANDS,
+    Transform,
+    TransformCall,
+    TransformTrial,
+)
 from gradsight.models.inputs.transforms.colours import with_colours
 from gradsight.models.inputs.transforms.comparing import CommonPart
 from gradsight.models.inputs.transforms.locating import UnlocatedError, located
@@ -49,6 +54,8 @@ def observe(transform: Transform, keys: Mapping[str, Any]) -> TransformedInput:
             f"The transform is a {type(transform).__name__}. Give a function from a PIL image to a "
             'tensor. load_model also takes one by name, as "net.py:transform".'
         )
+    if keys.get("channels", 3) not in (1, 3):
+        raise TransformError(f"The input has {keys['channels']} channels. {NO_BANDS}")
     if others := [key for key in keys if key not in TRANSFORM_KEYS]:
         raise TransformError(
             f"The transform is the whole preprocessing, so the input's {', '.join(others)} would "

@@ -14,6 +14,10 @@ from gradsight.models.errors import TransformError, reason
 Transform = Callable[..., Any]
 Planes = NDArray[np.float32]  #: (C, H, W).
 
+NO_BANDS = (
+    "A transform takes a PIL image, which cannot hold bands. Leave it out, and state the input's "
+    "channels, size, resize, value_range, mean and std."
+)
 _RESULT_KEYS = ("pixel_values", "image")  # Those of transformers and of Albumentations.
 _MOST_LEADING_CHANNELS = 4  # With more, and a shorter last axis, a result is (H, W, C).
 
@@ -72,4 +76,8 @@ class TransformCall:
             )
         if values.shape[2] < min(values.shape[:2]) and values.shape[0] > _MOST_LEADING_CHANNELS:
             values = np.moveaxis(values, -1, 0)
+        if len(values) not in (1, 3):
+            raise TransformError(
+                f"The transform {self.name} gives {len(values)} channels. {NO_BANDS}"
+            )
         return np.array(values, np.float32, order="C")

@@ -35,7 +35,7 @@ def from_timm(request: BuildRequest) -> tuple[nn.Module, InputSpec]:
         raise ModelError(f"timm has no architecture {request.name!r}.{hint}")
     with as_model_error(f"timm cannot build {request.name}", _CHECK_OPTIONS):
         network = timm.create_model(request.name, pretrained=False, **_timm_options(request))
-    return network, timm_input(network)
+    return network, adjusted(timm_input(network), {"channels": request.channels})
 
 
 def from_torchvision(request: BuildRequest) -> tuple[nn.Module, InputSpec]:
