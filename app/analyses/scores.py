@@ -9,6 +9,7 @@ from gradsight.app.datasets import Item
 from gradsight.app.options.analyses import ScoresOptions
 from gradsight.app.plain import plain
 from gradsight.app.runs.analysis import Analysis, Case, ImageResult, Schedule
+from gradsight.app.runs.data_frames import ResultWithRows
 from gradsight.app.runs.folder import Results
 from gradsight.app.runs.registry import ANALYSES
 from gradsight.app.runs.summary import Summary
@@ -17,7 +18,7 @@ from gradsight.explain import Batch
 
 
 @dataclass(frozen=True)
-class Evaluation:
+class Evaluation(ResultWithRows):
     """What `evaluate` found. `rows` has one for each image, method and benchmark."""
 
     summary: list[Summary]

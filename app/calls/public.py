@@ -153,6 +153,7 @@ class Calls(ABC):
             assert found.gate.passed, found.gate.reasons
         """
         from gradsight.app.analyses.audit import Audit, AuditAnalysis, gate, replay
+        from gradsight.app.analyses.scorer import ScoreRow
         from gradsight.app.calls.local import LocalResults
 
         given: dict[str, Any] = {k: v for k, v in keywords.items() if v is not None}
@@ -176,8 +177,10 @@ class Calls(ABC):
                 found = results.analysis.conclusion(results.run.stage_input())  # With its pictures.
             else:
                 found = Audit.of(results)
+            rows = list(map(ScoreRow.model_validate_json, results.rows()))
         return replace(
             found,
+            rows=rows,
             gate=gate.decide(required, found.record) if required else None,
             differences=replay.differences(then, found.record) if then else None,
         )

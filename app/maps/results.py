@@ -18,6 +18,7 @@ from gradsight.app.imaging.draw import aligned
 from gradsight.app.imaging.png import mark_as_map
 from gradsight.app.maps.index import MapRow
 from gradsight.app.plain import plain
+from gradsight.app.runs.data_frames import ResultWithRows
 
 
 class SavedMap(MapRow):
@@ -59,13 +60,17 @@ class SavedMap(MapRow):
 
 
 @dataclass(frozen=True, eq=False)
-class Maps(Sequence[SavedMap]):
+class Maps(Sequence[SavedMap], ResultWithRows):
     """A `SavedMap` for each image, in their order. The files lie beside `index_file`."""
 
     index_file: Path
     warnings: list[str]
     maps: list[SavedMap] = field(repr=False)
     notes: list[str] = field(default_factory=list)  #: How the labels were read.
+
+    @property
+    def rows(self) -> list[SavedMap]:
+        return self.maps
 
     def __len__(self) -> int:
         return len(self.maps)

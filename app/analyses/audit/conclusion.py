@@ -24,10 +24,11 @@ from gradsight.app.analyses.audit.tally import Tally
 from gradsight.app.analyses.gate import GateResult
 from gradsight.app.analyses.pages import in_frame
 from gradsight.app.analyses.provenance import environment, model_record
-from gradsight.app.analyses.scorer import Scorer
+from gradsight.app.analyses.scorer import Scorer, ScoreRow
 from gradsight.app.datasets.items import file_digest
 from gradsight.app.plain import plain
 from gradsight.app.runs.analysis import StageInput
+from gradsight.app.runs.data_frames import ResultWithRows
 from gradsight.app.runs.folder import Results
 from gradsight.app.runs.output import OutputFolder
 from gradsight.explain.benchmarks.sequential import look_sizes
@@ -44,13 +45,14 @@ RECORD, REPORT = "audit.json", "report.html"
 
 
 @dataclass(frozen=True)
-class Audit:
+class Audit(ResultWithRows):
     """An audit's outcome. In a notebook it shows as its report."""
 
     record: AuditRecord = field(repr=False)  #: What `audit.json` holds.
     html: str = field(repr=False)
     #: The report's pictures. A server gives them only within `html`.
     exhibits: Exhibits | None = field(repr=False)
+    rows: list[ScoreRow] = field(default_factory=list, repr=False)
     gate: GateResult | None = None  #: With `require`.
     differences: Differences | None = None  #: With `replay`.
 

@@ -22,13 +22,14 @@ from gradsight.app.datasets import Item
 from gradsight.app.options.checking import checked
 from gradsight.app.options.compare import CompareOptions, ComparisonQuestions
 from gradsight.app.runs.analysis import StageInput, planned
+from gradsight.app.runs.data_frames import ResultWithRows
 from gradsight.app.runs.folder import Results
 from gradsight.app.runs.local import run_within
 from gradsight.app.service.served import ServedModel
 
 
 @dataclass(frozen=True)
-class Comparison:
+class Comparison(ResultWithRows):
     """What `compare` found. `record` is `compare.json`, and a notebook shows the report.
 
     Example::

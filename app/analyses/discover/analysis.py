@@ -36,6 +36,7 @@ from gradsight.app.datasets.names import quoted
 from gradsight.app.errors import UserError
 from gradsight.app.options.analyses import DiscoverOptions
 from gradsight.app.runs.analysis import Analysis, Case, ImageResult, StageInput, StageOutput
+from gradsight.app.runs.data_frames import ResultWithRows
 from gradsight.app.runs.exhibits import CuePlace
 from gradsight.app.runs.folder import Results, RunFolder
 from gradsight.app.runs.registry import ANALYSES
@@ -56,16 +57,18 @@ _PROBES = TypeAdapter(list[ProbeResult])
 
 
 @dataclass(frozen=True)
-class Discovery:
+class Discovery(ResultWithRows):
     """What `discover` found. `record` is `discovery.json`, and a notebook shows the report."""
 
     record: DiscoveryRecord
+    rows: list[sweep.DiscoveryRow] = field(repr=False)
     html: str = field(repr=False)
 
     @classmethod
     def of(cls, results: Results) -> Self:
         record = DiscoveryRecord.model_validate_json(results.file(RECORD).read_bytes())
-        return cls(record, results.file(REPORT).read_text(encoding="utf-8"))
+        rows = list(map(sweep.DiscoveryRow.model_validate_json, results.rows()))
+        return cls(record, rows, results.file(REPORT).read_text(encoding="utf-8"))
 
     @property
     def cues(self) -> list[Cue]:

@@ -14,13 +14,15 @@ from gradsight.app.analyses.compare.record import CompareRecord
 from gradsight.app.analyses.pages import in_frame
 from gradsight.app.analyses.repair.record import RECORD, REPORT, RepairRecord
 from gradsight.app.errors import UserError
+from gradsight.app.runs.data_frames import ResultWithRows
 from gradsight.app.runs.folder import Results
+from gradsight.app.runs.rows import ImageRow
 from gradsight.models import Model, load_model
 from gradsight.models.saved.record import MANIFEST, WEIGHTS
 
 
 @dataclass(frozen=True, eq=False)
-class Repair:
+class Repair(ResultWithRows):
     """What `repair` made. `record` is `repair.json`, and a notebook shows the report.
 
     Example::
@@ -33,15 +35,17 @@ class Repair:
     record: RepairRecord
     #: It has the model's files. With no `out`, it lasts as long as this result is held.
     folder: Path
+    rows: list[ImageRow] = field(repr=False)  #: The original model's answers.
     html: str = field(repr=False)
 
     @classmethod
     def of(cls, results: Results, out: Path | None) -> Self:
         record = RepairRecord.model_validate_json(results.file(RECORD).read_bytes())
         html = results.file(REPORT).read_text(encoding="utf-8")
+        rows = list(map(ImageRow.model_validate_json, results.rows()))
         if out:
-            return cls(record, out.absolute(), html)
-        made = cls(record, Path(mkdtemp(prefix="gradsight-")), html)
+            return cls(record, out.absolute(), rows, html)
+        made = cls(record, Path(mkdtemp(prefix="gradsight-")), rows, html)
         weakref.finalize(made, shutil.rmtree, made.folder, ignore_errors=True)
         for path in map(results.file, record.files):
             shutil.copyfile(path, made.folder / path.name)

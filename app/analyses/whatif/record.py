@@ -16,6 +16,7 @@ from gradsight.app.analyses.findings.record import (
 )
 from gradsight.app.analyses.pages import in_frame
 from gradsight.app.analyses.provenance import Environment, ModelRecord
+from gradsight.app.runs.data_frames import ResultWithRows
 from gradsight.app.runs.folder import Results
 from gradsight.app.runs.rows import ImageRow
 
@@ -71,7 +72,7 @@ class WhatIfRecord(Finding):
 
 
 @dataclass(frozen=True)
-class WhatIf:
+class WhatIf(ResultWithRows):
     """What `what_if` found. `record` is `whatif.json`, and a notebook shows the report."""
 
     record: WhatIfRecord
