@@ -2,8 +2,9 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
 LINTERS := .venv/linters
+KUBERNETES := .venv/kubernetes
 
-.PHONY: install serve test quick bench gpu-check lint lint-container format pin
+.PHONY: install serve test quick bench gpu-check lint lint-container check-chart format pin
 
 install: $(INSTALLED)
 
@@ -48,7 +49,16 @@ lint-container: $(LINTERS)/installed
 $(LINTERS)/installed: Makefile
 	rm -rf $(LINTERS)
 	micromamba create --quiet --yes --prefix $(abspath $(LINTERS)) --override-channels \
-		--channel conda-forge docker-compose=5.5 shellcheck=0.11 trivy=0.70
+		--channel conda-forge docker-compose=5.5 kubernetes-helm=4.2 shellcheck=0.11 trivy=0.70
+	touch $@
+
+check-chart: install $(LINTERS)/installed $(KUBERNETES)/installed
+	PATH="$(abspath $(LINTERS))/bin:$(abspath $(KUBERNETES))/bin:$$PATH" $(BIN)/python deploy/check_chart.py
+
+$(KUBERNETES)/installed: Makefile
+	rm -rf $(KUBERNETES)
+	micromamba create --quiet --yes --prefix $(abspath $(KUBERNETES)) --override-channels \
+		--channel conda-forge etcd kubernetes-client=1.34 kubernetes-server=1.34
 	touch $@
 
 format: install

@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal
 from pydantic import Field, PositiveInt, SecretStr, ValidationError, field_validator
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
+from gradsight.app.allowed_urls import as_prefix
 from gradsight.app.errors import UserError
 from gradsight.app.hosts import is_loopback
 from gradsight.app.keys import Keys
@@ -17,7 +18,7 @@ Precision = Literal["auto", "exact", "fast"]
 Task = Literal["classification", "regression", "embedding", "segmentation", "detection"]
 LogFormat = Literal["auto", "json", "text"]
 _TEXT_SUFFIXES = (".txt", ".json", ".csv", ".yaml", ".yml")
-_SECRETS = ("api_keys", "database_url")
+_SECRETS = ("api_keys", "database_url", "allowed_urls")  # A URL may have been given a password.
 
 
 def _user_folder(variable: str, fallback: str) -> Path:
@@ -51,6 +52,8 @@ class Settings(BaseSettings):
     api_keys: SecretStr | None = None
     no_auth: bool = False
     allowed_hosts: Annotated[list[str], NoDecode] = []
+    #: The prefixes under which an evaluation may name its images and labels by URL.
+    allowed_urls: Annotated[list[str], NoDecode] = []
     log_format: LogFormat = "auto"
 
     max_image_bytes: PositiveInt = 64_000_000
@@ -70,13 +73,15 @@ class Settings(BaseSettings):
     local_workers: int = Field(0, ge=0)
     retention_days: float | None = Field(None, gt=0, le=100_000)
     chunk_seconds: float = Field(4, gt=0, le=3600)
+    #: Where a worker answers `/healthz` and `/readyz`. By default it opens no port.
+    worker_health_port: int | None = Field(None, ge=1, le=65535)
     worker_timeout_seconds: float = Field(20, ge=1, le=3600)
 
     @property
     def asks_for_a_key(self) -> bool:
         return self.api_keys is not None or not (self.no_auth or is_loopback(self.host))
 
-    @field_validator("models", "plugins", "allowed_hosts", mode="before")
+    @field_validator("models", "plugins", "allowed_hosts", "allowed_urls", mode="before")
     @classmethod
     def _split(cls, value: Any) -> Any:
         return comma_separated(value) if isinstance(value, str) else value
@@ -97,6 +102,11 @@ class Settings(BaseSettings):
         if any("/" in host or host.count(":") == 1 for host in hosts):
             raise ValueError("give names such as gradsight.example.com, with no scheme or port")
         return [host.lower() for host in hosts]
+
+    @field_validator("allowed_urls")
+    @classmethod
+    def _prefixes(cls, urls: list[str]) -> list[str]:
+        return [as_prefix(url) for url in urls]
 
     @field_validator("api_keys")
     @classmethod

@@ -9,6 +9,7 @@ from contextlib import ExitStack
 from gradsight.app.commands import printing, shared
 from gradsight.app.commands.flags import WorkerFlags
 from gradsight.app.errors import UserError
+from gradsight.app.jobs.health import answering_probes
 from gradsight.app.jobs.service import Jobs
 from gradsight.app.logs import log_after_loading
 from gradsight.app.service.catalog import Catalog
@@ -37,6 +38,8 @@ def run(flags: WorkerFlags) -> None:
                 catalog = stack.enter_context(Catalog(settings))
             jobs = Jobs(catalog, serving=False)
             jobs.check()
+            if port := settings.worker_health_port:
+                stack.enter_context(answering_probes(settings.host, port, catalog.fault))
         signal.signal(signal.SIGTERM, signal.default_int_handler)
         try:
             with jobs, Reloader(catalog):
