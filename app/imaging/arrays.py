@@ -14,7 +14,8 @@ from safetensors import SafetensorError
 from typing_extensions import TypeIs
 
 from gradsight.app.errors import UserError
-from gradsight.app.imaging.decode import Picture, unread_file
+from gradsight.app.imaging.decode import Picture, reporting_damage, unread_file
+from gradsight.app.imaging.formats import identify
 from gradsight.app.imaging.png import photo_png
 from gradsight.models.inputs.normalisation import as_seen
 from gradsight.models.inputs.spec import InputSpec
@@ -60,7 +61,7 @@ def interpreted(array: Array) -> Image.Image | Preprocessed:
         return _photo(array)
     tensor = array.detach().cpu()
     if tensor.is_floating_point():
-        if len(shape) != 3 or shape[0] not in (1, 3):
+        if len(shape) != 3:
             raise UserError(
                 f"A float tensor of shape {shape} has not got its channels first, so it may not "
                 f"be preprocessed; {_KINDS}."
@@ -69,6 +70,31 @@ def interpreted(array: Array) -> Image.Image | Preprocessed:
     if len(shape) == 3 and shape[0] in _CHANNELS and shape[2] not in _CHANNELS:
         return _photo(np.moveaxis(tensor.numpy(), 0, -1))  # As torchvision decodes a photo.
     return _photo(tensor.numpy())
+
+
+def samples_of(image: object) -> NDArray[Any] | None:
+    """Give the numbers of an array that only a model's input can tell the meaning of, as of bands.
+
+    It is None for anything else, such as a photo or a preprocessed tensor.
+    """
+    if not is_array(image):
+        return None
+    if not isinstance(image, np.ndarray) and image.is_floating_point():
+        return None
+    array = image[0] if image.ndim == 4 and len(image) == 1 else image
+    array = array if isinstance(array, np.ndarray) else array.detach().cpu().numpy()
+    if np.ma.is_masked(array):
+        return np.asarray(np.ma.filled(array.astype(np.result_type(array, np.float32)), np.nan))
+    if array.ndim not in (2, 3) or not array.size or array.dtype.kind not in "uif":
+        return None
+    if array.ndim == 2:
+        is_photo = array.dtype in (np.uint8, np.uint16)
+    else:
+        first, _, last = array.shape
+        is_planar = not isinstance(image, np.ndarray) and first in _CHANNELS
+        is_photo = array.dtype == np.uint8 and (last in _CHANNELS or is_planar) and first != last
+        is_photo |= array.dtype == np.uint16 and last == 1
+    return None if is_photo else np.asarray(array)
 
 
 def _photo(array: NDArray[Any]) -> Image.Image:
@@ -93,9 +119,12 @@ def from_preprocessed(values: Preprocessed, spec: InputSpec) -> Picture:
     """The picture that a network's input shows, with warnings if it hardly is such an input."""
     wanted = (spec.channels, *(values.shape[-2:] if spec.varies else spec.size))
     if values.shape != wanted:
+        plain = "the photo as uint8 or as a PIL image"
+        if spec.has_bands:
+            plain = "the bands as a NumPy array"
         raise UserError(
             f"A float tensor counts as preprocessed, but its shape is {values.shape} and the model "
-            f"takes {wanted}; give the photo as uint8 or as a PIL image, or preprocess it."
+            f"takes {wanted}, with the channels first; give {plain}, or preprocess it."
         )
     if not np.isfinite(values).all():
         raise UserError("The tensor holds NaN or infinity.")
@@ -124,6 +153,9 @@ def as_file(image: ImageSource) -> bytes:
         return image
     if not (isinstance(image, Image.Image) or is_array(image)):
         raise not_an_image(image)
+    if (samples := samples_of(image)) is not None:
+        np.save(file := io.BytesIO(), samples)
+        return file.getvalue()
     meant = image if isinstance(image, Image.Image) else interpreted(image)
     if isinstance(meant, np.ndarray):
         return bytes(safetensors.numpy.save({_KEY: meant}))
@@ -145,8 +177,8 @@ def as_quick_file(image: ImageSource, *, compress: bool) -> bytes:
 
     Without `compress`, its pixels are written as they are, which is faster still.
     """
-    photo = interpreted(image) if is_array(image) else image
-    if not (isinstance(photo, Image.Image) and _is_large_and_plain(photo)):
+    photo = as_photo(image)
+    if photo is None or not _is_large_and_plain(photo):
         return as_file(image)
     if data := unread_file(photo):
         return data
@@ -155,6 +187,12 @@ def as_quick_file(image: ImageSource, *, compress: bool) -> bytes:
         return photo_png(photo, exif)
     photo.save(file, "TIFF", exif=exif, compression="raw")
     return file.getvalue()
+
+
+def as_photo(image: object) -> Image.Image | None:
+    """Give a PIL image, or an array that is a photo, as a PIL image. Anything else gives None."""
+    meant = interpreted(image) if is_array(image) and samples_of(image) is None else image
+    return meant if isinstance(meant, Image.Image) else None
 
 
 def _is_large_and_plain(photo: Image.Image) -> bool:
@@ -182,6 +220,14 @@ def preprocessed_in(data: bytes) -> Preprocessed | None:
         return np.array(safetensors.numpy.load(data)[_KEY], np.float32)
     except (SafetensorError, KeyError, TypeError, ValueError) as error:
         raise UserError("The tensor's file is damaged; send it again.") from error
+
+
+def npy_in(data: bytes) -> NDArray[Any] | None:
+    """Read the array in a .npy file, or give None for any other file."""
+    if identify(data) != "NumPy":
+        return None
+    with reporting_damage(".npy file"):
+        return np.asarray(np.load(io.BytesIO(data)))
 
 
 def not_an_image(value: object) -> TypeError:

@@ -12,9 +12,11 @@ from PIL import Image, ImageChops, ImageFile
 
 from gradsight.app.errors import TooLargeError, UnsupportedFormatError, UserError
 from gradsight.app.imaging.formats import READABLE, identify
+from gradsight.app.imaging.geotiff import Georeference
 from gradsight.app.imaging.icc import to_srgb
 from gradsight.app.imaging.raster import Raster, to_raster
 from gradsight.app.imaging.readers import OPENERS, read_heic, read_pillow
+from gradsight.models.inputs.bands import BandStack
 from gradsight.models.inputs.value_range import Levels, ValueRange
 
 _UPRIGHT = {
@@ -43,6 +45,9 @@ class Picture:
     levels: Levels | None = None
     #: The network's input itself, where that is what was given. `image` only shows it.
     preprocessed: NDArray[np.float32] | None = None
+    #: What the network gets, if it takes bands. `image` then only shows three of them.
+    bands: BandStack | None = None
+    georeference: Georeference | None = None
 
 
 def decode(
@@ -66,7 +71,7 @@ def decode(
     kind = identify(data)
     if kind is None:
         raise UnsupportedFormatError(f"The file is not a known kind of image; send {READABLE}.")
-    with _reporting_damage(f"{kind} file"):
+    with reporting_damage(f"{kind} file"):
         raster = _read(kind, data, max_pixels, value_range, draft)
         if color_management and not raster.profile and _declares_other_colors(kind, data, raster):
             raster.warnings.append(
@@ -87,7 +92,7 @@ def from_pillow(
     """
     if not image.width or not image.height:
         raise UserError("The image has no pixels; check how it was cropped or resized.")
-    with _reporting_damage("image"):
+    with reporting_damage("image"):
         if (data := unread_file(image)) and identify(data) in OPENERS:
             return decode(
                 data,
@@ -197,7 +202,7 @@ def unread_file(image: Image.Image) -> bytes | None:
 
 
 @contextmanager
-def _reporting_damage(noun: str) -> Iterator[None]:
+def reporting_damage(noun: str) -> Iterator[None]:
     """Turn any decoder error into a `UserError`: damaged files raise nearly every type."""
     try:
         yield

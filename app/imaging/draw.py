@@ -104,7 +104,7 @@ def aligned(
     saliency: NDArray[np.float32], region: Region, size: tuple[int, int]
 ) -> NDArray[np.float32]:
     """The raw map in the pixels of its photo, and NaN for those with a centre outside `region`."""
-    return np.concatenate(list(_aligned_bands(saliency, region, size)))
+    return np.concatenate(list(aligned_strips(saliency, region, size)))
 
 
 def aligned_npy(
@@ -115,12 +115,13 @@ def aligned_npy(
     form = {"descr": np.dtype(np.float32).str, "fortran_order": False, "shape": size[::-1]}
     np.lib.format.write_array_header_1_0(header, form)
     yield header.getvalue()
-    yield from (band.tobytes() for band in _aligned_bands(saliency, region, size))
+    yield from (band.tobytes() for band in aligned_strips(saliency, region, size))
 
 
-def _aligned_bands(
+def aligned_strips(
     saliency: NDArray[np.float32], region: Region, size: tuple[int, int]
 ) -> Iterator[NDArray[np.float32]]:
+    """Give `aligned` a few rows at a time."""
     saliency, region = np.flip(saliency, region.flipped_axes), region.unflipped()
     height, width = saliency.shape
     left, right, *_ = _span(region.left, region.width, size[0], width)

@@ -16,11 +16,12 @@ from PIL import Image, ImageColor
 
 from gradsight.app.errors import TooLargeError, UserError
 from gradsight.app.imaging.arrays import Array, is_array
+from gradsight.app.imaging.bands import with_levels
 from gradsight.app.imaging.decode import Picture
 from gradsight.app.imaging.depth import for_display
 from gradsight.app.imaging.formats import identify
 from gradsight.app.imaging.readers import OPENERS
-from gradsight.models.inputs.normalisation import as_input, as_seen
+from gradsight.models.inputs.normalisation import as_input, as_pixels, as_seen
 from gradsight.models.inputs.spec import InputSpec
 
 #: Boxes, or their JSON; or a mask as a PNG's bytes, a PIL image, an (H, W) array or as stored.
@@ -71,17 +72,20 @@ class Erasure:
             if self.mask:
                 warnings.append("The mask is all black or transparent, so nothing was erased.")
             return replace(picture, warnings=tuple(warnings))
+        picture = replace(picture, warnings=tuple(warnings))
+        if picture.bands is not None:
+            return with_levels(picture, self._on_levels(picture.bands.levels(), hidden, spec), spec)
         levels, inputs = picture.levels, picture.preprocessed
         if inputs is not None:
-            seen = self._on_levels(as_seen(inputs, spec), hidden, spec)
-            inputs = np.where(hidden, as_input(seen, spec), inputs)
-            image = Image.fromarray((255 * seen).round().astype(np.uint8))
+            erased = self._on_levels(as_pixels(inputs, spec), hidden, spec)
+            inputs = np.where(hidden, as_input(erased, spec), inputs)
+            image = Image.fromarray((255 * as_seen(inputs, spec)).round().astype(np.uint8))
         elif levels is not None:
             levels = self._on_levels(levels, hidden, spec)
             image = Image.fromarray(for_display(levels)).convert("RGB")
         else:
             image = Image.merge("RGB", self._on_planes(picture.image.split(), hidden, spec))
-        return Picture(image, tuple(warnings), levels, inputs)
+        return replace(picture, image=image, levels=levels, preprocessed=inputs)
 
     def _on_levels(
         self, levels: NDArray[np.float32], hidden: _Hidden, spec: InputSpec
@@ -94,15 +98,15 @@ class Erasure:
             planes = [levels] * (3 if colour and len(set(colour)) > 1 else 1)
         erased = self._on_planes([Image.fromarray(each).copy() for each in planes], hidden, spec)
         stacked: NDArray[np.float32] = np.stack([np.asarray(each) for each in erased], -1)
-        return stacked[..., 0] if len(planes) == 1 else stacked
+        return stacked[..., 0] if len(planes) == 1 and not spec.has_bands else stacked
 
     def _on_planes(
         self, planes: Sequence[Image.Image], hidden: _Hidden, spec: InputSpec
     ) -> Sequence[Image.Image]:
-        """Paints over red, green and blue planes, of 8 bits or of levels from 0 to 1."""
+        """Paints over the planes of colours or of bands, of 8 bits or of levels from 0 to 1."""
         mask, colour = Image.fromarray(hidden), self._colour(spec)
         if self.fill == "road":
-            _impute(planes, mask, _as_rgb(spec.mean, spec), _as_rgb(spec.std, spec))
+            _impute(planes, mask, _by_plane(spec.mean, spec), _by_plane(spec.std, spec))
             return planes
         for channel, plane in enumerate(planes):
             if colour:
@@ -117,15 +121,23 @@ class Erasure:
         return planes
 
     def _colour(self, spec: InputSpec) -> tuple[float, ...] | None:
-        """Red, green and blue from 0 to 1, or None for a fill that depends on the picture."""
+        """Each plane's level from 0 to 1, or None for a fill that depends on the picture."""
         if self.fill in ("blur", "road"):
             return None
         if self.fill in _NAMED_FILLS:
-            return tuple(min(max(level, 0), 1) for level in _as_rgb(spec.mean, spec))
-        return tuple(level / 255 for level in ImageColor.getrgb(self.fill)[:3])
+            return tuple(min(max(level, 0), 1) for level in _by_plane(spec.mean, spec))
+        colour = tuple(level / 255 for level in ImageColor.getrgb(self.fill)[:3])
+        if spec.has_bands and len(set(colour)) > 1:
+            raise UserError(
+                f"The fill {self.fill} is a colour, which bands do not have; use mean, blur, road, "
+                "or black, white or a gray for that share of each band's range."
+            )
+        return colour[:1] * spec.channels if spec.has_bands else colour
 
 
-def _as_rgb(values: tuple[float, ...], spec: InputSpec) -> tuple[float, ...]:
+def _by_plane(values: tuple[float, ...], spec: InputSpec) -> tuple[float, ...]:
+    if spec.has_bands:
+        return values
     return (values[::-1] if spec.channel_order == "bgr" else values) * (3 // spec.channels)
 
 

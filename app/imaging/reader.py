@@ -3,7 +3,7 @@
 import os
 import sys
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -11,17 +11,26 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from gradsight.app.errors import UserError, image_too_large
+from gradsight.app.errors import UnsupportedFormatError, UserError, image_too_large
 from gradsight.app.imaging import arrays
 from gradsight.app.imaging.arrays import ImageSource
+from gradsight.app.imaging.band_files import bands_of_array, read_bands
+from gradsight.app.imaging.bands import from_bands
 from gradsight.app.imaging.budget import decoding, reserve
 from gradsight.app.imaging.decode import Picture, decode, from_pillow
 from gradsight.app.imaging.draw import Canvas, shrink
 from gradsight.app.imaging.erase import Erasure
+from gradsight.app.imaging.formats import identify
+from gradsight.app.imaging.geotiff import Georeference, georeference_in
 from gradsight.app.imaging.raster import check_size
 from gradsight.app.imaging.sources import ArraySource, FileSource, Source
 from gradsight.explain.geometry import Frame, Region
-from gradsight.models.inputs.preprocessing import InputSpec, preprocess, preprocess_levels
+from gradsight.models.inputs.preprocessing import (
+    InputSpec,
+    preprocess,
+    preprocess_bands,
+    preprocess_levels,
+)
 
 _ERASING_BYTES_A_PIXEL = 20  # Beyond those of decoding; `benchmarks/memory.py` measures both.
 _SPOOLED_BYTES_A_PIXEL = 24  # As many as the deepest decoded file takes.
@@ -36,6 +45,7 @@ class Prepared:
     region: Region
     warnings: tuple[str, ...]
     canvas: Canvas | None
+    georeference: Georeference | None = None
 
     @property
     def frame(self) -> Frame:
@@ -67,12 +77,15 @@ class ImageReader:
         if picture.preprocessed is not None:
             tensor = torch.from_numpy(picture.preprocessed)
             region = Region(0.0, 0.0, *map(float, picture.image.size))
+        elif picture.bands is not None:
+            tensor, region = preprocess_bands(picture.bands, self.spec)
         elif picture.levels is None:
             tensor, region = preprocess(picture.image, self.spec)
         else:
             tensor, region = preprocess_levels(picture.levels, self.spec)
         canvas = Canvas.of(picture.image, region) if to_draw else None
-        return Prepared(tensor, picture.image.size, region, picture.warnings, canvas)
+        size = picture.image.size
+        return Prepared(tensor, size, region, picture.warnings, canvas, picture.georeference)
 
     def preview(
         self, source: ImageSource | Source, erasure: Erasure | None = None
@@ -93,18 +106,15 @@ class ImageReader:
         return decoding(self.max_decoding_bytes, _ERASING_BYTES_A_PIXEL if erasure else 0)
 
     def _decoded(self, source: ImageSource | Source) -> Picture:
-        managed, value_range = self.spec.color_management, self.spec.value_range
         if isinstance(source, ArraySource):
             size = source.size()
             check_size(size, self.max_pixels)
             reserve(size[0] * size[1], _SPOOLED_BYTES_A_PIXEL)
             source = source.image()
         if arrays.is_array(source):
-            source = arrays.interpreted(source)
-            if isinstance(source, np.ndarray):
-                return arrays.from_preprocessed(source, self.spec)
+            return self._from_array(source)
         if isinstance(source, Image.Image):
-            return from_pillow(source, color_management=managed, value_range=value_range)
+            return self._from_pillow(source)
         if isinstance(source, str | Path):
             source = FileSource(Path(source))
         if isinstance(source, Source):
@@ -113,18 +123,46 @@ class ImageReader:
             raise arrays.not_an_image(source)
         if (preprocessed := arrays.preprocessed_in(source)) is not None:
             return arrays.from_preprocessed(preprocessed, self.spec)
+        if (array := arrays.npy_in(source)) is not None:
+            return self._from_array(array)
         if 0 < len(source) < 256 and source.isascii() and source.decode().isprintable():
             raise UserError(
                 "The image is a line of text. If that is a path or URL, send the file itself "
                 "(with curl, as @cat.jpg)."
             )
-        return decode(
-            source,
-            max_pixels=self.max_pixels,
-            color_management=managed,
-            value_range=value_range,
-            draft=self.draft,
-        )
+        return replace(self._from_file(source), georeference=georeference_in(source))
+
+    def _from_array(self, array: arrays.Array) -> Picture:
+        samples, spec = arrays.samples_of(array), self.spec
+        if samples is not None and (spec.has_bands or spec.value_range):
+            return from_bands(bands_of_array(samples, spec.channels, self.max_pixels), spec)
+        meant = arrays.interpreted(array)
+        if isinstance(meant, np.ndarray):
+            return arrays.from_preprocessed(meant, spec)
+        return self._from_pillow(meant)
+
+    def _from_pillow(self, image: Image.Image) -> Picture:
+        if self.spec.has_bands:
+            return self._decoded(arrays.as_file(image))
+        managed, value_range = self.spec.color_management, self.spec.shared_range
+        return from_pillow(image, color_management=managed, value_range=value_range)
+
+    def _from_file(self, data: bytes) -> Picture:
+        spec = self.spec
+        try:
+            if not spec.has_bands:
+                return decode(
+                    data,
+                    max_pixels=self.max_pixels,
+                    color_management=spec.color_management,
+                    value_range=spec.shared_range,
+                    draft=self.draft,
+                )
+        except UnsupportedFormatError:
+            # A model with a range takes measurements, which a TIFF may hold in ways no photo has.
+            if not spec.value_range or identify(data) != "TIFF":
+                raise
+        return from_bands(read_bands(data, spec, self.max_pixels), spec)
 
     def _read(self, source: Source) -> bytes:
         try:

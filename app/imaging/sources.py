@@ -91,8 +91,8 @@ class ArraySource(Source):
 
 def spool(image: bytes | Image.Image | arrays.Array, path: Path) -> Source:
     """Move an image from memory to a temporary file, whose name begins with `path`."""
-    photo = arrays.interpreted(image) if arrays.is_array(image) else image
-    if isinstance(photo, Image.Image) and _is_only_pixels(photo):
+    photo = arrays.as_photo(image)
+    if photo is not None and _is_only_pixels(photo):
         source = ArraySource(path.with_suffix(".npy"))
         np.save(source.path, np.asarray(photo))
         return source

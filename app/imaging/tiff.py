@@ -144,5 +144,5 @@ def _too_many_bands(bands: int, colours: int) -> UnsupportedFormatError:
     return UnsupportedFormatError(
         f"The TIFF has {bands} bands, of which it declares {colours} as gray or colour, and not "
         "the rest as one alpha; save the bands that the model takes as plain gray or RGB, with 8 "
-        "or 16 bits a sample."
+        f"or 16 bits a sample. If the model takes them all, state channels = {bands} in its input."
     )

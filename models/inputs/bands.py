@@ -13,7 +13,6 @@ from gradsight.models.inputs.value_range import Levels
 _DRAWN_DEVIATIONS = 3  # From a band's mean to its black, and to its white.
 _EXAMINED_SAMPLES = 2**20  # Samples are checked this many at a time.
 _ROUNDING = 1e-6  # Of a range's width.
-_LUMA = np.array([0.299, 0.587, 0.114], np.float32)
 
 
 @dataclass(frozen=True)
@@ -43,7 +42,7 @@ class BandStack:
                 f"The bands have {samples.dtype.name} samples, and the model does not say which "
                 "values mean 0 and 1. Give its input a value_range, or one for each band."
             )
-        stack = cls(samples, np.array(spec.ranges or [(0.0, 255.0)] * spec.channels), nodata)
+        stack = cls(samples, _ranges_of(spec), nodata)
         warnings += stack._doubts(spec)
         return stack
 
@@ -51,6 +50,11 @@ class BandStack:
     def of_levels(cls, levels: Levels) -> Self:
         """Hold (H, W, C) levels that run from 0 to 1 already."""
         return cls(levels, np.tile([0.0, 1.0], (levels.shape[2], 1)))
+
+    @classmethod
+    def in_units(cls, samples: NDArray[Any], spec: InputSpec) -> Self:
+        """Hold (H, W, C) samples in the units of a model's files, without examining them."""
+        return cls(samples, _ranges_of(spec))
 
     @property
     def size(self) -> tuple[int, int]:
@@ -117,6 +121,16 @@ class BandStack:
         return doubts
 
 
+def as_samples(levels: Levels, spec: InputSpec) -> NDArray[np.float32]:
+    """Convert (H, W, C) levels back to the units of a model's files."""
+    lows, highs = _ranges_of(spec).T
+    return np.asarray(lows + levels * (highs - lows), np.float32)
+
+
+def _ranges_of(spec: InputSpec) -> NDArray[np.float64]:
+    return np.array(spec.ranges or [(0.0, 255.0)] * spec.channels)
+
+
 def with_bands_last(array: NDArray[Any], channels: int) -> NDArray[Any]:
     """View an array as (H, W, C). It is refused unless just one of its ends has the bands."""
     shape = array.shape
@@ -131,8 +145,8 @@ def with_bands_last(array: NDArray[Any], channels: int) -> NDArray[Any]:
         )
     if shape[0] == shape[2] > 1:
         raise ModelError(
-            f"An array of shape {shape} may have its {channels} bands first or last. Save it as "
-            "a TIFF, which says where they are."
+            f"The shape {shape} is ambiguous: the {channels} bands may be first or last. Save it "
+            'as a TIFF that says which, as tifffile does with planarconfig="separate" or "contig".'
         )
     return array if shape[2] == channels else np.moveaxis(array, 0, -1)
 
@@ -146,11 +160,3 @@ def drawn(displayed: Levels, spec: InputSpec) -> Levels:
     black = (mean - _DRAWN_DEVIATIONS * std).clip(0, 0.999)
     white = (mean + _DRAWN_DEVIATIONS * std).clip(black + 0.001, 1)
     return np.asarray(((displayed - black) / (white - black)).clip(0, 1), np.float32)
-
-
-def over_bands(colours: Levels, spec: InputSpec) -> Levels:
-    """Give (..., 3) colours to the displayed bands, and their brightness to all the others."""
-    bands = np.repeat((colours @ _LUMA)[..., None], spec.channels, -1)
-    if len(set(spec.displayed)) == 3:
-        bands[..., spec.displayed] = colours
-    return np.asarray(bands, np.float32)
