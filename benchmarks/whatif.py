@@ -42,7 +42,7 @@ def gathered(data, folder, copies=1):
 @torch.no_grad()
 def bare_passes(model, count):
     """Run the network alone, in batches of the size that Gradsight uses."""
-    size = Runner.of(model.network).batch_size(torch.empty(model.input.size))
+    size = Runner.of(model.network).batch_size(torch.empty(0, 0, *model.input.size))
     batch = torch.randn(size, 3, *model.input.size)
     for _ in range(count // size):
         model.network(batch)

@@ -48,6 +48,9 @@ class Setting:
 
     def checked(self, value: Any) -> Any:
         """Return `value`, with a numpy number converted to Python's, or raise `SettingError`."""
+        if list[int] in self.kinds and isinstance(value, list | tuple):
+            whole_number = dataclasses.replace(self, kinds=(int,))
+            return [whole_number.checked(item) for item in value]
         for kind in self.kinds:
             if _is_a(value, kind) and (kind not in (int, float) or self._within_bounds(value)):
                 return kind(value) if kind in (int, float) else value
@@ -83,6 +86,7 @@ class Setting:
         names = {
             type(None): "null",
             list[float]: "a list of numbers",
+            list[int]: "a list of those",
             str: "a string",
             bool: "true or false",
         }

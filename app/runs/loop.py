@@ -393,7 +393,7 @@ class Run:
     def _full_batch(self) -> int:
         if not self._served.model.task_handler.shares_batches:
             return 1
-        return self._served.runner.batch_size(torch.empty(self._served.model.input.size))
+        return self._served.runner.batch_size(torch.empty(0, 0, *self._served.model.input.size))
 
 
 def _crashed_in(chunk: range, steps: Iterable[str]) -> bool:

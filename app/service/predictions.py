@@ -116,7 +116,7 @@ def output_for(
     def outputs(tensors: Sequence[Tensor]) -> list[Any]:
         return served.model.task_handler.outputs(runner, runner.place(torch.stack(list(tensors))))
 
-    group, size = (served, tensor.shape), runner.batch_size(tensor)
+    group, size = (served, tensor.shape), runner.batch_size(tensor[None])
     return served.run(DeviceCall(outputs, tensor, Priority.QUICK, abandoned, group, size))
 
 

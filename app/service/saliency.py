@@ -115,7 +115,7 @@ class SaliencyRequest(MapMaker):
         if self.passes <= _QUICK_PASSES:
             task.priority = Priority.QUICK
         if self.passes <= _QUICK_PASSES and served.model.task_handler.shares_batches:
-            task.group_size = served.runner.batch_size(tensor)
+            task.group_size = served.runner.batch_size(tensor[None])
             settings = json.dumps(question["params"], sort_keys=True, default=id)
             task.group = (
                 served,

@@ -165,7 +165,10 @@ def _rows_of(whole: Recording, rows: list[int]) -> Recording:
 def check_images(inputs: Tensor) -> None:
     if not isinstance(inputs, Tensor):
         raise TypeError(f"inputs must be a torch.Tensor, not a {type(inputs).__name__}")
-    if inputs.ndim != 4 or not inputs.numel():
-        raise ValueError(f"inputs must have shape (N, C, H, W), not {tuple(inputs.shape)}")
+    if inputs.ndim not in (4, 5) or not inputs.numel():
+        raise ValueError(
+            "inputs must have shape (N, C, H, W), or (N, C, D, H, W) for volumes and clips, not "
+            f"{tuple(inputs.shape)}"
+        )
     if not inputs.is_floating_point():
         raise TypeError(f"inputs must be normalised floating-point images, not {inputs.dtype}")

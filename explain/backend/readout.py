@@ -19,11 +19,14 @@ class Quantity(ABC):
         return True
 
     @abstractmethod
-    def __call__(self, output: Any, size: tuple[int, int]) -> Tensor:
-        """(N, K) numbers for the output on N images of this height and width."""
+    def __call__(self, output: Any, size: tuple[int, ...]) -> Tensor:
+        """(N, K) numbers for the output on N images of this (H, W) or (D, H, W)."""
 
     def moved(self, down: int, right: int, *, mirrored: bool) -> "Quantity":
-        """The same quantity in a copy that is shifted by this many pixels, and then mirrored."""
+        """The same quantity in a copy that is shifted by this many pixels, and then mirrored.
+
+        A volume's slices all move alike, each within its own plane.
+        """
         return self
 
     def untrained(self) -> "Quantity":
@@ -42,7 +45,7 @@ class Traits:
     #: Whether the number compares this image with another, as a similarity does.
     compares: bool = False
     #: For a network whose inputs vary in size, the one size at which its structure is studied.
-    trial_size: tuple[int, int] | None = None
+    trial_size: tuple[int, ...] | None = None
     singly: bool = False  #: Whether a pass takes one image only, whatever its size.
 
 
@@ -65,8 +68,7 @@ class Readout(Wrapper):
         self.call, self.quantity, self.traits = call, quantity, traits
 
     def forward(self, images: Tensor) -> Tensor:
-        height, width = images.shape[2:]
-        return self.quantity(self.call(self.wrapped, images), (height, width))
+        return self.quantity(self.call(self.wrapped, images), tuple(images.shape[2:]))
 
     def of(self, quantity: Quantity) -> "Readout":
         """The same network, read for another quantity."""

@@ -18,8 +18,9 @@ from gradsight.explain.state import allow_interrupt, evaluating
 
 _T = TypeVar("_T")
 
-# Activations grow with the input's area, so a batch is bounded in pixels. On a CPU, larger batches
-# leave the cache and get slower. An image of 224 px takes up to 300 MB on the common networks.
+# Activations grow with the input's area, so a batch is bounded in pixels, and a voxel counts as
+# one. On a CPU, larger batches leave the cache and get slower. An image of 224 px takes up to
+# 300 MB on the common networks.
 _IMAGE = 224 * 224
 _CPU_IMAGES = 8
 _MOST_IMAGES = 64
@@ -187,9 +188,9 @@ class Runner:
         return self.logits
 
     def batch_size(self, like: Tensor) -> int:
-        """How many images of this size go in one pass."""
+        """How many images go in one pass, if each is as large as those of the batch `like`."""
         pixels = min(self._usual_pixels(), self._pixels_while_short or math.inf)
-        return max(1, int(min(_MOST_IMAGES, pixels // math.prod(like.shape[-2:]))))
+        return max(1, int(min(_MOST_IMAGES, pixels // math.prod(like.shape[2:]))))
 
     def in_chunks(
         self, total: int, like: Tensor, work: Callable[[range], _T], most: int | None = None
@@ -210,7 +211,7 @@ class Runner:
             except (RuntimeError, MemoryError) as error:
                 if size == 1 or not is_out_of_memory(error):
                     raise
-                self._pixels_while_short = size // 2 * math.prod(like.shape[-2:])
+                self._pixels_while_short = size // 2 * math.prod(like.shape[2:])
                 self._batches_that_fitted = 0
                 continue
             self._batches_that_fitted += 1

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from gradsight.explain.autodiff.reverse import pull_back
+from gradsight.explain.axes import spatial_axes, with_axes_of
 from gradsight.explain.benchmarks.base import ExplainedBatch
 from gradsight.explain.benchmarks.curvature import CurvedBatch
 from gradsight.explain.methods.base import Activation
@@ -68,7 +69,7 @@ class Ascent:
                 # Shorten the step after breaking the threshold, so that the linear approximation
                 # holds.
                 stride = torch.where(admissible, (1.5 * stride).clamp(max=longest), stride / 2)
-                delta = self._stepped(delta, stride.view(-1, 1, 1, 1) * velocity.sign(), point)
+                delta = self._stepped(delta, with_axes_of(stride, delta) * velocity.sign(), point)
             del point  # Free this step's autograd graph before the next one is built.
         return best
 
@@ -77,7 +78,7 @@ class Ascent:
         proposed = (delta + step).clamp(-self.radius, self.radius)
         if self.threshold is None:
             return proposed
-        moved, normal = point.moved.detach().view(-1, 1, 1, 1), point.slope(point.moved)
+        moved, normal = with_axes_of(point.moved.detach(), delta), point.slope(point.moved)
         for _ in range(4):
             expected = moved + _dot(normal, proposed - delta)
             excess = expected - expected.clamp(0, _THRESHOLD_SHARE * self.threshold)
@@ -108,8 +109,9 @@ class _Point:
 
 
 def _dot(a: Tensor, b: Tensor) -> Tensor:
-    return (a * b).sum((1, 2, 3), keepdim=True)
+    return (a * b).sum((1, *spatial_axes(a)), keepdim=True)
 
 
 def _unit_mean_magnitude(values: Tensor) -> Tensor:
-    return (values / values.abs().mean((1, 2, 3), keepdim=True)).nan_to_num(0, 0, 0)
+    magnitude = values.abs().mean((1, *spatial_axes(values)), keepdim=True)
+    return (values / magnitude).nan_to_num(0, 0, 0)

@@ -8,6 +8,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
+from gradsight.explain.axes import with_axes_of
 from gradsight.explain.backend import rounding
 from gradsight.explain.backend.devices import precise
 from gradsight.explain.benchmarks.base import (
@@ -84,10 +85,16 @@ class Faithfulness(OutputBenchmark):
     def passes(self, size: Sequence[int], explainer: Explainer) -> int:
         return self._patch_and_steps(size)[1] * (2 if self.metric == _GAIN else 1) + 1
 
-    def _patch_and_steps(self, size: Sequence[int]) -> tuple[int, int]:
-        """The patch's side and the number of steps."""
-        patch = self.patch or (max(1, min(size) // 14) if self.metric == _GAIN else 1)
-        cells = math.prod(math.ceil(side / patch) for side in size)
+    def _patch_and_steps(self, size: Sequence[int]) -> tuple[list[int], int]:
+        """The patch's sides and the number of steps.
+
+        A clip has far fewer frames than rows, so a default patch's depth follows the input's.
+        """
+        patch = [min(self.patch or 1, side) for side in size]
+        if self.patch is None and self.metric == _GAIN:
+            *depth, height, width = size
+            patch = [max(1, side // 14) for side in (*depth, *[min(height, width)] * 2)]
+        cells = math.prod(math.ceil(side / n) for side, n in zip(size, patch, strict=True))
         if self.metric == _GAIN:
             return patch, min(self.steps or 16, cells)
         return patch, min(self.steps or min(math.isqrt(cells), 32), cells // 2)
@@ -108,10 +115,11 @@ class Faithfulness(OutputBenchmark):
 
         def curve(count: int, hidden: Callable[[Tensor], Tensor]) -> Tensor:
             """p at steps 1 to `count`, where `hidden(step)` are the pixels that are gone."""
-            logits = logits_without(
-                batch, row, count, lambda n: hidden(n[:, None, None] + 1), fill, seed, runner
-            )
-            return p(logits)
+
+            def gaps(numbers: Tensor) -> Tensor:
+                return hidden(with_axes_of(numbers + 1, rank[None]))
+
+            return p(logits_without(batch, row, count, gaps, fill, seed, runner))
 
         clean, cells = p(batch.exact_logits()[row : row + 1]), len(values)
         if self.metric == _GAIN:

@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from gradsight.explain.axes import refuse_volumes
 from gradsight.explain.backend.batch import Batch
 from gradsight.explain.benchmarks.base import (
     BENCHMARKS,
@@ -22,6 +23,10 @@ from gradsight.explain.methods.base import Explainer
 from gradsight.explain.settings import setting
 
 CHANCE = 0.25
+_NEEDS_PICTURES = (
+    "focus lays four flat pictures side by side, so it cannot score a volume or a clip; use "
+    "class_sensitivity"
+)
 _Corner = tuple[slice, slice]
 
 
@@ -62,11 +67,13 @@ class Focus(OutputBenchmark):
         return replace(self, tiles=Tiles(tiles)).measure(explainer, inputs, targets, **per_image)
 
     def scores(self, trials: Sequence[ExplainedBatch]) -> list[list[Score]]:
+        refuse_volumes(trials[0].batch.inputs.shape[2:], _NEEDS_PICTURES)
         trials[0].batch.release()
         tiles = Tiles(self.tiles) if isinstance(self.tiles, Tensor) else self.tiles
         return each_image(trials, lambda explained, row: self._score(explained, row, tiles))
 
     def passes(self, size: Sequence[int], explainer: Explainer) -> int:
+        refuse_volumes(size, _NEEDS_PICTURES)
         # Each tile is classified once at most. Among the scored images, that is one pass for each.
         for_tiles = 1 if self.tiles is None else len(self.tiles)
         return self.mosaics * explainer.passes(size) + for_tiles

@@ -6,6 +6,7 @@ from dataclasses import KW_ONLY, dataclass
 import torch
 from torch import Tensor
 
+from gradsight.explain.axes import outer, with_axes_of
 from gradsight.explain.backend.batch import Batch
 from gradsight.explain.backend.devices import precise
 from gradsight.explain.benchmarks.base import (
@@ -48,24 +49,29 @@ class Infidelity(LabelledBenchmark):
     def passes(self, size: Sequence[int], explainer: Explainer) -> int:
         return self.samples
 
-    def squares(self, batch: Batch, row: int) -> tuple[Tensor, Tensor]:
-        """The rows (samples, H) and the columns (samples, W) that each square covers."""
-        generator = batch.generator(row, self.seed, "infidelity")
-        side = max(1, round(self.side * min(batch.inputs.shape[2:])))
+    def squares(self, batch: Batch, row: int) -> list[Tensor]:
+        """The rows (samples, H) and the columns (samples, W) that each square covers.
 
-        def spans(length: int) -> Tensor:
+        In a volume, the slices (samples, D) come first, and are the same share of its depth.
+        """
+        generator = batch.generator(row, self.seed, "infidelity")
+        *depth, height, width = batch.inputs.shape[2:]
+
+        def spans(length: int, whole: int) -> Tensor:
+            side = max(1, round(self.side * whole))
             starts = torch.randint(length - side + 1, (self.samples, 1), generator=generator)
             offsets = torch.arange(length) - starts
             return ((offsets >= 0) & (offsets < side)).to(batch.inputs.device)
 
-        return spans(batch.inputs.shape[2]), spans(batch.inputs.shape[3])
+        slices = [spans(length, length) for length in depth]
+        return slices + [spans(length, min(height, width)) for length in (height, width)]
 
     def _score(self, explained: ExplainedBatch, row: int) -> Score:
         batch = explained.batch
-        rows, columns = self.squares(batch, row)
+        squares = self.squares(batch, row)
 
         def hidden(numbers: Tensor) -> Tensor:
-            return rows[numbers, :, None] & columns[numbers, None]
+            return outer([spans[numbers] for spans in squares])
 
         logits = batch.shared(
             (self, row),
@@ -74,9 +80,18 @@ class Infidelity(LabelledBenchmark):
         falls = precise(batch.exact_logits()[row] - logits) @ precise(explained.weights[row])
         if not falls.any():
             return Score.undefined("removing squares does not change the logit")
-        sums = (precise(rows) @ unit_map(explained, row) * columns).sum(1)
+        sums = _sums_within(squares, unit_map(explained, row))
         scale = (sums @ falls).clamp(min=0) / (sums @ sums).clamp(min=torch.finfo(sums.dtype).tiny)
         infidelity = (scale * sums - falls).square().mean()
         return Score(
             float(1 - infidelity / falls.square().mean()), {"infidelity": float(infidelity)}
         )
+
+
+def _sums_within(squares: Sequence[Tensor], saliency: Tensor) -> Tensor:
+    """Sum a map over each square, one axis at a time."""
+    first, *others = squares
+    sums = torch.tensordot(precise(first), saliency, 1)
+    for spans in others:
+        sums = (sums * with_axes_of(spans, sums)).sum(1)
+    return sums

@@ -6,7 +6,6 @@ from typing import Any, Literal
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor
 
@@ -92,6 +91,7 @@ class Localization(LabelledBenchmark):
         return Score(float(precise(relevance[mask]).sum() / precise(relevance).sum()))
 
     def _near(self, mask: Tensor) -> Tensor:
-        offsets = torch.arange(1 - self.tolerance, self.tolerance, device=mask.device)
-        disc = offsets[:, None] ** 2 + offsets**2 < self.tolerance**2
-        return F.conv2d(mask[None].float(), disc[None, None].float(), padding="same")[0] > 0.5
+        from scipy import ndimage  # Slow to import, and needed by few benchmarks.
+
+        distances = ndimage.distance_transform_edt(~mask.cpu().numpy())
+        return torch.from_numpy(distances < self.tolerance).to(mask.device)

@@ -1,11 +1,11 @@
 """Hiding parts of an image, and seeing what the network then says."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
+from gradsight.explain.axes import average_pool
 from gradsight.explain.backend.batch import Batch
 from gradsight.explain.backend.runner import Runner
 from gradsight.explain.methods.fill import Fill, filled_copies
@@ -44,14 +44,17 @@ def blank_logits(batch: Batch, row: int, fill: Fill, seed: int) -> Tensor:
     return batch.shared("blank" if fill == "zero" else ("blank", row, fill, seed), run)
 
 
-def ranked(saliency: Tensor, patch: int, generator: torch.Generator) -> tuple[Tensor, Tensor]:
+def ranked(
+    saliency: Tensor, patch: Sequence[int], generator: torch.Generator
+) -> tuple[Tensor, Tensor]:
     """The rank of each pixel's patch, 0 being the most salient, and the patches' values by rank.
 
     Ties are broken at random, because reading order would favour the top of every image.
     """
-    cells = F.avg_pool2d(saliency[None], patch, ceil_mode=True)[0]
+    cells = average_pool(saliency[None, None], patch, ceil_mode=True)[0, 0]
     shuffled = torch.randperm(cells.numel(), generator=generator).to(cells.device)
     values, order = cells.flatten()[shuffled].sort(descending=True, stable=True)
     ranks = shuffled[order].argsort().view_as(cells)
-    height, width = saliency.shape
-    return ranks.repeat_interleave(patch, 0).repeat_interleave(patch, 1)[:height, :width], values
+    for axis, side in enumerate(patch):
+        ranks = ranks.repeat_interleave(side, axis).narrow(axis, 0, saliency.shape[axis])
+    return ranks, values

@@ -83,7 +83,7 @@ class Robustness(OutputBenchmark):
         if perturbed is None:
             return as_array(self.measure(explainer, inputs, targets, saliency))
         perturbed = torch.as_tensor(perturbed)
-        if perturbed.ndim != 5 or not perturbed.numel() or perturbed[:, 0].shape != inputs.shape:
+        if perturbed.ndim < 2 or not perturbed.numel() or perturbed[:, 0].shape != inputs.shape:
             raise ValueError(
                 f"perturbed must have shape (N, P, C, H, W) for inputs of {tuple(inputs.shape)}, "
                 f"not {tuple(perturbed.shape)}"

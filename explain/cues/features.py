@@ -98,7 +98,7 @@ def _choose(runner: Runner, like: Tensor) -> tuple[Layer, ...]:
     """The last layer at each of the coarsest grids. A transformer's one grid is sampled."""
     found = survey(runner, like)
     found.find(None)
-    main = [each for each in found.main if each.grid.height * each.grid.width >= _FEWEST_CELLS]
+    main = [each for each in found.main if each.grid.cells >= _FEWEST_CELLS]
     places = list({_grid(layer): place for place, layer in enumerate(main)}.values())[-_DEPTHS:]
     for share in (0.35, 0.65):
         if main and len(set(places)) < _DEPTHS:
@@ -114,7 +114,8 @@ def _choose(runner: Runner, like: Tensor) -> tuple[Layer, ...]:
 
 
 def _grid(layer: Layer) -> tuple[int, int]:
-    return min(layer.grid.height, _LARGEST_SIDE), min(layer.grid.width, _LARGEST_SIDE)
+    height, width = layer.grid.sides
+    return min(height, _LARGEST_SIDE), min(width, _LARGEST_SIDE)
 
 
 def _push(layer: Layer, output: Tensor, gradient: Tensor) -> Tensor:

@@ -31,9 +31,10 @@ def _blocks(runner: Runner, like: Tensor) -> list[Layer]:
         # Evidence may lie away from the place that is asked about, which only early layers show.
         # The last convolution is left out, since it may be the answer itself.
         kinds = {x: runner.original.get_submodule(x.name) for x in found.main}
-        blocks = [x for x in found.main if isinstance(kinds[x], nn.Conv2d)][:-1] or found.main[:1]
+        convolutions = [x for x in found.main if isinstance(kinds[x], nn.Conv2d | nn.Conv3d)]
+        blocks = convolutions[:-1] or found.main[:1]
     else:  # A plain stack of layers has a block for each grid size.
-        blocks = list({(x.grid.height, x.grid.width): x for x in found.main}.values())
+        blocks = list({x.grid.sides: x for x in found.main}.values())
     blocks = [block for block in blocks if block not in found.scrambled]
     first_on_grid = {block.grid: block for block in reversed(blocks)}
     scrambled = [grid for grid, x in first_on_grid.items() if not in_row_order(runner, like, x)]

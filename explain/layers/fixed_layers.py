@@ -20,7 +20,7 @@ _CORNER = 0.03  # Of the image's side. A corner cell may lie this far in, beyond
 def has_fixed_layers(network: nn.Module, like: Tensor) -> bool:
     """False if the image decides which layers run, or `forward` crops, mirrors or turns it."""
     allow_interrupt()
-    convolutions = [layer for layer in network.modules() if isinstance(layer, nn.Conv2d)]
+    convolutions = [x for x in network.modules() if isinstance(x, nn.Conv2d | nn.Conv3d)]
     called: list[nn.Module] = []
     first: list[Tensor] = []
 
@@ -44,17 +44,23 @@ def has_fixed_layers(network: nn.Module, like: Tensor) -> bool:
 
 
 def _lies_over(features: Tensor, image: Tensor) -> bool:
-    """Whether each of two corner cells depends on its own corner, if on the image at all."""
-    if features.ndim != 4 or not features.requires_grad:
+    """Whether a few corner cells each depend on their own corner, if on the image at all.
+
+    They are the first cell, and the last one along each axis but the first.
+    """
+    if features.ndim != image.ndim or not features.requires_grad:
         return True
-    height, width = (
+    reaches = [
         math.ceil(pixels / cells + _CORNER * pixels)
         for pixels, cells in zip(image.shape[2:], features.shape[2:], strict=True)
-    )
-    for column, columns in ((0, slice(width)), (-1, slice(-2 * width, None))):
-        cell = features[0, :, 0, column]
+    ]
+    for far_axis in (None, *range(1, len(reaches))):
+        place, corner = [0] * len(reaches), [slice(reach) for reach in reaches]
+        if far_axis is not None:
+            place[far_axis], corner[far_axis] = -1, slice(-2 * reaches[far_axis], None)
+        cell = features[0, :, *place]
         (gradient,) = pull_back([cell], [image], [torch.ones_like(cell)])
-        if gradient.any() and not gradient[:, :, :height, columns].any():
+        if gradient.any() and not gradient[:, :, *corner].any():
             return False
     return True
 

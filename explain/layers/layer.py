@@ -1,4 +1,4 @@
-"""One layer's output, read as an (N, C, h, w) grid."""
+"""One layer's output, read as an (N, C, h, w) grid, or as (N, C, d, h, w) for a volume."""
 
 import itertools
 import math
@@ -20,20 +20,28 @@ from gradsight.explain.state import hooked
 
 @dataclass(frozen=True)
 class Grid:
-    """Where the cells lie in a layer's output. `first_token` is the top left patch's position."""
+    """Where the cells lie in a layer's output. `first_token` is the top left patch's position.
 
-    layout: Literal["channels_first", "channels_last", "tokens", "tokens_first"]
-    height: int
-    width: int
+    The layout `frames` is (N * d, C, h, w), from a 2D layer that runs on each frame or slice.
+    """
+
+    layout: Literal["channels_first", "channels_last", "frames", "tokens", "tokens_first"]
+    sides: tuple[int, ...]  #: (h, w) or (d, h, w).
     first_token: int = 0
-    #: The height and width of the image on which the grid was found.
-    image: tuple[int, int] = field(default=(0, 0), compare=False)
+    #: Whether a clip's tokens run through all frames of one patch first, as TimeSformer's do.
+    frames_last: bool = False
+    #: The size of the image on which the grid was found.
+    image: tuple[int, ...] = field(default=(), compare=False)
     extra_tokens: int = field(default=0, compare=False)  #: Before the patches, or after them.
 
     @property
-    def cell(self) -> tuple[float, float]:
-        """A cell's height and width in pixels."""
-        return self.image[0] / self.height, self.image[1] / self.width
+    def cells(self) -> int:
+        return math.prod(self.sides)
+
+    @property
+    def cell(self) -> tuple[float, ...]:
+        """A cell's sides in pixels."""
+        return tuple(pixels / side for pixels, side in zip(self.image, self.sides, strict=True))
 
     @property
     def of_tokens(self) -> bool:
@@ -41,16 +49,16 @@ class Grid:
 
     def at(self, inputs: Tensor, output: Tensor) -> "Grid":
         """The grid of a layer's `output` for `inputs`, which may differ in size from `image`."""
+        if self.layout == "frames":
+            return replace(self, sides=(inputs.shape[2], *output.shape[2:]))
         if not self.of_tokens or inputs.shape[2:] == self.image:
             return self
         token_axis = 1 if self.layout == "tokens" else 0
         patches = output.shape[token_axis] - self.extra_tokens
         for rounded in (math.ceil, math.floor):
-            height, width = (
-                rounded(n / c) for n, c in zip(inputs.shape[2:], self.cell, strict=True)
-            )
-            if height * width == patches:
-                return replace(self, height=height, width=width)
+            sides = tuple(rounded(n / c) for n, c in zip(inputs.shape[2:], self.cell, strict=True))
+            if math.prod(sides) == patches:
+                return replace(self, sides=sides)
         raise NotApplicableError(
             "the layer's tokens form no grid at this image's size; choose a convolutional layer, "
             "or use gradient"
@@ -59,11 +67,16 @@ class Grid:
     def read(self, output: Tensor) -> Tensor:
         if self.layout == "channels_first":
             return output
-        if self.layout != "channels_last":
-            tokens = output.transpose(0, 1) if self.layout == "tokens_first" else output
-            patches = tokens.narrow(1, self.first_token, self.height * self.width)
-            output = patches.unflatten(1, (self.height, self.width))
-        return output.permute(0, 3, 1, 2)
+        if self.layout == "channels_last":
+            return output.movedim(-1, 1)
+        if self.layout == "frames":
+            return output.unflatten(0, (-1, self.sides[0])).transpose(1, 2)
+        tokens = output.transpose(0, 1) if self.layout == "tokens_first" else output
+        patches = tokens.narrow(1, self.first_token, self.cells)
+        if self.frames_last:
+            frames, height, width = self.sides
+            return patches.unflatten(1, (height, width, frames)).permute(0, 4, 3, 1, 2)
+        return patches.unflatten(1, self.sides).movedim(-1, 1)
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import BaseTorchFunctionMode
 
+from gradsight.explain.axes import average_pool, spatial_axes, with_axes_of
 from gradsight.explain.backend.runner import Runner
 from gradsight.explain.layers.layer import Layer
 from gradsight.explain.layers.outputs import capturing
@@ -30,7 +31,8 @@ def sink_vectors(runner: Runner, like: Tensor, layers: Sequence[Layer]) -> dict[
 
     def find(runner: Runner, like: Tensor) -> dict[Layer, Tensor]:
         noise = torch.randn(1, *like.shape[1:], generator=torch.Generator().manual_seed(0))
-        noise[..., : like.shape[2] // 2, : like.shape[3] // 2] = 0  # Sinks prefer blank patches.
+        # Sinks prefer blank patches.
+        noise[..., : like.shape[-2] // 2, : like.shape[-1] // 2] = 0
         allow_interrupt()
         # Under any function mode, torch's encoder does not pack its tokens into a nested tensor.
         with capturing(runner.original, of_tokens) as outputs, BaseTorchFunctionMode():
@@ -56,8 +58,9 @@ def find_sinks(
 
 def filled_from_neighbours(values: Tensor, holes: Tensor) -> Tensor:
     """(N, 1, h, w) values, with each hole set to the mean of the adjacent cells that are none."""
+    border = (1, 1) * len(spatial_axes(values))
     sums, counts = (
-        F.avg_pool2d(each, 3, stride=1, padding=1, divisor_override=1)
+        average_pool(F.pad(each, border), 3, stride=1, divisor_override=1)
         for each in (values.masked_fill(holes, 0), (~holes).to(values))
     )
     return torch.where(holes, sums / counts.clamp(min=1), values)
@@ -65,4 +68,4 @@ def filled_from_neighbours(values: Tensor, holes: Tensor) -> Tensor:
 
 def _outliers(grid: Tensor) -> Tensor:
     norms: Tensor = grid.norm(dim=1)
-    return norms > _NORM_RATIO * norms.flatten(1).median(1).values[:, None, None]
+    return norms > _NORM_RATIO * with_axes_of(norms.flatten(1).median(1).values, norms)

@@ -16,12 +16,14 @@ from torch.autograd.graph import Node
 
 from gradsight.explain.autodiff.class_gradients import logits_of
 from gradsight.explain.autodiff.reverse import graph_of, pull_back
+from gradsight.explain.axes import is_volume
 from gradsight.explain.backend.runner import Runner
 from gradsight.explain.eager import ThroughNoGrad
 from gradsight.explain.errors import NotApplicableError, SettingError
 from gradsight.explain.layers.grids import GridReader
 from gradsight.explain.layers.layer import Grid, Layer, main_tensor, with_main_tensor
 from gradsight.explain.layers.order import TokenPlaces, follows_patches
+from gradsight.explain.layers.outputs import capturing
 from gradsight.explain.state import evaluating, hooked, recording
 
 _WRAPPERS = re.compile(r"\b(_orig_mod|_checkpoint_wrapped_module)\.")
@@ -122,7 +124,7 @@ def _survey(runner: Runner, like: Tensor) -> Survey:
         scoring = [call for call, grad in zip(calls, gradients, strict=True) if grad.any()]
         encoded = _encoder_end(scoring or calls, logits) if runner.traits.located else None
         chokepoints = _chokepoints(logits if encoded is None else encoded, image)
-        scrambled = _scrambled(calls, chokepoints, image)
+        scrambled = _scrambled(calls, chokepoints, image) | _mixed_frames(network, calls, image)
     # A gradient that is zero off the grid too, although a path exists, only means that the noise
     # turned every ReLU after that layer off.
     reached = set(graph_of([logits]))
@@ -191,7 +193,7 @@ def _scrambled(
         for cells in whole:
             # The first grid is tested before any block mixes its tokens, where the test is exact.
             first = next(iter(is_right), grid)
-            if grid not in is_right and (grid.height, grid.width) == (first.height, first.width):
+            if grid not in is_right and grid.sides == first.sides:
                 is_right[grid] = follows_patches(cells, image)
             places.see(cells)
             seen, moved = grid, places.are_scrambled()
@@ -200,8 +202,23 @@ def _scrambled(
     return found
 
 
+def _mixed_frames(network: nn.Module, calls: list[_Call], image: Tensor) -> set[Layer]:
+    """The layers of frames, unless their rows are each clip's frames in order, clip after clip."""
+    of_frames = [call for call in calls if call.layer.grid.layout == "frames"]
+    if not of_frames:
+        return set()
+    first, output, source = of_frames[0].layer, of_frames[0].output, image
+    # A network that takes only one clip at a time has no order of clips to get wrong.
+    with suppress(RuntimeError, ValueError), capturing(network, [first]) as outputs:
+        pair = torch.cat([image, -image]).detach().requires_grad_()
+        network(pair.clone())
+        output, source = outputs[first], pair
+    is_right = follows_patches(first.grid.read(output)[:1], source)
+    return set() if is_right else {call.layer for call in of_frames}
+
+
 def _cells(call: _Call) -> int:
-    return call.layer.grid.height * call.layer.grid.width
+    return call.layer.grid.cells
 
 
 def _trace(network: nn.Module, image: Tensor) -> tuple[Tensor, list[_Call]]:
@@ -216,7 +233,7 @@ def _trace(network: nn.Module, image: Tensor) -> tuple[Tensor, list[_Call]]:
 
 
 def _trace_calls(network: nn.Module, image: Tensor) -> tuple[Tensor, list[_Call]]:
-    reader = GridReader(*image.shape[2:])
+    reader = GridReader(tuple(image.shape[2:]))
     counts: Counter[str] = Counter()
     calls = []
 
@@ -244,13 +261,20 @@ def _trace_calls(network: nn.Module, image: Tensor) -> tuple[Tensor, list[_Call]
 
 
 def _with_tokens_located(calls: list[_Call], image: Tensor) -> list[_Call]:
-    """Move the grids of a network that puts its extra tokens after the patches."""
+    """Mend the grids of a network whose extra tokens come last, or whose frames run fastest."""
     located: dict[Grid, Grid] = {}
     for call in calls:
-        grid = call.layer.grid
-        if grid.first_token and grid not in located:
+        if (grid := call.layer.grid).of_tokens and grid not in located:
             options = (grid, replace(grid, first_token=0))
-            located[grid] = max(options, key=partial(_locality, call.output, image))
+            best = grid
+            if grid.first_token:
+                best = max(options, key=partial(_locality, call.output, image))
+            # Only the first grid comes before any block mixes its tokens, where the test is exact.
+            is_first_of_clip = is_volume(image) and not located
+            if is_first_of_clip and not follows_patches(best.read(call.output), image):
+                turned = replace(best, frames_last=True)
+                best = turned if follows_patches(turned.read(call.output), image) else best
+            located[grid] = best
     return [
         replace(c, layer=replace(c.layer, grid=located.get(c.layer.grid, c.layer.grid)))
         for c in calls
@@ -259,10 +283,10 @@ def _with_tokens_located(calls: list[_Call], image: Tensor) -> list[_Call]:
 
 def _locality(tokens: Tensor, image: Tensor, grid: Grid) -> float:
     """The share of the top left cell's dependence on the image that lies in that corner."""
-    corner = grid.read(tokens)[:, :1, 0, 0]
+    corner = grid.read(tokens).flatten(2)[:, :1, 0]
     (gradient,) = pull_back([corner], [image], [torch.ones_like(corner)])
-    height, width = math.ceil(image.shape[2] / grid.height), math.ceil(image.shape[3] / grid.width)
-    return float(gradient[:, :, :height, :width].abs().sum() / (gradient.abs().sum() + 1e-30))
+    own = gradient[:, :, *(slice(math.ceil(side)) for side in grid.cell)]
+    return float(own.abs().sum() / (gradient.abs().sum() + 1e-30))
 
 
 def _in_row_order(network: nn.Module, like: Tensor, layer: Layer) -> bool:

@@ -9,9 +9,9 @@ from functools import partial
 from typing import Any, ClassVar, Literal
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
+from gradsight.explain.axes import at_size
 from gradsight.explain.backend import rounding
 from gradsight.explain.backend.batch import Batch, check_images
 from gradsight.explain.backend.probes import Probe
@@ -73,6 +73,8 @@ class Explanation:
 class Explainer(Configurable, ABC):
     """Makes (N, 1, H, W) maps when called on images, and leaves the network as it was.
 
+    For volumes and clips, each (H, W) here and in the benchmarks stands for (D, H, W).
+
     `sign` says how signed channels become one map: `absolute` is the largest magnitude, `signed`
     the sum, and `positive` the sum where it is above zero. The default is the method's own, except
     for one class against another and for a single logit, where only a signed map tells the two
@@ -109,7 +111,7 @@ class Explainer(Configurable, ABC):
 
     @abstractmethod
     def passes(self, size: Sequence[int]) -> int:
-        """The cost of one map of this (height, width). A forward or a backward pass counts 1."""
+        """The cost of one map of this (H, W) or (D, H, W). A forward or backward pass counts 1."""
 
     def attribute_each(self, batch: Batch, variants: Sequence[Variant]) -> list[Tensor]:
         """`attribute` for each variant. Unless it `shares_with_copies`, all are on its network."""
@@ -206,7 +208,7 @@ class Explainer(Configurable, ABC):
             maps = values.abs().amax(1, keepdim=True)
         else:
             maps = values.sum(1, keepdim=True)
-        return resized(maps.relu() if sign == "positive" else maps, batch.inputs)
+        return at_size(maps.relu() if sign == "positive" else maps, batch.inputs.shape[2:])
 
     def _explain(
         self, inputs: Tensor, columns: Sequence[Any], versus: Any, weights: Any, *, channels: bool
@@ -240,11 +242,6 @@ def two_sided(targets: Sequence[Target], logits: Tensor) -> bool:
     """Whether one class is set against another, as the two of a single logit always are."""
     single_logit = logits.shape[1] == 2 and torch.equal(logits[:, 0], -logits[:, 1])
     return single_logit or any(target.contrastive for target in targets)
-
-
-def resized(maps: Tensor, like: Tensor) -> Tensor:
-    size = like.shape[-2:]
-    return maps if maps.shape[-2:] == size else F.interpolate(maps, size, mode="bilinear")
 
 
 def map_faults(maps: Tensor) -> list[str | None]:

@@ -5,6 +5,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
+from gradsight.explain.axes import with_axes_of
 from gradsight.explain.backend.batch import Batch
 from gradsight.explain.errors import SettingError
 from gradsight.explain.methods.fill import blurred
@@ -16,13 +17,10 @@ ABOUT_BASELINE = (
 )
 
 
-def check_single(baseline: Baseline) -> None:
-    if isinstance(baseline, Tensor) and baseline.shape[:-3].numel() > 1:
-        raise SettingError("baseline must be one image; GradientShap averages over several")
-
-
 def baselines_for(baseline: Baseline, batch: Batch, seed: int) -> Tensor:
     """The (N, C, H, W) baselines of a batch's images."""
+    if isinstance(baseline, Tensor) and baseline.ndim == batch.inputs.ndim and len(baseline) > 1:
+        raise SettingError("baseline must be one image; GradientShap averages over several")
     return torch.stack([baseline_for(baseline, batch, row, seed) for row in range(len(batch))])
 
 
@@ -34,12 +32,13 @@ def baseline_for(baseline: Baseline, batch: Batch, row: int, seed: int, draw: in
             return batch.normal(row, seed, "baseline", draw)
         return blurred(image) if baseline == "blur" else torch.zeros_like(image)
     values = torch.as_tensor(baseline).detach()
-    if values.ndim == 4:
+    if values.ndim == batch.inputs.ndim:
         generator = batch.generator(row, seed, "baseline", draw)
         values = values[int(torch.randint(len(values), (), generator=generator))]
-    if values.shape not in ((), image.shape[:1], (len(image), 1, 1), image.shape):
+    by_channel = (len(image), *[1] * (image.ndim - 1))
+    if values.shape not in ((), image.shape[:1], by_channel, image.shape):
         raise SettingError(
             f"baseline has shape {tuple(values.shape)}; give one number, one for each of the "
             f"{len(image)} channels, or an image of shape {tuple(image.shape)}"
         )
-    return (values[:, None, None] if values.ndim == 1 else values).to(image).expand_as(image)
+    return with_axes_of(values, image).to(image).expand_as(image)

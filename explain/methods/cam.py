@@ -8,11 +8,12 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
+from gradsight.explain.axes import at_size, spatial_axes
 from gradsight.explain.backend.batch import Batch
 from gradsight.explain.backend.probes import AT_INPUT, Probe
 from gradsight.explain.backend.runner import Runner
 from gradsight.explain.layers.survey import find_layer, full_name, survey
-from gradsight.explain.methods.base import METHODS, Explainer, Remarks, Sign, resized
+from gradsight.explain.methods.base import METHODS, Explainer, Remarks, Sign
 from gradsight.explain.methods.relu_rules import ThroughRule
 from gradsight.explain.screen.findings import ScreenFinding
 from gradsight.explain.settings import setting
@@ -29,7 +30,7 @@ def layer_name(network: nn.Module, layer: Any) -> Any:
 
 @dataclass(eq=False)
 class Cam(Explainer):
-    """A coarse map from one layer, resized bilinearly to the input.
+    """A coarse map from one layer, resized linearly to the input.
 
     With no `layer`, it is the last one with a spatial grid that the whole gradient passes through.
     """
@@ -89,7 +90,7 @@ class GradCAM(GradientCam):
     paper = "Selvaraju et al. 2016, arXiv:1610.02391"
 
     def weigh(self, activations: Tensor, gradients: Tensor) -> Tensor:
-        return gradients.mean((2, 3), keepdim=True)
+        return gradients.mean(spatial_axes(gradients), keepdim=True)
 
 
 @METHODS.register("gradcam_plus_plus")
@@ -105,9 +106,9 @@ class GradCAMPlusPlus(GradientCam):
 
     def weigh(self, activations: Tensor, gradients: Tensor) -> Tensor:
         # G² is cancelled, since it underflows where G itself does not.
-        divisor = 2 + activations.sum((2, 3), keepdim=True) * gradients
+        divisor = 2 + activations.sum(spatial_axes(activations), keepdim=True) * gradients
         terms = torch.where(divisor == 0, 0, gradients.relu() / divisor)
-        return terms.sum((2, 3), keepdim=True)
+        return terms.sum(spatial_axes(terms), keepdim=True)
 
 
 @METHODS.register("hirescam")
@@ -154,7 +155,7 @@ class GuidedGradCAM(GradCAM):
     is_slope = True
 
     def attribute(self, batch: Batch, weights: Tensor) -> Tensor:
-        regions = resized(super().attribute(batch, weights).relu(), batch.inputs)
+        regions = at_size(super().attribute(batch, weights).relu(), batch.inputs.shape[2:])
         return regions * batch.gradient(weights, ThroughRule(guided=True))
 
     def passes(self, size: Sequence[int]) -> int:

@@ -55,8 +55,9 @@ def _choose(runner: Runner, like: Tensor) -> Choice:
 
 def _has_only_pixels(found: Survey, runner: Runner) -> bool:
     """Whether the last main layer only prepares the image, as a normalisation ahead of an MLP."""
-    convolves = any(weight.ndim == 4 for weight in runner.original.parameters())
-    return found.main[-1].grid.cell == (1, 1) and (found.scripted or found.early or not convolves)
+    convolves = any(weight.ndim >= 4 for weight in runner.original.parameters())
+    is_as_fine = set(found.main[-1].grid.cell) == {1}
+    return is_as_fine and (found.scripted or found.early or not convolves)
 
 
 def _has_attention(runner: Runner, like: Tensor) -> bool:

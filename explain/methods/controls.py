@@ -5,11 +5,13 @@ They have a registry of their own, so that no list of methods offers them as exp
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import reduce
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from gradsight.explain.axes import spatial_axes
 from gradsight.explain.backend.batch import Batch
 from gradsight.explain.methods.base import Explainer
 from gradsight.explain.registry import Registry
@@ -45,8 +47,10 @@ class CentreControl(Control):
     """
 
     def attribute(self, batch: Batch, weights: Tensor) -> Tensor:
-        y, x = (torch.linspace(-2, 2, side).to(batch.inputs) for side in batch.inputs.shape[2:])
-        return torch.exp(-(y[:, None] ** 2 + x**2) / 2).expand(len(batch), 1, -1, -1)
+        size = batch.inputs.shape[2:]
+        places = [torch.linspace(-2, 2, side).to(batch.inputs) for side in size]
+        squares = torch.stack(torch.meshgrid(places, indexing="ij")).square().sum(0)
+        return torch.exp(-squares / 2).expand(len(batch), 1, *size)
 
 
 @CONTROLS.register("control_edge")
@@ -57,10 +61,17 @@ class EdgeControl(Control):
     """
 
     def attribute(self, batch: Batch, weights: Tensor) -> Tensor:
-        padded = F.pad(batch.inputs, (1, 1, 1, 1), mode="replicate")
-        return torch.hypot(_sobel(padded), _sobel(padded.mT).mT).amax(1, keepdim=True)
+        axes = spatial_axes(batch.inputs)
+        padded = F.pad(batch.inputs, (1, 1) * len(axes), mode="replicate")
+        return reduce(torch.hypot, (_sobel(padded, axis) for axis in axes)).amax(1, keepdim=True)
 
 
-def _sobel(padded: Tensor) -> Tensor:
-    across = padded[..., 2:] - padded[..., :-2]
-    return across[..., :-2, :] + 2 * across[..., 1:-1, :] + across[..., 2:, :]
+def _sobel(padded: Tensor, axis: int) -> Tensor:
+    """Take the central difference along one axis, and smooth it along the others."""
+    before, _, after = padded.unfold(axis, 3, 1).unbind(-1)
+    slopes = after - before
+    for other in spatial_axes(padded):
+        if other != axis:
+            before, middle, after = slopes.unfold(other, 3, 1).unbind(-1)
+            slopes = before + 2 * middle + after
+    return slopes

@@ -41,8 +41,8 @@ class CustomExplainer(Explainer):
 def as_maps(given: Any, inputs: Tensor) -> Tensor:
     """Someone else's maps as an (N, C, H, W) tensor beside `inputs`."""
     maps = torch.as_tensor(given).detach().to(inputs)
-    maps = maps[:, None] if maps.ndim == 3 else maps
-    if maps.ndim != 4 or len(maps) != len(inputs) or maps.shape[2:] != inputs.shape[2:]:
+    maps = maps[:, None] if maps.ndim == inputs.ndim - 1 else maps
+    if maps.ndim != inputs.ndim or len(maps) != len(inputs) or maps.shape[2:] != inputs.shape[2:]:
         wanted = (len(inputs), 1, *inputs.shape[2:])
         raise ValueError(f"the maps have shape {tuple(maps.shape)}, but the inputs need {wanted}")
     return maps

@@ -10,12 +10,7 @@ from gradsight.explain.backend.batch import Batch
 from gradsight.explain.backend.probes import Recording
 from gradsight.explain.backend.runner import Runner
 from gradsight.explain.methods.base import METHODS, Explainer, Remarks
-from gradsight.explain.methods.baselines import (
-    ABOUT_BASELINE,
-    Baseline,
-    baselines_for,
-    check_single,
-)
+from gradsight.explain.methods.baselines import ABOUT_BASELINE, Baseline, baselines_for
 from gradsight.explain.methods.completeness import gaps, refuse_torchscript, remarks_on
 from gradsight.explain.rules.rescale import RescaleRules
 from gradsight.explain.settings import setting
@@ -37,10 +32,6 @@ class DeepLift(Explainer):
 
     paper = "Shrikumar et al. 2017, arXiv:1704.02685"
     default_sign = "signed"
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        check_single(self.baseline)
 
     def probe(self, batch: Batch) -> "FromBaselines":
         return batch.shared(

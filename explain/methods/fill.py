@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from gradsight.explain.axes import at_size, is_volume, pooled_to
 from gradsight.explain.backend.batch import Batch
 from gradsight.explain.methods.imputation import imputed
 
@@ -38,6 +39,9 @@ def filled_copies(batch: Batch, row: int, visible: Tensor, fill: Fill, seed: int
 
 def blurred(image: Tensor) -> Tensor:
     """The image with nothing left that is finer than an eighth of its side."""
+    if is_volume(image[None]):  # torch has no antialiased or cubic resizing for volumes.
+        coarse = pooled_to(image[None].float(), [min(8, side) for side in image.shape[1:]])
+        return at_size(coarse, image.shape[1:])[0].to(image)
     # On a GPU, the filter for so large a reduction does not fit in a kernel's shared memory.
     coarse = F.interpolate(image[None].float().cpu(), (8, 8), mode="bilinear", antialias=True)
     return F.interpolate(coarse.to(image.device), image.shape[1:], mode="bicubic")[0].to(image)

@@ -1,6 +1,7 @@
 """Linear imputation: each hidden pixel becomes the weighted mean of its eight neighbours.
 
 A neighbour at an edge counts twice as much as one at a corner (Rong et al. 2022, arXiv:2202.00449).
+In a volume, each of the 26 neighbours likewise counts half for each axis on which it is displaced.
 That is one linear equation for each hidden pixel. The system is solved by conjugate gradients, with
 one multigrid cycle as the preconditioner, so a large hole takes few more steps than a small one.
 """
@@ -8,8 +9,8 @@ one multigrid cycle as the preconditioner, so a large hole takes few more steps 
 import numpy as np
 from numpy.typing import NDArray
 
-_Planes = NDArray[np.float32]  # (C, H, W)
-_Mask = NDArray[np.bool_]  # (H, W)
+_Planes = NDArray[np.float32]  # (C, H, W) or (C, D, H, W)
+_Mask = NDArray[np.bool_]  # (H, W) or (D, H, W)
 
 _TOLERANCE = 1e-5  # Of the error's energy norm, against the first guess's.
 _MOST_STEPS = 1000  # A photo takes under 20, and a strip of one row about 100.
@@ -20,10 +21,10 @@ def imputed(image: _Planes, hidden: _Mask) -> _Planes:
     """A copy of the image with its hidden pixels imputed. If all are hidden, they become 0."""
     result = np.where(hidden, np.float32(0), image)
     if hidden.any() and not hidden.all():
-        rows, columns = (_with_margin(np.flatnonzero(hidden.any(axis))) for axis in (1, 0))
-        known, hole = result[:, rows, columns], hidden[rows, columns]
+        around = [_with_margin(hidden, axis) for axis in range(hidden.ndim)]
+        known, hole = result[:, *around], hidden[*around]
         # Solve for the difference from the known pixels' mean, which keeps the rounding small.
-        mean = known[:, ~hole].mean(1)[:, None, None]
+        mean = known[:, ~hole].mean(1).reshape(-1, *[1] * hole.ndim)
         grid = _Grid(hole)
         known += (grid.solve(_neighbourhood((known - mean) * ~hole) * hole) + mean) * hole
     return result
@@ -33,11 +34,11 @@ class _Grid:
     """The equations at one resolution. Vectors are whole planes, which are 0 outside the hole."""
 
     def __init__(self, hole: _Mask) -> None:
-        self._hole = hole.astype(np.float32)
+        self._hole = hole[None].astype(np.float32)
         self._weight = _neighbourhood(np.ones_like(self._hole))  # Less at the image's border.
-        self._step = _DAMPING * self._hole / (self._weight - 4)
+        self._step = _DAMPING * self._hole / (self._weight - 2**hole.ndim)
         # A coarse pixel is hidden only if all of its fine ones are, so some pixel is always known.
-        coarse = _block_sums(1 - self._hole) == 0
+        coarse = _block_sums(1 - self._hole)[0] == 0
         self._coarser = _Grid(coarse) if coarse.any() else None
 
     def solve(self, residual: _Planes) -> _Planes:
@@ -65,34 +66,48 @@ class _Grid:
         if self._coarser is None:
             return values
         coarse = self._coarser._approximate(_block_sums(residual - self._apply(values)))
-        height, width = self._hole.shape
-        values += coarse.repeat(2, -1).repeat(2, -2)[:, :height, :width] * self._hole
+        if values.ndim == 4:  # Eight voxels are summed, where the coarse equation calls for four.
+            coarse /= 2
+        for axis in _last_first(values):
+            coarse = coarse.repeat(2, axis)[_along(axis, slice(values.shape[axis]))]
+        values += coarse * self._hole
         values += self._step * (residual - self._apply(values))
         return values
 
 
 def _neighbourhood(values: _Planes) -> _Planes:
     """Sums over 3 by 3 pixels, weighted 4 at the centre, 2 at an edge and 1 at a corner."""
-    across = 2 * values
-    across[..., 1:] += values[..., :-1]
-    across[..., :-1] += values[..., 1:]
-    total = 2 * across
-    total[..., 1:, :] += across[..., :-1, :]
-    total[..., :-1, :] += across[..., 1:, :]
-    return total
+    for axis in _last_first(values):
+        earlier, later = _along(axis, slice(-1)), _along(axis, slice(1, None))
+        total = 2 * values
+        total[later] += values[earlier]
+        total[earlier] += values[later]
+        values = total
+    return values
 
 
 def _block_sums(values: _Planes) -> _Planes:
-    """Sums over blocks of 2 by 2 pixels. An odd side ends in smaller blocks."""
-    height, width = values.shape[-2:]
-    rows = values[..., ::2, :].copy()
-    rows[..., : height // 2, :] += values[..., 1::2, :]
-    blocks = rows[..., ::2].copy()
-    blocks[..., : width // 2] += rows[..., 1::2]
-    return blocks
+    """Sums over blocks of 2 pixels a side. An odd side ends in smaller blocks."""
+    for axis in range(1, values.ndim):
+        even, odd = (values[_along(axis, slice(first, None, 2))] for first in (0, 1))
+        values = even.copy()
+        values[_along(axis, slice(odd.shape[axis]))] += odd
+    return values
 
 
-def _with_margin(positions: NDArray[np.intp]) -> slice:
+def _last_first(values: _Planes) -> range:
+    """List the spatial axes, from the last to the first."""
+    return range(values.ndim - 1, 0, -1)
+
+
+def _along(axis: int, part: slice) -> tuple[slice, ...]:
+    return *[slice(None)] * axis, part
+
+
+def _with_margin(hidden: _Mask, axis: int) -> slice:
+    """Find the hole's extent along one axis, with one more pixel at either end."""
+    others = tuple(other for other in range(hidden.ndim) if other != axis)
+    positions = np.flatnonzero(hidden.any(others))
     return slice(max(positions[0] - 1, 0), positions[-1] + 2)
 
 

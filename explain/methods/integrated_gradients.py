@@ -8,15 +8,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from gradsight.explain.axes import with_axes_of
 from gradsight.explain.backend.batch import Batch
 from gradsight.explain.backend.variants import Variant
 from gradsight.explain.methods.base import METHODS, Remarks
-from gradsight.explain.methods.baselines import (
-    ABOUT_BASELINE,
-    Baseline,
-    baselines_for,
-    check_single,
-)
+from gradsight.explain.methods.baselines import ABOUT_BASELINE, Baseline, baselines_for
 from gradsight.explain.methods.sampling import SampledGradients, gradients_at, sum_over_samples
 from gradsight.explain.settings import setting
 
@@ -40,10 +36,6 @@ class IntegratedGradients(SampledGradients):
 
     paper = "Sundararajan et al. 2017, arXiv:1703.01365"
     default_sign = "signed"
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        check_single(self.baseline)
 
     def attribute_together(self, batch: Batch, variants: Sequence[Variant]) -> Tensor:
         starts = baselines_for(self.baseline, batch, self.seed)
@@ -76,7 +68,7 @@ class IntegratedGradients(SampledGradients):
 def path_integrals(batch: Batch, variants: Sequence[Variant], starts: Tensor, steps: int) -> Tensor:
     """Integrate each variant's gradient from `starts` to the images, as (N, V, C, H, W)."""
     paths = batch.inputs - starts
-    times, widths = (part.to(paths)[:, None, None, None] for part in _quadrature(steps))
+    times, widths = (with_axes_of(part.to(paths), paths) for part in _quadrature(steps))
 
     def integrate(row: int, some: range) -> Tensor:
         part = slice(some.start, some.stop)

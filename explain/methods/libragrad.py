@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from gradsight.explain.accelerate.replay.passes import Pass
 from gradsight.explain.accelerate.ruled import pass_under_rules
+from gradsight.explain.axes import at_size
 from gradsight.explain.backend.batch import Batch
 from gradsight.explain.backend.probes import Recording
 from gradsight.explain.backend.runner import Runner
@@ -21,7 +22,7 @@ from gradsight.explain.layers.layer import Layer
 from gradsight.explain.layers.outputs import capturing
 from gradsight.explain.layers.sinks import filled_from_neighbours, find_sinks, sink_vectors
 from gradsight.explain.layers.survey import find_layer, survey
-from gradsight.explain.methods.base import METHODS, Explainer, Remarks, resized
+from gradsight.explain.methods.base import METHODS, Explainer, Remarks
 from gradsight.explain.methods.cam import layer_name
 from gradsight.explain.methods.completeness import gaps, refuse_torchscript, remarks_on
 from gradsight.explain.methods.views import VIEWS
@@ -144,7 +145,7 @@ def summed_blocks(runner: Runner, like: Tensor) -> list[Layer]:
     blocks = find_blocks(runner, like)
     if runner.traits.located and not any(block.grid.of_tokens for block in blocks):
         return blocks[len(blocks) // 4 :]
-    sizes = [(block.grid.height, block.grid.width) for block in blocks]
+    sizes = [block.grid.sides for block in blocks]
     early = math.ceil(len(blocks) / 2) if runner.traits.compares else len(blocks) // 4
     return blocks[max(min(early, len(blocks) - 1), sizes.index(sizes[-1])) :] if blocks else []
 
@@ -175,8 +176,9 @@ class BlockRelevance:
         """The height and width, in pixels, of a cell of the last layer."""
         if not self.layers:
             # The usual patch, whose edges show in a map of the pixels.
-            return min(16, like.shape[2]), min(16, like.shape[3])
-        return self.layers[-1].grid.cell
+            return min(16, like.shape[-2]), min(16, like.shape[-1])
+        *_, height, width = self.layers[-1].grid.cell
+        return height, width
 
     def record(self, runner: Runner, inputs: Tensor) -> Recording:
         vectors = sink_vectors(runner, inputs, self.layers) if self.fill_sinks else {}
@@ -200,7 +202,7 @@ class BlockRelevance:
                 cells = filled_from_neighbours(cells, sinks[layer]) if layer in sinks else cells
                 # Spread over its pixels, a cell keeps its sum, so that each block counts the same.
                 share = math.prod(cells.shape[2:]) / math.prod(inputs.shape[2:]) / len(summed)
-                total += resized(cells * share, inputs)
+                total += at_size(cells * share, inputs.shape[2:])
             return total
 
         shaped = Recording.of(runner, done.output, len(inputs), lambda cotangent: cotangent)

@@ -1,11 +1,13 @@
 """Occlusion."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
 
 import torch
 from torch import Tensor
 
+from gradsight.explain.axes import outer
 from gradsight.explain.backend.batch import Batch
 from gradsight.explain.errors import SettingError
 from gradsight.explain.methods.base import METHODS, Remarks
@@ -23,12 +25,15 @@ class Occlusion(BlackBox):
     Along a side of n pixels, window and stride default to `n // 32`, or 3 and 1 up to 32 pixels.
     A last default window ends at the edge, so that no pixel is left out.
 
+    In a volume or a clip, both default to an eighth of each side, which makes at most 512 windows.
+    Either may be a list with a number for each axis, as (H, W) or (D, H, W).
+
     >>> maps = Occlusion(network, nn.Softmax(-1), window=8, stride=4)(images)
     """
 
     _: KW_ONLY
-    window: int | None = setting(None, "The patch's side, in pixels.", low=1, high=4096)
-    stride: int | None = setting(
+    window: int | list[int] | None = setting(None, "The patch's side, in pixels.", low=1, high=4096)
+    stride: int | list[int] | None = setting(
         None, "Pixels between patches; the window's side.", low=1, high=4096
     )
     fill: Fill = setting("zero", ABOUT_FILL)
@@ -38,43 +43,74 @@ class Occlusion(BlackBox):
     default_sign = "signed"
 
     def attribute(self, batch: Batch, weights: Tensor) -> Tensor:
-        rows, columns = (self._windows(side).double() for side in batch.inputs.shape[2:])
+        windows = [each.double() for each in self._windows(batch.inputs.shape[2:])]
         drops = torch.stack([self._drops(batch, row, weights) for row in range(len(batch))])
-        totals: Tensor = rows.T @ drops.unflatten(1, (len(rows), len(columns))) @ columns
-        means = totals / torch.outer(rows.sum(0), columns.sum(0)).clamp(min=1)
+        totals: Tensor = drops.unflatten(1, [len(each) for each in windows])
+        for each in windows:  # This turns the first axis of windows into a last axis of pixels.
+            totals = totals.movedim(1, -1) @ each
+        means = totals / outer([each.sum(0) for each in windows]).clamp(min=1)
         return means[:, None].to(batch.inputs)
 
     def remarks(self, batch: Batch, weights: Tensor, values: Tensor) -> list[Remarks]:
-        rows, columns = (int((self._windows(n).sum(0) == 0).sum()) for n in values.shape[2:])
+        missed = [int((each.sum(0) == 0).sum()) for each in self._windows(values.shape[2:])]
+        *slices, rows, columns = missed
         warning = f"{rows} rows and {columns} columns lie under no whole window, and score 0"
-        return [Remarks(warnings=[warning] if rows or columns else []) for _ in values]
+        if slices:
+            warning = f"{slices[0]} slices, {warning}"
+        return [Remarks(warnings=[warning] if any(missed) else []) for _ in values]
 
     def passes(self, size: Sequence[int]) -> int:
-        return len(self._windows(size[0])) * len(self._windows(size[1])) + 1
+        return math.prod(map(len, self._windows(size))) + 1
 
     def _drops(self, batch: Batch, row: int, weights: Tensor) -> Tensor:
         """Compute the fall of one image's score under each window, row by row."""
-        rows, columns = (self._windows(side).to(batch.inputs) for side in batch.inputs.shape[2:])
-        windows = torch.arange(len(rows) * len(columns), device=rows.device)
-        down, across = windows // len(columns), windows % len(columns)
+        windows = [each.to(batch.inputs) for each in self._windows(batch.inputs.shape[2:])]
+        numbers = [torch.arange(len(each), device=each.device) for each in windows]
+        places = torch.cartesian_prod(*numbers)
         clean = self.scores(batch.exact_logits(), weights)[row]
         logits = batch.runner.logits_near(batch.inputs[row])
 
         def drop(part: slice) -> Tensor:
-            visible = 1 - rows[down[part], :, None] * columns[across[part], None, :]
-            copies = filled_copies(batch, row, visible, self.fill, self.seed)
+            hidden = outer([each[places[part, axis]] for axis, each in enumerate(windows)])
+            copies = filled_copies(batch, row, 1 - hidden, self.fill, self.seed)
             return clean - self.scores(logits(copies), weights[row])
 
-        return each_sample(batch, len(windows), drop, self.perturbation_per_eval)
+        return each_sample(batch, len(places), drop, self.perturbation_per_eval)
 
-    def _windows(self, side: int) -> Tensor:
-        """Along one side, which pixels each window covers: (windows, side)."""
-        window = self.window or (side // 32 if side > 32 else min(3, side))
-        stride = self.stride or (window if self.window or side > 32 else 1)
-        if window > side:
-            raise SettingError(f"window is {window}, but the input's side is only {side} pixels")
-        starts = list(range(0, side - window + 1, stride))
-        if self.window is None and self.stride is None and starts[-1] + window < side:
-            starts.append(side - window)
-        offsets = torch.arange(side) - torch.tensor(starts)[:, None]
-        return (offsets >= 0) & (offsets < window)
+    def _windows(self, size: Sequence[int]) -> list[Tensor]:
+        """Mark the pixels that each window covers along each axis, as (windows, side)."""
+        sides = _for_each_axis("window", self.window, size)
+        strides = _for_each_axis("stride", self.stride, size)
+        return [_windows_along(*axis, len(size)) for axis in zip(size, sides, strides, strict=True)]
+
+
+def _for_each_axis(
+    name: str, given: int | list[int] | None, size: Sequence[int]
+) -> Sequence[int | None]:
+    if given is None or isinstance(given, int):
+        return [given] * len(size)
+    if len(given) != len(size):
+        raise SettingError(
+            f"{name} has {len(given)} numbers; give one, or one for each axis of {tuple(size)}"
+        )
+    return given
+
+
+def _windows_along(side: int, window: int | None, stride: int | None, axes: int) -> Tensor:
+    reaches_the_edge = window is None and stride is None
+    if window is None and axes == 3:
+        window = math.ceil(side / 8)
+    elif window is None and side > 32:
+        window = side // 32
+    elif window is None:
+        window, stride = min(3, side), stride or 1
+    if window > side:
+        advice = "; give a number for each axis, such as [4, 16, 16]" if axes == 3 else ""
+        raise SettingError(
+            f"window is {window}, but the input's side is only {side} pixels{advice}"
+        )
+    starts = list(range(0, side - window + 1, stride or window))
+    if reaches_the_edge and starts[-1] + window < side:
+        starts.append(side - window)
+    offsets = torch.arange(side) - torch.tensor(starts)[:, None]
+    return (offsets >= 0) & (offsets < window)

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
+from gradsight.explain.axes import at_size, spatial_axes
 from gradsight.explain.backend import rounding
 from gradsight.explain.backend.batch import Batch
 from gradsight.explain.backend.devices import precise
@@ -44,9 +44,8 @@ class RISE(BlackBox):
     default_sign = "positive"
 
     def attribute(self, batch: Batch, weights: Tensor) -> Tensor:
-        runner = rounding.for_random_masks(
-            batch, self.activation_fn, draws=self.masks, parts=self.cells**2
-        )
+        cells = self.cells ** len(spatial_axes(batch.inputs))
+        runner = rounding.for_random_masks(batch, self.activation_fn, draws=self.masks, parts=cells)
 
         def total(row: int, numbers: range) -> Tensor:
             masks = self.draw_masks(batch, row, numbers)
@@ -68,21 +67,21 @@ class RISE(BlackBox):
 
         Each is made a cell larger than the image and cropped at random, which hides its grid.
         """
-        height, width = batch.inputs.shape[2:]
-        cell = [math.ceil(side / self.cells) for side in (height, width)]
-        grids, shifts = [], []
+        size = batch.inputs.shape[2:]
+        cell = [math.ceil(side / self.cells) for side in size]
+        grids, crops = [], []
         for number in numbers:
             generator = batch.generator(row, self.seed, "rise", number)
-            grids.append(torch.rand(1, self.cells, self.cells, generator=generator) < self.keep)
-            shifts.append([int(torch.randint(side, (), generator=generator)) for side in cell])
-        size = [(self.cells + 1) * side for side in cell]
-        large = F.interpolate(torch.stack(grids).to(batch.inputs), size, mode="bilinear")
-        crops = zip(large, shifts, strict=True)
-        return torch.stack([mask[:, y : y + height, x : x + width] for mask, (y, x) in crops])
+            grids.append(torch.rand(1, *[self.cells] * len(size), generator=generator) < self.keep)
+            shifts = [int(torch.randint(side, (), generator=generator)) for side in cell]
+            crops.append([slice(at, at + side) for at, side in zip(shifts, size, strict=True)])
+        enlarged = [(self.cells + 1) * side for side in cell]
+        large = at_size(torch.stack(grids).to(batch.inputs), enlarged)
+        return torch.stack([mask[:, *crop] for mask, crop in zip(large, crops, strict=True)])
 
     def to_maps(self, values: Tensor, sign: Sign, batch: Batch) -> Tensor:
         if sign == "signed" or batch.runner.quantity:
-            values = values - values.mean((2, 3), keepdim=True)
+            values = values - values.mean(spatial_axes(values), keepdim=True)
         return super().to_maps(values, sign, batch)
 
     def _mean_rounding(self, batch: Batch, rounded: Runner, row: int, weights: Tensor) -> Tensor:

@@ -5,10 +5,11 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
+from gradsight.explain.axes import at_size, with_axes_of
 from gradsight.explain.backend import rounding
 from gradsight.explain.backend.batch import Batch
 from gradsight.explain.backend.runner import Runner
-from gradsight.explain.methods.base import METHODS, resized, two_sided
+from gradsight.explain.methods.base import METHODS, two_sided
 from gradsight.explain.methods.cam import Cam
 from gradsight.explain.methods.sampling import each_sample
 
@@ -43,7 +44,9 @@ class ScoreCAM(Cam):
             return scores.softmax(0) if by_softmax else (scores - scores.mean()) / len(scores)
 
         shares = torch.stack([shares_of(row) for row in range(len(batch))])
-        return (shares.to(activations)[:, :, None, None] * activations).sum(1, keepdim=True)
+        return (with_axes_of(shares.to(activations), activations) * activations).sum(
+            1, keepdim=True
+        )
 
     def check(self, batch: Batch) -> None:
         self._activations(batch)
@@ -62,8 +65,8 @@ def _scores(
     batch: Batch, row: int, activations: Tensor, weights: Tensor, *, may_round: bool
 ) -> Tensor:
     """Score one image under the mask of each of its (C, h, w) channels."""
-    shifted = activations - activations.amin((1, 2), keepdim=True)
-    peaks = shifted.amax((1, 2), keepdim=True)
+    shifted = activations - with_axes_of(activations.flatten(1).amin(1), activations)
+    peaks = with_axes_of(shifted.flatten(1).amax(1), shifted)
     # Flat channels, which are half of a ResNet-50's, all hide the whole image. One stands for all.
     is_flat = peaks.flatten().cpu() == 0
     stand_ins = torch.where(is_flat, is_flat.byte().argmax(), torch.arange(len(peaks)))
@@ -72,7 +75,7 @@ def _scores(
 
     def scores_by(runner: Runner, masks: Tensor) -> Tensor:
         def score(part: slice) -> Tensor:
-            copies = batch.inputs[row] * resized(masks[part], batch.inputs)
+            copies = batch.inputs[row] * at_size(masks[part], batch.inputs.shape[2:])
             return (runner.logits(copies) * weights).sum(1)
 
         return each_sample(batch, len(masks), score)

@@ -86,7 +86,7 @@ class Surrogate(BlackBox):
         image, given = batch.inputs[row], self.segments
         if isinstance(given, int):
             labels = batch.shared(("superpixels", row, given), lambda: superpixels(image, given))
-        elif given.shape[-2:] == image.shape[1:] and given.numel() == image[0].numel():
+        elif given.shape[1 - image.ndim :] == image.shape[1:] and given.numel() == image[0].numel():
             labels = given.cpu().reshape(image.shape[1:])
         else:
             raise SettingError(
@@ -116,9 +116,9 @@ class Surrogate(BlackBox):
 
 
 def superpixels(image: Tensor, count: int) -> Tensor:
-    """Divide a (C, H, W) image into about `count` compact regions of like colour, by SLIC."""
+    """Divide an image or a volume into about `count` compact regions of like colour, by SLIC."""
     from skimage.segmentation import slic  # Slow to import, and needed by few methods.
 
-    pixels = image.cpu().float().nan_to_num(0, 0, 0).permute(1, 2, 0).numpy()
+    pixels = image.cpu().float().nan_to_num(0, 0, 0).movedim(0, -1).numpy()
     # A network's input is normalised, so it cannot be converted as if it were sRGB.
     return torch.from_numpy(slic(pixels, count, _COMPACTNESS, sigma=1, convert2lab=False))

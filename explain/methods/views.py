@@ -1,7 +1,8 @@
 """Shifted and mirrored copies of an image, and the way back for their maps.
 
 A network cuts each copy into patches at other places, so the mean of the maps is finer than the
-grid, and loses what came from the grid and not from the image.
+grid, and loses what came from the grid and not from the image. A volume's slices all move
+alike, each within its own plane.
 """
 
 from dataclasses import dataclass
@@ -21,21 +22,21 @@ class View:
 
     def apply(self, images: Tensor, cell: Cell) -> Tensor:
         down, right = self.pixels(cell)
-        shifted = F.pad(images, (right, 0, down, 0), mode="reflect")
-        shifted = shifted[..., : images.shape[2], : images.shape[3]]
-        return shifted.flip(3) if self.mirrored else shifted
+        planes = F.pad(images.flatten(1, -3), (right, 0, down, 0), mode="reflect")
+        shifted = planes[..., : images.shape[-2], : images.shape[-1]].reshape(images.shape)
+        return shifted.flip(-1) if self.mirrored else shifted
 
     def undo(self, maps: Tensor, cell: Cell) -> Tensor:
         """The maps in the image's own frame, and 0 where the shift had moved it out of view."""
         down, right = self.pixels(cell)
-        maps = maps.flip(3) if self.mirrored else maps
+        maps = maps.flip(-1) if self.mirrored else maps
         return F.pad(maps[..., down:, right:], (0, right, 0, down))
 
     def weights(self, maps: Tensor, cell: Cell) -> Tensor:
         """(H, W) weights for the mean. They fade out where the view ends, so that no seam shows."""
         rows, columns = (
             ((side - shift - torch.arange(side).to(maps)) / max(shift, 1)).clamp(0, 1)
-            for side, shift in zip(maps.shape[2:], self.pixels(cell), strict=True)
+            for side, shift in zip(maps.shape[-2:], self.pixels(cell), strict=True)
         )
         return rows[:, None] * columns
 

@@ -9,6 +9,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from gradsight.explain.axes import refuse_volumes
 from gradsight.explain.backend.batch import Batch
 from gradsight.explain.backend.variants import Variant
 from gradsight.explain.methods.base import METHODS, Explanation, Sign
@@ -22,6 +23,10 @@ _Region = NDArray[np.intp]  # Positions in the flattened image.
 # The paper's constants for Felzenszwalb's segmentation, which hold for a picture of this size.
 _SIZE, _SCALES, _SIGMA, _SMALLEST = (224, 224), (50, 100, 150, 250, 500, 1200), 0.8, 150
 _FEWEST_NEW_PIXELS = 50
+_NEEDS_A_PICTURE = (
+    "xrai cuts a flat picture into regions, so it cannot explain a volume or a clip; use "
+    "integrated_gradients, or lime for regions"
+)
 
 
 @METHODS.register("xrai")
@@ -45,6 +50,7 @@ class XRAI(SampledGradients):
     default_sign = "positive"
 
     def attribute_together(self, batch: Batch, variants: Sequence[Variant]) -> Tensor:
+        refuse_volumes(batch.inputs.shape[2:], _NEEDS_A_PICTURE)
         dark, bright = (
             path_integrals(batch, variants, level.expand_as(batch.inputs), self.steps)
             for level in (batch.inputs.amin((1, 2, 3), True), batch.inputs.amax((1, 2, 3), True))
@@ -73,6 +79,7 @@ class XRAI(SampledGradients):
         return found
 
     def passes(self, size: Sequence[int]) -> int:
+        refuse_volumes(size, _NEEDS_A_PICTURE)
         return 4 * self.steps + 1
 
 

@@ -14,6 +14,7 @@ from torch.autograd.function import BackwardCFunction
 from gradsight.explain.autodiff.bprop import custom_derivatives
 from gradsight.explain.autodiff.class_gradients import logits_of
 from gradsight.explain.autodiff.reverse import graph_of
+from gradsight.explain.axes import is_volume
 from gradsight.explain.backend.changes import structure_of
 from gradsight.explain.screen.differences import missing_share, seeded
 from gradsight.explain.screen.outputs import feeds_a_layer, is_linear, may_be_scores, output_kind
@@ -99,10 +100,11 @@ def screen(network: nn.Module, images: Tensor) -> tuple[ScreenFinding, ...]:
 
 def _observe(network: nn.Module, images: Tensor) -> Iterator[ScreenFinding]:
     if images.shape[-1] in (1, 3) and images.shape[1] > 4:
+        axes = "D, H, W" if is_volume(images) else "H, W"
         yield ScreenFinding(
             "layout",
-            "The inputs seem to be (N, H, W, C), but maps need (N, C, H, W). Permute them, and "
-            "explain Model(network, channels_last=True).network.",
+            f"The inputs seem to be (N, {axes}, C), but maps need (N, C, {axes}). Permute them, "
+            "and explain Model(network, channels_last=True).network.",
         )
     # The image comes last in each pair, because a recurrent layer that runs over the batch by
     # mistake leaves the first row alone.

@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
 from gradsight.explain.autodiff.reverse import depend_on
+from gradsight.explain.axes import spatial_axes
 from gradsight.explain.interceptor import Interceptor
 
 Cut = Literal["no_grad", "inference_mode", "detach", "rounding", "custom", "hook"]
@@ -127,14 +128,14 @@ def _rounds(name: str, args: tuple[Any, ...], result: Any) -> bool:
 
 def _scale(features: Tensor, recorded: Tensor | None) -> float:
     # Variances that are all alike are still near their initial value, and say nothing.
-    if recorded is None or features.ndim != 4 or len(recorded) < 2:
+    if recorded is None or features.ndim < 4 or len(recorded) < 2:
         return 1.0
     if recorded.std() < 0.1 * recorded.mean():
         return 1.0
     # Padding makes edges of its own, so only the middle is measured.
-    top, left = features.shape[2] // 4, features.shape[3] // 4
-    middle = features.detach()[:, :, top : -top or None, left : -left or None]
-    return float((middle.float().var((0, 2, 3)).sum() / recorded.sum()).sqrt())
+    inner = [slice(side // 4, side - side // 4) for side in features.shape[2:]]
+    middle = features.detach()[:, :, *inner].float()
+    return float((middle.var((0, *spatial_axes(middle))).sum() / recorded.sum()).sqrt())
 
 
 def _random_state(like: Tensor) -> Tensor:

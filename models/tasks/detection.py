@@ -137,7 +137,7 @@ class Detection(NumberTask):
 
 
 class _AllScores(Quantity):
-    def __call__(self, output: list[Candidates], size: tuple[int, int]) -> Tensor:
+    def __call__(self, output: list[Candidates], size: tuple[int, ...]) -> Tensor:
         return torch.stack([each.scores.sum() for each in output])[:, None]
 
 
@@ -153,7 +153,7 @@ class _Followed(Quantity):
     boxes: Tensor  #: (M, 4): the object's own, and then those of the others of its class.
     width: int  #: Of the input.
 
-    def __call__(self, output: list[Candidates], size: tuple[int, int]) -> Tensor:
+    def __call__(self, output: list[Candidates], size: tuple[int, ...]) -> Tensor:
         return torch.stack([self.score(each) for each in output])[:, None]
 
     def score(self, found: Candidates) -> Tensor:

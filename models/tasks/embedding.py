@@ -134,7 +134,7 @@ class _Vectors:
 class _Cosine(Quantity):
     direction: Tensor  #: Of length 1.
 
-    def __call__(self, output: Tensor, size: tuple[int, int]) -> Tensor:
+    def __call__(self, output: Tensor, size: tuple[int, ...]) -> Tensor:
         return F.normalize(output, dim=1) @ self.direction[:, None]
 
 

@@ -30,29 +30,33 @@ def chosen(network, *size):
 @pytest.mark.parametrize(
     ("make", "name", "grid"),
     [
-        (lambda: timm.create_model("resnet10t"), "layer4", Grid("channels_first", 2, 3)),
-        (torchvision.models.mobilenet_v3_small, "features", Grid("channels_first", 2, 3)),
-        (lambda: timm.create_model("convnext_atto"), "norm_pre", Grid("channels_first", 1, 2)),
-        (vit, "blocks.1.norm1", Grid("tokens", 3, 5, 1)),
-        (lambda: vit(patch_size=8, reg_tokens=4), "blocks.1.norm1", Grid("tokens", 6, 10, 5)),
-        (lambda: vit("deit_tiny_distilled_patch16_224"), "blocks.1.norm1", Grid("tokens", 3, 5, 2)),
-        (lambda: vit(global_pool="avg", class_token=False), "norm", Grid("tokens", 3, 5)),
+        (lambda: timm.create_model("resnet10t"), "layer4", Grid("channels_first", (2, 3))),
+        (torchvision.models.mobilenet_v3_small, "features", Grid("channels_first", (2, 3))),
+        (lambda: timm.create_model("convnext_atto"), "norm_pre", Grid("channels_first", (1, 2))),
+        (vit, "blocks.1.norm1", Grid("tokens", (3, 5), 1)),
+        (lambda: vit(patch_size=8, reg_tokens=4), "blocks.1.norm1", Grid("tokens", (6, 10), 5)),
+        (
+            lambda: vit("deit_tiny_distilled_patch16_224"),
+            "blocks.1.norm1",
+            Grid("tokens", (3, 5), 2),
+        ),
+        (lambda: vit(global_pool="avg", class_token=False), "norm", Grid("tokens", (3, 5))),
         (
             lambda: timm.models.SwinTransformer((48, 80), **SWIN),
             "norm",
-            Grid("channels_last", 6, 10),
+            Grid("channels_last", (6, 10)),
         ),
         (
             lambda: transformers.ViTForImageClassification(
                 transformers.ViTConfig(**HF, image_size=(48, 80))
             ),
             "1.layernorm_before",
-            Grid("tokens", 3, 5, 1),
+            Grid("tokens", (3, 5), 1),
         ),
         (
             lambda: transformers.SwinForImageClassification(transformers.SwinConfig(**SWIN)),
             "swin.layernorm",
-            Grid("tokens", 6, 10),
+            Grid("tokens", (6, 10)),
         ),
     ],
 )
@@ -142,7 +146,7 @@ def test_a_layer_followed_by_an_in_place_relu_is_read_before_it():
 
 def test_class_and_distillation_tokens_are_not_a_grid():
     network = timm.create_model("pit_ti_distilled_224", img_size=(64, 96), num_classes=3)
-    assert chosen(network, 64, 96).grid == Grid("tokens", 2, 3, 2)
+    assert chosen(network, 64, 96).grid == Grid("tokens", (2, 3), 2)
 
 
 @pytest.mark.parametrize("queries", [4, 16, 20])

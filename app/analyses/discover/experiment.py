@@ -98,7 +98,7 @@ class Experiment:
         return [photo for photo in self.photos if photo.sha256 not in own]
 
     def batches(self, photos: Sequence[Photo]) -> Iterator[Tensor]:
-        size = self.served.runner.batch_size(torch.empty(self.served.model.input.size))
+        size = self.served.runner.batch_size(torch.empty(0, 0, *self.served.model.input.size))
         for start in range(0, len(photos), size):
             yield torch.stack([self.load(photo.position) for photo in photos[start : start + size]])
 

@@ -121,7 +121,7 @@ def test_a_server_on_a_cpu_keeps_only_its_jobs_batches_small(tmp_path):
         served.runner.max_pixels = 8 * 224 * 224
         record = record_for(Scores(served, checked(ScoresOptions, {})), [])
         sharing = model_for_job(served, new_folder(tmp_path, record), shares_device=True)
-        image = served.samples()[0]
+        image = served.samples()[:1]
         assert sharing.explainer("gradient", None, None, 0).runner.batch_size(image) == 3
         assert served.runner.batch_size(image) == 8
 
