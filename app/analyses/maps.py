@@ -1,6 +1,6 @@
 """Drawing every image's maps, and packing them as `maps.zip`."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 from itertools import pairwise
 from pathlib import PurePosixPath
@@ -40,19 +40,7 @@ from gradsight.app.runs.rows import image_fields
 from gradsight.app.service.saliency import MapMaker
 from gradsight.app.service.served import ServedModel
 from gradsight.explain import METHODS, Batch, Explainer, Explanation
-from gradsight.explain.methods.auto import AUTO
 from gradsight.explain.targets import Target
-
-
-def by_one_method(keywords: Mapping[str, Any]) -> dict[str, Any]:
-    """Turn the `method` and `params` of a question into this analysis's."""
-    options = dict(keywords)
-    method, params = options.pop("method", None), options.pop("params", None)
-    if method is not None:  # Otherwise a resumed run keeps its own.
-        options["methods"] = [method]
-    if params:
-        options["params"] = {method or AUTO: params}
-    return options
 
 
 @ANALYSES.register("maps")

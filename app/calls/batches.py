@@ -16,7 +16,7 @@ from gradsight.app.datasets import Annotations, Listing, list_folder, without_ma
 from gradsight.app.errors import UserError
 from gradsight.app.maps.index import MapRow, question_cells
 from gradsight.app.maps.saving import save_maps, unpacked
-from gradsight.app.options.analyses import Question, ScoresOptions
+from gradsight.app.options.analyses import AUTO, MapsOptions, Question, ScoresOptions
 from gradsight.app.options.calls import BatchKeywords, ExplainManyKeywords, HoldoutKeywords
 from gradsight.app.options.checking import checked, given_of, part_of
 from gradsight.app.options.fields import joined
@@ -28,11 +28,21 @@ if TYPE_CHECKING:
     from gradsight.app.datasets.in_memory import Images
     from gradsight.app.runs.analysis import Analysis
 
+# The registry imports torch, which a client that only saves a server's maps does without.
+_MAPS = "maps"
+
 
 def declaration_of(analysis: str) -> type:
     """An analysis that only a server's plugin has is sent the options of `scores`."""
+    if analysis == _MAPS:
+        return MapsOptions
     kind = _registered(analysis)
     return kind.Options if kind else ScoresOptions
+
+
+def _takes_holdout(analysis: str) -> bool:
+    kind = None if analysis == _MAPS else _registered(analysis)
+    return kind is not None and kind.takes_holdout
 
 
 def _registered(analysis: str) -> "type[Analysis] | None":
@@ -56,8 +66,8 @@ def requested(
     An interrupted run waits in `keep_in`, or else in `out`. No result replaces a file that the
     keywords name, or one of `reads`.
     """
-    declaration, kind = declaration_of(analysis), _registered(analysis)
-    more = (BatchKeywords, HoldoutKeywords) if kind and kind.takes_holdout else (BatchKeywords,)
+    declaration = declaration_of(analysis)
+    more = (BatchKeywords, HoldoutKeywords) if _takes_holdout(analysis) else (BatchKeywords,)
     given = read_options(joined(analysis, declaration, *more), keywords)
     if "holdout_labels" in given and "holdout" not in given:
         raise UserError("--holdout-labels is for the images of --holdout; give those too.")
@@ -101,10 +111,8 @@ def draw_maps(
     annotate: bool = True,
 ) -> tuple[Path, list[str], list[str]]:
     """Save each image's map in `folder`. Gives their index, and the run's warnings and notes."""
-    from gradsight.app.analyses.maps import by_one_method
-
     checked(ExplainManyKeywords, {k: v for k, v in keywords.items() if v is not None})
-    with requested(backend, "maps", images, by_one_method(keywords)) as request:
+    with requested(backend, _MAPS, images, _by_one_method(keywords)) as request:
         out = replace(request.out, path=folder) if request.out else OutputFolder(folder)
         question = part_of(Question, {**request.options, "params": keywords.get("params")})
         request = replace(request, out=None, stays_on_server=False)
@@ -116,6 +124,17 @@ def draw_maps(
         with backend.run(request, observer) as results:
             index = save_maps(unpacked(results), out, items, question_cells(question), on_map)
             return index, results.warnings(), results.notes()
+
+
+def _by_one_method(keywords: Mapping[str, Any]) -> dict[str, Any]:
+    """Turn the `method` and `params` of a question into the options of `maps`."""
+    options = dict(keywords)
+    method, params = options.pop("method", None), options.pop("params", None)
+    if method is not None:  # Otherwise a resumed run keeps its own.
+        options["methods"] = [method]
+    if params:
+        options["params"] = {method or AUTO: params}
+    return options
 
 
 @contextmanager

@@ -168,7 +168,7 @@ def test_64_photos_in_one_call(server):
         assert int(status.read_text().split("VmHWM:")[1].split()[0]) * 1024 < 2e9
 
 
-def test_single_images_are_explained_without_importing_torch(server, tmp_path):
+def test_images_and_folders_are_explained_without_importing_torch(server, tmp_path):
     script = """
 import sys
 import numpy as np
@@ -182,10 +182,14 @@ with Client(url) as client:
     found.overlay.save("overlay.png")
     client.predict(array, model, erase=found.brightest(), fill="road")
 assert main(["explain", "photo.png", "--server", url, "--model", model, "--npy"]) == 0
+assert main(["explain", "photos", "--server", url, "--model", model, "--out", "many"]) == 0
 heavy = {"torch", "torchvision", "timm", "transformers", "fastapi", "dbos", "skimage", "pydicom"}
 assert not heavy & sys.modules.keys(), heavy & sys.modules.keys()
 """
-    (tmp_path / "photo.png").write_bytes(photo())
+    (tmp_path / "photos").mkdir()
+    for name in ("photo.png", "photos/one.png"):
+        (tmp_path / name).write_bytes(photo())
     line = [sys.executable, "-P", "-c", script, str(server.base_url)]
     done = subprocess.run(line, cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
+    assert len(list((tmp_path / "many").glob("*.png"))) == 1
