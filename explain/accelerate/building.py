@@ -65,7 +65,12 @@ def build(recipe: Recipe, original: nn.Module, samples: Tensor, batch_size: int)
         if isinstance(layer, nn.Conv2d):
             layer.weight.data = layer.weight.data.to(memory_format=layout)
     if recipe.fused:
-        arithmetic = Arithmetic(getattr(torch, recipe.forward), getattr(torch, recipe.backward))
+        arithmetic = Arithmetic(
+            getattr(torch, recipe.forward),
+            getattr(torch, recipe.backward),
+            winograd_forward=recipe.winograd,
+            winograd_backward=recipe.winograd,
+        )
         sizes_vary = isinstance(network, Readout) and network.traits.trial_size is not None
         if not fuse_blocks(network, trace(network, image), arithmetic, sizes_vary=sizes_vary):
             raise RejectedPlanError("no part of this network can be fused")

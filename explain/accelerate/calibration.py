@@ -24,6 +24,7 @@ from gradsight.explain.accelerate.plans import (
     has_bfloat16,
     recipes,
 )
+from gradsight.explain.accelerate.replay.winograd import suits_weight
 from gradsight.explain.accelerate.trace import trace
 from gradsight.explain.autodiff.bprop import has_bprop
 from gradsight.explain.backend.devices import is_out_of_memory
@@ -99,6 +100,7 @@ class Calibration:
         self._traits, self._max_batch_size = runner.traits, runner.batch_size(samples)
         # For each recipe, batch size and kind of pass that has run, nothing needs warming up.
         self._warm: set[tuple[Recipe, int, bool]] = set()
+        self._ratios: dict[tuple[Recipe, Recipe, int, bool, int], float] = {}
         self._limit = _FAST_TOLERANCE if precision == "fast" else TOLERANCE
 
     def choose(self) -> tuple[ChosenRecipe, Build]:
@@ -176,16 +178,21 @@ class Calibration:
         return best if self._beats_plain(best.build, plain.build, known) else plain
 
     def _suits(self, recipe: Recipe) -> bool:
-        """Whether the recipe can serve this network's task.
+        """Whether the recipe can serve this network's task, and has layers to work on.
 
         Another task's question is put to the optimised copy itself, which must then give float32.
         """
+        if recipe.winograd:
+            sizes_vary = self._traits.trial_size is not None  # Such a network is not replayed.
+            return not sizes_vary and any(map(suits_weight, self._original.parameters()))
         return recipe.forward == "float32" or not isinstance(self._original, Readout)
 
     def _beats_leader(self, own: Build, leader: Build, known: KnownGradients) -> bool:
         """On a CPU a full batch is slow to time, so a clear loser on one image is spared that."""
         is_screened = self._samples.is_cpu and len(self._sizes) > 1
-        if is_screened and not self._takes_at_most(_LOSING_SHARE, own, leader, known, [1]):
+        # Winograd's form gains least on one image, so a rival has to win there too.
+        share = _WINNING_SHARE if leader.recipe.winograd else _LOSING_SHARE
+        if is_screened and not self._takes_at_most(share, own, leader, known, [1]):
             return False
         return self._takes_at_most(_WINNING_SHARE, own, leader, known, self._sizes)
 
@@ -253,25 +260,31 @@ class Calibration:
         The two are timed in turns, and each size has the same weight. `own` fails once it has lost
         `rounds_to_lose` rounds.
         """
-        batches = [known.batch(size) for size in sizes]
-
-        def seconds(built: Build, images: Tensor, cotangents: Tensor) -> float:
-            return time_pass(built.engine, images, cotangents if gradient else None)
-
         lost = 0
-        with exact_step():
-            for built, batch in product((own, rival), batches):
-                # Warm up, because the first pass chooses kernels and packs weights.
-                if (case := (built.recipe, len(batch[0]), gradient)) not in self._warm:
-                    self._warm.add(case)
-                    seconds(built, *batch)
-        for _ in range(_TIMING_ROUNDS):
-            with exact_step():
-                ratio = geometric_mean(seconds(own, *b) / seconds(rival, *b) for b in batches)
+        for number in range(_TIMING_ROUNDS):
+            ratio = geometric_mean(
+                self._ratio(own, rival, known.batch(size), gradient, number) for size in sizes
+            )
             lost += ratio > share
             if lost == rounds_to_lose or ratio <= _CLEAR_MARGIN * share:
                 break
         return lost < rounds_to_lose
+
+    def _ratio(
+        self, own: Build, rival: Build, batch: tuple[Tensor, Tensor], gradient: bool, number: int
+    ) -> float:
+        """`own`'s time over the rival's in the round of this number. No round is timed twice."""
+        images, cotangents = batch[0], batch[1] if gradient else None
+        if (key := (own.recipe, rival.recipe, len(images), gradient, number)) not in self._ratios:
+            with exact_step():
+                for built in (own, rival):
+                    # Warm up, because the first pass chooses kernels and packs weights.
+                    if (case := (built.recipe, len(images), gradient)) not in self._warm:
+                        self._warm.add(case)
+                        time_pass(built.engine, images, cotangents)
+                seconds = time_pass(own.engine, images, cotangents)
+                self._ratios[key] = seconds / time_pass(rival.engine, images, cotangents)
+        return self._ratios[key]
 
     @property
     def _sizes(self) -> list[int]:

@@ -16,7 +16,7 @@ from gradsight.explain.accelerate.plans import FOLDED, PLAIN, Precision, Recipe,
 
 logger = logging.getLogger("gradsight")
 
-_VERSION = 2  # Increase this when the candidates, their checks or the file's format change.
+_VERSION = 3  # Increase this when the candidates, their checks or the file's format change.
 
 
 class PlanCache:

@@ -30,6 +30,7 @@ class Recipe:
     backward: Literal["float32", "tf32", "float16", "bfloat16"] = "float32"
     graphs: bool = False
     compiled: bool = False
+    winograd: bool = False
 
     @property
     def name(self) -> str:
@@ -39,6 +40,7 @@ class Recipe:
             "folded": self.folded,
             "channels-last": self.channels_last,
             "fused": self.fused,
+            "Winograd": self.winograd,
             "CUDA graphs": self.graphs,
             "compiled": self.compiled,
         }
@@ -65,6 +67,7 @@ def recipes(device: torch.device, precision: Precision) -> list[Recipe]:
         replace(_FUSED, backward="bfloat16"): bfloat16 and not gpu,
         replace(_CHANNELS_LAST, backward="tf32"): gpu,
         replace(FOLDED, backward="tf32"): gpu,
+        replace(_FUSED, winograd=True): not (gpu or bfloat16) and precision != "exact",
         _FUSED: not gpu,
         _CHANNELS_LAST: True,
         # cuDNN has separate float32 kernels for each layout, and either may be faster.

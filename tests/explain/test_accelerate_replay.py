@@ -20,6 +20,7 @@ from gradsight.explain import (
 from gradsight.explain.accelerate.building import build
 from gradsight.explain.accelerate.known_gradients import KnownGradients, RejectedPlanError
 from gradsight.explain.accelerate.plans import Recipe, recipes
+from gradsight.explain.accelerate.replay import products
 from gradsight.explain.accelerate.replay.products import Convolution
 from gradsight.explain.backend.readout import Quantity, Readout, Traits
 from support import relative_error
@@ -388,3 +389,13 @@ def test_no_plan_on_a_gpu_is_a_replay():
         assert not any(recipe.fused for recipe in recipes(torch.device("cuda"), "fast"))
         with pytest.raises(RejectedPlanError, match="only on a CPU"):
             build(FUSED, small_resnet().cuda(), SAMPLES.cuda(), 8)
+
+
+def test_a_linear_layer_is_the_same_as_a_convolution(monkeypatch):
+    monkeypatch.setattr(products, "_PREFERS_CONVOLUTIONS", True)
+    with seeded():
+        weight, bias, x, addend = map(torch.randn, [(5, 7), (5,), (7, 9), (5, 9)])
+    linear = products.Linear(weight, bias)
+    true = (F.linear(x.T, weight, bias) + addend.T).relu()
+    assert relative_error(linear(x.T, addend.T, relu=True), true) < 1e-6
+    assert relative_error(linear.transposed(addend.T, (0, 0)), addend.T @ weight) < 1e-6

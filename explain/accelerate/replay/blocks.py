@@ -1,6 +1,7 @@
 """Running a module by programs, as one autograd node, so that its gradient can stay in 16 bits."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from itertools import compress
 from typing import Any
@@ -68,7 +69,12 @@ class Block:
 
         if not (inputs and arguments.is_plain):
             return None
-        return self.programs.get((arguments, wanted), run, inputs, self.arithmetic)
+        arithmetic = self.arithmetic
+        if arithmetic.winograd_forward and torch.is_grad_enabled():
+            # A gradient may be taken here or in a later layer, as a CAM's is.
+            arithmetic = replace(arithmetic, winograd_forward=False)
+        key = arguments, wanted, arithmetic.winograd_forward
+        return self.programs.get(key, run, inputs, arithmetic)
 
 
 class _Replay(torch.autograd.Function):

@@ -15,6 +15,8 @@ import torch.nn.functional as F
 from torch import Tensor, UntypedStorage
 from xxhash import xxh3_128
 
+from gradsight.explain.accelerate.replay.winograd import Winograd, suits_weight
+
 Pair = tuple[int, int]
 
 _FEW_CHANNELS = 4
@@ -22,6 +24,8 @@ _FEW_CHANNELS = 4
 # convolution, a product saves less time in 16 bits than its casts take.
 _LEAST_MULTIPLICATIONS = 32
 _HAS_ONEDNN = torch.backends.mkldnn.is_available()
+# With AVX2, oneDNN's linear layer is no faster than MKL's, but its 1 x 1 convolution is by a tenth.
+_PREFERS_CONVOLUTIONS = _HAS_ONEDNN and torch.backends.cpu.get_cpu_capability() == "AVX2"
 
 
 @dataclass(frozen=True, eq=False)
@@ -79,6 +83,16 @@ class Product(ABC):
 
 class Linear(Product):
     """`F.linear`. On AMD's processors, oneDNN takes under half the time of torch's usual MKL."""
+
+    def __call__(self, x: Tensor, addend: Tensor | None = None, relu: bool = False) -> Tensor:
+        if not (_PREFERS_CONVOLUTIONS and x.ndim == 2 and x.dtype == torch.float32):
+            return super().__call__(x, addend, relu)
+        addend = None if addend is None else _as_pixels(addend)
+        return self._convolution(_as_pixels(x), addend, relu).movedim(1, 3).view(len(x), -1)
+
+    @cached_property
+    def _convolution(self) -> "Convolution":
+        return Convolution(self.weight[:, :, None, None], self.bias)
 
     @cached_property
     def flipped(self) -> "Linear":
@@ -143,6 +157,12 @@ class Convolution(Product):
         weight = self.weight.unflatten(0, (self.groups, -1)).transpose(1, 2).flatten(0, 1)
         weight = weight.flip(2, 3) if any(self._reach) else weight
         return replace(self, weight=weight, bias=None, stride=(1, 1), padding=padding)
+
+    @cached_property
+    def winograd(self) -> Winograd | None:
+        """The same convolution with fewer multiplications, if it has such a form."""
+        is_dense = self.stride == self.padding == self.dilation == (1, 1) and self.groups == 1
+        return Winograd(self.weight, self.bias) if is_dense and suits_weight(self.weight) else None
 
     @property
     def _reach(self) -> Pair:
@@ -258,6 +278,9 @@ class Arithmetic:
     forward: torch.dtype = torch.float32
     backward: torch.dtype = torch.float32
     products: Products = field(default_factory=Products)
+    #: Whether convolutions may take Winograd's form, in each pass.
+    winograd_forward: bool = False
+    winograd_backward: bool = False
 
 
 def _pair(value: Any) -> Pair:
@@ -266,3 +289,8 @@ def _pair(value: Any) -> Pair:
 
 def _channels_last(tensor: Tensor) -> Tensor:
     return tensor.contiguous(memory_format=torch.channels_last)
+
+
+def _as_pixels(rows: Tensor) -> Tensor:
+    """(M, C) rows as one channels-last image of M pixels."""
+    return rows.reshape(1, len(rows), 1, -1).movedim(3, 1)

@@ -11,10 +11,11 @@ from gradsight.explain.accelerate.replay.merging import merged
 from gradsight.explain.accelerate.replay.narrowing import Narrowing
 from gradsight.explain.accelerate.replay.nodes import Node, in_order, rewritten
 from gradsight.explain.accelerate.replay.passes import Pass, RecordedPass, record
-from gradsight.explain.accelerate.replay.products import Arithmetic
+from gradsight.explain.accelerate.replay.products import Arithmetic, Convolution
 from gradsight.explain.accelerate.replay.recorder import UnrecordableError
 from gradsight.explain.accelerate.replay.simplifying import simplified
 from gradsight.explain.accelerate.replay.steps import Steps
+from gradsight.explain.accelerate.replay.winograd import suits_size
 from gradsight.explain.backend.devices import is_out_of_memory
 
 logger = logging.getLogger("gradsight")
@@ -105,7 +106,18 @@ def _optimised(results: Sequence[Node], arithmetic: Arithmetic, images: int) -> 
     if arithmetic.backward != torch.float32:
         narrowing = Narrowing(arithmetic.backward, forward=arithmetic.forward != torch.float32)
         results = [narrowing.wide(node) for node in rewritten(results, narrowing)]
-    return merged(results)
+    results = merged(results)
+    if arithmetic.winograd_forward or arithmetic.winograd_backward:
+        results = rewritten(results, partial(_by_winograd, arithmetic=arithmetic))
+    return results
+
+
+def _by_winograd(node: Node, arithmetic: Arithmetic) -> Node:
+    is_allowed = arithmetic.winograd_backward if node.is_backward else arithmetic.winograd_forward
+    if not (is_allowed and isinstance(node.function, Convolution) and suits_size(*node.shape[2:])):
+        return node
+    form = node.function.winograd
+    return node.computed_by(form, *node.args) if form else node
 
 
 def _storages(tensors: Iterable[Tensor]) -> set[UntypedStorage]:
