@@ -60,7 +60,7 @@ class Manifest:
         return self.transform.rpartition(":")[0] if isinstance(self.transform, str) else None
 
     @property
-    def size(self) -> tuple[int, int] | None:
+    def size(self) -> tuple[int, ...] | None:
         return InputSpec(size=self.input["size"]).size if "size" in self.input else None
 
     def refuse_architecture(self, what: str) -> None:

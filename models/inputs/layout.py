@@ -127,6 +127,11 @@ def _start(spare: int, spec: InputSpec, first: str, last: str) -> int:
         return 0
     if last in spec.anchor:
         return spare
+    return centred_start(spare, spec)
+
+
+def centred_start(spare: int, spec: InputSpec) -> int:
+    """Give where a cut starts if it is centred on an axis that is `spare` longer than it."""
     if spare > 0:
         return _ROUNDINGS[spec.crop_rounding](spare / 2)
     return -_ROUNDINGS[spec.pad_rounding](-spare / 2)

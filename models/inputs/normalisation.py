@@ -38,7 +38,7 @@ def as_input(pixels: NDArray[np.float32], spec: InputSpec) -> NDArray[np.float32
 
 def in_unit_scale(spec: InputSpec) -> tuple[InputSpec, list[Remark]]:
     """`spec` for values from 0 to 1 where its units are certain, and notes on them."""
-    if max(spec.mean) <= 1 and max(spec.std) <= _MOST_STD:
+    if spec.intensity == "stored" or (max(spec.mean) <= 1 and max(spec.std) <= _MOST_STD):
         return spec, []
     in_levels = all(_LEAST_MEAN_LEVEL <= mean <= 255 for mean in spec.mean) and min(spec.std) >= 1
     # With a `value_range`, they might as well be in the image's stored units.

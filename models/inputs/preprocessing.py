@@ -3,7 +3,8 @@
 import math
 import re
 import warnings
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,9 @@ from gradsight.models.inputs.layout import Cut, InputLayout, layout_of
 from gradsight.models.inputs.resizers import gray, resized
 from gradsight.models.inputs.spec import InputSpec, TransformedInput
 from gradsight.models.inputs.value_range import Levels, to_levels
+from gradsight.models.inputs.volumes.clips import NOT_A_CLIP, chosen_frames, frames_of_array
+from gradsight.models.inputs.volumes.nifti import volume_of_nifti
+from gradsight.models.inputs.volumes.scans import scan_input, volume_of_array
 
 __all__ = ["InputSpec", "preprocess", "preprocess_bands", "preprocess_levels", "preprocess_sample"]
 
@@ -32,12 +36,15 @@ def preprocess(image: Image.Image | NDArray[Any], spec: InputSpec) -> tuple[torc
     """The (C, H, W) input for an upright image, and the region that it shows.
 
     An array is (H, W) or (H, W, 3). More than 8 bits a sample need the spec's `value_range`. Bands
-    are (H, W, C) or (C, H, W).
+    are (H, W, C) or (C, H, W). A clip is (T, H, W, 3), and a scan is an array or nibabel's image;
+    those give (C, D, H, W).
 
     For 8 bits, the result equals timm's evaluation transform bit for bit. Shortcuts that move some
     pixels by a single level are not worth having: a ReLU network's gradient moves by several
     percent with them.
     """
+    if spec.is_volume:
+        return _preprocess_volume(image, spec)
     if spec.has_bands:
         doubts: list[str] = []
         stack = BandStack.of(with_bands_last(np.asarray(image), spec.channels), spec, doubts)
@@ -77,13 +84,55 @@ def preprocess_bands(stack: BandStack, spec: InputSpec) -> tuple[torch.Tensor, R
     return _from_planes(planes, layout_of(spec, *stack.size), spec)
 
 
+def preprocess_clip(
+    count: int, frame_at: Callable[[int], Image.Image], spec: InputSpec
+) -> tuple[torch.Tensor, Region]:
+    """Do as `preprocess` does for a clip of `count` frames. Only those that it keeps are read."""
+    chosen, each = chosen_frames(count, spec.size[0]), spec.for_frames()
+    frames = {index: preprocess(frame_at(index), each) for index in dict.fromkeys(chosen)}
+    values = np.stack([frames[index][0] for index in chosen], 1)
+    plane = frames[chosen[0]][1]
+    return torch.from_numpy(values), Region.of((*plane.origin, 0), (*plane.sides, count))
+
+
+def _preprocess_volume(given: Any, spec: InputSpec) -> tuple[torch.Tensor, Region]:
+    is_nifti = hasattr(getattr(given, "header", None), "get_sform")
+    if isinstance(given, Image.Image):
+        raise ModelError("The model takes volumes or clips, and this is one picture.")
+    if not spec.is_scan:
+        if is_nifti:
+            raise ModelError(NOT_A_CLIP)
+        frames = frames_of_array(np.asarray(given))
+        return preprocess_clip(len(frames), lambda index: Image.fromarray(frames[index]), spec)
+    doubts: list[str] = []
+    if is_nifti:
+        volume = volume_of_nifti(given.header, np.asarray(given.dataobj), doubts)
+    else:
+        volume = volume_of_array(np.asarray(given), spec.channels)
+    values, region, _ = scan_input(volume, spec, doubts)
+    for doubt in doubts:
+        warnings.warn(doubt, stacklevel=4)
+    return torch.from_numpy(values), region
+
+
 def preprocess_sample(photo: Image.Image, spec: InputSpec) -> torch.Tensor:
     """Make an input for a trial of the network. Its bands, if any, repeat the photo's colours."""
+    if spec.is_volume:
+        return _panning_sample(photo, spec)
     if not spec.has_bands:
         return preprocess(photo, spec)[0]
     colours = np.asarray(photo.convert("RGB"), np.float32) / np.float32(255)
     planes = (colours[..., band % 3] for band in range(spec.channels))
     return _from_planes(planes, layout_of(spec, *photo.size), spec)[0]
+
+
+def _panning_sample(photo: Image.Image, spec: InputSpec) -> torch.Tensor:
+    """Make a volume in which the photo moves on by a pixel in each slice."""
+    each = InputSpec(spec.size[1:], spec.channels, spec.mean, spec.std)
+    if spec.intensity == "stored":  # Its mean and std are in the scan's units, not in a photo's.
+        each = replace(each, mean=(0.5,), std=(0.25,))
+    plane = preprocess_sample(photo, each).numpy()
+    return torch.from_numpy(np.stack([np.roll(plane, n, (1, 2)) for n in range(spec.size[0])], 1))
 
 
 def _from_planes(

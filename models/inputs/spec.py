@@ -12,6 +12,7 @@ from PIL import Image
 from gradsight.explain.geometry import Region
 from gradsight.models.errors import ModelError
 from gradsight.models.inputs.value_range import ValueRange
+from gradsight.models.inputs.volumes.grid import is_orientation
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -38,6 +39,7 @@ StrideBy = Literal["pad", "crop", "resize"]
 Window = Literal["crop", "pad"] | tuple[int, int]
 Flip = Literal["horizontal", "vertical", "both"]
 Grayscale = Literal["first", "last"]
+Intensity = Literal["minmax", "zscore", "zscore_nonzero", "stored"]
 
 IMAGENET_MEAN = (0.485, 0.456, 0.406)
 IMAGENET_STD = (0.229, 0.224, 0.225)
@@ -52,6 +54,7 @@ INTERPOLATIONS: dict[Resizer, tuple[Interpolation, ...]] = {
 
 _USUAL_SIZE = (224, 224)
 _LARGEST_STRIDE = 256
+_MOST_VOXELS = 512**3
 _TRIAL_SIDE = 224  # A whole number of cells at every usual stride and patch size.
 _CHOICES = {
     "resize": get_args(Resize),
@@ -66,7 +69,13 @@ _CHOICES = {
     "stride_by": get_args(StrideBy),
     "flip": (None, *get_args(Flip)),
     "grayscale": (None, *get_args(Grayscale)),
+    "intensity": (None, *get_args(Intensity)),
 }
+_SCAN_KEYS = ("orientation", "spacing", "intensity", "percentiles")
+_PICTURE_KEYS = (
+    *("crop_fraction", "channel_order", "resizer", "resize_to", "size_rounding", "anchor"),
+    *("pad_mode", "window", "flip", "grayscale"),
+)
 _ALWAYS_STORED = (
     *("size", "channels", "mean", "std", "resize", "crop_fraction", "interpolation"),
     *("color_management", "guessed", "channel_order", "crop_rounding"),
@@ -101,6 +110,15 @@ class InputSpec:
     the range applies at any depth. `display` is the three bands that are drawn as red, green and
     blue, or one for gray, by their names or counted from 0. By default they are the first.
 
+    A `size` of three numbers is a depth, a height and a width. Without an `orientation` the input
+    is a clip: that many frames are spread evenly over it, and each is treated as a picture.
+
+    With an `orientation` it is a scan. That is the direction in which each of the three axes grows,
+    such as "RAS", or "stored" for each file's own. `resize` is "squash", or "none" to crop and pad
+    around the centre at a `spacing`: millimetres for each axis, or "stored". The values are scaled
+    first, by a `value_range` or by `intensity`: "minmax" (between two `percentiles`, if given),
+    "zscore", "zscore_nonzero" or "stored". `mean` and `std` follow, and default to 0 and 1.
+
     The keys from `resizer` on state other libraries' resizing, and other crops, pads and flips.
     docs/models.md lists them.
 
@@ -109,7 +127,7 @@ class InputSpec:
         model = load_model("best.pt", arch="timm:resnet50", input=spec)
     """
 
-    size: tuple[int, int] = _USUAL_SIZE
+    size: tuple[int, ...] = _USUAL_SIZE
     channels: int = 3
     mean: tuple[float, ...] = IMAGENET_MEAN
     std: tuple[float, ...] = IMAGENET_STD
@@ -138,14 +156,22 @@ class InputSpec:
     grayscale: Grayscale | None = None  #: When colour is dropped, if not as `channels` implies.
     display: tuple[int | str, ...] | None = None
     band_names: tuple[str, ...] | None = None
+    orientation: str | None = None
+    spacing: tuple[float, ...] | Literal["stored"] | None = None
+    intensity: Intensity | None = None
+    percentiles: tuple[float, ...] | None = None
     #: The digest of the user's own transform, if that makes the input. It cannot be stated.
     transform: str | None = None
 
     def __post_init__(self) -> None:
         # A default is told from an equal value that was stated by being the very same object.
+        if self.is_scan and self.mean is IMAGENET_MEAN:
+            object.__setattr__(self, "mean", (0.0,))
+        if self.is_scan and self.std is IMAGENET_STD:
+            object.__setattr__(self, "std", (1.0,))
         if self.size is _USUAL_SIZE or self.mean is IMAGENET_MEAN or self.std is IMAGENET_STD:
             object.__setattr__(self, "guessed", True)
-        self._take_sides("size")
+        self._take_size()
         known = type(self.channels) is int and 0 < self.channels <= MOST_BANDS
         self._require("channels", known, f"1 (gray), 3 (colour), or up to {MOST_BANDS} bands")
         self._spread_over_channels("mean", IMAGENET_MEAN)
@@ -164,6 +190,20 @@ class InputSpec:
             self._take_value_range()
         if self.has_bands:
             self._check_bands()
+        self._check_volume()
+
+    @property
+    def is_volume(self) -> bool:
+        """Whether the network takes (N, C, D, H, W): scans or clips."""
+        return len(self.size) == 3
+
+    @property
+    def is_scan(self) -> bool:
+        return self.orientation is not None
+
+    def for_frames(self) -> "InputSpec":
+        """Give the spec of each frame of a clip."""
+        return replace(self, size=self.size[1:])
 
     @property
     def has_bands(self) -> bool:
@@ -207,7 +247,7 @@ class InputSpec:
         return True
 
     @property
-    def trial_size(self) -> tuple[int, int]:
+    def trial_size(self) -> tuple[int, ...]:
         """The height and width for runs that study the network, and not a picture."""
         side = math.ceil(min(_TRIAL_SIDE, *self.size) / self.stride) * self.stride
         return (side, side) if self.varies else self.size
@@ -268,6 +308,55 @@ class InputSpec:
             self._require("display", fits and len(shown) in (1, 3), wanted)
             object.__setattr__(self, "display", shown)
 
+    def _check_volume(self) -> None:
+        if self.is_volume:
+            self._require("resize", not self.varies, "one of fixed size, since size is a volume's")
+        if self.is_scan and self.is_volume:
+            self._check_scan()
+            return
+        needed = "an orientation" if self.is_volume else "a size of three numbers"
+        for name in _SCAN_KEYS:
+            self._require(name, getattr(self, name) is None, f"unset, or state {needed} for scans")
+        is_clip_of_values = self.is_volume and (self.has_bands or self.value_range is not None)
+        wanted = 'such as "RAS", or "stored". Only a scan has bands or a value_range'
+        self._require("orientation", not is_clip_of_values, wanted)
+
+    def _check_scan(self) -> None:
+        """Require all that decides a scan's input, since none of it can be told from a network."""
+        self._require(
+            "orientation",
+            self.orientation == "stored" or is_orientation(self.orientation),
+            'the direction in which each axis grows, such as "RAS" or "SPL", or "stored"',
+        )
+        self._require(
+            "resize",
+            self.resize in ("squash", "none"),
+            '"squash" to fit the whole scan to the size, or "none" to crop and pad it at a spacing',
+        )
+        if self.resize == "squash":
+            self._require("spacing", self.spacing is None, 'unset, or make resize "none"')
+        elif not (isinstance(self.spacing, str) and self.spacing == "stored"):
+            spacing = _repeated(self.spacing, 3)
+            fits = len(spacing) == 3 and all(_is_real(n) and 1e-6 < n < 1e6 for n in spacing)
+            self._require("spacing", fits, 'the millimetres along each axis, or "stored"')
+            object.__setattr__(self, "spacing", tuple(map(float, spacing)))
+        self._require(
+            "intensity",
+            (self.intensity is None) != (self.value_range is None),
+            f"one of {', '.join(get_args(Intensity))}, or else state a value_range, but not both",
+        )
+        if self.percentiles is not None:
+            ends = _repeated(self.percentiles, 1)
+            fits = len(ends) == 2 and all(map(_is_real, ends)) and 0 <= ends[0] < ends[1] <= 100
+            wanted = 'a pair such as [0.5, 99.5], with intensity "minmax"'
+            self._require("percentiles", fits and self.intensity == "minmax", wanted)
+            object.__setattr__(self, "percentiles", tuple(map(float, ends)))
+        is_known = self.interpolation in ("bilinear", "nearest", "box")
+        self._require("interpolation", is_known, "bilinear, nearest or box for a scan")
+        for name in _PICTURE_KEYS:
+            usual = getattr(InputSpec, name)
+            self._require(name, getattr(self, name) == usual, "unset, since it is for pictures")
+
     def _check_resizer(self) -> None:
         known = INTERPOLATIONS[self.resizer]
         wanted = f"one that {self.resizer} has: {', '.join(known)}"
@@ -287,6 +376,14 @@ class InputSpec:
         self._require("stride", self.varies or self.stride == 1, "1, or resize fit or limit")
         if self.pad_color is not None:
             self._spread_over_channels("pad_color")
+
+    def _take_size(self) -> None:
+        sides = list(_repeated(self.size, 2))
+        fits = len(sides) in (2, 3) and all(type(n) is int and 0 < n <= LARGEST_SIDE for n in sides)
+        wanted = f"a height and a width from 1 to {LARGEST_SIDE}, with a volume's depth before them"
+        self._require("size", fits, wanted)
+        self._require("size", math.prod(sides) <= _MOST_VOXELS, f"{_MOST_VOXELS:,} voxels at most")
+        object.__setattr__(self, "size", tuple(sides))
 
     def _take_sides(self, name: str, others: str = "") -> None:
         sides = _repeated(getattr(self, name), 2)

@@ -33,7 +33,8 @@ def input_keys(stated: StatedInput) -> dict[str, Any]:
         require_known(key, INPUT_KEYS)
     mean = keys.get("mean")
     means = mean if isinstance(mean, list | tuple) else [mean]
-    if any(isinstance(each, int | float) and each > 1 for each in means):
+    is_large = any(isinstance(each, int | float) and each > 1 for each in means)
+    if is_large and keys.get("intensity") != "stored":
         remedy = "Divide mean and std by 255"
         if "value_range" in keys or keys.get("channels", 3) not in (1, 3):
             remedy = "Take the value_range's low end off the mean, and divide both by its width"
@@ -48,6 +49,8 @@ def adjusted(base: InputSpec, keys: Mapping[str, Any]) -> InputSpec:
         "mean": for_channels(base.mean, channels),
         "std": for_channels(base.std, channels),
     }
+    if "orientation" in keys and not base.is_scan:  # What suits photos says nothing of scans.
+        implied |= {"mean": 0.0, "std": 1.0, "interpolation": "bilinear"}
     # Whoever asks for "squash" means the whole picture, not the architecture's crop of it.
     if keys.get("resize", "crop") != "crop":
         implied["crop_fraction"] = 1.0
@@ -62,7 +65,8 @@ def adjusted(base: InputSpec, keys: Mapping[str, Any]) -> InputSpec:
 
 
 def unstated(keys: Mapping[str, Any], needed: Sequence[str] = ESSENTIAL_KEYS) -> list[str]:
-    return [key for key in needed if key not in keys]
+    optional = ("mean", "std") if "orientation" in keys else ()  # A scan states its intensity.
+    return [key for key in needed if key not in keys and key not in optional]
 
 
 def how_to_state(keys: Sequence[str]) -> str:

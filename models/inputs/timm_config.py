@@ -63,8 +63,10 @@ def timm_labels(network: nn.Module) -> Labels | None:
 
 
 def stem_channels(network: nn.Module) -> int | None:
-    """How many channels the first convolution takes, if that is an image's 1 or 3."""
-    stem = next((layer for layer in network.modules() if isinstance(layer, nn.Conv2d)), None)
+    """How many channels the first convolution takes, for a volume or if that is 1 or 3."""
+    stems = (layer for layer in network.modules() if isinstance(layer, nn.Conv2d | nn.Conv3d))
+    if isinstance(stem := next(stems, None), nn.Conv3d):
+        return stem.in_channels or None
     return stem.in_channels if stem and stem.in_channels in (1, 3) else None
 
 

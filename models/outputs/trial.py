@@ -54,7 +54,7 @@ class Reading:
 
     def call(self, network: nn.Module, images: Tensor) -> object:
         if self.channels_last:
-            images = images.permute(0, 2, 3, 1).contiguous()
+            images = images.movedim(1, -1).contiguous()
         if not self.through_no_grad:
             return network(images)
         with ThroughNoGrad():

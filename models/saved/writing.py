@@ -144,7 +144,7 @@ def _drafted(
     return program, tensors
 
 
-def _sizes(spec: InputSpec) -> list[tuple[int, int]]:
+def _sizes(spec: InputSpec) -> list[tuple[int, ...]]:
     """Give the size to export at, and then others whose sides leave other remainders."""
     if not spec.varies:
         return [spec.size]

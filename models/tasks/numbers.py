@@ -78,7 +78,7 @@ class Number(Subject, Quantity):
     def is_settled(self) -> bool:
         return self._settled is not None
 
-    def __call__(self, output: Any, size: tuple[int, int]) -> Tensor:
+    def __call__(self, output: Any, size: tuple[int, ...]) -> Tensor:
         if self._settled is None:
             own = self._task.one(output, 0)
             self._settled = self._task.settle(self._question, own, self._frame)
@@ -107,7 +107,7 @@ class Number(Subject, Quantity):
 class AsItIs(Quantity):
     """The overview of an output that is (N, K) already."""
 
-    def __call__(self, output: Tensor, size: tuple[int, int]) -> Tensor:
+    def __call__(self, output: Tensor, size: tuple[int, ...]) -> Tensor:
         return output
 
 
@@ -118,12 +118,12 @@ def number_range(batch: Batch) -> tuple[float, float]:
     """
 
     def measure() -> tuple[float, float]:
-        image, (height, width) = batch.inputs[0], batch.inputs.shape[2:]
+        image, (height, width) = batch.inputs[0], batch.inputs.shape[-2:]
         copies = image.new_zeros(5, *image.shape)
-        copies[1, :, : height // 2] = image[:, : height // 2]
-        copies[2, :, height // 2 :] = image[:, height // 2 :]
-        copies[3, :, :, : width // 2] = image[:, :, : width // 2]
-        copies[4, :, :, width // 2 :] = image[:, :, width // 2 :]
+        copies[1, ..., : height // 2, :] = image[..., : height // 2, :]
+        copies[2, ..., height // 2 :, :] = image[..., height // 2 :, :]
+        copies[3, ..., : width // 2] = image[..., : width // 2]
+        copies[4, ..., width // 2 :] = image[..., width // 2 :]
         own = batch.exact_logits()
         parts = batch.runner.in_chunks(
             len(copies), copies, lambda some: batch.runner.logits(copies[some.start : some.stop])

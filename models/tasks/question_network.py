@@ -38,7 +38,7 @@ def ask(task: Task, image: Tensor, **question: Any) -> QuestionNetwork:
     if task.shares_batches:
         raise QuestionError("A classifier needs no ask: explain its network, and give a target.")
     task.check_asks(question)
-    images, whole = _one(image), Runner(task.network)
+    images, whole = _one(image, task), Runner(task.network)
     if question.get("target") is not None:
         question["target"] = task.labels.resolve(question["target"])
     if question.get("box") is not None:
@@ -46,7 +46,7 @@ def ask(task: Task, image: Tensor, **question: Any) -> QuestionNetwork:
     if question.get("reference") is not None:
         reference = torch.as_tensor(question["reference"]).detach()
         if reference.ndim > 2:
-            (reference,) = task.outputs(whole, whole.place(_one(reference)))
+            (reference,) = task.outputs(whole, whole.place(_one(reference, task)))
         question["reference"] = reference.cpu().flatten()
     if (text := question.pop("text", None)) is not None:
         assert isinstance(task, Embedding)
@@ -63,8 +63,9 @@ def ask(task: Task, image: Tensor, **question: Any) -> QuestionNetwork:
     return QuestionNetwork(BoundNetwork(runner), answer.target, answer.outcome.found, scale)
 
 
-def _one(image: Tensor) -> Tensor:
-    images = image[None] if isinstance(image, Tensor) and image.ndim == 3 else image
+def _one(image: Tensor, task: Task) -> Tensor:
+    is_single = isinstance(image, Tensor) and image.ndim == 1 + len(task.input.size)
+    images = image[None] if is_single else image
     check_images(images)
     if len(images) > 1:
         raise QuestionError(f"A question is about one image, not {len(images)}; ask for each.")

@@ -76,5 +76,5 @@ class _Rows:
 class _Output(Quantity):
     index: int
 
-    def __call__(self, output: Tensor, size: tuple[int, int]) -> Tensor:
+    def __call__(self, output: Tensor, size: tuple[int, ...]) -> Tensor:
         return output[:, self.index, None]

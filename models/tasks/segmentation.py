@@ -1,11 +1,14 @@
 """Segmentation: logits for each pixel, and the question of a class over some of them."""
 
+import math
 from dataclasses import dataclass, replace
+from functools import partial
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from gradsight.explain.axes import at_size, spatial_axes, with_axes_of
 from gradsight.explain.backend.readout import Quantity, Traits
 from gradsight.explain.geometry import Frame, PixelBox, clipped
 from gradsight.explain.state import recording
@@ -20,10 +23,14 @@ from gradsight.models.tasks.grids import covers, has_channels_last
 from gradsight.models.tasks.numbers import NumberTask
 
 _BACKGROUNDS = ("background", "bg", "unlabeled", "unlabelled", "void", "class 0")
-_OUTPUT = "A segmenter returns logits or probabilities as (images, classes, height, width)."
+_OUTPUT = (
+    "A segmenter returns logits or probabilities as (images, classes, height, width), with a "
+    "volume's depth before the height."
+)
+_NO_BOX = "box is a rectangle, so it does not apply to a volume; name the class with target."
 _LIKE_FRACTIONS = "box is in pixels, not fractions, so it is only the image's top left pixel"
 _STRETCHED = (
-    "The network gives {} by {} logits for {} by {} pixels, and they are stretched over the whole "
+    "The network gives {} logits for {} pixels, and they are stretched over the whole "
     "input. If it leaves out a border, as unpadded convolutions do, masks and boxes are misplaced: "
     "pad its output to the input's size."
 )
@@ -39,24 +46,27 @@ class Segmentation(NumberTask):
         super().__init__(network, stated)
         trial, self.notes = first_trial(network, stated, pixels=True)
         parts, size = parts_of(trial.output), stated.input.trial_size
-        usual = [name for name in ("logits", "out") if name in parts and _has_places(parts[name])]
-        part = only_part(trial.output, stated.output, usual, _has_places, largest=True)
+        has_places = partial(_has_places, axes=len(size))
+        usual = [name for name in ("logits", "out") if name in parts and has_places(parts[name])]
+        part = only_part(trial.output, stated.output, usual, has_places, largest=True)
         given = parts[part]
-        if not _has_places(given) or len(given) != 2:
+        if not has_places(given) or len(given) != 2:
             raise wrong_output(given, _OUTPUT)
         if len(parts) > 1:
             self.note(f"The classes are those of the network's output {part}.")
-        classes_last = given.ndim == 4 and has_channels_last(
+        classes_last = given.ndim == len(size) + 2 and has_channels_last(
             given.shape, size, usually=trial.reading.channels_last
         )
         with recording():
-            logits = _classes_first(given, classes_last)
+            logits = _classes_first(given, len(size), classes_last)
             if not _has_proportions(logits.shape[2:], size):
                 raise wrong_output(given, _OUTPUT)
             inverse, notes = find_inverse(logits, trial.calls, stated.returns, stated.activation)
         self.notes += notes
         if not covers(logits.shape[2:], size):
-            self.warn(_STRETCHED.format(*logits.shape[2:], *size))
+            self.warn(
+                _STRETCHED.format(*(" by ".join(map(str, s)) for s in (logits.shape[2:], size)))
+            )
         channels = logits.shape[1]
         self.activation = activation_for(stated.activation, inverse.activation, channels)
         self._overlapping = self.activation == "sigmoid" and channels > 1
@@ -91,11 +101,12 @@ class Segmentation(NumberTask):
         )
         if box is None and not (pixels := predicted[index].clone()).any():
             present = some(repr(each.label) for each in outcome.found) or "nothing"
+            advice = "" if self.input.is_volume else "; give a box to explain it there"
             raise QuestionError(
-                f"No pixel is predicted as {self.labels[index]!r}; give a box to explain it there. "
+                f"No pixel is predicted as {self.labels[index]!r}{advice}. "
                 f"The model finds {present}."
             )
-        area = int(pixels.sum()) * frame.pixel[0] * frame.pixel[1]
+        area = math.prod([int(pixels.sum()), *frame.pixel])
         target = Found(index, self.labels[index], box=box, area=area)
         doubts = (_LIKE_FRACTIONS,) if question.box and max(question.box) <= 1 else ()
         answer = Answer(outcome, target, pixels=pixels.numpy(), warnings=doubts)
@@ -105,7 +116,7 @@ class Segmentation(NumberTask):
         self, output: Tensor, frame: Frame, box: PixelBox | None = None
     ) -> tuple[ImageOutput, Tensor]:
         """Also gives each class's predicted pixels, as (K, H, W). Padding belongs to no class."""
-        logits = _at_size(output[None], frame.size)[0].cpu()
+        logits = at_size(output[None], frame.size)[0].cpu()
         best, classes = logits.max(0)
         seen = torch.zeros(frame.size, dtype=torch.bool)
         seen[frame.cells(frame.seen)] = True
@@ -113,15 +124,15 @@ class Segmentation(NumberTask):
         if self._overlapping:
             predicted = (logits > 0) & seen
         else:
-            predicted = classes == torch.arange(len(logits))[:, None, None]
-        pixel = frame.pixel[0] * frame.pixel[1]
+            predicted = classes == with_axes_of(torch.arange(len(logits)), logits)
+        pixel = math.prod(frame.pixel)
         if box is not None:
             inside = torch.zeros_like(seen)
             inside[frame.cells(box)] = True
             predicted &= inside
             # The input's pixels do not fit the box exactly, so they share its area between them.
             pixel = (box[2] - box[0]) * (box[3] - box[1]) / int(inside.sum())
-        counts = predicted.count_nonzero((1, 2))
+        counts = predicted.flatten(1).count_nonzero(1)
         found = [
             Found(n, self.labels[n], value=finite(logits[n][predicted[n]].mean()), area=area)
             for n in counts.argsort(descending=True, stable=True).tolist()
@@ -131,10 +142,9 @@ class Segmentation(NumberTask):
 
     def _commonest(self, output: Tensor, predicted: Tensor, pixels: Tensor) -> int:
         """The class with most of these pixels. The background counts only if it is alone."""
-        counts = (predicted & pixels).count_nonzero((1, 2))
+        counts = (predicted & pixels).flatten(1).count_nonzero(1)
         if not counts.any():  # Where classes may overlap, a pixel may also have none.
-            height, width = pixels.shape
-            return int(_at_size(output[None], (height, width))[0].cpu()[:, pixels].mean(1).argmax())
+            return int(at_size(output[None], pixels.shape)[0].cpu()[:, pixels].mean(1).argmax())
         if self._has_background and counts[1:].any():
             counts[0] = 0
         return int(counts.argmax())
@@ -149,14 +159,14 @@ class _PixelLogits:
 
     def __call__(self, network: nn.Module, images: Tensor) -> Tensor:
         logits = self.reading.logits(
-            network, images, lambda t: _classes_first(t, self.classes_last)
+            network, images, lambda t: _classes_first(t, images.ndim - 2, self.classes_last)
         )
         return torch.cat([-logits, logits], 1) if logits.shape[1] == 1 else logits
 
 
 class _ClassMeans(Quantity):
-    def __call__(self, output: Tensor, size: tuple[int, int]) -> Tensor:
-        return output.mean((2, 3))
+    def __call__(self, output: Tensor, size: tuple[int, ...]) -> Tensor:
+        return output.mean(spatial_axes(output))
 
 
 @dataclass(frozen=True)
@@ -166,37 +176,35 @@ class _MeanLogit(Quantity):
     index: int
     pixels: Tensor  #: (H, W) booleans.
 
-    def __call__(self, output: Tensor, size: tuple[int, int]) -> Tensor:
-        logits = _at_size(output[:, self.index, None], size)
-        return (logits * self.pixels).sum((2, 3)) / self.pixels.sum().clamp(min=1)
+    def __call__(self, output: Tensor, size: tuple[int, ...]) -> Tensor:
+        logits = at_size(output[:, self.index, None], size)
+        return (logits * self.pixels).sum(spatial_axes(logits)) / self.pixels.sum().clamp(min=1)
 
     def moved(self, down: int, right: int, *, mirrored: bool) -> Quantity:
-        height, width = self.pixels.shape
-        pixels = F.pad(self.pixels, (right, 0, down, 0))[:height, :width]
-        return replace(self, pixels=pixels.flip(1) if mirrored else pixels)
+        height, width = self.pixels.shape[-2:]
+        pixels = F.pad(self.pixels, (right, 0, down, 0))[..., :height, :width]
+        return replace(self, pixels=pixels.flip(-1) if mirrored else pixels)
 
 
-def _has_places(values: Tensor) -> bool:
-    return values.is_floating_point() and values.ndim in (3, 4) and values.shape[-2] > 1
+def _has_places(values: Tensor, axes: int) -> bool:
+    return values.is_floating_point() and values.ndim - axes in (1, 2) and values.shape[-2] > 1
 
 
-def _has_proportions(grid: torch.Size, size: tuple[int, int]) -> bool:
+def _has_proportions(grid: torch.Size, size: tuple[int, ...]) -> bool:
     """Whether a grid has roughly the input's shape, as a table of classes by pixels does not."""
-    return covers(grid, size) or 0.25 < (grid[0] / size[0]) / (grid[1] / size[1]) < 4
+    return covers(grid, size) or 0.25 < (grid[-2] / size[-2]) / (grid[-1] / size[-1]) < 4
 
 
-def _classes_first(values: Tensor, classes_last: bool) -> Tensor:
+def _classes_first(values: Tensor, axes: int, classes_last: bool) -> Tensor:
     """(N, K, h, w), also from a network that squeezes its one class or puts the classes last."""
-    if values.ndim == 3:
+    if values.ndim == axes + 1:
         return values[:, None]
-    return values.permute(0, 3, 1, 2) if classes_last else values
-
-
-def _at_size(logits: Tensor, size: tuple[int, int]) -> Tensor:
-    return logits if logits.shape[2:] == size else F.interpolate(logits, size, mode="bilinear")
+    return values.movedim(-1, 1) if classes_last else values
 
 
 def _within_view(box: PixelBox, frame: Frame) -> PixelBox:
+    if len(frame.size) == 3:
+        raise QuestionError(_NO_BOX)
     left, top, right, bottom = inside = clipped(box, frame.seen)
     if not (left < right and top < bottom):
         raise QuestionError(

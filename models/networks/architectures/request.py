@@ -17,7 +17,7 @@ class BuildRequest:
     name: str
     classes: int = 1000
     channels: int = 3
-    size: tuple[int, int] | None = None
+    size: tuple[int, ...] | None = None
     options: Mapping[str, Any] = field(default_factory=dict)
 
     def sized_for(self, network: nn.Module, copy: Copy, tensors: Mapping[str, Tensor]) -> Self:

@@ -1,0 +1,37 @@
+"""What a NIfTI header, as nibabel reads it, says of a volume's axes."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gradsight.models.errors import ModelError
+from gradsight.models.inputs.volumes.grid import Volume
+
+_MILLIMETRES = {"meter": 1000.0, "micron": 0.001}
+
+
+def volume_of_nifti(header: Any, values: NDArray[Any], warnings: list[str]) -> Volume:
+    """Place a file's scaled values by its sform, or else by its qform, as nibabel does."""
+    further = [side for side in values.shape[3:] if side > 1]
+    if values.ndim < 3 or len(further) > 1:
+        raise ModelError(
+            f"The NIfTI image's shape is {values.shape}. Give one with three axes, and at most "
+            "one more for its channels."
+        )
+    samples = np.moveaxis(values.reshape(*values.shape[:3], -1), 3, 0)
+    unit = _MILLIMETRES.get(header.get_xyzt_units()[0], 1.0)
+    sform, qform = header.get_sform(coded=True)[0], header.get_qform(coded=True)[0]
+    forms = [np.diag([unit, unit, unit, 1]) @ each for each in (sform, qform) if each is not None]
+    axes = forms[0][:3, :3] if forms else np.diag(header.get_zooms()[:3]) * unit
+    if not np.isfinite(axes).all() or np.linalg.matrix_rank(axes) < 3:
+        raise ModelError("The NIfTI header gives its voxels no size. Correct its sform or pixdim.")
+    spacing = tuple(np.linalg.norm(axes, axis=0).tolist())
+    volume = Volume(samples, spacing, forms[0] if forms else None)
+    other = Volume(samples, spacing, forms[-1]).orientation if forms else None
+    if other != volume.orientation:
+        warnings.append(
+            f"The header's sform is {volume.orientation} and its qform {other}; the sform was "
+            "followed."
+        )
+    return volume
