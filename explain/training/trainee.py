@@ -95,7 +95,7 @@ class Trainee:
     def in_chunks(self, views: Tensor, work: Callable[[slice], _T]) -> list[_T]:
         """Call `work` on as many images at a time as fit in memory with all of their views."""
         count, height, width = views.shape[1], *views.shape[-2:]
-        like = torch.empty(count * height, width)
+        like = torch.empty(0, 0, count * height, width)
         chunks = self._runner.in_chunks(len(views), like, lambda r: work(slice(r.start, r.stop)))
         return list(chunks)
 
