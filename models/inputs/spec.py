@@ -314,6 +314,8 @@ class InputSpec:
         if self.is_scan and self.is_volume:
             self._check_scan()
             return
+        if self.is_volume and self.size[0] in (1, 3):  # It is far more likely to be (C, H, W).
+            self._require("size", False, "a height and a width, without the channels")
         needed = "an orientation" if self.is_volume else "a size of three numbers"
         for name in _SCAN_KEYS:
             self._require(name, getattr(self, name) is None, f"unset, or state {needed} for scans")
