@@ -28,6 +28,7 @@ from gradsight.explain.accelerate.replay.winograd import suits_weight
 from gradsight.explain.accelerate.trace import trace
 from gradsight.explain.autodiff.bprop import has_bprop
 from gradsight.explain.backend.devices import is_out_of_memory
+from gradsight.explain.backend.further import further_of
 from gradsight.explain.backend.readout import Readout
 from gradsight.explain.backend.runner import Runner
 from gradsight.explain.state import exact_step
@@ -337,6 +338,8 @@ def reason_to_stay_plain(network: nn.Module, device: torch.device) -> str | None
     dtype = Runner(network).place(torch.empty(0)).dtype
     if dtype != torch.float32:
         return f"its weights are {dtype}"
+    if further_of(network):
+        return "it has further inputs, and a plan would fix their values"
     if isinstance(network, Readout) and device.type != "cpu":
         return "on a GPU only classifiers have plans"
     size = sum(weight.numel() for weight in network.parameters())

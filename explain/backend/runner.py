@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from gradsight.explain.autodiff.class_gradients import logits_of
 from gradsight.explain.backend.changes import ChangeWatch
 from gradsight.explain.backend.devices import is_out_of_memory
+from gradsight.explain.backend.further import Further, WithInputs, further_of, rebound, rows_of
 from gradsight.explain.backend.readout import Quantity, Readout, Traits
 from gradsight.explain.backend.wrapper import Wrapper
 from gradsight.explain.state import allow_interrupt, evaluating
@@ -47,6 +48,8 @@ class Runner:
     def __init__(self, network: nn.Module, original: nn.Module | None = None) -> None:
         self.network = network
         self.original = network if original is None else original
+        #: The values that `forward` gets beside the images, if it takes any.
+        self.further = further_of(self.original)
         # The most pixels in one pass. With None, the device's free memory decides.
         self.max_pixels: int | None = 1 if self.traits.singly else None
         self._pixels_that_fit = 0
@@ -75,7 +78,7 @@ class Runner:
 
     @property
     def whole(self) -> "Runner":
-        """The runner that this one was made from by `asking`, or else this one."""
+        """The runner that this one was made from by `asking` or `given`, or else this one."""
         return self._asked_of or self
 
     @property
@@ -93,6 +96,26 @@ class Runner:
         asked._asked_of, asked.max_pixels = self.whole, self.whole.max_pixels
         asked.reused_layers = self.reused_layers
         return asked
+
+    def given(self, further: Further) -> "Runner":
+        """A runner for one image and its altered copies, with that image's further inputs."""
+        if not further:
+            return self
+        bound = Runner(rebound(self.original, further))
+        bound._asked_of, bound.max_pixels = self.whole, self.whole.max_pixels
+        bound.reused_layers = self.reused_layers
+        return bound
+
+    def for_each(self, further: Mapping[str, Any], count: int) -> list["Runner"]:
+        """A runner for each of `count` images, given further inputs with a row for each."""
+        rows, whole = rows_of(further, count, self.further), self
+        if not self.further:  # The structure is studied with the first image's values.
+            self.notice_changes()
+            first = {name: values.clone() for name, values in rows[0].items()}
+            key = "further", *((name, x.shape, x.dtype) for name, x in first.items())
+            whole = self.remember(key, lambda: Runner(WithInputs(self.original, first)))
+            whole.max_pixels = self.max_pixels
+        return [whole.given(row) for row in rows]
 
     def moved(self, down: int, right: int, *, mirrored: bool) -> "Runner":
         """The runner for copies that are shifted and then mirrored, which moves what is asked."""

@@ -3,7 +3,7 @@
 import math
 import warnings
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar
 
@@ -65,6 +65,7 @@ class ExplainedBatch:
         benchmarks: Iterable["Benchmark"] = (),
     ) -> "ExplainedBatch":
         """Explain a batch. Naming the `benchmarks` that will score it only saves passes."""
+        explainer = explainer.on(batch.runner)
         logits = batch.logits(explainer.probe(batch) if maps is None else None)
         weights, sign = weights_for(targets, logits), explainer.sign_for(targets, logits)
         remarks: list[Remarks] = []
@@ -126,10 +127,20 @@ class Benchmark(Configurable, ABC):
         return True
 
     def evaluate(
-        self, explainer: Any, inputs: Tensor, targets: Any = None, saliency: Any = None
+        self,
+        explainer: Any,
+        inputs: Tensor,
+        targets: Any = None,
+        saliency: Any = None,
+        *,
+        further: Mapping[str, Any] | None = None,
     ) -> NDArray[np.float64]:
-        """The (N,) scores. `targets` default to the predictions; `saliency` replaces the maps."""
-        return as_array(self.measure(explainer, inputs, targets, saliency))
+        """The (N,) scores. `targets` default to the predictions; `saliency` replaces the maps.
+
+        `further` is as for an explainer. An image's values are held fixed while it is changed.
+        """
+        given = {} if further is None else {"further": further}
+        return as_array(self.measure(explainer, inputs, targets, saliency, **given))
 
     def measure(
         self,
@@ -146,21 +157,19 @@ class Benchmark(Configurable, ABC):
         wanted = targets_for(len(inputs), targets)
         maps = None if saliency is None else as_maps(saliency, inputs).mean(1, keepdim=True)
 
-        caveats = explainer.caveats(inputs)
+        further = per_image.pop("further", None)
 
-        def measure_rows(rows: range) -> list[Score]:
+        def measure_rows(own: Explainer, rows: range) -> list[Score]:
             part = slice(rows.start, rows.stop)
-            batch = Batch(explainer.runner, inputs[part])
+            batch = Batch(own.runner, inputs[part])
             given = None if maps is None else maps[part]
-            explained = ExplainedBatch.run(
-                explainer, batch, wanted[part], maps=given, benchmarks=[self]
-            )
+            explained = ExplainedBatch.run(own, batch, wanted[part], maps=given, benchmarks=[self])
             self.check_classes(batch.logits())
             return self.score_given(
                 explained, **{name: value[part] for name, value in per_image.items()}
             )
 
-        chunks = explainer.runner.in_chunks(len(inputs), inputs, measure_rows)
+        caveats, chunks = explainer.in_parts(inputs, further, measure_rows)
         return [replace(s, warnings=(*caveats, *s.warnings)) for chunk in chunks for s in chunk]
 
     def score_given(self, trial: ExplainedBatch, **per_image: Any) -> list[Score]:

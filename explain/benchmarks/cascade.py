@@ -51,7 +51,10 @@ def cascade(runner: Runner, like: Tensor, stages: int, seed: int) -> list[Stage]
     for stage in built:
         limits = filter(None, (stage.runner.max_pixels, runner.max_pixels))
         stage.runner.max_pixels = min(limits, default=None)
-    if runner.quantity is None or runner is whole:
+    if runner is whole:
+        return built
+    built = [replace(stage, runner=stage.runner.given(runner.further)) for stage in built]
+    if runner.quantity is None:
         return built
     return [replace(s, runner=s.runner.asking(runner.quantity.untrained())) for s in built]
 

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torch.autograd.graph import Node
 
 from gradsight.explain.autodiff.class_gradients import logits_of
-from gradsight.explain.autodiff.reverse import graph_of, pull_back
+from gradsight.explain.autodiff.reverse import depend_on, graph_of, pull_back
 from gradsight.explain.axes import is_volume
 from gradsight.explain.backend.runner import Runner
 from gradsight.explain.eager import ThroughNoGrad
@@ -117,6 +117,8 @@ def _survey(runner: Runner, like: Tensor) -> Survey:
     with evaluating(network), recording():
         image = torch.randn(1, *like.shape[1:], generator=generator).to(like).requires_grad_()
         logits, calls = _trace(network, image)
+        if runner.further:  # A layer that also runs on a second view is read on the image alone.
+            calls = [call for call in calls if depend_on([call.output], image)]
         calls = _with_tokens_located(calls, image)
         cotangent = torch.randn(logits.shape, generator=generator).to(logits)
         gradients = pull_back([logits], [call.output for call in calls], [cotangent])

@@ -1,12 +1,13 @@
 """What every explainer shares. A new method implements `attribute` and `passes`."""
 
+import copy
 import math
 import warnings
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field, replace
 from functools import partial
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal, Self, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -14,15 +15,18 @@ from torch import Tensor, nn
 from gradsight.explain.axes import at_size
 from gradsight.explain.backend import rounding
 from gradsight.explain.backend.batch import Batch, check_images
+from gradsight.explain.backend.further import beside
 from gradsight.explain.backend.probes import Probe
 from gradsight.explain.backend.runner import Runner
 from gradsight.explain.backend.variants import Variant
 from gradsight.explain.errors import ExplanationWarning, SettingError
+from gradsight.explain.methods.further import InputAttribution, input_slopes, occluded
 from gradsight.explain.registry import Registry
 from gradsight.explain.screen.findings import ScreenFinding, findings_for
 from gradsight.explain.settings import Configurable
 from gradsight.explain.targets import Target, targets_for, weights_for
 
+_T = TypeVar("_T")
 Sign = Literal["absolute", "positive", "signed"]
 Activation = Callable[[Tensor], Tensor]
 SIGNS: tuple[Sign, ...] = ("absolute", "positive", "signed")
@@ -46,6 +50,8 @@ class Explanation:
     weights: Tensor  #: (N, K): the weighting of the logits that was explained.
     sign: Sign
     remarks: list[Remarks]
+    #: By name, each further input's signed attribution, with a row for each image.
+    inputs: dict[str, Tensor] = field(default_factory=dict)
 
     def with_room_for(self, count: int, device: torch.device) -> "Explanation":
         """An empty explanation of `count` images like these, to be filled by `add`."""
@@ -53,7 +59,11 @@ class Explanation:
             name: tensor.new_empty((count, *tensor.shape[1:]), device=device)
             for name, tensor in self._tensors().items()
         }
-        return replace(self, **room, remarks=[])
+        inputs = {
+            name: values.new_empty((count, *values.shape[1:]), device=device)
+            for name, values in self.inputs.items()
+        }
+        return replace(self, **room, remarks=[], inputs=inputs)
 
     def add(self, part: "Explanation") -> None:
         """Copy in the next batch's results.
@@ -63,6 +73,8 @@ class Explanation:
         rows = slice(len(self.remarks), len(self.remarks) + len(part.remarks))
         for name, tensor in self._tensors().items():
             tensor[rows] = getattr(part, name)
+        for name, values in self.inputs.items():
+            values[rows] = part.inputs[name]
         self.remarks.extend(part.remarks)
 
     def _tensors(self) -> dict[str, Tensor]:
@@ -117,6 +129,42 @@ class Explainer(Configurable, ABC):
         """`attribute` for each variant. Unless it `shares_with_copies`, all are on its network."""
         return [self.attribute(batch, variant.weights) for variant in variants]
 
+    def attribute_inputs(self, batch: Batch, weights: Tensor) -> dict[str, InputAttribution]:
+        """Each further input's attribution: its gradient, times its value unless `is_slope`.
+
+        One that has no gradient, such as an index, gets the score's fall when it is set to zero.
+        """
+        further, found = batch.runner.further, dict[str, InputAttribution]()
+        for name, slopes in input_slopes(batch, weights).items():
+            if self.is_slope:
+                found[name] = InputAttribution("gradient", slopes)
+            else:
+                products = slopes * beside(further[name], batch.inputs)
+                found[name] = InputAttribution("input_x_gradient", products)
+        return found | occluded(batch, weights, further.keys() - found.keys(), nn.Identity())
+
+    def on(self, runner: Runner) -> Self:
+        """This explainer on a runner with one image's further inputs. Any other leaves it as is."""
+        if not runner.further:
+            return self
+        bound = copy.copy(self)
+        bound.network, bound.runner = runner.network, runner
+        return bound
+
+    def in_parts(
+        self, images: Tensor, further: Mapping[str, Any] | None, work: Callable[[Self, range], _T]
+    ) -> tuple[list[str], Iterator[_T]]:
+        """Give the `caveats`, and `work` on each batch. With `further`, each image runs alone."""
+        if further is None:
+            caveats = self.caveats(images)
+            if self.runner.further and self.runner.further is self.runner.whole.further:
+                names = ", ".join(self.runner.further)
+                caveats.append(f"every image has the default {names}; give further= for their own")
+            return caveats, self.runner.in_chunks(len(images), images, partial(work, self))
+        each = [self.on(runner) for runner in self.runner.for_each(further, len(images))]
+        parts = (work(own, range(row, row + 1)) for row, own in enumerate(each))
+        return each[0].caveats(images), parts
+
     @property
     def shares_with_copies(self) -> bool:
         """Whether `attribute_each` also takes variants on randomised copies, and saves passes."""
@@ -151,7 +199,13 @@ class Explainer(Configurable, ABC):
         return [f.message for f in findings if f.kind != "scale" and self.is_misled_by(f)]
 
     def __call__(
-        self, inputs: Tensor, targets: Any = None, *, versus: Any = None, weights: Any = None
+        self,
+        inputs: Tensor,
+        targets: Any = None,
+        *,
+        versus: Any = None,
+        weights: Any = None,
+        further: Mapping[str, Any] | None = None,
     ) -> Tensor:
         """The maps of `explain`, with its warnings raised as `ExplanationWarning`.
 
@@ -160,21 +214,28 @@ class Explainer(Configurable, ABC):
         columns = [targets]
         if _is_table(targets):
             columns = list(torch.as_tensor(targets).T)
-        explanations = self._explain(inputs, columns, versus, weights, channels=False)
+        explanations = self._explain(inputs, columns, versus, weights, further, channels=False)
         messages = (w for each in explanations for entry in each.remarks for w in entry.warnings)
         for message in dict.fromkeys(messages):
             warnings.warn(message, ExplanationWarning, stacklevel=2)
         return torch.cat([explanation.maps for explanation in explanations], dim=1)
 
     def explain(
-        self, inputs: Tensor, targets: Any = None, *, versus: Any = None, weights: Any = None
+        self,
+        inputs: Tensor,
+        targets: Any = None,
+        *,
+        versus: Any = None,
+        weights: Any = None,
+        further: Mapping[str, Any] | None = None,
     ) -> Explanation:
         """Explain `targets` (by default the predictions), minus `versus`, or else `weights`.
 
         Each is given once or once an image. `weights` has a number for each class, or maps class
-        indices to numbers.
+        indices to numbers. `further` has the other arguments of `forward` by name, each with a
+        row for each image, and the result's `inputs` has their attribution.
         """
-        return self._explain(inputs, [targets], versus, weights, channels=True)[0]
+        return self._explain(inputs, [targets], versus, weights, further, channels=True)[0]
 
     def explain_batch(self, batch: Batch, targets: Sequence[Target], sign: Sign) -> Explanation:
         """Explain images that fit in one pass, sharing what has been run on them already."""
@@ -187,8 +248,14 @@ class Explainer(Configurable, ABC):
         for entry, fault in zip(remarks, map_faults(maps), strict=True):
             if fault:
                 entry.warnings.append(fault)
+        inputs = {}
+        if further := batch.runner.further:
+            found = self.attribute_inputs(batch, weights)
+            inputs = {name: found[name].values for name in further}
+            for entry in remarks:
+                entry.details["inputs_method"] = {name: found[name].method for name in further}
         return Explanation(
-            maps, values if self.per_channel else None, logits, weights, sign, remarks
+            maps, values if self.per_channel else None, logits, weights, sign, remarks, inputs
         )
 
     def maps(self, batch: Batch, weights: Tensor, sign: Sign) -> Tensor:
@@ -211,20 +278,27 @@ class Explainer(Configurable, ABC):
         return at_size(maps.relu() if sign == "positive" else maps, batch.inputs.shape[2:])
 
     def _explain(
-        self, inputs: Tensor, columns: Sequence[Any], versus: Any, weights: Any, *, channels: bool
+        self,
+        inputs: Tensor,
+        columns: Sequence[Any],
+        versus: Any,
+        weights: Any,
+        further: Mapping[str, Any] | None,
+        *,
+        channels: bool,
     ) -> list[Explanation]:
         check_images(inputs)
         wanted = [targets_for(len(inputs), column, versus, weights) for column in columns]
-        caveats = self.caveats(inputs)
 
-        def explain_rows(rows: range) -> list[Explanation]:
+        def explain_rows(own: Explainer, rows: range) -> list[Explanation]:
             part = slice(rows.start, rows.stop)
-            batch = Batch(self.runner, inputs[part])
-            logits = batch.logits(self.probe(batch))
-            return [self.explain_batch(batch, t[part], self.sign_for(t, logits)) for t in wanted]
+            batch = Batch(own.runner, inputs[part])
+            logits = batch.logits(own.probe(batch))
+            return [own.explain_batch(batch, t[part], own.sign_for(t, logits)) for t in wanted]
 
         results: list[Explanation] = []
-        for parts in self.runner.in_chunks(len(inputs), inputs, explain_rows):
+        caveats, batches = self.in_parts(inputs, further, explain_rows)
+        for parts in batches:
             if not results:
                 kept = parts if channels else [replace(part, attributions=None) for part in parts]
                 results = [part.with_room_for(len(inputs), inputs.device) for part in kept]

@@ -30,6 +30,8 @@ class CustomExplainer(Explainer):
     def attribute(self, batch: Batch, weights: Tensor) -> Tensor:
         if (weights.count_nonzero(1) != 1).any():
             raise NotApplicableError("a custom explainer takes one class an image, not a weighting")
+        if batch.runner.further:
+            raise NotApplicableError("a custom explainer's function is given no further inputs")
         with evaluating(self.network), recording():
             result = self.fn(batch.inputs.clone(), weights.argmax(1))
         return as_maps(result, batch.inputs)

@@ -9,9 +9,11 @@ from torch import Tensor
 
 from gradsight.explain.axes import outer
 from gradsight.explain.backend.batch import Batch
+from gradsight.explain.backend.further import beside
 from gradsight.explain.errors import SettingError
 from gradsight.explain.methods.base import METHODS, Remarks
 from gradsight.explain.methods.fill import ABOUT_FILL, Fill, filled_copies
+from gradsight.explain.methods.further import InputAttribution, InputRunner, occluded
 from gradsight.explain.methods.sampling import BlackBox, each_sample
 from gradsight.explain.settings import setting
 
@@ -50,6 +52,17 @@ class Occlusion(BlackBox):
             totals = totals.movedim(1, -1) @ each
         means = totals / outer([each.sum(0) for each in windows]).clamp(min=1)
         return means[:, None].to(batch.inputs)
+
+    def attribute_inputs(self, batch: Batch, weights: Tensor) -> dict[str, InputAttribution]:
+        """A second view gets the image's own windows, and any other input a number at a time."""
+        further, found = batch.runner.further, dict[str, InputAttribution]()
+        for name in (name for name in further if further[name].shape[1:] == batch.inputs.shape[1:]):
+            views, maps = beside(further[name], batch.inputs), []
+            for row, image in enumerate(batch.inputs):
+                alone = Batch(InputRunner(batch.runner, image, name), views[row : row + 1])
+                maps.append(self.attribute(alone, weights[row : row + 1]))
+            found[name] = InputAttribution("occlusion", torch.cat(maps).expand_as(views))
+        return found | occluded(batch, weights, further.keys() - found.keys(), self.activation_fn)
 
     def remarks(self, batch: Batch, weights: Tensor, values: Tensor) -> list[Remarks]:
         missed = [int((each.sum(0) == 0).sum()) for each in self._windows(values.shape[2:])]

@@ -16,6 +16,7 @@ from gradsight.explain.backend.batch import Batch
 from gradsight.explain.backend.variants import Variant, input_gradients
 from gradsight.explain.errors import SettingError
 from gradsight.explain.methods.base import Activation, Explainer
+from gradsight.explain.methods.further import InputAttribution, occluded
 
 
 def sum_over_samples(
@@ -93,6 +94,9 @@ class BlackBox(Explainer):
             raise TypeError("activation_fn must be callable, as torch.nn.Softmax(-1) is")
         if not isinstance(self.perturbation_per_eval, int) or self.perturbation_per_eval < 1:
             raise SettingError("perturbation_per_eval must be a whole number from 1")
+
+    def attribute_inputs(self, batch: Batch, weights: Tensor) -> dict[str, InputAttribution]:
+        return occluded(batch, weights, batch.runner.further, self.activation_fn)
 
     def scores(self, logits: Tensor, weights: Tensor) -> Tensor:
         return (self.activation_fn(logits) * weights).sum(1)

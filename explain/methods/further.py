@@ -1,0 +1,108 @@
+"""The attribution of a network's further inputs. Each is measured against zero."""
+
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from gradsight.explain.autodiff.bprop import custom_derivatives
+from gradsight.explain.autodiff.class_gradients import logits_of
+from gradsight.explain.autodiff.reverse import depend_on, pull_back
+from gradsight.explain.backend.batch import Batch
+from gradsight.explain.backend.further import Further, beside, rebound
+from gradsight.explain.backend.runner import Runner
+from gradsight.explain.state import allow_interrupt, evaluating, recording
+
+_MOST_OCCLUSIONS = 1024  # Of one input. A larger one is hidden in parts.
+_PATCHES = 16  # Along each side of a large input that is a picture.
+
+
+@dataclass(frozen=True)
+class InputAttribution:
+    """One further input's attribution, (N, ...) and signed, and the method that gave it."""
+
+    method: Literal["gradient", "input_x_gradient", "integrated_gradients", "occlusion"]
+    values: Tensor
+
+
+class InputRunner(Runner):
+    """Runs one image with many values of one further input, as if those were the images."""
+
+    def __init__(self, runner: Runner, image: Tensor, name: str) -> None:
+        super().__init__(runner.network, runner.original)
+        self._runner, self._image, self._name = runner, image, name
+
+    def logits(self, inputs: Tensor) -> Tensor:
+        images = self._image.expand(len(inputs), *self._image.shape)
+        return self._runner.given({self._name: inputs}).logits(images)
+
+    def batch_size(self, like: Tensor) -> int:
+        return self._runner.batch_size(self._image[None])
+
+
+def joint_gradients(
+    runner: Runner, images: Tensor, further: Further, weights: Tensor, *, at_images: bool
+) -> tuple[Tensor, dict[str, Tensor]]:
+    """Give the score's gradient at the images, if wanted, and at those of `further` that have one.
+
+    An input has none if it is an index, or if the network makes one of it.
+    """
+    allow_interrupt()
+    with recording():
+        source = images.clone().requires_grad_(at_images)
+        floats = {name: x for name, x in further.items() if x.is_floating_point()}
+        leaves = {name: beside(x, images).requires_grad_() for name, x in floats.items()}
+    network = rebound(runner.original, leaves)
+    with evaluating(network), custom_derivatives(network), recording():
+        logits = runner.columns(logits_of(network(source.clone())), len(images))
+        leaves = {name: leaf for name, leaf in leaves.items() if depend_on([logits], leaf)}
+        first, *others = pull_back([logits], [source, *leaves.values()], [weights])
+    return first, dict(zip(leaves, others, strict=True))
+
+
+def input_slopes(batch: Batch, weights: Tensor) -> dict[str, Tensor]:
+    """Give the score's gradient at each further input that has one."""
+    runner = batch.runner
+
+    def slopes() -> dict[str, Tensor]:
+        batch.release()
+        return joint_gradients(runner, batch.inputs, runner.further, weights, at_images=False)[1]
+
+    return batch.shared(("input slopes", *weights.flatten().tolist()), slopes)
+
+
+def occluded(
+    batch: Batch, weights: Tensor, names: Collection[str], activation: Callable[[Tensor], Tensor]
+) -> dict[str, InputAttribution]:
+    """Give the fall of the activated score as each number of these inputs is set to zero."""
+
+    def drops(name: str, row: int) -> Tensor:
+        runner = InputRunner(batch.runner, batch.inputs[row], name)
+        value = beside(batch.runner.further[name], batch.inputs[:1])
+        parts = _parts(value.shape[1:]).to(value.device)
+
+        def scores(some: range) -> Tensor:
+            copies = torch.cat([value.masked_fill(parts == part, 0) for part in some])
+            return (activation(runner.logits(copies)) * weights[row]).sum(1)
+
+        clean = (activation(batch.exact_logits()[row : row + 1]) * weights[row]).sum()
+        hidden = torch.cat(list(runner.in_chunks(int(parts.max()) + 1, batch.inputs, scores)))
+        return (clean - hidden)[parts]
+
+    rows = range(len(batch))
+    return {
+        name: InputAttribution("occlusion", torch.stack([drops(name, row) for row in rows]))
+        for name in names
+    }
+
+
+def _parts(shape: torch.Size) -> Tensor:
+    """Number the parts that are hidden together: single numbers, or else patches or runs."""
+    count = shape.numel()
+    if count > _MOST_OCCLUSIONS and len(shape) > 2:
+        patches = torch.arange(_PATCHES**2).view(1, 1, _PATCHES, _PATCHES).float()
+        return F.interpolate(patches, shape[-2:])[0, 0].long().expand(shape)
+    return (torch.arange(count) * min(count, _MOST_OCCLUSIONS) // count).view(shape)
