@@ -3,7 +3,6 @@
 from collections.abc import Iterator, Sequence
 from functools import partial
 from itertools import pairwise
-from pathlib import PurePosixPath
 from typing import Any, BinaryIO, Self
 from zipfile import ZipFile, ZipInfo
 
@@ -13,14 +12,16 @@ from gradsight.app.datasets.items import file_digest
 from gradsight.app.errors import UserError
 from gradsight.app.maps.index import (
     ARCHIVE,
+    BANDS,
     COLUMNS,
     INDEX,
-    SUFFIXES,
     Drawn,
     MapRow,
+    band_lines,
     in_archive,
     index_line,
     question_cells,
+    suffix_of,
 )
 from gradsight.app.options.analyses import TRUTH, MapsOptions, Question
 from gradsight.app.options.checking import part_of
@@ -40,6 +41,7 @@ from gradsight.app.runs.rows import image_fields
 from gradsight.app.service.saliency import MapMaker
 from gradsight.app.service.served import ServedModel
 from gradsight.explain import METHODS, Batch, Explainer, Explanation
+from gradsight.explain.methods.bands import band_drops
 from gradsight.explain.targets import Target
 
 
@@ -77,7 +79,8 @@ class MapsAnalysis(Analysis):
         super().__init__(served, {**options, **stored})
         self.warnings += self._subjects.warnings
         self.rows_per_image = len(questions)
-        self.passes = sum(maker.passes for maker in self._makers.values())
+        self._band_passes = max(maker.band_passes for maker in self._makers.values())
+        self.passes = sum(maker.passes for maker in self._makers.values()) + self._band_passes
 
     @classmethod
     def plan(cls, served: ServedModel, options: Any, items: Sequence[Item]) -> Self:
@@ -97,7 +100,14 @@ class MapsAnalysis(Analysis):
             name: _explained(explainer, batch, targets)
             for name, explainer in self._explainers.items()
         }
-        return [partial(self._drawn, case, explained, row) for row, case in enumerate(cases)]
+        weights = next(iter(explained.values())).weights  # Every method explains the same number.
+        drops = [
+            band_drops(batch.runner, image, row) if self._band_passes else []
+            for image, row in zip(batch.inputs, weights, strict=True)
+        ]
+        return [
+            partial(self._drawn, case, explained, row, drops[row]) for row, case in enumerate(cases)
+        ]
 
     def failed(self, position: int, item: Item, error: str) -> ImageResult:
         fields = image_fields(position, item, self.served.labels)
@@ -121,15 +131,19 @@ class MapsAnalysis(Analysis):
             if names:
                 yield StoredOverlay(row.position, row.method, ARCHIVE, *places[names[0]])
 
-    def _drawn(self, case: Case, explained: dict[str, Explanation], row: int) -> ImageResult:
+    def _drawn(
+        self, case: Case, explained: dict[str, Explanation], row: int, drops: list[float]
+    ) -> ImageResult:
         rows, attachments, image_sha256 = [], {}, file_digest(case.item)
         for name, maker in self._makers.items():
-            found = maker.saliency(case.prepared, subject_of(case), explained[name], row)
+            found = maker.saliency(
+                case.prepared, subject_of(case), explained[name], row, drops=drops
+            )
             fields = image_fields(case.position, case.item, self.served.labels, found.predictions)
             fields.update(method=name, image_sha256=image_sha256)
             drawn = Drawn.of(found, npy=self.options["npy"], **fields)
             rows.append(drawn.row)
-            for suffix, content in zip(SUFFIXES, drawn.contents, strict=False):
+            for suffix, content in drawn.contents.items():
                 attachments[name + suffix] = content
         return ImageResult(rows, attachments=attachments)
 
@@ -148,7 +162,9 @@ class MapsAnalysis(Analysis):
         with ZipFile(file, "w") as archive:
             for (row, names), found in zip(in_archive(run.rows(), npy=npy), each_row, strict=True):
                 for name in names:
-                    archive.writestr(entry(name), found[row.method + PurePosixPath(name).suffix])
+                    archive.writestr(entry(name), found[row.method + suffix_of(name)])
+            if self._band_passes:
+                archive.writestr(entry(BANDS), b"".join(for_excel(band_lines(run.rows()))))
             listed = in_archive(run.rows(), npy=npy)
             lines = (index_line(row, names, cells[row.method]) for row, names in listed)
             with archive.open(entry(INDEX), "w") as index:

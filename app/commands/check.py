@@ -18,6 +18,7 @@ from gradsight.app.service import inspection
 from gradsight.app.service.card import ModelCard
 from gradsight.app.service.served import ServedModel
 from gradsight.app.settings import read_settings
+from gradsight.models.errors import some
 
 
 def run(flags: CheckFlags) -> None:
@@ -81,8 +82,11 @@ def _facts(card: ModelCard, size: str) -> Iterator[tuple[str, str]]:
         "preprocessing",
         f"{source}: {spec.channels} x {spec.size[0]} x {spec.size[1]}, {resizing}"
         f"mean {list(spec.mean)}, std {list(spec.std)}"
-        + (f", value_range {list(spec.value_range)}" if spec.value_range else ""),
+        + (f", value_range {spec.stored()['value_range']}" if spec.value_range else ""),
     )
+    if spec.has_bands:
+        shown = ", ".join(dict.fromkeys(spec.bands[band] for band in spec.displayed))
+        yield "bands", f"{spec.channels}: {some(spec.bands, 16)}; drawn with {shown}"
     error = "not measured" if precision.error is None else f"{precision.error:.2%} from float64"
     yield "precision", f"{precision.requested}: {precision.plan} on {card.device}, {error}"
     yield "CAM layer", card.layers.default or "none found"

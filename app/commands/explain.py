@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import typer
+from rich.table import Table
 
 from gradsight.app.calls.arguments import files_named, read_options
 from gradsight.app.calls.backend import Backend
@@ -25,9 +26,11 @@ from gradsight.app.runs.output import OutputFolder
 from gradsight.app.runs.rows import image_fields
 from gradsight.app.runs.signals import clean_stop
 from gradsight.app.service.answers import Saliency
+from gradsight.app.service.band_effects import BandEffect, mean_effects
 
 _ARCHIVES = (".zip", ".tar", ".tar.gz", ".tgz")
 _MOST_ROWS = 100  # Of the table that is printed. The index has them all.
+_MOST_BANDS = 16
 _SAVED_TOGETHER = 32
 
 
@@ -83,6 +86,7 @@ class _Report:
     drawn: int = 0
     failed: int = 0
     first_maps: list[tuple[MapRow, Path]] = field(default_factory=list)
+    bands: list[Sequence[BandEffect]] = field(default_factory=list)
 
     def add(self, row: MapRow, files: list[Path]) -> None:
         if row.error:
@@ -93,6 +97,8 @@ class _Report:
             return
         printing.warn((w for w in row.warnings if w not in self.model_warnings), row.name)
         self.drawn += 1
+        if row.bands:
+            self.bands.append(row.bands)
         if len(self.first_maps) < _MOST_ROWS:
             self.first_maps.append((row, files[0]))
 
@@ -107,10 +113,22 @@ class _Report:
             table.add_row(row.name, prediction, target + place, str(overlay))
         console = printing.console()
         console.print(table, "")
+        if bands := mean_effects(self.bands):
+            console.print(_band_table(bands), "")
         if self.drawn > 1:
             console.print(f"{index} lists all {self.drawn:,} maps.", soft_wrap=True)
         picked = [_picked(row.details)] if row.method == AUTO else []
         console.print(*picked, row.legend, *self.notes, sep="\n")
+
+
+def _band_table(bands: Sequence[BandEffect]) -> Table:
+    """List the bands that mattered most."""
+    table = printing.table("band", "share", "mean drop without it")
+    for band in sorted(bands, key=lambda band: -(band.share or 0))[:_MOST_BANDS]:
+        table.add_row(band.name, f"{band.share:.0%}", f"{band.drop:z.3f}")
+    if len(bands) > _MOST_BANDS:
+        table.add_row(f"and {len(bands) - _MOST_BANDS:,} more")
+    return table
 
 
 def _draw_singly(

@@ -87,7 +87,7 @@ def map_thumbnail(
 def _question(plan: dict[str, Any], method: str, target: int, task: Task) -> Question:
     """The row's class is named, since in a near tie a second pass might predict another."""
     asked = given_of(Question, plan)
-    asked |= {"method": method, "params": plan.get("params", {}).get(method)}
+    asked |= {"method": method, "params": plan.get("params", {}).get(method), "skip_bands": True}
     if "target" in task.asks and not asked.get("weights"):
         asked["target"] = target
     if plan.get("benchmarks"):

@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict
 from pathlib import PurePosixPath
@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, Self
 
 from pydantic import Field
 
+from gradsight.app.datasets import csv_lines
 from gradsight.app.datasets.names import split_path
 from gradsight.app.imaging.draw import npy_bytes
 from gradsight.app.imaging.erase import Erasure
@@ -17,17 +18,20 @@ from gradsight.app.imaging.png import png_bytes
 from gradsight.app.options.analyses import Question, Sign
 from gradsight.app.runs.rows import ImageRow
 from gradsight.app.service.answers import Saliency
+from gradsight.app.service.band_effects import BandEffect, mean_effects
 from gradsight.explain.geometry import PixelBox, Region
 
-ARCHIVE, INDEX = "maps.zip", "index.csv"
-SUFFIXES = (".png", ".npy")
+ARCHIVE, INDEX, BANDS = "maps.zip", "index.csv", "bands.csv"
+OVERLAY, VALUES, GEOTIFF = ".png", ".npy", ".tif"
+SUFFIXES = (OVERLAY, VALUES, GEOTIFF)
 COLUMNS = (
     *("source", "files", "prediction", "target", "region", "warnings", "error"),
     *("overlay", "values", "method", "sign", "probability", "target_probability"),
     *("prediction_index", "target_index", "truth", "width", "height"),
     *("path", "image_sha256", "sha256", "value", "box"),
-    *("params", "versus", "weights", "seed", "erase", "fill"),
+    *("params", "versus", "weights", "seed", "erase", "fill", "bands"),
 )
+_BAND_COLUMNS = ("target", "images", "index", "name", "drop", "share")
 
 
 class MapRow(ImageRow):
@@ -53,13 +57,22 @@ class MapRow(ImageRow):
     warnings: list[str] = Field(default_factory=list)
     image_sha256: str | None = None
     sha256: str | None = Field(None, description="Of the model's weights.")
+    bands: list[BandEffect] | None = Field(None, description="How much each band mattered.")
+    placed: str | None = Field(
+        None, description="The suffix of a further file that lies on the image, as a GeoTIFF does."
+    )
+
+    @classmethod
+    def columns(cls) -> list[str]:
+        later = ["bands", "placed"]
+        return [name for name in super().columns() if name not in later] + later
 
 
 class Drawn(NamedTuple):
-    """A row and its files' contents: the overlay and any raw values, or none if it failed."""
+    """A row and its files' contents by their suffixes. One that failed has none."""
 
     row: MapRow
-    contents: Sequence[bytes] = ()
+    contents: Mapping[str, bytes] = {}
 
     @classmethod
     def of(cls, found: Saliency, *, npy: bool, **fields: Any) -> Self:
@@ -78,10 +91,16 @@ class Drawn(NamedTuple):
             details=found.details,
             warnings=found.warnings,
             sha256=found.sha256,
+            bands=found.bands,
+            placed=GEOTIFF if found.georeference else None,
             **fields,
         )
-        overlay = png_bytes(found.overlay)
-        return cls(row, [overlay, npy_bytes(found.map)] if npy else [overlay])
+        contents = {OVERLAY: png_bytes(found.overlay)}
+        if npy:
+            contents[VALUES] = npy_bytes(found.map)
+        if found.georeference:
+            contents[GEOTIFF] = found.to_geotiff()
+        return cls(row, contents)
 
 
 class FileNames:
@@ -109,11 +128,30 @@ def first_name(row: MapRow) -> str:
 
 
 def in_archive(rows: Iterable[MapRow], *, npy: bool) -> Iterator[tuple[MapRow, list[str]]]:
-    """Each row with the names of its files in `maps.zip`: the overlay, and then the raw values."""
-    names, suffixes = FileNames(), SUFFIXES if npy else SUFFIXES[:1]
+    """Each row with the names of its files in `maps.zip`: the overlay, and then any others."""
+    names = FileNames()
     for row in rows:
         name = None if row.error else names.take(row)
+        suffixes = filter(None, (OVERLAY, VALUES if npy else None, row.placed))
         yield row, [name + suffix for suffix in suffixes] if name else []
+
+
+def suffix_of(name: str) -> str:
+    return next(suffix for suffix in SUFFIXES if name.endswith(suffix))
+
+
+def band_lines(rows: Iterable[MapRow]) -> Iterator[str]:
+    """Write `bands.csv`: how much each band mattered to all the images, and then by target."""
+    measured = {row.position: (row.target_label, row.bands) for row in rows if row.bands}
+    groups = defaultdict(list, {None: [bands for _, bands in measured.values()]})
+    for target, bands in measured.values():
+        groups[target].append(bands)
+    lines = (
+        {"target": target, "images": len(images), **dict(band)}
+        for target, images in groups.items()
+        for band in mean_effects(images) or ()
+    )
+    return csv_lines(_BAND_COLUMNS, lines)
 
 
 def question_cells(question: Question) -> dict[str, object]:
@@ -130,12 +168,15 @@ def index_line(
     row: MapRow, files: Sequence[str], asked: Mapping[str, object], path: str | None = None
 ) -> dict[str, object]:
     """The guard against formulas may add an apostrophe to any other cell, but never to `files`."""
+    by_suffix = {suffix_of(name): name for name in files}
     return dict(row) | {
         **asked,
         "source": row.name,
         "path": path,
         "files": json.dumps(files).replace(";", "\\u003b"),
-        **dict(zip(("overlay", "values"), files, strict=False)),
+        "overlay": by_suffix.get(OVERLAY),
+        "values": by_suffix.get(VALUES),
+        "bands": row.bands and {band.name: band.drop for band in row.bands},
         "prediction": row.predicted_label,
         "prediction_index": row.predicted,
         "target": row.target_label,

@@ -19,12 +19,13 @@ from gradsight.app.imaging.png import mark_as_map
 from gradsight.app.maps.index import MapRow
 from gradsight.app.plain import plain
 from gradsight.app.runs.data_frames import ResultWithRows
+from gradsight.app.service.band_effects import BandEffect, mean_effects
 
 
 class SavedMap(MapRow):
     """One image's map. In a notebook it shows as its overlay."""
 
-    files: list[Path]  #: The overlay and the raw values, or none if the image failed.
+    files: list[Path]  #: The overlay, the raw values and any GeoTIFF, or none if the image failed.
     _folder: object = None  # A temporary folder lasts while something refers to it.
 
     @property
@@ -71,6 +72,11 @@ class Maps(Sequence[SavedMap], ResultWithRows):
     @property
     def rows(self) -> list[SavedMap]:
         return self.maps
+
+    @property
+    def bands(self) -> list[BandEffect] | None:
+        """How much each band mattered over all the images, if the model takes bands."""
+        return mean_effects(each.bands for each in self.maps)
 
     def __len__(self) -> int:
         return len(self.maps)

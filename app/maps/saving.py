@@ -22,6 +22,7 @@ from gradsight.app.maps.index import (
     ARCHIVE,
     COLUMNS,
     INDEX,
+    OVERLAY,
     SUFFIXES,
     Drawn,
     FileNames,
@@ -29,6 +30,7 @@ from gradsight.app.maps.index import (
     first_name,
     in_archive,
     index_line,
+    suffix_of,
 )
 from gradsight.app.runs import files
 from gradsight.app.runs.folder import Results
@@ -42,7 +44,7 @@ def unpacked(results: Results) -> Iterator[Drawn]:
     with ZipFile(results.file(ARCHIVE)) as archive:
         npy = any(name.endswith(".npy") for name in archive.namelist())
         for row, names in in_archive(map(MapRow.model_validate_json, results.rows()), npy=npy):
-            yield Drawn(row, [archive.read(name) for name in names])
+            yield Drawn(row, {suffix_of(name): archive.read(name) for name in names})
 
 
 def save_maps(
@@ -96,8 +98,8 @@ class _Destination:
         self._taken = {name.casefold() for name in self._earlier}
         self._written = Written(analysis="maps")
 
-    def put(self, row: MapRow, path: str | None, contents: Sequence[bytes]) -> list[str]:
-        """Write the overlay and any raw values, and give their names."""
+    def put(self, row: MapRow, path: str | None, contents: Mapping[str, bytes]) -> list[str]:
+        """Write the overlay and any other files, and give their names."""
         if not contents:
             return []
         name = self._own_name(row, path, contents) or self._names.take(
@@ -105,18 +107,17 @@ class _Destination:
         )
         self._taken.add(name.casefold())
         line = self._earlier.pop(name, None)
-        names = [name + suffix for suffix in SUFFIXES]
         is_same_map = line is not None and self._is_same(name, line, row, contents)
-        for file, data in zip(names, contents, strict=False):
-            if not self._holds(file, data):
+        for suffix, data in contents.items():
+            if not self._holds(file := name + suffix, data):
                 (draft := self._ledger.drafts / "map").write_bytes(data)
                 draft.replace(self._out.path / file)
                 self._written.sha256[file] = hashlib.sha256(data).hexdigest()
-        if len(contents) == 1 and (self._out.path / names[1]).exists():
-            if is_same_map:
-                return names
-            (self._out.path / names[1]).unlink()  # They were the values of the overwritten map.
-        return names[: len(contents)]
+        earlier = self._other_files(name, contents)
+        for file in () if is_same_map else earlier:
+            (self._out.path / file).unlink(missing_ok=True)  # It was of the overwritten map.
+        kept = {name + suffix for suffix in contents}.union(earlier if is_same_map else ())
+        return [name + suffix for suffix in SUFFIXES if name + suffix in kept]
 
     def write_index(self, new_lines: Iterable[Mapping[str, object]]) -> Path:
         def lines() -> Iterator[Mapping[str, object]]:
@@ -131,7 +132,7 @@ class _Destination:
             log.warning("%s is left as it is, so the index is %s.", index.with_name(INDEX), index)
         return index
 
-    def _own_name(self, row: MapRow, path: str | None, contents: Sequence[bytes]) -> str | None:
+    def _own_name(self, row: MapRow, path: str | None, contents: Mapping[str, bytes]) -> str | None:
         """Find an earlier map of this image that is the same as the new one, or gives way to it."""
         images = [str(Path(path).resolve()) if path else "", row.image_sha256 or ""]
         listed = (name for image in images for name in self._of_image[first_name(row), image])
@@ -145,22 +146,30 @@ class _Destination:
         return None
 
     def _is_same(
-        self, name: str, line: Mapping[str, str], row: MapRow, contents: Sequence[bytes]
+        self, name: str, line: Mapping[str, str], row: MapRow, contents: Mapping[str, bytes]
     ) -> bool:
         """Equal overlays are not enough, since an overlay does not show its map's scale."""
         about = {"target_index": row.target, "value": row.value, "sha256": row.sha256}
         is_alike = all(line[column] == _cell(value) for column, value in about.items())
-        return is_alike and self._holds(f"{name}.png", contents[0]) and self._fits(name, contents)
+        return (
+            is_alike
+            and self._holds(name + OVERLAY, contents[OVERLAY])
+            and self._fits(name, contents)
+        )
 
-    def _is_free(self, name: str, contents: Sequence[bytes]) -> bool:
+    def _is_free(self, name: str, contents: Mapping[str, bytes]) -> bool:
         """Whether no file has this name but this very map, as a kill while saving leaves it."""
-        has_no_more = len(contents) > 1 or not self._exists(f"{name}.npy")
+        has_no_more = not self._other_files(name, contents)
         return name.casefold() not in self._taken and has_no_more and self._fits(name, contents)
 
-    def _fits(self, name: str, contents: Sequence[bytes]) -> bool:
+    def _fits(self, name: str, contents: Mapping[str, bytes]) -> bool:
         """Whether writing the map under this name would change no file."""
-        new = zip((name + suffix for suffix in SUFFIXES), contents, strict=False)
+        new = ((name + suffix, data) for suffix, data in contents.items())
         return all(self._holds(file, data) for file, data in new if self._exists(file))
+
+    def _other_files(self, name: str, contents: Mapping[str, bytes]) -> list[str]:
+        """List the files of this name that are of a kind which the new map does not have."""
+        return [file for file in self._files_of(name) if suffix_of(file) not in contents]
 
     def _files_of(self, name: str) -> list[str]:
         return [name + suffix for suffix in SUFFIXES if self._exists(name + suffix)]

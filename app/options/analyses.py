@@ -162,6 +162,14 @@ class MapOptions(TargetOptions, EraseOptions, total=False):
         CLASSES,
         option(None, "Explain a weighted sum of classes: JSON, from class to weight."),
     ]
+    skip_bands: Annotated[
+        bool,
+        option(
+            False,
+            "For a model of bands: do not measure how much each mattered, which takes a pass each.",
+            stored_if_given=True,
+        ),
+    ]
 
 
 class MethodOptions(TypedDict, total=False):

@@ -37,8 +37,9 @@ class WhatIfOptions(SubjectOptions, total=False):
         option(
             None,
             "NAME[:AMOUNT], of colour_red_green, colour_blue_yellow, saturation, brightness, "
-            "contrast, sharpness, noise, compression and border. Or, except on a server, "
-            "FILE.py:FUNCTION from a PIL image to another.",
+            "contrast, sharpness, noise, compression, border, and band_NAME for one band. Or, "
+            "except on a server, FILE.py:FUNCTION from a PIL image, or an array of bands, to "
+            "another.",
         ),
     ]
     findings: Annotated[

@@ -13,12 +13,15 @@ from numpy.typing import NDArray
 from PIL import Image
 from pydantic import BaseModel, Field
 
+from gradsight.app.errors import UserError
 from gradsight.app.imaging.arrays import as_file, is_array
-from gradsight.app.imaging.draw import Canvas, aligned
+from gradsight.app.imaging.draw import Canvas, aligned, aligned_strips
 from gradsight.app.imaging.erase import EraseSource
+from gradsight.app.imaging.geotiff import Georeference, geotiff_bytes
 from gradsight.app.imaging.png import png_bytes
 from gradsight.app.options.analyses import Sign
 from gradsight.app.plain import plain
+from gradsight.app.service.band_effects import BandEffect
 from gradsight.app.service.erasing import BRIGHTEST_SHARE, RandomPart, brightest_part
 from gradsight.app.settings import Task
 from gradsight.explain.geometry import Frame, PixelBox, Region
@@ -139,6 +142,8 @@ class Saliency:
     _canvas: Canvas = field(repr=False)
     sha256: str = ""  #: Of the model's weights.
     task: Task = "classification"
+    bands: list[BandEffect] | None = None  #: How much each mattered, if the model takes bands.
+    georeference: Georeference | None = field(default=None, repr=False)  #: A GeoTIFF's tags.
 
     @cached_property
     def overlay(self) -> Image.Image:
@@ -152,6 +157,16 @@ class Saliency:
     def aligned(self) -> NDArray[np.float32]:
         """The map at the upright image's own size, and NaN where the model did not look."""
         return aligned(self.map, self.region, self.size)
+
+    def to_geotiff(self) -> bytes:
+        """Give `aligned` as a GeoTIFF file, which lies on the earth just where the image does."""
+        if self.georeference is None:
+            raise UserError(
+                "The image is no GeoTIFF, so its map has no place on the earth; ask for the "
+                "aligned values instead (format=npy_aligned)."
+            )
+        strips = aligned_strips(self.map, self.region, self.size)
+        return geotiff_bytes(strips, self.size, self.georeference)
 
     def brightest(
         self, share: float = BRIGHTEST_SHARE, without: EraseSource | None = None
@@ -172,6 +187,8 @@ class Saliency:
         """All but the arrays and pictures, under the names that `/v1/saliency` gives them."""
         found = {each.name: getattr(self, each.name) for each in fields(self) if each.repr}
         width, height = found.pop("size")
+        if self.bands is None:
+            del found["bands"]
         return found | {"image": {"width": width, "height": height}}
 
     def to_npz(self) -> bytes:
@@ -182,6 +199,8 @@ class Saliency:
             "photo": np.asarray(self._canvas.gray),
         }
         optional = {"channels": self.channels, "asked": self._canvas.asked}
+        if self.georeference:
+            arrays["georeference"] = json.dumps(self.georeference)
         arrays |= {name: array for name, array in optional.items() if array is not None}
         file = io.BytesIO()
         np.savez(file, **arrays)
@@ -194,7 +213,10 @@ class Saliency:
             size = about["image"]["width"], about["image"]["height"]
             region = Region(**about["region"])
             canvas = Canvas.of_shrunk(Image.fromarray(arrays["photo"]), size, region)
+            bands, tags = about.get("bands"), arrays.get("georeference")
             about |= {
+                "bands": bands and [BandEffect(**each) for each in bands],
+                "georeference": None if tags is None else [*map(tuple, json.loads(tags.item()))],
                 "predictions": [Prediction(**each) for each in about["predictions"]],
                 "target": Prediction(**about["target"]),
                 "versus": about["versus"] and Prediction(**about["versus"]),

@@ -17,10 +17,12 @@ from gradsight.app.imaging.reader import Prepared
 from gradsight.app.imaging.sources import Source
 from gradsight.app.options.analyses import Question
 from gradsight.app.service.answers import Prediction, Saliency
+from gradsight.app.service.band_effects import effects_of
 from gradsight.app.service.device_thread import DeviceCall, Priority
 from gradsight.app.service.questions import resolved
 from gradsight.app.service.served import ServedModel
 from gradsight.explain import Auto, Explainer, Explanation
+from gradsight.explain.methods.bands import band_drops
 from gradsight.explain.methods.base import Sign, two_sided
 from gradsight.models.parts import TaskName
 from gradsight.models.tasks.base import Subject
@@ -37,6 +39,9 @@ class MapMaker:
             question["method"], question["params"], question["sign"], question["seed"]
         )
         self.passes = self.explainer.passes(served.model.input.size)
+        spec = served.model.input
+        #: What it costs to measure how much each band matters, or 0 if that is not done.
+        self.band_passes = spec.channels + 1 if spec.has_bands and not question["skip_bands"] else 0
 
     def saliency(
         self,
@@ -45,6 +50,7 @@ class MapMaker:
         result: Explanation,
         row: int,
         doubts: Sequence[str] = (),
+        drops: Sequence[float] = (),
     ) -> Saliency:
         """Give the map in that row of `result`, of an image that was prepared `to_draw`."""
         served, question = self.served, self.question
@@ -78,6 +84,8 @@ class MapMaker:
             map=_array(result.maps[row, 0]),
             channels=None if result.attributions is None else _array(result.attributions[row]),
             _canvas=prepared.canvas.marked(prepared.size, answer.target.box, answer.pixels),
+            bands=effects_of(served.model.input.bands, [drops]) if drops else None,
+            georeference=prepared.georeference,
         )
 
     def _sign_warnings(self, subject: Subject, result: Explanation) -> list[str]:
@@ -104,7 +112,11 @@ class SaliencyRequest(MapMaker):
         prepared = self.served.reader.prepare(image, to_draw=True, erasure=self.erasure)
         subject = self.served.model.task_handler.subject(self.ask, prepared.frame)
         result, row = self.explain(prepared.tensor, subject, abandoned)
-        return self.saliency(prepared, subject, result, row, self.warnings)
+        drops: list[float] = []
+        if self.band_passes:
+            asked = prepared.tensor, subject, result.weights[row]
+            drops = self.served.run(DeviceCall(self._band_drops, asked, Priority.LONG, abandoned))
+        return self.saliency(prepared, subject, result, row, self.warnings, drops)
 
     def explain(
         self, tensor: Tensor, subject: Subject, abandoned: threading.Event | None
@@ -134,6 +146,12 @@ class SaliencyRequest(MapMaker):
         explainer.runner = subjects[0].runner(self.served.runner)
         result = explainer.explain(torch.stack(tensors), [each.target for each in subjects])
         return [(result, row) for row in range(len(items))]
+
+    def _band_drops(self, items: Sequence[tuple[Tensor, Subject, Tensor]]) -> list[list[float]]:
+        return [
+            band_drops(subject.runner(self.served.runner), tensor, weights)
+            for tensor, subject, weights in items
+        ]
 
 
 def method_used(asked: str, explainer: Explainer) -> tuple[str, dict[str, Any]]:

@@ -11,8 +11,9 @@ import scipy
 from numpy.typing import NDArray
 from PIL import Image
 
-#: (H, W, 3) RGB from 0 to 1.
+#: (H, W, 3) RGB, or (H, W, C) bands, from 0 to 1.
 Pixels = NDArray[Any]
+BAND_PREFIX = "band_"
 
 _LUMA = np.array([0.299, 0.587, 0.114], np.float32)
 _RED_GREEN = np.array([1, -1, 0], np.float32) / 2
@@ -36,13 +37,14 @@ class Property:
     amounts: Sequence[float]
     raises: bool = True  #: Whether `change` raises the measure.
     lost_in_resizing: bool = False
+    needs_colours: bool = False  #: Whether it means nothing for bands.
 
     def changed(self, pixels: Pixels, amount: float) -> Pixels:
         return self.change(pixels, amount).clip(0, 1).astype(np.float32)
 
 
 def _gray(pixels: Pixels) -> Pixels:
-    return pixels @ _LUMA
+    return pixels @ _LUMA if pixels.shape[-1] == 3 else pixels.mean(-1)
 
 
 def _cast(axis: Pixels, pixels: Pixels) -> float:
@@ -121,18 +123,53 @@ def _framed(pixels: Pixels, amount: float) -> Pixels:
     return framed
 
 
+def band_level(index: int, name: str) -> Property:
+    """Make the property of how high one band is."""
+
+    def raised(pixels: Pixels, amount: float) -> Pixels:
+        pixels = pixels.copy()
+        pixels[..., index] += amount
+        return pixels
+
+    return Property(
+        BAND_PREFIX + name,
+        f"higher in band {name}",
+        f"lower in band {name}",
+        lambda pixels: float(pixels[..., index].mean()),
+        raised,
+        (0.001, 0.002, *_SHIFTS),  # Data often fills only a small part of its range.
+    )
+
+
 _SHIFTS = (0.005, 0.01, 0.02, 0.03, 0.045, 0.065, 0.09, 0.13, 0.2)
 _SHARES = (0.1, 0.2, 0.3, 0.45, 0.6, 0.8, 1)
 
 PROPERTIES = (
     *(
-        Property(name, more, less, partial(_cast, axis), partial(_tinted, axis), _SHIFTS)
+        Property(
+            name,
+            more,
+            less,
+            partial(_cast, axis),
+            partial(_tinted, axis),
+            _SHIFTS,
+            needs_colours=True,
+        )
         for name, more, less, axis in (
             ("colour_red_green", "redder", "greener", _RED_GREEN),
             ("colour_blue_yellow", "bluer", "yellower", _BLUE_YELLOW),
         )
     ),
-    Property("saturation", "more vivid", "grayer", _saturation, _faded, _SHARES, raises=False),
+    Property(
+        "saturation",
+        "more vivid",
+        "grayer",
+        _saturation,
+        _faded,
+        _SHARES,
+        raises=False,
+        needs_colours=True,
+    ),
     Property(
         "brightness",
         "brighter",
@@ -168,6 +205,7 @@ PROPERTIES = (
         _compressed,
         (85, 70, 50, 30, 20, 10, 5),
         lost_in_resizing=True,
+        needs_colours=True,
     ),
     Property(
         "border",

@@ -37,8 +37,8 @@ def in_surroundings(
     size = host.shape[1], host.shape[0]
     mask = Image.fromarray(subject).convert("L").resize(size, Image.Resampling.BILINEAR)
     feathered = mask.filter(ImageFilter.GaussianBlur(blend * min(size)))
-    alpha = np.asarray(feathered.convert("RGB"), np.float32) / np.float32(255)
-    grounds = (_resized(each, size, Image.Resampling.BICUBIC) for each in surroundings)
+    alpha = np.asarray(feathered, np.float32)[..., None] / np.float32(255)
+    grounds = (resampled(each, size, Image.Resampling.BICUBIC) for each in surroundings)
     return [ground + alpha * (host - ground) for ground in grounds]
 
 
@@ -46,16 +46,16 @@ def without_subject(pixels: Pixels, subject: Mask) -> Pixels:
     """Fill the subject's place with colours that run on smoothly, and the texture around it."""
     mask = Image.fromarray(subject).convert("F")
     cover = np.asarray(mask.resize(_FILL_GRID, Image.Resampling.BOX))
-    colours = _resized(pixels, _FILL_GRID, Image.Resampling.BOX)
+    colours = resampled(pixels, _FILL_GRID, Image.Resampling.BOX)
     hole = grown(with_fringe(cover > 0, colours, _REACH), _HALO)
     if hole.all():  # There is no room for a halo.
         hole = cover > cover.min()
     filled = imputed(colours.transpose(2, 0, 1), hole).transpose(1, 2, 0)
     size = pixels.shape[1], pixels.shape[0]
-    shading = _resized(filled, _SHADING_GRID, Image.Resampling.BOX)
-    shading = _resized(shading, size, Image.Resampling.BICUBIC)
+    shading = resampled(filled, _SHADING_GRID, Image.Resampling.BOX)
+    shading = resampled(shading, size, Image.Resampling.BICUBIC)
     texture = _spread_texture(pixels - shading, hole)
-    fill = (_resized(filled, size, Image.Resampling.BICUBIC) + texture).clip(0, 1)
+    fill = (resampled(filled, size, Image.Resampling.BICUBIC) + texture).clip(0, 1)
     return in_surroundings(pixels, ~hole, [fill], OUTLINE_BLEND)[0]
 
 
@@ -65,7 +65,7 @@ def _spread_texture(detail: Pixels, hole: Mask) -> Pixels:
     Only the detail that is usual there is copied, so that a shadow or a mark is not repeated.
     """
     height, width = detail.shape[:2]
-    strength = _resized(np.abs(detail), _FILL_GRID, Image.Resampling.BOX).max(-1)
+    strength = resampled(np.abs(detail), _FILL_GRID, Image.Resampling.BOX).max(-1)
     odd = ~hole & (strength > 2 * np.median(strength[~hole]))
     usable = np.asarray(Image.fromarray(~hole & ~odd).resize((width, height)))
     places = np.where(usable, np.arange(usable.size).reshape(usable.shape), -1)
@@ -73,10 +73,11 @@ def _spread_texture(detail: Pixels, hole: Mask) -> Pixels:
     for down, across in product((0.5, 0, 0.25, 0.75), repeat=2):
         shifted = np.roll(places, (int(down * height), int(across * width)), (0, 1))
         sources = np.where(sources < 0, shifted, sources)
-    return np.where(sources[..., None] < 0, np.float32(0), detail.reshape(-1, 3)[sources])
+    return np.where(sources[..., None] < 0, np.float32(0), detail.reshape(usable.size, -1)[sources])
 
 
-def _resized(pixels: Pixels, size: tuple[int, int], resample: Image.Resampling) -> Pixels:
+def resampled(pixels: Pixels, size: tuple[int, int], resample: Image.Resampling) -> Pixels:
+    """Bring pixels to a width and a height, a plane at a time."""
     if pixels.shape[1::-1] == size:
         return pixels
     planes = np.moveaxis(pixels, -1, 0)

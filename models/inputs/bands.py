@@ -72,7 +72,7 @@ class BandStack:
             levels = samples.astype(np.promote_types(samples.dtype, np.float32))
             levels -= float(low)
             levels /= float(high - low)
-            if (missing := self._missing(samples)) is not None:
+            if (missing := self.missing(samples)) is not None:
                 levels[missing] = 0
         return np.asarray(levels.clip(0, 1, out=levels), np.float32)
 
@@ -80,7 +80,8 @@ class BandStack:
         """Compute all the (H, W, C) levels, as a new array."""
         return np.stack([self.plane(band) for band in range(len(self.ranges))], -1)
 
-    def _missing(self, samples: NDArray[Any]) -> NDArray[np.bool_] | None:
+    def missing(self, samples: NDArray[Any]) -> NDArray[np.bool_] | None:
+        """Mark those of its samples that are NaN or nodata, unless none can be."""
         missing = np.isnan(samples) if samples.dtype.kind == "f" else None
         if self.nodata is None:
             return missing
@@ -96,7 +97,7 @@ class BandStack:
         for top in range(0, len(self.samples), rows):
             samples = self.samples[top : top + rows]
             is_outside = (samples < lows - slack) | (samples > highs + slack)
-            if (is_missing := self._missing(samples)) is not None:
+            if (is_missing := self.missing(samples)) is not None:
                 missing += int(np.count_nonzero(is_missing))
                 is_outside &= ~is_missing
             if is_outside.any():

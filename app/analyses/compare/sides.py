@@ -90,8 +90,8 @@ class Sides:
         if old.spec == new.spec:
             prepared = new.prepare(item.source)
             return prepared, prepared
-        if len({(r.spec.color_management, r.spec.value_range) for r in (old, new)}) > 1:
-            return old.prepare(item.source), new.prepare(item.source)
+        decodings = {(r.spec.color_management, r.spec.value_range) for r in (old, new)}
+        is_shared = len(decodings) == 1 and not (old.spec.has_bands or new.spec.has_bands)
         with decoding(new.max_decoding_bytes):
             picture = new.picture(item.source)
             if picture.preprocessed is not None:
@@ -99,7 +99,11 @@ class Sides:
                     "The image is already preprocessed, and the two models are preprocessed "
                     "differently; give the photo."
                 )
-            return old.preprocessed(picture), new.preprocessed(picture)
+            prepared = new.preprocessed(picture)
+            if not is_shared:
+                del picture  # Only one is held at a time.
+                picture = old.picture(item.source)
+            return old.preprocessed(picture), prepared
 
 
 def _old_target(pair: ModelPair, target: str | int | None) -> str | int | None:

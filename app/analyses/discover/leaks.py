@@ -115,7 +115,10 @@ def _storage(experiment: Experiment, photo: Photo) -> dict[Trait, str]:
     described: dict[Trait, str] = {"format": f"are {kind} files"}
     if kind not in OPENERS:
         return described
-    header = OPENERS[kind](io.BytesIO(data))
+    try:
+        header = OPENERS[kind](io.BytesIO(data))
+    except Exception:  # Pillow refuses a TIFF of measurements in many ways. It has no colours.
+        return described
     described["colour_mode"] = f"are stored as {_MODES.get(header.mode, header.mode)}"
     has_profile = bool(header.info.get("icc_profile"))
     described["colour_profile"] = (

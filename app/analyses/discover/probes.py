@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cache
 from typing import Self, TypeVar
@@ -18,6 +19,7 @@ from gradsight.app.analyses.discover.record import ProbeResult
 from gradsight.app.analyses.discover.sweep import input_pixels, score_of
 from gradsight.app.analyses.findings.changes import Transform
 from gradsight.app.analyses.findings.observation import Observation
+from gradsight.app.analyses.findings.properties import described, properties_for, property_for
 from gradsight.app.analyses.findings.record import Verdict
 from gradsight.app.analyses.findings.wording import Wording
 from gradsight.app.errors import UserError
@@ -31,12 +33,13 @@ from gradsight.explain.cues.evidence import (
     holm,
 )
 from gradsight.explain.cues.interventions import TrialOutcome
-from gradsight.explain.cues.properties import PROPERTIES, Pixels, Property
+from gradsight.explain.cues.properties import Pixels, Property
 from gradsight.models.inputs.normalisation import as_input
 
 PROBE_IMAGES = 16  #: Of the class, and as many of the others.
 _LEAST_SEPARATION = 0.6
 _TUNING_IMAGES = 6
+_MOST_PROBES = 20  # Of one class. Only images with many bands have more properties.
 _Probe = TypeVar("_Probe", bound=ProbeResult)
 
 
@@ -53,7 +56,7 @@ class Difference:
     @classmethod
     def stored(cls, experiment: Experiment, probe: ProbeResult, group: int) -> Self:
         """Make a probe's again. If it has no `change`, the amount is measured on these images."""
-        about = property_of(probe)
+        about = property_for(property_of(probe).name, experiment.served.model.input)
         higher = probe.description == about.more
         if probe.change:
             amount = Transform.model_validate(probe.change).amount
@@ -175,12 +178,12 @@ def tests_of(experiment: Experiment, differences: Sequence[Difference]) -> list[
 
 def property_of(probe: ProbeResult) -> Property:
     """Look up a stored probe's property, and refuse a probe that could not be repeated."""
-    try:
+    with suppress(ValueError):
         if probe.change:
             Transform.model_validate(probe.change)
-        return {about.name: about for about in PROPERTIES}[probe.name]
-    except (KeyError, ValueError):
-        raise UserError(f"The probe {probe.name[:60]!r} is damaged or unknown.") from None
+        if about := described(probe.name):
+            return about
+    raise UserError(f"The probe {probe.name[:60]!r} is damaged or unknown.")
 
 
 def can_compare(experiment: Experiment, group: int) -> bool:
@@ -212,17 +215,21 @@ def _are_mirrored(one: ProbeResult, other: ProbeResult) -> bool:
 def _differences(experiment: Experiment, group: int) -> list[Difference]:
     if not can_compare(experiment, group):
         return []
-    sides = _sides(experiment, group)
-    values = [[[p.properties[about.name] for p in side] for side in sides] for about in PROPERTIES]
+    sides, known = _sides(experiment, group), properties_for(experiment.served.model.input)
+    values = [[[p.properties[about.name] for p in side] for side in sides] for about in known]
     tests = [scipy.stats.mannwhitneyu(*each) for each in values]
     p_values = holm([float(np.nan_to_num(test.pvalue, nan=1)) for test in tests])
     found = []
-    for about, (own, other), test, p in zip(PROPERTIES, values, tests, p_values, strict=True):
+    for about, (own, other), test, p in zip(known, values, tests, p_values, strict=True):
         share = float(test.statistic) / (len(own) * len(other))
         if p <= ALPHA and (separation := max(share, 1 - share)) >= _LEAST_SEPARATION:
-            amount = _amount(experiment, group, about, higher=share > 0.5)
-            found.append(Difference(group, about, share > 0.5, separation, amount))
-    return found
+            found.append(Difference(group, about, share > 0.5, separation, amount=0))
+    clearest = sorted(found, key=lambda each: -each.separation)[:_MOST_PROBES]
+    return [
+        replace(each, amount=_amount(experiment, group, each.about, higher=each.higher))
+        for each in found
+        if each in clearest
+    ]
 
 
 def changed(experiment: Experiment, photo: Photo, about: Property, amount: float) -> Tensor:

@@ -9,6 +9,7 @@ from PIL import Image
 from pydantic import BaseModel, ConfigDict, Field
 from torch import Tensor
 
+from gradsight.app.analyses.findings.properties import properties_for
 from gradsight.app.datasets import Item
 from gradsight.app.datasets.items import file_digest
 from gradsight.app.runs.analysis import Case, ImageResult
@@ -17,9 +18,9 @@ from gradsight.app.service.served import ServedModel
 from gradsight.explain import Batch
 from gradsight.explain.cues.features import Depths
 from gradsight.explain.cues.interventions import ClassScore
-from gradsight.explain.cues.properties import PROPERTIES, Pixels
+from gradsight.explain.cues.properties import Pixels
 from gradsight.explain.geometry import Region
-from gradsight.models.inputs.normalisation import as_seen
+from gradsight.models.inputs.normalisation import as_pixels
 
 
 class DiscoveryRow(ImageRow):
@@ -54,7 +55,8 @@ def load(served: ServedModel, position: int, item: Item) -> MeasuredCase:
     picture, prepared = served.reader.preview(item.source)
     item.boxes_on(prepared.size)  # Boxes that do not fit fail this image now, and not a stage.
     pixels = {False: input_pixels(served, prepared.tensor), True: _unit_pixels(picture)}
-    properties = {each.name: each.measure(pixels[each.lost_in_resizing]) for each in PROPERTIES}
+    known = properties_for(served.model.input)
+    properties = {each.name: each.measure(pixels[each.lost_in_resizing]) for each in known}
     return MeasuredCase(position, item, prepared, sha256, properties)
 
 
@@ -102,7 +104,7 @@ def score_of(served: ServedModel, index: int) -> ClassScore:
 
 
 def input_pixels(served: ServedModel, tensor: Tensor) -> Pixels:
-    return as_seen(tensor.numpy(), served.model.input)
+    return as_pixels(tensor.numpy(), served.model.input)
 
 
 def picture_pixels(served: ServedModel, item: Item) -> Pixels:

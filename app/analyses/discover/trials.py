@@ -18,6 +18,7 @@ from gradsight.app.analyses.findings.observation import Observation
 from gradsight.app.analyses.findings.record import Finding, Verdict
 from gradsight.app.analyses.findings.wording import Wording
 from gradsight.app.analyses.gate.traces import CueResponse
+from gradsight.app.imaging.budget import decoding
 from gradsight.explain.cues.evidence import ALPHA, FEWEST_SOURCES, MIN_SHARE, MeanEffect, class_gap
 from gradsight.explain.cues.interventions import Trial, TrialOutcome, arm_logits
 from gradsight.explain.geometry import PixelBox, Region, UnitBox, area, scaled
@@ -329,4 +330,9 @@ def _patch(experiment: Experiment, trial: Trial) -> Patch:
     cue = crop(box)
     opacity = 255 * trial.opacity(experiment.load(trial.source))
     cue.putalpha(Image.fromarray(opacity.round().byte().numpy()).resize(cue.size))
-    return Patch.of(cue, place, control=crop(photo.upright(trial.control)))
+    control, reader = photo.upright(trial.control), experiment.served.reader
+    patch = Patch.of(cue, place, control=crop(control))
+    if not reader.spec.has_bands:
+        return patch
+    with decoding(reader.max_decoding_bytes), experiment.unchanged(photo):
+        return patch.with_bands(reader.picture(photo.item.source), reader.spec, box, control)

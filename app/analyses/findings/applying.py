@@ -41,6 +41,7 @@ class Changer:
     """A change and a model. It is also a run's `References`, through which donors come."""
 
     def __init__(self, served: ServedModel, change: Change, seed: int) -> None:
+        change.check(served.model.input)
         self._served, self._seed, self.change = served, seed, change
         self._needs_groups = self._has_donors = False
         self._items: Sequence[Item] = ()

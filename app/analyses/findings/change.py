@@ -65,6 +65,9 @@ class Change(BaseModel):
         """The value for `weigh`, if the usual least effect does not suit this change."""
         return None
 
+    def check(self, spec: InputSpec) -> None:
+        """Raise `UserError` if it cannot be made to any image of a model with this input."""
+
     @abstractmethod
     def arms(self, scene: Scene) -> Arms:
         """Make the change and its control, or raise `UnsuitableImageError`. Any thread may."""

@@ -7,13 +7,14 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 import numpy as np
 import torch
 from PIL import Image, ImageMode
 from pydantic import AfterValidator, BaseModel, Field, model_validator
 
+from gradsight.app.analyses.findings.band_crops import crop_of, levels_in, samples_in
 from gradsight.app.analyses.findings.change import Arms, Change, Scene, UnsuitableImageError
 from gradsight.app.analyses.findings.locating import likeliest_centre
 from gradsight.app.analyses.findings.pictures import (
@@ -23,14 +24,18 @@ from gradsight.app.analyses.findings.pictures import (
     resized,
     with_pixels,
 )
+from gradsight.app.analyses.findings.properties import described, property_for
 from gradsight.app.analyses.findings.wording import Wording
 from gradsight.app.errors import UserError
+from gradsight.app.imaging.bands import picture_of
 from gradsight.app.imaging.decode import Picture
 from gradsight.app.imaging.erase import Erasure
 from gradsight.app.imaging.readers import OPENERS
 from gradsight.app.service.erasing import moved_elsewhere
-from gradsight.explain.cues.properties import PROPERTIES, Pixels
+from gradsight.explain.cues.properties import BAND_PREFIX, PROPERTIES, Pixels
 from gradsight.explain.geometry import PixelBox, UnitBox, overlap, scaled, spans
+from gradsight.models import InputSpec
+from gradsight.models.inputs.bands import BandStack, as_samples
 
 MOST_PATCHES = 1000
 MOST_PATCH_PIXELS = 16_000_000  #: Of all of a paste's patches together.
@@ -38,7 +43,6 @@ _MOST_COVERED = 0.5  # Of what the model sees, by a patch that was given no plac
 _CONTROL_DRAWS = 12
 _MOST_SCALING = 1.25  # Of a patch, or of a transform's amount, in `varied_arms`.
 _IN_USERS_CODE = threading.Lock()
-_PROPERTIES = {each.name: each for each in PROPERTIES}
 
 
 def checked_box(edges: Sequence[float]) -> UnitBox:
@@ -65,6 +69,13 @@ class Patch(BaseModel):
     control: bytes | None = Field(
         default=None, description="By default, another part of the image."
     )
+    bands: bytes | None = Field(
+        default=None,
+        description="For a model of bands: their (H, W, C) samples as a .npy file. The picture "
+        "then only shows them, and gives their opacity.",
+        exclude_if=lambda bands: bands is None,
+    )
+    control_bands: bytes | None = Field(default=None, exclude_if=lambda bands: bands is None)
 
     @classmethod
     def of(
@@ -79,6 +90,21 @@ class Patch(BaseModel):
     @cached_property
     def control_image(self) -> Image.Image | None:
         return _opened(self.control).convert("RGB") if self.control else None
+
+    def with_bands(
+        self, picture: Picture, spec: InputSpec, cue: PixelBox, control: PixelBox
+    ) -> Self:
+        """Add the bands of the picture from which it was cut at these boxes."""
+        crops = (
+            crop_of(picture, spec, edges_of(box, picture.image.size)) for box in (cue, control)
+        )
+        return self.model_copy(update=dict(zip(("bands", "control_bands"), crops, strict=True)))
+
+    def control_pixels(self, spec: InputSpec, size: tuple[int, int]) -> Pixels | None:
+        if self.bands:
+            return levels_in(self.control_bands, spec, size) if self.control_bands else None
+        image = self.control_image
+        return _levels(image.resize(size, Image.Resampling.BICUBIC)) if image else None
 
 
 class Paste(Change):
@@ -101,7 +127,23 @@ class Paste(Change):
             raise ValueError(
                 f"the pictures have over {MOST_PATCH_PIXELS:,} pixels; scale them down"
             )
+        if len(self._band_counts()) > 1:
+            raise ValueError("the patches differ in their bands")
         return self
+
+    def _band_counts(self) -> set[int]:
+        """Count the bands of each patch and control. One that is a photo has none."""
+        crops = [each.bands for each in self.patches]
+        crops += filter(None, (each.control_bands for each in self.patches))
+        return {samples_in(crop).shape[2] if crop else 0 for crop in crops}
+
+    def check(self, spec: InputSpec) -> None:
+        (own,), wanted = self._band_counts(), spec.channels if spec.has_bands else 0
+        if own != wanted:
+            cut, taken = (f"{count} bands" if count else "photos" for count in (own, wanted))
+            raise UserError(
+                f"What is to be pasted was cut from {cut}, and the model takes {taken}."
+            )
 
     @property
     def wording(self) -> Wording:
@@ -111,7 +153,7 @@ class Paste(Change):
     def arms(self, scene: Scene) -> Arms:
         draws = scene.draws()
         patch = self.patches[draws.integers(len(self.patches))]
-        return _pasted(patch, _place_of(patch, scene, draws), patch.control_image, scene, draws)
+        return _pasted(patch, _place_of(patch, scene, draws), scene, draws, own_control=True)
 
     def varied_arms(self, scene: Scene) -> Arms:
         """Paste a patch anywhere that the model sees, at about its size.
@@ -122,7 +164,7 @@ class Paste(Change):
         patch = self.patches[draws.integers(len(self.patches))]
         scale = draws.uniform(1 / _MOST_SCALING, _MOST_SCALING if patch.at else 1)
         place = _drawn(_size_on(scene, patch, scale), _seen(scene), draws)
-        return _pasted(patch, place, None, scene, draws)
+        return _pasted(patch, place, scene, draws)
 
     def covering_arms(self, scene: Scene) -> Arms:
         """Paste a patch where the picture is most like it, with another part as the control.
@@ -134,10 +176,14 @@ class Paste(Change):
         patch = self.patches[draws.integers(len(self.patches))]
         width, height = size = _size_on(scene, patch)
         whole = scene.picture.image
-        x, y = likeliest_centre(whole, patch.image.resize(size))
+        if patch.bands:  # The cue may be in a band that is not drawn.
+            crop = levels_in(patch.bands, scene.spec, size)
+            x, y = likeliest_centre(pixels_of(scene.picture, scene.spec), crop)
+        else:
+            x, y = likeliest_centre(whole, patch.image.resize(size))
         left = min(max(round(x - width / 2), 0), whole.width - width)
         top = min(max(round(y - height / 2), 0), whole.height - height)
-        return _pasted(patch, (left, top, left + width, top + height), None, scene, draws)
+        return _pasted(patch, (left, top, left + width, top + height), scene, draws)
 
     def _mixed_arms(self, scene: Scene, *, is_varied: bool) -> Arms:
         return self.covering_arms(scene)  # Any other place would leave a real cue in sight.
@@ -178,13 +224,14 @@ class Transform(Change):
     def parsed(cls, text: str) -> Self:
         """Read NAME[:AMOUNT]. The default amount is a strong one among those that probes try."""
         name, colon, amount = text.strip().partition(":")
-        if name not in _PROPERTIES:
+        if (about := described(name)) is None:
+            known = ", ".join(each.name for each in PROPERTIES)
             raise UserError(
-                f"There is no transform {name[:60]!r}; choose from {', '.join(_PROPERTIES)}, or "
-                "give FILE.py:FUNCTION."
+                f"There is no transform {name[:60]!r}; choose from {known}, or "
+                f"{BAND_PREFIX}NAME for one band, or give FILE.py:FUNCTION."
             )
         try:
-            return cls(name=name, amount=float(amount) if colon else _PROPERTIES[name].amounts[-3])
+            return cls(name=name, amount=float(amount) if colon else about.amounts[-3])
         except ValueError:
             low, high = _amount_range(name)
             raise UserError(
@@ -193,7 +240,7 @@ class Transform(Change):
 
     @model_validator(mode="after")
     def _check_amount(self) -> Self:
-        if self.name not in _PROPERTIES:
+        if described(self.name) is None:
             raise ValueError(f"there is no transform {self.name[:60]!r}")
         low, high = _amount_range(self.name)
         if not low <= self.amount <= high:
@@ -202,13 +249,18 @@ class Transform(Change):
 
     @property
     def wording(self) -> Wording:
-        about = _PROPERTIES[self.name]
+        about = described(self.name)
+        assert about is not None
         made = about.more if about.raises == (self.amount >= 0) else about.less
         subject = "colour" if self.name.startswith("colour") else self.name
+        subject = subject.replace(BAND_PREFIX, "level in band ", 1)
         return Wording(f"the images' {subject}", f"with the images made {made}", "without that")
 
+    def check(self, spec: InputSpec) -> None:
+        property_for(self.name, spec)
+
     def arms(self, scene: Scene) -> Arms:
-        about, picture = _PROPERTIES[self.name], scene.picture
+        about, picture = property_for(self.name, scene.spec), scene.picture
         steps = (1.0, 1.0)
         if not about.lost_in_resizing and min(scene.frame.pixel) > 1:
             steps = scene.frame.pixel
@@ -229,12 +281,13 @@ class Transform(Change):
 class OwnTransform(Change):
     """Call the user's function on the picture. The control is the picture without it.
 
+    For a model of bands, it maps an (H, W, C) array of float32, in the files' units, to another.
     Only its name is stored, so no file that is read later can bring code with it.
     """
 
     kind: Literal["function"] = "function"
     name: str
-    function: Callable[[Image.Image], object] | None = Field(default=None, exclude=True)
+    function: Callable[[Any], object] | None = Field(default=None, exclude=True)
 
     @property
     def wording(self) -> Wording:
@@ -242,17 +295,35 @@ class OwnTransform(Change):
         return Wording(f"what {name} changes", "with it applied", "without it")
 
     def arms(self, scene: Scene) -> Arms:
-        assert self.function is not None
+        if scene.spec.has_bands:
+            return Arms(scene.picture, self._on_bands(scene))
         original = scene.picture.image
-        try:
-            with _seeded(scene.seed):
-                result = self.function(original.copy())
-        except (Exception, SystemExit) as error:
-            raise UserError(f"{self.name} raised {type(error).__name__}: {error}") from error
+        result = self._called(original.copy(), scene.seed)
         # The function sees 8 bits, so the control of a deep picture has no more.
         deep = scene.picture.levels is not None or scene.picture.preprocessed is not None
         control = Picture(original) if deep else scene.picture
         return Arms(control, replace(control, image=self._as_rgb(result)))
+
+    def _called(self, image: object, seed: int) -> object:
+        assert self.function is not None
+        try:
+            with _seeded(seed):
+                return self.function(image)
+        except (Exception, SystemExit) as error:
+            raise UserError(f"{self.name} raised {type(error).__name__}: {error}") from error
+
+    def _on_bands(self, scene: Scene) -> Picture:
+        spec = scene.spec
+        result = self._called(as_samples(pixels_of(scene.picture, spec), spec), scene.seed)
+        kind = type(result).__name__
+        if isinstance(result, np.ndarray):
+            kind = f"an array of {result.dtype} with the shape {result.shape}"
+            if result.size and result.shape[2:] == (spec.channels,) and result.dtype.kind in "uif":
+                return picture_of(BandStack.in_units(result, spec), spec)
+        raise UserError(
+            f"{self.name} returned {kind}; return an array of numbers with the shape "
+            f"(H, W, {spec.channels}), as it is given."
+        )
 
     def _as_rgb(self, result: object) -> Image.Image:
         """Refuse a result of over 8 bits, which does not say what value is white."""
@@ -292,7 +363,11 @@ def _written(edges: Sequence[float]) -> str:
 
 
 def _amount_range(name: str) -> tuple[int, int]:
-    if name in ("colour_red_green", "colour_blue_yellow", "brightness", "saturation", "contrast"):
+    if name.startswith(("colour_", BAND_PREFIX)) or name in (
+        "brightness",
+        "saturation",
+        "contrast",
+    ):
         return -1, 1
     return {"sharpness": (0, 50), "compression": (1, 100)}.get(name, (0, 1))
 
@@ -333,9 +408,10 @@ def _visible(box: UnitBox, scene: Scene) -> Edges:
 def _pasted(
     patch: Patch,
     place: Edges,
-    control: Image.Image | None,
     scene: Scene,
     draws: np.random.Generator,
+    *,
+    own_control: bool = False,
 ) -> Arms:
     size = place[2] - place[0], place[3] - place[1]
     overlay = _levels(patch.image.resize(size, Image.Resampling.BICUBIC))
@@ -345,9 +421,8 @@ def _pasted(
             f"The picture to paste, of {patch.image.width} x {patch.image.height} pixels, "
             "would cover most of this image; scale it down, or give its place with --at."
         )
-    if control:
-        other = _levels(control.resize(size, Image.Resampling.BICUBIC))
-    else:
+    other = patch.control_pixels(scene.spec, size) if own_control else None
+    if other is None:
         # Turning it over keeps it from restoring the image where the two places overlap.
         other = pixels_of(scene.picture, scene.spec, _elsewhere(place, scene, draws))[::-1, ::-1]
 
@@ -355,7 +430,8 @@ def _pasted(
         blended = ground + alpha * (content - ground)
         return with_pixels(scene.picture, scene.spec, blended, place[:2])
 
-    return Arms(control=pasted(other), changed=pasted(overlay[..., :3]))
+    cue = levels_in(patch.bands, scene.spec, size) if patch.bands else overlay[..., :3]
+    return Arms(control=pasted(other), changed=pasted(cue))
 
 
 def _place_of(patch: Patch, scene: Scene, draws: np.random.Generator) -> Edges:

@@ -64,6 +64,11 @@ class RandomChanges:
         stored = FindingsFile.of(document)
         ids = dict.fromkeys([remove] if isinstance(remove, str) else remove)
         self.p, self._spec = p, _stated_input(document)
+        if self._spec.has_bands:
+            raise UserError(
+                "The findings are of a model that takes bands, which the PIL images of "
+                "RandomChanges cannot hold; use repair."
+            )
         changes = sorted((stored.finding(name).restored() for name in ids), key=swaps_first)
         self._changes = [self._ready(change, backgrounds) for change in changes]
 
@@ -135,7 +140,10 @@ def _document(findings: Any) -> Any:
 def _stated_input(document: Any) -> InputSpec:
     """Read the size and the mean colour of the model that the findings were made on."""
     stated = document.get("model", {}).get("preprocessing", {})
-    return InputSpec(**{k: stated[k] for k in ("size", "channels", "mean", "std") if k in stated})
+    spec = InputSpec(**{k: stated[k] for k in ("size", "channels", "mean", "std") if k in stated})
+    has_range_a_band = np.ndim(stated.get("value_range")) > 1
+    is_of_bands = has_range_a_band or stated.get("display") or stated.get("band_names")
+    return replace(spec, display=(0,)) if is_of_bands else spec
 
 
 def _as_picture(image: object) -> Picture:

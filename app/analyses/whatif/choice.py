@@ -58,7 +58,9 @@ def chosen(options: WhatIfOptions, spec: InputSpec) -> ChosenChange:
     check_one_change(options)
     if options["paste"] is not None:
         patches = patches_in(options["paste"], _box("at", options["at"]), spec)
-        return ChosenChange(Paste(patches=patches), {"paste": stored_patches(patches)})
+        return ChosenChange(
+            Paste(patches=patches), {"paste": stored_patches(options["paste"], patches)}
+        )
     if box := _box("hide", options["hide"]):
         erasure = Erasure.of([box], options["fill"])
         assert erasure is not None

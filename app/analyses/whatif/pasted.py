@@ -3,19 +3,26 @@
 import base64
 import binascii
 import json
+import math
 import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from PIL import Image
+
 from gradsight.app.analyses.findings.changes import MOST_PATCH_PIXELS, MOST_PATCHES, Patch
+from gradsight.app.analyses.findings.pictures import pixels_of
 from gradsight.app.datasets import list_folder
 from gradsight.app.errors import TooLargeError, UserError
 from gradsight.app.imaging.arrays import as_file
 from gradsight.app.imaging.decode import decode
+from gradsight.app.imaging.draw import npy_bytes
+from gradsight.app.imaging.reader import ImageReader
 from gradsight.app.options.whatif import MOST_PASTE_BYTES
 from gradsight.explain.geometry import UnitBox
 from gradsight.models import InputSpec
+from gradsight.models.inputs.bands import as_samples
 
 _TOO_LARGE = "What is to be pasted is too large"
 
@@ -39,13 +46,9 @@ def patches_in(content: bytes | Sequence[str], at: UnitBox | None, spec: InputSp
     for number, data in enumerate(files, 1):
         name = "The picture to paste" if len(files) == 1 else f"Picture {number} of those to paste"
         try:
-            image = decode(
-                data,
-                max_pixels=room,
-                color_management=spec.color_management,
-                value_range=spec.value_range,
-                keep_alpha=True,
-            ).image
+            image, bands = (
+                _read_bands(data, room, spec) if spec.has_bands else (_read(data, room, spec), None)
+            )
         except TooLargeError:
             raise TooLargeError(
                 f"{_TOO_LARGE}: over {MOST_PATCH_PIXELS:,} pixels; crop it, or scale it down."
@@ -55,12 +58,29 @@ def patches_in(content: bytes | Sequence[str], at: UnitBox | None, spec: InputSp
         if image.mode == "RGBA" and not image.getchannel("A").getbbox():
             raise UserError(f"{name} is wholly transparent, so it would change nothing.")
         room -= image.width * image.height
-        patches.append(Patch.of(image, at))
+        patches.append(Patch.of(image, at).model_copy(update={"bands": bands}))
     return patches
 
 
-def stored_patches(patches: Sequence[Patch]) -> list[str]:
-    return [base64.b64encode(patch.picture).decode() for patch in patches]
+def _read(data: bytes, room: int, spec: InputSpec) -> Image.Image:
+    managed, value_range = spec.color_management, spec.shared_range
+    return decode(
+        data, max_pixels=room, color_management=managed, value_range=value_range, keep_alpha=True
+    ).image
+
+
+def _read_bands(data: bytes, room: int, spec: InputSpec) -> tuple[Image.Image, bytes]:
+    """Read bands as an image's are read. Pixels of NaN or nodata in every band are transparent."""
+    picture = ImageReader(spec, len(data), room // math.ceil(spec.channels / 3)).picture(data)
+    if picture.bands and (missing := picture.bands.missing(picture.bands.samples)) is not None:
+        picture.image.putalpha(Image.fromarray(~missing.all(-1)))
+    return picture.image, npy_bytes(as_samples(pixels_of(picture, spec), spec))
+
+
+def stored_patches(content: bytes | Sequence[str], patches: Sequence[Patch]) -> list[str]:
+    """Give the patches of this content as a run stores them. Bands keep their own files."""
+    files = _files(content) if patches[0].bands else [patch.picture for patch in patches]
+    return [base64.b64encode(file).decode() for file in files]
 
 
 def _files(content: bytes | Sequence[str]) -> list[bytes]:

@@ -60,7 +60,8 @@ def uncut_cues(document: Mapping[str, Any] | bytes) -> dict[str, UncutCue]:
 
 def _patch(place: CropPlace, item: Item, reader: ImageReader) -> Patch:
     with decoding(reader.max_decoding_bytes, 0):
-        image = reader.picture(item.source).image
+        picture = reader.picture(item.source)
+        image = picture.image
 
         def crop(box: PixelBox) -> Image.Image:
             part = image.crop(edges_of(box, image.size))
@@ -68,4 +69,7 @@ def _patch(place: CropPlace, item: Item, reader: ImageReader) -> Patch:
             return part
 
         at = Region(0, 0, *image.size).to_unit(PixelBox(*edges_of(place.box, image.size)))
-        return Patch.of(crop(place.box), at, crop(place.control))
+        patch = Patch.of(crop(place.box), at, crop(place.control))
+        if reader.spec.has_bands:
+            return patch.with_bands(picture, reader.spec, place.box, place.control)
+        return patch

@@ -22,6 +22,7 @@ from gradsight.app.imaging.png import png_bytes
 from gradsight.app.options.analyses import MOST_MASK_BYTES, EraseOptions, PredictOptions, Question
 from gradsight.app.options.fields import File, option
 from gradsight.app.service.answers import Prediction, Saliency
+from gradsight.app.service.band_effects import BandEffect
 from gradsight.app.service.erasing import BRIGHTEST_SHARE, RandomPart
 from gradsight.app.service.predictions import predict
 from gradsight.app.service.saliency import SaliencyRequest
@@ -30,7 +31,9 @@ from gradsight.explain.methods.base import Sign
 from gradsight.models.parts import TaskName
 
 router = APIRouter(prefix="/v1", tags=["One image"])
-Format = Literal["json", "png", "heatmap", "npy", "npy_aligned", "npy_channels", "npz", "brightest"]
+Format = Literal[
+    "json", "png", "heatmap", "npy", "npy_aligned", "npy_channels", "npz", "brightest", "geotiff"
+]
 SHA256 = "Of the model's weights."
 _PREDICTIONS = (
     "The five likeliest classes, a regression's outputs, a segmentation's classes by area, or the "
@@ -55,7 +58,8 @@ class _SaliencyForm(Question, ModelOption, total=False):
             "(H, W) map on the model's grid. npy_aligned: the raw map at the upright upload's "
             "size, NaN where the model did not look. npy_channels: the signed (C, H, W) "
             "attribution. npz: the JSON answer and the raw arrays in one NumPy archive. "
-            "brightest: the boxes where the map is highest, as `erase` takes them.",
+            "brightest: the boxes where the map is highest, as `erase` takes them. geotiff: for a "
+            "GeoTIFF, the values of npy_aligned as a GeoTIFF in the same place.",
         ),
     ]
     share: Annotated[
@@ -119,6 +123,12 @@ class SaliencyAnswer(BaseModel):
     region: Region = Field(description="What the model saw, in the upright upload's pixels.")
     details: dict[str, Any] = Field(description="What the method reports, such as its layer.")
     warnings: list[str]
+    bands: list[BandEffect] | None = Field(
+        None, description="How much each mattered.", exclude_if=lambda bands: bands is None
+    )
+    georeferenced: bool = Field(
+        False, description="Whether format=geotiff applies.", exclude_if=lambda given: not given
+    )
     overlay_png: str = Field(description="Base64.")
 
 
@@ -142,7 +152,8 @@ async def predict_classes(admitted: Admitted) -> PredictAnswer:
     responses={
         200: {
             "content": {
-                kind: {"schema": BINARY} for kind in ("image/png", "application/octet-stream")
+                kind: {"schema": BINARY}
+                for kind in ("image/png", "image/tiff", "application/octet-stream")
             }
         }
     },
@@ -160,9 +171,12 @@ async def explain_image(admitted: Admitted) -> Response:
     image, options = await receive_image(admitted.request, _SaliencyForm, settings)
 
     def answer(abandoned: threading.Event) -> Response:
+        options["skip_bands"] |= options["format"] not in ("json", "npz")  # No other shows them.
         asked = SaliencyRequest(admitted.catalog.get(options["model"]), options)
         check_budget(
-            asked.passes, settings, "lower the method's parameters, or use gradsight explain"
+            asked.passes + asked.band_passes,
+            settings,
+            "lower the method's parameters, or use gradsight explain",
         )
         if options["format"] == "npy_channels" and not asked.explainer.per_channel:
             raise UserError(
@@ -178,7 +192,9 @@ def _response(result: Saliency, options: _SaliencyForm) -> Response:
     form = options["format"]
     if form == "json":
         overlay = base64.b64encode(png_bytes(result.overlay)).decode()
-        document = SaliencyAnswer(**result.about(), overlay_png=overlay)
+        document = SaliencyAnswer(
+            **result.about(), georeferenced=bool(result.georeference), overlay_png=overlay
+        )
         return Response(document.model_dump_json(), media_type="application/json")
     headers = _headers(result)
     if form == "brightest":
@@ -186,6 +202,8 @@ def _response(result: Saliency, options: _SaliencyForm) -> Response:
     if form in ("png", "heatmap"):
         picture = result.overlay if form == "png" else result.heatmap
         return Response(png_bytes(picture), headers=headers, media_type="image/png")
+    if form == "geotiff":
+        return Response(result.to_geotiff(), headers=headers, media_type="image/tiff")
     binary = "application/octet-stream"
     if form == "npy_aligned":
         pieces = aligned_npy(result.map, result.region, result.size)

@@ -68,6 +68,7 @@ def render(record: DiscoveryRecord, experiment: Experiment, swaps: Sequence[Swap
         pictures=_Pictures(record, experiment),
         download=download,
         swaps=swaps,
+        has_bands=experiment.served.model.input.has_bands,
         file_url=_data_url,
         commands=commands,
         sizes={each.class_index: each.images for each in record.classes},
