@@ -84,7 +84,9 @@ def decode(
 def from_pillow(
     image: Image.Image, *, color_management: bool = True, value_range: ValueRange | None = None
 ) -> Picture:
-    """Do as `decode` does for an image that is already open. The result shares nothing with it.
+    """Do as `decode` does for an image that is already open, and leave that as it is.
+
+    The result may share its pixels, which Pillow copies before it writes to them.
 
     An image that was opened but not yet loaded is decoded from its file, since loading discards
     things that matter, such as the low bytes of 16-bit colours. Pillow's operations keep an
@@ -101,10 +103,9 @@ def from_pillow(
                 value_range=value_range,
             )
         image.load()
-        raster = to_raster(image, value_range)
-        if raster.image is image:
-            raster.image = image.copy()
-        return _finish(raster, color_management, value_range)
+        picture = _finish(to_raster(image, value_range), color_management, value_range)
+        picture.image.readonly = picture.image.im is image.im
+        return picture
 
 
 def _read(

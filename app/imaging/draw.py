@@ -17,6 +17,8 @@ LONGEST_SIDE = 1024
 # The colour scale ends at this quantile. Otherwise a gradient's few largest pixels would leave all
 # the rest dark.
 _CLIP = 0.995
+# A photo is first shrunk by a whole factor, which is fast, to at least this times its final size.
+_REDUCING_GAP = 1.25
 _BAND_PIXELS = 2**19
 _OUTLINE = "#00ff87"  # Neither palette has a green.
 _DIMMED = [level // 4 for level in range(256)]
@@ -145,7 +147,7 @@ def aligned_strips(
 
 def shrink(picture: Image.Image) -> None:
     """Bring a photo to the size of its overlay, in place."""
-    picture.thumbnail((LONGEST_SIDE, LONGEST_SIDE), Image.Resampling.BILINEAR)
+    picture.thumbnail((LONGEST_SIDE, LONGEST_SIDE), Image.Resampling.BILINEAR, _REDUCING_GAP)
 
 
 def _span(start: float, length: float, pixels: int, cells: int) -> tuple[int, int, float, float]:

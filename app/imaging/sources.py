@@ -15,6 +15,7 @@ from gradsight.app.imaging import arrays
 from gradsight.app.imaging.decode import unread_file
 
 _ARRAY_MODES = ("L", "RGB", "RGBA", "I;16")
+_STRIP_BYTES = 2**18
 _COLOR_METADATA = {"icc_profile", "transparency"}
 
 
@@ -94,10 +95,22 @@ def spool(image: bytes | Image.Image | arrays.Array, path: Path) -> Source:
     photo = arrays.as_photo(image)
     if photo is not None and _is_only_pixels(photo):
         source = ArraySource(path.with_suffix(".npy"))
-        np.save(source.path, np.asarray(photo))
+        _save_pixels(photo, source.path)
         return source
     path.write_bytes(arrays.as_file(image))
     return FileSource(path, is_temporary=True)
+
+
+def _save_pixels(photo: Image.Image, path: Path) -> None:
+    """Write what `np.save` would, in strips. A whole array of the pixels would take two copies."""
+    width, height = photo.size
+    row = np.asarray(photo.crop((0, 0, width, 1)))
+    header = {"descr": row.dtype.str, "fortran_order": False, "shape": (height, *row.shape[1:])}
+    rows = max(1, _STRIP_BYTES // row.nbytes)
+    with path.open("wb") as file:
+        np.lib.format.write_array_header_1_0(file, header)
+        for top in range(0, height, rows):
+            file.write(photo.crop((0, top, width, min(top + rows, height))).tobytes())
 
 
 def _is_only_pixels(image: Image.Image) -> bool:

@@ -6,7 +6,7 @@ import io
 import httpx2
 import numpy as np
 import pytest
-from PIL import Image, ImageCms
+from PIL import Image, ImageCms, ImageDraw
 
 from gradsight.app.calls.remote import RemoteBackend, Service
 from gradsight.app.errors import UserError
@@ -82,3 +82,27 @@ def test_a_local_server_gets_raw_pixels_if_it_takes_so_many(most_bytes, formats)
     with pytest.raises(UserError, match="It arrived"):
         RemoteBackend(Service(client), None).explain(Image.new("RGB", PHOTO.size), {})
     assert sent == formats
+
+
+@pytest.mark.parametrize("mode", ["L", "RGB", "RGBA", "I;16"])
+def test_a_spooled_photo_is_the_file_that_numpy_writes(mode, tmp_path):
+    photo, file = PHOTO.convert("L" if mode == "I;16" else "RGB").convert(mode), io.BytesIO()
+    photo.info.clear()
+    np.save(file, np.asarray(photo))
+    assert spool(photo, tmp_path / "0").path.read_bytes() == file.getvalue()
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda picture: picture.image.paste("red", (0, 0, 9, 9)),
+        lambda picture: ImageDraw.Draw(picture.image).line((0, 0, 9, 9), "red"),
+        lambda picture: picture.image.putpixel((0, 0), (255, 0, 0)),
+        lambda picture: picture.image.thumbnail((9, 9)),
+        lambda picture: Erasure.of(b"[[0, 0, 9, 9]]", "mean").applied(picture, InputSpec(size=32)),
+    ],
+)
+def test_a_callers_photo_is_not_changed_through_the_picture_that_shares_its_pixels(write):
+    photo = PHOTO.copy()
+    write(from_pillow(photo))
+    assert photo == PHOTO.copy()
