@@ -83,7 +83,7 @@ class Detection(NumberTask):
     def outcome(self, output: Candidates, frame: Frame) -> ImageOutput:
         rows = zip(*(each.tolist() for each in self._kept(output)), strict=True)
         found = [
-            Found(index, self.label(index), score, score, frame.to_picture(box))
+            Found(index, self.label(index), score, score, frame.to_picture(PixelBox(*box)))
             for score, index, box in rows
         ]
         return ImageOutput(found, bool(output.scores.isfinite().all()))

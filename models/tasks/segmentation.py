@@ -77,7 +77,7 @@ class Segmentation(NumberTask):
         reading = replace(trial.reading, part=part, axes=given.ndim, inverse=inverse)
         self.network = self.read(network, _PixelLogits(reading, classes_last), _ClassMeans())
         named_as_one = fold(self.labels[0]) in _BACKGROUNDS and not self._overlapping
-        self._has_background = named_as_one or channels == 1
+        self.has_background = named_as_one or channels == 1
 
     def outcome(self, output: Tensor, frame: Frame) -> ImageOutput:
         return self._segment(output, frame)[0]
@@ -145,7 +145,7 @@ class Segmentation(NumberTask):
         counts = (predicted & pixels).flatten(1).count_nonzero(1)
         if not counts.any():  # Where classes may overlap, a pixel may also have none.
             return int(at_size(output[None], pixels.shape)[0].cpu()[:, pixels].mean(1).argmax())
-        if self._has_background and counts[1:].any():
+        if self.has_background and counts[1:].any():
             counts[0] = 0
         return int(counts.argmax())
 

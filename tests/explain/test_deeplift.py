@@ -90,4 +90,4 @@ def test_a_network_that_branches_on_the_image_is_refused(on_baseline):
 
 def test_several_baselines_are_refused():
     with pytest.raises(gs.SettingError, match="one image"):
-        gs.DeepLift(tiny_cnn(), baseline=X)
+        gs.DeepLift(tiny_cnn(), baseline=X)(X)
