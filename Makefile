@@ -3,8 +3,9 @@ BIN := .venv/bin
 INSTALLED := .venv/installed
 LINTERS := .venv/linters
 KUBERNETES := .venv/kubernetes
+RECIPES := .venv/recipes
 
-.PHONY: install serve test quick bench gpu-check lint lint-container check-chart format pin
+.PHONY: install serve test quick bench gpu-check lint lint-container check-chart recipes format pin
 
 install: $(INSTALLED)
 
@@ -59,6 +60,20 @@ $(KUBERNETES)/installed: Makefile
 	rm -rf $(KUBERNETES)
 	micromamba create --quiet --yes --prefix $(abspath $(KUBERNETES)) --override-channels \
 		--channel conda-forge etcd kubernetes-client=1.34 kubernetes-server=1.34
+	touch $@
+
+# For the test of the manual's MLflow and FiftyOne recipes. FiftyOne needs older web libraries than
+# ours, so they get an environment of their own, which borrows the rest from .venv.
+recipes: $(RECIPES)/installed
+
+$(RECIPES)/installed: $(INSTALLED)
+	rm -rf $(RECIPES)
+	$(BIN)/python -m venv --without-pip $(RECIPES)
+	$(BIN)/python -c 'import site; print(f"import site; site.addsitedir({site.getsitepackages()[0]!r})")' \
+		> "$$(echo $(RECIPES)/lib/*/site-packages)/borrowed.pth"
+	$(RECIPES)/bin/python -m pip install --quiet fiftyone==1.22.1 mlflow-skinny==3.19.0 alembic
+	micromamba create --quiet --yes --prefix $(abspath $(RECIPES))/mongodb --override-channels \
+		--channel conda-forge mongodb
 	touch $@
 
 format: install
