@@ -19,6 +19,7 @@ _MODULES = {
     "Repair": "analyses.repair",
     "Saliency": "service.answers",
     "SavedMap": "maps.results",
+    "StoreError": "errors",
     "UserError": "errors",
     "WhatIf": "analyses.whatif",
     "audit": "calls.here",
@@ -58,6 +59,7 @@ if TYPE_CHECKING:
     from gradsight.app.maps.results import SavedMap as SavedMap
     from gradsight.app.service.answers import Predictions as Predictions
     from gradsight.app.service.answers import Saliency as Saliency
+    from gradsight.models.stores import StoreError as StoreError
 else:
 
     def __getattr__(name: str) -> object:

@@ -10,6 +10,7 @@ from pydantic import BaseModel, ValidationError
 
 from gradsight.explain.errors import NotApplicableError, SettingError
 from gradsight.models.errors import ModelError
+from gradsight.models.stores import StoreError
 
 _Model = TypeVar("_Model", bound=BaseModel)
 NOT_FINITE = "The model's output for this image is not finite."
@@ -118,7 +119,7 @@ class AbandonedError(Exception):
     """Work that was stopped because nobody waits for it any more."""
 
 
-USER_ERRORS = (UserError, SettingError, NotApplicableError, ModelError)
+USER_ERRORS = (UserError, SettingError, NotApplicableError, ModelError, StoreError)
 """Everything whose message is meant for the user, from all three packages."""
 
 

@@ -143,7 +143,7 @@ class BatchUpload:
             listing = without_own_output(listing) if is_folder else listing
         items, remarks = served.annotated(listing, self._annotations)
         # What the sidecars and masks said is in the items now, so a job need not keep them.
-        stored = {each.file for each in (*listing.images, *listing.sidecars_on_disk())}
+        stored = {each.file for each in (*listing.images, *listing.sidecars_as_items())}
         for path in stored - {item.file for item in items}:
             path.unlink()
         return items, remarks

@@ -13,6 +13,8 @@ from gradsight.app.imaging.arrays import as_file
 from gradsight.app.options.checking import checked
 from gradsight.app.options.fields import fields_of, file_mark
 from gradsight.app.options.text import json_list
+from gradsight.app.stores.single import fetched
+from gradsight.models.stores import is_url
 
 _Call = TypeVar("_Call", bound=Callable[..., Any])
 
@@ -57,7 +59,7 @@ def files_named(declaration: type, keywords: Mapping[str, Any]) -> list[Path]:
     """List the files that a call reads, which none of its results may replace."""
     names = [name for name, field in fields_of(declaration).items() if file_mark(field)]
     values = (keywords.get(name) for name in ("labels", "holdout_labels", "boxes", *names))
-    return [Path(value) for value in values if _is_path(value)]
+    return [Path(value) for value in values if _is_path(value) and not is_url(value)]
 
 
 def _content(name: str, value: Any) -> bytes:
@@ -70,8 +72,9 @@ def _content(name: str, value: Any) -> bytes:
 
 
 def _read(name: str, value: Any) -> Any:
-    """Give a path's file or a text as bytes, and any other value as it is."""
-    if not _is_path(value):
+    """Give a file, by its path, its URL or itself, or a text as bytes, and any other as it is."""
+    if is_url(value) or not _is_path(value):
+        value = fetched(value)
         return value.encode() if isinstance(value, str) else value
     try:
         return as_file(Path(value))

@@ -3,7 +3,6 @@
 What needs torch is imported where it is used, for the sake of `Client`'s start.
 """
 
-import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
@@ -12,7 +11,8 @@ from typing import TYPE_CHECKING, Any
 
 from gradsight.app.calls.arguments import files_named, read_options
 from gradsight.app.calls.backend import Backend, Observer, RunRequest
-from gradsight.app.datasets import Annotations, Listing, list_folder, without_masks
+from gradsight.app.calls.listing import listed
+from gradsight.app.datasets import Annotations, Listing, without_masks
 from gradsight.app.errors import UserError
 from gradsight.app.maps.index import MapRow, question_cells
 from gradsight.app.maps.saving import save_maps, unpacked
@@ -22,7 +22,6 @@ from gradsight.app.options.checking import checked, given_of, part_of
 from gradsight.app.options.fields import joined
 from gradsight.app.runs.output import OutputFolder
 from gradsight.app.runs.signals import clean_stop
-from gradsight.app.settings import read_settings
 
 if TYPE_CHECKING:
     from gradsight.app.datasets.in_memory import Images
@@ -79,11 +78,16 @@ def requested(
         reads = [*reads, *files_named(declaration, keywords)]
         out = OutputFolder(Path(given["out"]), given.get("overwrite", False), reads)
     with clean_stop(), ExitStack() as stack:
-        listing, warnings = stack.enter_context(_listed(backend, images, against))
+        listing, annotations, warnings = stack.enter_context(
+            listed(backend, images, annotations, against)
+        )
         holdout = None
         if "holdout" in given:
-            held, about_held = stack.enter_context(_listed(backend, given["holdout"], against))
-            holdout = held, Annotations.at(given.get("holdout_labels"), None, given.get("columns"))
+            of_held = Annotations.at(given.get("holdout_labels"), None, given.get("columns"))
+            held, of_held, about_held = stack.enter_context(
+                listed(backend, given["holdout"], of_held, against)
+            )
+            holdout = held, of_held
             warnings = [*warnings, *about_held]
         yield RunRequest(
             analysis=analysis,
@@ -135,25 +139,3 @@ def _by_one_method(keywords: Mapping[str, Any]) -> dict[str, Any]:
     if params:
         options["params"] = {method or AUTO: params}
     return options
-
-
-@contextmanager
-def _listed(
-    backend: Backend, images: "Images | Listing", against: Backend | None
-) -> Iterator[tuple[Listing | Path, Sequence[str]]]:
-    """Give the images or their archive, with any warnings."""
-    most = read_settings().max_evaluation_images
-    if isinstance(images, Listing):
-        yield images, ()
-    elif isinstance(images, str | os.PathLike):
-        path = Path(images)
-        yield (path if path.is_file() else list_folder(path, max_images=most)), ()
-    else:
-        from gradsight.app.datasets.in_memory import spooled
-        from gradsight.app.runs.pairs import JointClasses
-
-        classes = backend.true_classes()
-        if classes and against and (old := against.true_classes()):
-            classes = JointClasses.of(classes, old).labels
-        with spooled(images, classes, max_images=most) as (items, warnings):
-            yield Listing(items), warnings

@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self, Unpack
+from typing import IO, TYPE_CHECKING, Any, Self, Unpack
 
 from gradsight.app.calls import remote
 from gradsight.app.calls.arguments import read_options, with_keywords
@@ -32,6 +32,7 @@ from gradsight.app.options.calls import (
 )
 from gradsight.app.service.answers import Predictions, Saliency
 from gradsight.app.settings import read_settings
+from gradsight.app.stores.single import fetched
 
 if TYPE_CHECKING:
     from gradsight.app.analyses.audit import Audit
@@ -67,22 +68,25 @@ class Calls(ABC):
     @with_keywords
     def predict(
         self,
-        image: ImageSource,
+        image: ImageSource | IO[bytes],
         model: "ModelSource | None" = None,
         **options: Unpack[PredictOptions],
     ) -> Predictions:
-        """Give the model's answer for a path, a file's bytes, a PIL image, an array or a tensor.
+        """Give the model's answer for a path, a URL, a file or its bytes, a PIL image or an array.
 
         Example::
 
             best = predict("cat.jpg", "timm/resnet18.a1_in1k")[0]
             print(best.label, best.probability)
         """
-        return self.backend(model).predict(image, read_options(PredictOptions, options))
+        return self.backend(model).predict(fetched(image), read_options(PredictOptions, options))
 
     @with_keywords
     def explain(
-        self, image: ImageSource, model: "ModelSource | None" = None, **question: Unpack[Question]
+        self,
+        image: ImageSource | IO[bytes],
+        model: "ModelSource | None" = None,
+        **question: Unpack[Question],
     ) -> Saliency:
         """Draw a photo's map. `.overlay` is the picture, and `.map` the numbers.
 
@@ -90,7 +94,7 @@ class Calls(ABC):
 
             explain("cat.jpg", model, target="tabby", versus="lynx").overlay.save("why.png")
         """
-        return self.backend(model).explain(image, read_options(Question, question))
+        return self.backend(model).explain(fetched(image), read_options(Question, question))
 
     @with_keywords
     def explain_many(

@@ -6,13 +6,14 @@ their sources in `tests/app/test_start_up.py`.
 """
 
 import inspect
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Any, ClassVar
 
 from pydantic.fields import FieldInfo
-from typer import Argument, Option
+from typer import Argument, BadParameter, Option
 
 from gradsight.app.options.analyses import NoOptions
 from gradsight.app.options.calls import (
@@ -49,7 +50,17 @@ _OUT = f"Results go to {DEFAULT_OUT} unless --out is given"
 
 Model = Annotated[str | None, Option("--model", help=f"With --server, a served name. {_MODEL}")]
 Models = Annotated[list[str] | None, Argument(help=_MODEL)]
-Folder = Annotated[Path, Argument(help="A folder or an archive of images.", exists=True)]
+_IMAGES = "A folder, an archive, Parquet files or tar shards, by a path, a URL or a quoted glob."
+
+
+def _existing(location: str) -> str:
+    """Refuse a path that is not there, before the model is loaded."""
+    if not (Path(location).exists() or re.search(r"://|[*?\[{]", location)):
+        raise BadParameter(f"Path {location!r} does not exist.")
+    return location
+
+
+Folder = Annotated[str, Argument(help=_IMAGES, parser=_existing)]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -237,7 +248,7 @@ class CheckFlags(CallFlags):
 
     model: Annotated[str, Argument(help=f"{_MODEL_FORMS} With --server, a served name.")]
     folder: Annotated[
-        Path | None, Argument(help="Labelled images, to measure accuracy on.", exists=True)
+        str | None, Argument(help="Labelled images, to measure accuracy on.", parser=_existing)
     ] = None
 
 

@@ -15,6 +15,7 @@ from gradsight.app.options.checking import checked
 from gradsight.app.options.fields import fields_of
 from gradsight.app.options.text import from_text
 from gradsight.app.runs.output import OutputFolder
+from gradsight.models.stores import redacted
 
 
 def loading_settings(flags: Loading) -> dict[str, Any]:
@@ -37,9 +38,9 @@ def kept_flags(flags: CallFlags) -> list[str]:
     return [*loading_flags(flags), *_spelled(given | {"server": flags.server})]
 
 
-def as_word(path: Path) -> str:
-    """Write a path so that a command does not take it for a flag."""
-    return f"./{path}" if str(path).startswith("-") else str(path)
+def as_word(path: Path | str) -> str:
+    """Write a path so that a command does not take it for a flag, or a URL without its secrets."""
+    return f"./{path}" if str(path).startswith("-") else redacted(str(path))
 
 
 def _spelled(given: dict[str, Any]) -> list[str]:
@@ -47,7 +48,7 @@ def _spelled(given: dict[str, Any]) -> list[str]:
     for name, values in given.items():
         for value in values if isinstance(values, list) else [values]:
             if value:
-                words.append(f"--{name.replace('_', '-')}={value}")
+                words.append(f"--{name.replace('_', '-')}={redacted(str(value))}")
     return words
 
 

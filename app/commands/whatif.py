@@ -29,7 +29,8 @@ def run(flags: WhatIfFlags) -> None:
 
 
 def _repair_line(record: WhatIfRecord, flags: WhatIfFlags, out: Path) -> str:
-    findings, folder, repaired = map(shared.as_word, (out / RECORD, flags.folder, out / "repaired"))
+    findings, repaired = shared.as_word(out / RECORD), shared.as_word(out / "repaired")
+    folder = shared.as_word(flags.folder)
     model = [] if flags.model is None else ["--model", flags.model]
     model += [*shared.kept_flags(flags), "--out", repaired]
     return repair_line(record.id, findings, folder, model)

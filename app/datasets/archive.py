@@ -1,5 +1,6 @@
 """Unpacks the images of an archive, within limits and under names of our own."""
 
+import io
 import re
 import shutil
 import uuid
@@ -23,6 +24,7 @@ from gradsight.app.datasets.own_output import without_own_output
 from gradsight.app.errors import TooLargeError, UserError, image_too_large
 from gradsight.app.imaging.formats import READABLE, has_image_signature, has_image_suffix
 from gradsight.app.imaging.sources import FileSource
+from gradsight.app.settings import Settings
 
 _ABSOLUTE = re.compile(r"[/\\]|[A-Za-z]:[/\\]")
 _LONGEST_NAME = 1024
@@ -44,6 +46,13 @@ class BatchLimits:
         return 4 * self.max_images + 100_000
 
 
+def batch_limits(settings: Settings) -> BatchLimits:
+    hint = "split it, or raise GRADSIGHT_MAX_EVALUATION_IMAGES"
+    return BatchLimits(
+        settings.max_evaluation_images, settings.max_image_bytes, settings.max_unpacked_bytes, hint
+    )
+
+
 def unpack(archive: Path, into: Path, *, limits: BatchLimits) -> Listing:
     """Store the images and sidecars of a zip, tar or tar.gz file in a new folder under `into`.
 
@@ -54,7 +63,7 @@ def unpack(archive: Path, into: Path, *, limits: BatchLimits) -> Listing:
     if not archive.is_file():
         raise UserError(f"There is no file {quoted(str(archive))}; check the archive's path.")
     advice = "split it or raise GRADSIGHT_MAX_UNPACKED_BYTES"
-    listed = partial(_files, archive, limits.max_entries, limits.max_unpacked_bytes, advice)
+    listed = partial(archive_files, archive, limits.max_entries, limits.max_unpacked_bytes, advice)
     # Where listing is cheap, refuse an archive that is past a limit before writing anything.
     if has_quick_listing(archive):
         _check_count(sum(has_image_suffix(name) for name, _ in listed()), limits)
@@ -81,15 +90,16 @@ def unpack(archive: Path, into: Path, *, limits: BatchLimits) -> Listing:
 def annotation_files(archive: bytes) -> list[AnnotationFile]:
     """The files of an archive of labels, boxes or masks, which are small enough for memory."""
     advice = "pack only the labels or boxes of the batch's images"
-    with closing(_files(archive, _MAX_ANNOTATION_FILES, MAX_TOTAL_BYTES, advice)) as files:
+    opened = io.BytesIO(archive)
+    with closing(archive_files(opened, _MAX_ANNOTATION_FILES, MAX_TOTAL_BYTES, advice)) as files:
         return [
             AnnotationFile(name, b"".join(entry.chunks()) if entry.size <= MAX_FILE_BYTES else None)
             for name, entry in files
         ]
 
 
-def _files(
-    archive: Path | bytes, max_entries: int, max_bytes: int, advice: str
+def archive_files(
+    archive: Path | io.BufferedIOBase, max_entries: int, max_bytes: int, advice: str
 ) -> Generator[tuple[str, Entry]]:
     """Yield the files that are not hidden, each with its tidied name."""
     unpacked = 0

@@ -16,6 +16,7 @@ import chardetng_py
 
 from gradsight.app.datasets.names import presentable
 from gradsight.app.errors import TooLargeError, UnsupportedFormatError, UserError
+from gradsight.models.stores import StoreError
 
 CHUNK_BYTES = 2**20
 
@@ -41,16 +42,19 @@ class Entry:
     kind: Literal["file", "folder", "link"]
     size: int
     chunks: Callable[[], Generator[bytes]]
+    offset: int | None = None  #: Where its bytes lie as they are, which only a plain tar's do.
 
 
-def entries(archive: Path | bytes, *, max_entries: int, max_bytes: int) -> Generator[Entry]:
+def entries(
+    archive: Path | io.BufferedIOBase, *, max_entries: int, max_bytes: int
+) -> Generator[Entry]:
     """The entries of a zip, tar or tar.gz file. The limits bound the work on its headers."""
-    opened = archive.open("rb") if isinstance(archive, Path) else io.BytesIO(archive)
+    opened = archive.open("rb") if isinstance(archive, Path) else archive
     with opened as file, _reporting_damage():
         head = file.read(tarfile.BLOCKSIZE)
         file.seek(0)
         if head[257:262] == b"ustar":
-            yield from _tar_entries(_BoundedReader(file, 4 * CHUNK_BYTES))
+            yield from _tar_entries(_BoundedReader(file, 4 * CHUNK_BYTES), is_plain=True)
         elif head.startswith(b"PK"):
             yield from _zip_entries(_BoundedReader(file, 4 * CHUNK_BYTES + 256 * max_entries))
         elif head.startswith(_GZIP):
@@ -124,7 +128,7 @@ class _BoundedReader(io.RawIOBase):
         return True
 
 
-def _tar_entries(file: _BoundedReader) -> Iterator[Entry]:
+def _tar_entries(file: _BoundedReader, *, is_plain: bool = False) -> Iterator[Entry]:
     def next_member() -> tarfile.TarInfo | None:
         with file.as_one_read():
             return tar.next()
@@ -138,7 +142,8 @@ def _tar_entries(file: _BoundedReader) -> Iterator[Entry]:
                 raise tarfile.ReadError("negative size")
             chunks = partial(_tar_chunks, tar, member)
             if member.isfile():
-                yield Entry(member.name, "file", member.size, chunks)
+                offset = member.offset_data if is_plain and not member.issparse() else None
+                yield Entry(member.name, "file", member.size, chunks, offset)
             else:
                 yield Entry(member.name, "folder" if member.isdir() else "link", 0, chunks)
     # tarfile takes a damaged or missing header for the end, which would lose images silently.
@@ -197,7 +202,7 @@ def _reporting_damage(failure: type[UserError] = UserError) -> Iterator[None]:
     """Turn any error into `failure`: zipfile, tarfile and gzip raise a dozen types on damage."""
     try:
         yield
-    except UserError:
+    except (UserError, StoreError):
         raise
     except Exception as error:
         cause = presentable(str(error)[:100]) or type(error).__name__

@@ -1,5 +1,6 @@
 """Label and box files: those that a user gives, and those that lie among the images."""
 
+import io
 import re
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -7,7 +8,8 @@ from pathlib import Path
 from gradsight.app.datasets.items import Item
 from gradsight.app.datasets.names import presentable, quoted
 from gradsight.app.errors import TooLargeError, UserError
-from gradsight.app.imaging.sources import FileSource
+from gradsight.app.imaging.sources import FileSource, Source
+from gradsight.app.stores.sources import FetchedSource
 
 MAX_FILE_BYTES = 64_000_000
 """The limit on a file that is uploaded, or that lies in a folder or an archive."""
@@ -27,12 +29,14 @@ class AnnotationFile:
     """`name` is its path in its folder or archive. `content` is None if it is too large."""
 
     name: str
-    content: Path | bytes | None
+    content: Path | bytes | Source | None
     max_bytes: int = MAX_FILE_BYTES
     is_own_output: bool = False  #: A picture that Gradsight wrote, which is never read.
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "name", presentable(self.name))
+        if isinstance(self.content, FileSource):
+            object.__setattr__(self, "content", self.content.path)
 
     @property
     def suffix(self) -> str:
@@ -57,12 +61,23 @@ class AnnotationFile:
                     data = file.read(self.max_bytes + 1) if fits else None
             except OSError as error:
                 raise UserError(f"Cannot read {str(path)!r}: {error.strerror}.") from error
+        elif isinstance(source := data, Source):
+            data = self._fetched(source)
         if not isinstance(data, bytes) or len(data) > self.max_bytes:
             raise TooLargeError(
                 f"The {self.title} is larger than {self.max_bytes // 10**6} MB; "
                 "keep only what is about the batch's images."
             )
         return data
+
+    def _fetched(self, source: Source) -> bytes | None:
+        if isinstance(source, FetchedSource) and source.size > self.max_bytes:
+            return None
+        try:
+            with source.open() as file:
+                return file.read()
+        except OSError as error:
+            raise UserError(f"Cannot read the {self.title}: {error.strerror}.") from error
 
 
 @dataclass(frozen=True)
@@ -71,18 +86,30 @@ class Listing:
 
     images: list[Item]
     sidecars: list[AnnotationFile] = field(default_factory=list)
+    is_table: bool = False  #: Whether the images are rows, whose columns `columns` has named.
 
     @property
     def overlays(self) -> list[AnnotationFile]:
         """Gradsight's own pictures, which were found among the images and are not part of them."""
         return [file for file in self.sidecars if file.is_own_output]
 
-    def sidecars_on_disk(self) -> list[Item]:
-        return [
-            Item(f.name, FileSource(f.content))
-            for f in self.sidecars
-            if isinstance(f.content, Path)
-        ]
+    def sidecars_as_items(self) -> list[Item]:
+        """Give the sidecars that can be read, for whoever stores or sends them as images are."""
+        return [Item(f.name, _source_of(f.content)) for f in self.sidecars if f.content is not None]
+
+
+@dataclass(frozen=True)
+class _Held(Source):
+    data: bytes
+
+    def open(self) -> io.BufferedIOBase:
+        return io.BytesIO(self.data)
+
+
+def _source_of(content: Path | bytes | Source) -> Source:
+    if isinstance(content, Path):
+        return FileSource(content)
+    return _Held(content) if isinstance(content, bytes) else content
 
 
 def is_sidecar(name: str) -> bool:

@@ -22,6 +22,10 @@ from gradsight.app.imaging.sources import FileSource
 _NOT_A_FILE = "This is a broken link or not a regular file; replace it with the image."
 
 
+class NoImagesError(UserError):
+    """A folder with no image file in it."""
+
+
 def list_folder(folder: Path, *, max_images: int | None = None) -> Listing:
     """Every image and sidecar under `folder`, sorted by name, but for Gradsight's own output.
 
@@ -44,7 +48,9 @@ def list_folder(folder: Path, *, max_images: int | None = None) -> Listing:
                 "choose one of its subfolders or split it."
             )
     if not items:
-        raise UserError(f"The folder {quoted(str(folder))} holds no images; add {READABLE} files.")
+        raise NoImagesError(
+            f"The folder {quoted(str(folder))} holds no images; add {READABLE} files."
+        )
     items.sort(key=lambda item: (item.name, item.file))
     return without_own_output(Listing(items, sorted(sidecars, key=lambda file: file.name)))
 

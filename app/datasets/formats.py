@@ -26,6 +26,7 @@ from gradsight.app.datasets.shards import read_class_files
 from gradsight.app.datasets.sheet import Sheet, read_sheet
 from gradsight.app.errors import UserError
 from gradsight.app.imaging.formats import has_image_signature, has_image_suffix
+from gradsight.app.stores.sources import read_ahead
 from gradsight.models.tables import decode, parse
 
 Format = Literal["table", "Pascal VOC", "YOLO", "mask", "WebDataset", "class names"]
@@ -40,6 +41,7 @@ def read_each_image(
     files: Files, kind: Format, items: Sequence[Item], context: Context, *, given: bool
 ) -> Drawings:
     """Read the objects in a format that has a file for each image."""
+    read_ahead(file.content for file in files[kind])
     if kind == "YOLO":
         return read_yolo(files[kind], files["class names"], items, context, given=given)
     return (read_voc if kind == "Pascal VOC" else read_masks)(files[kind], context, given=given)

@@ -1,4 +1,4 @@
-"""A program's own images as a batch: a list, a stacked array, a `Dataset` or a `DataLoader`.
+"""A program's own images as a batch: a list, an array, a DataFrame, a `Dataset` or a `DataLoader`.
 
 They are read once, one at a time, and each is written to a file. So memory does not grow with their
 number, and every later look at an image sees the same pixels, whatever shuffles or augments them.
@@ -7,16 +7,13 @@ number, and every later look at an image sees the same pixels, whatever shuffles
 import io
 import operator
 import os
-from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from functools import partial
-from numbers import Real
+from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-import numpy as np
 from torch.utils.data import (
     ChainDataset,
     ConcatDataset,
@@ -30,21 +27,28 @@ from torch.utils.data import (
     default_collate,
 )
 
-from gradsight.app.datasets.class_folders import class_of_folder, is_imagenet, is_unnamed
+from gradsight.app.datasets.archive import batch_limits
+from gradsight.app.datasets.frames import is_frame, rows_of
 from gradsight.app.datasets.items import Item
-from gradsight.app.errors import TooLargeError, UserError
+from gradsight.app.datasets.own_labels import LabelReader, label_reader, no_label
+from gradsight.app.datasets.roles import Columns
+from gradsight.app.datasets.samples import ListingOptions, Sample, as_items, id_as_name
+from gradsight.app.datasets.table_columns import ID_KEYS, IMAGE_KEYS, LABEL_KEYS
+from gradsight.app.errors import UserError
 from gradsight.app.imaging.arrays import is_array
-from gradsight.app.imaging.sources import FileSource, spool
-from gradsight.models.errors import LabelError, some
+from gradsight.app.imaging.sources import Source, spool
+from gradsight.app.settings import read_settings
+from gradsight.app.stores.single import content_of, is_file_object, name_of
+from gradsight.models.errors import LabelError
 from gradsight.models.labels import Labels
 from gradsight.models.remarks import Remark
+from gradsight.models.stores import is_url, redacted
 
 InMemory = Iterable[Any] | Dataset[Any]
-Images = str | os.PathLike[str] | InMemory  #: A path is a folder or an archive.
+Images = str | os.PathLike[str] | InMemory  #: Text is a path, a URL or a glob.
 
 _RANDOM_SAMPLERS = (RandomSampler, SubsetRandomSampler, WeightedRandomSampler)
-_IMAGE_KEYS = ("image", "img", "pixel_values")
-_LABEL_KEYS = ("label", "labels", "target")
+_PLACE_KEYS = ("path", "url")
 _SHUFFLED = Remark.warning(
     "The DataLoader shuffles, so an image's name is its place in this run, not in the dataset."
 )
@@ -52,38 +56,53 @@ _SHUFFLED = Remark.warning(
 
 @contextmanager
 def spooled(
-    images: InMemory, labels: Labels | None, *, max_images: int
+    images: InMemory, labels: Labels | None, *, max_images: int, columns: Columns | None = None
 ) -> Iterator[tuple[list[Item], list[Remark]]]:
-    """The items, and warnings. A path keeps its file and name; any other is named by its place.
+    """Give the items, and warnings. Each is named by its id, or its path, or else its place.
 
-    With no `labels`, the samples' own are passed over.
+    With no `labels`, the samples' own are passed over. `columns` may name a DataFrame's.
     """
-    warnings = []
-    if isinstance(getattr(images, "sampler", None), _RANDOM_SAMPLERS):
-        warnings.append(_SHUFFLED)
-    truth_of = _label_reader(images, labels, warnings) if labels else lambda label: None
-    items, names = list[Item](), Counter[str]()
-    samples = _samples(images)
-    _check_count(_known_count(images), max_images)
+    limits = replace(batch_limits(read_settings()), max_images=max_images)
+    options = ListingOptions(limits, labels, columns or {})
+    warnings: list[Remark] = []
+    truths_of = _label_reader(images, labels, warnings)
+    is_table, found = is_frame(images), list[Sample]()
+    samples = rows_of(images, options, warnings) if is_table else _samples(images)
+    options.check_count(_known_count(images))
+    is_shuffled = isinstance(getattr(images, "sampler", None), _RANDOM_SAMPLERS)
     with TemporaryDirectory(prefix="gradsight-") as scratch:
         for position, sample in enumerate(samples):
-            _check_count(position + 1, max_images)
+            options.check_count(position + 1)
+            place = f"{position:06d}"
             try:
-                image, label = _image_and_label(sample)
-                if isinstance(image, str | os.PathLike):
-                    name = Path(image).as_posix()
-                    names[name] += 1
-                    if names[name] > 1:  # Results go by the name.
-                        name += f" ({names[name]})"
-                    items.append(Item(name, FileSource(Path(image)), truth_of(label)))
-                else:
-                    name = f"{position:06d}"
-                    items.append(Item(name, spool(image, Path(scratch, name)), truth_of(label)))
+                image, label, own_id = _parts(sample)
+                name, source = None, None
+                if image is not None or not is_table:
+                    name, source = _named_source(image, Path(scratch, place))
+                name = id_as_name(own_id) or name or (sample["name"] if is_table else None)
+                found.append(Sample(redacted(name or place), source, truths_of(label)))
             except (UserError, LabelError, TypeError) as error:
                 raise UserError(f"Image {position}: {error}") from error
-        if not items:
+            if is_shuffled and name is None and _SHUFFLED not in warnings:
+                warnings.insert(0, _SHUFFLED)
+        if not found:
             raise UserError("There are no images; if they came from an iterator, it is used up.")
-        yield items, warnings
+        yield as_items(found, options), warnings
+
+
+def _named_source(image: Any, path: Path) -> tuple[str | None, Source | str]:
+    """Give the name that an image has, if any, and where it is. One in memory goes to `path`."""
+    if isinstance(image, Mapping) and "bytes" in image:  # As the Hub stores an image.
+        if image["bytes"] is not None:
+            return id_as_name(image.get("path")), spool(image["bytes"], path)
+        image = image.get("path")
+    if is_url(image):
+        return image, image
+    if isinstance(image, str | os.PathLike):
+        return Path(image).as_posix(), os.fspath(image)
+    if is_file_object(image):
+        return name_of(image), spool(content_of(image), path)
+    return None, spool(image, path)
 
 
 def _known_count(images: InMemory) -> int:
@@ -102,14 +121,6 @@ def _known_count(images: InMemory) -> int:
         return 0
 
 
-def _check_count(count: int, max_images: int) -> None:
-    if count > max_images:
-        raise TooLargeError(
-            f"There are more than {max_images:,} images; give fewer, or raise "
-            "GRADSIGHT_MAX_EVALUATION_IMAGES."
-        )
-
-
 def _samples(images: InMemory) -> Iterator[Any]:
     if isinstance(images, DataLoader) and images.batch_sampler is not None:
         stacks = images.collate_fn is default_collate
@@ -122,11 +133,6 @@ def _samples(images: InMemory) -> Iterator[Any]:
         raise UserError(
             f"An array of shape {tuple(images.shape)} may be one image or several gray ones; "
             "give a list of images, or stack them in four dimensions."
-        )
-    if hasattr(images, "columns") and not hasattr(images, "features"):  # Unlike Hugging Face's.
-        raise UserError(
-            f"A {type(images).__name__} does not say which column has the images; give that "
-            'column, as in table["path"], or zip(table["path"], table["label"]).'
         )
     if isinstance(images, Mapping):
         raise UserError(
@@ -144,8 +150,12 @@ def _samples(images: InMemory) -> Iterator[Any]:
 def _unbatched(batch: Any, *, stacks: bool) -> Iterable[Any]:
     """Collating gives images, or images and then labels. A loader's own may keep the samples."""
     if isinstance(batch, Mapping):
-        images, labels = _image_and_label(batch)
-        return zip(images, [None] * len(images) if labels is None else labels, strict=True)
+        images, *others = _parts(batch)
+        labels, ids = ([None] * len(images) if each is None else each for each in others)
+        return (
+            {"image": image, "label": label, "id": own_id}
+            for image, label, own_id in zip(images, labels, ids, strict=True)
+        )
     if isinstance(batch, list | tuple) and batch and not isinstance(batch[0], str | bytes):
         is_stacked = is_array(batch[0]) and batch[0].ndim == 4
         if stacks or is_stacked or (len(batch) == 2 and _are_labels(batch[1])):
@@ -160,34 +170,40 @@ def _are_labels(values: Any) -> bool:
     return isinstance(values, list | tuple) and all(isinstance(each, int) for each in values)
 
 
-def _image_and_label(sample: Any) -> tuple[Any, Any]:
+def _parts(sample: Any) -> tuple[Any, Any, Any]:
+    """Give a sample's image, and any label and id."""
     if not isinstance(sample, list | tuple | Mapping):
-        return sample, None
+        return sample, None, None
     match sample:
         case [image]:
-            return image, None
+            return image, None, None
         case [image, label]:
-            return image, label
+            return image, label, None
+        case {"bytes": _, "path": _} if len(sample) == 2:
+            return sample, None, None
         case Mapping():
-            images, labels = (
-                [k for k in keys if k in sample] for keys in (_IMAGE_KEYS, _LABEL_KEYS)
+            images, places, labels, ids = (
+                [sample[key] for key in keys if key in sample]
+                for keys in (IMAGE_KEYS, _PLACE_KEYS, LABEL_KEYS, ID_KEYS)
             )
-            if len(images) == 1 and (len(labels) == 1 or len(sample) == 1):
-                return sample[images[0]], sample[labels[0]] if labels else None
+            images = images or places
+            is_only_image = not labels and len(sample) == 1 + sum(map(_is_id, sample))
+            if len(images) == 1 and (len(labels) == 1 or is_only_image):
+                return images[0], next(iter(labels), None), next(iter(ids), None)
     raise UserError(
         f"A {type(sample).__name__} of {len(sample)} does not say which part is the image and "
         "which its label; give each as an image, as (image, label), or under those two keys."
     )
 
 
-def _label_reader(
-    images: Any, labels: Labels, warnings: list[Remark]
-) -> Callable[[Any], int | None]:
-    """From a sample's label to the model's class.
+def _is_id(key: object) -> bool:
+    """WebDataset notes where a sample is from under keys such as `__url__`."""
+    return key in ID_KEYS or str(key).startswith("__")
 
-    An `ImageFolder` numbers its own `classes`, which may be a few of the model's or in another
-    order. So wherever a dataset names its classes, the names count.
-    """
+
+def _label_reader(images: Any, labels: Labels | None, warnings: list[Remark]) -> LabelReader:
+    if not labels or is_frame(images):  # A frame's `classes` would be one of its columns.
+        return label_reader(None, labels, warnings)
     names, *others = _class_names(images)
     if any(other != names for other in others):
         warnings.append(
@@ -196,31 +212,8 @@ def _label_reader(
                 "used. Give each by itself."
             )
         )
-        return lambda label: None
-    if names is None:
-        return partial(_truth, labels, None)
-    # A numbered folder is an index only where the model cannot have learnt the folders' order.
-    found = [class_of_folder(name, labels, by_name=not is_imagenet(labels)) for name in names]
-    if is_unnamed(labels):
-        found = [None] * len(names)
-    classes = [index for index in found if index is not None]
-    if not classes and len(names) <= len(labels) and names == list(map(str, range(len(names)))):
-        return partial(_truth, labels, None)
-    if len(classes) < len(names):
-        unknown = f"The dataset's classes ({some(names, 3)}) are not all the model's, so"
-        is_in_order = all(index in (None, place) for place, index in enumerate(found))
-        if len(names) != len(labels) or not is_in_order:
-            warnings.append(Remark.warning(f"{unknown} its labels are not used."))
-            return lambda label: None
-        warnings.append(
-            Remark.warning(f"{unknown} they are taken to be in the order of its outputs.")
-        )
-        return partial(_truth, labels, None)
-    if classes != list(range(len(classes))):
-        warnings.append(
-            Remark.warning("The dataset's classes were matched with the model's by name.")
-        )
-    return partial(_truth, labels, classes)
+        return no_label
+    return label_reader(names, labels, warnings)
 
 
 def _class_names(images: Any) -> list[list[str] | None]:
@@ -233,22 +226,7 @@ def _class_names(images: Any) -> list[list[str] | None]:
         return [names for each in images.datasets for names in _class_names(each)] or [None]
     names = getattr(images, "classes", None)
     if isinstance(features := getattr(images, "features", None), Mapping):  # Hugging Face's.
-        found = (getattr(features.get(key), "names", None) for key in _LABEL_KEYS)
+        found = (getattr(features.get(key), "names", None) for key in LABEL_KEYS)
         names = next(filter(None, found), names)
     is_usable = isinstance(names, list | tuple) and not getattr(images, "target_transform", None)
     return [[str(name) for name in names] if names and is_usable else None]
-
-
-def _truth(labels: Labels, classes: Sequence[int] | None, label: Any) -> int | None:
-    if (is_array(label) or isinstance(label, np.generic)) and np.prod(label.shape) == 1:
-        label = label.item()
-    if label is None or isinstance(label, str):
-        return None if label is None else labels.resolve(label)
-    if not isinstance(label, Real) or label % 1:
-        raise UserError(f"The label {str(label)[:60]} is not one class; give an index or a name.")
-    index = int(float(label))
-    if classes is None:
-        return labels.resolve(index)
-    if not 0 <= index < len(classes):
-        raise UserError(f"The label {index} is not among the dataset's {len(classes)} classes.")
-    return classes[index]

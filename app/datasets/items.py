@@ -1,6 +1,7 @@
 """One image of a batch, and what is known about it."""
 
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -9,6 +10,7 @@ from gradsight.app.datasets.masks import Mask
 from gradsight.app.datasets.names import presentable
 from gradsight.app.errors import UserError
 from gradsight.app.imaging.sources import FileSource, Source
+from gradsight.app.stores.sources import IMAGES_AHEAD, read_ahead
 from gradsight.explain.geometry import PixelBox, clipped, scaled
 
 FRACTIONS = (1, 1)
@@ -50,6 +52,10 @@ class Item:
     def truths(self) -> tuple[int, ...]:
         """All of its true classes, or none if it has no label."""
         return () if self.truth is None else (self.truth, *self.other_truths)
+
+    def labelled(self, truths: Sequence[int]) -> "Item":
+        """Give it with these true classes, if there are any."""
+        return replace(self, truth=truths[0], other_truths=tuple(truths[1:])) if truths else self
 
     def truth_for(self, predicted: int) -> int | None:
         """The label to compare a prediction with. Any of an image's labels makes it right."""
@@ -94,3 +100,16 @@ def file_digest(item: Item) -> str | None:
         return item.source.file_digest().hex()
     except OSError:
         return None
+
+
+def reading_ahead(items: Sequence[Item]) -> Iterator[Item]:
+    """Yield the items to a caller who reads each, while those that follow it are fetched."""
+    for position, item in enumerate(items):
+        if position % (IMAGES_AHEAD // 8) == 0:
+            fetch_soon(items[position : position + IMAGES_AHEAD])
+        yield item
+
+
+def fetch_soon(items: Sequence[Item]) -> None:
+    """Start to fetch those of these images that are in a store."""
+    read_ahead(item.source for item in items if not item.error)

@@ -4,7 +4,7 @@ import csv
 import io
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 
 from gradsight.app.datasets.files import MAX_TOTAL_BYTES, AnnotationFile, Listing
@@ -18,7 +18,17 @@ _INDEX_HEADINGS = {"source", "files", "prediction"}
 _STORED_UPLOAD = re.compile(r"(.*/)?evaluations/[0-9a-f]{32}/images/([0-9a-f]{32}/)?[0-9]{6}")
 
 
-def without_own_output(listing: Listing) -> Listing:
+def _is_marked(item: Item) -> bool:
+    if item.error or not item.name.lower().endswith(".png"):
+        return False
+    try:
+        with item.source.open() as file:
+            return is_marked_as_map(file.read(HEAD_BYTES))
+    except OSError:  # The image's row will say why it cannot be read.
+        return False
+
+
+def without_own_output(listing: Listing, is_marked: Callable[[Item], bool] = _is_marked) -> Listing:
     """Move Gradsight's own pictures from the images to the sidecars, where `annotate` reports them.
 
     They are the maps that carry its mark or that an index in their folder lists, and the copies of
@@ -27,8 +37,8 @@ def without_own_output(listing: Listing) -> Listing:
     listed = {name for file in listing.sidecars for name in _maps_listed_in(file)}
     images, own = [], []
     for item in listing.images:
-        if item.name in listed or _STORED_UPLOAD.fullmatch(item.name) or _is_marked(item):
-            own.append(AnnotationFile(item.name, item.file, is_own_output=True))
+        if item.name in listed or _STORED_UPLOAD.fullmatch(item.name) or is_marked(item):
+            own.append(AnnotationFile(item.name, item.source, is_own_output=True))
         else:
             images.append(item)
     if own and not images:
@@ -41,16 +51,6 @@ def without_own_output(listing: Listing) -> Listing:
 
 def is_index_of_maps(file: AnnotationFile) -> bool:
     return next(_index_lines(file), None) is not None
-
-
-def _is_marked(item: Item) -> bool:
-    if item.error or not item.name.lower().endswith(".png"):
-        return False
-    try:
-        with item.source.open() as file:
-            return is_marked_as_map(file.read(HEAD_BYTES))
-    except OSError:  # The image's row will say why it cannot be read.
-        return False
 
 
 def _maps_listed_in(file: AnnotationFile) -> Iterator[str]:

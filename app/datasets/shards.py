@@ -11,18 +11,20 @@ from gradsight.app.datasets.files import AnnotationFile
 from gradsight.app.datasets.labels import Truths
 from gradsight.app.datasets.names import quoted
 from gradsight.app.errors import UserError
+from gradsight.app.stores.sources import read_ahead
 from gradsight.models.tables import decode, whole_number
 
 
 def read_class_files(files: Sequence[AnnotationFile], context: Context) -> Truths:
+    read_ahead(file.content for file in files)
     images = defaultdict(list)
     for position, name in context.index.names.items():
-        images[_key(name)].append(position)
+        images[key_of(name)].append(position)
     truths: Truths = {}
     matched = 0
     for file in files:
-        positions = images.get(_key(file.name)) or context.index.find(_key(file.name))[0]
-        if len({_key(context.index.names[position]) for position in positions}) == 1:
+        positions = images.get(key_of(file.name)) or context.index.find(key_of(file.name))[0]
+        if len({key_of(context.index.names[position]) for position in positions}) == 1:
             truths |= dict.fromkeys(positions, (_class_in(file, context),))
             matched += 1
     if not truths:
@@ -48,6 +50,7 @@ def _class_in(file: AnnotationFile, context: Context) -> int:
     return index
 
 
-def _key(name: str) -> str:
+def key_of(name: str) -> str:
+    """Give what the files of one sample share in their names."""
     folder, slash, base = name.rpartition("/")
     return folder + slash + base.partition(".")[0]

@@ -7,7 +7,9 @@ import json
 import os
 import tarfile
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
+from itertools import product
 from pathlib import Path
 
 from gradsight.app.datasets.boxes.coco import as_coco
@@ -16,10 +18,14 @@ from gradsight.app.datasets.files import MAX_TOTAL_BYTES, AnnotationFile
 from gradsight.app.datasets.folder import walk
 from gradsight.app.datasets.formats import annotations_among, format_of
 from gradsight.app.datasets.items import Item
-from gradsight.app.datasets.names import quoted
+from gradsight.app.datasets.names import is_junk, quoted
 from gradsight.app.datasets.roles import Columns, parse_columns
 from gradsight.app.errors import UserError
 from gradsight.app.imaging.formats import has_image_suffix
+from gradsight.app.stores.files import StoredFile
+from gradsight.app.stores.finding import Permit, find, joined, permit_all
+from gradsight.app.stores.sources import RangeSource, read_ahead
+from gradsight.models.stores import is_url, redacted
 
 ColumnNames = str | Mapping[str, str | int] | None
 
@@ -34,10 +40,14 @@ class Annotations:
 
     @classmethod
     def at(
-        cls, labels: str | Path | None, boxes: str | Path | None, columns: ColumnNames = None
+        cls,
+        labels: str | Path | None,
+        boxes: str | Path | None,
+        columns: ColumnNames = None,
+        permit: Permit = permit_all,
     ) -> "Annotations":
-        """Those at paths on this machine. No HTTP request can name one."""
-        return cls(_files_at(labels), _files_at(boxes), parse_columns(columns))
+        """Those at paths on this machine or at URLs. No HTTP request can name a path."""
+        return cls(_files_at(labels, permit), _files_at(boxes, permit), parse_columns(columns))
 
     @classmethod
     def of_items(cls, items: Sequence[Item]) -> "Annotations":
@@ -59,28 +69,65 @@ class Annotations:
         return {name: value for name, value in fields.items() if value}
 
 
-def _files_at(given: str | Path | None) -> list[AnnotationFile]:
+def _files_at(given: str | Path | None, permit: Permit) -> list[AnnotationFile]:
     if given is None:
         return []
+    if is_url(given):
+        return _files_in_store(given, permit)
     if not isinstance(given, str | os.PathLike):
         raise TypeError(
             f"give a file's path, not a {type(given).__name__}; for labels in memory, give the "
             "images as zip(images, labels)"
         )
+    permit(os.fspath(given))
     if (path := Path(given)).is_dir():
         top = path.resolve().name
         walked = [(name, file) for name, file in sorted(walk(path)) if file.is_file()]
         files = annotations_among([AnnotationFile(f"{top}/{name}", file) for name, file in walked])
         if not files:
-            raise UserError(
-                f"The folder {quoted(str(path))} has no table, COCO, Pascal VOC, YOLO or mask."
-            )
+            raise _no_annotations(str(path))
         folder, has_yolo = path, any(file.suffix == ".txt" for file in files)
     else:
         data = AnnotationFile(path.name, path, MAX_TOTAL_BYTES).read()
         files = [AnnotationFile(path.name, data, MAX_TOTAL_BYTES)]
         folder, has_yolo = path.parent, _is_yolo(files[0])
     return files + (_yolo_names_near(folder, files) if has_yolo else [])
+
+
+def _files_in_store(url: str, permit: Permit) -> list[AnnotationFile]:
+    found = find(url, permit)
+    if isinstance(found, StoredFile):
+        data = AnnotationFile(found.name, RangeSource.whole(found), MAX_TOTAL_BYTES).read()
+        files = [AnnotationFile(found.name, data, MAX_TOTAL_BYTES)]
+        folder, has_yolo = url.rpartition("/")[0], _is_yolo(files[0])
+    else:
+        folder = url.rstrip("/")
+        top = redacted(folder).rpartition("/")[2]
+        named = {f"{top}/{name}": file for name, file in found.items() if not is_junk(name)}
+        files = annotations_among(
+            [AnnotationFile(name, RangeSource.whole(file)) for name, file in named.items()]
+        )
+        if not files:
+            raise _no_annotations(redacted(url))
+        read_ahead(file.content for file in files)
+        has_yolo = any(file.suffix == ".txt" for file in files)
+    if has_yolo and not any(map(is_name_file, files)):
+        files += _yolo_names_in_store(folder, permit)
+    return files
+
+
+def _no_annotations(folder: str) -> UserError:
+    return UserError(f"The folder {quoted(folder)} has no table, COCO, Pascal VOC, YOLO or mask.")
+
+
+def _yolo_names_in_store(folder: str, permit: Permit) -> list[AnnotationFile]:
+    """Look where `_yolo_names_near` does, for the usual names alone."""
+    places = dict.fromkeys(folder.rsplit("/", levels)[0] for levels in range(3))
+    for place, name in product(filter(is_url, places), NAME_FILES):
+        with suppress(UserError, OSError):
+            permit(url := joined(place, name))
+            return [AnnotationFile(name, RangeSource.whole(StoredFile.at(url)))]
+    return []
 
 
 def _is_yolo(file: AnnotationFile) -> bool:

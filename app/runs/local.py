@@ -13,6 +13,7 @@ from filelock import FileLock, Timeout
 from pydantic_core import PydanticSerializationError, to_json
 
 from gradsight.app.datasets import Item, Listing, unpack
+from gradsight.app.datasets.archive import batch_limits
 from gradsight.app.errors import DamagedError, UserError
 from gradsight.app.options.checking import checked
 from gradsight.app.runs import files
@@ -21,7 +22,7 @@ from gradsight.app.runs.changes import FileWatch
 from gradsight.app.runs.folder import RunFolder
 from gradsight.app.runs.loop import Run
 from gradsight.app.runs.output import RESULTS, OutputFolder
-from gradsight.app.runs.planning import batch_limits, extensions, images_digest, record_for
+from gradsight.app.runs.planning import extensions, images_digest, record_for
 from gradsight.app.runs.precision import model_for_job
 from gradsight.app.runs.progress import Progress
 from gradsight.app.runs.records import RunRecord

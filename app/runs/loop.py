@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager, suppress
 from dataclasses import replace
 from functools import partial
+from itertools import chain, islice
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -15,6 +16,7 @@ from filelock import FileLock, Timeout
 from pydantic import BaseModel
 
 from gradsight.app.datasets import Item
+from gradsight.app.datasets.items import fetch_soon
 from gradsight.app.errors import (
     NOT_FINITE,
     AbandonedError,
@@ -38,7 +40,9 @@ from gradsight.app.runs.progress import StepLog, log_pace
 from gradsight.app.runs.records import RunOutcome
 from gradsight.app.runs.summary import Summary
 from gradsight.app.service.device_thread import DeviceTime, Priority
+from gradsight.app.stores.sources import IMAGES_AHEAD, FetchedSource
 from gradsight.models import QuestionError
+from gradsight.models.stores import StoreError
 
 log = logging.getLogger("gradsight")
 
@@ -53,7 +57,7 @@ _KILLER_IMAGE = (
     f"The process died {_MOST_DEATHS + 1} times while measuring this image, most likely for "
     "lack of memory; scale it down, or save it in another format."
 )
-_STOPS = (AbandonedError, BusyError)  # These end the work, and say nothing about an image.
+_STOPS = (AbandonedError, BusyError, StoreError)  # They end the work, and blame no image.
 
 
 class _Lines(NamedTuple):
@@ -222,6 +226,7 @@ class Run:
             items, cases = self._items(range(self.folder.record.total)), []
             positions = self._references.positions(items)
             with self._vital_step(f"loading of the images to compare image {chunk.start} with"):
+                fetch_soon([items[position] for position in sorted(positions)])
                 for position in positions:
                     self._stop_if_abandoned()
                     if not (item := items[position]).error:
@@ -239,8 +244,10 @@ class Run:
             # One costly image makes enough passes to fill a batch, so take fewer at a time.
             full, passes = self._full_batch(), max(1, self._analysis.passes)
             size = max(1, min(full, _BATCHES_A_TASK * full // passes))
+            upcoming = self._upcoming(chunk, [item for _, item in images])
             with self._step(f"chunk-{chunk.start}-{chunk.stop}", alone=False):
                 for start in range(0, len(images), size):
+                    fetch_soon(upcoming[start : start + size + IMAGES_AHEAD])
                     yield self._batch(images[start : start + size])
             return
         for position, item in images:
@@ -249,6 +256,14 @@ class Run:
             else:
                 with self._step(f"image-{position}", alone=died > 0):
                     yield self._batch([(position, item)])
+
+    def _upcoming(self, chunk: range, items: list[Item]) -> list[Item]:
+        """List the images to read ahead. Past its chunk, a worker's would be other workers'."""
+        given = self._given_items
+        if given is None or not any(isinstance(item.source, FetchedSource) for item in items):
+            return items
+        later = chain.from_iterable(self.folder.missing(range(chunk.stop, len(given))))
+        return [*items, *(given[position] for position in islice(later, IMAGES_AHEAD))]
 
     def _batch(self, images: Sequence[tuple[int, Item]]) -> list[_Lines]:
         self._stop_if_abandoned()
@@ -265,6 +280,8 @@ class Run:
             if item.error:
                 raise UserError(item.error)
             case = self._analysis.load(position, item)
+        except StoreError:
+            raise
         except Exception as error:
             return self._blamed(position, item, error)
         rounds = self.folder.rounds() if self._analysis.schedule.next_round else ()
@@ -296,6 +313,8 @@ class Run:
             return self._failed(case.position, case.item, NOT_FINITE)
         try:
             return self._as_lines(result() if callable(result) else result)
+        except StoreError:
+            raise
         except Exception as error:
             return self._blamed(case.position, case.item, error)
 

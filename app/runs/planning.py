@@ -10,24 +10,17 @@ from typing import Any
 
 from pydantic_core import to_jsonable_python
 
-from gradsight.app.datasets import BatchLimits, Item
+from gradsight.app.datasets import Item
+from gradsight.app.datasets.archive import batch_limits as batch_limits
 from gradsight.app.options.checking import as_stored
 from gradsight.app.runs.analysis import Analysis
 from gradsight.app.runs.records import Layout, RunRecord
 from gradsight.app.runs.registry import ANALYSES
 from gradsight.app.service.identity import digest
-from gradsight.app.settings import Settings
 from gradsight.explain import BENCHMARKS, METHODS
 from gradsight.explain.registry import Registration, Registry
 from gradsight.models.code_digest import UserCode, described, is_users, syntax_of
 from gradsight.models.remarks import Remark, texts
-
-
-def batch_limits(settings: Settings) -> BatchLimits:
-    hint = "split it, or raise GRADSIGHT_MAX_EVALUATION_IMAGES"
-    return BatchLimits(
-        settings.max_evaluation_images, settings.max_image_bytes, settings.max_unpacked_bytes, hint
-    )
 
 
 def record_for(

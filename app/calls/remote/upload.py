@@ -1,6 +1,5 @@
 """A request's options and images as the parts of a form. Images are read as they are sent."""
 
-import os
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -10,11 +9,12 @@ from typing import Any, Self
 from gradsight.app.calls.backend import RunRequest
 from gradsight.app.datasets import Annotations, Item, Listing
 from gradsight.app.datasets.annotations import overlay_notes
-from gradsight.app.datasets.items import file_digest
+from gradsight.app.datasets.items import fetch_soon, file_digest
 from gradsight.app.imaging.sources import FileSource
 from gradsight.app.options.fields import fields_of
 from gradsight.app.options.text import to_text
 from gradsight.app.service.identity import digest
+from gradsight.app.stores.sources import IMAGES_AHEAD, FetchedSource
 from gradsight.models.remarks import texts
 
 #: A field's name, with a file's name if it is one, and its content.
@@ -56,39 +56,56 @@ class Upload:
         given = replace(given, labels=given.labels or own.labels, boxes=given.boxes or own.boxes)
         files = [("images", item) for item in listing.images]
         sidecars = [file for file in listing.sidecars if not file.is_own_output]
-        files += [("sidecars", item) for item in Listing([], sidecars).sidecars_on_disk()]
+        files += [("sidecars", item) for item in Listing([], sidecars).sidecars_as_items()]
         fields |= {"keep_overlays": b"true", "escaped_names": b"true"}
         return cls(fields | given.as_fields(), files, texts(overlay_notes(listing), "note"))
 
     def signature(self) -> str:
         """Digest the fields, and the files' names and contents."""
         fields = {name: value.hex() for name, value in self.fields.items()}
-        return digest([[(item.name, file_digest(item)) for _, item in self.files], fields])
+        return digest([[(item.name, _version(item)) for _, item in self.files], fields])
 
     def parts(self) -> list[Part]:
+        items = [item for _, item in self.files]
         files = [
-            (field, (item.name.replace("%", "%25"), _Content(item))) for field, item in self.files
+            (field, (item.name.replace("%", "%25"), _Content(items, position)))
+            for position, (field, item) in enumerate(self.files)
         ]
         return [*as_parts(self.fields), *files]
+
+
+def _version(item: Item) -> str | None:
+    """Digest a file, or for an image in a store its size and version, which needs no fetch."""
+    if isinstance(item.source, FetchedSource) and item.source.file.has_version:
+        return item.source.digest().hex()
+    return file_digest(item)
 
 
 class _Content:
     """An item as httpx reads it. Its file is open only while it is sent, since there are many."""
 
-    def __init__(self, item: Item) -> None:
-        self._item, self._blocks = item, _blocks(item)
+    def __init__(self, items: Sequence[Item], position: int) -> None:
+        self._start = partial(_blocks, items, position)
+        self._blocks = self._start()
 
     def seek(self, offset: int) -> None:
         """httpx goes back to the start before each try."""
-        self._blocks = _blocks(self._item)
+        self._blocks = self._start()
 
     def read(self, size: int) -> bytes:
         return next(self._blocks, b"")
 
 
-def _blocks(item: Item) -> Iterator[bytes]:
-    """A file that cannot be read is sent empty, so that it fails its own rows."""
-    path = item.source.location
-    if item.error is None and (path is None or (path.is_file() and os.access(path, os.R_OK))):
-        with item.source.open() as file:
-            yield from iter(partial(file.read, 2**20), b"")
+def _blocks(items: Sequence[Item], position: int) -> Iterator[bytes]:
+    """Yield a file's bytes. One that cannot be read is sent empty, and so fails its own rows."""
+    item, path = items[position], items[position].source.location
+    if isinstance(item.source, FetchedSource):
+        fetch_soon(items[position : position + IMAGES_AHEAD])
+    if item.error or (path and not path.is_file()):
+        return
+    try:
+        file = item.source.open()
+    except OSError:
+        return
+    with file:
+        yield from iter(partial(file.read, 2**20), b"")

@@ -47,7 +47,7 @@ def split_masks(
     """
     wrapper = sum(len(folder) + 1 for folder in shared_folders(item.name for item in items))
     named = [
-        AnnotationFile(item.name, item.file)
+        AnnotationFile(item.name, item.source)
         for item in items
         if _is_named_a_mask(item.name[wrapper:], classes)
     ]
@@ -85,7 +85,7 @@ def _is_named_a_mask(path: str, classes: Labels) -> bool:
 def _are_drawn(items: Sequence[Item]) -> bool:
     """Tell whether the images have as few values as masks have."""
     sample = items[:: len(items) // _SAMPLE + 1]
-    return _are_masks([AnnotationFile(item.name, item.file) for item in sample])
+    return _are_masks([AnnotationFile(item.name, item.source) for item in sample])
 
 
 def _without(items: Sequence[Item], files: Sequence[AnnotationFile]) -> list[Item]:

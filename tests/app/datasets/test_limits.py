@@ -79,16 +79,9 @@ def test_a_few_images_of_a_long_dataset_are_read():
         assert len(items) == 3
 
 
-class Frame(list):
-    """Like a DataFrame, it has columns, and iterating gives their names."""
-
-    columns = ("path", "label")
-
-
 @pytest.mark.parametrize(
     ("given", "advice"),
     [
-        (Frame(Frame.columns), r'table\["path"\]'),
         ({"a.png": "cat"}, r"items\(\)"),
         (io.BytesIO(b"a\nb"), "not a BytesIO"),
     ],

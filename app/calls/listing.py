@@ -1,0 +1,100 @@
+"""From whatever a call takes as its images to a listing of them."""
+
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from gradsight.app.calls.backend import Backend
+from gradsight.app.datasets import Annotations, Listing, list_folder
+from gradsight.app.datasets.archive import batch_limits
+from gradsight.app.datasets.folder import NoImagesError, walk
+from gradsight.app.datasets.frames import is_frame
+from gradsight.app.datasets.locations import is_packed, list_location, needs_listing
+from gradsight.app.datasets.samples import ListingOptions
+from gradsight.app.settings import read_settings
+from gradsight.app.stores.sources import CACHE, stop_reading_ahead
+from gradsight.models.labels import Labels
+
+if TYPE_CHECKING:
+    from gradsight.app.datasets.in_memory import Images
+
+
+class Locations(list[str]):
+    """A command's arguments, each of which may be a folder or a glob as well as an image."""
+
+
+@contextmanager
+def listed(
+    backend: Backend, images: "Images | Listing", given: Annotations, against: Backend | None
+) -> Iterator[tuple[Listing | Path, Annotations, Sequence[str]]]:
+    """Give the images or their archive, what is still to annotate them, and any warnings.
+
+    The images can be read until the block ends.
+    """
+    try:
+        with _listed(backend, images, given, against) as (listing, warnings):
+            if isinstance(listing, Listing) and listing.is_table and not given.labels:
+                others = {k: v for k, v in given.columns.items() if k not in ("image", "label")}
+                given = replace(given, columns=others)
+            yield listing, given, warnings
+    finally:
+        stop_reading_ahead()
+        CACHE.clear()
+
+
+@contextmanager
+def _listed(
+    backend: Backend, images: "Images | Listing", given: Annotations, against: Backend | None
+) -> Iterator[tuple[Listing | Path, Sequence[str]]]:
+    limits = batch_limits(read_settings())
+
+    def options() -> ListingOptions:
+        if given.labels:  # They replace the images' own, and `columns` is about their file.
+            return ListingOptions(limits)
+        return ListingOptions(limits, _classes(backend, against), given.columns)
+
+    if isinstance(images, Listing):
+        yield images, ()
+    elif isinstance(images, str | os.PathLike):
+        local = None if needs_listing(images) else _local(Path(images), limits.max_images)
+        yield (local, ()) if local else list_location(images, options())
+    elif isinstance(images, list | tuple) and _are_locations(images):
+        yield list_location(images, options())
+    else:
+        from gradsight.app.datasets.in_memory import spooled  # It imports torch.
+
+        how = options()
+        spooling = spooled(images, how.classes, max_images=limits.max_images, columns=how.columns)
+        with spooling as (items, warnings):
+            yield Listing(items, is_table=is_frame(images)), warnings
+
+
+def folder_of_images(folder: Path, max_images: int | None = None) -> Listing | None:
+    """List a local folder, or give None if it has Parquet files or shards in place of images."""
+    try:
+        return list_folder(folder, max_images=max_images)
+    except NoImagesError:
+        if any(is_packed(name) for name, _ in walk(folder)):
+            return None
+        raise
+
+
+def _local(path: Path, max_images: int) -> Listing | Path | None:
+    return path if path.is_file() else folder_of_images(path, max_images)
+
+
+def _are_locations(images: Sequence[object]) -> bool:
+    are_packed = (isinstance(each, str | os.PathLike) and is_packed(each) for each in images)
+    return isinstance(images, Locations) or (bool(images) and all(are_packed))
+
+
+def _classes(backend: Backend, against: Backend | None) -> Labels | None:
+    classes = backend.true_classes()
+    if classes and against and (old := against.true_classes()):
+        from gradsight.app.runs.pairs import JointClasses  # It imports torch.
+
+        return JointClasses.of(classes, old).labels
+    return classes

@@ -1,0 +1,84 @@
+"""Which columns of a DataFrame or a Parquet file hold the images, their labels and their names."""
+
+from collections.abc import Collection, Sequence
+from typing import NamedTuple
+
+from gradsight.app.datasets import headings
+from gradsight.app.datasets.names import quoted, some
+from gradsight.app.datasets.samples import ListingOptions
+from gradsight.app.errors import UserError
+from gradsight.models.remarks import Remark
+from gradsight.models.tables import heading, whole_number
+
+IMAGE_KEYS = ("image", "img", "pixel_values", "jpg", "jpeg", "png", "webp")
+LABEL_KEYS = ("label", "labels", "target", "cls")
+ID_KEYS = ("id", "image_id", "__key__")
+_CONTENT = ("image", "img", "pixelvalues", "jpg", "jpeg", "png", "webp", "bytes", "imagebytes")
+_PLACES = tuple(
+    f"{kind}{place}" for place in ("path", "url", "uri") for kind in ("", "file", "image", "img")
+)
+_FILE_NAMES = ("file", "filename", "imagefile", "imagename")
+
+
+class TableColumns(NamedTuple):
+    image: str
+    label: str | None
+    id: str | None
+    file_name: str | None  #: It names an image that has neither an id nor a path of its own.
+
+
+def choose_columns(
+    names: Sequence[str],
+    options: ListingOptions,
+    warnings: list[Remark],
+    *,
+    images: Collection[str] = (),
+    labels: Collection[str] = (),
+) -> TableColumns:
+    """Take the user's columns, else those that the table types as such, else the usual names."""
+
+    def headed(usual: Collection[str]) -> list[str]:
+        return [name for name in names if heading(name) in usual]
+
+    found = _given("image", names, options) or _plainest("image", images)
+    found = found or headed(_CONTENT) or headed(_PLACES) or headed(_FILE_NAMES)
+    if len(found) != 1:
+        raise UserError(
+            f"The table does not say which column has the images, among {_listed(found or names)}; "
+            "set columns to image=NAME (--columns image=NAME)."
+        )
+    [image] = found
+    label = None
+    if options.classes:
+        usual = headed({*headings.CLASS, *LABEL_KEYS})
+        found = _given("label", names, options) or _plainest("label", labels or usual)
+        if len(found) == 1:
+            [label] = found
+        elif possible := found or headed(headings.ANY_CLASS):
+            warnings.append(
+                Remark.warning(
+                    f"The table's labels are not used, since it does not say that they are in "
+                    f"{_listed(possible)}; set columns to label=NAME."
+                )
+            )
+    ids = [name for key in ID_KEYS for name in headed([heading(key)]) if name != image]
+    file_names = [name for name in headed({*_FILE_NAMES, *_PLACES, "name"}) if name != image]
+    return TableColumns(image, label, next(iter(ids), None), next(iter(file_names), None))
+
+
+def _given(role: str, names: Sequence[str], options: ListingOptions) -> list[str]:
+    if (given := options.columns.get(role)) is None:
+        return []
+    if given in names:
+        return [given]
+    if (number := whole_number(given)) and number <= len(names):
+        return [names[number - 1]]
+    raise UserError(f"The table has no column {quoted(given)}; it has {_listed(names)}.")
+
+
+def _plainest(plain: str, names: Collection[str]) -> list[str]:
+    return [plain] if plain in names else list(names)
+
+
+def _listed(names: Sequence[str]) -> str:
+    return some(list(map(quoted, names)), most=12)

@@ -1,0 +1,161 @@
+"""From a URL, a glob or a brace range to the files that it names, without reading any."""
+
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from braceexpand import braceexpand
+
+from gradsight.app.errors import TooLargeError, UserError
+from gradsight.app.stores.files import StoredFile, describe
+from gradsight.models.stores import (
+    CONNECTIONS,
+    StoreError,
+    filesystem,
+    is_url,
+    is_web,
+    reaching,
+    redacted,
+    store_error,
+)
+
+Permit = Callable[[str], object]
+"""Is called with each URL or path before it is opened, and raises if it may not be."""
+
+_GLOB = re.compile(r"[*?\[]")
+_RANGE = re.compile(r"\{[0-9]+\.\.[0-9]+")
+_MOST_EXPANDED = 100_000
+_ASKED_TOGETHER = 8 * CONNECTIONS
+
+
+def permit_all(url: str) -> None:
+    pass
+
+
+def is_pattern(location: str) -> bool:
+    """Tell whether it is a glob or has braces, and is not simply a local file with such a name."""
+    if is_url(location):
+        location = redacted(location).partition("://")[2].partition("/")[2]
+    elif Path(location).exists():
+        return False
+    return bool(_GLOB.search(location)) or "{" in location
+
+
+def expanded(location: str) -> list[str]:
+    """Spell out braces, as in `train-{000..127}.tar`."""
+    if "{" in location and is_pattern(location):
+        bounds = (map(int, found[1:].split("..")) for found in _RANGE.findall(location))
+        is_huge = any(abs(last - first) > _MOST_EXPANDED for first, last in bounds)
+        try:
+            names = () if is_huge else braceexpand(location, escape=False)
+            spelled = list(islice(names, _MOST_EXPANDED + 1))
+        except ValueError:  # A lone brace is a part of the name.
+            return [location]
+        if is_huge or len(spelled) > _MOST_EXPANDED:
+            raise TooLargeError(f"The braces name over {_MOST_EXPANDED:,} files; give fewer.")
+        return spelled
+    return [location]
+
+
+def find(location: str, permit: Permit = permit_all) -> StoredFile | dict[str, StoredFile]:
+    """Give the file at a URL or path, or else the files of that folder or glob, by their names.
+
+    A name is the path below the folder, or below the last folder before a glob's first wildcard.
+    """
+    permit(location)
+    try:
+        with reaching(location):
+            is_file = _is_file(location)
+            folder, infos = (location, {}) if is_file else _listed(location)
+        if is_file:
+            return StoredFile.at(location)
+    except OSError as error:
+        if isinstance(error, PermissionError) and is_url(location):
+            raise store_error(location, f"refuses the key ({error.strerror})") from None
+        raise unreadable(location, error) from None
+    if not infos:
+        raise UserError(f"There are no files at {redacted(location)}; check how it is spelled.")
+    urls = {name: joined(folder, name) for name in sorted(infos)}
+    for url in urls.values():
+        permit(url)
+    # An HTTP index gives no sizes, and a link has a size of its own.
+    vague = [n for n, info in infos.items() if info["size"] is None or info.get("islink")]
+    asked = dict(zip(vague, each_at(urls[name] for name in vague), strict=True))
+    found = {name: asked.get(name) or StoredFile.of(url, infos[name]) for name, url in urls.items()}
+    for name, file in found.items():
+        if isinstance(file, OSError):
+            raise unreadable(urls[name], file)
+    return {name: file for name, file in found.items() if isinstance(file, StoredFile)}
+
+
+def each_at(urls: Iterable[str]) -> Iterator[StoredFile | OSError]:
+    """Ask about many files, several at a time. One that cannot be read gives its error."""
+    remaining = iter(urls)
+    with ThreadPoolExecutor(CONNECTIONS, "gradsight listing") as threads:
+        while some := list(islice(remaining, _ASKED_TOGETHER)):
+            answers = list(threads.map(_tried, some))
+            for url, answer in zip(some, answers, strict=True):
+                # A refusal can be blamed on its object once the others have been answered.
+                yield _at(url) if isinstance(answer, StoreError) else answer
+
+
+def joined(folder: str, name: str) -> str:
+    """Give the URL of a file in a folder. A query, and the later links of a chain, stay last."""
+    if not is_url(folder):
+        return str(Path(folder, name))
+    start = folder.index("://")
+    end = re.search(r"::|\?[\w.-]+=|$", folder[start:])
+    assert end is not None
+    path, rest = folder[: start + end.start()], folder[start + end.start() :]
+    return f"{path if path.endswith('/') else path + '/'}{name}{rest}"
+
+
+def unreadable(location: str, error: OSError) -> UserError:
+    return UserError(f"Cannot read {redacted(location)}: {error.strerror or 'No such file'}.")
+
+
+def _at(url: str) -> StoredFile | OSError:
+    try:
+        return StoredFile.at(url)
+    except OSError as error:
+        return error
+
+
+def _tried(url: str) -> StoredFile | OSError | StoreError:
+    try:
+        return _at(url)
+    except StoreError as error:
+        return error
+
+
+def _is_file(location: str) -> bool:
+    if is_web(location):  # A web server calls everything a file, even its index of a folder.
+        return not (redacted(location).endswith("/") or "*" in redacted(location))
+    try:
+        return bool(describe(location)["type"] != "directory")
+    except (FileNotFoundError, PermissionError):  # A key may be only for what lies below it.
+        return False
+
+
+def _listed(location: str) -> tuple[str, dict[str, Mapping[str, Any]]]:
+    """Give the folder that is searched, and the `info` of each file by its name in that folder."""
+    store, path = filesystem(location)
+    folder, infos = location, {}
+    if "*" not in path:
+        infos = store.find(path, detail=True)
+    if not infos and is_pattern(location):
+        infos = store.glob(path, detail=True)
+        first, link, rest = location.partition("::")
+        if "://" not in first:
+            first, link, rest = location, "", ""
+        before = _GLOB.split(first)[0]
+        folder = (before[: before.rfind("/") + 1] or ".") + link + rest
+    root = filesystem(folder)[1] if is_url(folder) else Path(folder).absolute().as_posix()
+    return folder, {
+        path.removeprefix(root.rstrip("/")).lstrip("/"): info
+        for path, info in infos.items()
+        if info["type"] != "directory" and not path.endswith("/")  # S3's mark of an empty folder.
+    }
