@@ -259,6 +259,7 @@ def _assembled(parts: ModelParts, manifest: Manifest, name: str, source: str) ->
         channels_last=manifest.channels_last,
         task=task,
         threshold=manifest.threshold,
+        inputs=manifest.inputs,
     )
     model.prompts = None if manifest.prompts is None else as_prompts(manifest.prompts)
     return model

@@ -13,8 +13,10 @@ from numpy.typing import NDArray
 from PIL import Image
 from torch import nn
 
+from gradsight.explain.backend.further import Further, further_of
 from gradsight.explain.geometry import Region
-from gradsight.models.errors import LabelError, ModelError, some
+from gradsight.models.errors import LabelError, ModelError, QuestionError, some
+from gradsight.models.inputs.further import FurtherInput, check_names
 from gradsight.models.inputs.normalisation import in_unit_scale
 from gradsight.models.inputs.preprocessing import preprocess
 from gradsight.models.inputs.spec import InputSpec, TransformedInput
@@ -31,6 +33,7 @@ from gradsight.models.inputs.timm_config import is_timm, stem_channels, timm_inp
 from gradsight.models.inputs.transforms import Transform, observe
 from gradsight.models.labels import Labels, fold
 from gradsight.models.labels.files import as_labels
+from gradsight.models.outputs.further import check_arguments, stated_defaults, with_defaults
 from gradsight.models.outputs.padding import takes_pixel_mask, without_masked_padding
 from gradsight.models.outputs.stride import runs_on, with_needed_stride
 from gradsight.models.outputs.trial import NetworkOptions, Reading
@@ -62,6 +65,9 @@ class Model:
     is classification (the default), regression, embedding, segmentation or detection. `activation`,
     `output`, `returns`, `channels_last` and `threshold` are as in a manifest.
 
+    `inputs` names the further arguments of `forward`, each with its default for one image: a
+    number, a list, a tensor, or "image" for a second view. `network` is given those defaults.
+
     A classifier's `network` maps normalised (N, C, H, W) images to (N, K) logits. It is the given
     module, neither copied, moved nor put in evaluation mode, or a thin wrapper with the same layers
     if that takes or returns something else. For another task, `ask` gives the network to explain.
@@ -90,12 +96,14 @@ class Model:
         arch_args: Mapping[str, Any] | None = None,
         task: TaskName | None = None,
         threshold: float | None = None,
+        inputs: Mapping[str, Any] | None = None,
     ) -> None:
         if not isinstance(network, nn.Module):
             raise ModelError(
                 f"A Model is made from a torch.nn.Module, not a {type(network).__name__}. "
                 "For a file or a Hub id, call load_model."
             )
+        check_arguments(network, {} if inputs is None else inputs)
         self.name: str = checked_name(name)
         self.source: str = source
         self.arch: str | None = arch
@@ -110,6 +118,15 @@ class Model:
         spec, doubtful, input_notes = _input(
             network, handler, input, transform, Reading(bool(channels_last))
         )
+        self._bound_network = network
+        #: The further arguments of `forward`, by name.
+        self.inputs: dict[str, FurtherInput] = {}
+        if inputs:
+            self._bound_network, self.inputs = with_defaults(network, inputs, spec, channels_last)
+        if inputs and spec.varies:  # The network could not be run for its stride until now.
+            reading = Reading(bool(channels_last))
+            spec, stride_notes = with_needed_stride(self._bound_network, spec, reading)
+            input_notes += stride_notes
         self.input: InputSpec = spec
         self._unknown_input = [] if _is_stock(network) else doubtful
         if spec.guessed and not any(isinstance(note, Guess) for note in self.notes):
@@ -120,11 +137,11 @@ class Model:
         stated = NetworkOptions(
             spec, given, output, returns, channels_last, activation, task, threshold
         )
-        self.task_handler: Task = handler(network, stated)
+        self._given_network, self._stated = network, stated
+        self.task_handler: Task = handler(self._bound_network, stated)
         self.task: TaskName = handler.name
         remarks = (*self.notes, *doubts, *input_notes, *self.task_handler.notes)
         self.notes = tuple(dict.fromkeys(remarks))
-        self._given_network, self._stated = network, stated
         self.network: nn.Module = self.task_handler.network
         self.activation: Activation | None = self.task_handler.activation
         self.labels: Labels = self.task_handler.labels
@@ -132,6 +149,11 @@ class Model:
     def __repr__(self) -> str:
         kind = f"{len(self.labels)} classes" if self.task == "classification" else self.task
         return f"<Model {self.name}: {kind}, from {self.source}>"
+
+    @property
+    def default_inputs(self) -> Further:
+        """Each further input's default, as a tensor with one row."""
+        return further_of(self.network)
 
     def preprocess(self, image: Image.Image | NDArray[Any]) -> tuple[torch.Tensor, Region]:
         """The network's (C, H, W) input for an upright image, and the region it shows."""
@@ -175,28 +197,39 @@ class Model:
             "output": self._stated.output,
             "returns": self._stated.returns,
             "channels_last": self._takes_channels_last(),
+            "inputs": stated_defaults(self.network, self.inputs) or None,
         }
 
     def with_network(self, network: nn.Module) -> "Model":
         """Give the same model on another module of this architecture, such as a retrained copy."""
         stated: dict[str, Any] = vars(self._stated) | {"input": self.input}
         about: dict[str, Any] = {"name": self.name, "arch": self.arch, "arch_args": self.arch_args}
-        return Model(network, notes=self.notes, **about, **stated)
+        inputs = stated_defaults(self.network, self.inputs)
+        return Model(network, notes=self.notes, inputs=inputs, **about, **stated)
 
     def _takes_channels_last(self) -> bool:
         shape = (1, self.input.channels, *self.input.trial_size)
         if self._stated.channels_last is not None:
             return self._stated.channels_last
-        return not runs_on(self._given_network, Reading(), shape)
+        return not runs_on(self._bound_network, Reading(), shape)
 
-    def ask(self, image: torch.Tensor, **question: Any) -> QuestionNetwork:
+    def ask(
+        self, image: torch.Tensor, *, inputs: Mapping[str, Any] | None = None, **question: Any
+    ) -> QuestionNetwork:
         """One question about a preprocessed (C, H, W) image, as a network of one output.
 
         The keywords are the task's: `target`, `box` (in the tensor's pixels), `detection`,
         `reference` (a preprocessed image, or a vector) or `text`. It is for any task but
-        classification.
+        classification. `inputs` has this image's numbers for each of the model's further inputs.
         """
-        return ask(self.task_handler, image, **question)
+        check_names(inputs or {}, self.inputs)
+        if missing := [name for name in self.inputs if name not in (inputs or {})]:
+            raise QuestionError(f"The model also takes {some(missing)}; give that in inputs.")
+        further = {
+            name: torch.tensor(self.inputs[name].checked(name, value))[None]
+            for name, value in (inputs or {}).items()
+        }
+        return ask(self.task_handler, image, further, **question)
 
     @cached_property
     def sha256(self) -> str:

@@ -54,6 +54,18 @@ def rebound(network: nn.Module, further: Further) -> nn.Module:
     return twin
 
 
+def form_of(values: Tensor) -> str:
+    """Describe a further input's shape and type, which a stored graph has to be given again."""
+    kind = "floats" if values.is_floating_point() else str(values.dtype).removeprefix("torch.")
+    return f"({', '.join(['N', *map(str, values.shape[1:])])}) {kind}"
+
+
+def check_forms(further: Further, forms: Mapping[str, str]) -> None:
+    for name, form in forms.items():
+        if form_of(further[name]) != form:
+            raise ValueError(f"this network takes {name} as {form}")
+
+
 def rows_of(further: Mapping[str, Any], count: int, known: Further) -> list[Further]:
     """Split the values for `count` images. They must fit those that the network has, if any."""
     if not isinstance(further, Mapping) or not further:

@@ -39,6 +39,8 @@ class Manifest:
     weights: Annotated[str | None, str, "a prefix, such as 'state_dict'"] = None
     ignore: Annotated[Sequence[str], list, "a list of prefixes"] = ()
     input: Annotated[Mapping[str, Any], dict, "a table"] = field(default_factory=dict)
+    #: The further arguments of `forward`, with their defaults.
+    inputs: Annotated[Mapping[str, Any], dict, "a table"] = field(default_factory=dict)
     transform: Annotated[str | Transform | None, str, "text, such as 'net.py:transform'"] = None
     #: The version of a folder that `Model.save` wrote.
     format: Annotated[int | None, int, "a whole number"] = None

@@ -6,6 +6,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from gradsight.explain.backend.further import Further, check_forms, form_of
+
 
 @dataclass(frozen=True)
 class GraphNode:
@@ -78,17 +80,24 @@ class GraphNetwork(GraphBlock):
         image: str,
         shape: Sequence[int | None],
         outputs: dict[str, str],
+        further: Further,
     ) -> None:
-        """`outputs` maps the name that users know each output by to its tensor's name."""
-        super().__init__(_contributing(nodes, set(outputs.values())), [image], [*outputs.values()])
+        """`outputs` maps the name that users know each output by to its tensor's name.
+
+        `further` has an example of each of the graph's other inputs.
+        """
+        needed = _contributing(nodes, set(outputs.values()))
+        super().__init__(needed, [image, *further], [*outputs.values()])
+        self.further_forms = {name: form_of(values) for name, values in further.items()}
         self._shape, self.output_names = tuple(shape), tuple(outputs)
 
-    def forward(self, *tensors: Tensor) -> Any:
+    def forward(self, /, *tensors: Tensor, **further: Tensor) -> Any:
         (images,) = tensors
+        check_forms(further, self.further_forms)
         sides = zip(self._shape, images.shape[1:], strict=True)
         if any(wanted not in (None, side) for wanted, side in sides):
             raise ValueError(f"this network takes images of shape {self._shape}")
-        results = super().forward(images)
+        results = super().forward(images, *(further[name] for name in self.further_forms))
         if len(self.output_names) == 1:
             return results
         return dict(zip(self.output_names, results, strict=True))

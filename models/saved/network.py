@@ -10,12 +10,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from gradsight.explain.backend.further import check_forms
 from gradsight.models.code_digest import digest_of
 
 #: As JSON holds it. `tracing.py` makes one, and says what is in it.
 Program = dict[str, Any]
 
 IMAGES = "images"
+FURTHER = "inputs."  #: Comes before the name of a further input, among the values of a pass.
 #: These are rebuilt as themselves, so they are accelerated and trained as the originals are.
 STANDARD_LAYERS: dict[str, type[nn.Module]] = {
     kind.__name__: kind
@@ -95,11 +97,13 @@ class SavedNetwork(nn.Module):
         put_tensors(self, program["tensors"], tensors)
         self._steps = _Steps(map(_step, program["steps"]))
         self._output = program["output"]
+        self.further_forms = program.get("inputs", {})
         self._digest = digest_of([repr(program)])  # Tells apart two with the same weights.
         _mark_last_reads(self._steps, set(values_in(self._output)))
 
-    def forward(self, images: Tensor) -> Any:
-        run = _Pass(self, images)
+    def forward(self, images: Tensor, /, **further: Tensor) -> Any:
+        check_forms(further, self.further_forms)
+        run = _Pass(self, images, further)
         run.take(self._steps)
         return run.resolved(self._output)
 
@@ -159,9 +163,10 @@ def _mark_last_reads(steps: list[_Step], needed: set[str]) -> None:
 class _Pass:
     """One run of the steps, with the images' device, float type and number."""
 
-    def __init__(self, network: nn.Module, images: Tensor) -> None:
+    def __init__(self, network: nn.Module, images: Tensor, further: Mapping[str, Tensor]) -> None:
         self._network, self._images = network, images
         self._values: dict[str, Any] = {IMAGES: images}
+        self._values |= {FURTHER + name: values for name, values in further.items()}
 
     def take(self, steps: list[_Step]) -> None:
         for step in steps:

@@ -11,10 +11,12 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from gradsight.explain.backend.further import WithInputs
 from gradsight.explain.state import evaluating
 from gradsight.models.inputs.preprocessing import preprocess_sample
 from gradsight.models.inputs.spec import InputSpec
 from gradsight.models.inputs.transforms.pictures import texture
+from gradsight.models.outputs.further import as_further
 from gradsight.models.outputs.parts import parts_of
 from gradsight.models.outputs.trial import Reading
 from gradsight.models.saved.network import Program
@@ -56,6 +58,8 @@ class SavedRecord:
 def outputs_of(network: nn.Module, settings: Mapping[str, Any]) -> list[dict[str, list[float]]]:
     """Sample the network's outputs for seeded pictures, which are prepared as `settings` say."""
     spec, reading = InputSpec(**settings["input"]), Reading(settings["channels_last"])
+    if "inputs" in settings:
+        network = WithInputs(network, as_further(settings["inputs"], spec))
     found = []
     for size in _PICTURE_SIZES[: 1 if spec.varies else None]:
         with evaluating(network), torch.no_grad():

@@ -6,6 +6,7 @@ torch's own file for an exported program runs code when it is loaded, so this on
 - `tensors`: for each name, whether it is a parameter, a buffer or a constant.
 - `steps`: operations and calls of layers, in order. Each has its arguments and names its result.
 - `output`: the results that the network returns, in their lists and dicts.
+- `inputs`: the shape and type of each further input, if there are any.
 """
 
 import contextlib
@@ -24,9 +25,11 @@ from torch import Tensor, fx, nn
 from torch.export import Dim, ExportedProgram
 from torch.export.graph_signature import OutputKind
 
+from gradsight.explain.backend.further import Further, beside, form_of
 from gradsight.models.outputs.parts import parts_of
 from gradsight.models.saved.network import (
     FUNCTIONS,
+    FURTHER,
     IMAGES,
     STANDARD_LAYERS,
     Program,
@@ -42,7 +45,7 @@ _PREFIX = "network."
 
 
 def traced(
-    network: nn.Module, shape: Sequence[int], free_axes: Sequence[int]
+    network: nn.Module, shape: Sequence[int], free_axes: Sequence[int], further: Further
 ) -> tuple[Program, dict[str, Tensor]]:
     """Give the program for inputs of `shape`, and the constants that are no buffers.
 
@@ -50,9 +53,13 @@ def traced(
     export, so two sizes are exported, and a number that differs is taken to grow with the batch.
     """
     layers = {name: _about(x) for name, x in network.named_modules(remove_duplicate=False) if name}
-    pair = [_Graph(network, _exported(network, (n, *shape), free_axes)) for n in (2, 3)]
+    exports = (_exported(network, (n, *shape), free_axes, further) for n in (2, 3))
+    pair = [_Graph(network, exported, list(further)) for exported in exports]
     two, three = ({"steps": graph.nested(layers), "output": graph.output} for graph in pair)
-    return {"layers": layers, **_for_any_batch(two, three)}, pair[0].constants
+    program = {"layers": layers, **_for_any_batch(two, three)}
+    if further:
+        program["inputs"] = {name: form_of(values) for name, values in further.items()}
+    return program, pair[0].constants
 
 
 class _Plain(nn.Module):
@@ -62,19 +69,23 @@ class _Plain(nn.Module):
         super().__init__()
         self.network = network
 
-    def forward(self, images: Tensor) -> Any:
-        output = self.network(images)
+    def forward(self, images: Tensor, further: Further) -> Any:
+        output = self.network(images, **further)
         if isinstance(output, list) and all(isinstance(each, dict) for each in output):
             return [parts_of(each) for each in output]
         return output if isinstance(output, Tensor) else parts_of(output)
 
 
-def _exported(network: nn.Module, shape: Sequence[int], free: Sequence[int]) -> ExportedProgram:
+def _exported(
+    network: nn.Module, shape: Sequence[int], free: Sequence[int], further: Further
+) -> ExportedProgram:
     axes = dict.fromkeys(free, Dim.AUTO)
     images = torch.randn(shape, generator=torch.Generator().manual_seed(0))
+    rows = {name: beside(values, images) for name, values in further.items()}
+    shapes = (axes or None, dict.fromkeys(rows))
     with _quiet(), torch.no_grad():
         return torch.export.export(
-            _Plain(network), (images,), dynamic_shapes=(axes or None,), strict=False
+            _Plain(network), (images, rows), dynamic_shapes=shapes, strict=False
         )
 
 
@@ -116,13 +127,14 @@ class _Operation:
 class _Graph:
     """The operations of one exported program."""
 
-    def __init__(self, network: nn.Module, program: ExportedProgram) -> None:
+    def __init__(self, network: nn.Module, program: ExportedProgram, further: list[str]) -> None:
         self.constants: dict[str, Tensor] = {}
         self._operations: list[_Operation] = []
         self._from_images = {IMAGES}  # The float tensors that depend on the images.
         own = dict(network.named_parameters(remove_duplicate=False))
         known = own.keys() | dict(network.named_buffers(remove_duplicate=False)).keys()
         inputs: list[Any] = []
+        arguments = iter([IMAGES, *(FURTHER + name for name in further)])
         for spec in program.graph_signature.input_specs:
             name = (spec.target or "").removeprefix(_PREFIX)
             if name and name not in known:
@@ -130,7 +142,7 @@ class _Graph:
                 while name in known:
                     name += "_"
                 self.constants[name] = program.constants[spec.target]
-            inputs.append({"tensor": name} if name else {"value": IMAGES})
+            inputs.append({"tensor": name} if name else {"value": next(arguments)})
         results = self._take(program.graph_module, inputs)
         pairs = zip(program.graph_signature.output_specs, results, strict=True)
         leaves = [_Leaf(each) for spec, each in pairs if spec.kind == OutputKind.USER_OUTPUT]

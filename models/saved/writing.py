@@ -13,6 +13,7 @@ from safetensors.torch import save_file
 from torch import Tensor, nn
 
 from gradsight.explain.autodiff.reverse import pull_back
+from gradsight.explain.backend.further import Further, WithInputs
 from gradsight.explain.copying import copy_of
 from gradsight.explain.eager import ThroughNoGrad
 from gradsight.explain.state import evaluating, exact_arithmetic, recording
@@ -21,6 +22,7 @@ from gradsight.models.files.manifest import SAVED_FORMAT
 from gradsight.models.inputs.spec import InputSpec
 from gradsight.models.inputs.transforms import as_stated
 from gradsight.models.labels import Labels
+from gradsight.models.outputs.further import as_further
 from gradsight.models.outputs.parts import parts_of
 from gradsight.models.saved.network import Program
 from gradsight.models.saved.reading import built
@@ -74,7 +76,8 @@ def save(
                 torch.inference_mode(False),
             ):
                 twin = _float_copy(network)
-                program, tensors = _drafted(twin, draft, spec, settings["channels_last"])
+                further = as_further(settings.get("inputs", {}), spec)
+                program, tensors = _drafted(twin, draft, spec, settings["channels_last"], further)
                 outputs = outputs_of(twin, settings)
             _write_tensors(draft, program, tensors)
             (draft / MANIFEST).write_text(tomli_w.dumps(settings), "utf-8")
@@ -122,7 +125,7 @@ def _float_copy(network: nn.Module) -> nn.Module:
 
 
 def _drafted(
-    network: nn.Module, draft: Path, spec: InputSpec, channels_last: bool
+    network: nn.Module, draft: Path, spec: InputSpec, channels_last: bool, further: Further
 ) -> tuple[Program, dict[str, Tensor]]:
     """Give the network's program and tensors, having checked that they rebuild it."""
     shapes = [(*s, spec.channels) if channels_last else (spec.channels, *s) for s in _sizes(spec)]
@@ -134,14 +137,24 @@ def _drafted(
     else:
         free_axes = ((1, 2) if channels_last else (2, 3)) if spec.varies else ()
         with exact_arithmetic():
-            program, constants = traced(copy_of(network), shapes[0], free_axes)
+            program, constants = traced(copy_of(network), shapes[0], free_axes, further)
         batches = [(4, *shapes[0]), *((1, *shape) for shape in shapes)]
     program["tensors"], tensors = _tensors(network, constants)
     program = json.loads(json.dumps(program, default=lambda number: number.item()))
     rebuilt = built(draft, program, tensors)
     for shape in batches:
-        _require_same(network, rebuilt, shape)
+        varied = _varied(further, shape[0])
+        _require_same(WithInputs(network, varied), WithInputs(rebuilt, varied), shape)
     return program, tensors
+
+
+def _varied(further: Further, count: int) -> Further:
+    """Give each image other values than the defaults, at which the network was exported."""
+    generator, varied = torch.Generator().manual_seed(2), dict(further)
+    for name, values in further.items():
+        if values.is_floating_point():
+            varied[name] = values + torch.rand(count, *values.shape[1:], generator=generator)
+    return varied
 
 
 def _sizes(spec: InputSpec) -> list[tuple[int, ...]]:

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from gradsight.explain import Batch, ExplanationWarning, Runner
 from gradsight.explain.backend.batch import check_images
+from gradsight.explain.backend.further import Further
 from gradsight.explain.backend.runner import BoundNetwork
 from gradsight.explain.geometry import Frame
 from gradsight.explain.methods.base import Activation as ActivationFn
@@ -34,11 +35,11 @@ class QuestionNetwork:
         return self._measure_scale()
 
 
-def ask(task: Task, image: Tensor, **question: Any) -> QuestionNetwork:
+def ask(task: Task, image: Tensor, further: Further, **question: Any) -> QuestionNetwork:
     if task.shares_batches:
         raise QuestionError("A classifier needs no ask: explain its network, and give a target.")
     task.check_asks(question)
-    images, whole = _one(image, task), Runner(task.network)
+    images, whole = _one(image, task), Runner(task.network).given(further)
     if question.get("target") is not None:
         question["target"] = task.labels.resolve(question["target"])
     if question.get("box") is not None:

@@ -57,7 +57,7 @@ def _traced(path: Path, saved: files.SavedKeras, shape: tuple[int, ...]) -> Grap
     try:
         with warnings.catch_warnings(action="ignore"):
             reference = ReferenceRun("Keras", images, results)
-            return convert(model, reading.image_input(path, model), reference)
+            return convert(model, reading.declared_inputs(path, model)[0], reference)
     except ModelError as error:
         raise ModelError(f"{path}: {error}") from None
 

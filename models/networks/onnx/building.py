@@ -9,8 +9,8 @@ from gradsight.models.networks.graph_input import GraphInput, given_bytes
 from gradsight.models.networks.onnx import ultralytics
 from gradsight.models.networks.onnx.converting import convert
 from gradsight.models.networks.onnx.operators import refuse_unsupported
-from gradsight.models.networks.onnx.reading import image_input, read
-from gradsight.models.networks.onnx.reference import run_onnxruntime
+from gradsight.models.networks.onnx.reading import declared_inputs, read
+from gradsight.models.networks.onnx.reference import examples_of, run_onnxruntime
 from gradsight.models.parts import ModelParts
 from gradsight.models.remarks import Remark
 
@@ -18,14 +18,18 @@ from gradsight.models.remarks import Remark
 def build(path: Path, manifest: Manifest) -> ModelParts:
     model = read(path)
     metadata = ultralytics.metadata_of(path, model)
-    declared = image_input(path, model)
+    declared, others = declared_inputs(path, model, manifest.inputs)
     layout = GraphInput.of(path, declared.shape, manifest, metadata.size if metadata else None)
     if manifest.input.get("resize") in ("fit", "limit"):
         raise ModelError(f'{path} is run at one size. Make its resize "pad", "squash" or "crop".')
     try:
         with warnings.catch_warnings(action="ignore"):
             refuse_unsupported(model.graph)
-            network = convert(model, declared, run_onnxruntime(model, declared, layout.shape))
+            further = {
+                x.name: examples_of(x, manifest.inputs[x.name], layout.shape) for x in others
+            }
+            reference = run_onnxruntime(model, declared, layout.shape, further)
+            network = convert(model, declared, reference)
     except ModelError as error:
         raise ModelError(f"{path}: {error}") from None
     note = f"Read {path.name} as an ONNX graph. Its outputs agree with onnxruntime's."

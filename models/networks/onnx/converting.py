@@ -28,6 +28,7 @@ _READ_ONLY_SHAPES = {"Shape", "Size"}
 _STEPS = {"Round", "Floor", "Ceil", "Sign", "Hardmax"}  # Their gradient is zero everywhere.
 # Their results' shapes, or the nodes that they run, depend on the image.
 _VARYING = {"If", "Loop", "Scan", "NonZero", "Compress", "Unique"}
+_FURTHER = "a further input"
 _ADVICE = "Save the torch network with Model.save instead."
 
 
@@ -45,11 +46,11 @@ def convert(
 ) -> GraphNetwork:
     """Make a network that gives the reference's outputs, at any batch size."""
     if declared.batch is None or declared.batch == 1:
-        return reference.checked(_converted(model, declared.name, reference.images, FixedBatch()))
+        return reference.checked(_converted(model, declared.name, reference, FixedBatch()))
     for leads in (True, False):
         try:
             batch = FixedBatch(declared.batch, leads)
-            return reference.checked(_converted(model, declared.name, reference.images, batch))
+            return reference.checked(_converted(model, declared.name, reference, batch))
         except ModelError as error:
             failure = error
     raise ModelError(
@@ -59,10 +60,12 @@ def convert(
 
 
 def _converted(
-    model: onnx.ModelProto, image: str, images: Tensor, batch: FixedBatch
+    model: onnx.ModelProto, image: str, reference: ReferenceRun, batch: FixedBatch
 ) -> GraphNetwork:
     opset = next(each.version for each in model.opset_import if each.domain in ("", "ai.onnx"))
-    converter = _Converter(opset, batch)
+    converter, images = _Converter(opset, batch), reference.images
+    for name, values in reference.further.items():  # No gradient reaches the image through these.
+        converter.live[name] = _Live(TensorPair(values[:1], values[1:2]), cut_by=_FURTHER)
     converter.live[image] = _Live(
         TensorPair(images[:1], images[1:2]), channel_axis=1 if images.shape[1] <= 3 else 3
     )
@@ -73,7 +76,7 @@ def _converted(
     outputs = {each.name: converter.source(each.name) for each in model.graph.output}
     outputs = {name: source for name, source in outputs.items() if source in converter.live}
     cuts = [converter.live[source].cut_by for source in outputs.values()]
-    if not cuts:
+    if all(cut == _FURTHER for cut in cuts):
         raise ModelError("None of its outputs depends on the image.")
     if all(cuts):
         raise ModelError(
@@ -81,7 +84,7 @@ def _converted(
             "the output goes through such a one. Export the network without it."
         )
     outputs = {name: converter.with_batch_axis(source) for name, source in outputs.items()}
-    return GraphNetwork(converter.nodes, image, images.shape[1:], outputs).eval()
+    return GraphNetwork(converter.nodes, image, images.shape[1:], outputs, reference.further).eval()
 
 
 class _Converter:
@@ -202,7 +205,7 @@ def _read_by(graph: onnx.GraphProto) -> Iterator[str]:
 
 def _cut_by(node: onnx.NodeProto, given: list[_Live], result: Tensor) -> str | None:
     if all(each.cut_by for each in given):
-        return given[0].cut_by
+        return next((each.cut_by for each in given if each.cut_by != _FURTHER), _FURTHER)
     return node.op_type if node.op_type in _STEPS or not result.is_floating_point() else None
 
 

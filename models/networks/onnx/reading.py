@@ -1,5 +1,6 @@
 """Reading an ONNX file and the weights beside it."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -8,7 +9,7 @@ import numpy as np
 import onnx
 import onnx.inliner
 
-from gradsight.models.errors import ModelError, as_model_error, some
+from gradsight.models.errors import ModelError, as_model_error, require_known, some
 from gradsight.models.files.formats.checkpoint import DAMAGED
 
 LARGEST = 2**31 - 1  # Of a protobuf message, in which onnxruntime is handed the model.
@@ -37,20 +38,29 @@ def read(path: Path) -> onnx.ModelProto:
     return onnx.inliner.inline_local_functions(model) if model.functions else model
 
 
-def image_input(path: Path, model: onnx.ModelProto) -> DeclaredInput:
+def declared_inputs(
+    path: Path, model: onnx.ModelProto, stated: Collection[str] = ()
+) -> tuple[DeclaredInput, list[DeclaredInput]]:
+    """Give the graph's input for the image, and the further ones, which have to be `stated`."""
     weights = {tensor.name for tensor in model.graph.initializer}  # Old files list them as inputs.
-    inputs = [each for each in model.graph.input if each.name not in weights]
-    if len(inputs) != 1:
+    inputs = {x.name: _declared(path, x) for x in model.graph.input if x.name not in weights}
+    for name in stated:
+        require_known(name, inputs, "input")
+    if len(images := [each for each in inputs.values() if each.name not in stated]) != 1:
         raise ModelError(
-            f"{path} takes {len(inputs)} inputs ({some(each.name for each in inputs)}). "
-            "Export a network whose only argument is a batch of images."
+            f"{path} takes {len(inputs)} inputs ({some(inputs)}). Below [inputs] in a manifest, "
+            'state a default for each but the image: a number, a list, or "image" for a view.'
         )
-    kind = inputs[0].type.tensor_type
+    return images[0], [inputs[name] for name in stated]
+
+
+def _declared(path: Path, declared: onnx.ValueInfoProto) -> DeclaredInput:
+    kind = declared.type.tensor_type
     sides = [side.dim_value if side.dim_value > 0 else None for side in kind.shape.dim]
     batch, *shape = sides or [None] * 4
     with as_model_error(f"{path} does not take a tensor", "Export a network that takes images."):
         dtype = onnx.helper.tensor_dtype_to_np_dtype(kind.elem_type)
-    return DeclaredInput(inputs[0].name, batch, shape, dtype)
+    return DeclaredInput(declared.name, batch, shape, dtype)
 
 
 def external_locations(model: onnx.ModelProto) -> list[str]:

@@ -2,16 +2,19 @@
 
 from collections.abc import Mapping
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
+from typing import Any
 
 import numpy as np
 import onnx
 import onnxruntime
 import torch
+from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from gradsight.models.errors import ModelError, as_model_error
+from gradsight.models.inputs.further import VIEW, numbers_in
 from gradsight.models.networks.graph import GraphNetwork
 from gradsight.models.networks.onnx.reading import DeclaredInput
 
@@ -28,6 +31,7 @@ class ReferenceRun:
     #: A row for each image, of each output in order and then of each TopK node's indices.
     results: Mapping[str, Tensor]
     tolerance: float = _TOLERANCE
+    further: Mapping[str, Tensor] = field(default_factory=dict)  #: With a row for each image.
 
     def checked(self, network: GraphNetwork) -> GraphNetwork:
         """Return the network if it gives the same outputs, for one image and for a batch."""
@@ -55,12 +59,33 @@ class ReferenceRun:
                 if (ranking := getattr(layer, "ranking", None)) in self.results:
                     ranks = partial(_with_ranks, self.results[str(ranking)][:count])
                     hooks.enter_context(layer.register_forward_hook(ranks))
-            outputs = network(self.images[:count])
+            further = {name: values[:count] for name, values in self.further.items()}
+            outputs = network(self.images[:count], **further)
         return outputs if isinstance(outputs, dict) else {network.output_names[0]: outputs}
 
 
+def examples_of(declared: DeclaredInput, default: Any, image: tuple[int, ...]) -> NDArray[Any]:
+    """Give a further input different values for the reference's images, near its default."""
+    values = np.zeros(image) if default == VIEW else numbers_in(default)
+    shape = [side or -1 for side in declared.shape]
+    with as_model_error(
+        f"The default of {declared.name} does not fit its shape {shape}", "Correct it in [inputs]."
+    ):
+        assert values is not None, "it is no number"
+        values = values if values.ndim == len(shape) else values.reshape(shape)
+    rows = np.stack([values] * _IMAGES)
+    if declared.dtype.kind == "f":
+        rows += np.random.default_rng(1).uniform(size=rows.shape)
+    else:
+        rows[1] = 0  # No other number is known to be a valid index.
+    return rows.astype(declared.dtype)
+
+
 def run_onnxruntime(
-    model: onnx.ModelProto, declared: DeclaredInput, shape: tuple[int, ...]
+    model: onnx.ModelProto,
+    declared: DeclaredInput,
+    shape: tuple[int, ...],
+    further: Mapping[str, NDArray[Any]],
 ) -> ReferenceRun:
     """Run images of this shape singly, or in batches of the size that the graph demands."""
     generator, size = np.random.default_rng(0), (_IMAGES, *shape)
@@ -71,17 +96,26 @@ def run_onnxruntime(
     )
     noise = noise.astype(declared.dtype)
     batch = declared.batch or 1
-    batches = [noise.take(range(n, n + batch), 0, mode="wrap") for n in range(0, _IMAGES, batch)]
+    fed = {declared.name: noise, **further}
+    batches = [
+        {name: values.take(range(n, n + batch), 0, mode="wrap") for name, values in fed.items()}
+        for n in range(0, _IMAGES, batch)
+    ]
     with as_model_error("onnxruntime cannot run it", _ADVICE):
         session = _session(model)
-        runs = [session.run(None, {declared.name: images}) for images in batches]
+        runs = [session.run(None, inputs) for inputs in batches]
         results = {
             output.name: torch.from_numpy(np.stack(values)).reshape(len(runs) * batch, -1)
             for output, *values in zip(session.get_outputs(), *runs, strict=True)
         }
     is_half = any(each.data_type == onnx.TensorProto.FLOAT16 for each in model.graph.initializer)
     tolerance = _HALF_PRECISION_TOLERANCE if is_half else _TOLERANCE
-    return ReferenceRun("onnxruntime", torch.from_numpy(noise).float(), results, tolerance)
+    types = {"f": torch.float32, "b": torch.bool}
+    tensors = {
+        name: torch.from_numpy(values).to(types.get(values.dtype.kind, torch.int64))
+        for name, values in further.items()
+    }
+    return ReferenceRun("onnxruntime", torch.from_numpy(noise).float(), results, tolerance, tensors)
 
 
 def _session(model: onnx.ModelProto) -> onnxruntime.InferenceSession:
