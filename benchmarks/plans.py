@@ -2,6 +2,7 @@
 
     python benchmarks/plans.py rounding FOLDER [MODEL]    each method's error, beside its limit
     python benchmarks/plans.py calls FOLDER [MODEL]       `explain` on a model, also in training
+    python benchmarks/plans.py sizes FOLDER [MODEL]       the plan's gain at each batch size
 
 The photos of FOLDER take no part in choosing a plan.
 """
@@ -10,18 +11,21 @@ import statistics
 import sys
 import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
+import measuring
 import torch
 from torch import Tensor
 
 from gradsight import app
 from gradsight.app.service.factory import build_served
 from gradsight.app.settings import read_settings
-from gradsight.explain import RISE, Explainer, Faithfulness, GradCAM, SmoothGrad
+from gradsight.explain import RISE, Explainer, Faithfulness, GradCAM, Gradient, Runner, SmoothGrad
 from gradsight.models import load_model
 
 MAP_PHOTOS, SCORE_PHOTOS, RISE_MASKS = 3, 8, 240
+BATCH_SIZES = (1, 2, 3, 5, 8)
 
 
 def distances(first: Tensor, second: Tensor) -> Tensor:
@@ -75,11 +79,31 @@ def calls(photos: list[Path], name: str) -> None:
     report("60 more calls on the last weights", [milliseconds() for _ in range(60)])
 
 
+def sizes(photos: list[Path], name: str) -> None:
+    measuring.clock = time.process_time
+    served = build_served(name, read_settings(), calibrate=True)
+    networks = served.network, served.runner.original
+    images = torch.stack([served.reader.prepare(p).tensor for p in photos[: max(BATCH_SIZES)]])
+    print(served.network)
+    kinds = {
+        "gradient": [Gradient(network) for network in networks],
+        "logits": [Runner.of(network).logits for network in networks],
+    }
+    for kind, sides in kinds.items():
+        gains = []
+        for size in BATCH_SIZES:
+            works = [partial(side, images[:size]) for side in sides]
+            works[0]()  # This records the plan's pass for a new size.
+            own, plain = measuring.medians(works, 3, images.device)
+            gains.append(f"{plain / own:.2f}x on {size}")
+        print(f"{kind}: {', '.join(gains)}")
+
+
 if __name__ == "__main__":
     match sys.argv[1:]:
-        case ["rounding" | "calls" as part, folder, *model]:
+        case ["rounding" | "calls" | "sizes" as part, folder, *model]:
             paths = sorted(path for path in Path(folder).iterdir() if path.suffix != ".csv")
             name = model[0] if model else "timm/resnet18.a1_in1k"
-            {"rounding": rounding, "calls": calls}[part](paths, name)
+            {"rounding": rounding, "calls": calls, "sizes": sizes}[part](paths, name)
         case _:
             sys.exit(__doc__)
