@@ -15,7 +15,7 @@ from gradsight.app.service.served import ServedModel
 from gradsight.explain import Explainer
 from gradsight.explain.registry import Registry
 from gradsight.explain.settings import Configurable
-from gradsight.models.tasks.base import Subject
+from gradsight.models.tasks.base import ResolvedQuestion, Subject
 
 
 class Subjects:
@@ -48,6 +48,9 @@ class Subjects:
         return Case(position, item, prepared, subject=self.subject(item, prepared))
 
     def subject(self, item: Item, prepared: Prepared) -> Subject:
+        return self._served.model.task_handler.subject(self.question_for(item), prepared.frame)
+
+    def question_for(self, item: Item) -> ResolvedQuestion:
         question = self.question
         if self._by_truth:
             if item.truth is None:
@@ -55,7 +58,7 @@ class Subjects:
             if item.truth == question.versus:
                 raise UserError("versus is the image's label, and so its target too.")
             question = replace(question, target=item.truth)
-        return self._served.model.task_handler.subject(question, prepared.frame)
+        return question
 
 
 def subject_of(case: Case) -> Subject:

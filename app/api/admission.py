@@ -16,6 +16,7 @@ from gradsight.app.settings import Settings
 
 _T = TypeVar("_T")
 MOST_UPLOADS = 16
+MOST_TILED = 4  #: Requests with `tiles`, each of which may hold a gigabyte.
 
 
 class Admission:
@@ -25,6 +26,7 @@ class Admission:
         self.free = most
         self.threads = CapacityLimiter(most)
         self.uploads = Counter[str]()  #: Evaluations on their way in, by their key's name.
+        self.tiled: set[AdmittedRequest] = set()
 
 
 class AdmittedRequest:
@@ -33,6 +35,13 @@ class AdmittedRequest:
     def __init__(self, request: Request) -> None:
         self.request = request
         self.catalog: Catalog = request.app.state.catalog
+
+    def count_as_tiled(self) -> None:
+        """Take one of the few places for a request with `tiles`, until it has been answered."""
+        tiled = self.request.app.state.admission.tiled
+        if self not in tiled and len(tiled) >= MOST_TILED:
+            raise BusyError(f"{MOST_TILED} images are being explained in tiles; try again soon.")
+        tiled.add(self)
 
     async def run(self, work: Callable[[threading.Event], _T]) -> _T:
         """Do blocking work off the event loop. Its event is set if the client goes away."""
@@ -57,10 +66,12 @@ async def _admit(request: Request) -> AsyncIterator[AdmittedRequest]:
     if not admission.free:
         raise BusyError("Too many requests are waiting (GRADSIGHT_MAX_QUEUE); try again soon.")
     admission.free -= 1
+    admitted = AdmittedRequest(request)
     try:
-        yield AdmittedRequest(request)
+        yield admitted
     finally:
         admission.free += 1
+        admission.tiled.discard(admitted)
 
 
 async def _admit_upload(request: Request, caller: Caller) -> AsyncIterator[AdmittedRequest]:

@@ -1,16 +1,19 @@
 """A route's options, which come as text in the query or in the form, and their OpenAPI."""
 
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from functools import partial
 from typing import Annotated, Any
 
 from fastapi import Request
+from pydantic import TypeAdapter, ValidationError
 from typing_extensions import TypedDict
 
 from gradsight.app.errors import TooLargeError, UserError, image_too_large
 from gradsight.app.options.fields import fields_of, file_mark, model_of, option
 from gradsight.app.options.text import from_text
 
+_BOOLEAN = TypeAdapter(bool)
 MOST_OPTION_BYTES = 1_000_000
 BINARY = {"type": "string", "format": "binary"}
 
@@ -63,6 +66,13 @@ class Form:
             raise UserError(f"The field {name} is given twice; give it once.")
         self._parts[name] = buffer or self._buffer(name)
         return self._parts[name]
+
+    @property
+    def has_tiles(self) -> bool:
+        """Whether `tiles` is true among the fields so far, which allows larger images."""
+        with suppress(KeyError, ValidationError):
+            return _BOOLEAN.validate_python(bytes(self._parts["tiles"].data).strip())
+        return False
 
     def image_buffer(self) -> Buffer:
         return Buffer(self._most_image_bytes, partial(image_too_large, self._most_image_bytes))

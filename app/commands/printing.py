@@ -95,6 +95,9 @@ class TerminalObserver(Observer):
             label = f"Stage {stages.done + 1} of {stages.total}, {stages.running}"
             if step := stages.step:
                 label, done, total = f"{label}: {step.about}", step.done, step.total
+        elif step := progress.step:
+            label = f"Image {min(done + 1, total):,} of {total:,}: {step.about}"
+            done, total = step.done, step.total
         [task] = self._bar.task_ids
         label = escape(escaped(label))  # The bar reads its label as markup.
         if label != self._bar.tasks[0].description:  # Another step has another pace.

@@ -24,6 +24,7 @@ class _Claim:
     budget: int
     further_bytes_a_pixel: int = 0
     size: int = 0
+    is_lasting: bool = False
 
 
 @dataclass
@@ -76,27 +77,32 @@ class Budget:
 
 
 _BUDGET = Budget(min(usable_cores(), 16))
+# A picture that is cut into tiles is held for minutes, in which others must still be decoded.
+_LASTING_BUDGET = Budget(8)
 _CLAIM: ContextVar[_Claim | None] = ContextVar("claim on the decoding budget", default=None)
 
 
 @contextmanager
-def decoding(budget: int, further_bytes_a_pixel: int = 0) -> Iterator[None]:
+def decoding(
+    budget: int, further_bytes_a_pixel: int = 0, *, lasting: bool = False
+) -> Iterator[None]:
     """Count what this block decodes against the process's `budget` of bytes, until it ends.
 
     `further_bytes_a_pixel` is for what the block then does to the full-size picture. Let go of that
-    picture inside the block, so that its memory can be given back.
+    picture inside the block, so that its memory can be given back. Blocks that are `lasting` share
+    a second budget of the same size.
     """
     if _CLAIM.get() is not None:
         yield
         return
-    token = _CLAIM.set(claim := _Claim(budget, further_bytes_a_pixel))
+    token = _CLAIM.set(claim := _Claim(budget, further_bytes_a_pixel, is_lasting=lasting))
     try:
         yield
     finally:
         _CLAIM.reset(token)
         if claim.size >= _TRIM_AFTER_BYTES:
             trim_heap()
-        _BUDGET.give_back(claim)
+        _budget_of(claim).give_back(claim)
 
 
 def reserve(pixels: int, bytes_a_pixel: int) -> None:
@@ -107,4 +113,8 @@ def reserve(pixels: int, bytes_a_pixel: int) -> None:
     is_first = not claim.size
     claim.size += pixels * (bytes_a_pixel + claim.further_bytes_a_pixel)
     if is_first:
-        _BUDGET.take(claim)
+        _budget_of(claim).take(claim)
+
+
+def _budget_of(claim: _Claim) -> Budget:
+    return _LASTING_BUDGET if claim.is_lasting else _BUDGET

@@ -12,6 +12,7 @@ from pydantic import BaseModel, Field, ValidationError
 from gradsight.app.runs.folder import RunFolder
 
 _LOG, _STEP = "pace.log", "step.json"
+IMAGES = "images"  #: In place of a stage's name, for a step within one image.
 _STEP_SECONDS = 0.25
 _TAIL_BYTES = 200_000
 _RECENT_SECONDS, _FEWEST_CHUNKS = 60, 4
@@ -43,6 +44,11 @@ class Progress(BaseModel):
         description="The steps after the images, if the analysis has any.",
         exclude_if=lambda stages: stages is None,
     )
+    step: StageStep | None = Field(
+        None,
+        description="How far an image has got that takes long, as one in tiles does.",
+        exclude_if=lambda step: step is None,
+    )
 
     @classmethod
     def of(cls, folder: RunFolder, *, advancing: bool = True) -> Self:
@@ -62,6 +68,7 @@ class Progress(BaseModel):
             total=total,
             seconds_left=None if pace is None else round(pace * (total - done), 1),
             stages=stages if names else None,
+            step=None if measured or outcome else _step_of(folder, IMAGES),
         )
 
 

@@ -21,6 +21,11 @@ class Layers(BaseModel):
     usable: list[str]
 
 
+class TileSupport(BaseModel):
+    size: tuple[int, int] | None = Field(None, description="A tile's width and height in pixels.")
+    refusal: str | None = Field(None, description="Why `tiles` does not apply, if it does not.")
+
+
 class ModelCard(BaseModel):
     name: str
     ready: bool
@@ -37,6 +42,7 @@ class ModelCard(BaseModel):
     device: str
     precision: PrecisionPlan
     layers: Layers
+    tiles: TileSupport = TileSupport()
     notes: list[str] = Field(description="What was chosen or assumed in loading the model.")
     warnings: list[str] = Field([], description="What casts doubt on all of the model's answers.")
     loaded_at: datetime | None = Field(None, description="When these weights began to serve.")

@@ -2,13 +2,15 @@
 
 import torch
 
-from gradsight.app.service.card import Layers, ModelCard, PrecisionPlan
+from gradsight.app.service.card import Layers, ModelCard, PrecisionPlan, TileSupport
 from gradsight.app.service.device_thread import Priority
 from gradsight.app.service.served import ServedModel
+from gradsight.app.service.tiles.support import tile_input, why_not_tiled
 from gradsight.explain import METHODS, Accelerated, NotApplicableError
 from gradsight.explain.backend.batch import Batch
 from gradsight.explain.layers.survey import survey
 from gradsight.explain.screen.verification import Verification, verify_gradient
+from gradsight.models import Model
 
 
 def card(served: ServedModel) -> ModelCard:
@@ -37,11 +39,19 @@ def card(served: ServedModel) -> ModelCard:
         device=device,
         precision=PrecisionPlan(requested=plan.precision, plan=plan.name, error=plan.error),
         layers=layers,
+        tiles=_tile_support(model),
         notes=list(model.notes),
         warnings=served.warnings,
         loaded_at=served.loaded_at,
         reload_error=served.reload_error,
     )
+
+
+def _tile_support(model: Model) -> TileSupport:
+    if refusal := why_not_tiled(model):
+        return TileSupport(refusal=refusal)
+    height, width = tile_input(model).size
+    return TileSupport(size=(width, height))
 
 
 def refusals(served: ServedModel) -> dict[str, str | None]:

@@ -30,6 +30,7 @@ _T = TypeVar("_T")
 Sign = Literal["absolute", "positive", "signed"]
 Activation = Callable[[Tensor], Tensor]
 SIGNS: tuple[Sign, ...] = ("absolute", "positive", "signed")
+ALL_ZERO = "the map is all zero, so it explains nothing"
 
 
 @dataclass
@@ -325,7 +326,7 @@ def map_faults(maps: Tensor) -> list[str | None]:
 
 def _fault(peak: float) -> str | None:
     if peak == 0:
-        return "the map is all zero, so it explains nothing"
+        return ALL_ZERO
     return None if math.isfinite(peak) else "the map is not finite"
 
 
