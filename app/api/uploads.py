@@ -37,6 +37,11 @@ BATCH: dict[str, Any] = {
     "images": {"type": "array", "items": BINARY, "description": "One field for each image."},
     "archive": {**BINARY, "description": "A zip, tar or tar.gz file, in place of `images`."},
     "labels": {**BINARY, "description": "A CSV or JSON table of image names and true classes."},
+    "inputs": {
+        **BINARY,
+        "description": "For a model with further inputs: a table of image names with a column for "
+        "each, or JSON from name to one value for all images. If left out, the labels' columns.",
+    },
     "sidecars": {
         "type": "array",
         "items": BINARY,
@@ -144,6 +149,7 @@ class BatchUpload:
         items, remarks = served.annotated(listing, self._annotations)
         # What the sidecars and masks said is in the items now, so a job need not keep them.
         stored = {each.file for each in (*listing.images, *listing.sidecars_as_items())}
+        stored -= {view.location for item in items for view in item.views.values()}
         for path in stored - {item.file for item in items}:
             path.unlink()
         return items, remarks
@@ -258,7 +264,8 @@ async def receive_batch(
             "`archive` (curl -F archive=@photos.zip) that is not empty."
         )
     columns = parse_columns(part_of(UploadOptions, given)["columns"])
-    upload = batch.upload(given, Annotations(tables("labels"), tables("boxes"), columns))
+    annotations = Annotations(tables("labels"), tables("boxes"), columns, tables("inputs"))
+    upload = batch.upload(given, annotations)
     if not (held.images or held.has_archive or tables("holdout_labels")):
         return upload
     if bool(held.images) == held.has_archive:

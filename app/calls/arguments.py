@@ -22,6 +22,7 @@ _Call = TypeVar("_Call", bound=Callable[..., Any])
 #: They are named, since importing an analysis imports torch.
 _CONTENTS = {
     "erase": "imaging.erase:erase_content",
+    "inputs": "datasets.input_values:inputs_content",
     "reference": "service.answers:reference_content",
     "against_reference": "service.answers:reference_content",
     "recheck": "analyses.discover.analysis:recheck_content",
@@ -59,11 +60,13 @@ def files_named(declaration: type, keywords: Mapping[str, Any]) -> list[Path]:
     """List the files that a call reads, which none of its results may replace."""
     names = [name for name, field in fields_of(declaration).items() if file_mark(field)]
     values = (keywords.get(name) for name in ("labels", "holdout_labels", "boxes", *names))
-    return [Path(value) for value in values if _is_path(value) and not is_url(value)]
+    return [Path(value) for value in values if _is_path(value) and os.path.lexists(value)]
 
 
 def _content(name: str, value: Any) -> bytes:
-    if name != "paste":  # Its path may be a folder's.
+    if name == "inputs":  # Its text may be no path.
+        value = fetched(value)
+    elif name != "paste":  # Its path may be a folder's.
         value = _read(name, value)
     if name in _CONTENTS:
         content: bytes = resolve_name(f"gradsight.app.{_CONTENTS[name]}")(value)

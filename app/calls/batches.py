@@ -12,7 +12,8 @@ from typing import TYPE_CHECKING, Any
 from gradsight.app.calls.arguments import files_named, read_options
 from gradsight.app.calls.backend import Backend, Observer, RunRequest
 from gradsight.app.calls.listing import listed
-from gradsight.app.datasets import Annotations, Listing, without_masks
+from gradsight.app.datasets import AnnotationFile, Annotations, Listing, without_masks
+from gradsight.app.datasets.files import MAX_TOTAL_BYTES
 from gradsight.app.errors import UserError
 from gradsight.app.maps.index import MapRow, question_cells
 from gradsight.app.maps.saving import save_maps, unpacked
@@ -71,6 +72,10 @@ def requested(
     if "holdout_labels" in given and "holdout" not in given:
         raise UserError("--holdout-labels is for the images of --holdout; give those too.")
     annotations = Annotations.at(given.get("labels"), given.get("boxes"), given.get("columns"))
+    if "inputs" in given:
+        annotations = replace(
+            annotations, inputs=[AnnotationFile("inputs", given["inputs"], MAX_TOTAL_BYTES)]
+        )
     out = None
     if given.get("out"):
         if Path(given["out"]).is_file():

@@ -1,12 +1,13 @@
 """What every reader of labels and boxes is given, and how it reports."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from gradsight.app.datasets.matching import NameIndex
 from gradsight.app.datasets.roles import Columns
 from gradsight.app.errors import TooLargeError, UnsupportedFormatError, UserError
+from gradsight.models.inputs.further import FurtherInput
 from gradsight.models.labels import Labels
 from gradsight.models.remarks import Remark
 from gradsight.models.tables import NotTextError, TableError, TooLongError
@@ -22,6 +23,7 @@ class Context:
     classes: Labels
     columns: Columns
     remarks: list[Remark]
+    inputs: Mapping[str, FurtherInput] = field(default_factory=dict)  #: The model's further ones.
 
     def note(self, text: str) -> None:
         self.remarks.append(Remark.note(text))

@@ -16,6 +16,7 @@ from gradsight.app.datasets.context import Context, reporting_on
 from gradsight.app.datasets.entries import is_archive
 from gradsight.app.datasets.fiftyone import as_records, is_fiftyone
 from gradsight.app.datasets.files import AnnotationFile, is_sidecar
+from gradsight.app.datasets.input_columns import input_columns
 from gradsight.app.datasets.items import Item
 from gradsight.app.datasets.label_studio import is_label_studio, label_studio_records
 from gradsight.app.datasets.labels import Truths, read_label_table
@@ -74,11 +75,21 @@ def read_boxes(
     return merged({title: boxes_in(each, title, context) for title, each in tables}, context)
 
 
+def tables_among(labels: Sequence[AnnotationFile]) -> list[AnnotationFile]:
+    """Give those of the label files that have columns."""
+    files, kind = _sorted(labels, Files(list), "labels")
+    tables = files[kind] if kind == "table" else []
+    return [file for file in tables if not is_coco(parsed(file, file.title))]
+
+
 def labels_in(content: object, title: str, context: Context) -> Truths:
     if is_coco(content):
         return truths_of(read_coco(content, title, context))
     with naming_nesting(content, title):
         sheet = sheet_of(content, title, context)
+        inputs = sum(map(len, input_columns(sheet, context).values()))
+        if inputs and sheet.width == inputs + 1:  # It has only the images and their inputs.
+            return {}
         return read_label_table(sheet, propose_labels(sheet, context), context)
 
 

@@ -1,8 +1,9 @@
 """One image of a batch, and what is known about it."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -38,6 +39,9 @@ class Item:
     mask: Mask | None = None
     other_truths: tuple[int, ...] = ()
     held_out: bool = False  #: Whether it is from a holdout, which only judges.
+    #: Its values of further inputs, as JSON has them. A view's is its name, or a data URL.
+    inputs: Mapping[str, Any] = field(default_factory=dict, hash=False)
+    views: Mapping[str, Source] = field(default_factory=dict, hash=False)  #: The named ones.
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "name", presentable(self.name))

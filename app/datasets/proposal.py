@@ -12,6 +12,7 @@ from gradsight.app.datasets import headings
 from gradsight.app.datasets.classes import class_in_heading, classes_in, one_hot_columns
 from gradsight.app.datasets.context import Context
 from gradsight.app.datasets.headings import Claim, claim
+from gradsight.app.datasets.input_columns import input_columns
 from gradsight.app.datasets.names import quoted
 from gradsight.app.datasets.roles import Columns
 from gradsight.app.datasets.sheet import Sheet
@@ -31,12 +32,13 @@ def propose_labels(sheet: Sheet, context: Context, *, needs_heading: bool = Fals
     given = context.columns
     one_hot = list(one_hot_columns(sheet, context.classes))
     label = sheet.all_named(given["label"]) if "label" in given else []
+    inputs = [column for each in input_columns(sheet, context).values() for column in each]
     if "image" in given:
         image = sheet.named(given["image"])
     else:
-        image = image_column(sheet, context, [*one_hot, *label])
+        image = image_column(sheet, context, [*one_hot, *label, *inputs])
     if not label:
-        free = [n for n in range(sheet.width) if n != image]
+        free = [n for n in range(sheet.width) if n != image and n not in inputs]
         label = _label_columns(sheet, context.classes, free, one_hot, needs_heading)
         is_usual = sheet.headings[label[0]] in headings.ANY_CLASS or label[0] in one_hot
         if sheet.header and not is_usual:

@@ -26,9 +26,11 @@ _CHOICES = {
 }
 """The roles that name no column, but say how to read what could be read in several ways."""
 _ROLES = ("image", "label", "box_image", "box_label", *_BOX_ROLES, *IMAGE_SIZE, *_CHOICES)
+INPUT_ROLE = "input."
+"""Comes before a further input's name, as in `input.age=years` or `input.clinical=age+sex`."""
 COLUMNS_HELP = (
     "Names the columns of the label and box files, by heading or by number from 1, as in "
-    f"image=id,label=dx. The roles are {', '.join(_ROLES)}."
+    f"image=id,label=dx. The roles are {', '.join(_ROLES)}, and {INPUT_ROLE}NAME."
 )
 
 
@@ -43,7 +45,7 @@ def parse_columns(given: str | Mapping[str, str | int] | None) -> Columns:
         pairs = list((given or {}).items())
     columns: dict[str, str] = {}
     for role, column in ((str(r).strip(), str(c).strip()) for r, c in pairs):
-        if role not in _ROLES or not column or role in columns:
+        if not (role in _ROLES or role.startswith(INPUT_ROLE)) or not column or role in columns:
             raise UserError(
                 f"columns cannot use {quoted(role)}; give each role once, as in "
                 f"image=id,label=dx. The roles are {', '.join(_ROLES)}."

@@ -120,7 +120,7 @@ def read_sheet(
     `known` holds the headings to expect beside those of images and classes.
     """
     named = (name for names in context.columns.values() for name in names.split("+"))
-    expected = {*ANY_CLASS, *known, *map(heading, named)}
+    expected = {*ANY_CLASS, *known, *map(heading, (*named, *context.inputs))}
 
     def is_heading(cell: str) -> bool:
         text = heading(cell)

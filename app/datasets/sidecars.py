@@ -109,7 +109,7 @@ class Sidecars:
     _of_other_splits: list[AnnotationFile] = field(default_factory=list)
     _unread: list[AnnotationFile] = field(default_factory=list)
     _warnings: dict[str, str] = field(default_factory=dict)
-    _used: set[str] = field(default_factory=set)
+    used: set[str] = field(default_factory=set)  #: The names of the files that were read.
 
     @classmethod
     def of(
@@ -142,6 +142,15 @@ class Sidecars:
                 truths = read_class_files(files, context)
         return truths
 
+    def sheets(self) -> dict[str, tuple[Sheet, Context]]:
+        """Give each table with a header that is about the images, by its file's name."""
+        found = {}
+        for table in self._read_tables():
+            with suppress(UserError):
+                if not is_coco(table.content) and table.names_images and table.sheet.header:
+                    found[table.file.name] = table.sheet, table.context
+        return found
+
     def boxes(self, items: Sequence[Item]) -> Drawings:
         """From the first format that the batch has. Masks are the most exact."""
         drawings: Drawings = {}
@@ -161,16 +170,16 @@ class Sidecars:
 
     def warnings(self, *, has_labels: bool, has_boxes: bool) -> list[Remark]:
         """What could not be used and why, and which other tables are about these images."""
-        failed = [text for name, text in self._warnings.items() if name not in self._used]
+        failed = [text for name, text in self._warnings.items() if name not in self.used]
         warnings = list(map(Remark.warning, failed[:3]))
         if failed[3:]:
             warnings.append(Remark.warning(f"{len(failed) - 3} more files could not be used."))
         missed = [f for f in self._unread[:_SAMPLE] if _looks_like_annotation(f, self.context)]
-        if not (has_labels or self._used):
+        if not (has_labels or self.used):
             missed += self._of_other_splits
         spare: list[AnnotationFile] = []
         for table in self._tables or ():
-            if table.file.name not in self._used | self._warnings.keys() and table.names_images:
+            if table.file.name not in self.used | self._warnings.keys() and table.names_images:
                 is_spare = has_boxes if table.has_boxes else has_labels
                 (spare if is_spare else missed).append(table.file)
         if missed:
@@ -237,7 +246,7 @@ class Sidecars:
             with self._attempt("The batch's tables", "tables") as context:
                 whole = merged({file.title: part for file, part in parts.items()}, context)
                 context.remarks.extend(notes)
-                self._used |= {file.name for file in parts}
+                self.used |= {file.name for file in parts}
             if parts:
                 return whole
         return {}

@@ -37,6 +37,7 @@ class Annotations:
     labels: Sequence[AnnotationFile] = ()
     boxes: Sequence[AnnotationFile] = ()
     columns: Columns = field(default_factory=dict)
+    inputs: Sequence[AnnotationFile] = ()  #: One file at most, with the option `inputs`.
 
     @classmethod
     def at(
@@ -51,7 +52,7 @@ class Annotations:
 
     @classmethod
     def of_items(cls, items: Sequence[Item]) -> "Annotations":
-        """The files that give these items their own labels, boxes and masks again."""
+        """The files that give these items their own labels, boxes, masks and inputs again."""
         rows = [
             (item.name, "|".join(f"index:{n}" for n in item.truths))
             for item in items
@@ -60,11 +61,17 @@ class Annotations:
         csv.writer(text := io.StringIO()).writerows([("file", "label"), *rows])
         labels = AnnotationFile("labels.csv", text.getvalue().encode())
         boxes = AnnotationFile("boxes.json", as_coco(items))
-        return cls([labels] if rows else [], [boxes] if any(item.boxes for item in items) else [])
+        values = [{"file": item.name, **item.inputs} for item in items if item.inputs]
+        return cls(
+            labels=[labels] if rows else [],
+            boxes=[boxes] if any(item.boxes for item in items) else [],
+            inputs=[AnnotationFile("inputs.json", json.dumps(values).encode())] if values else [],
+        )
 
     def as_fields(self) -> dict[str, bytes]:
         """The fields of a request that has them."""
         fields = {"labels": _packed(self.labels), "boxes": _packed(self.boxes)}
+        fields["inputs"] = self.inputs[0].read() if self.inputs else b""
         fields["columns"] = json.dumps(dict(self.columns)).encode() if self.columns else b""
         return {name: value for name, value in fields.items() if value}
 

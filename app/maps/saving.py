@@ -59,6 +59,7 @@ def save_maps(
     `items` are the images by the rows' `position`, or none if they came from an archive. `asked`
     has the `question_cells`.
     """
+    by_name = {item.name: item for item in items}
     locations = (item.source.location for item in items)
     out = replace(out, reads=[*out.reads, *filter(None, locations)])
     with out.saving() as ledger:
@@ -66,7 +67,10 @@ def save_maps(
 
         def new_lines() -> Iterator[dict[str, object]]:
             for row, contents in maps:
-                path = _lasting_path(items[row.position]) if items else None
+                item = items[row.position] if items else None
+                if item and item.name != row.name:  # A run's positions skip second views.
+                    item = by_name.get(row.name, item)
+                path = _lasting_path(item) if item else None
                 names = folder.put(row, path, contents)
                 on_map(row, [out.path / name for name in names])
                 yield index_line(row, names, asked, path)

@@ -20,6 +20,7 @@ class FileWatch:
 
 def _stamp(item: Item) -> Hashable:
     try:
-        return None if item.error else item.source.stamp()
+        sources = () if item.error else (item.source, *item.views.values())
+        return tuple(source.stamp() for source in sources)
     except OSError:
         return None

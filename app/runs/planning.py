@@ -38,7 +38,8 @@ def record_for(
         analysis=name,
         plan=plan,
         layout=Layout(
-            columns=analysis.Row.columns(),
+            columns=analysis.Row.columns()
+            + (analysis.Row.input_columns() if served.model.inputs else []),
             rows_per_image=analysis.rows_per_image,
             artefacts=analysis.Artefact is not None,
             attachments=analysis.has_attachments,
@@ -105,9 +106,12 @@ def images_digest(items: Iterable[Item]) -> str:
         whole.update(digest([item.name, item.truth, boxes, item.drawn_on, item.error]).encode())
         if item.mask or item.other_truths:
             whole.update(digest([item.mask, item.other_truths]).encode())
+        if item.inputs:
+            whole.update(digest(dict(item.inputs)).encode())
         if item.held_out:
             whole.update(b"held out")
         if item.error is None:
             with suppress(OSError):  # The image's row will say why.
-                whole.update(item.source.digest())
+                for source in (item.source, *item.views.values()):
+                    whole.update(source.digest())
     return whole.hexdigest()

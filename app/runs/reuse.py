@@ -7,7 +7,7 @@ from pathlib import Path
 
 from gradsight.app.datasets import Item
 from gradsight.app.datasets.names import quoted, some
-from gradsight.app.imaging.sources import FileSource
+from gradsight.app.imaging.sources import FileSource, Source
 from gradsight.app.runs.folder import RunFolder
 from gradsight.models import Labels
 from gradsight.models.remarks import Remark
@@ -26,18 +26,16 @@ def reused_items(
     classes = {c: _same_class(c, labels_then.get(c), labels) for c in sorted(used)}
 
     def reused(position: int, item: Item) -> Item:
-        path = into / f"{position:06d}"
-        try:
-            path.hardlink_to(item.file)
-        except OSError:  # Not every file system has hard links.
-            shutil.copyfile(item.file, path)
+        views = {
+            name: _linked(view, into / f"{position:06d}-view-{number}")
+            for number, (name, view) in enumerate(item.views.items())
+        }
+        item = replace(item, source=_linked(item.source, into / f"{position:06d}"), views=views)
         truths = [match for c in item.truths if (match := classes[c]) is not None]
         # With a label missing, it might look mistaken.
         if not truths or len(truths) < len(item.truths):
-            return replace(item, source=FileSource(path), truth=None, other_truths=())
-        return replace(
-            item, source=FileSource(path), truth=truths[0], other_truths=tuple(truths[1:])
-        )
+            return replace(item, truth=None, other_truths=())
+        return replace(item, truth=truths[0], other_truths=tuple(truths[1:]))
 
     title = quoted(name) if (name := source.name()) else "an earlier batch"
     remarks: list[Remark] = [
@@ -48,6 +46,15 @@ def reused_items(
             Remark.warning(f"Labels that name no class of this model were left out: {some(lost)}.")
         )
     return [reused(*each) for each in enumerate(items)], remarks
+
+
+def _linked(source: Source, path: Path) -> FileSource:
+    assert isinstance(source, FileSource)
+    try:
+        path.hardlink_to(source.path)
+    except OSError:  # Not every file system has hard links.
+        shutil.copyfile(source.path, path)
+    return FileSource(path)
 
 
 def _same_class(index: int, name: str | None, labels: Labels) -> int | None:

@@ -6,6 +6,7 @@ from typing import Any, ClassVar, Literal, Protocol
 from pydantic import BaseModel, Field
 
 from gradsight.app.datasets import Item
+from gradsight.app.datasets.input_values import shown_values
 
 
 class ImageRow(BaseModel):
@@ -25,13 +26,21 @@ class ImageRow(BaseModel):
     predicted: int | None = None
     predicted_label: str | None = None
     probability: float | None = Field(None, description="Of the predicted class.")
+    input_values: dict[str, Any] | None = Field(
+        None, description="Of a model's further inputs.", exclude_if=lambda values: not values
+    )
 
     @classmethod
     def columns(cls) -> list[str]:
         """List the columns of `results.csv`."""
-        last = ("position", "status")
-        fields = [field for field in cls.model_fields if field not in last]
+        last = ["position", "status"]
+        fields = [field for field in cls.model_fields if field not in last + cls.input_columns()]
         return list(dict.fromkeys([*cls.first_columns, *fields, *last]))
+
+    @classmethod
+    def input_columns(cls) -> list[str]:
+        """List the columns that follow those, for a model with further inputs."""
+        return [name for name in ("input_values", "inputs") if name in cls.model_fields]
 
 
 class PredictedClass(Protocol):
@@ -48,6 +57,8 @@ def image_fields(
 ) -> dict[str, Any]:
     """Fill in the fields of `ImageRow`, from any predictions with the likeliest first."""
     fields: dict[str, Any] = {"position": position, "name": item.name}
+    if item.inputs:
+        fields["input_values"] = shown_values(item.inputs)
     truth = item.truth
     if predictions:
         best = predictions[0]

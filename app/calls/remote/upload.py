@@ -54,7 +54,11 @@ class Upload:
             return cls(fields | given.as_fields(), [("archive", archive)])
         own = Annotations.of_items(listing.images)
         given = replace(given, labels=given.labels or own.labels, boxes=given.boxes or own.boxes)
-        files = [("images", item) for item in listing.images]
+        given = replace(given, inputs=given.inputs or own.inputs)
+        views = {i.inputs[name]: view for i in listing.images for name, view in i.views.items()}
+        names = {item.name for item in listing.images}
+        others = [Item(name, view) for name, view in views.items() if name not in names]
+        files = [("images", item) for item in (*listing.images, *others)]
         sidecars = [file for file in listing.sidecars if not file.is_own_output]
         files += [("sidecars", item) for item in Listing([], sidecars).sidecars_as_items()]
         fields |= {"keep_overlays": b"true", "escaped_names": b"true"}

@@ -1,0 +1,114 @@
+"""The option `inputs` as it travels: JSON from each input's name to its value, or else a table.
+
+A view in that JSON is a data URL, so that no request can name a file on a server.
+"""
+
+import base64
+import hashlib
+import json
+import os
+import re
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from gradsight.app.datasets.files import MAX_TOTAL_BYTES, AnnotationFile
+from gradsight.app.errors import UserError
+from gradsight.app.imaging.arrays import as_file, is_array
+from gradsight.models.inputs.further import numbers_in
+
+#: A row or a JSON answer holds this many numbers of one input at most.
+MOST_SHOWN = 4096
+_DATA_URL = re.compile(r"data:[^,]{0,200};base64,")
+_NEXT_PAIR = re.compile(r",(?=\s*[^\s,=]+\s*=)")
+
+
+def inputs_content(given: Any) -> bytes:
+    """Turn a mapping, `age=61,side=b.png`, JSON, a DataFrame or a path into the option's bytes."""
+    if isinstance(given, bytes):  # It may have been downloaded, so it names no file here.
+        return given
+    if hasattr(given, "to_json"):
+        return str(given.to_json(orient="records", double_precision=15)).encode()
+    folder = Path()
+    if isinstance(given, os.PathLike) or (isinstance(given, str) and _is_path(given)):
+        folder, file = Path(given).parent, AnnotationFile(str(given), Path(given), MAX_TOTAL_BYTES)
+        given = file.read()
+    if isinstance(given, str | bytes):
+        content = given.encode() if isinstance(given, str) else given
+        if (given := values_in(content)) is None:
+            return content
+    if not isinstance(given, Mapping):
+        raise UserError(
+            f'inputs is a {type(given).__name__}; give each value by its name, as in {{"age": 61}}.'
+        )
+    values = {name: _portable(name, value, folder) for name, value in given.items()}
+    return json.dumps(values, default=_listed).encode()
+
+
+def values_in(content: bytes) -> dict[str, Any] | None:
+    """Read the values by name, from JSON or from `age=61,sex=1`. A table gives None."""
+    with suppress(ValueError, RecursionError):
+        pairs = json.loads(content, object_pairs_hook=tuple)
+        is_table = not isinstance(pairs, tuple) or any(isinstance(x, tuple) for _, x in pairs)
+        return None if is_table else _once_each(pairs)
+    with suppress(UnicodeDecodeError):
+        text = content.decode().strip()
+        if re.match(r"[^\s,={]+\s*=", text) and "\n" not in text:
+            parts = (pair.partition("=") for pair in _NEXT_PAIR.split(text))
+            return _once_each(tuple((name.strip(), value.strip()) for name, _, value in parts))
+    return None
+
+
+def view_in(name: str, value: Any) -> bytes | None:
+    """Give the image file that a value holds, if it is a data URL."""
+    if not isinstance(value, str) or not (start := _DATA_URL.match(value)):
+        return None
+    try:
+        return base64.b64decode(value[start.end() :], validate=True)
+    except ValueError:
+        raise UserError(f"The input {name} is a data URL whose base64 is damaged.") from None
+
+
+def shown_values(values: Mapping[str, Any]) -> dict[str, Any]:
+    """Give the values for a row or an answer, with a digest for an image or a very long list."""
+
+    def shown(name: str, value: Any) -> Any:
+        data = view_in(name, value)
+        if data is None and np.size(value) > MOST_SHOWN:
+            data = json.dumps(value).encode()
+        return value if data is None else f"sha256:{hashlib.sha256(data).hexdigest()}"
+
+    return {name: shown(name, value) for name, value in values.items()}
+
+
+def _is_path(text: str) -> bool:
+    return os.path.isfile(text) or not (text.lstrip().startswith(("{", "[")) or "=" in text)  # noqa: PTH113
+
+
+def _once_each(pairs: tuple[tuple[str, Any], ...]) -> dict[str, Any]:
+    if len(values := dict(pairs)) < len(pairs):
+        raise UserError("inputs has one name twice; give each once.")
+    return values
+
+
+def _portable(name: str, value: Any, folder: Path) -> Any:
+    """Give an image as a data URL, and any other value as it is."""
+    if isinstance(value, str) and numbers_in(value) is None and os.path.isfile(folder / value):  # noqa: PTH113
+        value = folder / value
+    is_photo = is_array(value) and value.ndim == 3 and str(value.dtype).endswith("uint8")
+    if not (is_photo or isinstance(value, Path | bytes | Image.Image)):
+        return value
+    try:
+        return f"data:;base64,{base64.b64encode(as_file(value)).decode()}"
+    except UserError as error:
+        raise type(error)(f"The input {name}: {error}") from error
+
+
+def _listed(value: Any) -> Any:
+    if not hasattr(value, "tolist"):
+        raise UserError(f"inputs has a {type(value).__name__}; give numbers, or an image.")
+    return value.tolist()
