@@ -7,6 +7,7 @@ import re
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 
+from gradsight.app.datasets.boxes.pairing import MASK_AFFIX, MASK_FOLDER
 from gradsight.app.datasets.files import MAX_TOTAL_BYTES, AnnotationFile, Listing
 from gradsight.app.datasets.items import Item
 from gradsight.app.datasets.names import presentable
@@ -37,16 +38,33 @@ def without_own_output(listing: Listing, is_marked: Callable[[Item], bool] = _is
     listed = {name for file in listing.sidecars for name in _maps_listed_in(file)}
     images, own = [], []
     for item in listing.images:
-        if item.name in listed or _STORED_UPLOAD.fullmatch(item.name) or is_marked(item):
-            own.append(AnnotationFile(item.name, item.source, is_own_output=True))
-        else:
+        if not (item.name in listed or _STORED_UPLOAD.fullmatch(item.name) or is_marked(item)):
             images.append(item)
+        elif not _is_array(item):
+            own.append(AnnotationFile(item.name, item.source, is_own_output=True))
     if own and not images:
         raise UserError(
             f"The only images, such as {own[0].title}, are Gradsight's own output; give the "
             "photos' folder. To use an overlay as an image, name its file."
         )
-    return Listing(images, [*listing.sidecars, *own])
+    return Listing(_without_stray_arrays(images), [*listing.sidecars, *own])
+
+
+def _without_stray_arrays(images: list[Item]) -> list[Item]:
+    """Leave out the .npy files that lie beside other images, as maps and embeddings do."""
+    others = [item for item in images if not _is_array(item)]
+    return images if all(_is_named_a_mask(item) for item in others) else others
+
+
+def _is_array(item: Item) -> bool:
+    return item.name.lower().endswith(".npy")
+
+
+def _is_named_a_mask(item: Item) -> bool:
+    *folders, name = item.name.split("/")
+    return any(map(MASK_FOLDER.fullmatch, folders)) or bool(
+        MASK_AFFIX.search(name.rpartition(".")[0])
+    )
 
 
 def is_index_of_maps(file: AnnotationFile) -> bool:

@@ -28,7 +28,7 @@ _MOST_BYTES_A_PIXEL = 24  # Of the limit on pixels, so that bands take no more t
 _DRAWING_BYTES = 12  # For each pixel: the picture for people, and two planes in floating point.
 _GDAL_METADATA, _GDAL_NODATA = 42112, 42113
 _BAND_NAME = re.compile(r'sample="(\d{1,4})" role="description">([^<]*)<')
-_MINISBLACK, _RGB, _SEPARATED, _YCBCR = 1, 2, 5, 6
+_MINISWHITE, _MINISBLACK, _RGB, _PALETTE, _SEPARATED, _YCBCR = 0, 1, 2, 3, 5, 6
 _JPEG = 7  # The compression whose decoder turns YCbCr back into the three bands.
 _FORMS = "give a TIFF, a .npy file or an array"
 
@@ -75,7 +75,7 @@ def _read_tiff(file: "TiffFile", spec: InputSpec, max_pixels: int) -> StoredBand
         shape = _bands_last(np.broadcast_to(0, (count, *shape[:2])), spec.channels).shape
     _admit(shape, itemsize, spec.channels, max_pixels)
     _check_order(str(first.tags.valueof(_GDAL_METADATA, "")), spec)
-    parts = [_planes(page) for page in pages]
+    parts = [_planes(page, spec) for page in pages]
     planes = parts[0] if len(parts) == 1 else np.concatenate(parts)
     nodata = first.tags.valueof(_GDAL_NODATA)
     return StoredBands(
@@ -100,10 +100,13 @@ def _full_pages(file: "TiffFile", most: float) -> list["TiffPage"]:
     return pages
 
 
-def _planes(page: "TiffPage") -> NDArray[Any]:
+def _planes(page: "TiffPage", spec: InputSpec) -> NDArray[Any]:
     """Decode a page as (C, H, W). An interleaved one keeps its order in memory."""
     is_rgb_in_jpeg = (page.photometric, page.compression) == (_YCBCR, _JPEG)
-    if page.photometric not in (_MINISBLACK, _RGB, _SEPARATED) and not is_rgb_in_jpeg:
+    plain = [_MINISBLACK, _RGB]
+    if spec.has_bands:  # These only say how to show the samples, which matters to a photo alone.
+        plain += [_MINISWHITE, _PALETTE, _SEPARATED]
+    if page.photometric not in plain and not is_rgb_in_jpeg:
         kind = getattr(page.photometric, "name", page.photometric)
         raise UnsupportedFormatError(
             f"The TIFF's samples are not plain values, but {kind}; save it as MINISBLACK."

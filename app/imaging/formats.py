@@ -24,6 +24,7 @@ IMAGE_SIGNATURES = {
     "Netpbm": rb"P[1-6]\s+(?:#|\d+\s+\d+\s)",
     "OpenEXR": rb"\x76\x2f\x31\x01",
     "Photoshop": rb"8BPS\0",
+    "NumPy": rb"\x93NUMPY.*'shape': \(\d+, \d",  # One axis would be no image.
 }
 _DOCUMENTS = {
     "PDF": rb"%PDF",
@@ -33,7 +34,6 @@ _DOCUMENTS = {
     "zip": rb"PK\x03\x04",
     "gzip": rb"\x1f\x8b",
     "video": rb".{4}ftyp|\x1a\x45\xdf\xa3|RIFF.{4}AVI ",
-    "NumPy": rb"\x93NUMPY",
     "Git LFS pointer": rb"version https://git-lfs",
 }
 _SIGNATURES = {

@@ -110,6 +110,7 @@ def _regions(pixels: bytes, shape: tuple[int, ...], dilation: int) -> list[_Regi
     from skimage.transform import resize
 
     image = np.moveaxis(np.frombuffer(pixels, np.float32).reshape(shape), 0, -1)
+    image = _principal_bands(image) if image.shape[2] > 3 else image
     unit = (image - image.min()) / (np.ptp(image) or 1)
     standard = resize(2 * unit - 1, _SIZE, 3, "constant", anti_aliasing=True)
     regions: list[_Region] = []
@@ -117,6 +118,13 @@ def _regions(pixels: bytes, shape: tuple[int, ...], dilation: int) -> list[_Regi
         labels = felzenszwalb(standard, scale, _SIGMA, _SMALLEST)
         regions += _dilated(resize(labels, shape[1:], 0, anti_aliasing=False), dilation)
     return regions
+
+
+def _principal_bands(image: NDArray[np.float32]) -> NDArray[np.float32]:
+    """Keep the three mixtures of (H, W, C) bands that vary most: the scales are for colours."""
+    centred = np.nan_to_num(image - image.mean((0, 1)))
+    rows = centred.reshape(-1, image.shape[2])
+    return np.asarray(centred @ np.linalg.eigh(rows.T @ rows)[1][:, -3:])
 
 
 def _dilated(labels: NDArray[np.intp], radius: int) -> Iterator[_Region]:

@@ -99,7 +99,7 @@ def screen(network: nn.Module, images: Tensor) -> tuple[ScreenFinding, ...]:
 
 
 def _observe(network: nn.Module, images: Tensor) -> Iterator[ScreenFinding]:
-    if images.shape[-1] in (1, 3) and images.shape[1] > 4:
+    if images.shape[-1] in (1, 3) and min(images.shape[1], images.shape[-2]) > 4:
         axes = "D, H, W" if is_volume(images) else "H, W"
         yield ScreenFinding(
             "layout",

@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 from numpy.typing import NDArray
 
+from gradsight.models.errors import ModelError
 from gradsight.models.inputs.bands import drawn
 from gradsight.models.inputs.spec import InputSpec
 from gradsight.models.remarks import Remark
@@ -46,6 +47,11 @@ def in_unit_scale(spec: InputSpec) -> tuple[InputSpec, list[Remark]]:
         mean, std = (tuple(value / 255 for value in each) for each in (spec.mean, spec.std))
         note = "The mean and std are for values from 0 to 255, so both were divided by 255."
         return replace(spec, mean=mean, std=std), [Remark.note(note)]
+    if spec.has_bands and max(spec.mean) > 1:
+        raise ModelError(
+            "The mean and std apply to values from 0 to 1, which the value_range's ends become. "
+            "Take its low end off each band's mean, and divide the mean and the std by its width."
+        )
     doubt = (
         f"The mean {list(spec.mean)} and std {list(spec.std)} are applied to values from 0 to 1, "
         "for which they seem too large. Divide both by the largest pixel value, such as 255."

@@ -15,6 +15,7 @@ from fastapi.testclient import TestClient
 from gradsight import app
 from gradsight.app.calls import remote
 from gradsight.app.cli import main
+from gradsight.app.datasets import list_folder
 from support import DATA, bands
 from support.jobs import finished, submit, write_all
 from support.service import photo, tiny_model
@@ -123,6 +124,17 @@ def test_the_command_writes_geotiffs_and_names_the_band(tmp_path, monkeypatch, c
     assert sorted(path.name for path in tmp_path.glob("in/*.tif")) == ["a.auto.tif", "a.tif"]
     assert_lies_on_the_scene("in/a.auto.tif", app.explain("in/a.tif", MARKS).aligned)
     assert ["swir1", "100%"] in [line.split()[:2] for line in capsys.readouterr().out.splitlines()]
+
+
+def test_arrays_are_a_folders_images_unless_they_lie_beside_others(tmp_path):
+    for seed in range(2):
+        np.save(tmp_path / f"{seed}.npy", bands.scene(seed, marked=True))
+    np.save(tmp_path / "labels.npy", [1, 1])
+    maps = app.explain_many(tmp_path, MARKS, method="xrai", params={"steps": 2})
+    assert [(each.name, each.error) for each in maps] == [("0.npy", None), ("1.npy", None)]
+    assert maps.bands[4].share == pytest.approx(1, abs=1e-4)
+    (tmp_path / "cat.png").write_bytes(photo())
+    assert [each.name for each in list_folder(tmp_path).images] == ["cat.png"]
 
 
 @pytest.mark.skipif(not LANDSAT.exists(), reason="needs the Landsat scene")

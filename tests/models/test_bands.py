@@ -95,6 +95,12 @@ def test_a_saved_model_keeps_its_bands(tmp_path):
     torch.testing.assert_close(loaded.network(tensor), model.network(tensor))
 
 
+def test_a_mean_in_the_files_units_is_refused():
+    for stated in (KEYS | {"mean": 1353}, InputSpec(**KEYS | {"mean": 1353})):
+        with pytest.raises(ModelError, match="low end off"):
+            Model(network(), input=stated)
+
+
 def test_a_transform_cannot_make_bands():
     with pytest.raises(ModelError, match="cannot hold bands"):
         Model(network(), transform=lambda picture: torch.zeros(5, 12, 16))

@@ -10,11 +10,11 @@ from typing import Any
 from gradsight.app.analyses.findings.change import Change
 from gradsight.app.analyses.findings.changes import (
     Hide,
-    OwnTransform,
     Paste,
     Transform,
     checked_box,
 )
+from gradsight.app.analyses.findings.own_transform import OwnTransform
 from gradsight.app.analyses.findings.swap import Swap
 from gradsight.app.analyses.whatif.pasted import patches_in, stored_patches
 from gradsight.app.analyses.whatif.stored import FindingsFile
