@@ -173,7 +173,9 @@ class MapsAnalysis(Analysis):
 
 def _explained(explainer: Explainer, batch: Batch, targets: Sequence[Target]) -> Explanation:
     """Explain a batch as a single image's is explained, and bring the maps to the CPU."""
+    explainer = explainer.on(batch.runner)
     sign = explainer.sign_for(targets, batch.logits(explainer.probe(batch)))
     found = explainer.explain_batch(batch, targets, sign)
     maps, logits, weights = found.maps.float().cpu(), found.logits.cpu(), found.weights.cpu()
-    return Explanation(maps, None, logits, weights, sign, found.remarks)
+    inputs = {name: values.cpu() for name, values in found.inputs.items()}
+    return Explanation(maps, None, logits, weights, sign, found.remarks, inputs)

@@ -1,6 +1,6 @@
 """Attaches true classes and boxes to a batch."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from gradsight.app.datasets.boxes.pictures import split_masks
@@ -9,6 +9,7 @@ from gradsight.app.datasets.class_folders import truths_from_folders
 from gradsight.app.datasets.context import Context
 from gradsight.app.datasets.files import Listing
 from gradsight.app.datasets.formats import read_boxes, read_labels
+from gradsight.app.datasets.further import with_inputs
 from gradsight.app.datasets.items import Item
 from gradsight.app.datasets.labels import Truths
 from gradsight.app.datasets.matching import NameIndex
@@ -16,18 +17,25 @@ from gradsight.app.datasets.names import some_named
 from gradsight.app.datasets.sidecars import Sidecars
 from gradsight.app.datasets.sources import Annotations
 from gradsight.app.errors import UserError
+from gradsight.models.inputs.further import FurtherInput
 from gradsight.models.labels import Labels
 from gradsight.models.remarks import Remark
 
 
 def annotate(
-    listing: Listing, given: Annotations, classes: Labels, *, labelled: bool = True
+    listing: Listing,
+    given: Annotations,
+    classes: Labels,
+    *,
+    labelled: bool = True,
+    inputs: Mapping[str, FurtherInput] = {},
 ) -> tuple[list[Item], list[Remark]]:
     """The images in their order with their labels and boxes, and remarks about those.
 
     Labels that are not `given` are the items' own, or else the sidecars' and class-named folders'.
     A given file that could be misread raises a `UserError` that names the place. The images of a
-    model that is no classifier are not `labelled`, and get only their boxes.
+    model that is no classifier are not `labelled`, and get only their boxes. `inputs` are
+    the model's further ones, of which each image gets its own values.
     """
     remarks: list[Remark] = []
     items, masks = split_masks(listing.images, remarks, classes if labelled else Labels([]))
@@ -36,13 +44,21 @@ def annotate(
     remarks += overlay_notes(listing)
     if masks:
         remarks.append(Remark.note(f"Masks are not among the images: {some_named(masks)}."))
-    index = NameIndex(dict(enumerate(item.name for item in items)))
-    context = Context(index, classes, given.columns, remarks)
-    sidecars = Sidecars.of([f for f in listing.sidecars if not f.is_own_output], masks, context)
+
+    def sidecars_of(items: Sequence[Item]) -> Sidecars:
+        index = NameIndex(dict(enumerate(item.name for item in items)))
+        context = Context(index, classes, given.columns, remarks, inputs)
+        return Sidecars.of([f for f in listing.sidecars if not f.is_own_output], masks, context)
+
+    sidecars = sidecars_of(items)
+    items = with_inputs(items, given, sidecars)
+    if len(items) < len(sidecars.context.index.names):  # Second views have left the batch.
+        sidecars = replace(sidecars_of(items), used=sidecars.used)
+    context = sidecars.context
 
     truths: Truths = {}
     if not labelled:
-        if given.labels:
+        if given.labels and not inputs:
             raise UserError("labels are true classes, which only a classifier has; leave them out.")
     elif given.labels:
         truths = sidecars.renumbered(read_labels(given.labels, sidecars.files, items, context))
@@ -57,7 +73,11 @@ def annotate(
                 "them counts as right, and the first is the one that target=truth explains."
             )
         )
-    if (given.labels or truths) and (bare := [item for item in items if item.truth is None]):
+    if (
+        labelled
+        and (given.labels or truths)
+        and (bare := [item for item in items if item.truth is None])
+    ):
         remarks.append(Remark.warning(f"There is no label for {some_named(bare)}."))
 
     if given.boxes:
@@ -68,13 +88,14 @@ def annotate(
     if (given.boxes or drawings) and (bare := [item for item in items if not item.boxes]):
         remarks.append(Remark.warning(f"There is no box for {some_named(bare)}."))
     if given.columns.keys() - {"folders"} and not (
-        given.labels or given.boxes or truths or drawings
+        given.labels or given.boxes or truths or drawings or inputs
     ):
         remarks.append(
             Remark.warning("columns has no effect, since there is no label or box file.")
         )
     has_labels = bool(truths) or not labelled
-    return items, remarks + sidecars.warnings(has_labels=has_labels, has_boxes=bool(drawings))
+    remarks += sidecars.warnings(has_labels=has_labels, has_boxes=bool(drawings))
+    return items, list(dict.fromkeys(remarks))  # A table may be read for inputs and for labels.
 
 
 def overlay_notes(listing: Listing) -> list[Remark]:

@@ -43,6 +43,16 @@ Text = Annotated[
         stored_if_given=True,
     ),
 ]
+Inputs = Annotated[
+    Any,
+    File(),
+    option(
+        None,
+        "For a model with further inputs: their values by name, as JSON or as age=61,sex=1. A "
+        "second view is an image's path, or over HTTP a data URL. For many images, it may also be "
+        "a table with a column for each; if left out, those columns of the labels.",
+    ),
+]
 
 
 @with_config(ConfigDict(extra="ignore", allow_inf_nan=False))
@@ -94,6 +104,7 @@ class PredictOptions(EraseOptions, total=False):
     ]
     reference: Reference
     text: Text
+    inputs: Inputs
     match: Annotated[
         list[Annotated[KnownObject, _AS_DICT]] | None,
         option(
@@ -179,6 +190,8 @@ class MethodOptions(TypedDict, total=False):
 
 class Question(MethodOptions, MapOptions, total=False):
     """What to ask about an image, by one method."""
+
+    inputs: Inputs
 
 
 class MapFileOptions(TypedDict, total=False):

@@ -10,6 +10,7 @@ from typing_extensions import TypedDict
 from gradsight.app.options.analyses import (
     AuditOptions,
     DiscoverOptions,
+    Inputs,
     MapFileOptions,
     Question,
     ScoresOptions,
@@ -34,6 +35,7 @@ Columns = Annotated[
 class LabelKeywords(TypedDict, total=False):
     labels: Annotated[_Path, option(None, "A CSV or JSON table of true classes.")]
     columns: Columns
+    inputs: Inputs
 
 
 class OutputKeywords(TypedDict, total=False):

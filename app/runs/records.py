@@ -106,19 +106,23 @@ class AnnotatedImage(BaseModel):
     drawn_on: tuple[int, int] | None = Field(None, description="The boxes' image's width, height.")
     mask: Mask | None = Field(None, description="Its width, height and COCO's compressed runs.")
     other_truths: tuple[int, ...] = Field((), description="An image's labels after the first.")
+    inputs: dict[str, Any] = Field(
+        {}, description="Its values of further inputs.", exclude_if=lambda inputs: not inputs
+    )
 
     @classmethod
     def of(cls, item: Item, **others: Any) -> Self:
         return cls(**_annotations(item), **others)
 
-    def item(self, source: Source, error: str | None, *, held_out: bool = False) -> Item:
-        return Item(source=source, error=error, held_out=held_out, **_annotations(self))
+    def item(self, source: Source, error: str | None, **others: Any) -> Item:
+        return Item(source=source, error=error, **others, **_annotations(self))
 
 
 class ItemRecord(AnnotatedImage):
     file: str  #: Relative to the run's folder.
     error: str | None = None
     held_out: bool = False
+    views: dict[str, str] = {}  #: The file of each of its second views, likewise.
 
 
 def _annotations(image: Item | AnnotatedImage) -> dict[str, Any]:

@@ -5,6 +5,7 @@ from datetime import datetime
 from pydantic import BaseModel, Field
 
 from gradsight.app.settings import Task
+from gradsight.models.inputs.further import FurtherInput
 from gradsight.models.inputs.spec import InputSpec
 
 
@@ -36,6 +37,9 @@ class ModelCard(BaseModel):
     )
     task: Task = "classification"
     input: InputSpec
+    inputs: dict[str, FurtherInput] = Field(
+        {}, description="The network's further inputs.", exclude_if=lambda inputs: not inputs
+    )
     activation: str
     labels: list[str]
     aliases: list[list[str]] = Field([], description="Each class's further names, if any has some.")

@@ -32,6 +32,7 @@ def card(served: ServedModel) -> ModelCard:
         sha256=model.sha256,
         identity=served.identity.digest,
         input=model.input,
+        inputs=model.inputs,
         task=model.task,
         activation=model.activation or "none",
         labels=list(model.labels),

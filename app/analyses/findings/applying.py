@@ -19,6 +19,7 @@ from gradsight.app.errors import UserError
 from gradsight.app.imaging.budget import decoding
 from gradsight.app.imaging.reader import Prepared
 from gradsight.app.runs.analysis import Case
+from gradsight.app.service.further import ImageInputs
 from gradsight.app.service.served import ServedModel
 
 _CHANGING_BYTES_A_PIXEL = 60  # Two more pictures, and a few copies of one in float32.
@@ -118,15 +119,15 @@ class Changer:
             sha256, before = item.source.file_digest().hex(), reader.preprocessed(picture)
             group = item.truth
             if group is None and self._needs_groups:
-                group = self._predicted(before)
+                group = self._predicted(item, before)
             seed = content_seed(self._seed, sha256)
             yield (
                 Scene(item, picture, reader.spec, before.frame, seed, group),
                 Versions(sha256, before),
             )
 
-    def _predicted(self, prepared: Prepared) -> int:
-        runner = self._served.runner
+    def _predicted(self, item: Item, prepared: Prepared) -> int:
+        runner = ImageInputs.of_item(self._served, item).runner(self._served)
         with self._predicting:  # A model with no thread of its own runs on the caller's.
             logits = self._served.call(lambda: runner.logits(runner.place(prepared.tensor[None])))
         return int(logits.argmax())
