@@ -3,7 +3,7 @@
 import json
 import os
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, PositiveInt, SecretStr, ValidationError, field_validator
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
@@ -58,6 +58,8 @@ class Settings(BaseSettings):
 
     max_image_bytes: PositiveInt = 64_000_000
     max_image_pixels: PositiveInt = 120_000_000
+    max_volume_bytes: PositiveInt = 2_000_000_000
+    max_voxels: PositiveInt = 600_000_000  #: Of one volume or clip, in all its channels.
     max_decoding_bytes: PositiveInt = 800_000_000
     max_robustness_images: PositiveInt = 64
     max_passes: PositiveInt = 10_000
@@ -76,6 +78,11 @@ class Settings(BaseSettings):
     #: Where a worker answers `/healthz` and `/readyz`. By default it opens no port.
     worker_health_port: int | None = Field(None, ge=1, le=65535)
     worker_timeout_seconds: float = Field(20, ge=1, le=3600)
+
+    def for_volumes(self) -> Self:
+        """Give the settings of a model of volumes, whose images have limits of their own."""
+        limits = {"max_image_bytes": self.max_volume_bytes, "max_image_pixels": self.max_voxels}
+        return self.model_copy(update=limits)
 
     @property
     def asks_for_a_key(self) -> bool:

@@ -7,6 +7,7 @@ import numpy as np
 from PIL import Image, ImageDraw
 from torch import Tensor
 
+from gradsight.app.imaging.volumes.planes import shown
 from gradsight.explain.geometry import PixelBox
 from gradsight.models import InputSpec
 from gradsight.models.inputs.normalisation import as_seen
@@ -21,9 +22,10 @@ def fitted(size: Sequence[int], side: int) -> tuple[int, int]:
     return max(1, round(size[0] * scale)), max(1, round(size[1] * scale))
 
 
-def input_picture(tensor: Tensor, spec: InputSpec, side: int) -> Image.Image:
-    """Draw one of a network's inputs, with its longer side `side` pixels long."""
-    pixels = 255 * as_seen(tensor.float().cpu().numpy(), spec)
+def input_picture(tensor: Tensor, spec: InputSpec, side: int, at: int = 0) -> Image.Image:
+    """Draw a network's input, or a volume's slice `at`, with its longer side `side` pixels long."""
+    values = tensor.float().cpu().numpy()
+    pixels = 255 * (shown(values, spec)[at] if spec.is_volume else as_seen(values, spec))
     picture = Image.fromarray(pixels.round().astype(np.uint8))
     return picture.resize(fitted(picture.size, side), Image.Resampling.LANCZOS)
 

@@ -19,6 +19,15 @@ from gradsight.app.service.card import ModelCard
 from gradsight.app.service.served import ServedModel
 from gradsight.app.settings import read_settings
 from gradsight.models.errors import some
+from gradsight.models.inputs.spec import InputSpec
+
+_INTENSITIES = {
+    None: "the value_range becomes 0 to 1, and is clipped",
+    "minmax": "each scan's least and greatest values become 0 and 1",
+    "zscore": "each scan gets a mean of 0 and a deviation of 1",
+    "zscore_nonzero": "each scan's voxels that are not 0 get a mean of 0 and a deviation of 1",
+    "stored": "the file's values, in its own units",
+}
 
 
 def run(flags: CheckFlags) -> None:
@@ -76,20 +85,43 @@ def _facts(card: ModelCard, size: str) -> Iterator[tuple[str, str]]:
         yield noun, f"{len(card.labels)}{activation}: {', '.join(names)}"
     source = "GUESSED" if spec.guessed else "as the model states"
     resizing = f"{spec.resize} at {spec.crop_fraction:g}, {spec.interpolation}, "
+    shape = " x ".join(map(str, (spec.channels, *spec.size)))
+    if spec.is_scan:
+        fitting = "squash" if spec.resize == "squash" else "cropped or padded"
+        resizing = f"{fitting}, {spec.interpolation}, "
     if spec.transform:
         source, resizing = "your transform", ""
     yield (
         "preprocessing",
-        f"{source}: {spec.channels} x {spec.size[0]} x {spec.size[1]}, {resizing}"
+        f"{source}: {shape}, {resizing}"
         f"mean {list(spec.mean)}, std {list(spec.std)}"
         + (f", value_range {spec.stored()['value_range']}" if spec.value_range else ""),
     )
+    if spec.is_scan:
+        yield from _scan_facts(spec)
+    elif spec.is_volume:
+        yield "clip", f"{spec.size[0]} frames, spread evenly over each clip"
     if spec.has_bands:
         shown = ", ".join(dict.fromkeys(spec.bands[band] for band in spec.displayed))
         yield "bands", f"{spec.channels}: {some(spec.bands, 16)}; drawn with {shown}"
     error = "not measured" if precision.error is None else f"{precision.error:.2%} from float64"
     yield "precision", f"{precision.requested}: {precision.plan} on {card.device}, {error}"
     yield "CAM layer", card.layers.default or "none found"
+
+
+def _scan_facts(spec: InputSpec) -> Iterator[tuple[str, str]]:
+    turned = f"{spec.orientation}: each scan is turned to it, by its header"
+    yield "orientation", "each file's own axis order" if spec.orientation == "stored" else turned
+    if isinstance(spec.spacing, tuple):
+        yield "spacing", f"resampled to {' x '.join(f'{n:g}' for n in spec.spacing)} mm"
+    else:
+        yield "spacing", "each file's own" if spec.spacing else "whatever fits the scan to the size"
+    intensity = _INTENSITIES[spec.intensity]
+    if spec.percentiles:
+        intensity = "percentiles {:g} to {:g} become 0 to 1, and are clipped".format(
+            *spec.percentiles
+        )
+    yield "intensity", intensity
 
 
 def _methods(served: ServedModel) -> Iterator[tuple[str, str]]:

@@ -19,6 +19,7 @@ from gradsight.app.imaging.formats import identify
 from gradsight.app.imaging.png import photo_png
 from gradsight.models.inputs.normalisation import as_seen
 from gradsight.models.inputs.spec import InputSpec
+from gradsight.models.inputs.volumes.nifti import is_nifti_image
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -54,7 +55,7 @@ def interpreted(array: Array) -> Image.Image | Preprocessed:
         array = array[0]
     shape = tuple(array.shape)
     if len(shape) == 4:
-        raise UserError(f"The shape {shape} is a batch's; give one image, or use explain_many.")
+        raise _is_a_batch(shape)
     if len(shape) not in (2, 3) or 0 in shape:
         raise UserError(f"The shape {shape} is not an image's; {_KINDS}.")
     if isinstance(array, np.ndarray):
@@ -85,10 +86,12 @@ def samples_of(image: object) -> NDArray[Any] | None:
     array = array if isinstance(array, np.ndarray) else array.detach().cpu().numpy()
     if np.ma.is_masked(array):
         return np.asarray(np.ma.filled(array.astype(np.result_type(array, np.float32)), np.nan))
-    if array.ndim not in (2, 3) or not array.size or array.dtype.kind not in "uif":
+    if array.ndim not in (2, 3, 4) or not array.size or array.dtype.kind not in "uif":
         return None
     if array.ndim == 2:
         is_photo = array.dtype in (np.uint8, np.uint16)
+    elif array.ndim == 4:  # It may be a clip, or a volume with channels.
+        is_photo = False
     else:
         first, _, last = array.shape
         is_planar = not isinstance(image, np.ndarray) and first in _CHANNELS
@@ -117,6 +120,8 @@ def _photo(array: NDArray[Any]) -> Image.Image:
 
 def from_preprocessed(values: Preprocessed, spec: InputSpec) -> Picture:
     """The picture that a network's input shows, with warnings if it hardly is such an input."""
+    if values.ndim == 4:
+        raise _is_a_batch(values.shape)
     wanted = (spec.channels, *(values.shape[-2:] if spec.varies else spec.size))
     if values.shape != wanted:
         plain = "the photo as uint8 or as a PIL image"
@@ -126,17 +131,28 @@ def from_preprocessed(values: Preprocessed, spec: InputSpec) -> Picture:
             f"A float tensor counts as preprocessed, but its shape is {values.shape} and the model "
             f"takes {wanted}, with the channels first; give {plain}, or preprocess it."
         )
+    warnings = checked_tensor(values, spec)
+    image = Image.fromarray((255 * as_seen(values, spec)).round().astype(np.uint8))
+    return Picture(image, warnings, preprocessed=values)
+
+
+def checked_tensor(values: Preprocessed, spec: InputSpec) -> tuple[str, ...]:
+    """Refuse a tensor that is not finite, and give a warning if it hardly is a network's input."""
     if not np.isfinite(values).all():
         raise UserError("The tensor holds NaN or infinity.")
+    if spec.intensity not in (None, "minmax"):  # Its levels have no bounds.
+        return ()
     black, white = ((end - np.array(spec.mean)) / spec.std for end in (0, 1))
     doubt = None
     if np.abs(values).max() > _FAR_OUTSIDE * np.abs([black, white]).max():
         doubt = "its values are far outside those that the model's preprocessing gives"
     elif black.max() < 0 <= values.min() and values.max() <= 1:
         doubt = "all its values are from 0 to 1, as if the mean and std had not been applied"
-    warnings = (f"The tensor was taken as preprocessed, but {doubt}.",) if doubt else ()
-    image = Image.fromarray((255 * as_seen(values, spec)).round().astype(np.uint8))
-    return Picture(image, warnings, preprocessed=values)
+    return (f"The tensor was taken as preprocessed, but {doubt}.",) if doubt else ()
+
+
+def _is_a_batch(shape: tuple[int, ...]) -> UserError:
+    return UserError(f"The shape {shape} is a batch's; give one image, or use explain_many.")
 
 
 def as_file(image: ImageSource) -> bytes:
@@ -151,8 +167,12 @@ def as_file(image: ImageSource) -> bytes:
             raise UserError(f"Cannot read {Path(image).name!r}: {error.strerror}.") from error
     if isinstance(image, bytes):
         return image
+    if (nifti := _nifti_file(image)) is not None:
+        return nifti
     if not (isinstance(image, Image.Image) or is_array(image)):
         raise not_an_image(image)
+    if is_array(image) and (volume := _preprocessed_volume(image)) is not None:
+        return bytes(safetensors.numpy.save({_KEY: volume}))
     if (samples := samples_of(image)) is not None:
         np.save(file := io.BytesIO(), samples)
         return file.getvalue()
@@ -170,6 +190,23 @@ def as_file(image: ImageSource) -> bytes:
         meant = meant.convert("RGB") if meant.mode in ("YCbCr", "HSV", "RGBX") else meant
         meant.save(file, "TIFF", exif=exif, compression="raw")
     return file.getvalue()
+
+
+def _nifti_file(image: Any) -> bytes | None:
+    """Write nibabel's image with its values as they are, and not scaled anew to its stored type."""
+    if not is_nifti_image(image):
+        return None
+    values = np.asarray(image.dataobj)
+    return bytes(type(image)(values, image.affine, image.header).to_bytes(dtype=values.dtype))
+
+
+def _preprocessed_volume(array: Array) -> Preprocessed | None:
+    """Give a float tensor that is (C, D, H, W) or (1, C, D, H, W), and no batch of one image."""
+    if isinstance(array, np.ndarray) or not array.is_floating_point():
+        return None
+    if array.ndim != (5 if array.shape[:1] == (1,) else 4):
+        return None
+    return np.array(array.detach().cpu().float().numpy().reshape(array.shape[-4:]), order="C")
 
 
 def as_quick_file(image: ImageSource, *, compress: bool) -> bytes:
@@ -191,7 +228,11 @@ def as_quick_file(image: ImageSource, *, compress: bool) -> bytes:
 
 def as_photo(image: object) -> Image.Image | None:
     """Give a PIL image, or an array that is a photo, as a PIL image. Anything else gives None."""
-    meant = interpreted(image) if is_array(image) and samples_of(image) is None else image
+    if is_array(image) and (
+        samples_of(image) is not None or _preprocessed_volume(image) is not None
+    ):
+        return None
+    meant = interpreted(image) if is_array(image) else image
     return meant if isinstance(meant, Image.Image) else None
 
 
@@ -212,9 +253,13 @@ def orientation(image: Image.Image) -> Any:
     return image.getexif().get(Tag.Orientation, 1)
 
 
+def is_tensor_file(head: bytes) -> bool:
+    return head.startswith(b'{"%s"' % _KEY.encode(), 8)
+
+
 def preprocessed_in(data: bytes) -> Preprocessed | None:
     """The input in a file that `as_file` made of a float tensor, or None for any other file."""
-    if not data.startswith(b'{"%s"' % _KEY.encode(), 8):
+    if not is_tensor_file(data):
         return None
     try:
         return np.array(safetensors.numpy.load(data)[_KEY], np.float32)

@@ -20,12 +20,17 @@ _BYTES_A_SAMPLE = 24  # At the peak, while a window is applied in floating point
 
 def read_dicom(data: bytes, max_pixels: int, value_range: ValueRange | None = None) -> Raster:
     """Decode the first frame. A `value_range` takes the place of the file's window."""
-    dataset = _parse(data)
+    dataset = parse(data)
+    if not has_pixels(dataset):
+        raise UnsupportedFormatError(
+            "The DICOM file holds no pixels: it is a report or an index, or was cut short; "
+            "send one of the series' images."
+        )
     check_size((dataset.Columns, dataset.Rows), max_pixels)
     channels = int(dataset.get("SamplesPerPixel") or 1)
     reserve(dataset.Columns * dataset.Rows, channels * _BYTES_A_SAMPLE)
     warnings = [FIRST_FRAME] if int(dataset.get("NumberOfFrames") or 1) > 1 else []
-    stored = _first_frame(dataset)
+    stored = stored_frame(dataset, 0)
     frame = DicomFrame(stored, dataset, warnings)
     if dataset.PhotometricInterpretation == "PALETTE COLOR":
         shown = frame.palette_colors()
@@ -39,17 +44,12 @@ def read_dicom(data: bytes, max_pixels: int, value_range: ValueRange | None = No
     return Raster(Image.fromarray(shown), dataset.get("ICCProfile"), warnings=warnings)
 
 
-def _parse(data: bytes) -> Dataset:
+def parse(data: bytes) -> Dataset:
     # pydicom inflates a deflated file whole before it reads any tag, so no size limit could be
     # enforced.
     if uid.DeflatedExplicitVRLittleEndian.encode() in data:
         raise UnsupportedFormatError(f"Deflated DICOM files are not read; {_DECOMPRESS}.")
     dataset = dcmread(io.BytesIO(data), force=True)
-    if not any(f"{kind}PixelData" in dataset for kind in ("", "Float", "DoubleFloat")):
-        raise UnsupportedFormatError(
-            "The DICOM file holds no pixels: it is a report or an index, or was cut short; "
-            "send one of the series' images."
-        )
     if "TransferSyntaxUID" not in dataset.file_meta:  # Old files are a bare data set.
         implicit, _ = dataset.original_encoding
         dataset.file_meta.TransferSyntaxUID = (
@@ -58,7 +58,12 @@ def _parse(data: bytes) -> Dataset:
     return dataset
 
 
-def _first_frame(dataset: Dataset) -> Samples:
+def has_pixels(dataset: Dataset) -> bool:
+    return any(f"{kind}PixelData" in dataset for kind in ("", "Float", "DoubleFloat"))
+
+
+def stored_frame(dataset: Dataset, index: int) -> Samples:
+    """Decode one frame's stored values."""
     syntax = dataset.file_meta.TransferSyntaxUID
     if not syntax.is_valid or not syntax.isprintable():
         raise ValueError("its transfer syntax is not a UID")
@@ -72,7 +77,7 @@ def _first_frame(dataset: Dataset) -> Samples:
             f"pip install python-gdcm, or {_DECOMPRESS}."
         )
     try:
-        return pixel_array(dataset, index=0)
+        return pixel_array(dataset, index=index)
     except RuntimeError as error:  # Every decoder failed, as Pillow does on 12-bit JPEG.
         raise UnsupportedFormatError(
             f"The DICOM file's pixels ({syntax.name}) are damaged, or are a variant that the "

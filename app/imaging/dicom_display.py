@@ -18,10 +18,13 @@ _SHOWN_AS_STORED = (uid.XRayAngiographicImageStorage, uid.XRayRadiofluoroscopicI
 
 
 class DicomFrame:
-    """The first frame of a file. What has to be assumed about it is added to `warnings`."""
+    """One frame of a file. What has to be assumed about it is added to `warnings`."""
 
-    def __init__(self, stored: Samples, dataset: Dataset, warnings: list[str]) -> None:
+    def __init__(
+        self, stored: Samples, dataset: Dataset, warnings: list[str], index: int = 0
+    ) -> None:
         self._stored, self._dataset, self._warnings = stored, dataset, warnings
+        self._index = index
         bits = dataset.get("BitsStored") or 8 * stored.itemsize
         lowest = 0 if stored.dtype.kind == "u" else -(2 ** (bits - 1))
         self._stored_limits = (float(lowest), float(lowest + 2**bits - 1))
@@ -76,12 +79,12 @@ class DicomFrame:
             return self._stored, self._stored_limits
         if self._dataset.get("SOPClassUID") in _SHOWN_AS_STORED:
             return self._stored, self._stored_limits
-        settings = self._settings("PixelValueTransformationSequence")
+        settings = frame_settings(self._dataset, "PixelValueTransformationSequence", self._index)
         if items := settings.get("ModalityLUTSequence"):
             table = self._table(items[0], self._stored_limits)
             return table(self._stored), (0, table.highest)
-        slope = (_numbers(settings, "RescaleSlope") or [1])[0]
-        intercept = (_numbers(settings, "RescaleIntercept") or [0])[0]
+        slope = (numbers(settings, "RescaleSlope") or [1])[0]
+        intercept = (numbers(settings, "RescaleIntercept") or [0])[0]
         if slope == 0:
             raise ValueError("its rescale slope is 0")
         if (slope, intercept) == (1, 0):
@@ -91,8 +94,8 @@ class DicomFrame:
 
     def _of_interest(self) -> tuple[Samples, float, float]:
         """The output of the VOI step, and the two outputs that are the ends of the gray scale."""
-        voi = self._settings("FrameVOILUTSequence")
-        centers, widths = _numbers(voi, "WindowCenter"), _numbers(voi, "WindowWidth")
+        voi = frame_settings(self._dataset, "FrameVOILUTSequence", self._index)
+        centers, widths = numbers(voi, "WindowCenter"), numbers(voi, "WindowWidth")
         if items := voi.get("VOILUTSequence"):
             if len(items) > 1:
                 self._warnings.append(f"The file offers {len(items)} tables; the first is used.")
@@ -123,13 +126,15 @@ class DicomFrame:
             warnings=self._warnings,
         )
 
-    def _settings(self, keyword: str) -> Dataset:
-        """Enhanced files keep a frame's settings in functional groups, and others at the top."""
-        for groups in ("PerFrameFunctionalGroupsSequence", "SharedFunctionalGroupsSequence"):
-            if self._dataset.get(groups) and (macro := self._dataset[groups][0].get(keyword)):
-                settings: Dataset = macro[0]
-                return settings
-        return self._dataset
+
+def frame_settings(dataset: Dataset, keyword: str, index: int) -> Dataset:
+    """Find a frame's settings, which enhanced files keep in functional groups and others on top."""
+    places = {"PerFrameFunctionalGroupsSequence": index, "SharedFunctionalGroupsSequence": 0}
+    for groups, place in places.items():
+        if dataset.get(groups) and (macro := dataset[groups][place].get(keyword)):
+            settings: Dataset = macro[0]
+            return settings
+    return dataset
 
 
 def _window(
@@ -145,7 +150,7 @@ def _window(
     return values, center - width / 2, center + width / 2
 
 
-def _numbers(dataset: Dataset, keyword: str) -> list[float]:
+def numbers(dataset: Dataset, keyword: str) -> list[float]:
     value = dataset.get(keyword)
     values = value if isinstance(value, MultiValue) else [value]
     return [float(number) for number in values if number not in (None, "")]

@@ -2,7 +2,7 @@
 
 import io
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import cache
 
@@ -64,7 +64,10 @@ class Canvas:
 
     def overlay(self, saliency: NDArray[np.float32], *, signed: bool) -> Image.Image:
         """The photo under the map's colours. What the model did not see is dimmed."""
-        heat, box = self._placed(levels(saliency, signed=signed))
+        return self.overlay_of_levels(levels(saliency, signed=signed), signed=signed)
+
+    def overlay_of_levels(self, scaled: NDArray[np.uint8], *, signed: bool) -> Image.Image:
+        heat, box = self._placed(scaled)
         heat.putpalette(palette(signed=signed), "RGBA")
         colours = heat.convert("RGBA")
         background = self.gray.point(_DIMMED)
@@ -77,9 +80,19 @@ class Canvas:
 
     def heatmap(self, saliency: NDArray[np.float32], *, signed: bool) -> Image.Image:
         """The map alone, in the overlay's geometry. Zero is black, or mid-gray if it is signed."""
-        picture = Image.new("L", self.gray.size, 128 if signed else 0)
-        picture.paste(*self._placed(levels(saliency, signed=signed)))
+        return self.heatmap_of_levels(levels(saliency, signed=signed), signed=signed)
+
+    def heatmap_of_levels(self, scaled: NDArray[np.uint8], *, signed: bool) -> Image.Image:
+        picture = self.unseen(self.gray, signed=signed, bare=True)
+        picture.paste(*self._placed(scaled))
         return mark_as_map(picture)
+
+    @staticmethod
+    def unseen(gray: Image.Image, *, signed: bool, bare: bool) -> Image.Image:
+        """Draw the overlay, or if `bare` the heat map, of a picture that the model did not see."""
+        if bare:
+            return Image.new("L", gray.size, 128 if signed else 0)
+        return gray.point(_DIMMED).convert("RGB")
 
     def _placed(self, grid: NDArray[np.uint8]) -> tuple[Image.Image, tuple[int, int, int, int]]:
         """The part of the map that lies on the photo, at the photo's scale, and its box there."""
@@ -113,11 +126,16 @@ def aligned_npy(
     saliency: NDArray[np.float32], region: Region, size: tuple[int, int]
 ) -> Iterator[bytes]:
     """`aligned` as a .npy file in pieces, since a large photo's takes hundreds of megabytes."""
+    return npy_pieces(aligned_strips(saliency, region, size), size[::-1])
+
+
+def npy_pieces(parts: Iterable[NDArray[np.float32]], shape: tuple[int, ...]) -> Iterator[bytes]:
+    """Write an array as a .npy file, from its parts along the first axis."""
     header = io.BytesIO()
-    form = {"descr": np.dtype(np.float32).str, "fortran_order": False, "shape": size[::-1]}
+    form = {"descr": np.dtype(np.float32).str, "fortran_order": False, "shape": shape}
     np.lib.format.write_array_header_1_0(header, form)
     yield header.getvalue()
-    yield from (band.tobytes() for band in aligned_strips(saliency, region, size))
+    yield from (part.tobytes() for part in parts)
 
 
 def aligned_strips(

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from PIL import Image
 from torch import Tensor
 
@@ -24,6 +25,9 @@ from gradsight.app.imaging.formats import identify
 from gradsight.app.imaging.geotiff import Georeference, georeference_in
 from gradsight.app.imaging.raster import check_size
 from gradsight.app.imaging.sources import ArraySource, FileSource, Source
+from gradsight.app.imaging.volumes.canvas import VolumeCanvas
+from gradsight.app.imaging.volumes.preparing import VolumeReader
+from gradsight.app.imaging.volumes.sheets import middle_slice
 from gradsight.explain.geometry import Frame, Region
 from gradsight.models.inputs.preprocessing import (
     InputSpec,
@@ -31,6 +35,7 @@ from gradsight.models.inputs.preprocessing import (
     preprocess_bands,
     preprocess_levels,
 )
+from gradsight.models.inputs.voxel_grid import VoxelGrid
 
 _ERASING_BYTES_A_PIXEL = 20  # Beyond those of decoding; `benchmarks/memory.py` measures both.
 _SPOOLED_BYTES_A_PIXEL = 24  # As many as the deepest decoded file takes.
@@ -44,12 +49,15 @@ class Prepared:
     size: tuple[int, int]
     region: Region
     warnings: tuple[str, ...]
-    canvas: Canvas | None
+    canvas: Canvas | VolumeCanvas | None
     georeference: Georeference | None = None
+    volume: VoxelGrid | None = None  #: Of a scan or a clip, whose slices then have this `size`.
+    affine: NDArray[np.float64] | None = None  #: Where a scan's voxels lie.
 
     @property
     def frame(self) -> Frame:
-        return Frame(self.region, self.size, (self.tensor.shape[1], self.tensor.shape[2]))
+        picture = self.size if self.volume is None else self.volume.upright_shape[::-1]
+        return Frame(self.region, picture, tuple(self.tensor.shape[1:]))
 
 
 @dataclass(frozen=True)
@@ -67,6 +75,8 @@ class ImageReader:
     ) -> Prepared:
         """Make the network's input, and with `to_draw` a canvas for its overlays."""
         with self._decoding(erasure):
+            if self.spec.is_volume:
+                return self._volume(source, erasure, to_draw=to_draw)
             picture = self.picture(source, erasure)
             prepared = self.preprocessed(picture, to_draw=to_draw)
             del picture  # The block gives its memory back as it ends.
@@ -92,6 +102,10 @@ class ImageReader:
     ) -> tuple[Image.Image, Prepared]:
         """Give the upright picture at the size of its overlays, and what `prepare` gives."""
         with self._decoding(erasure):
+            if self.spec.is_volume:
+                prepared = self._volume(source, erasure, to_draw=True)
+                assert isinstance(prepared.canvas, VolumeCanvas)
+                return middle_slice(prepared.canvas), prepared
             picture = self.picture(source, erasure)
             prepared = self.preprocessed(picture)
             shrink(picture.image)
@@ -99,8 +113,30 @@ class ImageReader:
 
     def picture(self, source: ImageSource | Source, erasure: Erasure | None = None) -> Picture:
         """Decode it at full size. Its memory counts only inside a caller's `decoding` block."""
+        if self.spec.is_volume:  # It is only to be looked at.
+            return Picture(self.preview(source, erasure)[0])
         picture = self._decoded(source)
         return erasure.applied(picture, self.spec) if erasure else picture
+
+    def _volume(
+        self, source: ImageSource | Source, erasure: Erasure | None, *, to_draw: bool
+    ) -> Prepared:
+        if erasure:
+            raise UserError(
+                "erase paints over a part of a picture, so it does not apply to volumes."
+            )
+        reader = VolumeReader(self.spec, self.max_bytes, self.max_pixels, to_draw, warnings=[])
+        found = reader.prepare(source)
+        _, height, width = found.grid.upright_shape
+        return Prepared(
+            torch.from_numpy(found.values),
+            (width, height),
+            found.region,
+            tuple(dict.fromkeys(reader.warnings)),
+            found.canvas,
+            volume=found.grid,
+            affine=found.affine,
+        )
 
     def _decoding(self, erasure: Erasure | None) -> AbstractContextManager[None]:
         return decoding(self.max_decoding_bytes, _ERASING_BYTES_A_PIXEL if erasure else 0)

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict
@@ -19,11 +20,12 @@ from gradsight.app.options.analyses import Question, Sign
 from gradsight.app.runs.rows import ImageRow
 from gradsight.app.service.answers import Saliency
 from gradsight.app.service.band_effects import BandEffect, mean_effects
-from gradsight.explain.geometry import PixelBox, Region
+from gradsight.explain.geometry import PixelBox, Region, VolumeRegion
+from gradsight.models.inputs.voxel_grid import VoxelGrid
 
 ARCHIVE, INDEX, BANDS = "maps.zip", "index.csv", "bands.csv"
-OVERLAY, VALUES, GEOTIFF = ".png", ".npy", ".tif"
-SUFFIXES = (OVERLAY, VALUES, GEOTIFF)
+OVERLAY, VALUES, GEOTIFF, NIFTI = ".png", ".npy", ".tif", ".nii.gz"
+SUFFIXES = (OVERLAY, VALUES, GEOTIFF, NIFTI)
 COLUMNS = (
     *("source", "files", "prediction", "target", "region", "warnings", "error"),
     *("overlay", "values", "method", "sign", "probability", "target_probability"),
@@ -50,7 +52,9 @@ class MapRow(ImageRow):
     box: PixelBox | None = Field(None, description="That was asked about, in the image's pixels.")
     width: int | None = Field(None, description="Of the upright image.")
     height: int | None = None
-    region: Region | None = Field(None, description="What the model saw, in that image's pixels.")
+    region: VolumeRegion | Region | None = Field(
+        None, description="What the model saw, in that image's pixels."
+    )
     sign: Sign | None = None
     legend: str | None = None
     details: dict[str, Any] = Field(default_factory=dict)
@@ -61,10 +65,13 @@ class MapRow(ImageRow):
     placed: str | None = Field(
         None, description="The suffix of a further file that lies on the image, as a GeoTIFF does."
     )
+    volume: VoxelGrid | None = Field(
+        None, description="A scan's or a clip's voxels.", exclude_if=lambda grid: grid is None
+    )
 
     @classmethod
     def columns(cls) -> list[str]:
-        later = ["bands", "placed"]
+        later = ["bands", "placed", "volume"]
         return [name for name in super().columns() if name not in later] + later
 
 
@@ -77,6 +84,9 @@ class Drawn(NamedTuple):
     @classmethod
     def of(cls, found: Saliency, *, npy: bool, **fields: Any) -> Self:
         """Draw a map. `fields` are those of its row that are about its image and its method."""
+        placed = {GEOTIFF: found.to_geotiff()} if found.georeference else {}
+        if found.has_nifti:
+            placed = {NIFTI: found.to_nifti()}
         row = MapRow(
             target=found.target.index,
             target_label=found.target.label,
@@ -92,15 +102,14 @@ class Drawn(NamedTuple):
             warnings=found.warnings,
             sha256=found.sha256,
             bands=found.bands,
-            placed=GEOTIFF if found.georeference else None,
+            placed=next(iter(placed), None),
+            volume=found.volume,
             **fields,
         )
         contents = {OVERLAY: png_bytes(found.overlay)}
         if npy:
             contents[VALUES] = npy_bytes(found.map)
-        if found.georeference:
-            contents[GEOTIFF] = found.to_geotiff()
-        return cls(row, contents)
+        return cls(row, contents | placed)
 
 
 class FileNames:
@@ -123,7 +132,7 @@ class FileNames:
 
 def first_name(row: MapRow) -> str:
     """It has no folder, whatever an upload was called, and leaves room for a suffix."""
-    stem = PurePosixPath(*split_path(row.name)[-1:]).stem[:200]
+    stem = PurePosixPath(*split_path(re.sub(r"(?i)(?<=\.nii)\.gz\Z", "", row.name))[-1:]).stem[:200]
     return f"{stem.encode()[:220].decode(errors='ignore')}.{row.method}"
 
 

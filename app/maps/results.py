@@ -16,6 +16,7 @@ from gradsight.app.datasets.names import quoted
 from gradsight.app.errors import UserError
 from gradsight.app.imaging.draw import aligned
 from gradsight.app.imaging.png import mark_as_map
+from gradsight.app.imaging.volumes.aligning import aligned_volume
 from gradsight.app.maps.index import MapRow
 from gradsight.app.plain import plain
 from gradsight.app.runs.data_frames import ResultWithRows
@@ -25,7 +26,7 @@ from gradsight.app.service.band_effects import BandEffect, mean_effects
 class SavedMap(MapRow):
     """One image's map. In a notebook it shows as its overlay."""
 
-    files: list[Path]  #: The overlay, the raw values and any GeoTIFF, or none if the image failed.
+    files: list[Path]  #: The overlay, the raw values and any GeoTIFF or NIfTI. None if it failed.
     _folder: object = None  # A temporary folder lasts while something refers to it.
 
     @property
@@ -44,6 +45,8 @@ class SavedMap(MapRow):
         """The map at the upright image's own size, and NaN where the model did not look."""
         values = self.map
         assert self.region is not None
+        if self.volume is not None:
+            return aligned_volume(values, self.region, self.volume)
         return aligned(values, self.region, (self.width or 0, self.height or 0))
 
     def to_dict(self) -> dict[str, Any]:

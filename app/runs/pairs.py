@@ -88,6 +88,8 @@ class ModelPair:
     """A new model and the old one that it is set against. They share a device's thread."""
 
     def __init__(self, new: ServedModel, old: ServedModel) -> None:
+        for served in (new, old):
+            served.require_pictures("A comparison sets pictures side by side; evaluate each model")
         if new.model.task != old.model.task:
             raise UserError(
                 f"The new model's task is {new.model.task}, and the old one's is {old.model.task}; "

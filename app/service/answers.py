@@ -3,7 +3,7 @@
 import base64
 import io
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Self
@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, Field, TypeAdapter
 
 from gradsight.app.errors import UserError
 from gradsight.app.imaging.arrays import as_file, is_array
@@ -19,12 +19,16 @@ from gradsight.app.imaging.draw import Canvas, aligned, aligned_strips
 from gradsight.app.imaging.erase import EraseSource
 from gradsight.app.imaging.geotiff import Georeference, geotiff_bytes
 from gradsight.app.imaging.png import png_bytes
+from gradsight.app.imaging.volumes.aligning import aligned_nifti, aligned_volume
+from gradsight.app.imaging.volumes.canvas import VolumeCanvas
+from gradsight.app.imaging.volumes.sheets import Slices, all_slices
 from gradsight.app.options.analyses import Sign
 from gradsight.app.plain import plain
 from gradsight.app.service.band_effects import BandEffect
 from gradsight.app.service.erasing import BRIGHTEST_SHARE, RandomPart, brightest_part
 from gradsight.app.settings import Task
-from gradsight.explain.geometry import Frame, PixelBox, Region
+from gradsight.explain.geometry import Frame, PixelBox, Region, VolumeRegion
+from gradsight.models.inputs.voxel_grid import VoxelGrid
 
 if TYPE_CHECKING:
     from gradsight.models.tasks.base import Found
@@ -67,7 +71,8 @@ class Predictions(list[Prediction]):
     It holds the five likeliest classes, a regression's outputs, the classes of a segmentation by
     area, or the detections, best first. An embedding has its `vector`, and with a `reference` or a
     `text` the cosine as its one prediction. A segmentation's `mask` has each pixel's class, and the
-    largest number of its type where there is none. `control` and `matches` answer those options.
+    largest number of its type where there is none; a volume's is on its file's own voxels.
+    `control` and `matches` answer those options.
     """
 
     def __init__(
@@ -97,6 +102,9 @@ class Predictions(list[Prediction]):
         if "mask_png" in answer:
             with Image.open(io.BytesIO(base64.b64decode(answer["mask_png"]))) as picture:
                 mask = np.asarray(picture)
+        if "mask_npz" in answer:
+            with np.load(io.BytesIO(base64.b64decode(answer["mask_npz"]))) as arrays:
+                mask = arrays["mask"]
         control = answer.get("control")
         return cls(
             predictions,
@@ -114,7 +122,10 @@ class Predictions(list[Prediction]):
     def to_dict(self) -> dict[str, Any]:
         """The answer of `/v1/predict`."""
         answer = {name: value for name, value in vars(self).items() if value is not None}
-        if self.mask is not None:
+        if self.mask is not None and self.mask.ndim == 3:
+            np.savez_compressed(file := io.BytesIO(), mask=answer.pop("mask"))
+            answer["mask_npz"] = base64.b64encode(file.getvalue()).decode()
+        elif self.mask is not None:
             Image.fromarray(answer.pop("mask")).save(file := io.BytesIO(), "PNG")
             answer["mask_png"] = base64.b64encode(file.getvalue()).decode()
         return plain(answer | {"predictions": list(self)})
@@ -137,13 +148,15 @@ class Saliency:
     region: Region
     details: dict[str, Any]
     warnings: list[str]
-    map: NDArray[np.float32] = field(repr=False)  #: (H, W), on the model's input grid.
+    map: NDArray[np.float32] = field(repr=False)  #: (H, W) or (D, H, W), on the input's grid.
     channels: NDArray[np.float32] | None = field(repr=False)  #: (C, H, W), signed.
-    _canvas: Canvas = field(repr=False)
+    _canvas: Canvas | VolumeCanvas = field(repr=False)
     sha256: str = ""  #: Of the model's weights.
     task: Task = "classification"
     bands: list[BandEffect] | None = None  #: How much each mattered, if the model takes bands.
     georeference: Georeference | None = field(default=None, repr=False)  #: A GeoTIFF's tags.
+    #: A scan's or a clip's voxels. `size` and `region` are of that, turned as the model takes it.
+    volume: VoxelGrid | None = None
 
     @cached_property
     def overlay(self) -> Image.Image:
@@ -155,8 +168,38 @@ class Saliency:
 
     @cached_property
     def aligned(self) -> NDArray[np.float32]:
-        """The map at the upright image's own size, and NaN where the model did not look."""
+        """The map at the upright image's own size, and NaN where the model did not look.
+
+        A volume's is on its file's own voxels, in its own axis order.
+        """
+        if self.volume is not None:
+            return aligned_volume(self.map, self.region, self.volume)
         return aligned(self.map, self.region, self.size)
+
+    @property
+    def has_nifti(self) -> bool:
+        """Whether the image is a scan with a place, from a NIfTI file or a DICOM series."""
+        return isinstance(self._canvas, VolumeCanvas) and self._canvas.placement is not None
+
+    def to_nifti(self) -> bytes:
+        """Give `aligned` as a .nii.gz file, which lies on the scan in any viewer."""
+        return b"".join(self.nifti_pieces())
+
+    def nifti_pieces(self) -> Iterator[bytes]:
+        """Do as `to_nifti` does, a few slices at a time."""
+        canvas = self._canvas
+        if not isinstance(canvas, VolumeCanvas) or canvas.placement is None:
+            raise UserError(
+                "The image is no NIfTI file or DICOM series, so its map has no place in a scanner; "
+                "ask for the aligned values instead (format=npy_aligned)."
+            )
+        return aligned_nifti(self.map, self.region, canvas.grid, canvas.placement)
+
+    def slices(self, axis: int | None = None) -> Slices:
+        """Draw all of a volume's slices across one of its file's axes, with and without the map."""
+        if not isinstance(self._canvas, VolumeCanvas):
+            raise UserError("Only a volume or a clip has slices; ask for the overlay instead.")
+        return all_slices(self._canvas, self.map, axis, signed=self.sign == "signed")
 
     def to_geotiff(self) -> bytes:
         """Give `aligned` as a GeoTIFF file, which lies on the earth just where the image does."""
@@ -175,6 +218,8 @@ class Saliency:
 
         `without` is a part to leave out, such as one that is erased already.
         """
+        if self.volume is not None:
+            raise UserError("brightest gives rectangles to erase, which a volume does not have.")
         height, width = self.map.shape
         frame = Frame(self.region, self.size, (height, width))
         return brightest_part(self.map, frame, share, without, signed=self.sign == "signed")
@@ -189,6 +234,8 @@ class Saliency:
         width, height = found.pop("size")
         if self.bands is None:
             del found["bands"]
+        if self.volume is None:
+            del found["volume"]
         return found | {"image": {"width": width, "height": height}}
 
     def to_npz(self) -> bytes:
@@ -198,7 +245,9 @@ class Saliency:
             "map": self.map,
             "photo": np.asarray(self._canvas.gray),
         }
-        optional = {"channels": self.channels, "asked": self._canvas.asked}
+        optional: dict[str, Any] = {"channels": self.channels, "asked": self._canvas.asked}
+        if isinstance(self._canvas, VolumeCanvas):
+            optional |= self._canvas.arrays()
         if self.georeference:
             arrays["georeference"] = json.dumps(self.georeference)
         arrays |= {name: array for name, array in optional.items() if array is not None}
@@ -211,8 +260,15 @@ class Saliency:
         with np.load(io.BytesIO(data)) as arrays:
             about = json.loads(arrays["answer"].item())
             size = about["image"]["width"], about["image"]["height"]
-            region = Region(**about["region"])
-            canvas = Canvas.of_shrunk(Image.fromarray(arrays["photo"]), size, region)
+            canvas: Canvas | VolumeCanvas
+            if grid := about.get("volume") and TypeAdapter(VoxelGrid).validate_python(
+                about["volume"]
+            ):
+                region: Region = VolumeRegion(**about["region"])
+                canvas = VolumeCanvas.from_arrays(arrays, grid, region)
+            else:
+                region = Region(**about["region"])
+                canvas = Canvas.of_shrunk(Image.fromarray(arrays["photo"]), size, region)
             bands, tags = about.get("bands"), arrays.get("georeference")
             about |= {
                 "bands": bands and [BandEffect(**each) for each in bands],
@@ -221,6 +277,7 @@ class Saliency:
                 "target": Prediction(**about["target"]),
                 "versus": about["versus"] and Prediction(**about["versus"]),
                 "size": size,
+                "volume": grid,
                 "region": region,
                 "map": arrays["map"],
                 "channels": arrays.get("channels"),

@@ -62,6 +62,11 @@ class Catalog:
     def __iter__(self) -> Iterator[ServedModel]:
         return iter(self._models.values())
 
+    @property
+    def upload_settings(self) -> Settings:
+        """The settings of the model that takes the largest files, since an upload may be for it."""
+        return max((each.settings for each in self), key=lambda each: each.max_image_bytes)
+
     def get(self, name: str | None = None) -> ServedModel:
         """The named model. The name may be left out when there is only one."""
         names = ", ".join(self._models)

@@ -16,6 +16,8 @@ from torch import Tensor
 from gradsight.app.errors import UserError
 from gradsight.app.imaging.arrays import ImageSource
 from gradsight.app.imaging.erase import Erasure
+from gradsight.app.imaging.reader import Prepared
+from gradsight.app.imaging.volumes.aligning import aligned_classes
 from gradsight.app.options.analyses import PredictOptions
 from gradsight.app.service.answers import Prediction, Predictions
 from gradsight.app.service.device_thread import DeviceCall, Priority
@@ -61,6 +63,7 @@ def predict(
     read, warnings = _reading(served, options)
     included = dict.fromkeys(served.labels.resolve(name) for name in options["include"])
     if options["control"]:
+        served.require_pictures("control moves an erased rectangle, which only a picture has")
         if erasure is None:
             raise UserError("control moves the erased part elsewhere, so it needs erase.")
         frame = served.reader.prepare(image).frame
@@ -81,7 +84,7 @@ def predict(
         [*served.warnings, *prepared.warnings, *warnings, *doubts],
         model.task,
         vector=outcome.vector,
-        mask=_mask(outcome, prepared.frame, len(served.labels)),
+        mask=_mask(outcome, prepared, len(served.labels)),
         space=vector_space(model) if model.task == "embedding" else None,
         control=control,
         matches=None if known is None else matched(outcome.found, known),
@@ -183,11 +186,14 @@ def _unlisted(served: ServedModel, output: Any, index: int) -> Found:
     return Found(index, served.labels[index], area=0)
 
 
-def _mask(outcome: ImageOutput, frame: Frame, classes: int) -> NDArray[Any] | None:
-    """The classes at the upright picture's own size."""
+def _mask(outcome: ImageOutput, prepared: Prepared, classes: int) -> NDArray[Any] | None:
+    """The classes at the upright picture's own size, or on a volume's own voxels."""
     if outcome.classes is None:
         return None
     kind = np.uint8 if classes < 256 else np.uint16
+    if prepared.volume is not None:
+        return aligned_classes(outcome.classes, prepared.region, prepared.volume, kind)
+    frame = prepared.frame
     # The border is for what the model did not see. In an unsigned type, -1 is the largest value.
     grid, (x, y) = np.pad(outcome.classes, 1, constant_values=-1).astype(kind), frame.steps
 

@@ -86,6 +86,7 @@ class MapMaker:
             _canvas=prepared.canvas.marked(prepared.size, answer.target.box, answer.pixels),
             bands=effects_of(served.model.input.bands, [drops]) if drops else None,
             georeference=prepared.georeference,
+            volume=prepared.volume,
         )
 
     def _sign_warnings(self, subject: Subject, result: Explanation) -> list[str]:

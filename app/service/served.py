@@ -46,6 +46,7 @@ class ServedModel:
         network: nn.Module | None = None,
         run: Callable[[DeviceCall[Any, Any]], Any] = run_here,
     ) -> None:
+        settings = settings.for_volumes() if model.input.is_volume else settings
         self.model, self.settings, self.run = model, settings, run
         self.name, self.labels = model.name, model.labels
         self.reader = ImageReader(
@@ -84,6 +85,10 @@ class ServedModel:
     def require_classifier(self, reason: str) -> None:
         if self.model.task != "classification":
             raise UserError(f"The task of {self.name} is {self.model.task}. {reason}.")
+
+    def require_pictures(self, reason: str) -> None:
+        if self.model.input.is_volume:
+            raise UserError(f"The model {self.name} takes volumes or clips. {reason}.")
 
     @property
     def true_classes(self) -> Labels | None:

@@ -20,7 +20,7 @@ from gradsight.models.inputs.resizers import gray, resized
 from gradsight.models.inputs.spec import InputSpec, TransformedInput
 from gradsight.models.inputs.value_range import Levels, to_levels
 from gradsight.models.inputs.volumes.clips import NOT_A_CLIP, chosen_frames, frames_of_array
-from gradsight.models.inputs.volumes.nifti import volume_of_nifti
+from gradsight.models.inputs.volumes.nifti import is_nifti_image, volume_of_nifti
 from gradsight.models.inputs.volumes.scans import scan_input, volume_of_array
 
 __all__ = ["InputSpec", "preprocess", "preprocess_bands", "preprocess_levels", "preprocess_sample"]
@@ -96,7 +96,7 @@ def preprocess_clip(
 
 
 def _preprocess_volume(given: Any, spec: InputSpec) -> tuple[torch.Tensor, Region]:
-    is_nifti = hasattr(getattr(given, "header", None), "get_sform")
+    is_nifti = is_nifti_image(given)
     if isinstance(given, Image.Image):
         raise ModelError("The model takes volumes or clips, and this is one picture.")
     if not spec.is_scan:

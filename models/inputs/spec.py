@@ -12,7 +12,7 @@ from PIL import Image
 from gradsight.explain.geometry import Region
 from gradsight.models.errors import ModelError
 from gradsight.models.inputs.value_range import ValueRange
-from gradsight.models.inputs.volumes.grid import is_orientation
+from gradsight.models.inputs.voxel_grid import is_orientation
 
 if TYPE_CHECKING:
     from torch import Tensor

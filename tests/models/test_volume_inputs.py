@@ -1,7 +1,5 @@
 """Scans and clips as a network's input, against torch's and nibabel's own operations."""
 
-import itertools
-
 import nibabel
 import numpy as np
 import pytest
@@ -13,13 +11,9 @@ from torch import nn
 
 from gradsight.models import InputSpec, Model, ModelError, load_model
 from gradsight.models.inputs.preprocessing import preprocess
+from support.volumes import ORIENTATIONS
 
 SCAN = {"size": (6, 8, 10), "channels": 1, "orientation": "stored", "resize": "squash"}
-ORIENTATIONS = [
-    "".join(letters)
-    for axes in itertools.permutations(("LR", "PA", "IS"))
-    for letters in itertools.product(*axes)
-]
 
 
 def noise(*shape):

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from pydantic import BaseModel, ConfigDict
@@ -9,9 +10,11 @@ from torch import Tensor
 
 from gradsight.app.analyses.scorer import answers_of
 from gradsight.app.datasets.items import file_digest
+from gradsight.app.imaging.volumes.planes import shown
 from gradsight.app.runs.analysis import Case
 from gradsight.app.service.served import ServedModel
 from gradsight.explain import ExplainedBatch, Remarks
+from gradsight.explain.axes import is_volume
 from gradsight.models.inputs.normalisation import as_seen
 
 THUMBNAIL = (32, 32)
@@ -39,7 +42,8 @@ def image_summaries(
 ) -> list[ImageSummary]:
     first = next(iter(explained.values()))
     answers = answers_of(cases, first)
-    pixels = as_seen(first.batch.inputs.float().cpu().numpy(), served.model.input)
+    inputs, spec = first.batch.inputs.float().cpu().numpy(), served.model.input
+    pixels = np.stack([shown(x, spec) for x in inputs]) if spec.is_volume else as_seen(inputs, spec)
     pictures = _thumbnails(torch.from_numpy(pixels).movedim(-1, 1))
     maps = {method: _magnitudes(each.maps) for method, each in explained.items()}
     return [
@@ -66,7 +70,8 @@ def _magnitudes(maps: Tensor) -> Tensor:
 
 
 def _thumbnails(pictures: Tensor) -> Tensor:
-    return F.adaptive_avg_pool2d(pictures, THUMBNAIL)
+    """Shrink a batch. A volume's thumbnail is the mean of its slices."""
+    return F.adaptive_avg_pool2d(pictures.mean(2) if is_volume(pictures) else pictures, THUMBNAIL)
 
 
 def _as_bytes(unit: Tensor) -> bytes:

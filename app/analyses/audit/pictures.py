@@ -7,6 +7,7 @@ from functools import partial
 from typing import TypeVar
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 from PIL import Image
 from torch import Tensor
@@ -96,8 +97,9 @@ class ReportPictures:
 
         def example(case: Case, batch: Batch) -> Example:
             each = self._explained(method, batch, self._target(case))
-            (answer,), photo = answers_of([case], each), self._photo(batch)
-            overlay = _drawn(each.maps, each, photo, answer.pixels)
+            (answer,), at = answers_of([case], each), _strongest_slice(each)
+            photo = self._photo(batch, at)
+            overlay = _drawn(each.maps, each, photo, at, answer.pixels)
             return Example(
                 case.item.name, answer.target.label, gains[case.position], photo, overlay
             )
@@ -116,11 +118,12 @@ class ReportPictures:
                 method: benchmark.with_stage_maps(run(self._scorer.explainers[method]))
                 for method in methods
             }
-            maps = {method: [_bare(t.maps, t)] for method, t in explained.items()}
+            at = _strongest_slice(*explained.values())
+            maps = {method: [_bare(t.maps, t, at)] for method, t in explained.items()}
             for stage, copies in benchmark.copies(batch):
                 for method, each in explained.items():
-                    maps[method].append(_bare(randomised_maps(each, stage, copies), each))
-            return Strip(case.item.name, self._photo(batch), maps)
+                    maps[method].append(_bare(randomised_maps(each, stage, copies), each, at))
+            return Strip(case.item.name, self._photo(batch, at), maps)
 
         return next(iter(self._each(list(self._surest_first())[:1], strip)), None)
 
@@ -131,13 +134,16 @@ class ReportPictures:
             image = images[case.position]
             assert image.predicted is not None
             assert image.truth is not None
+            predicted = self._explained(method, batch, Target(image.predicted))
+            true = self._explained(method, batch, Target(image.truth))
+            photo = self._photo(batch, at := _strongest_slice(predicted))
             return MistakePicture(
                 image.name,
-                self._photo(batch),
+                photo,
                 labels[image.predicted],
                 labels[image.truth],
-                self._overlay(method, batch, image.predicted),
-                self._overlay(method, batch, image.truth),
+                _drawn(predicted.maps, predicted, photo, at),
+                _drawn(true.maps, true, photo, at),
             )
 
         wrong = [position for position in self._surest_first() if images[position].misclassified]
@@ -173,24 +179,33 @@ class ReportPictures:
     def _explained(self, method: str, batch: Batch, target: Target) -> ExplainedBatch:
         return ExplainedBatch.run(self._scorer.explainers[method], batch, [target])
 
-    def _photo(self, batch: Batch) -> Image.Image:
-        return input_picture(batch.inputs[0], self._served.model.input, _SIDE)
-
-    def _overlay(self, method: str, batch: Batch, target: int) -> Image.Image:
-        each = self._explained(method, batch, Target(target))
-        return _drawn(each.maps, each, self._photo(batch))
+    def _photo(self, batch: Batch, at: int) -> Image.Image:
+        return input_picture(batch.inputs[0], self._served.model.input, _SIDE, at)
 
 
-def _bare(maps: Tensor, each: ExplainedBatch) -> Image.Image:
+def _strongest_slice(*explained: ExplainedBatch) -> int:
+    """Choose the slice of a volume to show: the one that has the greatest share of these maps."""
+    squares = (each.maps[0, 0].double().square().sum((-2, -1)) for each in explained)
+    return int(torch.stack([(each / each.sum()).nan_to_num() for each in squares]).sum(0).argmax())
+
+
+def _bare(maps: Tensor, each: ExplainedBatch, at: int) -> Image.Image:
     """Draw a map with no photo underneath, which would make any two maps look alike."""
     height, width = maps.shape[-2:]
     colour = "white" if each.sign == "signed" else "black"
     ground = Image.new("L", fitted((width, height), _SIDE), colour)
-    return _drawn(maps, each, ground)
+    return _drawn(maps, each, ground, at)
 
 
 def _drawn(
-    maps: Tensor, each: ExplainedBatch, ground: Image.Image, asked: NDArray[np.bool_] | None = None
+    maps: Tensor,
+    each: ExplainedBatch,
+    ground: Image.Image,
+    at: int,
+    asked: NDArray[np.bool_] | None = None,
 ) -> Image.Image:
+    values = maps[0, 0].float().cpu().numpy()
+    if values.ndim == 3:
+        values, asked = values[at], None if asked is None else asked[at]
     canvas = Canvas.of(ground, Region(0, 0, *ground.size)).marked(ground.size, None, asked)
-    return canvas.overlay(maps[0, 0].float().cpu().numpy(), signed=each.sign == "signed")
+    return canvas.overlay(values, signed=each.sign == "signed")

@@ -18,6 +18,7 @@ from gradsight.explain.geometry import Frame
 
 TopClasses = dict[str, float | None]
 Attribution = list[list[list[float]]]
+_PICTURES = "This protocol has no place for a volume's geometry; use /v1/predict or /v1/saliency"
 _PROTOCOLS = "This route answers with classes; use /v1/predict and /v1/saliency"
 _TORCHSERVES = {"method": "integrated_gradients", "params": {"steps": 15, "baseline": "zero"}}
 
@@ -36,6 +37,7 @@ class InstanceResult:
 
 def attribution_request(served: ServedModel, target: str | int | None = None) -> SaliencyRequest:
     served.require_classifier(_PROTOCOLS)
+    served.require_pictures(_PICTURES)
     return SaliencyRequest(served, checked(Question, {**_TORCHSERVES, "target": target}))
 
 
@@ -68,6 +70,7 @@ def explained(
 
 def _prepared(served: ServedModel, instance: Instance) -> tuple[Tensor, list[str]]:
     served.require_classifier(_PROTOCOLS)
+    served.require_pictures(_PICTURES)
     if isinstance(instance.image, Tensor):
         return instance.image, list(served.warnings)
     prepared = served.reader.prepare(instance.image)

@@ -4,7 +4,7 @@ import base64
 import json
 import threading
 from dataclasses import asdict
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, TypeVar
 from urllib.parse import quote
 
 from fastapi import APIRouter, Response
@@ -15,10 +15,12 @@ from gradsight.app.api.admission import Admitted, check_budget
 from gradsight.app.api.headers import sha256_header, warnings_header
 from gradsight.app.api.options import BINARY, ModelOption, described
 from gradsight.app.api.uploads import IMAGE, receive_image
-from gradsight.app.errors import UserError
-from gradsight.app.imaging.draw import aligned_npy, npy_bytes
+from gradsight.app.errors import UserError, image_too_large
+from gradsight.app.imaging.draw import aligned_npy, npy_bytes, npy_pieces
 from gradsight.app.imaging.erase import Erasure
 from gradsight.app.imaging.png import png_bytes
+from gradsight.app.imaging.volumes.aligning import aligned_slabs
+from gradsight.app.imaging.volumes.sheets import Slices
 from gradsight.app.options.analyses import MOST_MASK_BYTES, EraseOptions, PredictOptions, Question
 from gradsight.app.options.fields import File, option
 from gradsight.app.service.answers import Prediction, Saliency
@@ -26,14 +28,27 @@ from gradsight.app.service.band_effects import BandEffect
 from gradsight.app.service.erasing import BRIGHTEST_SHARE, RandomPart
 from gradsight.app.service.predictions import predict
 from gradsight.app.service.saliency import SaliencyRequest
-from gradsight.explain.geometry import Region
+from gradsight.app.service.served import ServedModel
+from gradsight.explain.geometry import Region, VolumeRegion
 from gradsight.explain.methods.base import Sign
+from gradsight.models.inputs.voxel_grid import VoxelGrid
 from gradsight.models.parts import TaskName
 
 router = APIRouter(prefix="/v1", tags=["One image"])
 Format = Literal[
-    "json", "png", "heatmap", "npy", "npy_aligned", "npy_channels", "npz", "brightest", "geotiff"
+    "json",
+    "png",
+    "heatmap",
+    "npy",
+    "npy_aligned",
+    "npy_channels",
+    "npz",
+    "brightest",
+    "geotiff",
+    "nifti",
+    "slices",
 ]
+_Form = TypeVar("_Form", bound=ModelOption)
 SHA256 = "Of the model's weights."
 _PREDICTIONS = (
     "The five likeliest classes, a regression's outputs, a segmentation's classes by area, or the "
@@ -59,8 +74,17 @@ class _SaliencyForm(Question, ModelOption, total=False):
             "size, NaN where the model did not look. npy_channels: the signed (C, H, W) "
             "attribution. npz: the JSON answer and the raw arrays in one NumPy archive. "
             "brightest: the boxes where the map is highest, as `erase` takes them. geotiff: for a "
-            "GeoTIFF, the values of npy_aligned as a GeoTIFF in the same place.",
+            "GeoTIFF, the values of npy_aligned as a GeoTIFF in the same place. nifti: for a scan, "
+            "those values as a .nii.gz file that lies on it. slices: for a volume or a clip, the "
+            "JSON answer with pictures of all its slices.",
         ),
+    ]
+    axis: Annotated[
+        int | None,
+        option(
+            None, "For format=slices: the file's axis to step along. By default, the axial one."
+        ),
+        Field(ge=0, le=2),
     ]
     share: Annotated[
         float,
@@ -93,6 +117,11 @@ class PredictAnswer(BaseModel):
         "and 255 where there is none (65535 with over 255 classes).",
         exclude_if=lambda mask: mask is None,
     )
+    mask_npz: str | None = Field(
+        None,
+        description="The same for a volume, on its file's own voxels: a NumPy archive with `mask`.",
+        exclude_if=lambda mask: mask is None,
+    )
     control: RandomPart | None = Field(None, exclude_if=lambda control: control is None)
     matches: list[int | None] | None = Field(
         None,
@@ -120,7 +149,9 @@ class SaliencyAnswer(BaseModel):
     target: Prediction = Field(description="With `weights`, the class of the largest weight.")
     versus: Prediction | None
     image: Size
-    region: Region = Field(description="What the model saw, in the upright upload's pixels.")
+    region: VolumeRegion | Region = Field(
+        description="What the model saw, in the upright upload's pixels."
+    )
     details: dict[str, Any] = Field(description="What the method reports, such as its layer.")
     warnings: list[str]
     bands: list[BandEffect] | None = Field(
@@ -129,15 +160,29 @@ class SaliencyAnswer(BaseModel):
     georeferenced: bool = Field(
         False, description="Whether format=geotiff applies.", exclude_if=lambda given: not given
     )
+    volume: VoxelGrid | None = Field(
+        None,
+        description="A scan's or a clip's voxels. `image` and `region` are of that volume, once "
+        "its `axes` are put in order and `flipped` as the model takes them.",
+        exclude_if=lambda volume: volume is None,
+    )
+    slices: Slices | None = Field(None, exclude_if=lambda slices: slices is None)
     overlay_png: str = Field(description="Base64.")
+
+
+async def _received(admitted: Admitted, form: type[_Form]) -> tuple[bytes, _Form, ServedModel]:
+    """Take an upload within the largest limit of any model, and then check its own model's."""
+    image, options = await receive_image(admitted.request, form, admitted.catalog.upload_settings)
+    served = admitted.catalog.get(options["model"])
+    if len(image) > served.settings.max_image_bytes:
+        raise image_too_large(served.settings.max_image_bytes)
+    return image, options, served
 
 
 @router.post("/predict", openapi_extra=described(_PredictForm, IMAGE, "image"))
 async def predict_classes(admitted: Admitted) -> PredictAnswer:
     """What the model says of the image."""
-    settings = admitted.catalog.settings
-    image, options = await receive_image(admitted.request, _PredictForm, settings)
-    served = admitted.catalog.get(options["model"])
+    image, options, served = await _received(admitted, _PredictForm)
 
     def answer(abandoned: threading.Event) -> PredictAnswer:
         predictions = predict(served, image, options, abandoned)
@@ -153,7 +198,12 @@ async def predict_classes(admitted: Admitted) -> PredictAnswer:
         200: {
             "content": {
                 kind: {"schema": BINARY}
-                for kind in ("image/png", "image/tiff", "application/octet-stream")
+                for kind in (
+                    "image/png",
+                    "image/tiff",
+                    "application/gzip",
+                    "application/octet-stream",
+                )
             }
         }
     },
@@ -168,11 +218,11 @@ async def explain_image(admitted: Admitted) -> Response:
     `Gradsight-Warnings` (a JSON list).
     """
     settings = admitted.catalog.settings
-    image, options = await receive_image(admitted.request, _SaliencyForm, settings)
+    image, options, served = await _received(admitted, _SaliencyForm)
 
     def answer(abandoned: threading.Event) -> Response:
         options["skip_bands"] |= options["format"] not in ("json", "npz")  # No other shows them.
-        asked = SaliencyRequest(admitted.catalog.get(options["model"]), options)
+        asked = SaliencyRequest(served, options)
         check_budget(
             asked.passes + asked.band_passes,
             settings,
@@ -190,10 +240,13 @@ async def explain_image(admitted: Admitted) -> Response:
 
 def _response(result: Saliency, options: _SaliencyForm) -> Response:
     form = options["format"]
-    if form == "json":
+    if form in ("json", "slices"):
         overlay = base64.b64encode(png_bytes(result.overlay)).decode()
         document = SaliencyAnswer(
-            **result.about(), georeferenced=bool(result.georeference), overlay_png=overlay
+            **result.about(),
+            georeferenced=bool(result.georeference),
+            slices=result.slices(options["axis"]) if form == "slices" else None,
+            overlay_png=overlay,
         )
         return Response(document.model_dump_json(), media_type="application/json")
     headers = _headers(result)
@@ -205,8 +258,14 @@ def _response(result: Saliency, options: _SaliencyForm) -> Response:
     if form == "geotiff":
         return Response(result.to_geotiff(), headers=headers, media_type="image/tiff")
     binary = "application/octet-stream"
+    if form == "nifti":
+        pieces = result.nifti_pieces()
+        return StreamingResponse(pieces, headers=headers, media_type="application/gzip")
     if form == "npy_aligned":
-        pieces = aligned_npy(result.map, result.region, result.size)
+        if grid := result.volume:
+            pieces = npy_pieces(aligned_slabs(result.map, result.region, grid), grid.shape)
+        else:
+            pieces = aligned_npy(result.map, result.region, result.size)
         return StreamingResponse(pieces, headers=headers, media_type=binary)
     if form == "npz":
         return Response(result.to_npz(), headers=headers, media_type=binary)
@@ -244,11 +303,12 @@ def _headers(result: Saliency) -> dict[str, str]:
 async def preview_image(admitted: Admitted) -> Response:
     """The upright sRGB picture as the model's decoder reads it, at the size of its overlays.
 
+    A volume gives its middle slice.
+
     The header `Gradsight-Image` has the upright upload's own `width` and `height`, and
     `Gradsight-Region` the part of it that the model sees, both as JSON.
     """
-    image, options = await receive_image(admitted.request, _PreviewForm, admitted.catalog.settings)
-    served = admitted.catalog.get(options["model"])
+    image, options, served = await _received(admitted, _PreviewForm)
 
     def answer(_: threading.Event) -> Response:
         picture, prepared = served.reader.preview(

@@ -16,10 +16,12 @@ from gradsight.app.calls.remote.upload import Upload, as_fields, as_parts
 from gradsight.app.datasets.holdout import HOLDOUT_FIELDS
 from gradsight.app.errors import TooLargeError, UserError
 from gradsight.app.imaging.arrays import ImageSource, as_quick_file
+from gradsight.app.imaging.stacks import is_stack, stack_file
 from gradsight.app.options.analyses import PredictOptions, Question
 from gradsight.app.runs.progress import Progress
 from gradsight.app.service.answers import Predictions, Saliency
 from gradsight.app.service.card import ModelCard
+from gradsight.app.settings import read_settings
 from gradsight.models.labels import Labels
 
 log = logging.getLogger("gradsight")
@@ -61,6 +63,8 @@ class RemoteBackend:
         def send(file: bytes) -> httpx2.Response:
             return self._service.post(route, [*as_parts(fields), ("image", ("image", file))])
 
+        if is_stack(image) and self._card.input.is_volume:
+            return send(stack_file(image, read_settings().max_volume_bytes))
         if self._service.is_local:  # Compressing would take longer than sending does.
             with suppress(TooLargeError):
                 return send(as_quick_file(image, compress=False))

@@ -6,9 +6,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gradsight.models.errors import ModelError
-from gradsight.models.inputs.volumes.grid import Volume
+from gradsight.models.inputs.voxel_grid import Volume
 
 _MILLIMETRES = {"meter": 1000.0, "micron": 0.001}
+
+
+def is_nifti_image(value: object) -> bool:
+    """Tell whether it is nibabel's image of a NIfTI file, without importing nibabel."""
+    return hasattr(getattr(value, "header", None), "get_sform")
 
 
 def volume_of_nifti(header: Any, values: NDArray[Any], warnings: list[str]) -> Volume:

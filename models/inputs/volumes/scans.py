@@ -10,9 +10,9 @@ from gradsight.explain.geometry import Region
 from gradsight.models.errors import ModelError
 from gradsight.models.inputs.layout import centred_start
 from gradsight.models.inputs.spec import InputSpec
-from gradsight.models.inputs.volumes.grid import Volume, VoxelGrid
 from gradsight.models.inputs.volumes.intensity import IntensityScale, intensity_doubts
 from gradsight.models.inputs.volumes.resampling import AxisSampler
+from gradsight.models.inputs.voxel_grid import Volume, VoxelGrid
 
 _MOST_OBLIQUITY = 30  # Degrees. At 45, two orientations are equally close.
 
@@ -37,6 +37,15 @@ def scan_input(
         values[channel] = (levels - spec.mean[channel]) / spec.std[channel]
     sides = [step * count for step, count in zip(steps, spec.size, strict=True)]
     return values, Region.of(starts[::-1], sides[::-1]), grid
+
+
+def mask_input(voxels: NDArray[np.bool_], region: Region, size: Sequence[int]) -> NDArray[np.bool_]:
+    """Give the input's voxels that touch any of these voxels of the upright volume."""
+    axes = zip(voxels.shape, size, region.origin[::-1], region.sides[::-1], strict=True)
+    samplers = [
+        AxisSampler.of(old, new, start, side / new, "box") for old, new, start, side in axes
+    ]
+    return _resampled(voxels, IntensityScale(), samplers, 0) > 0
 
 
 def volume_of_array(array: NDArray[Any], channels: int) -> Volume:

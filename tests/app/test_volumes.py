@@ -1,0 +1,247 @@
+"""One scan or clip: how its file is read, and where its map lands."""
+
+import base64
+import gzip
+import io
+
+import nibabel
+import numpy as np
+import pytest
+import tifffile
+import torch
+from PIL import Image
+from pydicom import Dataset
+
+from gradsight.app import explain, predict
+from gradsight.app.errors import TooLargeError, UserError
+from support.volumes import (
+    ORIENTATIONS,
+    SHAPE,
+    SPACING,
+    as_nifti,
+    clip_model,
+    dicom_bytes,
+    dicom_slices,
+    scan_model,
+    spotted,
+    spotted_clip,
+    write_series,
+    zip_of,
+)
+
+ASKED = {"method": "input_x_gradient", "target": "spot", "sign": "positive"}
+
+
+@pytest.fixture(scope="module")
+def model():
+    return scan_model()
+
+
+@pytest.fixture(scope="module")
+def in_ras(model):
+    return explain(as_nifti(spotted()), model, **ASKED)
+
+
+def loaded(found):
+    return nibabel.Nifti1Image.from_bytes(gzip.decompress(found.to_nifti()))
+
+
+def canonical(found):
+    return nibabel.as_closest_canonical(loaded(found))
+
+
+def series_zip(slices):
+    return zip_of({f"scan/{n}.dcm": dicom_bytes(each) for n, each in enumerate(slices)})
+
+
+def test_a_spots_map_lands_on_its_own_voxels_in_all_48_orientations(model, in_ras):
+    for orientation in ORIENTATIONS:
+        scan = as_nifti(spotted(), orientation)
+        found = explain(gzip.compress(scan.to_bytes()), model, **ASKED)
+        spot = scan.get_fdata() == 1000
+        values = np.nan_to_num(found.aligned)
+        brightest = values >= np.sort(values, None)[-spot.sum()]
+        np.testing.assert_array_equal(brightest, spot, orientation)
+        np.testing.assert_array_equal(loaded(found).get_fdata(), found.aligned)
+        np.testing.assert_array_equal(loaded(found).affine, scan.affine)
+        assert found.volume.orientation == orientation
+        assert found.warnings == []
+    # Apart from the slices' numbers, people see the same, however the file is stored.
+    assert found.heatmap.tobytes() == in_ras.heatmap.tobytes()
+
+
+def test_voxels_that_the_model_did_not_see_are_nan(in_ras):
+    # 16 voxels of 1.5 mm cover the middle 24 of the scan's 27 mm from foot to head.
+    assert in_ras.region.front == pytest.approx(0.5)
+    narrow = explain(as_nifti(spotted()), scan_model(size=(10, 16, 16)), **ASKED)
+    assert np.isnan(narrow.aligned).all((0, 1)).tolist() == [True] * 2 + [False] * 5 + [True] * 2
+
+
+def test_nifti_scaling_qform_units_and_second_version(model, in_ras):
+    scaled = nibabel.Nifti1Image(2 * spotted() + 50, as_nifti(spotted()).affine)
+    scaled.header.set_slope_inter(0.5, -25)
+    only_qform = as_nifti(spotted(), "PIL")
+    only_qform.set_qform(only_qform.affine, "scanner")
+    only_qform.set_sform(None, 0)
+    in_metres = nibabel.Nifti2Image(spotted(), np.diag([*np.divide(SPACING, 1000), 1]))
+    in_metres.header.set_xyzt_units("meter")
+    swapped = nibabel.Nifti1Image(spotted(), scaled.affine, scaled.header.as_byteswapped())
+    for scan in (scaled, only_qform, in_metres, swapped):
+        found = explain(scan.to_bytes(), model, **ASKED)
+        np.testing.assert_allclose(found.map, in_ras.map, atol=1e-6)
+        np.testing.assert_allclose(loaded(found).affine, scan.affine, atol=1e-6)
+
+
+def test_a_fourth_axis_is_the_channels():
+    values = np.stack([spotted(), 0 * spotted()], -1)
+    found = explain(as_nifti(values, "LSA"), scan_model(channels=2, std=0.5), **ASKED)
+    assert found.aligned.shape == (24, 9, 14)
+    assert [band.share for band in found.bands] == [1, 0]
+
+
+def test_a_dicom_series_is_stacked_by_position_and_its_map_lies_on_it(model, in_ras, tmp_path):
+    slices = dicom_slices(spotted())
+    folder = write_series(tmp_path / "series", slices)
+    (folder / "notes.txt").write_text("contrast")
+    for source in (folder, series_zip(slices), sorted(folder.glob("IM*")), enhanced(slices)):
+        found = explain(source, model, **ASKED)
+        assert found.aligned.shape == (14, 9, 24)
+        np.testing.assert_allclose(canonical(found).affine, canonical(in_ras).affine, atol=1e-4)
+        np.testing.assert_allclose(canonical(found).get_fdata(), in_ras.aligned, atol=1e-6)
+    np.testing.assert_allclose(loaded(found).get_qform(), loaded(found).get_sform(), atol=1e-4)
+
+
+def enhanced(slices):
+    def group(keyword, source, *names):
+        settings, holder = Dataset(), Dataset()
+        settings.update({name: source.get(name) for name in names})
+        setattr(holder, keyword, [settings])
+        return holder
+
+    whole, first = Dataset(), slices[0]
+    whole.file_meta, whole.SOPClassUID = first.file_meta, first.SOPClassUID
+    shared = group("PlaneOrientationSequence", first, "ImageOrientationPatient")
+    shared.update(group("PixelMeasuresSequence", first, "PixelSpacing"))
+    whole.SharedFunctionalGroupsSequence, whole.PerFrameFunctionalGroupsSequence = [shared], []
+    for each in slices:
+        own = group("PlanePositionSequence", each, "ImagePositionPatient")
+        own.update(
+            group("PixelValueTransformationSequence", each, "RescaleSlope", "RescaleIntercept")
+        )
+        whole.PerFrameFunctionalGroupsSequence.append(own)
+    whole.set_pixel_data(np.stack([each.pixel_array for each in slices]), "MONOCHROME2", 16)
+    return dicom_bytes(whole)
+
+
+def test_slices_that_are_no_volume_are_refused(model):
+    slices = sorted(dicom_slices(spotted()), key=lambda each: each.ImagePositionPatient[1])
+    cases = {
+        "not evenly spaced": slices[:5] + slices[6:],
+        "lie in one place": slices * 2,
+        "of 2 series": slices + dicom_slices(spotted(), "1.2.4"),
+        "one DICOM slice": slices[:1],
+    }
+    for reason, files in cases.items():
+        with pytest.raises(UserError, match=reason):
+            predict(series_zip(files), model)
+
+
+def test_arrays_and_tensors(model, in_ras):
+    upright = as_nifti(spotted(), "SPR")
+    stored = scan_model(orientation="stored", spacing="stored")
+    array = np.asarray(upright.dataobj)
+    expected = explain(upright, stored, **ASKED).aligned
+    tifffile.imwrite(stack := io.BytesIO(), array, photometric="minisblack")
+    for source in (array, array[None], torch.from_numpy(array.copy()), stack.getvalue()):
+        found = explain(source, stored, **ASKED)
+        np.testing.assert_array_equal(found.aligned, expected)
+    assert "does not say how it lies" in predict(array, model).warnings[0]
+    with pytest.raises(UserError, match="no place in a scanner"):
+        found.to_nifti()
+    tensor = model.preprocess(upright)[0]
+    for source in (tensor, tensor[None]):
+        np.testing.assert_allclose(explain(source, model, **ASKED).map, in_ras.map, atol=1e-6)
+
+
+def test_a_segmenters_mask_and_area_are_on_the_files_voxels():
+    model, scan = (
+        scan_model("segmentation", spacing="stored", size=(9, 14, 24)),
+        as_nifti(spotted(), "ILA"),
+    )
+    found = predict(scan, model)
+    np.testing.assert_array_equal(found.mask, scan.get_fdata() == 1000)
+    explained = explain(scan, model, method="gradient")
+    assert (explained.target.label, explained.target.area) == ("spot", 5 * 3 * 2)
+    np.testing.assert_array_equal(explained.aligned > 0, found.mask)
+
+
+def test_a_regression_is_explained():
+    found = explain(as_nifti(spotted()), scan_model("regression"), method="gradcam", target="spot")
+    assert spotted()[np.unravel_index(np.nanargmax(found.aligned), SHAPE)] == 1000
+
+
+def test_a_clip_in_every_form(tmp_path):
+    model, frames = clip_model(), spotted_clip()
+    pictures = [Image.fromarray(frame) for frame in frames]
+    for number, picture in enumerate(pictures):
+        picture.save(tmp_path / f"frame_{number}.png")  # By name, 10 would come before 2.
+    pictures[0].save(animation := io.BytesIO(), "PNG", save_all=True, append_images=pictures[1:])
+    expected = explain(frames, model, **ASKED)
+    for source in (tmp_path, pictures, animation.getvalue(), torch.tensor(frames).movedim(3, 1)):
+        np.testing.assert_array_equal(explain(source, model, **ASKED).map, expected.map)
+    assert expected.aligned.shape == (12, 24, 32)
+    assert frames[np.unravel_index(expected.aligned.argmax(), (12, 24, 32))].min() == 255
+    slices = expected.slices()
+    assert (slices.indices, slices.strengths) == ([1, 4, 7, 10], [0, 0, 1, 0])
+
+
+@pytest.mark.parametrize("orientation", ["RAS", "PIL"])
+def test_slices_have_their_true_proportions_and_the_viewers_turn(model, orientation):
+    found = explain(as_nifti(spotted(), orientation), model, **ASKED)
+    extents = np.multiply(SHAPE, SPACING)
+    # The spot is to the patient's right, at the back, and above the middle.
+    centre = np.array([16.5, 4.5, 6]) / SHAPE
+    expected = {
+        "axial": ("RALP", extents[0] / extents[1], 1 - centre[0], 1 - centre[1]),
+        "coronal": ("RSLI", extents[0] / extents[2], 1 - centre[0], 1 - centre[2]),
+        "sagittal": ("ASPI", extents[1] / extents[2], 1 - centre[1], 1 - centre[2]),
+    }
+    assert found.slices().plane == "axial"
+    for slices in map(found.slices, range(3)):
+        edges, aspect, x, y = expected[slices.plane]
+        assert slices.edges == edges
+        assert slices.width / slices.height == pytest.approx(aspect, abs=0.01)
+        assert np.nanmax(found.aligned.take(slices.indices[slices.best], slices.axis)) > 0
+        row, column = divmod(slices.best, slices.columns)
+        for png in (slices.image_png, slices.heatmap_png):
+            sheet = np.asarray(Image.open(io.BytesIO(base64.b64decode(png))))
+            cell = sheet[row * slices.height :, column * slices.width :][
+                : slices.height, : slices.width
+            ]
+            down, across = np.argwhere(cell > 0.7 * cell.max()).mean(0) / cell.shape
+            assert (across, down) == pytest.approx((x, y), abs=0.03)
+
+
+def test_a_volume_past_the_limit_is_refused_from_its_header(model):
+    header = as_nifti(spotted()).header.copy()
+    header.set_data_shape((1024, 1024, 1024))
+    with pytest.raises(TooLargeError, match=r"1024 x 1024 x 1024 voxels.*GRADSIGHT_MAX_VOXELS"):
+        predict(gzip.compress(header.binaryblock), model)
+
+
+def test_what_does_not_fit_is_refused_with_its_reason(model):
+    scan, photo = as_nifti(spotted()).to_bytes(), Image.new("RGB", (9, 9))
+    cases = [
+        (scan[:-100], model, {}, "cut short"),
+        (gzip.compress(scan)[:-8] + bytes(8), model, {}, "damaged"),
+        (gzip.compress(b"text" * 200), model, {}, "the file is gzip"),
+        (photo, model, {}, "one picture"),
+        (as_nifti(np.stack([spotted()] * 2, -1)), model, {}, "has 2 channel"),
+        (torch.zeros(1, 5, 5, 5), model, {}, "counts as preprocessed"),
+        (scan, model, {"erase": [[0, 0, 2, 2]]}, "does not apply to volumes"),
+        (scan, scan_model("segmentation"), {"box": [0, 0, 2, 2]}, "does not apply to a volume"),
+        (scan, clip_model(), {}, "states no orientation"),
+    ]
+    for source, asked, options, reason in cases:
+        with pytest.raises(ValueError, match=reason):
+            explain(source, asked, **ASKED, **options)
