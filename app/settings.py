@@ -12,6 +12,7 @@ from gradsight.app.allowed_urls import as_prefix
 from gradsight.app.errors import UserError
 from gradsight.app.hosts import is_loopback
 from gradsight.app.keys import Keys
+from gradsight.models.stores import is_url
 
 DEFAULT_MODEL = "timm/resnet50.a1_in1k"
 Precision = Literal["auto", "exact", "fast"]
@@ -31,9 +32,9 @@ class Settings(BaseSettings):
     models: Annotated[list[str], NoDecode] = Field([DEFAULT_MODEL], min_length=1)
     plugins: Annotated[list[str], NoDecode] = []
     arch: str | None = None
-    classes: Path | None = None
+    classes: str | Path | None = None
     #: A file, or texts: a list of them, also as JSON or comma-separated.
-    prompts: Annotated[Path | list[str] | None, NoDecode] = None
+    prompts: Annotated[str | Path | list[str] | None, NoDecode] = None
     task: Task | None = None
     #: `KEY=VALUE,...`, a dict or an `InputSpec`. It is checked where the model is loaded.
     input: Annotated[Any, NoDecode] = None
@@ -96,7 +97,7 @@ class Settings(BaseSettings):
     @field_validator("prompts", mode="before")
     @classmethod
     def _file_or_texts(cls, value: Any) -> Any:
-        if not isinstance(value, str):
+        if not isinstance(value, str) or is_url(value):
             return value
         if value.lstrip().startswith("["):
             return json.loads(value)

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import torch
 
+from gradsight.models import fetching
 from gradsight.models.errors import (
     LabelError,
     ModelError,
@@ -37,6 +38,7 @@ from gradsight.models.inputs.timm_config import is_timm, timm_labels
 from gradsight.models.inputs.transforms import TRANSFORM_KEYS, Transform, size_of
 from gradsight.models.labels.files import as_labels
 from gradsight.models.labels.prompts import as_prompts, no_text_side
+from gradsight.models.mirror import as_urls, local_path
 from gradsight.models.model import Model, checked_name, refuse_reordered
 from gradsight.models.networks import checkpoints, onnx, pretrained
 from gradsight.models.networks.adapters import files as adapters
@@ -46,6 +48,7 @@ from gradsight.models.parts import ModelParts, TaskName
 from gradsight.models.remarks import Remark
 from gradsight.models.saved import reading
 from gradsight.models.saved.record import MANIFEST, RECORD, SAVED_FILES
+from gradsight.models.stores import StoreError, is_url, redacted
 from gradsight.models.tasks import task_named
 from gradsight.models.tasks.configured import as_trained, configured_labels
 
@@ -74,6 +77,35 @@ class Description:
     prompts: str | Path | Sequence[str] | None = None
 
     def load(self) -> Model:
+        self.fetch()
+        return self.load_fetched()
+
+    @property
+    def is_in_a_store(self) -> bool:
+        """Whether any of its files is named by a URL."""
+        with suppress(ModelError):
+            return is_url(self.source) or fetching.names_urls(self._stated())
+        return False
+
+    def fetch(self) -> None:
+        """Bring the local copies of its files that are in a store up to date."""
+        try:
+            if is_url(self.source):
+                fetching.fetch_source(self.source)
+            with suppress(ModelError):  # Loading says what is wrong with a manifest.
+                fetching.fetch_named(self._stated(), self.source)
+        except (StoreError, OSError) as error:
+            raise ModelError(f"Cannot fetch the model's files. {error}") from None
+
+    def load_fetched(self) -> Model:
+        """Load it without asking any store, from the copies that `fetch` has made."""
+        try:
+            return self._loaded()
+        except ModelError as error:
+            error.args = (as_urls(str(error)),)
+            raise
+
+    def _loaded(self) -> Model:
         manifest = self._manifest()
         # Read the labels first, so that a mistake in them is reported before a download or a large
         # file.
@@ -91,21 +123,21 @@ class Description:
             may_be_saved = isinstance(location, Path) and manifest.format is None
             with _advising_to_save() if may_be_saved else nullcontext():
                 parts = _load(location, _with_transforms_size(manifest))
-                return _assembled(parts, manifest, name, str(self.source))
+                return _assembled(parts, manifest, name, self._shown_source)
 
     def files(self) -> list[Path]:
         """List the paths that `load` reads, whether they exist or not, and a folder's files.
 
         Modules that a net.py imports are left out, as is a base that only an adapter names.
         """
-        paths, names = [Path(self.source).expanduser()], [self.labels, self.prompts]
+        paths, names = [local_path(self.source)], [self.labels, self.prompts]
         with suppress(ModelError):  # An unreadable manifest names no further files.
             manifest = self._manifest()
             names = [manifest.labels, manifest.prompts]
             named = [manifest.checkpoint, manifest.adapter, manifest.code_file]
             named += [manifest.transform_file, *(SAVED_FILES if manifest.format else ())]
             paths += [manifest.folder / Path(name).expanduser() for name in named if name]
-        paths += [Path(each).expanduser() for each in names if isinstance(each, str | Path)]
+        paths += [local_path(each) for each in names if isinstance(each, str | Path)]
         for path in list(paths):
             if shards.is_sharded(path):
                 with suppress(ModelError):
@@ -120,7 +152,7 @@ class Description:
     @property
     def manifest_file(self) -> Path | None:
         """The manifest that `source` is, or that of a saved folder."""
-        path = Path(self.source).expanduser()
+        path = local_path(self.source)
         if path.suffix.lower() == ".toml":
             return path
         # Beside a library's config.json, a manifest of the user's own has to be named.
@@ -130,14 +162,21 @@ class Description:
                 return path / MANIFEST
         return None
 
+    @property
+    def _shown_source(self) -> str:
+        return redacted(self.source) if is_url(self.source) else str(self.source)
+
     def _name(self, manifest: Manifest, location: Path | HubId) -> str:
         if manifest.name is not None:
             return checked_name(manifest.name)
         if manifest.format is not None:
             return _default_name(manifest.folder)
-        return _default_name(Path(self.source) if self.manifest_file else location)
+        return _default_name(local_path(self.source) if self.manifest_file else location)
 
     def _manifest(self) -> Manifest:
+        return fetching.with_copies(self._stated())
+
+    def _stated(self) -> Manifest:
         """Lay the other fields over the manifest that `source` is, or over an empty one."""
         if not str(self.source).strip():
             raise ModelError(
@@ -145,11 +184,11 @@ class Description:
             )
         manifest, arch = Manifest(str(self.source)), self.arch
         transform = self.transform
-        if isinstance(transform, str):
+        if isinstance(transform, str) and not is_url(transform):
             transform = str(Path(transform).expanduser().absolute())
         if file := self.manifest_file:
             manifest = read_manifest(file)
-            if arch and replace(manifest, arch=arch).code_file:
+            if arch and not is_url(arch) and replace(manifest, arch=arch).code_file:
                 # An argument is relative to the working directory, and not to the manifest.
                 arch = str(Path(arch).expanduser().absolute())
         if transform is not None:  # It overrides the manifest's preprocessing.
@@ -182,7 +221,7 @@ def load_model(
     `source` is a folder that `Model.save` wrote, a Hugging Face Hub id or a folder in that form
     (timm or transformers), a checkpoint whose architecture `arch` names, a `torch.export` `.pt2`,
     or a `.toml` manifest. A path that exists comes before a Hub id. The other arguments override a
-    manifest's.
+    manifest's. Any of these files may be named by an fsspec URL, such as s3://models/pets.toml.
 
     The preprocessing is `transform`, your own function or its name as in "net.py:transform"; or
     `input`, an `InputSpec` or a dict of only the keys to override. A source that says nothing of
@@ -251,7 +290,7 @@ def _assembled(parts: ModelParts, manifest: Manifest, name: str, source: str) ->
         transform=manifest.transform,
         activation=activation,
         source=source,
-        arch=parts.arch,
+        arch=parts.arch and as_urls(parts.arch),
         arch_args=manifest.arch_args,
         notes=[*parts.notes, *doubts],
         output=manifest.output,

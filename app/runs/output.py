@@ -25,11 +25,13 @@ from gradsight.app.imaging.sources import FileSource
 from gradsight.app.runs import files
 from gradsight.app.runs.registry import ANALYSES
 from gradsight.app.service.identity import digest
+from gradsight.models.mirror import as_urls
 
 log = logging.getLogger("gradsight")
 
 RESULTS = "results.csv"
 BOOKKEEPING = ".gradsight"
+RECORDS = "written-*.json"
 _ELSEWHERE = "give another --out (out= in Python)"
 
 
@@ -83,7 +85,8 @@ class OutputFolder:
                 (ledger.drafts / name).replace(self.path / name)
             files.sync(self.path)
         if older := self._of_other_analyses(contents):
-            log.warning("%s still has %s from an earlier run.", self.path, " and ".join(older))
+            place = as_urls(str(self.path))
+            log.warning("%s still has %s from an earlier run.", place, " and ".join(older))
 
     @contextmanager
     def saving(self) -> Iterator["Ledger"]:
@@ -157,6 +160,10 @@ class Ledger:
         found = _sha256(self._out / name)
         return [run for run in self._written if found and run.sha256.get(name) == found]
 
+    def names(self) -> set[str]:
+        """Name every file that a run has written, whatever has become of it."""
+        return {name for run in self._written for name in run.sha256}
+
     def draft(self, name: str, content: files.Content) -> str:
         """Write a file among the drafts, and give its digest."""
         files.write(self.drafts / name, content)
@@ -170,7 +177,7 @@ class Ledger:
     @cached_property
     def _written(self) -> list[Written]:
         found = []
-        for path in self.folder.glob("written-*.json"):
+        for path in self.folder.glob(RECORDS):
             with suppress(OSError, ValidationError):  # Its files then count as the user's.
                 found.append(Written.model_validate_json(path.read_bytes()))
         return found

@@ -18,11 +18,14 @@ class ModelFiles:
 
     def __init__(self, description: Description) -> None:
         self.description = description
+        description.fetch()
         self._seen = self._tried = self._stamps()
         self._once_present = set(self._seen)
 
     def have_settled(self) -> bool:
         """Whether they differ from those last tried, and have not changed since the last call."""
+        if self.description.is_in_a_store:
+            self.description.fetch()
         before, self._seen = self._seen, self._stamps()
         self._once_present |= self._seen.keys()
         return before == self._seen != self._tried

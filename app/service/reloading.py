@@ -20,11 +20,14 @@ from gradsight.app.service.model_files import ModelFiles
 from gradsight.app.service.served import ServedModel
 from gradsight.explain.state import allow_interrupt, interruptible
 from gradsight.models import Model
-from gradsight.models.errors import some
+from gradsight.models.errors import ModelError, some
 
 log = logging.getLogger("gradsight")
 
 _LOOKS_A_RELEASE = 10
+# A store charges for requests, and shows nothing of a file until it is whole. So the files of one
+# save may arrive far apart, and have to stay as they are for longer.
+_LOOKS_A_STORE = 15
 
 
 class Reloader:
@@ -51,9 +54,11 @@ class Reloader:
                 return
             for name, files in self._catalog.files.items():
                 try:
+                    if look % _LOOKS_A_STORE and files.description.is_in_a_store:
+                        continue
                     if files.have_settled():
                         self._reload(self._catalog.get(name), files)
-                except OSError as error:
+                except (OSError, ModelError) as error:
                     log.warning("%s: cannot look at its files: %s", name, error)
             # A replaced model is freed only once its requests and evaluations have ended.
             if self._loaded or (self._replaced and look % _LOOKS_A_RELEASE == 0):
@@ -89,7 +94,7 @@ class Reloader:
     def _load(self, old: ServedModel, files: ModelFiles) -> ServedModel:
         """This runs on the device's thread, which answers requests between its steps."""
         with interruptible(None):  # Loading and the screen each borrow torch's random generator.
-            model = replace(files.description, name=old.name).load()
+            model = replace(files.description, name=old.name).load_fetched()
         if files.changed():
             raise AbandonedError
         allow_interrupt()

@@ -18,7 +18,7 @@ from gradsight.models.files import shards
 log = logging.getLogger("gradsight")
 
 # In order of preference. Only one is fetched, since repositories hold the same weights many times.
-_WEIGHT_FILES = (
+WEIGHT_FILES = (
     "model.safetensors",
     "model.safetensors.index.json",
     "pytorch_model.bin",
@@ -35,6 +35,8 @@ _TOKENIZER_FILES = (
     *_VOCABULARY_FILES,
     *("merges.txt", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
 )
+#: What timm, transformers and PEFT keep in a model's folder, beside the weights.
+SETTINGS_FILES = ("config.json", ADAPTER_CONFIG, *PROCESSOR_FILES, *_TOKENIZER_FILES)
 
 _SECONDS_TO_ANSWER = 3
 _ID = re.compile(r"(?:hf[-_]hub:)?(\w[\w.-]*/\w[\w.-]*)(?:@(\w[\w./-]*))?", re.ASCII)
@@ -76,7 +78,7 @@ def read_config(folder: Path) -> dict[str, Any]:
 
 def main_weights(folder: Path) -> Path | None:
     """Find the file that holds a folder's weights under a standard name, or their index."""
-    return next((folder / name for name in _WEIGHT_FILES if (folder / name).is_file()), None)
+    return next((folder / name for name in WEIGHT_FILES if (folder / name).is_file()), None)
 
 
 def has_library_config(folder: Path) -> bool:
@@ -165,7 +167,7 @@ def _gather(get: Callable[[str], Path]) -> Path:
 
 def _gather_model(get: Callable[[str], Path]) -> Path:
     folder = get("config.json").parent
-    if shards.is_sharded(weights := _first(get, _WEIGHT_FILES)):
+    if shards.is_sharded(weights := _first(get, WEIGHT_FILES)):
         for shard in shards.shard_names(weights):
             get(shard)
     # A timm config.json includes the preprocessing, but transformers keeps it in another file.

@@ -12,6 +12,7 @@ from gradsight.models.inputs.preprocessing import InputSpec
 from gradsight.models.inputs.stated import INPUT_KEYS, input_keys
 from gradsight.models.inputs.transforms import Transform
 from gradsight.models.parts import Activation, Returns, TaskName
+from gradsight.models.stores import is_url
 from gradsight.models.tables import decode
 
 SAVED_FORMAT = 1
@@ -21,7 +22,7 @@ SAVED_FORMAT = 1
 class Manifest:
     """The user's description of a model. Each key has its TOML type, and words for that."""
 
-    checkpoint: Annotated[str, str, "a path or a Hub id"]
+    checkpoint: Annotated[str, str, "a path, a URL or a Hub id"]
     name: Annotated[str | None, str, "text"] = None
     arch: Annotated[str | None, str, "text, such as 'timm:resnet50'"] = None
     arch_args: Annotated[Mapping[str, Any], dict, "a table"] = field(default_factory=dict)
@@ -82,7 +83,7 @@ def read_manifest(path: Path) -> Manifest:
     except ModelError as error:
         raise ModelError(f"{path}: {error}") from None
     for key in ("labels", "prompts"):
-        if isinstance(data.get(key), str):
+        if isinstance(data.get(key), str) and not is_url(data[key]):
             data[key] = path.parent / Path(data[key]).expanduser()
     return Manifest(folder=path.parent, **data)
 

@@ -15,6 +15,7 @@ from gradsight.explain.benchmarks.verdicts import MIN_LEAD
 from gradsight.models.errors import some
 from gradsight.models.files.manifest import Manifest, read_manifest
 from gradsight.models.loading import Description
+from gradsight.models.stores import is_url
 
 #: A mean that moves less than this is the same to the two decimals that the report shows.
 TOLERANCE = 0.01
@@ -48,6 +49,11 @@ def recorded_model(model: ModelRecord, arch: str | None) -> tuple[str, dict[str,
     """
     if model.source == "memory":
         raise UserError("This audit was of a network in memory; name its files with --model.")
+    if is_url(model.source):
+        raise UserError(
+            f"This audit's model is at {model.source}; if you trust that, name it yourself with "
+            "--model."
+        )
     source = Path(model.source).expanduser()
     file = Description(source).manifest_file
     settings: dict[str, Any] = {"task": None if model.task == "classification" else model.task}

@@ -18,6 +18,7 @@ from gradsight.models import Model, ModelError, load_model
 from gradsight.models.files.manifest import Manifest, read_manifest
 from gradsight.models.inputs.transforms import TRANSFORM_KEYS, as_stated
 from gradsight.models.loading import Description
+from gradsight.models.mirror import as_urls, local_path
 from gradsight.models.saved.record import CONSTANTS, MANIFEST, RECORD, WEIGHTS
 
 #: The last two are written only for a model that is saved without its code.
@@ -84,7 +85,7 @@ def _absolute(name: str, folder: Path) -> str:
     file, _, member = name.rpartition(":")
     if not file.endswith(".py"):
         return name
-    return f"{(folder / Path(file).expanduser()).resolve().as_posix()}:{member}"
+    return as_urls(f"{(folder / local_path(file)).resolve().as_posix()}:{member}")
 
 
 def _names_code(manifest: Mapping[str, Any]) -> bool:
