@@ -20,7 +20,8 @@ _URL = re.compile(r"(\w+::)*[a-z][a-z0-9+_-]+://", re.IGNORECASE)
 # A name before `@` is a secret only on the web: in Azure's URLs it is the container. A password may
 # hold a slash, as AWS's keys do, so what follows a colon is one unless it is a port.
 _USER = re.compile(
-    r"(?:(?<=http://)|(?<=https://))[^/\s]*@|(?<=://)[^/:@\s\[]*:(?!\d*/|:)[^@\s]*@(?:[^/@\s]*@)*",
+    r"(?:(?<=http://)|(?<=https://))[^/\s]*@"
+    r"|(?:(?<=s3://)[^/:@\s]+:|(?<=://)[^/:@\s\[]*:(?!\d+/))(?!:)[^@\n]*@(?:[^/@\s]*@)*",
     re.IGNORECASE,
 )
 _WEB_QUERY = re.compile(r"(https?://[^?\s]*)\?\S*", re.IGNORECASE)

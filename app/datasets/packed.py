@@ -15,9 +15,9 @@ from gradsight.app.datasets.entries import Entry
 from gradsight.app.datasets.parquet_file import cells_of
 from gradsight.app.errors import UserError
 from gradsight.app.stores.files import StoredFile
-from gradsight.app.stores.sources import Fetch, FetchedSource, RangeSource
+from gradsight.app.stores.sources import BLOCK_BYTES, Fetch, FetchedSource, RangeSource
 
-BLOCK_BYTES = 4 * 2**20
+_Read = Callable[[], bytes]
 
 
 @dataclass(frozen=True)
@@ -28,9 +28,9 @@ class PackedSource(FetchedSource):
     column: str = ""
     group: int = 0
 
-    def _fetcher(self) -> tuple[Executor, Fetch]:
+    def fetcher(self) -> tuple[Executor, Fetch]:
         cursor = _cursor(self.file, self.column, self.group)
-        return cursor.thread, partial(cursor.read, self.number)
+        return cursor.thread, lambda sources: [cursor.read(each.number) for each in sources]
 
 
 StoredSource = RangeSource | PackedSource
@@ -39,10 +39,10 @@ StoredSource = RangeSource | PackedSource
 class _Cursor:
     """Goes forward through some images, and starts again only for one that it has passed."""
 
-    def __init__(self, start: Callable[[], Iterator[Fetch]]) -> None:
+    def __init__(self, start: Callable[[], Iterator[_Read]]) -> None:
         self.thread = ThreadPoolExecutor(1, "gradsight unpacking")  #: It keeps the reads in order.
         self._start, self._lock = start, threading.Lock()
-        self._rest: Iterator[Fetch] | None = None
+        self._rest: Iterator[_Read] | None = None
         self._next = 0
 
     def read(self, number: int) -> bytes:
@@ -66,12 +66,12 @@ def _cursor(file: StoredFile, column: str, group: int) -> _Cursor:
     return _Cursor(partial(_cells, file, column, group) if column else partial(_members, file))
 
 
-def _cells(file: StoredFile, column: str, group: int) -> Iterator[Fetch]:
+def _cells(file: StoredFile, column: str, group: int) -> Iterator[_Read]:
     for cell in cells_of(file, column, group, BLOCK_BYTES):
         yield partial(bytes, cell or b"")
 
 
-def _members(file: StoredFile) -> Iterator[Fetch]:
+def _members(file: StoredFile) -> Iterator[_Read]:
     """Yield what reads each file of an archive, which was held to the limits as it was listed."""
     opened = io.BufferedReader(file.open(), BLOCK_BYTES)
     for _, entry in archive_files(opened, sys.maxsize, sys.maxsize, "split it"):

@@ -19,12 +19,12 @@ from gradsight.app.datasets.entries import DamagedEntryError, Entry
 from gradsight.app.datasets.files import AnnotationFile, Listing, is_sidecar
 from gradsight.app.datasets.items import Item
 from gradsight.app.datasets.names import presentable
-from gradsight.app.datasets.packed import BLOCK_BYTES, PackedSource, StoredSource
+from gradsight.app.datasets.packed import PackedSource, StoredSource
 from gradsight.app.errors import image_too_large
 from gradsight.app.imaging.formats import has_image_signature, has_image_suffix
 from gradsight.app.settings import read_settings
 from gradsight.app.stores.files import StoredFile
-from gradsight.app.stores.sources import RangeSource
+from gradsight.app.stores.sources import BLOCK_BYTES, RangeSource
 
 _MOST_KEPT_BYTES = 256  # Of a sidecar. A label then takes no request of its own.
 

@@ -1,6 +1,7 @@
 """One version of a file in a store, and reading parts of it."""
 
 import errno
+import hashlib
 import io
 import re
 import uuid
@@ -79,7 +80,7 @@ class StoredFile:
             data = data[start:stop]
         if len(data) != stop - start:
             raise changed_error()
-        if check:
+        if check and not self._is_whole(data):
             self.check_unchanged()
         return data
 
@@ -91,6 +92,12 @@ class StoredFile:
     def open(self, *, check: bool = True) -> io.RawIOBase:
         """Open it as a file of which each read is a request."""
         return _Ranges(self, check=check)
+
+    def _is_whole(self, data: bytes) -> bool:
+        """Tell whether its version is the MD5 of these bytes, as most of S3's are."""
+        if len(data) != self.size:
+            return False
+        return self.version.strip('"') == hashlib.md5(data, usedforsecurity=False).hexdigest()
 
 
 class _Ranges(io.RawIOBase):

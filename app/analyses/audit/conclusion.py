@@ -25,7 +25,7 @@ from gradsight.app.analyses.gate import GateResult
 from gradsight.app.analyses.pages import in_frame
 from gradsight.app.analyses.provenance import environment, model_record
 from gradsight.app.analyses.scorer import Scorer, ScoreRow
-from gradsight.app.datasets.items import file_digest
+from gradsight.app.datasets.items import file_digest, reading_ahead
 from gradsight.app.plain import plain
 from gradsight.app.runs.analysis import StageInput
 from gradsight.app.runs.data_frames import ResultWithRows
@@ -95,9 +95,9 @@ def conclude(scorer: Scorer, plan: PlanRecord, limits: GateLimits, run: StageInp
         tally = Tally(run, range(len(run.items)))
         judged = judge(tally.gate_inputs(scorer.explainers), list(CONTROLS), limits.min_lead)
     findings = tally.findings(judged, scorer, plan.params, len(looks) if looks else 1)
-    for image, item in zip(tally.images, run.items, strict=True):
-        if image.excluded == UNUSED:  # A replay has to find it, even under another name.
-            image.sha256 = file_digest(item)
+    unused = [n for n, image in enumerate(tally.images) if image.excluded == UNUSED]
+    for n, item in zip(unused, reading_ahead([run.items[n] for n in unused]), strict=True):
+        tally.images[n].sha256 = file_digest(item)  # A replay finds it under any name.
     warnings = [*run.folder.warnings(), *tally.warnings()]
     record = AuditRecord(
         revision=REVISION,

@@ -20,7 +20,7 @@ from gradsight.app.analyses.findings.pictures import (
 )
 from gradsight.app.analyses.findings.wording import Wording
 from gradsight.app.datasets import Item
-from gradsight.app.datasets.items import file_digest
+from gradsight.app.datasets.items import fetch_soon, file_digest
 from gradsight.app.errors import UserError
 from gradsight.explain.cues.properties import Pixels
 from gradsight.explain.cues.subject import Mask, SubjectMask, find_subject
@@ -91,6 +91,7 @@ class Swap(Change):
         """Take images from each class in turn, by their content and the seed."""
         draws = np.random.default_rng(seed % 2**64)
         positions = candidates(len(items), draws)
+        fetch_soon([items[n] for n in sorted(positions)])
         by_content = {digest: n for n in sorted(positions) if (digest := file_digest(items[n]))}
         positions = [by_content[digest] for digest in sorted(by_content)]
         draws.shuffle(positions)

@@ -11,7 +11,7 @@ from gradsight.app.analyses.findings.changes import Hide, Paste, Transform
 from gradsight.app.analyses.findings.swap import Swap
 from gradsight.app.analyses.whatif.recut import UncutCue, uncut_cues
 from gradsight.app.datasets import Item
-from gradsight.app.datasets.items import file_digest
+from gradsight.app.datasets.items import file_digest, reading_ahead
 from gradsight.app.errors import UserError
 from gradsight.app.imaging.reader import ImageReader
 from gradsight.models.errors import some
@@ -84,7 +84,7 @@ class FindingsFile(StoredFinding):
         """Cut the cues that the file has only the boxes of, if their images are among these."""
         if not (self.uncut or any(cue.uncut for cue in self.cues)):
             return self
-        by_digest = {file_digest(item): item for item in items}
+        by_digest = {file_digest(item): item for item in reading_ahead(items)}
         complete = self.model_copy(deep=True)
         findings: list[StoredFinding] = [complete, *complete.cues]
         for each in findings:
