@@ -29,12 +29,17 @@ def as_prefix(url: str) -> str:
     return prefix
 
 
+def as_named(url: str, prefixes: Sequence[str]) -> str:
+    """Take a prefix that lacks its last slash for that folder, and not for a file beside it."""
+    return f"{url}/" if f"{url}/" in prefixes else url
+
+
 def is_allowed(url: str, prefixes: Sequence[str]) -> bool:
     return _is_plain(url) and any(_is_under(url, prefix) for prefix in prefixes)
 
 
 def _is_under(url: str, prefix: str) -> bool:
-    if not f"{url}/".startswith(prefix):
+    if not url.startswith(prefix):
         return False
     if prefix.startswith(_LOCAL):  # A link may lead out of the folder.
         path, folder = (Path(each.removeprefix(_LOCAL)).resolve() for each in (url, prefix))

@@ -5,7 +5,7 @@ Credentials are left to each store's library, which looks for them in its usual 
 
 import errno
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Awaitable, Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING, Any, TypeGuard
 from urllib.parse import unquote
@@ -36,12 +36,18 @@ _SLOWEST_BYTES_A_SECOND = 50_000
 _SHORTEST_SECRET = 8
 _EXTRA = "pip install 'gradsight[s3]'"
 
+_confinements: list[Callable[[str], bool]] = []
+
 
 class StoreError(Exception):
     """A store is down, or refuses the key, so none of its objects is to blame.
 
     It is neither a `UserError` nor an `OSError`, since those fail one image and let the run go on.
     """
+
+
+class _OutsideError(Exception):
+    """A web server has led a confined request elsewhere."""
 
 
 def is_url(value: object) -> TypeGuard[str]:
@@ -70,12 +76,39 @@ def filesystem(url: str) -> tuple["AbstractFileSystem", str]:
     if url.startswith(("s3://", "s3a://")):
         own = fsspec.config.conf.get("s3", {}).get("config_kwargs", {})
         options["config_kwargs"] = {"max_pool_connections": CONNECTIONS, **own}
+    if is_web(url) and _is_confined(url):
+        options["client_kwargs"] = {"middlewares": (_staying_confined,)}
     try:
         found: tuple[AbstractFileSystem, str] = fsspec.url_to_fs(url, **options)
     except ImportError as error:
         advice = _EXTRA if is_web(url) or url.startswith("s3") else str(error).rstrip(".")
         raise StoreError(f"Reading {redacted(url)} needs another package: {advice}.") from None
     return found
+
+
+@contextmanager
+def confined(is_inside: Callable[[str], bool]) -> Iterator[None]:
+    """Keep each web request that begins at such a URL from being redirected to any other.
+
+    It holds for the whole process, since a file is read on other threads and long after it was
+    listed. S3's client follows no redirect to a place of the server's choosing.
+    """
+    _confinements.append(is_inside)
+    try:
+        yield
+    finally:
+        _confinements.remove(is_inside)
+
+
+def _is_confined(url: str) -> bool:
+    return any(is_inside(url) for is_inside in _confinements)
+
+
+async def _staying_confined(request: Any, send: Callable[[Any], Awaitable[Any]]) -> Any:
+    """Check a request of aiohttp's, which calls this for each redirect too, before it connects."""
+    if not _is_confined(str(request.url)):
+        raise _OutsideError
+    return await send(request)
 
 
 def deadline(store: "AbstractFileSystem", size: int = 0) -> dict[str, float]:
@@ -122,6 +155,8 @@ def changed_error() -> OSError:
 def _sorted(url: str, error: BaseException) -> Exception:
     if is_web(url) and isinstance(error, FileNotFoundError) and error.__cause__:
         error = error.__cause__  # fsspec reports even a refused connection as a missing file.
+    if isinstance(error, _OutsideError):
+        return OSError(errno.EXDEV, "It redirects to a URL that is not allowed")
     status = getattr(error, "status", None)
     if isinstance(error, PermissionError) or status in (401, 403):
         return PermissionError(errno.EACCES, _cause(url, error))

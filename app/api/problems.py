@@ -22,6 +22,7 @@ from gradsight.app.errors import (
     TooSlowError,
     UnauthorizedError,
 )
+from gradsight.models.stores import StoreError
 
 MEDIA_TYPE = "application/problem+json"
 _KSERVE = re.compile(r"/v1/models/.+:(predict|explain)", re.DOTALL)
@@ -94,7 +95,9 @@ def refusal(scope: Scope, error: Exception) -> JSONResponse:
         headers["Connection"] = "close"
     elif isinstance(error, KeyTakenError):
         headers["Location"] = f"{Request(scope).url.path}/{error.evaluation}"
-    return problem(scope, getattr(error, "status", 422), str(error), headers)
+    # Clients repeat a request that gets 502 or 503, which a store's wrong key does not deserve.
+    status = 424 if isinstance(error, StoreError) else getattr(error, "status", 422)
+    return problem(scope, status, str(error), headers)
 
 
 def install(app: FastAPI) -> None:

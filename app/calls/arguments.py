@@ -14,6 +14,7 @@ from gradsight.app.options.checking import checked
 from gradsight.app.options.fields import fields_of, file_mark
 from gradsight.app.options.text import json_list
 from gradsight.app.stores.single import fetched
+from gradsight.models.mirror import local_path
 from gradsight.models.stores import is_url
 
 _Call = TypeVar("_Call", bound=Callable[..., Any])
@@ -59,8 +60,9 @@ def read_options(declaration: type, keywords: Mapping[str, Any]) -> dict[str, An
 def files_named(declaration: type, keywords: Mapping[str, Any]) -> list[Path]:
     """List the files that a call reads, which none of its results may replace."""
     names = [name for name, field in fields_of(declaration).items() if file_mark(field)]
-    values = (keywords.get(name) for name in ("labels", "holdout_labels", "boxes", *names))
-    return [Path(value) for value in values if _is_path(value) and os.path.lexists(value)]
+    values = [keywords.get(name) for name in ("labels", "holdout_labels", "boxes", *names)]
+    paths = [Path(value) for value in values if _is_path(value) and os.path.lexists(value)]
+    return [*paths, *map(local_path, filter(is_url, values))]
 
 
 def _content(name: str, value: Any) -> bytes:

@@ -60,7 +60,7 @@ def _show(record: AuditRecord, out: Path) -> None:
             console.print(f"The verdict on {name} holds for {settings}.", soft_wrap=True)
     if quick:
         console.print(f"This quick audit used {record.counted:,} of {len(record.images):,} images.")
-    console.print(f"\n{record.summary}\nThe report is {out / REPORT}", soft_wrap=True)
+    console.print(f"\n{record.summary}\nThe report is {shared.shown(out / REPORT)}", soft_wrap=True)
 
 
 def _show_differences(found: Differences) -> None:

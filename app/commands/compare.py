@@ -49,4 +49,4 @@ def _show(record: CompareRecord, out: Path) -> None:
         console.print(f"The answers differ on {len(record.changed):,} of the images.")
     for finding in view.findings:
         console.print(f"{finding.id}, {finding.change}: {finding.sentence}", soft_wrap=True)
-    console.print(f"{record.summary}\nThe report is {out / REPORT}", soft_wrap=True)
+    console.print(f"{record.summary}\nThe report is {shared.shown(out / REPORT)}", soft_wrap=True)

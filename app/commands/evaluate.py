@@ -26,7 +26,7 @@ def run(flags: EvaluateFlags) -> None:
     if summaries:
         _show(summaries)
     else:
-        printing.console().print(f"The results are in {out}", soft_wrap=True)
+        printing.console().print(f"The results are in {shared.shown(out)}", soft_wrap=True)
 
 
 def _show(summaries: Sequence[Summary]) -> None:

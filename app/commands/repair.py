@@ -32,7 +32,7 @@ def run(flags: RepairFlags) -> None:
             console.print(f"- {_VERDICTS[check.verdict]}: {check.reason}", soft_wrap=True)
     if record.repaired:
         _show_model(record, flags, out)
-    console.print(f"\nThe report is {out / REPORT}", soft_wrap=True)
+    console.print(f"\nThe report is {shared.shown(out / REPORT)}", soft_wrap=True)
     if not record.repaired:
         raise typer.Exit(NOT_PASSED)
 
@@ -47,7 +47,8 @@ def _estimate(analysis: RepairAnalysis, images: int) -> str:
 
 def _show_model(record: RepairRecord, flags: RepairFlags, out: Path) -> None:
     console = printing.console()
-    console.print(f"\nWrote {', '.join(str(out / name) for name in record.files)}", soft_wrap=True)
+    written = ", ".join(shared.shown(out / name) for name in record.files)
+    console.print(f"\nWrote {written}", soft_wrap=True)
     if MANIFEST not in record.files or flags.server:
         return
     models = ["--model", shared.as_word(out / MANIFEST), "--against", flags.model or DEFAULT_MODEL]

@@ -15,6 +15,8 @@ from gradsight.app.options.checking import checked
 from gradsight.app.options.fields import fields_of
 from gradsight.app.options.text import from_text
 from gradsight.app.runs.output import OutputFolder
+from gradsight.app.runs.stored_output import folder_of
+from gradsight.models.mirror import as_urls
 from gradsight.models.stores import redacted
 
 
@@ -40,7 +42,12 @@ def kept_flags(flags: CallFlags) -> list[str]:
 
 def as_word(path: Path | str) -> str:
     """Write a path so that a command does not take it for a flag, or a URL without its secrets."""
-    return f"./{path}" if str(path).startswith("-") else redacted(str(path))
+    return f"./{path}" if str(path).startswith("-") else shown(path)
+
+
+def shown(path: Path | str) -> str:
+    """Name a result by its path or, if that is only a copy of it, by its URL."""
+    return redacted(as_urls(str(path)))
 
 
 def _spelled(given: dict[str, Any]) -> list[str]:
@@ -89,10 +96,10 @@ def choose_out(calls: Calls, analysis: str, given: dict[str, Any], beside: str =
     If the option `beside` names a file, the folder lies beside that, and has the option's name.
     """
     if not given.get("out") and given.get(beside):
-        given["out"] = Path(given[beside]).parent / beside
+        given["out"] = as_urls(str(folder_of(given[beside]).parent / beside))
     elif not given.get("out"):
         given["out"] = calls.keep_in = DEFAULT_OUT
         if OutputFolder(DEFAULT_OUT).holds_another_analysis(analysis):
             given["out"] = out = DEFAULT_OUT / analysis
             warn([f"{DEFAULT_OUT} has another analysis's results; writing to {out}"], "note")
-    return Path(given["out"])
+    return folder_of(given["out"])

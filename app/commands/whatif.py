@@ -25,7 +25,7 @@ def run(flags: WhatIfFlags) -> None:
     if record.can_be_repaired:
         line = _repair_line(record, flags, out)
         console.print(f"To repair the model, if it should ignore that:\n  {line}", soft_wrap=True)
-    console.print(f"The report is {out / REPORT}", soft_wrap=True)
+    console.print(f"The report is {shared.shown(out / REPORT)}", soft_wrap=True)
 
 
 def _repair_line(record: WhatIfRecord, flags: WhatIfFlags, out: Path) -> str:

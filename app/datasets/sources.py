@@ -8,13 +8,13 @@ import os
 import tarfile
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import product
 from pathlib import Path
 
 from gradsight.app.datasets.boxes.coco import as_coco
 from gradsight.app.datasets.boxes.yolo import NAME_FILES, is_name_file
-from gradsight.app.datasets.files import MAX_TOTAL_BYTES, AnnotationFile
+from gradsight.app.datasets.files import MAX_TOTAL_BYTES, AnnotationFile, Listing
 from gradsight.app.datasets.folder import walk
 from gradsight.app.datasets.formats import annotations_among, format_of
 from gradsight.app.datasets.items import Item
@@ -67,6 +67,13 @@ class Annotations:
             boxes=[boxes] if any(item.boxes for item in items) else [],
             inputs=[AnnotationFile("inputs.json", json.dumps(values).encode())] if values else [],
         )
+
+    def beside(self, listing: Listing) -> "Annotations":
+        """Leave out the `columns` that listing a table of images has already used."""
+        if not listing.is_table or self.labels:
+            return self
+        others = {k: v for k, v in self.columns.items() if k not in ("image", "label")}
+        return replace(self, columns=others)
 
     def as_fields(self) -> dict[str, bytes]:
         """The fields of a request that has them."""

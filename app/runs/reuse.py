@@ -9,6 +9,7 @@ from gradsight.app.datasets import Item
 from gradsight.app.datasets.names import quoted, some
 from gradsight.app.imaging.sources import FileSource, Source
 from gradsight.app.runs.folder import RunFolder
+from gradsight.app.stores.sources import FetchedSource
 from gradsight.models import Labels
 from gradsight.models.remarks import Remark
 
@@ -48,7 +49,9 @@ def reused_items(
     return [reused(*each) for each in enumerate(items)], remarks
 
 
-def _linked(source: Source, path: Path) -> FileSource:
+def _linked(source: Source, path: Path) -> Source:
+    if isinstance(source, FetchedSource):  # It stays in its store.
+        return source
     assert isinstance(source, FileSource)
     try:
         path.hardlink_to(source.path)

@@ -34,6 +34,7 @@ _ERRORS = {
     404: NotFoundError,
     409: ConflictError,
     413: TooLargeError,
+    424: UnreachableError,
 }
 _MAY_PASS = (429, 502, 503, 504)
 
