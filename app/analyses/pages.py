@@ -22,7 +22,7 @@ def templates(package: str) -> Environment:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters |= {"data_url": _data_url, "figure": _figure}
+    environment.filters |= {"data_url": data_url, "figure": _figure}
     return environment
 
 
@@ -32,8 +32,8 @@ def in_frame(page: str) -> str:
     return f'<iframe sandbox srcdoc="{html.escape(page)}" style="{style}"></iframe>'
 
 
-def _data_url(picture: Image.Image) -> str:
-    """A thumbnail is enlarged on the page, where JPEG's blocks would show."""
+def data_url(picture: Image.Image) -> str:
+    """Encode a picture. A tiny one is enlarged on the page, where JPEG's blocks would show."""
     file, kind = io.BytesIO(), "png" if max(picture.size) <= 32 else "jpeg"
     picture.save(file, kind, quality=70, optimize=True)
     return f"data:image/{kind};base64,{base64.b64encode(file.getvalue()).decode()}"

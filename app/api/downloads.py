@@ -3,9 +3,12 @@
 import os
 import weakref
 from collections.abc import Iterable
+from contextlib import ExitStack
 from functools import partial
+from pathlib import Path
 from tempfile import TemporaryFile
 from typing import BinaryIO
+from zipfile import ZipFile
 
 from fastapi.responses import StreamingResponse
 
@@ -30,4 +33,15 @@ def spooled(lines: Iterable[bytes]) -> BinaryIO:
     except BaseException:
         file.close()
         raise
+    return file
+
+
+def zipped(paths: Iterable[Path]) -> BinaryIO:
+    """Pack these files, by their names, into an open temporary file."""
+    with ExitStack() as on_failure:
+        file = on_failure.enter_context(TemporaryFile())
+        with ZipFile(file, "w") as archive:
+            for path in paths:
+                archive.write(path, path.name)
+        on_failure.pop_all()
     return file

@@ -17,16 +17,16 @@ from gradsight.app.runs.exhibits import CuePlace
 from gradsight.app.runs.folder import RunFolder
 from gradsight.app.runs.rows import ImageRow
 
-_FILE = "index-3.sqlite"  # Other tables need another number, since servers may share a folder.
+_FILE = "index-4.sqlite"  # Other tables need another number, since servers may share a folder.
 # SQLite uses no index to compare an INTEGER with a column that has no type.
 _TABLES = (
     "chunks (start, stop, PRIMARY KEY (start, stop))",
     """images (position INTEGER PRIMARY KEY, name, folded_name, truth, predicted, probability,
-        target, value)""",
+        target, value, change, old_predicted_label, after_label)""",
     """results (position INTEGER, number, method, benchmark, score, error, warnings,
         PRIMARY KEY (position, number)) WITHOUT ROWID""",
     "labels (class INTEGER PRIMARY KEY, label)",
-    "sightings (position INTEGER, cue, box, strength, PRIMARY KEY (cue, position)) WITHOUT ROWID",
+    "sightings (position INTEGER, cue, box, strength, favours, UNIQUE (position, cue))",
     """overlays (position INTEGER, method, file, offset, size,
         PRIMARY KEY (position, method)) WITHOUT ROWID""",
 )
@@ -46,6 +46,15 @@ class _Row(ImageRow):
     target: int | None = None
     target_label: str | None = None
     value: float | None = None
+
+
+class _ChangeRow(_Row):
+    """The same for a comparison and a what-if. A plugin may mean other things by these names."""
+
+    change: str | None = None
+    flipped: bool | None = None
+    old_predicted_label: str | None = None
+    after_label: str | None = None
 
 
 @contextmanager
@@ -98,10 +107,11 @@ def _catch_up(index: Index, folder: RunFolder) -> None:
     outcome = folder.outcome()  # Read first: an outcome is written after the last rows.
     known = {range(*ends) for ends in index.execute("SELECT start, stop FROM chunks")}
     has_damage = False
+    kind = _ChangeRow if folder.record.analysis in ("compare", "whatif") else _Row
     for span in (span for span in folder.chunks() if span not in known):
         if lines := folder.rows_of(span):
             index.execute("INSERT INTO chunks VALUES (?, ?)", (span.start, span.stop))
-            _add_rows(index, [_Row.model_validate_json(line) for line in lines])
+            _add_rows(index, [kind.model_validate_json(line) for line in lines])
         else:
             has_damage = True
     if outcome is None:
@@ -122,7 +132,7 @@ def _add_rows(index: Index, rows: list[_Row]) -> None:
         own = list(group)
         row = next((each for each in own if each.status == "ok"), own[0])
         classes = row.truth, row.predicted, row.probability, row.target, row.value
-        images.append((position, row.name, row.name.casefold(), *classes))
+        images.append((position, row.name, row.name.casefold(), *classes, *_change_of(row)))
         results += [
             (position, number, r.method, r.benchmark, r.score, r.error, _as_json(r.warnings))
             for number, r in enumerate(own)
@@ -135,9 +145,15 @@ def _add_rows(index: Index, rows: list[_Row]) -> None:
         ):
             if number is not None and label is not None:
                 labels[number] = label
-    index.executemany("INSERT OR IGNORE INTO images VALUES (?, ?, ?, ?, ?, ?, ?, ?)", images)
+    index.executemany("INSERT OR IGNORE INTO images VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)", images)
     index.executemany("INSERT OR IGNORE INTO results VALUES (?, ?, ?, ?, ?, ?, ?)", results)
     index.executemany("INSERT OR IGNORE INTO labels VALUES (?, ?)", labels.items())
+
+
+def _change_of(row: _Row) -> tuple[str | None, str | None, str | None]:
+    if not isinstance(row, _ChangeRow):
+        return None, None, None
+    return "flipped" if row.flipped else row.change, row.old_predicted_label, row.after_label
 
 
 def _as_json(warnings: list[str]) -> str | None:
@@ -149,7 +165,7 @@ def _add_exhibits(index: Index, folder: RunFolder) -> None:
         return
     for each in ANALYSES[folder.record.analysis].cls.exhibits(folder):
         if isinstance(each, CuePlace):
-            place = each.position, each.cue, json.dumps(each.box), each.strength
-            index.execute("INSERT OR IGNORE INTO sightings VALUES (?, ?, ?, ?)", place)
+            place = each.position, each.cue, json.dumps(each.box), each.strength, each.favours
+            index.execute("INSERT OR IGNORE INTO sightings VALUES (?, ?, ?, ?, ?)", place)
         else:
             index.execute("INSERT OR IGNORE INTO overlays VALUES (?, ?, ?, ?, ?)", each)

@@ -15,12 +15,18 @@ from gradsight.explain.geometry import PixelBox
 
 MOST = 2**31  #: Of any index or count in a request. SQLite's integers do not go on for ever.
 
+_Subset = Literal[
+    "mistakes", "correct", "unlabelled", "changed", "fixed", "broken", "failed", "warned"
+]
 _OWN_RESULTS = """results.position = images.position
     AND (:method IS NULL OR method = :method) AND (:benchmark IS NULL OR benchmark = :benchmark)"""
 _ONLY = {
     "mistakes": "truth != predicted",
     "correct": "truth = predicted",
     "unlabelled": "truth IS NULL",
+    "changed": "change IS NOT NULL",
+    "fixed": "change = 'fixed'",
+    "broken": "change = 'broken'",
     "failed": f"EXISTS (SELECT 1 FROM results WHERE {_OWN_RESULTS} AND error IS NOT NULL)",
     "warned": f"EXISTS (SELECT 1 FROM results WHERE {_OWN_RESULTS} AND warnings IS NOT NULL)",
 }
@@ -41,7 +47,11 @@ class Selection(BaseModel):
 
     model_config = ConfigDict(extra="forbid", frozen=True)
 
-    only: Literal["mistakes", "correct", "unlabelled", "failed", "warned"] | None = None
+    only: _Subset | None = Field(
+        None,
+        description="`changed` are those that flip in a what-if, or that get another answer from "
+        "the new model in a comparison. Of the latter, `fixed` become right and `broken` wrong.",
+    )
     position: int | None = Field(None, ge=0, lt=MOST, description="Only the image at this place.")
     truth: int | None = Field(None, ge=0, lt=MOST, description="The true class's index.")
     predicted: int | None = Field(None, ge=0, lt=MOST, description="The predicted class's index.")
@@ -67,6 +77,11 @@ class Result(BaseModel):
     warnings: list[str]
 
 
+class CueInImage(BaseModel):
+    id: str
+    box: PixelBox
+
+
 class ListedImage(BaseModel):
     position: int
     name: str
@@ -83,6 +98,14 @@ class ListedImage(BaseModel):
     )
     strength: float | None = Field(description="With `cue`: how clearly it is there.")
     results: list[Result]
+    cues: list[CueInImage] = Field(
+        description="In a discovery: those in it that the model relies on for the predicted class."
+    )
+    change: Literal["flipped", "fixed", "broken", "changed"] | None = Field(
+        description="Of the answer, in a what-if or a comparison."
+    )
+    old_predicted_label: str | None = Field(description="In a comparison.")
+    after_label: str | None = Field(description="In a what-if: the prediction under the change.")
 
 
 class GalleryListing:
@@ -107,6 +130,8 @@ class GalleryListing:
             conditions.append(_ONLY[selection.only])
         tables = "images" if selection.cue is None else "images JOIN sightings USING (position)"
         self._source = f"FROM {tables} WHERE {' AND '.join(conditions) or 'TRUE'}"
+        direction = "DESC" if selection.descending else "ASC"
+        self._order = f"ORDER BY {_SORT_KEYS[selection.sort]} {direction} NULLS LAST, position"
 
     def count(self) -> int:
         query = f"SELECT count(*) {self._source}"
@@ -119,12 +144,14 @@ class GalleryListing:
         return [each for each in columns if self._index.execute(query.format(each)).fetchone()]
 
     def images(self, offset: int = 0, limit: int = MOST) -> Iterator[ListedImage]:
-        key = _SORT_KEYS[self._selection.sort]
-        direction = "DESC" if self._selection.descending else "ASC"
-        query = f"""SELECT * {self._source} ORDER BY {key} {direction} NULLS LAST, position
-            LIMIT :limit OFFSET :offset"""
+        query = f"SELECT * {self._source} {self._order} LIMIT :limit OFFSET :offset"
         values = self._values | {"limit": limit, "offset": offset}
         return map(self._image, self._index.execute(query, values))
+
+    def offset_of(self, position: int) -> int | None:
+        """Count the images that come before this one, if it passes the filters."""
+        ordered = self._index.execute(f"SELECT position {self._source} {self._order}", self._values)
+        return next((offset for offset, (each,) in enumerate(ordered) if each == position), None)
 
     def csv(self) -> Iterator[str]:
         """Write a line for each image, with its score if the selection picks one."""
@@ -132,6 +159,8 @@ class GalleryListing:
         columns = ["name", "truth", "predicted", "probability", "value"]
         if selection.method and selection.benchmark:
             columns.append("score")
+        if selection.only in ("changed", "fixed", "broken"):
+            columns += ["change", "old_predicted_label", "after_label"]
         if selection.cue:
             columns += [*PixelBox._fields, "strength"]
         yield "\N{BYTE ORDER MARK}"
@@ -148,7 +177,10 @@ class GalleryListing:
             Result(**dict(each) | {"warnings": json.loads(each["warnings"] or "[]")})
             for each in self._index.execute(query, self._values | {"position": row["position"]})
         ]
-        return ListedImage(**fields, results=results)
+        query = "SELECT cue, box FROM sightings WHERE position = ? AND favours = ? ORDER BY rowid"
+        seen = self._index.execute(query, [row["position"], row["predicted"]])
+        cues = [CueInImage(id=cue, box=json.loads(box)) for cue, box in seen]
+        return ListedImage(**fields, results=results, cues=cues)
 
 
 def _check(index: Index, selection: Selection) -> None:

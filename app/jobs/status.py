@@ -11,7 +11,7 @@ from pydantic import BaseModel, Field
 from gradsight.app.analyses import ANALYSES
 from gradsight.app.options.analyses import ScoresOptions
 from gradsight.app.options.checking import given_of
-from gradsight.app.options.fields import model_of
+from gradsight.app.options.fields import fields_of, file_mark, model_of
 from gradsight.app.runs.folder import RunFolder
 from gradsight.app.runs.progress import Progress
 from gradsight.app.runs.records import RunOutcome, RunRecord
@@ -63,6 +63,16 @@ class EvaluationStatus(model_of(ScoresOptions)):  # type: ignore[misc]
     warnings: list[str]
     notes: list[str] = Field([], description="How its labels and boxes were read.")
     summary: list[Summary] = Field(description="Of the rows so far.")
+
+    def without_files(self) -> "EvaluationStatus":
+        """Say of each option that holds a file only whether it was given. It can be megabytes."""
+        if self.analysis not in ANALYSES:
+            return self
+        declared = fields_of(ANALYSES[self.analysis].cls.Options)
+        files = [name for name in self.options if name in declared and file_mark(declared[name])]
+        given = {name: self.options[name] is not None for name in files}
+        brief: EvaluationStatus = self.model_copy(update={"options": self.options | given})
+        return brief
 
 
 @dataclass(frozen=True)

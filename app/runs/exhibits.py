@@ -12,6 +12,7 @@ class CuePlace(NamedTuple):
     cue: str
     box: PixelBox
     strength: float
+    favours: int | None  #: The class for which the model relies on it, if it does.
 
 
 class StoredOverlay(NamedTuple):

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 from gradsight.app.analyses.audit import quick
 from gradsight.app.analyses.audit.conclusion import RECORD, REPORT, Audit, conclude
@@ -44,6 +44,10 @@ class AuditAnalysis(Analysis):
 
     Options, Row, Artefact = AuditOptions, ScoreRow, ImageSummary
     stages, files = ("report",), (RECORD, REPORT)
+    terms: ClassVar = {
+        "methods": {name: CONTROLS[name].summary for name in CONTROLS},
+        "benchmarks": {USABLE: "The share of the maps that are not empty, flat or broken."},
+    }
 
     def __init__(
         self, served: ServedModel, options: AuditOptions, custom: Mapping[str, Explainer] = {}
@@ -83,6 +87,11 @@ class AuditAnalysis(Analysis):
         analysis = cls(served, options, custom)
         analysis.scorer.check(items)
         analysis.warnings += left_out
+        if options["quick"] and any(item.boxes or item.mask for item in items):
+            analysis.warnings.append(
+                "A quick audit ignores the boxes and masks, since they decide no verdict; a full "
+                "one scores how well the maps find them."
+            )
         if len(items) < MIN_IMAGES:
             analysis.warnings.append(
                 f"With fewer than {MIN_IMAGES} images, every verdict is inconclusive; "

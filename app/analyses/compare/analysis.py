@@ -3,16 +3,17 @@
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, ClassVar
 
 from gradsight.app.analyses.compare.conclusion import conclude
 from gradsight.app.analyses.compare.disagreement import disagreement
-from gradsight.app.analyses.compare.documents import documents, pictured
+from gradsight.app.analyses.compare.documents import documents, examples, pictured
 from gradsight.app.analyses.compare.measured import ComparePictures, FindingTrials, Measurements
 from gradsight.app.analyses.compare.minimums import check_minimums, parse_minimums
 from gradsight.app.analyses.compare.pictures import map_pairs
 from gradsight.app.analyses.compare.record import FILES, ComparedImage, ComparedModels, ComparePlan
 from gradsight.app.analyses.compare.rows import (
+    AGREEMENT,
     ComparisonRow,
     agreement_fields,
     joined_row,
@@ -24,6 +25,7 @@ from gradsight.app.analyses.compare.trials import MOST_FORBIDDEN_TRIALS, MOST_TR
 from gradsight.app.analyses.discover import Discover, Discovery
 from gradsight.app.analyses.discover.record import RECORD as DISCOVERY
 from gradsight.app.analyses.discover.record import DiscoveryRecord
+from gradsight.app.analyses.examples import examples_file
 from gradsight.app.analyses.provenance import environment, model_record
 from gradsight.app.analyses.scorer import USABLE, summarise_scores
 from gradsight.app.analyses.whatif.stored import FindingsFile, StoredFinding
@@ -68,6 +70,9 @@ class Compare(PairAnalysis):
     has_attachments = True
     stages: tuple[str, ...] = ("report",)
     files: tuple[str, ...] = FILES
+    terms: ClassVar = {
+        "benchmarks": {AGREEMENT: "How alike the two models' maps of an image are, from 0 to 1."}
+    }
 
     def __init__(self, pair: ModelPair, options: CompareOptions) -> None:
         self._sides = sides = Sides(pair, options)
@@ -212,7 +217,8 @@ class Compare(PairAnalysis):
         )
         self.pictures = ComparePictures(map_pairs(sides, run, pictured(record)), trials.examples)
         warnings = [text for text in record.warnings if text not in earlier]
-        return StageOutput(documents(record, self.pictures), warnings)
+        shown = examples_file(examples(record, self.pictures))
+        return StageOutput({**documents(record, self.pictures), **shown}, warnings)
 
     def _tried(self, trials: PairedTrials, run: StageInput) -> Iterator[FindingTrials]:
         """Try the stored findings, and then any others that the new model was found to rely on."""

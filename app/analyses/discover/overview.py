@@ -1,7 +1,7 @@
 """What the gallery shows of a discovery: its findings in short, and where its cues lie."""
 
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterator, Sequence
+from typing import Any, Literal
 
 from pydantic import BaseModel, Field
 
@@ -20,12 +20,15 @@ from gradsight.app.analyses.discover.record import (
     Recheck,
     Rechecked,
 )
+from gradsight.app.analyses.discover.summary import RankedFindings, rechecked
 from gradsight.app.analyses.discover.surroundings import Surroundings
 from gradsight.app.analyses.drawing import spread
+from gradsight.app.analyses.findings.record import Finding
 from gradsight.app.runs.exhibits import CuePlace
 from gradsight.app.runs.folder import RunFolder
 from gradsight.explain.geometry import PixelBox
 
+_Tone = Literal["pass", "fail", "inconclusive"]
 _EXAMPLES = 8
 _LEFT_OUT: dict[str, Any] = {"change": None, "trials": []}  # They are large, and in the file.
 
@@ -50,9 +53,24 @@ class ListedProbe(ProbeResult):
     mirror: ProbeResult | None = Field(description="The same test, seen from the only other class.")
 
 
+class FindingKey(BaseModel):
+    """Names one of `cues`, `probes` or the `background`. Probes of two classes may share an id."""
+
+    id: str
+    class_index: int | None = None
+
+
 class Findings(BaseModel):
     summary: str
     headline: str
+    verdict: str = Field(description="In a few words.")
+    tone: _Tone
+    to_fix: str | None = Field(description="The id of the suspect to test or to repair first.")
+    suspects: list[FindingKey] = Field(description="The suspected shortcuts, the costliest first.")
+    also_relied_on: list[FindingKey]
+    earlier: list[Rechecked] = Field(
+        description="In a recheck: the findings that either model relies on, the suspects first."
+    )
     cues: list[ListedCue]
     probes: list[ListedProbe]
     background: Background | None
@@ -66,10 +84,12 @@ class Findings(BaseModel):
 
 
 def cue_places(folder: RunFolder) -> Iterator[CuePlace]:
+    """Give each sighting of each cue, with the suspects first."""
     record, positions = _read(folder)
-    for cue in record.cues:
+    for cue in sorted(record.cues, key=lambda cue: not cue.suspect):
+        favours = cue.class_index if cue.verdict == "relied_on" else None
         for each in cue.images:
-            yield CuePlace(positions[each.name], cue.id, each.box, each.strength)
+            yield CuePlace(positions[each.name], cue.id, each.box, each.strength, favours)
 
 
 def findings(folder: RunFolder) -> Findings:
@@ -83,7 +103,21 @@ def findings(folder: RunFolder) -> Findings:
         counts = {"images": len(cue.images), "class_images": sizes[cue.class_index]}
         return ListedCue.model_validate(dict(cue) | _LEFT_OUT | counts | {"examples": examples})
 
+    ranked = RankedFindings.of(record)
+    earlier = [
+        Rechecked(**dict(each) | _LEFT_OUT)
+        for each in rechecked(record)
+        if "relied_on" in (each.verdict_before, each.verdict)
+    ]
+    left = [each for each in earlier if each.suspected and _is_left(each)]
+    verdict, tone = _verdict(record, ranked.suspects, [e for e in earlier if e.suspected])
     return Findings(
+        verdict=verdict,
+        tone=tone,
+        to_fix=next((each.id for each in (*left, *ranked.suspects)), None),
+        suspects=[FindingKey(**dict(each)) for each in ranked.suspects],
+        also_relied_on=[FindingKey(**dict(each)) for each in ranked.also_relied_on],
+        earlier=earlier,
         summary=record.summary,
         headline=record.headline or record.summary,
         cues=[listed(cue) for cue in record.cues],
@@ -97,6 +131,30 @@ def findings(folder: RunFolder) -> Findings:
         accuracy=record.errors,
         accuracy_before=record.accuracy_before,
     )
+
+
+def _is_left(found: Rechecked) -> bool:
+    return found.verdict == "relied_on" and not found.no_effect
+
+
+def _verdict(
+    record: DiscoveryRecord, suspects: Sequence[Finding], earlier: Sequence[Rechecked]
+) -> tuple[str, _Tone]:
+    """Sum a run up. A recheck is about the first of the `earlier` suspects, as its headline is."""
+    if earlier:
+        first = earlier[0]
+        if _is_left(first):
+            return f"The model relies on {first.id}", "fail"
+        if not first.no_effect:
+            return f"These images cannot tell whether {first.id} is gone", "inconclusive"
+        if suspects:
+            return f"The model is free of {first.id}, though other suspects are left", "pass"
+        return f"The model is free of {first.id}", "pass"
+    if suspects:
+        return f"Suspected shortcuts: {len(suspects)}", "fail"
+    if not record.classes:
+        return "There are too few images to search", "inconclusive"
+    return "No shortcut was found", "pass"
 
 
 def _read(folder: RunFolder) -> tuple[DiscoveryRecord, dict[str, int]]:

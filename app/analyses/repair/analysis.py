@@ -12,7 +12,9 @@ from typing import Self
 from pydantic import BaseModel
 
 from gradsight.app.analyses.compare import Comparison, compare_within
+from gradsight.app.analyses.compare.documents import examples
 from gradsight.app.analyses.compare.trials import MOST_TRIALS
+from gradsight.app.analyses.examples import examples_file
 from gradsight.app.analyses.provenance import environment, model_record
 from gradsight.app.analyses.repair.checkpoint import MODEL_FILES, write_model
 from gradsight.app.analyses.repair.covering import counts_when_covered
@@ -71,11 +73,15 @@ class RepairAnalysis(Analysis):
     takes_holdout = True
 
     def __init__(self, served: ServedModel, options: RepairOptions) -> None:
-        served.require_classifier("A repair trains on classes, so it needs a classifier")
+        self.check_model(served)
         self._findings = _stored_findings(options)
         self._remove = list(dict.fromkeys(options["remove"]))
         stored = {"cues": [finding.model_dump() for finding in self._findings.values()]}
         super().__init__(served, {**options, "findings": stored, "remove": self._remove})
+
+    @classmethod
+    def check_model(cls, served: ServedModel) -> None:
+        served.require_classifier("A repair trains on classes, so it needs a classifier")
 
     @classmethod
     def plan(cls, served: ServedModel, options: RepairOptions, items: Sequence[Item]) -> Self:
@@ -236,9 +242,11 @@ class RepairAnalysis(Analysis):
 def _output(
     run: StageInput, record: RepairRecord, comparison: Comparison | None, model: Sequence[Path] = ()
 ) -> StageOutput:
-    contents: dict[str, files.Content] = {path.name: files.blocks(path) for path in model}
+    contents: dict[str, files.Content | bytes] = {path.name: files.blocks(path) for path in model}
     contents[RECORD] = record.model_dump_json(indent=1)
     contents[REPORT] = report_of(record, comparison.pictures if comparison else None)
+    if comparison and comparison.pictures:
+        contents |= examples_file(examples(comparison.record, comparison.pictures))
     known = run.folder.warnings()
     return StageOutput(contents, [text for text in record.warnings if text not in known])
 

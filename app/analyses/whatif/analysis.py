@@ -4,13 +4,14 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 import torch
 from pydantic import BaseModel
 from torch import Tensor
 
+from gradsight.app.analyses.examples import examples_file
 from gradsight.app.analyses.findings.applying import Changer, Versions
 from gradsight.app.analyses.findings.changes import Paste
 from gradsight.app.analyses.findings.evidence import weigh
@@ -26,7 +27,7 @@ from gradsight.app.analyses.whatif.record import (
     WhatIfRecord,
     WhatIfRow,
 )
-from gradsight.app.analyses.whatif.report import render
+from gradsight.app.analyses.whatif.report import render, shown_images
 from gradsight.app.analyses.whatif.stored import FindingsFile
 from gradsight.app.datasets import Item
 from gradsight.app.datasets.items import file_digest
@@ -47,6 +48,7 @@ from gradsight.app.runs.rows import image_fields
 from gradsight.app.service.questions import resolved, spelled_reference
 from gradsight.app.service.served import ServedModel
 from gradsight.explain import Batch
+from gradsight.explain.cues.properties import PROPERTIES
 from gradsight.explain.targets import weights_for
 from gradsight.models.tasks.base import Subject
 
@@ -79,6 +81,12 @@ class WhatIfAnalysis(Analysis):
     has_attachments = True
     stages, files = ("report",), (RECORD, REPORT)
     passes = 3
+    terms: ClassVar = {
+        "transform": {
+            each.name: f"Makes the images {each.more if each.raises else each.less}."
+            for each in PROPERTIES
+        }
+    }
 
     def __init__(self, served: ServedModel, options: WhatIfOptions) -> None:
         self._classes = served.true_classes
@@ -170,8 +178,13 @@ class WhatIfAnalysis(Analysis):
             notes=run.folder.record.notes,
             images=images,
         )
-        report = render(record, run, self._changer, served.model.input)
-        return StageOutput({RECORD: record.model_dump_json(indent=1), REPORT: report}, warnings)
+        shown = list(shown_images(record, run, self._changer, served.model.input))
+        documents = {
+            RECORD: record.model_dump_json(indent=1),
+            REPORT: render(record, self._changer, shown),
+        }
+        examples = examples_file(each.captioned() for each in shown)
+        return StageOutput({**documents, **examples}, warnings)
 
     def _result(self, case: ChangedCase, outputs: Tensor) -> ImageResult:
         """Make an image's result from its (3, K) outputs."""

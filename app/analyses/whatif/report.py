@@ -1,12 +1,13 @@
 """A what-if's report: its sentence, examples of the change, and then the figures."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
 from PIL import Image
 
 from gradsight.app.analyses.drawing import input_picture, spread
+from gradsight.app.analyses.examples import CaptionedPicture, ImageVersions
 from gradsight.app.analyses.findings.applying import Changer
 from gradsight.app.analyses.pages import templates
 from gradsight.app.analyses.whatif.record import WhatIfRecord, WhatIfRow
@@ -24,20 +25,26 @@ class ShownImage:
     row: WhatIfRow
     pictures: list[Image.Image]  #: Before, control and after, as the model sees them.
 
+    def captioned(self) -> ImageVersions:
+        row, captions = self.row, ("As it is", "Control", "Changed")
+        answers = row.predicted_label, row.control_label, row.after_label
+        pictures = map(CaptionedPicture.of, captions, self.pictures, answers)
+        return ImageVersions(name=row.name, pictures=list(pictures))
 
-def render(record: WhatIfRecord, run: StageInput, changer: Changer, spec: InputSpec) -> str:
+
+def render(record: WhatIfRecord, changer: Changer, examples: Sequence[ShownImage]) -> str:
     template = templates("gradsight.app.analyses.whatif").get_template("report.html")
     classes = sorted(record.classes, key=lambda each: (-each.flips, -each.images))
     return template.render(
         record=record,
         wording=changer.change.wording,
-        examples=list(_examples(record, run, changer, spec)),
+        examples=examples,
         classes=classes,
         most=_MOST_LINES,
     )
 
 
-def _examples(
+def shown_images(
     record: WhatIfRecord, run: StageInput, changer: Changer, spec: InputSpec
 ) -> Iterator[ShownImage]:
     """Change a few images again, flipped ones if any are, from the most moved to the least."""

@@ -1,5 +1,6 @@
 """What the service has, and whether it is up."""
 
+from collections.abc import Iterable, Mapping
 from typing import Any, Literal
 
 from fastapi import APIRouter
@@ -10,10 +11,13 @@ from gradsight.app.analyses import ANALYSES
 from gradsight.app.api.admission import Models
 from gradsight.app.api.options import BINARY
 from gradsight.app.api.routing import MODEL_NAME
-from gradsight.app.errors import BusyError
+from gradsight.app.errors import BusyError, UserError
 from gradsight.app.options.fields import fields_of, file_mark, model_of
+from gradsight.app.runs.analysis import PairAnalysis
+from gradsight.app.runs.pairs import ModelPair
 from gradsight.app.service.card import ModelCard
 from gradsight.app.service.inspection import card
+from gradsight.app.service.served import ServedModel
 from gradsight.explain import BENCHMARKS, METHODS
 from gradsight.explain.methods.base import Sign
 
@@ -54,6 +58,13 @@ class ListedAnalysis(BaseModel):
     summary: str
     options: dict[str, Any] = Field(description="The JSON Schema of its options.")
     files: list[str] = Field(description="What it ends with, beside its rows.")
+    terms: Mapping[str, Mapping[str, str]] = Field(
+        description="The meanings of names that no other list has, by the option that they are of."
+    )
+    refusal: str | None = Field(None, description="With `model`: why it cannot run on that one.")
+    against: list[str] | None = Field(
+        None, description="With `model`, for a comparison: the others that can be the old model."
+    )
 
 
 class AnalysisList(BaseModel):
@@ -117,7 +128,10 @@ def list_methods() -> MethodList:
 
 
 @router.get("/v1/analyses")
-def list_analyses() -> AnalysisList:
+def list_analyses(catalog: Models, model: str | None = None) -> AnalysisList:
+    """With a `model`, each also says whether that one suits it."""
+    served = catalog.get(model) if model else None
+
     def analysis(name: str) -> ListedAnalysis:
         entry = ANALYSES[name]
         options = model_of(entry.cls.Options).model_json_schema()
@@ -125,9 +139,36 @@ def list_analyses() -> AnalysisList:
             if file_mark(field):
                 options["properties"][key] |= BINARY
         files = [*entry.cls.files, *entry.cls.optional_files]
-        return ListedAnalysis(name=name, summary=entry.summary, options=options, files=files)
+        listed = ListedAnalysis(
+            name=name, summary=entry.summary, options=options, files=files, terms=entry.cls.terms
+        )
+        if served is None:
+            return listed
+        try:
+            entry.cls.check_model(served)
+            if issubclass(entry.cls, PairAnalysis):
+                listed.against = _comparable(served, catalog)
+        except UserError as error:
+            listed.refusal = str(error)
+        return listed
 
     return AnalysisList(analyses=[analysis(name) for name in ANALYSES])
+
+
+def _comparable(new: ServedModel, models: Iterable[ServedModel]) -> list[str]:
+    """Name the other models that this one can be compared with, or raise if there is none."""
+    names, reasons = [], []
+    for old in models:
+        if old.name != new.name:
+            try:
+                ModelPair(new, old)
+                names.append(old.name)
+            except UserError as error:
+                reasons.append(f"{new.name} cannot be compared with {old.name}. {error}")
+    if not names:
+        alone = f"A comparison needs two models, and only {new.name} is served; serve both."
+        raise UserError(reasons[0] if reasons else alone)
+    return names
 
 
 @router.get("/v1/benchmarks")

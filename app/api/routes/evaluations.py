@@ -15,7 +15,7 @@ from gradsight.app.analyses import ANALYSES
 from gradsight.app.analyses.audit.conclusion import RECORD, REPORT
 from gradsight.app.analyses.audit.record import AuditRecord
 from gradsight.app.api.admission import Uploading
-from gradsight.app.api.downloads import Download, spooled
+from gradsight.app.api.downloads import Download, spooled, zipped
 from gradsight.app.api.options import described
 from gradsight.app.api.ownership import CallerJobs, OwnJobs
 from gradsight.app.api.results import result_file_of, stored_item
@@ -108,6 +108,10 @@ class EvaluationList(BaseModel):
 IdempotencyKey = Annotated[
     str | None,
     Header(min_length=1, max_length=255, description="A retry with it is the same evaluation."),
+]
+Prefer = Annotated[
+    str,
+    Header(description="With return=minimal, an option that holds a file is only true or false."),
 ]
 ForExcel = Annotated[
     bool,
@@ -212,7 +216,7 @@ def _labels_of(source: RunFolder, models: Iterable[ServedModel]) -> dict[int, st
 
 
 @router.get("")
-def list_evaluations(own: OwnJobs, paging: Annotated[Paging, Query()]) -> EvaluationList:
+def list_evaluations(own: OwnJobs, paging: Annotated[Paging, Query()], prefer: Prefer = "") -> EvaluationList:
     """Those of your key's name, newest first."""
     page = EvaluationList(evaluations=[], next=None)
     for found in own.statuses(paging.after):
@@ -222,14 +226,18 @@ def list_evaluations(own: OwnJobs, paging: Annotated[Paging, Query()]) -> Evalua
         if isinstance(found, str):
             page.damaged.append(found)
         else:
-            page.evaluations.append(found)
+            page.evaluations.append(_as_preferred(found, prefer))
     return page
 
 
 @router.get("/{evaluation_id}")
-def describe_evaluation(evaluation_id: str, own: OwnJobs) -> EvaluationStatus:
+def describe_evaluation(evaluation_id: str, own: OwnJobs, prefer: Prefer = "") -> EvaluationStatus:
     with own.opened(evaluation_id) as folder:
-        return own.jobs.status(folder)
+        return _as_preferred(own.jobs.status(folder), prefer)
+
+
+def _as_preferred(status: EvaluationStatus, prefer: str) -> EvaluationStatus:
+    return status.without_files() if "return=minimal" in prefer else status
 
 
 @router.patch("/{evaluation_id}")
@@ -287,6 +295,17 @@ def audit_record(evaluation_id: str, own: OwnJobs) -> Response:
 def audit_report(evaluation_id: str, own: OwnJobs) -> Response:
     """An audit's report, as one file that works offline."""
     return Download(_result_file(own, evaluation_id, REPORT), media_type=HTMLResponse.media_type)
+
+
+class _Zip(Download):
+    media_type = "application/zip"
+
+
+@router.get("/{evaluation_id}/files.zip", response_class=_Zip, status_code=200)
+def all_result_files(evaluation_id: str, own: OwnJobs) -> Response:
+    """All of the `files` in the status, such as those of a repaired model, which belong together."""
+    with own.opened(evaluation_id) as folder:
+        return _Zip(zipped([result_file_of(folder, name) for name in folder.result_files()]))
 
 
 @router.get(

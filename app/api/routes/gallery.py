@@ -1,4 +1,4 @@
-"""Browsing an evaluation: its images, their thumbnails, its confusion table and its cues."""
+"""Browsing an evaluation: its images, their thumbnails, its confusion table and its results."""
 
 import threading
 from collections.abc import Callable
@@ -16,6 +16,7 @@ from gradsight.app.api.ownership import OwnJobs
 from gradsight.app.api.results import result_file_of, stored_item
 from gradsight.app.datasets import Item
 from gradsight.app.errors import UserError
+from gradsight.app.gallery.conclusion import Conclusion, conclusion_of
 from gradsight.app.gallery.confusion import ConfusionTable, confusion_table
 from gradsight.app.gallery.index import opened_index
 from gradsight.app.gallery.listing import MOST, GalleryListing, ListedImage, Selection
@@ -35,12 +36,16 @@ _EDGE = r"-?[0-9]{1,9}(\.[0-9]{1,20})?"
 class PagedSelection(Selection):
     offset: int = Field(0, ge=0, lt=MOST)
     limit: int = Field(60, ge=1, le=500)
+    locate: int | None = Field(None, ge=0, lt=MOST, description="An image's position.")
 
 
 class ImagePage(BaseModel):
     total: int = Field(description="Images that pass the filters, on all pages.")
     images: list[ListedImage]
     numbers: list[str] = Field(description="Which of `probability` and `value` any image has.")
+    located: int | None = Field(
+        description="The offset of the image `locate`, if that passes the filters."
+    )
 
 
 class ThumbnailOptions(BaseModel):
@@ -75,7 +80,10 @@ def list_images(
     with own.opened(evaluation_id) as folder, opened_index(folder) as index:
         listing = GalleryListing(index, asked)
         images = list(listing.images(asked.offset, asked.limit))
-        return ImagePage(total=listing.count(), images=images, numbers=listing.numbers())
+        located = None if asked.locate is None else listing.offset_of(asked.locate)
+        return ImagePage(
+            total=listing.count(), images=images, numbers=listing.numbers(), located=located
+        )
 
 
 @router.get("/images.csv", response_class=_Csv)
@@ -100,6 +108,13 @@ def list_cues(evaluation_id: str, own: OwnJobs) -> Findings:
     with own.opened(evaluation_id) as folder:
         result_file_of(folder, RECORD)
         return findings(folder)
+
+
+@router.get("/conclusion")
+def show_conclusion(evaluation_id: str, own: OwnJobs) -> Conclusion:
+    """What an audit, a what-if, a comparison or a repair came to, once it has succeeded."""
+    with own.opened(evaluation_id) as folder:
+        return conclusion_of(folder, lambda name: result_file_of(folder, name).read_bytes())
 
 
 @router.get(

@@ -7,6 +7,7 @@
  * promise. Once that has settled, the page scrolls to the place in the address.
  */
 
+import { PRESET } from "./batches/form/form.js";
 import { batchesView } from "./batches/view.js";
 import { evaluationView, imagesView } from "./batches/evaluation.js";
 import { reportView } from "./batches/report.js";
@@ -21,7 +22,7 @@ import { failure, loading } from "./widgets/notices.js";
 
 const ROUTES = [
   { pattern: /^\/$/, section: "explain", view: explainView, identity: IDENTITY },
-  { pattern: /^\/batches$/, section: "batches", view: batchesView },
+  { pattern: /^\/batches$/, section: "batches", view: batchesView, identity: PRESET },
   { pattern: /^\/batches\/(?<id>\w+)$/, section: "batches", view: evaluationView },
   { pattern: /^\/batches\/(?<id>\w+)\/images$/, section: "batches", view: imagesView },
   { pattern: /^\/batches\/(?<id>\w+)\/cues\/(?<cue>[\w-]+)$/, section: "batches", view: cueView },
@@ -72,7 +73,7 @@ function open(key, route, context) {
 }
 
 async function build(route, context) {
-  catalog ??= await loadCatalog(context.signal);
+  catalog = await loadCatalog(context.signal, catalog);
   return route.view({ catalog, ...context });
 }
 

@@ -1,45 +1,51 @@
-/** One evaluation: its verdicts, means and mistakes, and its images. */
+/** One evaluation: its result, and its images with their means and mistakes. */
 
 import { findingsBody } from "../discovery/findings.js";
 import { fill, h } from "../lib/dom.js";
+import { conclusionBody } from "../results/conclusion.js";
 import { framed, tabs } from "./frame.js";
 import { confusionPanel } from "./gallery/confusion.js";
 import { gallery } from "./gallery/gallery.js";
+import { askAgain, nextSteps } from "./next.js";
+import { hasResult, isOfClassifier } from "./status.js";
 import { summaryTable } from "./summary.js";
-import { verdicts } from "./verdicts.js";
 
 const MOST_BESIDE = 2; // More benchmarks than this need the page's whole width for their means.
 
 export const evaluationView = (context) =>
-  framed(context, (own) =>
-    (own.evaluation.analysis === "discover" ? findingsBody : imagesBody)(own),
-  );
+  framed(context, (own) => {
+    if (own.evaluation.analysis === "discover") return findingsBody(own);
+    return hasResult(own.evaluation) ? conclusionBody(own) : imagesBody(own);
+  });
 
 export const imagesView = (context) => framed(context, imagesBody);
 
 function imagesBody(context) {
-  const { evaluation, signal } = context;
-  const confusion = confusionPanel();
+  const { catalog, evaluation, lead } = context;
+  const confusion = confusionPanel(context.signal);
   const images = gallery({ ...context, onDraw: confusion.show });
-  const [audit, means] = [h("div"), h("div")];
+  const means = h("div");
   const isWide = evaluation.audit || evaluation.benchmarks.length > MOST_BESIDE;
-  let [summarised, judged] = [null, null];
+  let summarised = null;
 
-  function showSummaries(next) {
-    if (summarised !== JSON.stringify(next.summary)) fill(means, summaryTable(next));
+  function showMeans(next) {
+    if (summarised !== JSON.stringify(next.summary)) fill(means, summaryTable(next, catalog));
     summarised = JSON.stringify(next.summary);
-    if (next.audit && next.status === "succeeded") judged ??= verdicts(audit, next.id, signal);
   }
 
-  showSummaries(evaluation);
-  const aside = h("div.stack", {}, !isWide && means, confusion.element);
+  if (!hasResult(evaluation)) {
+    const kinds = [isOfClassifier(evaluation) && "discover", "audit", "whatif"].filter(Boolean);
+    fill(lead, nextSteps(kinds.map((kind) => askAgain(evaluation, kind))));
+  }
+  showMeans(evaluation);
+  const aside = h("div.stack", {}, confusion.element, !isWide && means);
   const columns = h("div.browser", {}, aside, images.element);
   return {
-    element: h("div.stack", {}, tabs(evaluation, "Images"), audit, isWide && means, columns),
+    element: h("div.stack", {}, tabs(evaluation, "Images"), isWide && means, columns),
     show(next) {
-      showSummaries(next);
+      showMeans(next);
       images.show(next);
     },
-    update: (params) => Promise.all([images.update(params), judged]),
+    update: images.update,
   };
 }

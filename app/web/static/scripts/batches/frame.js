@@ -7,21 +7,26 @@ import { json, request } from "../server/api.js";
 import { evaluationPath } from "../server/catalog.js";
 import { failure } from "../widgets/notices.js";
 import { overview } from "./overview.js";
-import { isUnfinished, onReturn, poll, titleOf } from "./status.js";
+import { linkWithReturn } from "./returning.js";
+import { hasResult, isUnfinished, onReturn, poll, titleOf } from "./status.js";
 
 const GONE = "There is no such batch. It may have been deleted, or belong to another API key.";
 
+/** Leaves the files out of its options, since findings can be megabytes. */
+export const BRIEFLY = { Prefer: "return=minimal" };
+
 export async function loadEvaluation(id, signal) {
   try {
-    return await json(evaluationPath(id), { signal });
+    return await json(evaluationPath(id), { signal, headers: BRIEFLY });
   } catch (error) {
     throw error.status === 404 ? Object.assign(new Error(GONE), { isGone: true }) : error;
   }
 }
 
 /**
- * `makeBody({catalog, evaluation, signal, recheckStatus})` gives `{element, show, update}`. `show`
- * gets each later status. A body calls `recheckStatus` if the server lacks something that it had.
+ * `makeBody({catalog, evaluation, signal, recheckStatus, lead})` gives `{element, show, update}`.
+ * `show` gets each later status. A body calls `recheckStatus` if the server lacks something that it
+ * had, and may fill `lead`, under the heading, with its verdict and the next steps.
  */
 export async function framed({ catalog, id, signal: viewSignal }, makeBody) {
   let evaluation = await loadEvaluation(id, viewSignal);
@@ -30,7 +35,7 @@ export async function framed({ catalog, id, signal: viewSignal }, makeBody) {
   const signal = AbortSignal.any([viewSignal, gone.signal]);
   const nextSignal = successive(signal);
   const head = overview(evaluation, { onChange: show, recheckStatus: follow, deleteBatch, signal });
-  const body = makeBody({ catalog, evaluation, signal, recheckStatus: follow });
+  const body = makeBody({ catalog, evaluation, signal, recheckStatus: follow, lead: head.lead });
   const trouble = h("div");
   const element = h("div.evaluation.stack", {}, head.element, trouble, body.element);
 
@@ -78,10 +83,12 @@ export async function framed({ catalog, id, signal: viewSignal }, makeBody) {
   return { title: titleOf(evaluation), element, update: body.update };
 }
 
-/** A discovery has two halves. Other batches have only their images, and so no tabs. */
-export function tabs({ id, analysis }, shown) {
+/** A batch that has only its images has no tabs. */
+export function tabs(evaluation, shown) {
+  const { id } = evaluation;
   const tab = (name, path) =>
     h("a", { href: link(path), "aria-current": name === shown && "page", "data-key": name }, name);
-  const links = [tab("Cues", `/batches/${id}`), tab("Images", `/batches/${id}/images`)];
-  return analysis === "discover" && h("nav.tabs", { "aria-label": "Discovery" }, links);
+  const links = [tab("Result", `/batches/${id}`), tab("Images", `/batches/${id}/images`)];
+  const report = linkWithReturn("a", `/batches/${id}/report`, {}, {}, "Full report");
+  return hasResult(evaluation) && h("nav.tabs", { "aria-label": "Batch" }, links, report);
 }

@@ -7,10 +7,12 @@ import { successive } from "../lib/tasks.js";
 import { json, request } from "../server/api.js";
 import { evaluationPath } from "../server/catalog.js";
 import { action, failure, loading } from "../widgets/notices.js";
+import { BRIEFLY } from "./frame.js";
 import {
   activityOf,
   isUnfinished,
   kindOf,
+  modelsOf,
   onReturn,
   poll,
   statusBadge,
@@ -33,7 +35,7 @@ export function batchList(signal) {
 
     return new Promise((resolve) => {
       async function step() {
-        const page = await json(`v1/evaluations?${query}`, { signal: current });
+        const page = await json(`v1/evaluations?${query}`, { signal: current, headers: BRIEFLY });
         const state = JSON.stringify([trail, page]);
         if (state !== drawn) draw(page);
         drawn = state;
@@ -80,14 +82,14 @@ function turn(label, trail) {
 }
 
 function item(evaluation) {
-  const { id, name, progress, model, methods } = evaluation;
+  const { id, name, progress, methods } = evaluation;
   const what = [name && kindOf(evaluation), methods.join(", ")].filter(Boolean);
   const card = h(
     "a.card",
     { href: link(`/batches/${id}`), "data-key": id, "data-place": id },
     h("header", {}, h("b.name", {}, titleOf(evaluation)), statusBadge(evaluation)),
     h("small", {}, what.join(" · ")),
-    h("small", {}, `${moment(evaluation.created_at)} · ${model}`),
+    h("small", {}, `${moment(evaluation.created_at)} · ${modelsOf(evaluation)}`),
     isUnfinished(evaluation) && [
       h("progress", { value: progress.done, max: progress.total, "aria-label": "Progress" }),
       h("small", {}, activityOf(evaluation)),

@@ -9,16 +9,17 @@ import { disclosure } from "../widgets/fields.js";
 import { action, failure, warnings } from "../widgets/notices.js";
 import { save } from "../widgets/save.js";
 import { renaming } from "./renaming.js";
-import { activityOf, isUnfinished, kindOf, statusBadge, titleOf } from "./status.js";
+import { activityOf, isUnfinished, kindOf, modelsOf, statusBadge, titleOf } from "./status.js";
 
 export function overview(evaluation, { onChange, recheckStatus, deleteBatch, signal }) {
-  const { id, model, options } = evaluation;
+  const { id, options } = evaluation;
   const path = evaluationPath(id);
   const state = h("span", { role: "status" });
   const [facts, activity, notices, errors] = [h("p.soft"), h("p"), h("div.stack"), h("div")];
   const meter = h("progress", { "aria-label": "Progress" });
   const heading = h("h1.name", { tabindex: -1 });
   const rename = renaming(heading, path, onChange, signal);
+  const lead = h("div.stack");
   let remarked;
 
   /** A refusal most often means that the batch has ended, or has been deleted, somewhere else. */
@@ -53,7 +54,7 @@ export function overview(evaluation, { onChange, recheckStatus, deleteBatch, sig
     rename.show(name);
     const about = [
       name && kindOf(next),
-      model,
+      modelsOf(next),
       moment(next.created_at),
       "seed" in options && `seed ${options.seed}`,
       explained(options),
@@ -61,9 +62,8 @@ export function overview(evaluation, { onChange, recheckStatus, deleteBatch, sig
     ];
     fill(facts, about.filter(Boolean).join(" · "));
     const stages = progress.stages?.running && progress.stages;
-    [meter.max, meter.value] = stages
-      ? [stages.total, stages.done]
-      : [progress.total, progress.done];
+    const { total, done } = stages ? (stages.step ?? stages) : progress;
+    [meter.max, meter.value] = [total, done];
     meter.hidden = cancelButton.hidden = !isUnfinished(next);
     for (const button of fileButtons) button.hidden = status !== "succeeded";
     activity.hidden = status === "succeeded";
@@ -91,7 +91,6 @@ export function overview(evaluation, { onChange, recheckStatus, deleteBatch, sig
   const downloads = h(
     "div.row.downloads",
     { role: "group", "aria-label": "Download" },
-    h("small", {}, "Download"),
     fileButtons,
     download("results.csv", "?excel=true"),
     download("results.jsonl"),
@@ -104,10 +103,11 @@ export function overview(evaluation, { onChange, recheckStatus, deleteBatch, sig
     meter,
     activity,
     errors,
+    lead,
     notices,
-    h("footer", {}, downloads, parameters(evaluation)),
+    h("footer", {}, disclosure("Files", downloads), parameters(evaluation)),
   );
-  return { element, show };
+  return { element, lead, show };
 }
 
 /** What the maps are of, if that is not each image's best prediction. */

@@ -1,4 +1,4 @@
-/** An audit's or a discovery's report, in a sandbox. */
+/** A batch's report, in a sandbox. */
 
 import { h } from "../lib/dom.js";
 import { link } from "../lib/route.js";
@@ -6,14 +6,11 @@ import { blob } from "../server/api.js";
 import { evaluationPath } from "../server/catalog.js";
 import { save } from "../widgets/save.js";
 import { loadEvaluation } from "./frame.js";
-import { linkWithReturn, returnAddress } from "./returning.js";
-
-export const reportLink = (id) =>
-  linkWithReturn("a.button", `/batches/${id}/report`, {}, {}, "Open the report");
+import { returnAddress } from "./returning.js";
 
 export async function reportView({ id, params, signal }) {
   const { status, files } = await loadEvaluation(id, signal);
-  if (!files.includes("report.html")) throw new Error("Only audits and discoveries have a report.");
+  if (!files.includes("report.html")) throw new Error("This kind of batch has no report.");
   if (status !== "succeeded")
     throw new Error(`There is no report: the batch’s status is ${status}.`);
   const file = await blob(`${evaluationPath(id)}/report.html`, { signal });

@@ -26,7 +26,8 @@ export const returnAddress = ({ back }, fallback) => (back?.startsWith("#/") ? b
 /** For a batch's image on its own. `target` is the class to explain, and `box` is erased. */
 export function imageParams(evaluation, { position, name, target, box }) {
   const erase = box && JSON.stringify([box]);
-  return { evaluation: evaluation.id, position, name, scored: target, erase };
+  const beside = evaluation.against?.model;
+  return { evaluation: evaluation.id, position, name, scored: target, erase, beside };
 }
 
 export const imageLink = (selector, evaluation, image, ...rest) =>

@@ -1,16 +1,19 @@
 /** An evaluation's status: following it, and putting it into words. */
 
 import { h } from "../lib/dom.js";
-import { capitalised, count, counted, duration } from "../lib/format.js";
+import { count, counted, duration } from "../lib/format.js";
 import { pause } from "../lib/tasks.js";
+import { questionOf } from "./questions.js";
 
 const POLL_SECONDS = 1;
-const KINDS = { discover: "Discovery" };
+const WITH_RESULT = ["audit", "discover", "whatif", "repair", "compare"];
 const STAGES = {
   find: "Looking for things that recur in each class",
   search: "Searching every image for them",
   test: "Testing each one by pasting and removing it",
   probe: "Testing colour, sharpness and other properties of the whole image",
+  background: "Swapping backgrounds between the classes",
+  discover: "Searching the new model for cues",
   recheck: "Repeating any earlier trials",
   report: "Writing the report",
   repair: "Training a copy of the model, and judging it",
@@ -21,23 +24,29 @@ export const isUnfinished = ({ status }) => status === "queued" || status === "r
 
 export const isOfClassifier = ({ task }) => task === "classification";
 
+/** Whether it ends with a verdict, which has a view of its own beside the images. */
+export const hasResult = ({ analysis }) => WITH_RESULT.includes(analysis);
+
 export const badge = (word, state = word) => h("span.badge", { "data-state": state }, word);
 
-/** A run "succeeds" however many of its images fail, so that word alone would mislead. */
+/** A run "succeeds" whatever its verdict, and however many images fail. That word would mislead. */
 export function statusBadge({ status, summary, progress, failed_images: failed }) {
   if (status !== "succeeded") return badge(status);
   if (failed === progress.total) return badge("every image failed", "failed");
   if (summary.length && summary.every((each) => each.count === 0))
     return badge("nothing scored", "failed");
-  return failed ? badge(`done, ${count(failed)} failed`, "doubtful") : badge(status);
+  return failed ? badge(`done, ${count(failed)} failed`, "doubtful") : badge("done");
 }
 
 export function kindOf({ analysis, options, progress }) {
-  const kind = options.recheck ? "Recheck" : KINDS[analysis];
-  const named = options.quick ? `quick ${analysis}` : analysis;
-  const word = kind ?? capitalised(named);
-  return `${word} ${kind ? "on" : "of"} ${counted(progress.total, "image")}`;
+  const images = counted(progress.total, "image");
+  if (analysis === "discover" && options.recheck) return `Recheck on ${images}`;
+  if (analysis === "audit" && options.quick) return `Quick audit of ${images}`;
+  return `${questionOf(analysis).noun} ${images}`;
 }
+
+export const modelsOf = ({ model, against }) =>
+  against ? `${model} (new) against ${against.model} (old)` : model;
 
 export const titleOf = (evaluation) => evaluation.name || kindOf(evaluation);
 
@@ -50,6 +59,7 @@ export function activityOf({ status, progress, waiting, options }) {
   if (status === "queued") return "Waiting for a worker to take it from the queue.";
   if (stages?.running) {
     const doing = STAGES[stages.running] ?? `At the ${stages.running} stage`;
+    if (stages.step) return `${doing}: ${stages.step.about}.`;
     return stages.total > 1 ? `Step ${stages.done + 1} of ${stages.total}: ${doing}.` : `${doing}.`;
   }
   if (done === total) return `${images}. Summing up.`;

@@ -2,10 +2,12 @@
 
 import { h } from "../lib/dom.js";
 import { count, figure } from "../lib/format.js";
+import { disclosure } from "../widgets/fields.js";
 import { scrollingTable } from "../widgets/table.js";
+import { glossary } from "../widgets/terms.js";
 import { galleryLink } from "./gallery/selection.js";
 
-export function summaryTable({ summary, benchmarks: asked }) {
+export function summaryTable({ analysis, summary, benchmarks: asked }, catalog) {
   if (!summary.length) return null;
   const hasRows = asked.length > 0; // The summary of accuracy has no scores behind it to list.
   const [methods, benchmarks] = ["method", "benchmark"].map((key) => [
@@ -38,15 +40,15 @@ export function summaryTable({ summary, benchmarks: asked }) {
       benchmarks.map((benchmark) => cell(method, benchmark)),
     ),
   );
-  return h(
-    "section.card.stack.means",
-    { "data-place": "means" },
-    h(
-      "header",
-      {},
-      h("h2", {}, "Means"),
-      h("small", {}, "Higher is better. Intervals are at 95%."),
-    ),
+  const own = catalog.analyses.get(analysis)?.terms;
+  const meanings = (list, names) =>
+    names.map((name) => [name, catalog[list].get(name)?.summary ?? own?.[list]?.[name]]);
+  const parts = [
+    h("small", {}, "Each is a mean over the images, with its 95% interval. Higher is better."),
     scrollingTable("Means", ["Method", ...benchmarks], rows),
-  );
+    glossary([...meanings("benchmarks", benchmarks), ...meanings("methods", methods)]),
+  ];
+  // An audit's verdicts say what its many scores come to, so those are put away.
+  const content = analysis === "audit" ? disclosure("All scores", parts) : [h("h2", {}, "Scores"), parts];
+  return h("section.card.stack.means", { "data-place": "means" }, content);
 }

@@ -1,11 +1,12 @@
 /** One cue: its sentence, its crops, its signs of a shortcut and its effects. */
 
+import { findingSteps, step } from "../batches/next.js";
 import { imageLink } from "../batches/returning.js";
 import { badge } from "../batches/status.js";
 import { h } from "../lib/dom.js";
 import { count, counted } from "../lib/format.js";
 import { link } from "../lib/route.js";
-import { effectOf, isReliedOn, nextStep, verdictBadge } from "./effects.js";
+import { effectOf, isReliedOn, verdictBadge } from "./effects.js";
 
 /** `isOpen` says that the cue's own view shows it, which needs no link to itself. */
 export function cueCard(cue, { evaluation, thumbnails, isOpen = false }) {
@@ -24,7 +25,7 @@ export function cueCard(cue, { evaluation, thumbnails, isOpen = false }) {
   );
   const spread =
     `It is in ${count(inClass)} of the class’s ${counted(classImages, "image")}, and in ` +
-    `${counted(images - inClass, "other")}.`;
+    `${counted(images - inClass, "other")}. Click a crop to see its image without it.`;
   return h(
     "article.card.stack.cue",
     { "aria-label": `Cue ${id}`, "data-place": `cue-${id}`, tabindex: -1 },
@@ -39,7 +40,6 @@ export function cueCard(cue, { evaluation, thumbnails, isOpen = false }) {
         signs.map(({ text }) => h("li", {}, text)),
       ),
     (together || !isReliedOn(cue)) && h("p.soft", {}, cue.reason),
-    cue.suspect && cue.sentence && nextStep(cue),
     h(
       "dl.effects",
       {},
@@ -47,7 +47,12 @@ export function cueCard(cue, { evaluation, thumbnails, isOpen = false }) {
       trials("Its effect where it is removed", cue.removal),
       together && trials(`Together with ${together.cues.join(", ")}`, together[together.repeated]),
     ),
-    !isOpen && h("div.row", {}, h("a.button", { href }, `Its ${counted(images, "image")}`)),
+    h(
+      "div.row",
+      {},
+      isReliedOn(cue) && findingSteps(evaluation, id),
+      !isOpen && step(`Its ${counted(images, "image")}`, href),
+    ),
   );
 }
 

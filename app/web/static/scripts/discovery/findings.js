@@ -1,24 +1,23 @@
 /** What a discovery found: the suspected shortcuts first, and the earlier findings it retested. */
 
+import { onceFinished } from "../batches/finished.js";
 import { tabs } from "../batches/frame.js";
 import { classNamer } from "../batches/gallery/selection.js";
-import { reportLink } from "../batches/report.js";
+import { askAgain, findingSteps, nextSteps, step } from "../batches/next.js";
 import { fill, h } from "../lib/dom.js";
-import { change } from "../lib/route.js";
+import { change, link } from "../lib/route.js";
+import { verdict } from "../results/verdict.js";
 import { field, select } from "../widgets/fields.js";
 import { lacking } from "../widgets/notices.js";
+import { terms } from "../widgets/terms.js";
 import { cueCard } from "./card.js";
-import { costOf, isReliedOn, MARGIN } from "./effects.js";
-import { onceFound } from "./loading.js";
+import { isReliedOn } from "./effects.js";
 import { recheckForm, recheckTable } from "./recheck.js";
 import { backgroundCard, leakList, probeCard, probeTable } from "./whole.js";
 
-const HOW_TO_READ =
-  "An image flips if a change alters its answer and the control does not. " +
-  `${MARGIN} Click a crop to erase the cue from its image.`;
-
 export function findingsBody(context) {
-  return onceFound(context, tabs(context.evaluation, "Cues"), (findings, shared) => {
+  const head = tabs(context.evaluation, "Result");
+  return onceFinished(context, "cues", head, (findings, shared) => {
     const { evaluation, thumbnails } = shared;
     const classes = classesOf(findings);
     const onchange = () => change({ class: menu.value || null });
@@ -34,59 +33,59 @@ export function findingsBody(context) {
       const probes = findings.probes.filter((probe) => has(probe) || has(probe.mirror));
 
       function cardOf(finding) {
-        if (finding === background) return backgroundCard(background, swaps);
-        return cues.includes(finding) ? cueCard(finding, shared) : probeCard(finding);
+        if (finding === background) return backgroundCard(background, swaps, evaluation);
+        return cues.includes(finding) ? cueCard(finding, shared) : probeCard(finding, evaluation);
       }
 
       const cards = (found) => found.length > 0 && h("div.cues", {}, found.map(cardOf));
-      const costliestFirst = (found) => found.toSorted((a, b) => costOf(b) - costOf(a));
       const section = (title, body) => body && [h("h2.eyebrow", {}, title), body];
-      const suspects = [...cues, ...probes].filter((each) => each.suspect);
-      if (background && isReliedOn(background)) suspects.unshift(background);
-      const others = cues.filter((cue) => isReliedOn(cue) && !cue.suspect);
+      const suspects = named(findings.suspects, [background, ...cues, ...probes]);
       const isNew = ({ id }) => !findings.recheck?.some((earlier) => earlier.id === id);
       const rest = [background, ...cues.filter(isNew)].filter((each) => each && !isReliedOn(each));
       thumbnails.forget(lists);
       fill(
         lists,
         lacking("this discovery", params.class && !isKnown ? [`class “${params.class}”`] : []),
-        section(
-          "Suspected shortcuts",
-          cards(cuesFirst(costliestFirst(suspects), background)) || h("p.empty", {}, "None was found."),
-        ),
+        section("Suspected shortcuts", cards(suspects) || h("p.empty", {}, "None was found.")),
         section("Leaks in the files", leaks.length > 0 && leakList(leaks)),
-        section("Other cues that the model relies on", cards(costliestFirst(others))),
+        section("Other cues that the model relies on", cards(named(findings.also_relied_on, cues))),
         section("Properties of the whole image", probes.length > 0 && probeTable(probes)),
         section("Tested, and not confirmed", cards(rest)),
       );
     }
 
-    const more = findings.summary.slice(findings.headline.length);
-    const summary = h(
-      "section.card.stack.findings",
+    const tools = h(
+      "section.card.stack",
       { "data-place": "findings" },
-      h("header", {}, h("h2", {}, findings.headline, h("span.rest", {}, more)), reportLink(evaluation.id)),
-      h("p.soft", {}, HOW_TO_READ),
+      terms("Cue", "Shortcut", "Flip", "Effect"),
       h(
         "div.row.ends",
         {},
         classes.size > 1 && field("Class", menu),
-        (classes.size > 0 || findings.background) &&
-          recheckForm(context.catalog, evaluation, findings.cues, context.signal),
+        recheckForm(context.catalog, evaluation, context.signal),
       ),
     );
     const rechecked = findings.recheck && recheckTable(findings, shared);
-    return { element: [summary, rechecked, lists], update };
+    return { lead: lead(findings, evaluation), element: [rechecked, tools, lists], update };
   });
 }
 
-/** Moves the cues that the background includes to just before it, as the summary does. */
-function cuesFirst(ranked, background) {
-  const place = ranked.indexOf(background);
-  if (place < 0) return ranked;
-  const isIncluded = ({ id }) => background.includes.includes(id);
-  const later = ranked.slice(place).toSorted((a, b) => isIncluded(b) - isIncluded(a));
-  return [...ranked.slice(0, place), ...later];
+function lead({ verdict: title, tone, summary, to_fix: toFix, accuracy }, evaluation) {
+  const mistakes = link(`/batches/${evaluation.id}/images`, { only: "mistakes" });
+  return [
+    verdict(tone, title, h("p", {}, summary)),
+    nextSteps(
+      toFix && findingSteps(evaluation, toFix, toFix),
+      accuracy?.accuracy < 1 && step("See the mistakes, with their cues", mistakes),
+      !toFix && [askAgain(evaluation, "whatif"), askAgain(evaluation, "compare")],
+    ),
+  ];
+}
+
+/** Those of `found` that the server's keys name, in the keys' order. */
+function named(keys, found) {
+  const isIt = (key) => (each) => each?.id === key.id && (each.class_index ?? null) === key.class_index;
+  return keys.flatMap((key) => found.find(isIt(key)) ?? []);
 }
 
 /** The names of the classes that have a finding, by their index as the address has it. */

@@ -1,43 +1,43 @@
 /** Repeating a discovery's trials on another model, and what came of that. */
 
 import { LONGEST_NAME } from "../batches/renaming.js";
-import { titleOf } from "../batches/status.js";
+import { onReturn, titleOf } from "../batches/status.js";
 import { fill, h, uniqueId } from "../lib/dom.js";
+import { wholePercent as percent } from "../lib/format.js";
 import { go, link } from "../lib/route.js";
 import { unlessAborted } from "../lib/tasks.js";
 import { json, request, unreachable } from "../server/api.js";
-import { evaluationPath, loadModel } from "../server/catalog.js";
-import { field, select } from "../widgets/fields.js";
+import { evaluationPath, loadModelNames } from "../server/catalog.js";
+import { field, offer, select } from "../widgets/fields.js";
 import { action, failure } from "../widgets/notices.js";
 import { scrollingTable } from "../widgets/table.js";
 import { crops } from "./card.js";
-import { effectOf, isReliedOn, percent, verdictBadge } from "./effects.js";
+import { effectOf, isReliedOn, verdictBadge } from "./effects.js";
 
 const MOST_CROPS = 2;
 const MOST_CLASSES = 10;
 const wasReliedOn = (cue) => cue.verdict_before === "relied_on";
 
 /** The batch's own model is offered too, since its files may have been replaced by a retraining. */
-export function recheckForm({ models }, evaluation, cues, signal) {
-  const othersFirst = models.toSorted(
-    (a, b) => (a === evaluation.model) - (b === evaluation.model),
-  );
-  const menu = select(othersFirst, othersFirst[0], { onchange: () => (key = uniqueId()) });
+export function recheckForm({ models }, evaluation, signal) {
+  const menu = select([], "", { onchange: () => (key = uniqueId()) });
   const errors = h("div");
   let key = uniqueId();
 
-  /** Leaves only the models that have the cues' classes. If none has, the server says so. */
-  function narrow(served) {
-    const fits = ({ task, labels }) =>
-      task === "classification" && cues.every((cue) => labels.includes(cue.class));
-    if (!served.some(fits)) return;
-    for (const [place, option] of [...menu.options].entries()) {
-      if (!fits(served[place])) option.remove();
-    }
+  function showModels(names) {
+    const isOwn = (name) => name === evaluation.model;
+    offer(menu, [...names.filter((name) => !isOwn(name)), ...names.filter(isOwn)]);
   }
 
-  const described = Promise.all(othersFirst.map((name) => loadModel(name, signal)));
-  unlessAborted(signal, described, narrow, (error) => fill(errors, failure(error)));
+  /** A retrained model is served by a restart, often while this view stays open. */
+  function refresh() {
+    const failed = (error) => fill(errors, failure(error, refresh));
+    fill(errors);
+    unlessAborted(signal, loadModelNames(signal), showModels, failed);
+  }
+
+  showModels(models);
+  onReturn(refresh, signal);
 
   async function start() {
     const found = await request(`${evaluationPath(evaluation.id)}/discovery.json`, { signal });
@@ -58,7 +58,7 @@ export function recheckForm({ models }, evaluation, cues, signal) {
     go(link(`/batches/${id}`));
   }
 
-  const controls = [field("Test these cues on", menu), action("Recheck", start, errors)];
+  const controls = [field("Retrained it? Test again on", menu), action("Recheck", start, errors)];
   return [h("div.row.ends", {}, controls), errors];
 }
 
@@ -66,9 +66,7 @@ export function recheckTable(findings, shared) {
   const { source } = shared.evaluation;
   const headings = ["Cue", "Examples", "Verdict now", "Test", "Before", "Now", "Difference"];
   const ordered = findings.recheck.toSorted((a, b) => wasReliedOn(b) - wasReliedOn(a));
-  const suspects = [...ordered, findings.recheck_background, ...findings.recheck_probes].filter(
-    (each) => each?.suspected,
-  );
+  const suspects = findings.earlier.filter((each) => each.suspected);
   const about =
     "The same trials on the same images. An effect is the margin with the cue less the margin " +
     "without it. These ids mean what they did in the earlier run.";
@@ -81,9 +79,7 @@ export function recheckTable(findings, shared) {
       h("h2", {}, "The earlier findings, on this model"),
       source && h("a", { href: link(`/batches/${source}`) }, "The earlier batch"),
     ),
-    suspects.map(({ verdict, sentence }) =>
-      h("p.sentence", {}, verdictBadge(verdict, true), " ", sentence),
-    ),
+    suspects.map((each) => h("p.sentence", {}, standing(each), " ", each.sentence)),
     findings.accuracy_before && findings.accuracy && accuracies(findings),
     h("p.soft", {}, ordered.length ? about : "The earlier run had no cues."),
     ordered.length > 0 &&
@@ -94,6 +90,10 @@ export function recheckTable(findings, shared) {
       ),
   );
 }
+
+/** A cue of which only a trace is left has no effect to speak of, whatever its verdict. */
+const standing = ({ verdict, no_effect: isGone, suspected }) =>
+  verdictBadge(isGone ? "no_effect" : verdict, suspected);
 
 /** Overall, and for the classes that fell most. */
 function accuracies({ accuracy_before: before, accuracy: now }) {
@@ -128,7 +128,7 @@ function rows(cue, shared) {
       {},
       h("th", { ...both, scope: "rowgroup" }, cue.id, h("small.name", {}, cue.class)),
       h("td", both, crops({ ...cue, examples: cue.examples.slice(0, MOST_CROPS) }, shared)),
-      h("td", { ...both, title: cue.reason }, verdictBadge(cue.verdict, cue.suspected), was, doubt),
+      h("td", { ...both, title: cue.reason }, standing(cue), was, doubt),
       h("td", {}, "Pasted"),
       effects("paste"),
     ),

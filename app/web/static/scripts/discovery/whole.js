@@ -1,10 +1,12 @@
 /** The findings that are about a whole image: its background, its properties and its file. */
 
+import { findingSteps } from "../batches/next.js";
 import { badge } from "../batches/status.js";
 import { h } from "../lib/dom.js";
-import { counted } from "../lib/format.js";
+import { counted, wholePercent as percent } from "../lib/format.js";
+import { accuracyBars } from "../results/figures.js";
 import { scrollingTable } from "../widgets/table.js";
-import { effectOf, isReliedOn, nextStep, percent, verdictBadge } from "./effects.js";
+import { effectOf, isReliedOn, verdictBadge } from "./effects.js";
 
 const KEPT = {
   masks: "your masks",
@@ -13,7 +15,7 @@ const KEPT = {
   border: "all but a band at the border",
 };
 
-export function backgroundCard(background, swaps) {
+export function backgroundCard(background, swaps, evaluation) {
   const { regions, left_out: leftOut, reason } = background;
   const part = regions === "border" ? "border" : "background";
 
@@ -34,16 +36,19 @@ export function backgroundCard(background, swaps) {
   }
 
   const omitted = leftOut.length ? ` It leaves out ${counted(leftOut.length, "image")}.` : "";
-  return card(background, "The background", isReliedOn(background), [
+  return card(background, evaluation, "The background", isReliedOn(background), [
     h("div.swaps", {}, swaps.map(example)),
     h("p.soft", {}, `The outline shows what was kept: ${KEPT[regions]}.${omitted}`),
     h("small", {}, reason),
   ]);
 }
 
-export const probeCard = (probe) => card(probe, probe.id, probe.suspect, []);
+export const probeCard = (probe, evaluation) =>
+  card(probe, evaluation, probe.id, probe.suspect, [
+    probe.accuracy && accuracyBars(probe.accuracy, "fail"),
+  ]);
 
-function card(finding, title, isSuspect, details) {
+function card(finding, evaluation, title, isSuspect, details) {
   const badges = [
     verdictBadge(finding.verdict, isSuspect),
     isSuspect && badge("suspected shortcut", "fail"),
@@ -54,7 +59,7 @@ function card(finding, title, isSuspect, details) {
     h("header", {}, h("h3.name", {}, title), h("div.row", {}, badges)),
     h("p.sentence", {}, finding.sentence),
     details,
-    isSuspect && nextStep(finding),
+    isSuspect && h("div.row", {}, findingSteps(evaluation, finding.id)),
   );
 }
 

@@ -28,6 +28,8 @@ export function percent(probability) {
   return probability > 0.999 ? ">99.9%" : `${(100 * probability).toFixed(1)}%`;
 }
 
+export const wholePercent = (share) => (share === null ? MISSING : `${Math.round(100 * share)}%`);
+
 export function bytes(size) {
   const power = Math.min(3, Math.floor(Math.log10(size || 1) / 3));
   return `${Number((size / 1000 ** power).toFixed(1))} ${["bytes", "kB", "MB", "GB"][power]}`;

@@ -13,6 +13,11 @@ class Problem extends Error {
     this.status = status;
   }
 
+  /** Whether the server may be down, in which case a proxy answers for it. */
+  get isOutage() {
+    return [0, 502, 503, 504].includes(this.status);
+  }
+
   get mayPass() {
     return this.status === 0 || this.status === 429 || this.status >= 500;
   }
@@ -48,6 +53,11 @@ export async function json(path, options) {
 
 export async function blob(path, options) {
   return (await request(path, options)).blob().catch(unreachable);
+}
+
+export async function isServerUp() {
+  const response = await fetch("healthz", { cache: "no-store" }).catch(() => null);
+  return Boolean(response?.ok);
 }
 
 export function unreachable(error) {

@@ -2,9 +2,15 @@
 
 import { json } from "./api.js";
 
-/** `methods`, `benchmarks` and `analyses` are maps by name. */
-export async function loadCatalog(signal) {
-  const { models } = await json("v1/models", { signal }); // First, since it may ask for the key.
+export const loadModelNames = async (signal) => (await json("v1/models", { signal })).models;
+
+/**
+ * `methods`, `benchmarks` and `analyses` are maps by name. The `known` catalog serves again unless a
+ * restart has brought other models.
+ */
+export async function loadCatalog(signal, known = null) {
+  const models = await loadModelNames(signal); // First, since it may ask for the key.
+  if (JSON.stringify(models) === JSON.stringify(known?.models)) return known;
   const lists = ["v1/methods", "v1/benchmarks", "v1/analyses"];
   const paths = [...lists, "static/samples.json", "static/file-kinds.json"];
   const [{ methods }, { benchmarks }, { analyses }, samples, fileKinds] = await Promise.all(
@@ -23,6 +29,11 @@ export async function loadCatalog(signal) {
 /** Never kept, since a restart may have put other weights and labels under the name. */
 export function loadModel(name, signal) {
   return json(`v1/models/${encodeURIComponent(name)}`, { signal });
+}
+
+/** The analyses by name, each with its `refusal` of this model, and the models to set it `against`. */
+export async function loadAnalysesFor(model, signal) {
+  return byName((await json(`v1/analyses?${new URLSearchParams({ model })}`, { signal })).analyses);
 }
 
 export const evaluationPath = (id) => `v1/evaluations/${encodeURIComponent(id)}`;

@@ -9,9 +9,11 @@ const MOST_SHOWN = 50;
 
 /**
  * `onPick` gets an index, or null for an emptied box. `aliases` are each class's synonyms, and
- * `first` top the list before any typing.
+ * `first` top the list before any typing. With `keepsText`, what was typed and not picked stays in
+ * the box, where `typed` reads it.
  */
-export function classPicker({ label, placeholder, labels, aliases = [], first = [], onPick }) {
+export function classPicker({ label, placeholder, labels, aliases = [], first = [], ...options }) {
+  const { onPick, keepsText = false } = options;
   const list = h("ul.options", {
     id: uniqueId(),
     role: "listbox",
@@ -29,7 +31,7 @@ export function classPicker({ label, placeholder, labels, aliases = [], first = 
     onfocus: () => input.select(),
     onclick: () => list.hidden && open(""),
     oninput: () => open(input.value),
-    onblur: () => (input.value.trim() || chosen === null ? close() : afterClick(() => pick(null))),
+    onblur,
     onkeydown,
   });
   const names = labels.map((each, index) => [each, ...(aliases[index] ?? [])].map(folded));
@@ -85,6 +87,15 @@ export function classPicker({ label, placeholder, labels, aliases = [], first = 
     if (list.hidden) input.select(); // So that typing starts a new search.
   }
 
+  function onblur() {
+    if (keepsText && typed()) setOpen(false);
+    else if (input.value.trim() || chosen === null) close();
+    else afterClick(() => pick(null));
+  }
+
+  const chosenName = () => (chosen === null ? "" : nameOf(labels, chosen));
+  const typed = () => (input.value === chosenName() ? "" : input.value.trim());
+
   function pick(index) {
     chosen = index;
     close();
@@ -93,13 +104,15 @@ export function classPicker({ label, placeholder, labels, aliases = [], first = 
 
   /** Half-typed text goes, since the box must name the class that the maps explain. */
   function close() {
-    active = -1;
-    input.value = chosen === null ? "" : nameOf(labels, chosen);
-    input.removeAttribute("aria-activedescendant");
+    input.value = chosenName();
     setOpen(false);
   }
 
   function setOpen(isOpen) {
+    if (!isOpen) {
+      active = -1;
+      input.removeAttribute("aria-activedescendant");
+    }
     list.hidden = !isOpen;
     input.ariaExpanded = String(isOpen);
   }
@@ -108,6 +121,7 @@ export function classPicker({ label, placeholder, labels, aliases = [], first = 
   close();
   return {
     element: h("div.field.picker", {}, h("label", { for: input.id }, label), input, list),
+    typed,
     show(index, butNot = null) {
       [chosen, excluded] = [index, butNot];
       close();

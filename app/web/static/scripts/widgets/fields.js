@@ -1,6 +1,6 @@
 /** Labelled controls. */
 
-import { h, uniqueId } from "../lib/dom.js";
+import { fill, h, uniqueId } from "../lib/dom.js";
 import { onSettled } from "./commit.js";
 
 export function field(label, control, hint) {
@@ -22,6 +22,16 @@ export function select(options, value, attributes = {}) {
   return element;
 }
 
+/** Gives a menu other options, and keeps its choice if that is among them. */
+export function offer(menu, values) {
+  const [offered, chosen] = [[...menu.options].map((option) => option.value), menu.value];
+  if (JSON.stringify(offered) === JSON.stringify(values)) return; // It may be open just now.
+  fill(
+    menu,
+    values.map((value) => h("option", { value, selected: value === chosen }, value)),
+  );
+}
+
 export function modelField(models, value, onChange) {
   return field("Model", onSettled(select(models, value, { "data-key": "model" }), onChange));
 }
@@ -36,6 +46,25 @@ export function fileButton(selector, label, onFiles, attributes = {}) {
   }
 
   return [h(selector, { type: "button", onclick: () => input.click() }, label), input];
+}
+
+/** A labelled file input whose file can be taken out again, which a browser's own does not allow. */
+export function fileField(label, hint) {
+  const input = h("input", { type: "file", onchange: () => (remove.hidden = !input.files.length) });
+  const attributes = { type: "button", hidden: true, onclick: () => (put(), input.focus()) };
+  const remove = h("button.quiet", attributes, "Remove");
+  const element = field(label, input, hint);
+  input.after(remove);
+  element.classList.add("file-field");
+
+  function put(file) {
+    const transfer = new DataTransfer();
+    if (file) transfer.items.add(file);
+    input.files = transfer.files;
+    input.dispatchEvent(new Event("change", { bubbles: true }));
+  }
+
+  return { element, control: input, put, read: () => input.files[0] ?? null };
 }
 
 export function disclosure(summary, ...children) {

@@ -1,6 +1,10 @@
 /** Loading, warning and error states. */
 
 import { fill, h } from "../lib/dom.js";
+import { pause } from "../lib/tasks.js";
+import { isServerUp } from "../server/api.js";
+
+const WATCH_SECONDS = 2;
 
 export function loading(text) {
   return h("p.loading", { role: "status" }, h("span.spinner"), text);
@@ -10,7 +14,7 @@ export function warnings(texts) {
   return texts.map((text) => h("p.notice.warning", {}, h("b", {}, "Warning: "), text));
 }
 
-/** `retry` is offered only where trying again can help. */
+/** `retry` is offered only where trying again can help, and is called once an outage is over. */
 export function failure(error, retry) {
   function onclick() {
     again.closest("[tabindex]").focus({ preventScroll: true }); // The button is about to go.
@@ -18,7 +22,18 @@ export function failure(error, retry) {
   }
 
   const again = retry && error.mayPass && h("button", { type: "button", onclick }, "Try again");
-  return h("div.notice.error", { role: "alert" }, h("p", {}, error.message), again);
+  const element = h("div.notice.error", { role: "alert" }, h("p", {}, error.message), again);
+  const isBack = () => element.replaceWith(h("p.notice.info", {}, "The server is back. Try again."));
+  if (error.isOutage) afterOutage(element, retry ?? isBack);
+  return element;
+}
+
+/** Calls `react` when a server that is down answers again, if `notice` is still on screen. */
+async function afterOutage(notice, react) {
+  if (await isServerUp()) return;
+  do await pause(WATCH_SECONDS);
+  while (notice.isConnected && !(await isServerUp()));
+  if (notice.isConnected) react();
 }
 
 /** A button that shows that `work` is under way, and puts its failure in `errors`. */

@@ -2,7 +2,7 @@
 
 import { h, uniqueId } from "../lib/dom.js";
 import { onSettled } from "./commit.js";
-import { field, select } from "./fields.js";
+import { field, fileField, select } from "./fields.js";
 
 /**
  * An empty control leaves its parameter to the server. Nothing is checked here: what does not fit
@@ -12,6 +12,8 @@ export function paramsForm(schema, { suggestions = {}, showsDefaults = true, onC
   const parts = Object.entries(schema.properties).map(([name, about]) => {
     const kinds = about.anyOf ?? [about];
     const fallback = showsDefaults && about.default !== null ? toText(about.default) : "automatic";
+    if (kinds[0].format === "binary")
+      return { name, about, kinds, ...fileField(name, about.description) };
     const { control, list } = controlFor(kinds, fallback, suggestions[name]);
     onSettled(control, () => onChange?.(read()));
     const element = field(name, control, [about.description, rangeOf(kinds)].join(" ").trim());
@@ -53,7 +55,6 @@ export function paramsForm(schema, { suggestions = {}, showsDefaults = true, onC
 }
 
 function controlFor(kinds, fallback, suggested = []) {
-  if (kinds[0].format === "binary") return { control: h("input", { type: "file" }) };
   const words = kinds.flatMap(
     (kind) => kind.enum ?? (kind.type === "boolean" ? ["true", "false"] : []),
   );

@@ -1,12 +1,12 @@
 /** What a new batch asks about each image, and its optional fields. */
 
 import { fill, h } from "../../lib/dom.js";
-import { classField } from "../../server/catalog.js";
-import { disclosure, field, select } from "../../widgets/fields.js";
-import { classList, oneClass } from "./classes.js";
+import { field, fileField, select } from "../../widgets/fields.js";
+import { LONGEST_NAME } from "../renaming.js";
+import { classChoice } from "./classes.js";
 
 /** The analyses' options that have their controls here. */
-export const EXTRAS = ["target", "only", "reference", "sign", "seed"];
+export const EXTRAS = ["target", "only", "reference", "text", "sign", "seed"];
 
 /** What may be explained, by the model's task. A detector's batch explains each best detection. */
 const TARGETS = {
@@ -25,84 +25,100 @@ const TARGETS = {
   ],
 };
 
+/** `essentials` are the fields that the model cannot do without, and `element` has the rest. */
 export function extrasForm(catalog) {
-  const [labels, boxes, reference] = [1, 2, 3].map(() => h("input", { type: "file" }));
-  const target = select([], "", { onchange: draw });
-  const signs = new Set([...catalog.methods.values()].flatMap((method) => method.signs));
-  const sign = select([["", "Each method’s own"], ...signs], "");
-  const seed = h("input", { inputmode: "numeric" });
-  const columns = h("input", { placeholder: "image=id,label=dx" });
-  const picked = h("div");
-  const fields = {
-    labels: field(
-      "Labels",
-      labels,
-      "A CSV or JSON table. Class folders, or a table among the images, need none.",
-    ),
-    boxes: field("Boxes", boxes, "A table, COCO, or a zip of Pascal VOC, YOLO or PNG masks."),
-    columns: field("Columns", columns, "Only for a table that can be read in two ways."),
-    target: field("Class to explain", target),
-    picked,
-    sign: field("Sign", sign),
-    seed: field("Seed", seed),
+  const files = {
+    labels: fileField("Labels", "A CSV or JSON table. Folders named after classes need none."),
+    boxes: fileField("Boxes", "A table, COCO, or a zip of Pascal VOC, YOLO or PNG masks."),
+    holdout: fileField("Holdout", "An archive of other images, on which to judge the repair."),
+    reference: fileField("Reference", "The image that each one is compared with."),
   };
-  const referenceField = field("Reference", reference, "The image that each one is compared with.");
-  let [options, task, one, searched] = [{}, null, null, null];
+  const signs = new Set([...catalog.methods.values()].flatMap((method) => method.signs));
+  const controls = {
+    name: h("input", { maxlength: LONGEST_NAME, autocomplete: "off" }),
+    columns: h("input", { placeholder: "image=id,label=dx" }),
+    sign: select([["", "Each method’s own"], ...signs], ""),
+    seed: h("input", { inputmode: "numeric" }),
+    text: h("input", { autocomplete: "off" }),
+  };
+  const target = select([], "", { onchange: draw });
+  const one = classChoice({ placeholder: "Search" });
+  const searched = classChoice({ placeholder: "The largest", many: true });
+  const fields = {
+    name: field("Name", controls.name, "To know the batch by."),
+    labels: files.labels.element,
+    boxes: files.boxes.element,
+    holdout: files.holdout.element,
+    columns: field("Columns", controls.columns, "Only for a table that can be read in two ways."),
+    target: field("Class to explain", target),
+    one: one.element,
+    only: searched.element,
+    sign: field("Sign", controls.sign, "Whether a map also shows what speaks against the class."),
+    seed: field("Seed", controls.seed, "Fixes every random choice."),
+  };
+  const essentials = {
+    reference: files.reference.element,
+    text: field("Or a text", controls.text, "For a model of images and texts, such as CLIP."),
+  };
+  const all = { ...fields, ...essentials };
+  let [kind, options, task] = [null, {}, null];
 
   function draw() {
-    fields.labels.hidden = task !== "classification";
-    fields.target.hidden = !(options.target && task in TARGETS);
-    fields.sign.hidden = !options.sign;
-    fields.seed.hidden = !options.seed;
-    referenceField.hidden = !(options.reference && task === "embedding");
-    const picksOne = !fields.target.hidden && target.value === "class";
-    fill(picked, options.only && searched?.element, picksOne && one.element);
+    const hasTarget = "target" in options && task in TARGETS;
+    const shown = {
+      labels: task === "classification",
+      holdout: kind === "repair",
+      target: hasTarget,
+      one: hasTarget && target.value === "class",
+      only: options.only,
+      sign: options.sign,
+      seed: options.seed,
+      reference: options.reference && task === "embedding",
+      text: options.text && task === "embedding",
+    };
+    for (const name in shown) all[name].hidden = !shown[name];
   }
 
-  function question() {
-    if (!referenceField.hidden)
-      return { reference: needed(reference.files[0], "a reference image") };
-    if (fields.target.hidden) return {};
-    if (target.value !== "class") return { target: target.value };
-    return { target: classField(needed(one.read(), "the class to explain")) };
-  }
-
-  /** Another model has other classes, so an index would silently mean something else. */
   function showModel(card) {
     const wanted = target.value;
-    task = card?.task;
+    task = card.task;
     fill(
       target,
       (TARGETS[task] ?? []).map(([value, text]) =>
         h("option", { value, selected: value === wanted }, text),
       ),
     );
-    one = card && oneClass(task === "regression" ? "Output" : "Class", card);
-    searched = card && classList("Classes to search", "The largest", card);
+    one.showModel(card, task === "regression" ? "Output" : "Class");
+    searched.showModel(card, "Classes to search");
     draw();
   }
 
-  function showKind(kind) {
-    options = catalog.analyses.get(kind).options.properties;
-    seed.placeholder = options.seed?.default ?? "";
+  function showKind(next) {
+    [kind, options] = [next, catalog.analyses.get(next).options.properties];
+    controls.seed.placeholder = options.seed?.default ?? "";
     draw();
   }
 
-  const read = () => ({
-    labels: fields.labels.hidden ? null : labels.files[0],
-    boxes: boxes.files[0],
-    columns: columns.value,
-    sign: options.sign && sign.value,
-    seed: options.seed && seed.value,
-    only: options.only && searched.read().map(classField).join(),
-    ...question(),
-  });
-  const grid = h("div.params.wide", {}, Object.values(fields));
-  const element = disclosure("Labels, boxes, class and seed", grid);
-  return { element, reference: referenceField, showKind, showModel, read };
-}
+  function readTarget() {
+    if (target.value !== "class") return target.value;
+    const [chosen] = one.read();
+    if (!chosen) throw new Error("Choose the class to explain.");
+    return chosen;
+  }
 
-function needed(value, what) {
-  if (value == null) throw new Error(`Choose ${what}.`);
-  return value;
+  function read() {
+    const readers = { target: readTarget, only: () => searched.read().join() };
+    for (const name in files) readers[name] = files[name].read;
+    for (const name in controls) readers[name] = () => controls[name].value;
+    const shown = Object.keys(readers).filter((name) => !all[name].hidden);
+    return Object.fromEntries(shown.map((name) => [name, readers[name]()]));
+  }
+
+  return {
+    element: h("div.params.wide", {}, Object.values(fields)),
+    essentials: h("div.params.wide", {}, Object.values(essentials)),
+    showKind,
+    showModel,
+    read,
+  };
 }

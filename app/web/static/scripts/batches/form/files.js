@@ -3,74 +3,130 @@
 import { fill, h } from "../../lib/dom.js";
 import { bytes, count, counted } from "../../lib/format.js";
 import { link } from "../../lib/route.js";
-import { successive, unlessAborted } from "../../lib/tasks.js";
 import { fileButton } from "../../widgets/fields.js";
 import { failure } from "../../widgets/notices.js";
 import { titleOf } from "../status.js";
-import { byKind } from "./kinds.js";
+import { withKinds } from "./kinds.js";
 
 const MOST_FILES = 5000; // Chromium sends this many, and gives up on 20,000.
 const MOST_WEIGHED = 500; // Reading a file's size holds up the page.
 const MOST_NAMED = 3;
+const MOST_LOOSE = 6; // More files than this that were chosen together are removed together.
 
-/** A file is `{file, name}`. Its name is its path, since folders named after classes are labels. */
-export function batchFiles(fileKinds, onChange) {
-  const status = h("div", { role: "status" });
-  const nextSignal = successive();
-  let fields = null;
+/**
+ * A file is `{file, name, kind}`. Its name is its path, since folders named after classes are labels.
+ * Each choice adds to the earlier ones. `onOwnFiles` hears that no earlier batch's are used.
+ */
+export function batchFiles(fileKinds, onOwnFiles) {
+  const [status, chips, errors] = [h("div", { role: "status" }), h("div.row.chosen"), h("div")];
+  let [groups, earlier, fields, reading] = [[], null, null, 0];
 
-  function show(chosen, ...text) {
-    nextSignal();
-    fields = chosen;
-    fill(status, text);
+  function draw() {
+    const removable = (title, remove) => {
+      const onclick = () => (remove(), fill(errors), draw(), buttons[0][0].focus());
+      const attributes = { type: "button", "aria-label": `Remove ${title}`, onclick };
+      return h("button", attributes, h("span.name", {}, title), " ×");
+    };
+    const without = (group) => () => (groups = groups.filter((each) => each !== group));
+    fill(
+      chips,
+      groups.map((group) => removable(group.title, without(group))),
+    );
+    fields = null;
+    if (reading) fill(status, "Reading…");
+    else if (earlier) showEarlier();
+    else if (groups.length) showOwn(groups.flatMap((group) => group.files));
+    else fill(status, "or drop images, a folder or an archive here");
   }
 
-  function choose({ image = [], archive = [], sidecar = [], other = [] }) {
+  function showEarlier() {
+    const title = h("a.name", { href: link(`/batches/${earlier.id}`) }, titleOf(earlier));
+    const images = h("b", {}, counted(earlier.progress.total, "image"));
+    fields = { source: earlier.id };
+    fill(status, images, " from ", title, h("small", {}, "With their labels, unless you choose others."));
+  }
+
+  function showOwn(files) {
+    const kinds = Object.groupBy(files, ({ kind }) => kind);
+    const { image = [], archive = [], sidecar = [], other = [] } = kinds;
     const isArchive = !image.length && archive.length > 0;
     const [sent, leftOut] = isArchive ? [archive, other] : [image, [...archive, ...other]];
     const refusal = refusalOf(sent.length, sidecar.length, isArchive);
-    if (refusal) show(null, failure(new Error(refusal)));
-    else {
-      const size = () => sent.reduce((sum, { file }) => sum + file.size, 0);
-      show(
-        { [isArchive ? "archive" : "images"]: sent, sidecars: sidecar },
-        h("b.name", {}, sent.length === 1 ? sent[0].name : counted(sent.length, "image")),
-        sent.length <= MOST_WEIGHED && `, ${bytes(size())}`,
-        sidecar.length > 0 && h("small", {}, `May hold labels or boxes: ${namesOf(sidecar)}.`),
-        leftOut.length > 0 && h("small", {}, `Left out: ${namesOf(leftOut)}.`),
-      );
-    }
+    if (refusal) return fill(status, failure(new Error(refusal)));
+    const size = () => sent.reduce((sum, { file }) => sum + file.size, 0);
+    fields = { [isArchive ? "archive" : "images"]: sent, sidecars: sidecar };
+    fill(
+      status,
+      h("b.name", {}, sent.length === 1 ? sent[0].name : counted(sent.length, "image")),
+      sent.length <= MOST_WEIGHED && `, ${bytes(size())}`,
+      sidecar.length > 0 && h("small", {}, `May hold labels or boxes: ${namesOf(sidecar)}.`),
+      leftOut.length > 0 && h("small", {}, `Left out: ${namesOf(leftOut)}.`),
+    );
   }
 
-  /** `files` may be a promise. Whatever is shown in the meantime overtakes it. */
-  function sort(files) {
-    show(null, "Reading…");
-    onChange();
-    const sorted = Promise.resolve(files).then((found) => byKind(found, fileKinds));
-    unlessAborted(nextSignal(), sorted, choose, clear);
+  /** `files` may be a promise. */
+  async function add(files) {
+    reading += 1;
+    fill(errors);
+    draw();
+    try {
+      const sorted = await withKinds(await files, fileKinds);
+      const hasImages = sorted.some(({ kind }) => kind === "image" || kind === "archive");
+      if (earlier && !hasImages)
+        throw new Error("These are no images. Other labels or boxes go under More options.");
+      groups.push(...groupsOf(withoutRepeats(sorted, groups)));
+      earlier = null;
+      onOwnFiles();
+    } catch (error) {
+      fill(errors, failure(error));
+    }
+    reading -= 1;
+    draw();
   }
 
   function onDrop(transfer) {
-    sort(Promise.all([...transfer.items].map(filesOf)).then((found) => found.flat()));
+    add(Promise.all([...transfer.items].map(filesOf)).then((found) => found.flat()));
   }
 
   /** Takes an earlier batch's images in place of an upload. */
   function reuse(evaluation) {
-    const title = h("a.name", { href: link(`/batches/${evaluation.id}`) }, titleOf(evaluation));
-    const images = h("b", {}, counted(evaluation.progress.total, "image"));
-    show({ source: evaluation.id }, images, " from ", title, ", with any labels and boxes");
+    earlier = evaluation;
+    draw();
   }
 
-  const clear = (error) =>
-    show(null, error ? failure(error) : "or drop images, a folder or an archive here");
-  const onFiles = (files) => sort(files.map(named));
+  const onFiles = (files) => add(files.map(named));
   const buttons = [
     fileButton("button", "Choose files", onFiles, { multiple: true }),
     fileButton("button", "Choose a folder", onFiles, { webkitdirectory: true }),
   ];
-  clear();
-  const element = h("div.dropzone", {}, h("div.row", {}, buttons), status);
-  return { element, onDrop, reuse, clear, read: () => fields };
+  draw();
+  return {
+    element: h("div.dropzone", {}, h("div.row", {}, buttons), status, chips, errors),
+    onDrop,
+    reuse,
+    isEmpty: () => !(earlier || reading || groups.length),
+    read: () => fields,
+  };
+}
+
+/** A file that is chosen a second time counts once. */
+function withoutRepeats(files, groups) {
+  const known = Map.groupBy(
+    groups.flatMap((group) => group.files),
+    ({ name }) => name,
+  );
+  const isSame = (a, b) => a.size === b.size && a.lastModified === b.lastModified;
+  return files.filter(({ name, file }) => !known.get(name)?.some((each) => isSame(each.file, file)));
+}
+
+/** What can be removed by itself: a folder, a loose file, or many loose files. */
+function groupsOf(files) {
+  const loose = files.filter(({ name }) => !name.includes("/")).length;
+  const groupOf = ({ name }) => {
+    if (name.includes("/")) return `${name.split("/")[0]}/`;
+    return loose > MOST_LOOSE ? counted(loose, "file") : name;
+  };
+  return [...Map.groupBy(files, groupOf)].map(([title, own]) => ({ title, files: own }));
 }
 
 function refusalOf(sent, sidecars, isArchive) {

@@ -1,132 +1,151 @@
-/** A new batch. The address holds its kind, its model and the batch whose images it reuses. */
+/** A new batch: a question, the images and a model. Every other option has a default. */
 
-import { fill, h } from "../../lib/dom.js";
+import { fill, h, uniqueId } from "../../lib/dom.js";
 import { go, link, record } from "../../lib/route.js";
-import { successive, unlessAborted } from "../../lib/tasks.js";
-import { loadModel } from "../../server/catalog.js";
+import { unlessAborted } from "../../lib/tasks.js";
 import { acceptDrops } from "../../widgets/drop.js";
-import { field, modelField } from "../../widgets/fields.js";
+import { disclosure } from "../../widgets/fields.js";
 import { failure, lacking } from "../../widgets/notices.js";
 import { loadEvaluation } from "../frame.js";
-import { LONGEST_NAME } from "../renaming.js";
+import { questionOf, QUESTIONS } from "../questions.js";
+import { onReturn } from "../status.js";
+import { questionList } from "./asking.js";
 import { extrasForm } from "./extras.js";
 import { batchFiles } from "./files.js";
-import { planForm } from "./plan.js";
+import { findingsChoice, takesFindings } from "./findings.js";
+import { modelChoice } from "./models.js";
+import { planOf } from "./plan.js";
 import { submission } from "./submission.js";
 
+/** The parts of the address with which another view fills in a form, beside `kind` and `model`. */
+export const PRESET = [
+  ...["source", "from", "finding", "against", "methods"],
+  ...["change", "region", "fill", "cutout"],
+];
+
+const hasPreset = (params) => PRESET.some((name) => params[name]);
+
 /**
- * An address cannot hold files, so the form itself is kept for when the user comes back. Once it has
- * been sent, only Back finds it again: its label file must not pass unseen to the next batch.
+ * An address cannot hold files, so the form itself is kept for when the user comes back. One that
+ * was sent, or is about another batch, is found again only by Back, through the address's `draft`.
+ * So a file that was chosen for one batch never passes unseen to another.
  */
 let kept = null;
 
 export function batchForm({ catalog, params, signal }) {
-  if (!kept || (kept.sent && kept.sent !== params.sent)) kept = newForm(catalog);
-  acceptDrops(kept.onDrop, signal);
-  signal.addEventListener("abort", kept.stopUpload);
-  return { element: kept.element, update: (params) => kept.update(params, signal) };
+  const isPlain = kept && !kept.isSent() && !hasPreset(kept.preset) && !hasPreset(params);
+  if (!(isPlain || (kept && kept.id === params.draft))) kept = newForm(catalog, params);
+  const form = kept;
+  acceptDrops(form.onDrop, signal);
+  onReturn(form.refresh, signal);
+  signal.addEventListener("abort", form.stopUpload);
+  return { element: form.element, update: (next) => form.update(next, catalog, signal) };
 }
 
-function newForm(catalog) {
+function newForm(catalog, params) {
+  const id = uniqueId();
+  const preset = { ...params, from: takesFindings(params.kind) ? params.from : null };
   const sending = submission(read, onSent);
-  const files = batchFiles(catalog.fileKinds, () => (nextSource(), record({ source: null })));
-  const name = h("input", {
-    maxlength: LONGEST_NAME,
-    placeholder: "Optional",
-    autocomplete: "off",
-  });
-  const models = modelField(catalog.models, catalog.models[0], (model) => {
-    record({ model });
-    loaded = showModel();
-  });
-  const model = models.querySelector("select");
-  const plan = planForm(catalog, (kind) => (record({ kind }), extras.showKind(kind)));
+  const files = batchFiles(catalog.fileKinds, () => record({ source: null }));
   const extras = extrasForm(catalog);
-  const [remarks, modelTrouble] = [h("div"), h("div")];
-  const [nextModel, nextSource] = [successive(), successive()];
-  let [card, loaded] = [null, null];
+  const models = modelChoice(catalog.models, preset, extras.showModel);
+  const findings = preset.from ? findingsChoice(preset) : null;
+  const questions = questionList(catalog.analyses, (next) => (record({ kind: next }), show(next)));
+  const [heading, about, remarks, trouble] = [h("h1"), h("p.soft.about"), h("div"), h("div")];
+  const [essentials, options, attached] = [h("div.stack"), h("div.stack"), h("span.soft")];
+  const more = disclosure(["More options", attached], extras.element, options);
+  const plans = new Map();
+  let [kind, isSent, ready] = [null, false, null];
 
-  async function read() {
-    await loaded;
+  function show(next) {
+    if (next === kind) return;
+    kind = next;
+    const analysis = catalog.analyses.get(kind);
+    if (!plans.has(kind)) plans.set(kind, planOf(analysis, catalog, preset));
+    const question = questionOf(kind, analysis.summary);
+    const isListed = QUESTIONS.has(kind) && !findings;
+    fill(heading, isListed ? "What do you want to know?" : question.title);
+    fill(about, question.about);
+    about.classList.toggle("repeated", isListed);
+    fill(essentials, plans.get(kind).essentials);
+    fill(options, plans.get(kind).more);
+    questions.show(kind);
+    extras.showKind(kind);
+    models.showKind(kind);
+    nameAttached();
+  }
+
+  /** Files among the options are named while those are folded away. */
+  function nameAttached() {
+    const inputs = [...more.querySelectorAll(".file-field:not([hidden]) input")];
+    const names = inputs.flatMap((input) => [...input.files]).map((file) => file.name);
+    fill(attached, names.length > 0 && `, with ${names.join(", ")}`);
+  }
+
+  async function read(signal) {
+    await ready;
+    const model = await models.read();
     if (!files.read()) throw new Error("Choose the images first.");
-    if (!card) throw new Error("This model cannot be used just now.");
-    const own = { name: name.value, model: model.value };
-    return { ...own, ...plan.read(), ...extras.read(), ...files.read() };
+    const asked = { analysis: kind, ...model, ...plans.get(kind).read(), ...extras.read() };
+    return { ...asked, ...(await findings?.read(signal)), ...files.read() };
   }
 
-  function onSent({ id }) {
-    kept.sent = id;
-    record({ sent: id });
-    go(link(`/batches/${id}`));
+  function onSent(evaluation) {
+    isSent = true;
+    record({ draft: id });
+    go(link(`/batches/${evaluation.id}`));
   }
 
-  /** Classes that were picked stay picked for as long as the model has the same ones. */
-  function showModel() {
-    function done(next) {
-      const describe = (each) => JSON.stringify([each?.labels, each?.task]);
-      if (describe(next) !== describe(card)) extras.showModel(next);
-      card = next;
-      fill(modelTrouble);
+  /** Loads the batches that the address names. Images that were chosen meanwhile stay. */
+  async function loadEarlier({ source, model }, served, signal) {
+    if (source && files.isEmpty()) {
+      const evaluation = await loadEvaluation(source, signal);
+      if (files.isEmpty()) files.reuse(evaluation);
+      if (!model && !preset.against && served.includes(evaluation.model))
+        models.choose(evaluation.model);
     }
-
-    function failed(error) {
-      extras.showModel((card = null));
-      fill(
-        modelTrouble,
-        failure(error, () => (loaded = showModel())),
-      );
-    }
-
-    const current = nextModel();
-    return unlessAborted(current, loadModel(model.value, current), done, failed);
+    await findings?.load(signal);
   }
 
-  async function showSource({ source, model: asked }, signal) {
-    const current = AbortSignal.any([nextSource(), signal]);
-    if (source === files.read()?.source) return;
-    files.clear();
-
-    function done(evaluation) {
-      files.reuse(evaluation);
-      if (!asked && catalog.models.includes(evaluation.model)) model.value = evaluation.model;
-    }
-
-    return source && unlessAborted(current, loadEvaluation(source, current), done, files.clear);
+  function update(next, { models: served }, signal) {
+    const isKnown = { kind: catalog.analyses.has(next.kind), model: served.includes(next.model) };
+    show(isKnown.kind ? next.kind : (kind ?? "maps"));
+    if (isKnown.model) models.choose(next.model);
+    const lacked = Object.keys(isKnown).filter((key) => next[key] && !isKnown[key]);
+    const parts = lacked.map((key) => `${key} “${next[key]}”`);
+    fill(remarks, lacking("this server", parts));
+    if (next.open === "labels") more.open = true;
+    if (hasPreset(preset)) record({ draft: id });
+    const failed = (error) => fill(trouble, failure(error));
+    ready = unlessAborted(signal, loadEarlier(next, served, signal), () => fill(trouble), failed);
+    return (ready = ready.then(models.refresh));
   }
 
-  function update(params, signal) {
-    const isKnown = {
-      kind: catalog.analyses.has(params.kind),
-      model: catalog.models.includes(params.model),
-    };
-    if (isKnown.kind) plan.show(params.kind);
-    if (isKnown.model) model.value = params.model;
-    const lacked = Object.keys(isKnown).filter((key) => params[key] && !isKnown[key]);
-    fill(
-      remarks,
-      lacking(
-        "this server",
-        lacked.map((key) => `${key} “${params[key]}”`),
-      ),
-    );
-    extras.showKind(plan.kind());
-    if (params.open === "labels") extras.element.open = true;
-    return (loaded = showSource(params, signal).then(showModel));
-  }
-
+  more.addEventListener("change", nameAttached);
   const element = h(
     "form.card.stack.roomy",
     { onsubmit: sending.onsubmit },
-    h("h1", {}, "A new batch"),
+    heading,
     remarks,
+    !findings && questions.element,
+    about,
+    trouble,
+    findings?.element,
     files.element,
-    h("div.params.wide", {}, field("Name", name), models),
-    modelTrouble,
-    plan.element,
-    extras.reference,
-    extras.element,
-    plan.more,
+    models.element,
+    essentials,
+    extras.essentials,
     sending.element,
+    h("div.folded", {}, more, !findings && questions.others),
   );
-  return { element, update, onDrop: files.onDrop, stopUpload: sending.stop };
+  return {
+    id,
+    preset,
+    element,
+    update,
+    isSent: () => isSent,
+    refresh: models.refresh,
+    onDrop: files.onDrop,
+    stopUpload: sending.stop,
+  };
 }

@@ -2,14 +2,11 @@
 
 const ARCHIVE = /\.(zip|tar|tgz|tar\.gz)$/i;
 
-/** Gives a list of `{file, name}` for each kind, sorted by name. */
-export async function byKind(files, rules) {
+/** Gives each `{file, name}` its `kind`, and sorts them by name. */
+export function withKinds(files, rules) {
   const kindOf = sorterFrom(rules);
   const sorted = files.toSorted((a, b) => (a.name < b.name ? -1 : 1));
-  const found = await Promise.all(sorted.map(kindOf));
-  const kinds = {};
-  for (const [place, kind] of found.entries()) (kinds[kind] ??= []).push(sorted[place]);
-  return kinds;
+  return Promise.all(sorted.map(async (each) => ({ ...each, kind: await kindOf(each) })));
 }
 
 function sorterFrom(rules) {

@@ -1,84 +1,42 @@
-/** What a new batch is to measure: one of the server's analyses, with its options. */
+/** The options of one of the server's analyses. All but a few have defaults, and are put away. */
 
-import { fill, h } from "../../lib/dom.js";
-import { capitalised } from "../../lib/format.js";
-import { disclosure, field, select } from "../../widgets/fields.js";
+import { h } from "../../lib/dom.js";
 import { paramsForm } from "../../widgets/params.js";
 import { choices } from "./choices.js";
 import { EXTRAS } from "./extras.js";
-
-/** These analyses come first. Any other goes by its name. */
-const TITLES = new Map([
-  ["maps", "Maps"],
-  ["scores", "Scores"],
-  ["audit", "Audit"],
-  ["discover", "Discovery"],
-]);
+import { FINDING_OPTIONS } from "./findings.js";
+import { CHANGE_OPTIONS, suspicionForm } from "./suspicion.js";
 
 /** The options that have a control of their own here. */
 const LISTS = ["methods", "benchmarks"];
 const TICKS = ["quick", "npy"];
+/** The form has the old model's menu, and only a command can fail by a gate. */
+const LEFT_OUT = ["against", "gate"];
 
-const FOR_DISCOVERY =
-  "Give it images that the model was not trained on: 30 or more for each class, and better 100.";
-
-/** `onKind` hears of the user's choice. */
-export function planForm(catalog, onKind) {
-  const names = [...new Set([...TITLES.keys(), ...catalog.analyses.keys()])];
-  const plans = new Map(names.map((name) => [name, planOf(catalog.analyses.get(name), catalog)]));
-  const radios = new Map();
-  const [shown, more] = [h("div.stack"), h("div")];
-  let kind;
-
-  function show(next) {
-    if (next === kind) return;
-    kind = next;
-    fill(shown, kind === "discover" && h("p.soft", {}, FOR_DISCOVERY), plans.get(kind).elements);
-    fill(more, plans.get(kind).more);
-    radios.get(kind).checked = true;
-  }
-
-  function option(name) {
-    function onchange() {
-      show(name);
-      onKind(name);
-    }
-
-    radios.set(name, h("input", { type: "radio", name: "kind", onchange }));
-    const title = h("b", {}, TITLES.get(name) ?? capitalised(name));
-    const about = h("small", {}, catalog.analyses.get(name).summary);
-    return h("label.chip", {}, radios.get(name), h("span", {}, title, " ", about));
-  }
-
-  const group = { role: "radiogroup", "aria-label": "Kind of batch" };
-  const element = h("div.stack", {}, h("div.kinds", group, names.map(option)), shown);
-  show(names[0]);
-  return {
-    element,
-    more,
-    show,
-    kind: () => kind,
-    read: () => ({ analysis: kind, ...plans.get(kind).read() }),
-  };
-}
-
-/** `more` has a plain control for each option that the page has no other for. */
-function planOf({ options: { properties } }, catalog) {
+/** Gives `{essentials, more, read}`. `preset` is what the address has filled in. */
+export function planOf({ name: kind, options: { properties }, terms }, catalog, preset) {
   const has = (name) => name in properties;
-  const lists = new Map(LISTS.filter(has).map((name) => [name, list(name, properties, catalog)]));
+  const lists = new Map(
+    LISTS.filter(has).map((name) => [name, list(properties[name], name, catalog, preset)]),
+  );
   const ticks = new Map(TICKS.filter(has).map((name) => [name, tick(properties[name])]));
-  const against = has("against") && select(catalog.models, catalog.models.at(-1));
-  const own = [...EXTRAS, ...LISTS, ...TICKS, "against", lists.size > 0 && "params"];
+  const suspicion = kind === "whatif" && !preset.from && suspicionForm(terms.transform, preset);
+  const own = [
+    ...[...EXTRAS, ...LISTS, ...TICKS, ...LEFT_OUT],
+    ...(lists.size ? ["params"] : []),
+    ...(kind === "whatif" ? [...CHANGE_OPTIONS, ...FINDING_OPTIONS] : []),
+    ...(preset.from ? FINDING_OPTIONS : []),
+  ];
   const others = Object.entries(properties).filter(([name]) => !own.includes(name));
   const rest = paramsForm({ properties: Object.fromEntries(others) });
+  const needsRest = kind === "repair"; // With no batch to take them from, its findings are a file.
 
   // A quick audit takes no benchmarks.
   const [quick, benchmarks] = [ticks.get("quick")?.box, lists.get("benchmarks")?.element];
   if (quick && benchmarks) quick.onchange = () => (benchmarks.hidden = quick.checked);
 
   function read() {
-    const [fields, params] = [rest.fields(), {}];
-    if (against) fields.against = against.value;
+    const [fields, params] = [{ ...rest.fields(), ...(suspicion && suspicion.read()) }, {}];
     for (const [name, { box }] of ticks) fields[name] = box.checked;
     for (const [name, chosen] of lists) {
       if (chosen.element.hidden) continue;
@@ -91,24 +49,26 @@ function planOf({ options: { properties } }, catalog) {
     return lists.size ? { ...fields, params: JSON.stringify(params) } : fields;
   }
 
+  const more = [...lists.values(), ticks.get("npy")].map((each) => each?.element);
   return {
-    elements: [
-      against && field("Against", against, "The old model."),
-      ...[ticks.get("quick"), ...lists.values(), ticks.get("npy")].map((each) => each?.element),
-    ],
-    more: others.length > 0 && disclosure("More options", rest.element),
+    essentials: [ticks.get("quick")?.element, suspicion?.element, needsRest && rest.element],
+    more: [more, !needsRest && rest.element],
     read,
   };
 }
 
+const HINTS = {
+  methods: "A method is one way to compute a map; auto picks one that suits the network.",
+  benchmarks: "A benchmark scores a map.",
+};
+
 /** With no default the analysis chooses, and may then have its own defaults for the benchmarks. */
-function list(name, properties, catalog) {
-  const { title, description, default: ticked } = properties[name];
+function list({ title, description, default: ticked }, name, catalog, preset) {
   return choices({
     title,
-    hint: !ticked && description,
+    hint: ticked ? HINTS[name] : description,
     entries: catalog[name],
-    ticked: ticked ?? [],
+    ticked: preset[name]?.split(",") ?? ticked ?? [],
     showsDefaults: Boolean(ticked) || name === "methods",
   });
 }

@@ -3,11 +3,14 @@
 import { fill, h, uniqueId } from "../../lib/dom.js";
 import { bytes } from "../../lib/format.js";
 import { successive, unlessAborted } from "../../lib/tasks.js";
-import { json } from "../../server/api.js";
+import { entriesOf, json, request } from "../../server/api.js";
+import { evaluationPath } from "../../server/catalog.js";
 import { reportingTo } from "../../server/upload.js";
 import { failure } from "../../widgets/notices.js";
 
-/** `read` gives the form's fields, or throws. */
+const SURELY_UNSENT_SECONDS = 2; // An upload with this much left cannot end while it is cut off.
+
+/** `read(signal)` gives the form's fields, or throws. */
 export function submission(read, onSent) {
   const start = h("button.primary", {}, "Start");
   const state = h("div.stack");
@@ -15,14 +18,19 @@ export function submission(read, onSent) {
   let last = null;
 
   /** Sending the same form again after a lost answer finds the first evaluation, by its key. */
-  async function send(signal, onProgress) {
-    const fields = await read();
+  async function send(stopped, onProgress) {
+    const fields = await read(stopped);
+    stopped.throwIfAborted();
     const text = JSON.stringify(fields, (_, value) =>
       value instanceof File ? idOf(value) : value,
     );
     if (last?.text !== text) last = { text, key: uniqueId() };
-    const headers = { "Idempotency-Key": last.key };
-    return json("v1/evaluations", { fields, headers, transport: reportingTo(onProgress), signal });
+    try {
+      return await upload(fields, last.key, stopped, onProgress);
+    } catch (error) {
+      if (error.status === 0) await checkReadable(fields);
+      throw error;
+    }
   }
 
   function onsubmit(event) {
@@ -31,9 +39,10 @@ export function submission(read, onSent) {
     const current = nextSignal();
     const meter = h("progress", { "aria-label": "Upload" });
     const sent = h("span.soft", {}, "Uploading…");
-    const button = h("button", { type: "button", onclick: () => end(null) }, "Stop the upload");
+    const onclick = () => (stop(), start.focus());
+    const button = h("button", { type: "button", onclick }, "Stop the upload");
     start.hidden = true;
-    const hint = h("small", {}, "Leaving this page stops it too.");
+    const hint = h("small", {}, "Going to another view stops it too.");
     fill(state, meter, h("div.row", {}, button, sent), hint);
     button.focus();
 
@@ -45,25 +54,64 @@ export function submission(read, onSent) {
 
     function done(evaluation) {
       last = null;
+      reset();
       onSent(evaluation);
     }
 
-    unlessAborted(current, send(current, onProgress), done, end);
+    function failed(error) {
+      reset(failure(error));
+      start.focus();
+    }
+
+    unlessAborted(current, send(current, onProgress), done, failed);
+  }
+
+  function reset(notice) {
+    start.hidden = false;
+    fill(state, notice);
   }
 
   function stop() {
+    if (start.hidden) last = null; // That key's evaluation, if there is one, is about to be deleted.
     nextSignal();
-    start.hidden = false;
-    fill(state);
+    reset();
   }
 
-  function end(error) {
-    stop();
-    fill(state, error && failure(error));
-    start.focus();
+  return { element: h("div.stack.sending", {}, state, start), onsubmit, stop };
+}
+
+/**
+ * The server keeps a batch that it has received whole, even if nobody waits for its answer. So an
+ * upload that is `stopped` is cut off only while much of it is left. Otherwise it is let through,
+ * and its batch is deleted.
+ */
+async function upload(fields, key, stopped, onProgress) {
+  const [cut, began] = [new AbortController(), performance.now()];
+
+  function watch(loaded, total) {
+    const secondsLeft = ((performance.now() - began) / 1000) * ((total - loaded) / loaded);
+    if (!stopped.aborted) onProgress(loaded, total);
+    else if (loaded > 0 && secondsLeft > SURELY_UNSENT_SECONDS) cut.abort();
   }
 
-  return { element: h("div.stack", {}, state, start), onsubmit, stop };
+  const options = { headers: { "Idempotency-Key": key }, transport: reportingTo(watch) };
+  const evaluation = await json("v1/evaluations", { fields, signal: cut.signal, ...options });
+  if (stopped.aborted) await request(evaluationPath(evaluation.id), { method: "DELETE" });
+  return evaluation;
+}
+
+/** A browser will not send a file that has changed on disk, and reports that as a network error. */
+async function checkReadable(fields) {
+  for (const [, value] of entriesOf(fields)) {
+    const file = value.file ?? value;
+    if (!(file instanceof File)) continue;
+    try {
+      await file.slice(0, 1).arrayBuffer();
+    } catch {
+      const advice = "remove it here, and choose it again";
+      throw new Error(`${value.name} has changed or moved since it was chosen; ${advice}.`);
+    }
+  }
 }
 
 const ids = new WeakMap();

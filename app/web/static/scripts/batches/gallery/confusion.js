@@ -3,15 +3,25 @@
 import { fill, h } from "../../lib/dom.js";
 import { count, counted } from "../../lib/format.js";
 import { link } from "../../lib/route.js";
+import { onSameImages } from "../next.js";
 import { isOfClassifier } from "../status.js";
 import { classNamer, galleryLink, NO_FILTERS } from "./selection.js";
 
 const MOST_IN_MATRIX = 12; // With more classes, most cells are empty, and a list says more.
 const MOST_PAIRS = 100;
 
-export function confusionPanel() {
+export function confusionPanel(signal) {
   const element = h("section.card.stack.confusion", { hidden: true, "data-place": "confusion" });
   let drawn;
+
+  /** A table with a column out of view would pass for the whole, so the list takes its place. */
+  function fit() {
+    const [table, list] = [".matrix", ".confusions"].map((part) => element.querySelector(part));
+    if (!table) return;
+    table.hidden = false;
+    table.hidden = table.offsetWidth > table.parentElement.clientWidth;
+    list.hidden = !table.hidden;
+  }
 
   function show({ evaluation, table, selection }) {
     const state = JSON.stringify([table, selection.truth, selection.predicted]);
@@ -19,7 +29,10 @@ export function confusionPanel() {
     drawn = state;
     element.hidden = !isOfClassifier(evaluation) || !table.classes.some((each) => each.predicted);
     fill(element, table.compared ? mistakes(evaluation, table, selection) : unlabelled(evaluation));
+    fit();
   }
+
+  addEventListener("resize", fit, { signal });
 
   return { element, show };
 }
@@ -44,7 +57,6 @@ function mistakes(evaluation, table, selection) {
     );
   }
 
-  // Rounded down, so that 100% means that there is no mistake.
   // Rounding must not turn a batch that has a mistake into 100%.
   const rounded = Math.round((1000 * (compared - wrong)) / compared) / 10;
   const accuracy = wrong ? Math.min(rounded, 99.9) : rounded;
@@ -53,15 +65,14 @@ function mistakes(evaluation, table, selection) {
     { "data-key": "mistakes" },
     counted(wrong, "mistake"),
   );
-  const discover = link("/batches", { source: evaluation.id, kind: "discover" });
   return [
     h("h2", {}, `${accuracy}% correct`),
     h("p", {}, wrong ? all : "No mistake", ` in ${counted(compared, "labelled image")}.`),
-    table.classes.length <= MOST_IN_MATRIX
-      ? matrix(table, names, cellLink)
-      : pairs(table, names, cellLink),
-    evaluation.analysis !== "discover" &&
-      h("a", { href: discover }, "Discover what the model relies on"),
+    table.classes.length <= MOST_IN_MATRIX && matrix(table, names, cellLink),
+    h("div.stack.confusions", {}, pairs(table, names, cellLink)),
+    wrong > 0 &&
+      evaluation.analysis !== "discover" &&
+      h("a", { href: onSameImages(evaluation, "discover") }, "Find what misleads the model"),
   ];
 }
 
@@ -98,7 +109,7 @@ function matrix({ classes, cells }, names, cellLink) {
     h("thead", {}, head),
     h("tbody", {}, classes.filter((each) => each.true > 0).map(row)),
   );
-  return h("div.scroller", {}, table);
+  return h("div", {}, table);
 }
 
 function pairs({ cells }, names, cellLink) {

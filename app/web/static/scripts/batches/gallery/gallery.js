@@ -2,13 +2,14 @@
 
 import { fill, h } from "../../lib/dom.js";
 import { count, counted } from "../../lib/format.js";
-import { change } from "../../lib/route.js";
+import { change, record } from "../../lib/route.js";
 import { successive, unlessAborted } from "../../lib/tasks.js";
 import { blob, json } from "../../server/api.js";
 import { evaluationPath } from "../../server/catalog.js";
 import { action, failure, lacking, loading } from "../../widgets/notices.js";
 import { save } from "../../widgets/save.js";
-import { isUnfinished } from "../status.js";
+import { terms } from "../../widgets/terms.js";
+import { isUnfinished, onReturn } from "../status.js";
 import { pager } from "./pager.js";
 import { classNamer, NO_FILTERS, PAGE, queryOf, readSelection } from "./selection.js";
 import { thumbnailLoader } from "./thumbnails.js";
@@ -27,6 +28,7 @@ export function gallery({ catalog, evaluation, cue, signal, recheckStatus, onDra
   const onchange = () => change({ maps: mapsBox.checked ? "on" : "off" }, { replace: true });
   const mapsBox = h("input", { type: "checkbox", onchange });
   const mapsChip = h("label.chip", { hidden: true });
+  const mapTerms = Object.assign(terms("Map"), { hidden: true });
   const clear = h("button.quiet", { type: "button", hidden: true, onclick }, "Clear the filters");
   const nextSignal = successive(signal);
   let [params, selection, tiles] = [{}, null, new Map()];
@@ -34,10 +36,13 @@ export function gallery({ catalog, evaluation, cue, signal, recheckStatus, onDra
 
   const version = () => `${evaluation.status} ${evaluation.progress.done}`;
 
-  /** The counts are fetched again only when the run has gone on. */
-  async function fetchAll(wanted, current) {
+  /**
+   * The counts are fetched again only when the run has gone on. The page is that of the image
+   * `locate`, if there is one, which later images may have pushed to another.
+   */
+  async function fetchAll(wanted, locate, current) {
     const fetchPage = (page) => {
-      const query = queryOf(wanted, { offset: (page - 1) * PAGE, limit: PAGE });
+      const query = queryOf(wanted, { offset: (page - 1) * PAGE, limit: PAGE, locate });
       return json(`${path}/images?${query}`, { signal: current });
     };
     const of = version();
@@ -46,22 +51,29 @@ export function gallery({ catalog, evaluation, cue, signal, recheckStatus, onDra
       counts?.of === of ? counts.table : json(`${path}/confusion`, { signal: current }),
     ]);
     const pages = Math.max(1, Math.ceil(listing.total / PAGE));
-    const page = Math.min(wanted.page, pages);
+    const isLocated = listing.located !== null;
+    const page = isLocated ? Math.floor(listing.located / PAGE) + 1 : Math.min(wanted.page, pages);
     return {
       of,
       table,
       page,
       pages,
-      listing: page < wanted.page ? await fetchPage(page) : listing,
+      isLocated,
+      listing: page !== wanted.page ? await fetchPage(page) : listing,
     };
   }
 
-  function load() {
+  function load(locate = null) {
     const wanted = readSelection(params, { evaluation, catalog, cue });
     const [current, began] = [nextSignal(), performance.now()];
     isLoading = true;
 
     function done(found) {
+      if (found.isLocated && found.page !== wanted.page) {
+        wanted.page = found.page;
+        params = { ...params, page: String(found.page) };
+        record({ page: found.page });
+      }
       [selection, counts, isLoading, grid.ariaBusy] = [wanted, found, false, null];
       restUntil = began + REST_PER_LOAD * (performance.now() - began);
       draw(found);
@@ -76,7 +88,7 @@ export function gallery({ catalog, evaluation, cue, signal, recheckStatus, onDra
       if (error.status === 404) recheckStatus();
     }
 
-    return unlessAborted(current, fetchAll(wanted, current), done, failed);
+    return unlessAborted(current, fetchAll(wanted, locate, current), done, failed);
   }
 
   function draw({ table, listing, page, pages }) {
@@ -90,6 +102,7 @@ export function gallery({ catalog, evaluation, cue, signal, recheckStatus, onDra
     if (total.textContent !== heading) fill(total, heading);
     mapsChip.hidden = mapMethod === null;
     mapsBox.checked = showsMaps;
+    mapTerms.hidden = !showsMaps;
     mapsText.data = `Maps by ${mapMethod}${isCostly ? " (slow)" : ""}`;
     if (page < selection.page) ignored.push(`page ${selection.page}`);
     fill(remarks, lacking("this batch", ignored));
@@ -109,7 +122,13 @@ export function gallery({ catalog, evaluation, cue, signal, recheckStatus, onDra
       }),
     );
     for (const [key, element] of before) if (!tiles.has(key)) thumbnails.forget(element);
-    if ([...before.keys()].join() !== [...tiles.keys()].join()) fill(grid, [...tiles.values()]);
+    if ([...before.keys()].join() === [...tiles.keys()].join()) return;
+    const anchor = [...before.values()].find((each) => each.getBoundingClientRect().bottom > 0);
+    const top = grid.getBoundingClientRect().top < 0 ? anchor?.getBoundingClientRect().top : null;
+    fill(grid, [...tiles.values()]);
+    // While a run goes on, new images must not push away those that the user is looking at.
+    if (top != null && anchor.isConnected && isUnfinished(evaluation))
+      scrollBy(0, anchor.getBoundingClientRect().top - top);
   }
 
   /** A refusal of one map holds for all, as when the batch's model is no longer served. */
@@ -123,6 +142,7 @@ export function gallery({ catalog, evaluation, cue, signal, recheckStatus, onDra
   }
 
   function retryThumbnails() {
+    mapsAreRefused = false;
     fill(errors);
     drawTiles([], {});
     load();
@@ -147,8 +167,11 @@ export function gallery({ catalog, evaluation, cue, signal, recheckStatus, onDra
     params = next;
     grid.ariaBusy = "true";
     if (!mapsAreRefused) fill(errors);
-    return load();
+    return load(params.at?.match(/^image-(\d{1,9})$/)?.[1]);
   }
+
+  // Meanwhile the batch's model may have been served again.
+  onReturn(() => mapsAreRefused && retryThumbnails(), signal);
 
   const mapsText = new Text();
   mapsChip.append(mapsBox, mapsText);
@@ -158,6 +181,7 @@ export function gallery({ catalog, evaluation, cue, signal, recheckStatus, onDra
     { "data-place": "gallery" },
     toolbar.element,
     h("header", {}, h("div.row", {}, total, clear), tools),
+    mapTerms,
   );
   const parts = [head, remarks, errors, grid, footer];
   return { element: h("section.gallery.stack", { "aria-label": "Images" }, parts), show, update };

@@ -25,6 +25,9 @@ export const SUBSETS = new Map([
   ["mistakes", { title: "Mistakes", needsLabels: true }],
   ["correct", { title: "Correct", needsLabels: true }],
   ["unlabelled", { title: "Unlabelled", needsLabels: true }],
+  ["changed", { title: "With a changed answer", analyses: ["whatif", "compare"] }],
+  ["fixed", { title: "Fixed", needsLabels: true, analyses: ["compare"] }],
+  ["broken", { title: "Broken", needsLabels: true, analyses: ["compare"] }],
   ["failed", { title: "Failed or unscored" }],
   ["warned", { title: "With a warning" }],
 ]);

@@ -7,11 +7,12 @@ import { unlessAborted } from "../../lib/tasks.js";
 import { json } from "../../server/api.js";
 import { evaluationPath } from "../../server/catalog.js";
 import { imageParams } from "../returning.js";
+import { hasResult } from "../status.js";
 import { PAGE, queryOf, readSelection } from "./selection.js";
 import { isMeasured } from "./tile.js";
 
 const GALLERY = /^\/batches\/(?<id>\w+)(?<part>\/images|\/cues\/(?<cue>[\w-]+))?$/;
-const MARGIN = 20; // Images fetched from the pages on either side, since failed ones are skipped.
+const MARGIN = 20; // Images fetched on either side, since failed ones are skipped.
 const KEPT = ["model", "beside", "maps", "seed", "robustness", "fill"]; // They suit any image.
 
 /** The gallery's filters and order are in the address's `back`. Without one, this gives null. */
@@ -19,16 +20,14 @@ export function stepper(catalog, evaluation, signal) {
   const { back = "", position, scored } = current().params;
   const gallery = parsed(back);
   const { id, part, cue: cueId } = gallery.path.match(GALLERY)?.groups ?? {};
-  if (!id || id !== evaluation?.id || (evaluation.analysis === "discover" && !part)) return null;
+  if (!id || id !== evaluation?.id || (hasResult(evaluation) && !part)) return null;
 
   const cue = cueId && { id: cueId, class_index: scored };
   const selection = readSelection(gallery.params, { evaluation, catalog, cue });
-  const offset = Math.max(0, (selection.page - 1) * PAGE - MARGIN);
-  const query = queryOf(selection, { offset, limit: PAGE + 2 * MARGIN });
   const [previous, next, place] = [button("Previous image"), button("Next image"), h("span.soft")];
   const element = h("nav.row.pager", { "aria-label": "Images" }, previous, place, next);
 
-  function done({ total, images }) {
+  function done({ total, images, offset }) {
     const own = images.findIndex((image) => image.position === Number(position));
     element.hidden = own < 0;
     fill(place, `${count(offset + own + 1)} of ${count(total)}`);
@@ -54,8 +53,15 @@ export function stepper(catalog, evaluation, signal) {
     go(link("/", params), { replace: true });
   }
 
-  const listing = json(`${evaluationPath(id)}/images?${query}`, { signal });
-  unlessAborted(signal, listing, done, (error) => fill(place, error.message));
+  /** The image's place is asked for, since it moves while the batch runs. */
+  async function neighbours() {
+    const list = (more) => json(`${evaluationPath(id)}/images?${queryOf(selection, more)}`, { signal });
+    const { located } = await list({ limit: 1, locate: position });
+    const offset = Math.max(0, located - MARGIN);
+    return { ...(await list({ offset, limit: 2 * MARGIN + 1 })), offset };
+  }
+
+  unlessAborted(signal, neighbours(), done, (error) => fill(place, error.message));
   return element;
 }
 

@@ -1,7 +1,8 @@
 /** One image in the gallery. */
 
 import { h } from "../../lib/dom.js";
-import { figure, inOwnUnits, percent } from "../../lib/format.js";
+import { capitalised, figure, inOwnUnits, percent } from "../../lib/format.js";
+import { cueLink } from "../next.js";
 import { imageLink } from "../returning.js";
 
 // A quick audit stops measuring a method once its verdict is decided.
@@ -33,16 +34,19 @@ export function tile(image, { evaluation, cue, mapMethod, thumbnails, nameOf }) 
   const { position, name, truth, predicted, target, box } = image;
   const [result = NOT_MEASURED] = image.results;
   const isMistake = truth !== null && predicted !== null && truth !== predicted;
+  const [culprit] = isMistake && !cue ? image.cues : [];
+  const outlined = box ?? culprit?.box;
   const named = (side) => nameOf(image[side], image[`${side}_label`]);
 
   const pictures = isMeasured(image)
     ? [
-        thumbnails.picture("img.photo", position, box ? { box } : {}),
-        mapMethod && thumbnails.picture("img.map", position, { method: mapMethod }),
+        thumbnails.picture("img.photo", position, outlined ? { box: outlined } : {}),
+        mapMethod && !culprit && thumbnails.picture("img.map", position, { method: mapMethod }),
       ]
     : h("small.fault", {}, result.error);
   const lines = [
     isMeasured(image) && ANSWERS[evaluation.task](image, named, mapMethod),
+    image.change && changeOf(image),
     result.score !== null && line("small", result.benchmark, result.score),
     image.strength !== null && line("small", "strength", image.strength),
     isMeasured(image) && result.error && remark("small.fault", result.error),
@@ -58,7 +62,15 @@ export function tile(image, { evaluation, cue, mapMethod, thumbnails, nameOf }) 
     h("span.picture", {}, pictures),
     h("span.lines", {}, lines),
   );
-  return h("li", {}, card);
+  return h("li", {}, card, culprit && cueLink(evaluation, culprit.id, `It has the cue ${culprit.id}`));
+}
+
+/** What became of its answer under a what-if's change, or what a comparison's old model said. */
+function changeOf({ change, predicted_label: now, after_label: after, old_predicted_label: old }) {
+  if (change === "flipped")
+    return remark("small.change.wrong", after === now ? "Another label flips" : `Flips to ${after}`);
+  const tone = { fixed: ".right", broken: ".wrong" }[change] ?? "";
+  return remark(`small.change${tone}`, `${capitalised(change)}: was ${old}`);
 }
 
 function line(selector, text, number, format = figure) {

@@ -51,10 +51,10 @@ export function galleryToolbar(signal) {
           selection.cue ? name : `${name} (${count(images)})`,
         ]),
     ];
+    const applies = ({ needsLabels, analyses }) =>
+      (!needsLabels || table.compared) && (analyses?.includes(evaluation.analysis) ?? true);
     const subsets = [...SUBSETS]
-      .filter(
-        ([name, { needsLabels }]) => !needsLabels || table.compared || name === selection.only,
-      )
+      .filter(([name, subset]) => applies(subset) || name === selection.only)
       .map(([name, { title }]) => [name, title]);
     const lacks = (sort) => ["probability", "value"].includes(sort) && !numbers.includes(sort);
     const orders = selection.orders
