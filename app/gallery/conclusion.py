@@ -1,4 +1,4 @@
-"""What an audit, a what-if, a comparison or a repair came to, in the one form that the page shows."""
+"""What an audit, a what-if, a comparison or a repair came to, in one form for the page."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import replace
@@ -65,7 +65,9 @@ class Conclusion(BaseModel):
     changed: int = Field(default=0, description="How many the gallery has under only=changed.")
     cost: Cost | None = Field(default=None, description="Of a what-if's change to a classifier.")
     classes: list[ClassResult] = Field(default=[], description="Those that a what-if flips most.")
-    repairable: str | None = Field(default=None, description="The finding that a repair can remove.")
+    repairable: str | None = Field(
+        default=None, description="The finding that a repair can remove."
+    )
     findings: list[ShownFinding] = []
     figures: list[FigureLine] = Field(default=[], description="Of the old model and the new.")
     examples: list[ImageVersions] = []
@@ -140,7 +142,9 @@ def _of_comparison(record: CompareRecord) -> Conclusion:
         checks=[ShownCheck(tone=tones[check.name], reason=check.reason) for check in view.checks],
         images=len(record.images),
         changed=len(record.changed),
-        findings=_findings(view, {name: tones.get(f"forbid {name}") for name in record.plan.forbid}),
+        findings=_findings(
+            view, {name: tones.get(f"forbid {name}") for name in record.plan.forbid}
+        ),
         figures=[*view.accuracy_lines, *view.score_lines, *view.output_lines],
     )
 

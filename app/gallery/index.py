@@ -145,7 +145,9 @@ def _add_rows(index: Index, rows: list[_Row]) -> None:
         ):
             if number is not None and label is not None:
                 labels[number] = label
-    index.executemany("INSERT OR IGNORE INTO images VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)", images)
+    index.executemany(
+        "INSERT OR IGNORE INTO images VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)", images
+    )
     index.executemany("INSERT OR IGNORE INTO results VALUES (?, ?, ?, ?, ?, ?, ?)", results)
     index.executemany("INSERT OR IGNORE INTO labels VALUES (?, ?)", labels.items())
 

@@ -242,5 +242,5 @@ def in_batches(
         finite = served.activation(batch.logits()).isfinite().all(1).tolist()
         return [result if ok else None for result, ok in zip(results, finite, strict=True)]
 
-    parts = served.runner.in_chunks(len(cases), cases[0].prepared.tensor, measure_part)
+    parts = served.runner.in_chunks(len(cases), cases[0].prepared.tensor[None], measure_part)
     return [result for part in parts for result in part]

@@ -123,9 +123,7 @@ class Discover(Analysis):
     taken_ids: Collection[str] = ()
 
     def __init__(self, served: ServedModel, options: DiscoverOptions) -> None:
-        served.require_classifier(
-            "Discovery compares the images of classes, so it needs a classifier"
-        )
+        self.check_model(served)
         only = options["only"]
         classes = [only] if isinstance(only, str | int) else only or ()
         self._only = list(dict.fromkeys(map(served.labels.resolve, classes)))
@@ -148,6 +146,12 @@ class Discover(Analysis):
         except NotApplicableError as error:
             reason = str(error).partition(";")[0]
             self.warnings.append(f"Only whole-image properties are tested, because {reason}.")
+
+    @classmethod
+    def check_model(cls, served: ServedModel) -> None:
+        served.require_classifier(
+            "Discovery compares the images of classes, so it needs a classifier"
+        )
 
     @classmethod
     def plan(cls, served: ServedModel, options: Any, items: Sequence[Item]) -> Self:

@@ -216,7 +216,9 @@ def _labels_of(source: RunFolder, models: Iterable[ServedModel]) -> dict[int, st
 
 
 @router.get("")
-def list_evaluations(own: OwnJobs, paging: Annotated[Paging, Query()], prefer: Prefer = "") -> EvaluationList:
+def list_evaluations(
+    own: OwnJobs, paging: Annotated[Paging, Query()], prefer: Prefer = ""
+) -> EvaluationList:
     """Those of your key's name, newest first."""
     page = EvaluationList(evaluations=[], next=None)
     for found in own.statuses(paging.after):
@@ -303,7 +305,7 @@ class _Zip(Download):
 
 @router.get("/{evaluation_id}/files.zip", response_class=_Zip, status_code=200)
 def all_result_files(evaluation_id: str, own: OwnJobs) -> Response:
-    """All of the `files` in the status, such as those of a repaired model, which belong together."""
+    """All of the `files` in the status, such as a repaired model's, in one archive."""
     with own.opened(evaluation_id) as folder:
         return _Zip(zipped([result_file_of(folder, name) for name in folder.result_files()]))
 
