@@ -14,8 +14,10 @@ from gradsight.app.analyses.compare.report.view import ComparisonView, FigureLin
 from gradsight.app.analyses.discover.record import Cost
 from gradsight.app.analyses.examples import ImageVersions, stored_examples
 from gradsight.app.analyses.findings.record import ClassResult
+from gradsight.app.analyses.repair.judging import grown_findings
 from gradsight.app.analyses.repair.record import RECORD as REPAIR
 from gradsight.app.analyses.repair.record import RepairRecord
+from gradsight.app.analyses.repair.report import growth_warning
 from gradsight.app.analyses.whatif.record import RECORD as WHAT_IF
 from gradsight.app.analyses.whatif.record import WhatIfRecord
 from gradsight.app.errors import NotFoundError
@@ -68,7 +70,11 @@ class Conclusion(BaseModel):
     repairable: str | None = Field(
         default=None, description="The finding that a repair can remove."
     )
+    repaired: str | None = Field(default=None, description="The repaired model's name.")
     findings: list[ShownFinding] = []
+    about_others: str | None = Field(
+        default=None, description="The status's warning about findings that were not required."
+    )
     figures: list[FigureLine] = Field(default=[], description="Of the old model and the new.")
     examples: list[ImageVersions] = []
 
@@ -163,6 +169,10 @@ def _of_repair(record: RepairRecord) -> Conclusion:
         found.findings = _findings(view, {n: tones.get(f"remove {n}") for n in record.remove})
         # A repair has its own checks, so the comparison's gate does not colour its figures.
         found.figures = [replace(line, tone="neutral") for line in view.accuracy_lines]
+    if record.comparison and record.repaired:
+        found.repaired = record.comparison.models.new.name
+        if grown := grown_findings(record.comparison):
+            found.about_others = growth_warning(grown)
     return found
 
 

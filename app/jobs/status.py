@@ -46,7 +46,7 @@ class EvaluationStatus(model_of(ScoresOptions)):  # type: ignore[misc]
     waiting: str | None = Field(description="What keeps it from advancing, and what to do.")
     error: str | None = Field(description="Why it failed.")
     failed_images: int | None = Field(
-        None, description="Once it has succeeded: the images whose every row has an error."
+        None, description="Once it has succeeded: the images that failed, and have no result."
     )
     created_at: datetime
     started_at: datetime | None

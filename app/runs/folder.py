@@ -24,6 +24,7 @@ import json
 import logging
 import re
 import shutil
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property, partial
@@ -222,9 +223,11 @@ class RunFolder:
         return self._whole_chunk(_ROWS, chunk)
 
     def count_failed(self) -> int:
-        """Count the images that have rows, and none that is ok."""
-        usable = (row["position"] for row in map(from_json, self.rows()) if row["status"] == "ok")
-        return self.done() - len(set(usable))
+        """Count the images with a failed row and none that is ok. A skipped one has not failed."""
+        positions = defaultdict(set)
+        for row in map(from_json, self.rows()):
+            positions[row["status"]].add(row["position"])
+        return len(positions["failed"] - positions["ok"])
 
     def artefacts(self) -> Iterator[bytes]:
         return self._lines(_ARTEFACTS)

@@ -59,9 +59,9 @@ def colour_model(name, labels, gain=20, stem="stem"):
 
 
 @contextlib.contextmanager
-def serving(*models, folder):
+def serving(*models, folder, **settings):
     """Gives a client. A thread starts sooner than a process, and takes models as they are."""
-    app = create_app(*models, data_dir=folder, precision="exact")
+    app = create_app(*models, data_dir=folder, precision="exact", **settings)
     server = uvicorn.Server(uvicorn.Config(app, port=0, log_config=None, ws="none"))
     thread = threading.Thread(target=server.run)
     thread.start()

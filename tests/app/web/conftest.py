@@ -11,8 +11,9 @@ from playwright.sync_api import expect, sync_playwright
 from support.pets import planted_project
 from support.service import running_server
 
+from .batches import batch_in
 from .colours import serving
-from .driving import DESKTOP, MARKUP, PATIENCE, SECRET, SETTINGS, manifest
+from .driving import DESKTOP, MARKUP, PATIENCE, SECRET, SETTINGS, button, manifest
 from .firefox import started
 
 PREFIX = "/tools/gradsight"
@@ -100,11 +101,29 @@ def pets(browser, tmp_path_factory):
     for path in models:
         path.write_text(path.read_text().replace('"cat"', f'"{MARKUP}"'))
     (folder / "photos/cat").rename(folder / "photos" / MARKUP)
-    with serving(*map(str, models), folder=tmp_path_factory.mktemp("data")) as client:
+    with serving(*map(str, models), folder=(data := tmp_path_factory.mktemp("data"))) as client:
+        client.data = data
         client.folder, client.home = folder / "photos", str(client.base_url.join("/"))
         paths = sorted(client.folder.glob("*/*"))
         client.photos = {str(path.relative_to(folder)): path.read_bytes() for path in paths}
         yield client
+
+
+@pytest.fixture(scope="package")
+def discovery(browser, pets):
+    """The id of one that was started from the page. It searches one class, to save time."""
+    with browser.new_page(base_url=pets.home) as page:
+        page.goto("./#/batches")
+        page.locator("[webkitdirectory]").set_input_files(pets.folder)
+        page.get_by_role("radio", name="Find what it has learnt").check()
+        page.get_by_text("More options").click()
+        page.get_by_role("combobox", name="Classes to search").fill("onerror")
+        page.keyboard.press("Enter")
+        expect(button(page, f"Remove {MARKUP}")).to_be_visible()
+        button(page, "Start").click()
+        expect(page.get_by_text("The result appears here at the end")).to_be_visible()
+        expect(page.get_by_role("article", name="Cue c0-1")).to_be_visible()
+        return batch_in(page)
 
 
 @pytest.fixture(scope="module")

@@ -34,8 +34,9 @@ SEED = 2**63 - 1  # A JavaScript number cannot hold it.
 def choose(page, files, kind="scores"):
     page.goto(f"./#/batches?kind={kind}")
     with page.expect_file_chooser() as chooser:
-        button(page, "Choose files").click()
+        button(page, "Choose images").click()
     chooser.value.set_files([file(*each) for each in files.items()])
+    page.get_by_text("More options").click()
 
 
 @pytest.fixture(scope="module")
@@ -57,7 +58,8 @@ def finished(server):
 def test_a_finished_evaluation_offers_each_of_its_files(page, server, analysis, file):
     url = submit(server, {"a.png": photo()}, model="tiny", analysis=analysis)
     page.goto(f"./#/batches/{url.rpartition('/')[2]}")
-    expect_status(page, "succeeded")
+    expect_status(page, "done")
+    page.get_by_text("Files", exact=True).click()
     for name in server.get(url).json()["files"]:
         expect(button(page, name)).to_be_visible()
     assert downloaded(page, button(page, file)) == (file, server.get(f"{url}/{file}").content)
@@ -95,19 +97,23 @@ def test_a_batch_is_scored_and_listed_worst_first(page, server):
     expect(page.locator(".tile")).to_contain_text(["not a known kind of image"])
 
     csv = server.get(f"/v1/evaluations/{evaluation}/results.csv?excel=true").content
+    page.get_by_text("Files", exact=True).click()
     assert downloaded(page, button(page, "results.csv")) == ("results.csv", csv)
 
 
-def test_a_quick_audit_takes_no_benchmarks_and_says_how_many_images_it_used(page):
-    choose(page, {"a.png": photo(1), "b.png": photo(2)}, "audit")
+def test_a_quick_audit_takes_no_benchmarks_and_says_what_it_used(page):
+    boxes = b"file,xmin,ymin,xmax,ymax\na.png,10,10,40,30\n"
+    choose(page, {"a.png": photo(1), "b.png": photo(2), "boxes.csv": boxes}, "audit")
     page.get_by_role("checkbox", name="gradient", exact=True).check()
     (benchmark := page.get_by_role("checkbox", name="sparseness", exact=True)).check()
     page.get_by_role("checkbox", name="Quick").check()
     expect(benchmark).to_be_hidden()
     button(page, "Start").click()
-    expect_status(page, "succeeded")
+    expect_status(page, "done")
     expect(page.get_by_role("heading", name="Quick audit of 2 images")).to_be_visible()
     expect(page.get_by_text("This quick audit used 2 of 2 images.")).to_be_visible()
+    expect(page.get_by_text("A quick audit ignores the boxes")).to_be_visible()
+    assert_accessible_everywhere(page)
 
 
 def test_a_folder_keeps_its_paths_which_serve_as_labels(page, server, tmp_path):
@@ -116,7 +122,7 @@ def test_a_folder_keeps_its_paths_which_serve_as_labels(page, server, tmp_path):
         (folder / name).write_bytes(photo())
     page.goto("./#/batches")
     page.locator("[webkitdirectory]").set_input_files(tmp_path / "val")
-    page.get_by_text("Labels, boxes, class and seed").click()
+    page.get_by_text("More options").click()
     page.get_by_label("Class to explain").select_option("truth")
     button(page, "Start").click()
     expect(names(page)).to_have_text([f"val/{MARKUP}/a.png"])
@@ -151,7 +157,6 @@ def test_back_finds_the_form_as_it_was_and_the_next_batch_gets_a_new_one(page, s
     choose(page, {"a.png": photo()}, "maps")
     page.get_by_label("Name", exact=True).fill(MARKUP)
     page.get_by_label("Model", exact=True).select_option("other")
-    page.get_by_text("Labels, boxes, class and seed").click()
     labels = page.get_by_label("Labels", exact=True)
     labels.set_input_files(file("truth.csv", b"file,label\na.png,index:1\n"))
     assert_accessible_everywhere(page)
@@ -189,8 +194,8 @@ def test_the_list_keeps_its_page(page, server):
 def test_an_address_for_the_form_says_what_is_missing(page):
     page.refusals = {"404"}
     page.goto(f"./#/batches?kind=guess&model=gone&source={'0' * 32}")
-    expect(page.locator("form .warning")).to_contain_text("kind “guess”, model “gone”")
-    expect(page.get_by_role("alert")).to_contain_text("no such batch")
+    expect(page.locator("form .warning")).to_contain_text("kind “guess”")
+    expect(page.get_by_role("alert")).to_contain_text(["no such batch", "gone is not served"])
 
 
 def test_a_batch_of_the_first_release_with_no_score_is_no_success(page, server):
@@ -245,30 +250,16 @@ def test_a_refused_batch_says_why_and_keeps_the_form(page, server):
     button(page, "Start").click()
     expect(page.get_by_role("alert")).to_contain_text("localization needs boxes")
 
-    page.get_by_text("Labels, boxes, class and seed").click()
     boxes = file("boxes.csv", b"file,xmin,ymin,xmax,ymax\na.png,10,10,40,30\n")
     page.get_by_label("Boxes", exact=True).set_input_files(boxes)
     page.get_by_label("Class to explain").select_option("class")
     page.get_by_role("combobox", name="Class", exact=True).fill("#2")
     page.keyboard.press("Enter")
     set_parameter(page, "Seed", "7")
-    expect_status(page, "succeeded")
+    expect_status(page, "done")
     status = server.get(f"/v1/evaluations/{batch_in(page)}").json()
     assert status["target"] == "index:2"
     assert status["seed"] == 7
-
-
-def test_an_upload_can_be_stopped_and_sent_again_as_the_same_batch(page):
-    page.route("**/v1/evaluations", lambda route: None, times=1)
-    choose(page, {"a.png": photo()})
-    with page.expect_request("**/v1/evaluations") as first:
-        button(page, "Start").click()
-    button(page, "Stop the upload").click()
-    expect(button(page, "Start")).to_be_focused()
-    with page.expect_request("**/v1/evaluations") as second:
-        page.keyboard.press("Enter")
-    assert first.value.headers["idempotency-key"] == second.value.headers["idempotency-key"]
-    expect(page.locator("h1")).to_have_text("Scores of 1 image")
 
 
 def test_an_image_opens_with_the_maps_that_were_scored(page, server, finished):

@@ -31,20 +31,8 @@ def home(pets):
 
 
 @pytest.fixture(scope="module")
-def batch(context, pets):
-    """It is started from the page, and searches one class to save time."""
-    with context.new_page() as page:
-        page.goto("./#/batches")
-        page.locator("[webkitdirectory]").set_input_files(pets.folder)
-        page.get_by_role("radio", name="Discovery").check()
-        page.get_by_text("Labels, boxes, class and seed").click()
-        page.get_by_role("combobox", name="Classes to search").fill("onerror")
-        page.keyboard.press("Enter")
-        expect(button(page, f"Remove {MARKUP}")).to_be_visible()
-        button(page, "Start").click()
-        expect(page.get_by_text("The cues appear here at the end")).to_be_visible()
-        expect(page.get_by_role("article", name="Cue c0-1")).to_be_visible()
-        return batch_in(page)
+def batch(discovery):
+    return discovery
 
 
 @pytest.fixture(scope="module")
@@ -60,7 +48,7 @@ def size_of(effect):
 def test_the_findings_are_those_of_the_record(page, batch, found):
     assert found["plan"]["only"] == [MARKUP]
     page.goto(f"./#/batches/{batch}")
-    expect(page.locator(".findings h2")).to_have_text(found["summary"])
+    expect(page.locator(".verdict p")).to_have_text(found["summary"])
     expect(page.get_by_role("article")).to_have_count(len(found["cues"]))
     for cue in found["cues"]:
         card = page.get_by_role("article", name=f"Cue {cue['id']}")
@@ -118,19 +106,15 @@ def test_a_cue_lists_its_images_and_opens_one_with_it_erased(page, pets, batch, 
     expect(page.get_by_role("alert")).to_have_text("This discovery has no cue c9-9.")
 
 
-def test_a_recheck_offers_only_models_with_the_cues_classes(page, batch):
-    unfit = {"task": "classification", "labels": ["ant", "coffee"]}
-    page.route("**/v1/models/second", lambda route: route.fulfill(json=unfit))
-    page.goto(f"./#/batches/{batch}")
-    expect(page.get_by_label("Test these cues on").locator("option")).to_have_text(["first"])
-
-
 def test_a_recheck_shows_that_retraining_cured_the_cue(page, pets, batch):
+    page.route("**/v1/models", lambda route: route.fulfill(json={"models": ["first"]}), times=1)
     page.goto(f"./#/batches/{batch}")
-    expect(page.get_by_label("Test these cues on")).to_have_value("second")
+    expect((menu := page.get_by_label("Test again on")).locator("option")).to_have_text(["first"])
+    page.evaluate("dispatchEvent(new Event('focus'))")  # The user is back from a restart.
+    menu.select_option("second")
     button(page, "Recheck").click()
     expect(page.locator("h1")).to_have_text("Discovery on 120 images, on second")
-    expect_status(page, "succeeded")
+    expect_status(page, "done")
     again = pets.get(f"{ROUTE}/{batch_in(page)}/discovery.json").json()
     assert again["model"]["name"] == "second"
     assert again["plan"]["only"] == [MARKUP]
@@ -139,6 +123,7 @@ def test_a_recheck_shows_that_retraining_cured_the_cue(page, pets, batch):
     effects = [size_of(cue[when]["paste"]) for when in ("before", "now", "difference")]
     expect(row.locator(".effect b")).to_have_text(effects)
     expect(page.locator(".recheck .sentence").first).to_contain_text("no longer relies on")
+    expect(page.locator(".verdict[data-tone=pass] h2")).to_contain_text("is free of c0-1")
     expect(page.locator(".accuracies dt")).to_have_count(3)
     assert_accessible_everywhere(page)
     page.get_by_role("link", name="The earlier batch").click()
@@ -169,3 +154,25 @@ def test_a_cue_that_only_grew_noisier_does_not_pass_for_cured(page, pets, batch)
     page.route("**/cues", lambda route: route.fulfill(json=findings))
     page.goto(f"./#/batches/{batch}")
     expect(page.locator("tr", has_text="not shown to be gone")).to_contain_text("noisier")
+
+
+def test_a_mistake_shows_the_cue_that_favours_its_answer(page, batch, found):
+    favouring = {cue["id"] for cue in found["cues"] if cue["verdict"] == "relied_on"}
+    mistakes = found["errors"]["misclassified"]
+    marked = {m["name"] for m in mistakes if m["predicted"] == MARKUP and favouring & {*m["cues"]}}
+    assert 0 < len(marked) < len(mistakes)
+    page.goto(f"./#/batches/{batch}")
+    page.get_by_role("link", name="See the mistakes").click()
+    expect(names(page)).to_have_count(len(mistakes))
+    expect(page.locator(".tiles li:has(.tile + a) .file")).to_have_text(sorted(marked))
+    page.get_by_role("link", name="It has the cue c0-1").first.click()
+    expect(page.get_by_role("article", name="Cue c0-1")).to_be_visible()
+
+
+def test_the_reports_lists_can_be_downloaded_from_its_frame(page, batch, found):
+    page.goto(f"./#/batches/{batch}")
+    page.get_by_role("link", name="Full report").click()
+    report = page.frame_locator("iframe").frame_locator("iframe")
+    name, content = downloaded(page, report.get_by_role("link", name="The list, as CSV").first)
+    assert name == "c0-1.csv"
+    assert len(content.splitlines()) == 1 + len(found["cues"][0]["images"])

@@ -66,7 +66,8 @@ def test_try_it_out_succeeds_on_every_route(page, guarded):
     }
     paths, answers, forms = guarded.get("/openapi.json").json()["paths"], {}, []
 
-    page.goto("docs")
+    page.goto(f"./#/?key={SECRET}")
+    page.get_by_role("link", name="API").click()
     page.locator(".auth-wrapper .authorize").click()
     page.locator(".modal-ux input").fill(SECRET)
     page.locator(".modal-ux .authorize").click()

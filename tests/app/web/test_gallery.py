@@ -118,6 +118,24 @@ def test_every_way_back_from_an_image_returns_to_its_place(page, batch, rows):
     expect(page.locator(".tile:focus")).to_be_in_viewport()
 
 
+def test_back_finds_an_image_that_later_ones_have_pushed_to_another_page(page, batch, rows):
+    moved = ranked(rows)[75]  # As if it had been on the first page while the batch ran.
+    page.goto(f"./#/batches/{batch}?at=image-{moved['position']}&y=200")
+    expect(page.locator(".tile:focus .file")).to_have_text(moved["name"])
+    expect(page.locator(".tile:focus")).to_be_in_viewport()
+    expect(page.get_by_text("Page 2 of 2")).to_be_visible()
+
+
+def test_an_error_goes_by_itself_once_the_server_is_back(page, batch):
+    page.refusals = {"502"}
+    for path in ("**/images?*", "**/healthz"):
+        page.route(path, lambda route: route.fulfill(status=502), times=1)
+    page.goto(f"./#/batches/{batch}")
+    expect(page.get_by_role("alert")).to_contain_text("status 502")
+    expect(names(page)).to_have_count(60)
+    expect(page.get_by_role("alert")).to_have_count(0)
+
+
 def test_an_open_image_leads_to_its_neighbours_across_pages(page, batch, rows):
     ordered = [row["name"] for row in ranked(rows, "gradcam")]
     page.goto(f"./#/batches/{batch}?method=gradcam")
@@ -159,13 +177,17 @@ def test_an_address_says_what_the_batch_lacks(page, batch, rows):
     expect_images(page, ranked(rows)[60:])
 
 
-def test_many_classes_get_a_list_of_their_confusions(page, pets, batch, rows):
+def test_a_confusion_table_that_does_not_fit_becomes_a_list(page, pets, batch, rows):
     table = pets.get(f"/v1/evaluations/{batch}/confusion").json()
-    table["classes"] += [
-        {"index": n, "label": "x", "true": 0, "predicted": 0} for n in range(2, 13)
-    ]
+    for n in range(2, 12):
+        table["classes"].append({"index": n, "label": "x", "true": 100, "predicted": 100})
+        table["cells"].append({"truth": n, "predicted": n, "images": 100})
     page.route("**/confusion", lambda route: route.fulfill(json=table))
     page.goto(f"./#/batches/{batch}")
+    last, card = (page.locator(each).last.bounding_box() for each in (".matrix a", ".confusion"))
+    assert last["x"] + last["width"] < card["x"] + card["width"]
+    page.set_viewport_size(PHONE)
+    expect(page.locator(".matrix")).to_be_hidden()
     wrong = [row for row in mistakes(rows) if row["truth"] == 1]
     page.get_by_role("link", name=f"coffee → {MARKUP} {len(wrong)}").click()
     expect_images(page, wrong)

@@ -205,11 +205,13 @@ def test_an_image_of_a_batch_opens_with_the_batchs_question(page, server, task):
 def test_a_batch_shows_and_sorts_by_the_number_explained(page, server, task):
     page.goto(f"./#/batches?kind=scores&model={TASKS[task][0]().name}")
     page.locator("[multiple]").set_input_files([file("a.png", PICTURE), file("b.png", OTHER)])
+    page.get_by_text("More options").click()
     for ticked in ("auto", "gradient", "robustness", "sparseness"):
         page.get_by_role("checkbox", name=ticked, exact=True).click()
     if task == "embedding":
+        page.refusals = {"422"}
         button(page, "Start").click()
-        expect(page.get_by_role("alert")).to_have_text("Choose a reference image.")
+        expect(page.get_by_role("alert")).to_contain_text("reference")
         expect(reference := page.get_by_label("Reference")).to_be_visible()
         reference.set_input_files(file("c.png", encoded(scene(2))))
     button(page, "Start").click()

@@ -57,6 +57,7 @@ def server(browser, tmp_path_factory):
 def test_a_plugins_analysis_is_offered_with_its_options(page, server):
     page.goto("./#/batches")
     page.locator("[multiple]").set_input_files(file("a.png", PICTURE))
+    page.get_by_text("Other analyses").click()
     page.get_by_role("radio", name="Echo Says what it was asked.").check()
     expect(scale := page.get_by_label("scale")).to_be_hidden()
     page.get_by_text("More options").click()
@@ -67,7 +68,7 @@ def test_a_plugins_analysis_is_offered_with_its_options(page, server):
     page.get_by_label("letter").set_input_files(file("letter.txt", b"Dear all"))
     assert_accessible_everywhere(page)
     button(page, "Start").click()
-    expect_status(page, "succeeded")
+    expect_status(page, "done")
     [row] = rows_of(server, batch_in(page))
     expected = {"scale": 4, "side": "left", "loud": True, "letter": "Dear all"}
     assert json.loads(row["heard"]) == expected

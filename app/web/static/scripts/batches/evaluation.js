@@ -2,12 +2,13 @@
 
 import { findingsBody } from "../discovery/findings.js";
 import { fill, h } from "../lib/dom.js";
+import { unlessAborted } from "../lib/tasks.js";
 import { conclusionBody } from "../results/conclusion.js";
+import { stepsFromImages } from "../results/steps.js";
 import { framed, tabs } from "./frame.js";
 import { confusionPanel } from "./gallery/confusion.js";
 import { gallery } from "./gallery/gallery.js";
-import { askAgain, nextSteps } from "./next.js";
-import { hasResult, isOfClassifier } from "./status.js";
+import { hasResult } from "./status.js";
 import { summaryTable } from "./summary.js";
 
 const MOST_BESIDE = 2; // More benchmarks than this need the page's whole width for their means.
@@ -21,22 +22,25 @@ export const evaluationView = (context) =>
 export const imagesView = (context) => framed(context, imagesBody);
 
 function imagesBody(context) {
-  const { catalog, evaluation, lead } = context;
-  const confusion = confusionPanel(context.signal);
+  const { catalog, evaluation, signal, showLead } = context;
+  const confusion = confusionPanel(signal);
   const images = gallery({ ...context, onDraw: confusion.show });
   const means = h("div");
   const isWide = evaluation.audit || evaluation.benchmarks.length > MOST_BESIDE;
-  let summarised = null;
+  let [summarised, stepped] = [null, null];
 
   function showMeans(next) {
     if (summarised !== JSON.stringify(next.summary)) fill(means, summaryTable(next, catalog));
     summarised = JSON.stringify(next.summary);
   }
 
-  if (!hasResult(evaluation)) {
-    const kinds = [isOfClassifier(evaluation) && "discover", "audit", "whatif"].filter(Boolean);
-    fill(lead, nextSteps(kinds.map((kind) => askAgain(evaluation, kind))));
+  /** If they cannot be loaded, the gallery or the Result tab says why. */
+  function showSteps(next) {
+    if (next.status !== "succeeded" && hasResult(next)) return;
+    stepped ??= unlessAborted(signal, stepsFromImages(next, signal), showLead, () => {});
   }
+
+  showSteps(evaluation);
   showMeans(evaluation);
   const aside = h("div.stack", {}, confusion.element, !isWide && means);
   const columns = h("div.browser", {}, aside, images.element);
@@ -44,8 +48,9 @@ function imagesBody(context) {
     element: h("div.stack", {}, tabs(evaluation, "Images"), isWide && means, columns),
     show(next) {
       showMeans(next);
+      showSteps(next);
       images.show(next);
     },
-    update: images.update,
+    update: (params) => Promise.all([images.update(params), stepped]),
   };
 }

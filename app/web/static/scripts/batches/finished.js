@@ -10,10 +10,10 @@ import { isUnfinished } from "./status.js";
 
 /**
  * A body for `framed`, with `head` above it. Once the batch's `route` has an answer,
- * `makeParts(answer, {evaluation, thumbnails})` gives `{lead, element, update}`.
+ * `makeParts(answer, {evaluation, thumbnails})` gives `{lead, placedWarning, element, update}`.
  */
 export function onceFinished(context, route, head, makeParts) {
-  const { signal, recheckStatus, lead } = context;
+  const { signal, recheckStatus, showLead } = context;
   const [body, errors] = [h("div.stack"), h("div")];
   const thumbnails = thumbnailLoader(context.evaluation, onThumbnailError, signal);
   let [evaluation, params, parts, loaded] = [context.evaluation, null, null, null];
@@ -27,7 +27,7 @@ export function onceFinished(context, route, head, makeParts) {
 
   function done(answer) {
     parts = makeParts(answer, { evaluation, thumbnails });
-    fill(lead, parts.lead);
+    showLead(parts.lead, parts.placedWarning);
     fill(body, parts.element);
   }
 

@@ -24,9 +24,9 @@ export async function loadEvaluation(id, signal) {
 }
 
 /**
- * `makeBody({catalog, evaluation, signal, recheckStatus, lead})` gives `{element, show, update}`.
+ * `makeBody({catalog, evaluation, signal, recheckStatus, showLead})` gives `{element, show, update}`.
  * `show` gets each later status. A body calls `recheckStatus` if the server lacks something that it
- * had, and may fill `lead`, under the heading, with its verdict and the next steps.
+ * had, and gives `showLead` its verdict and the next steps.
  */
 export async function framed({ catalog, id, signal: viewSignal }, makeBody) {
   let evaluation = await loadEvaluation(id, viewSignal);
@@ -35,7 +35,13 @@ export async function framed({ catalog, id, signal: viewSignal }, makeBody) {
   const signal = AbortSignal.any([viewSignal, gone.signal]);
   const nextSignal = successive(signal);
   const head = overview(evaluation, { onChange: show, recheckStatus: follow, deleteBatch, signal });
-  const body = makeBody({ catalog, evaluation, signal, recheckStatus: follow, lead: head.lead });
+  const body = makeBody({
+    catalog,
+    evaluation,
+    signal,
+    recheckStatus: follow,
+    showLead: head.showLead,
+  });
   const trouble = h("div");
   const element = h("div.evaluation.stack", {}, head.element, trouble, body.element);
 

@@ -15,8 +15,8 @@ export const aboutFinding = (evaluation, kind, finding, more = {}) =>
 export const step = (title, href) => h("a.button", { href }, title);
 
 /** The step that asks one of the form's questions about the same images. */
-export const askAgain = (evaluation, kind) =>
-  step(questionOf(kind).title, onSameImages(evaluation, kind));
+export const askAgain = (evaluation, kind, more) =>
+  step(questionOf(kind).title, onSameImages(evaluation, kind, more));
 
 /** The first step is the likeliest, and stands out. */
 export function nextSteps(...steps) {

@@ -20,7 +20,7 @@ export function overview(evaluation, { onChange, recheckStatus, deleteBatch, sig
   const heading = h("h1.name", { tabindex: -1 });
   const rename = renaming(heading, path, onChange, signal);
   const lead = h("div.stack");
-  let remarked;
+  let [latest, remarked, placed] = [evaluation, null, null];
 
   /** A refusal most often means that the batch has ended, or has been deleted, somewhere else. */
   function checked(label, work, attributes) {
@@ -48,6 +48,7 @@ export function overview(evaluation, { onChange, recheckStatus, deleteBatch, sig
 
   function show(next) {
     const { status, progress, error, name } = next;
+    latest = next;
     const badge = statusBadge(next);
     if (state.textContent !== badge.textContent) fill(state, badge);
     fill(heading, titleOf(next));
@@ -70,15 +71,21 @@ export function overview(evaluation, { onChange, recheckStatus, deleteBatch, sig
     activity.className = next.waiting ? "notice info" : "soft";
     fill(activity, activityOf(next));
 
-    const remarks = JSON.stringify([error, next.warnings, next.notes]);
+    const remarks = JSON.stringify([error, next.warnings, placed]);
     if (remarks === remarked) return; // Or an error would be read out again at every poll.
     remarked = remarks;
     fill(
       notices,
       error && failure(new Error(error)),
-      warnings(next.warnings),
-      next.notes.length > 0 && h("small", {}, next.notes.join(" ")),
+      warnings(next.warnings.filter((text) => text !== placed)),
     );
+  }
+
+  /** A view shows its verdict and next steps here. `warning` is one that it shows elsewhere. */
+  function showLead(parts, warning = null) {
+    placed = warning;
+    fill(lead, parts);
+    show(latest);
   }
 
   const again = h("a.button", { href: link("/batches", { source: id }) }, "Reuse the images");
@@ -95,6 +102,7 @@ export function overview(evaluation, { onChange, recheckStatus, deleteBatch, sig
     download("results.csv", "?excel=true"),
     download("results.jsonl"),
   );
+  const notes = h("small.notes", {}, evaluation.notes.join(" "));
   const title = h("div.title", {}, h("div.row", {}, heading, state), rename.form, facts);
   const element = h(
     "section.card.stack.overview",
@@ -105,9 +113,9 @@ export function overview(evaluation, { onChange, recheckStatus, deleteBatch, sig
     errors,
     lead,
     notices,
-    h("footer", {}, disclosure("Files", downloads), parameters(evaluation)),
+    h("footer", {}, disclosure("Files", downloads), parameters(evaluation), notes),
   );
-  return { element, lead, show };
+  return { element, show, showLead };
 }
 
 /** What the maps are of, if that is not each image's best prediction. */

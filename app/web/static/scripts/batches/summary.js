@@ -49,6 +49,7 @@ export function summaryTable({ analysis, summary, benchmarks: asked }, catalog) 
     glossary([...meanings("benchmarks", benchmarks), ...meanings("methods", methods)]),
   ];
   // An audit's verdicts say what its many scores come to, so those are put away.
-  const content = analysis === "audit" ? disclosure("All scores", parts) : [h("h2", {}, "Scores"), parts];
+  const content =
+    analysis === "audit" ? disclosure("All scores", parts) : [h("h2", {}, "Scores"), parts];
   return h("section.card.stack.means", { "data-place": "means" }, content);
 }

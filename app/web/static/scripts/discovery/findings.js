@@ -3,9 +3,9 @@
 import { onceFinished } from "../batches/finished.js";
 import { tabs } from "../batches/frame.js";
 import { classNamer } from "../batches/gallery/selection.js";
-import { askAgain, findingSteps, nextSteps, step } from "../batches/next.js";
 import { fill, h } from "../lib/dom.js";
-import { change, link } from "../lib/route.js";
+import { change } from "../lib/route.js";
+import { STEPS } from "../results/steps.js";
 import { verdict } from "../results/verdict.js";
 import { field, select } from "../widgets/fields.js";
 import { lacking } from "../widgets/notices.js";
@@ -57,7 +57,7 @@ export function findingsBody(context) {
     const tools = h(
       "section.card.stack",
       { "data-place": "findings" },
-      terms("Cue", "Shortcut", "Flip", "Effect"),
+      terms("Cue", "Shortcut", "Control", "Flip", "Effect"),
       h(
         "div.row.ends",
         {},
@@ -66,25 +66,18 @@ export function findingsBody(context) {
       ),
     );
     const rechecked = findings.recheck && recheckTable(findings, shared);
-    return { lead: lead(findings, evaluation), element: [rechecked, tools, lists], update };
+    const lead = [
+      verdict(findings.tone, findings.verdict, h("p", {}, findings.summary)),
+      STEPS.discover(evaluation, findings),
+    ];
+    return { lead, element: [rechecked, tools, lists], update };
   });
-}
-
-function lead({ verdict: title, tone, summary, to_fix: toFix, accuracy }, evaluation) {
-  const mistakes = link(`/batches/${evaluation.id}/images`, { only: "mistakes" });
-  return [
-    verdict(tone, title, h("p", {}, summary)),
-    nextSteps(
-      toFix && findingSteps(evaluation, toFix, toFix),
-      accuracy?.accuracy < 1 && step("See the mistakes, with their cues", mistakes),
-      !toFix && [askAgain(evaluation, "whatif"), askAgain(evaluation, "compare")],
-    ),
-  ];
 }
 
 /** Those of `found` that the server's keys name, in the keys' order. */
 function named(keys, found) {
-  const isIt = (key) => (each) => each?.id === key.id && (each.class_index ?? null) === key.class_index;
+  const isIt = (key) => (each) =>
+    each?.id === key.id && (each.class_index ?? null) === key.class_index;
   return keys.flatMap((key) => found.find(isIt(key)) ?? []);
 }
 

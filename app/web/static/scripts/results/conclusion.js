@@ -20,6 +20,7 @@ export function conclusionBody(context) {
       verdict(conclusion.tone, conclusion.verdict, h("p", {}, conclusion.sentence)),
       STEPS[evaluation.analysis](evaluation, conclusion),
     ],
+    placedWarning: conclusion.about_others,
     element: h(
       "div.sections",
       {},
@@ -67,7 +68,8 @@ function ofWhatIf({ tone, checks, cost, classes, examples }) {
   ];
 }
 
-function ofTwoModels({ checks, findings, figures, examples, images }, { analysis }, catalog) {
+function ofTwoModels(conclusion, { analysis }, catalog) {
+  const { checks, findings, figures, examples, images, about_others: aboutOthers } = conclusion;
   const isRepair = analysis === "repair";
   const card = (finding) => findingCard(finding, examples);
   const required = findings.filter((each) => each.is_required);
@@ -90,7 +92,11 @@ function ofTwoModels({ checks, findings, figures, examples, images }, { analysis
       wide(
         section(
           "Where each model looks",
-          h("p.soft", {}, "Images whose answer changed come first, then those whose maps differ most."),
+          h(
+            "p.soft",
+            {},
+            "Images whose answer changed come first, then those whose maps differ most.",
+          ),
           h("div.examples", {}, maps.map(versions)),
           terms("Map"),
         ),
@@ -99,7 +105,12 @@ function ofTwoModels({ checks, findings, figures, examples, images }, { analysis
       wide(
         section(
           "The other findings",
-          h("p.soft", {}, "A model should go on relying on real evidence, such as an object’s parts."),
+          aboutOthers && h("p.notice.warning", {}, aboutOthers),
+          h(
+            "p.soft",
+            {},
+            "A model should go on relying on real evidence, such as an object’s parts.",
+          ),
           disclosure(`Show ${counted(others.length, "finding")}`, others.map(card)),
         ),
       ),

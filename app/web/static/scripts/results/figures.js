@@ -73,7 +73,12 @@ export function versions({ name, pictures }) {
       "figure",
       {},
       h("img", { src: url, alt: "" }),
-      h("figcaption", {}, h("small", {}, caption), answer && h("b.name", { title: answer }, answer)),
+      h(
+        "figcaption",
+        {},
+        h("small", {}, caption),
+        answer && h("b.name", { title: answer }, answer),
+      ),
     );
   return h("div.versions", {}, h("div", {}, pictures.map(figure)), h("small.name", {}, name));
 }

@@ -1,11 +1,19 @@
-/** What to do after an audit, a what-if, a repair or a comparison. */
+/** What to do after a batch that has a result. */
 
-import { aboutFinding, askAgain, nextSteps, onSameImages, step } from "../batches/next.js";
-import { isOfClassifier } from "../batches/status.js";
+import {
+  aboutFinding,
+  askAgain,
+  findingSteps,
+  nextSteps,
+  onSameImages,
+  step,
+} from "../batches/next.js";
+import { AT_GALLERY } from "../batches/gallery/selection.js";
+import { hasResult, isOfClassifier } from "../batches/status.js";
 import { h } from "../lib/dom.js";
 import { counted } from "../lib/format.js";
 import { link } from "../lib/route.js";
-import { blob } from "../server/api.js";
+import { blob, json } from "../server/api.js";
 import { evaluationPath } from "../server/catalog.js";
 import { action } from "../widgets/notices.js";
 import { save } from "../widgets/save.js";
@@ -13,7 +21,7 @@ import { save } from "../widgets/save.js";
 const discover = (evaluation) => isOfClassifier(evaluation) && askAgain(evaluation, "discover");
 
 function changedImages({ id }, { changed }, title) {
-  const href = link(`/batches/${id}/images`, { only: "changed" });
+  const href = link(`/batches/${id}/images`, { only: "changed", ...AT_GALLERY });
   return changed > 0 && step(`See the ${counted(changed, title)}`, href);
 }
 
@@ -24,6 +32,18 @@ function afterAudit(evaluation, { checks }) {
     best && step(`See where it looks, by ${best}`, maps),
     discover(evaluation),
     askAgain(evaluation, "whatif"),
+  );
+}
+
+function afterDiscovery(evaluation, { to_fix: toFix, accuracy, recheck }) {
+  const mistakes = link(`/batches/${evaluation.id}/images`, { only: "mistakes", ...AT_GALLERY });
+  // A model that was rechecked is the new one of a pair, and any other the old one.
+  const roles = recheck ? {} : { model: null, against: evaluation.model };
+  return nextSteps(
+    toFix && findingSteps(evaluation, toFix, toFix),
+    accuracy?.accuracy < 1 && step("See the mistakes, with their cues", mistakes),
+    !toFix && askAgain(evaluation, "whatif"),
+    (recheck || !toFix) && askAgain(evaluation, "compare", roles),
   );
 }
 
@@ -45,17 +65,20 @@ function afterComparison(evaluation, conclusion) {
   );
 }
 
-function afterRepair(evaluation, { tone }) {
+function afterRepair(evaluation, { repaired }) {
   const { id, model, files, options } = evaluation;
   // Neither of the next batches should be on these images, so the form asks for others.
   const onOtherImages = (kind, more) =>
     aboutFinding(evaluation, kind, options.remove.join(), { source: null, ...more });
-  if (tone !== "pass")
-    return nextSteps(step("Try again on other images", onOtherImages("repair")), discover(evaluation));
+  if (!repaired)
+    return nextSteps(
+      step("Try again on other images", onOtherImages("repair")),
+      discover(evaluation),
+    );
 
   const errors = h("div");
   const download = async () => save(await blob(`${evaluationPath(id)}/files.zip`), "repaired.zip");
-  const compare = onOtherImages("compare", { model: null, against: model });
+  const compare = onOtherImages("compare", { model: repaired, against: model });
   const serving = [
     " To compare the two on other images, unpack it and serve both: ",
     h("code", {}, "gradsight serve ORIGINAL repaired/model.toml"),
@@ -71,9 +94,23 @@ function afterRepair(evaluation, { tone }) {
   ];
 }
 
-/** By the analysis. Each takes the evaluation and its conclusion. */
+/** The steps for a batch's images, which are those of its result once it has one. */
+export async function stepsFromImages(evaluation, signal) {
+  const { id, analysis } = evaluation;
+  if (!hasResult(evaluation))
+    return nextSteps(
+      discover(evaluation),
+      ["audit", "whatif"].map((kind) => askAgain(evaluation, kind)),
+    );
+  const route = analysis === "discover" ? "cues" : "conclusion";
+  const result = await json(`${evaluationPath(id)}/${route}`, { signal });
+  return STEPS[analysis](evaluation, { ...result, changed: 0, accuracy: null }); // No link to here.
+}
+
+/** By the analysis. Each takes the evaluation, and its conclusion or a discovery's findings. */
 export const STEPS = {
   audit: afterAudit,
+  discover: afterDiscovery,
   whatif: afterWhatIf,
   compare: afterComparison,
   repair: afterRepair,

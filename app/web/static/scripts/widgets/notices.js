@@ -23,7 +23,8 @@ export function failure(error, retry) {
 
   const again = retry && error.mayPass && h("button", { type: "button", onclick }, "Try again");
   const element = h("div.notice.error", { role: "alert" }, h("p", {}, error.message), again);
-  const isBack = () => element.replaceWith(h("p.notice.info", {}, "The server is back. Try again."));
+  const isBack = () =>
+    element.replaceWith(h("p.notice.info", {}, "The server is back. Try again."));
   if (error.isOutage) afterOutage(element, retry ?? isBack);
   return element;
 }

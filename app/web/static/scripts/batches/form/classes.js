@@ -47,7 +47,8 @@ export function classChoice({ placeholder, many = false }) {
     if (typed) found.push([typed, classNamed(card, typed)]);
     const wanted = many ? found : found.slice(-1);
     const [unknown] = wanted.find(([, index]) => index === null) ?? [];
-    if (unknown) throw new Error(`“${unknown}” is not one class of ${card.name}; pick from the list.`);
+    if (unknown)
+      throw new Error(`“${unknown}” is not one class of ${card.name}; pick from the list.`);
     return wanted.map(([, index]) => classField(index));
   }
 

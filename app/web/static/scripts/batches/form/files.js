@@ -36,14 +36,20 @@ export function batchFiles(fileKinds, onOwnFiles) {
     if (reading) fill(status, "Reading…");
     else if (earlier) showEarlier();
     else if (groups.length) showOwn(groups.flatMap((group) => group.files));
-    else fill(status, "or drop images, a folder or an archive here");
+    else fill(status, "or drop them here, or one archive");
   }
 
   function showEarlier() {
     const title = h("a.name", { href: link(`/batches/${earlier.id}`) }, titleOf(earlier));
     const images = h("b", {}, counted(earlier.progress.total, "image"));
     fields = { source: earlier.id };
-    fill(status, images, " from ", title, h("small", {}, "With their labels, unless you choose others."));
+    fill(
+      status,
+      images,
+      " from ",
+      title,
+      h("small", {}, "With their labels, unless you choose others."),
+    );
   }
 
   function showOwn(files) {
@@ -96,7 +102,7 @@ export function batchFiles(fileKinds, onOwnFiles) {
 
   const onFiles = (files) => add(files.map(named));
   const buttons = [
-    fileButton("button", "Choose files", onFiles, { multiple: true }),
+    fileButton("button", "Choose images", onFiles, { multiple: true }),
     fileButton("button", "Choose a folder", onFiles, { webkitdirectory: true }),
   ];
   draw();
@@ -116,7 +122,9 @@ function withoutRepeats(files, groups) {
     ({ name }) => name,
   );
   const isSame = (a, b) => a.size === b.size && a.lastModified === b.lastModified;
-  return files.filter(({ name, file }) => !known.get(name)?.some((each) => isSame(each.file, file)));
+  return files.filter(
+    ({ name, file }) => !known.get(name)?.some((each) => isSame(each.file, file)),
+  );
 }
 
 /** What can be removed by itself: a folder, a loose file, or many loose files. */

@@ -32,7 +32,12 @@ export function findingsChoice({ kind, from, finding = "" }) {
     const ids = new Set([...wanted.filter(Boolean), ...sentences.keys()]);
     const line = (id) => {
       const box = h("input", { type, name: "finding", value: id, checked: wanted.includes(id) });
-      return h("label.chip", {}, box, h("span", {}, h("b", {}, id), " ", h("small", {}, sentences.get(id))));
+      return h(
+        "label.chip",
+        {},
+        box,
+        h("span", {}, h("b", {}, id), " ", h("small", {}, sentences.get(id))),
+      );
     };
     const others = [...ids].filter((id) => !wanted.includes(id)).map(line);
     const origin = h("a.name", { href: link(`/batches/${from}`) }, titleOf(evaluation));
@@ -63,9 +68,14 @@ async function sentencesOf({ id, analysis }, signal) {
   if (analysis !== "discover") {
     const found = await json(`${evaluationPath(id)}/conclusion`, { signal });
     if (found.repairable) return new Map([[found.repairable, found.sentence]]);
-    return new Map(found.findings.filter((each) => each.is_required).map(({ id }) => [id, ""]));
+    const required = found.findings.filter((each) => each.is_required);
+    return new Map(
+      required.map(({ id, old }) => [id, `It flipped ${old.flips} of ${old.tested} images.`]),
+    );
   }
-  const { earlier, cues, probes, background } = await json(`${evaluationPath(id)}/cues`, { signal });
+  const { earlier, cues, probes, background } = await json(`${evaluationPath(id)}/cues`, {
+    signal,
+  });
   const all = [...earlier, ...cues, background, ...probes].filter(Boolean);
   const relied = all.filter((each) => each.verdict === "relied_on" || earlier.includes(each));
   // Of two findings with one id, the server takes the first.

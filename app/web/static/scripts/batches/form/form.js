@@ -39,7 +39,7 @@ export function batchForm({ catalog, params, signal }) {
   acceptDrops(form.onDrop, signal);
   onReturn(form.refresh, signal);
   signal.addEventListener("abort", form.stopUpload);
-  return { element: form.element, update: (next) => form.update(next, catalog, signal) };
+  return { element: form.element, update: (next) => form.update(next, signal) };
 }
 
 function newForm(catalog, params) {
@@ -97,27 +97,25 @@ function newForm(catalog, params) {
   }
 
   /** Loads the batches that the address names. Images that were chosen meanwhile stay. */
-  async function loadEarlier({ source, model }, served, signal) {
+  async function loadEarlier({ source, model }, signal) {
     if (source && files.isEmpty()) {
       const evaluation = await loadEvaluation(source, signal);
       if (files.isEmpty()) files.reuse(evaluation);
-      if (!model && !preset.against && served.includes(evaluation.model))
+      if (!model && !preset.against && catalog.models.includes(evaluation.model))
         models.choose(evaluation.model);
     }
     await findings?.load(signal);
   }
 
-  function update(next, { models: served }, signal) {
-    const isKnown = { kind: catalog.analyses.has(next.kind), model: served.includes(next.model) };
-    show(isKnown.kind ? next.kind : (kind ?? "maps"));
-    if (isKnown.model) models.choose(next.model);
-    const lacked = Object.keys(isKnown).filter((key) => next[key] && !isKnown[key]);
-    const parts = lacked.map((key) => `${key} “${next[key]}”`);
-    fill(remarks, lacking("this server", parts));
+  function update(next, signal) {
+    const isKnown = catalog.analyses.has(next.kind);
+    show(isKnown ? next.kind : (kind ?? "maps"));
+    fill(remarks, next.kind && !isKnown ? lacking("this server", [`kind “${next.kind}”`]) : null);
+    if (next.model) models.choose(next.model);
     if (next.open === "labels") more.open = true;
     if (hasPreset(preset)) record({ draft: id });
     const failed = (error) => fill(trouble, failure(error));
-    ready = unlessAborted(signal, loadEarlier(next, served, signal), () => fill(trouble), failed);
+    ready = unlessAborted(signal, loadEarlier(next, signal), () => fill(trouble), failed);
     return (ready = ready.then(models.refresh));
   }
 

@@ -25,8 +25,12 @@ export function modelChoice(served, preset, onCard) {
 
     async function load() {
       const names = await loadModelNames(signal);
-      // One that has gone stays chosen, so that no other takes its place unnoticed.
-      offer(menu, names.includes(name) ? names : [...names, name]);
+      // One that is not served stays chosen, so that no other takes its place unnoticed.
+      offer(menu, [...new Set([...names, name])]);
+      if (!names.includes(name))
+        throw new Error(
+          `${name} is not served. Restart the server with it, or choose another model.`,
+        );
       return Promise.all([loadModel(name, signal), loadAnalysesFor(name, signal)]);
     }
 

@@ -32,6 +32,9 @@ export const SUBSETS = new Map([
   ["warned", { title: "With a warning" }],
 ]);
 
+/** The part of an address that opens it at the images, which on a phone are far down. */
+export const AT_GALLERY = { at: "gallery", y: 12 };
+
 export const NO_FILTERS = { only: null, truth: null, predicted: null, search: null, page: null };
 
 /** An audit's controls and first gate are not in its plan, and show only in its summary. */

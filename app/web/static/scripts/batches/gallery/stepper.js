@@ -55,7 +55,8 @@ export function stepper(catalog, evaluation, signal) {
 
   /** The image's place is asked for, since it moves while the batch runs. */
   async function neighbours() {
-    const list = (more) => json(`${evaluationPath(id)}/images?${queryOf(selection, more)}`, { signal });
+    const list = (more) =>
+      json(`${evaluationPath(id)}/images?${queryOf(selection, more)}`, { signal });
     const { located } = await list({ limit: 1, locate: position });
     const offset = Math.max(0, located - MARGIN);
     return { ...(await list({ offset, limit: 2 * MARGIN + 1 })), offset };

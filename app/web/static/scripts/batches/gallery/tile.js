@@ -62,13 +62,21 @@ export function tile(image, { evaluation, cue, mapMethod, thumbnails, nameOf }) 
     h("span.picture", {}, pictures),
     h("span.lines", {}, lines),
   );
-  return h("li", {}, card, culprit && cueLink(evaluation, culprit.id, `It has the cue ${culprit.id}`));
+  return h(
+    "li",
+    {},
+    card,
+    culprit && cueLink(evaluation, culprit.id, `It has the cue ${culprit.id}`),
+  );
 }
 
 /** What became of its answer under a what-if's change, or what a comparison's old model said. */
 function changeOf({ change, predicted_label: now, after_label: after, old_predicted_label: old }) {
   if (change === "flipped")
-    return remark("small.change.wrong", after === now ? "Another label flips" : `Flips to ${after}`);
+    return remark(
+      "small.change.wrong",
+      after === now ? "Another label flips" : `Flips to ${after}`,
+    );
   const tone = { fixed: ".right", broken: ".wrong" }[change] ?? "";
   return remark(`small.change${tone}`, `${capitalised(change)}: was ${old}`);
 }
