@@ -103,8 +103,8 @@ def test_a_file_that_has_changed_on_disk_is_named(page, server, tmp_path):
     page.goto("./#/batches?open=labels")
     add(page, "a.png")
     page.get_by_label("Labels", exact=True).set_input_files(labels)
-    button(page, "Remove").wait_for()
-    page.evaluate("document.querySelector('.file-field input').files[0].text()")
+    # A dialog notes the file's time as it is chosen, and a driven browser at the first look.
+    page.get_by_label("Labels", exact=True).evaluate("(input) => input.files[0].lastModified")
     labels.write_text("name,label\na.png,blue\n")
     os.utime(labels, (0, labels.stat().st_mtime + 60))
     button(page, "Start").click()
