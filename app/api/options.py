@@ -1,5 +1,6 @@
 """A route's options, which come as text in the query or in the form, and their OpenAPI."""
 
+import io
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import partial
@@ -26,13 +27,17 @@ class Buffer:
     """A part that is kept in memory."""
 
     def __init__(self, most: int, too_large: Callable[[], UserError]) -> None:
-        self.data = bytearray()
+        self._file = io.BytesIO()  # Unlike a bytearray, it gives its bytes with no copy.
         self._most, self._too_large = most, too_large
 
+    @property
+    def data(self) -> bytes:
+        return self._file.getvalue()
+
     def write(self, data: bytes) -> None:
-        if len(self.data) + len(data) > self._most:
+        if self._file.tell() + len(data) > self._most:
             raise self._too_large()
-        self.data += data
+        self._file.write(data)
 
     def close(self) -> None:
         pass
@@ -71,14 +76,14 @@ class Form:
     def has_tiles(self) -> bool:
         """Whether `tiles` is true among the fields so far, which allows larger images."""
         with suppress(KeyError, ValidationError):
-            return _BOOLEAN.validate_python(bytes(self._parts["tiles"].data).strip())
+            return _BOOLEAN.validate_python(self._parts["tiles"].data.strip())
         return False
 
     def image_buffer(self) -> Buffer:
         return Buffer(self._most_image_bytes, partial(image_too_large, self._most_image_bytes))
 
     def data(self, name: str) -> bytes | None:
-        return bytes(self._parts[name].data) if name in self._parts else None
+        return self._parts[name].data if name in self._parts else None
 
     def given(self) -> dict[str, Any]:
         """An empty field counts as left out, since that is what an HTML form sends."""
@@ -92,10 +97,10 @@ class Form:
             return self.image_buffer()
         return Buffer(most, partial(field_too_large, name, most))
 
-    def _value(self, name: str, data: bytearray) -> Any:
+    def _value(self, name: str, data: bytes) -> Any:
         """An option that may be a file stays bytes, so that no request can name a path here."""
         if file_mark(self._fields[name]):
-            return bytes(data)
+            return data
         try:
             text = data.decode("utf-8-sig")
         except UnicodeDecodeError as error:
