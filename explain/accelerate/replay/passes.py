@@ -69,13 +69,21 @@ class RecordedPass:
     structure: Structure  #: Of the outputs.
 
 
-def record(run: Callable[[Sequence[Tensor]], Pass], inputs: Sequence[Tensor]) -> RecordedPass:
-    """Record `run` on copies of `inputs`, and then its backward pass."""
+def record(
+    run: Callable[[Sequence[Tensor]], Pass],
+    inputs: Sequence[Tensor],
+    *,
+    rounds_forward: bool = False,
+) -> RecordedPass:
+    """Record `run` on copies of `inputs`, and then its backward pass.
+
+    `rounds_forward` says that the forward pass will be replayed in 16 bits.
+    """
     recorder = Recorder()
     with recording():
         sources = [x.detach().clone() for x in inputs]
         input_nodes = [recorder.add_input(source) for source in sources]
-        with recorder, _NoEscapes(recorder), _Spellings():
+        with recorder, _NoEscapes(recorder), _Spellings(rounds_forward):
             output, ends, pull = run(sources)
         if not (structure := Structure(output)).is_plain:
             raise UnrecordableError("it returns an object that is no tensor, list or dict")
@@ -118,6 +126,10 @@ class _NoEscapes(Interceptor):
 class _Spellings(Interceptor):
     """Spells some of torch's functions in the operations that the rewrites know."""
 
+    def __init__(self, rounds_forward: bool) -> None:
+        super().__init__()
+        self._rounds_forward = rounds_forward
+
     def intercept(self, func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         call = Call.of(func, args, kwargs)
         match call.name:
@@ -138,6 +150,8 @@ class _Spellings(Interceptor):
             case "scaled_dot_product_attention":
                 query, key = call.argument(0, "query"), call.argument(1, "key")
                 is_small = query.size(-2) * key.size(-2) <= _MOST_ATTENTION_WEIGHTS
-                if is_small and not call.argument(4, "dropout_p"):
+                # For a forward pass alone in float32, torch's fused kernel is the faster.
+                may_gain = self._rounds_forward or query.requires_grad or key.requires_grad
+                if is_small and may_gain and not call.argument(4, "dropout_p"):
                     return composites.attention(call)
         return call.run()

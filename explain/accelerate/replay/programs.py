@@ -92,7 +92,8 @@ class Programs:
         # A program is checked on the input that it is recorded from, which NaN would not allow.
         if key not in self._known and all(x.isfinite().all() for x in inputs):
             try:
-                self._known[key] = Program(record(run, inputs), arithmetic)
+                recorded = record(run, inputs, rounds_forward=arithmetic.forward != torch.float32)
+                self._known[key] = Program(recorded, arithmetic)
             except Exception as error:  # This runs the user's network, so any type is possible.
                 if is_out_of_memory(error):
                     raise
