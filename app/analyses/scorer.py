@@ -38,6 +38,7 @@ from gradsight.explain.benchmarks.base import OutputBenchmark
 from gradsight.explain.benchmarks.tiles import Tiles
 from gradsight.explain.benchmarks.usable import UsableMap
 from gradsight.explain.geometry import PixelBox
+from gradsight.models.inputs.volumes.scans import mask_input
 from gradsight.models.tasks.base import Answer
 
 USABLE = "usable_map"  #: The benchmark that only an audit has.
@@ -158,20 +159,24 @@ class Scorer:
         """Refuse, before any long work, what could only give errors or would hardly end."""
         self.subjects.check(items)
         for name, benchmark in self.benchmarks.items():
-            if benchmark.needs_masks and not any(item.boxes for item in items):
+            if benchmark.needs_masks and not any(item.has_objects for item in items):
+                if self.served.model.input.is_volume:
+                    raise UserError(f"{name} needs label volumes in NIfTI files, given as boxes.")
                 raise UserError(f"{name} needs boxes: a table, COCO, VOC, YOLO or PNG masks.")
         check_methods(self.served, self.explainers)
 
     def load(self, position: int, item: Item) -> Case:
         case = self.subjects.load(position, item)
-        if self._needs_masks:
+        if self._needs_masks and item.label_volume:
+            _mask(item, case.prepared)  # Raises if the labels do not lie on this scan.
+        elif self._needs_masks:
             item.boxes_on(case.prepared.size)  # Raises if the boxes cannot belong to this image.
         return case
 
     def explain(self, cases: Sequence[Case], batch: Batch) -> dict[str, ExplainedBatch]:
         targets = [subject_of(case).target for case in cases]
         masks = [
-            _mask(case.item, case.prepared) if case.item.boxes and self._needs_masks else None
+            _mask(case.item, case.prepared) if case.item.has_objects and self._needs_masks else None
             for case in cases
         ]
         run = partial(ExplainedBatch.run, masks=masks, with_remarks=True)
@@ -272,6 +277,9 @@ def answers_of(cases: Sequence[Case], explained: ExplainedBatch) -> list[Answer]
 
 def _mask(item: Item, prepared: Prepared) -> Tensor:
     """The input pixels that the item's mask touches, or else any of its boxes."""
+    if item.label_volume and prepared.volume:
+        voxels = item.label_volume.on(prepared.volume, prepared.affine)
+        return torch.from_numpy(mask_input(voxels, prepared.region, prepared.frame.size))
     region, (height, width) = prepared.region.unflipped(), prepared.tensor.shape[1:]
 
     def cells(low: float, high: float, start: float, scale: float) -> slice:

@@ -1,5 +1,6 @@
 """The two kinds of upload: one image, kept in memory, and a batch, streamed to disk."""
 
+import errno
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import partial
@@ -21,6 +22,7 @@ from gradsight.app.datasets.files import MAX_FILE_BYTES
 from gradsight.app.datasets.holdout import HOLDOUT_FIELDS
 from gradsight.app.datasets.own_output import without_own_output
 from gradsight.app.datasets.roles import COLUMNS_HELP, parse_columns
+from gradsight.app.datasets.volumes.stacking import StackSource
 from gradsight.app.errors import TooLargeError, UserError, image_too_large
 from gradsight.app.imaging.sources import FileSource
 from gradsight.app.options.checking import checked, part_of
@@ -133,7 +135,10 @@ class BatchUpload:
         if self._annotations.labels:
             items = [replace(item, truth=None, other_truths=()) for item in items]
         if self._annotations.boxes:
-            items = [replace(item, boxes=(), drawn_on=None, mask=None) for item in items]
+            items = [
+                replace(item, boxes=(), drawn_on=None, mask=None, label_volume=None)
+                for item in items
+            ]
         return replace(self, _listing=replace(self._listing, images=items))
 
     def items(self, served: ServedModel | ModelPair) -> tuple[list[Item], list[Remark]]:
@@ -147,12 +152,29 @@ class BatchUpload:
             is_folder = listing.sidecars or any("/" in item.name for item in listing.images)
             listing = without_own_output(listing) if is_folder else listing
         items, remarks = served.annotated(listing, self._annotations)
+        items = [_as_one_file(item) for item in items]
         # What the sidecars and masks said is in the items now, so a job need not keep them.
         stored = {each.file for each in (*listing.images, *listing.sidecars_as_items())}
         stored -= {view.location for item in items for view in item.views.values()}
         for path in stored - {item.file for item in items}:
             path.unlink()
         return items, remarks
+
+
+def _as_one_file(item: Item) -> Item:
+    """Store the files of a series or a clip as one zip beside them, since a job keeps one each."""
+    if not isinstance(item.source, StackSource):
+        return item
+    path = item.source.members[0].file.with_suffix(".zip")
+    try:
+        with item.source.open() as stack:
+            path.write_bytes(stack.read())
+    except OSError as error:
+        if error.errno != errno.EFBIG:
+            raise
+        path.touch()
+        return replace(item, source=FileSource(path), error=f"{error.strerror}.")
+    return replace(item, source=FileSource(path))
 
 
 class _BatchParts:

@@ -87,6 +87,9 @@ class Backend(Protocol):
     def true_classes(self) -> Labels | None:
         """What an image's label may be, which only a classifier has."""
 
+    def takes_volumes(self) -> bool:
+        """Whether several files may make one image, as a DICOM series does."""
+
     def methods(self) -> Collection[str]: ...
     def predict(self, image: ImageSource, options: Mapping[str, Any]) -> Predictions: ...
     def explain(self, image: ImageSource, question: Mapping[str, Any]) -> Saliency: ...

@@ -12,8 +12,9 @@ from typing import TYPE_CHECKING, Any
 from gradsight.app.calls.arguments import files_named, read_options
 from gradsight.app.calls.backend import Backend, Observer, RunRequest
 from gradsight.app.calls.listing import listed
-from gradsight.app.datasets import AnnotationFile, Annotations, Listing, without_masks
+from gradsight.app.datasets import AnnotationFile, Annotations, Item, Listing, without_masks
 from gradsight.app.datasets.files import MAX_TOTAL_BYTES
+from gradsight.app.datasets.volumes.labelling import volumes_among
 from gradsight.app.errors import UserError
 from gradsight.app.maps.index import MapRow, question_cells
 from gradsight.app.maps.saving import save_maps, unpacked
@@ -23,6 +24,7 @@ from gradsight.app.options.checking import checked, given_of, part_of
 from gradsight.app.options.fields import joined
 from gradsight.app.runs.output import OutputFolder
 from gradsight.app.runs.signals import clean_stop
+from gradsight.app.settings import read_settings
 
 if TYPE_CHECKING:
     from gradsight.app.datasets.in_memory import Images
@@ -125,10 +127,14 @@ def draw_maps(
         out = replace(request.out, path=folder) if request.out else OutputFolder(folder)
         question = part_of(Question, {**request.options, "params": keywords.get("params")})
         request = replace(request, out=None, stays_on_server=False)
-        items = []
+        items: list[Item] = []
         if not annotate:
             request = replace(request, annotations=None)
-        if isinstance(listing := request.images, Listing):
+        if isinstance(listing := request.images, Listing) and backend.takes_volumes():
+            most = read_settings().max_volume_bytes
+            items = volumes_among(listing.images, backend.true_classes(), most)[0]
+            request = replace(request, images=replace(listing, images=items))
+        elif isinstance(listing, Listing):
             items = (without_masks(listing, backend.true_classes()) if annotate else listing).images
         with backend.run(request, observer) as results:
             index = save_maps(unpacked(results), out, items, question_cells(question), on_map)

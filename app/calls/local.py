@@ -74,6 +74,9 @@ class LocalBackend:
     def true_classes(self) -> Labels | None:
         return self.served.true_classes
 
+    def takes_volumes(self) -> bool:
+        return self.served.model.input.is_volume
+
     def methods(self) -> Collection[str]:
         return list(METHODS)
 
@@ -142,7 +145,7 @@ class LocalBackend:
     def _unpacked(self, images: Listing | Path, stack: ExitStack) -> Listing:
         if isinstance(images, Listing):
             return images
-        return stack.enter_context(unpacked_archive(images, self._settings))
+        return stack.enter_context(unpacked_archive(images, self.served.settings))
 
     def _sparing_model(self, out: OutputFolder) -> OutputFolder:
         """Keep a run from replacing its own model's files, as a repair of a repair could."""

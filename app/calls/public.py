@@ -17,6 +17,7 @@ from gradsight.app.calls.arguments import read_options, with_keywords
 from gradsight.app.calls.backend import Backend, Observer, RunRequest
 from gradsight.app.calls.batches import draw_maps, requested
 from gradsight.app.datasets import Listing
+from gradsight.app.datasets.volumes.stacking import stacked
 from gradsight.app.errors import UserError
 from gradsight.app.imaging.arrays import ImageSource
 from gradsight.app.maps.results import MapCollector, Maps
@@ -175,7 +176,7 @@ class Calls(ABC):
             )
             request = replace(request, required_methods=required, custom=custom or {})
             if then:
-                request = _as_recorded(request, then, stack)
+                request = _as_recorded(request, then, stack, volumes=backend.takes_volumes())
             results = stack.enter_context(backend.run(request, self.observer))
             if isinstance(results, LocalResults) and isinstance(results.analysis, AuditAnalysis):
                 found = results.analysis.conclusion(results.run.stage_input())  # With its pictures.
@@ -298,15 +299,19 @@ class Calls(ABC):
             return Comparison.of(results)
 
 
-def _as_recorded(request: RunRequest, then: "AuditRecord", stack: ExitStack) -> RunRequest:
+def _as_recorded(
+    request: RunRequest, then: "AuditRecord", stack: ExitStack, *, volumes: bool
+) -> RunRequest:
     """Take only the record's images, with the labels and boxes that they had."""
     from gradsight.app.analyses.audit import replay
     from gradsight.app.runs.local import unpacked_archive
 
-    listing = request.images
+    listing, settings = request.images, read_settings()
+    settings = settings.for_volumes() if volumes else settings
     if isinstance(listing, Path):
-        listing = stack.enter_context(unpacked_archive(listing, read_settings()))
-    recorded = Listing(replay.recorded_items(then, listing.images))
+        listing = stack.enter_context(unpacked_archive(listing, settings))
+    images = stacked(listing.images, settings.max_image_bytes) if volumes else listing.images
+    recorded = Listing(replay.recorded_items(then, images))
     return replace(request, images=recorded, annotations=None)
 
 

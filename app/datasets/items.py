@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from gradsight.app.datasets.label_volume import LabelVolume
 from gradsight.app.datasets.masks import Mask
 from gradsight.app.datasets.names import presentable
 from gradsight.app.errors import UserError
@@ -42,6 +43,7 @@ class Item:
     #: Its values of further inputs, as JSON has them. A view's is its name, or a data URL.
     inputs: Mapping[str, Any] = field(default_factory=dict, hash=False)
     views: Mapping[str, Source] = field(default_factory=dict, hash=False)  #: The named ones.
+    label_volume: LabelVolume | None = None  #: A scan has this in place of boxes and a mask.
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "name", presentable(self.name))
@@ -51,6 +53,11 @@ class Item:
         """The file of an item that was listed in a folder, unpacked or uploaded."""
         assert isinstance(self.source, FileSource)
         return self.source.path
+
+    @property
+    def has_objects(self) -> bool:
+        """Whether it is known where its objects are."""
+        return bool(self.boxes) or self.label_volume is not None
 
     @property
     def truths(self) -> tuple[int, ...]:

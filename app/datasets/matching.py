@@ -11,7 +11,7 @@ from typing import TypeVar
 from gradsight.app.datasets.names import presentable, quoted, some, split_path
 from gradsight.app.datasets.tool_names import as_uploaded, without_marks, without_url
 from gradsight.app.errors import UserError
-from gradsight.app.imaging.formats import has_image_suffix
+from gradsight.app.imaging.formats import IMAGE_SUFFIX, has_image_suffix
 
 Positions = tuple[int, ...]
 _Entry = TypeVar("_Entry")
@@ -115,7 +115,7 @@ class _Endings:
                 if extra >= 0 and whole == (extra == 0):
                     ending = path.split("/", extra)[-1]
                     is_cut = not with_suffix and has_image_suffix(ending)
-                    endings[position] = ending.rpartition(".")[0] if is_cut else ending
+                    endings[position] = IMAGE_SUFFIX.sub("", ending) if is_cut else ending
             index = self._indexes[depth, whole, with_suffix] = _positions_by(endings)
         return index
 

@@ -42,7 +42,7 @@ _SIGNATURES = {
 
 # Formats that are not read are here too, so that a batch reports them instead of skipping them.
 IMAGE_SUFFIX = re.compile(
-    r"\.(?:jpe?g|jpe|jfif|mpo|a?png|webp|avif|tiff?|bmp|gif|hei[cf]|hif|dcm|dicom"
+    r"\.(?:jpe?g|jpe|jfif|mpo|a?png|webp|avif|tiff?|bmp|gif|hei[cf]|hif|dcm|dicom|nii(?:\.gz)?"
     r"|jp2|j2k|jxl|p[bgnp]m|exr|psd|tga|dng|cr[23]|nef|arw|orf|raf|rw2)$",
     re.IGNORECASE,
 )

@@ -48,7 +48,7 @@ class Jobs:
     """
 
     def __init__(self, catalog: Catalog, *, serving: bool) -> None:
-        self.settings = settings = catalog.settings
+        self.settings = settings = catalog.upload_settings
         models = [KnownModel(each.identity, each.labels, each.model.arch) for each in catalog]
         self.store = Store(settings.data_dir, models, has_all_models=settings.database_url is None)
         self._works = not serving or settings.embedded_worker or settings.database_url is None

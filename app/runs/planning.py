@@ -108,6 +108,8 @@ def images_digest(items: Iterable[Item]) -> str:
             whole.update(digest([item.mask, item.other_truths]).encode())
         if item.inputs:
             whole.update(digest(dict(item.inputs)).encode())
+        if item.label_volume:
+            whole.update(digest(item.label_volume).encode())
         if item.held_out:
             whole.update(b"held out")
         if item.error is None:

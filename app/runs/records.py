@@ -10,6 +10,7 @@ from typing import Any, Literal, Self
 from pydantic import BaseModel, Field
 
 from gradsight.app.datasets import Item, Mask
+from gradsight.app.datasets.label_volume import LabelVolume
 from gradsight.app.imaging.sources import Source
 from gradsight.app.keys import DEFAULT_NAME
 from gradsight.app.runs.summary import Summary
@@ -108,6 +109,9 @@ class AnnotatedImage(BaseModel):
     other_truths: tuple[int, ...] = Field((), description="An image's labels after the first.")
     inputs: dict[str, Any] = Field(
         {}, description="Its values of further inputs.", exclude_if=lambda inputs: not inputs
+    )
+    label_volume: LabelVolume | None = Field(
+        None, description="A scan's, as bits.", exclude_if=lambda volume: volume is None
     )
 
     @classmethod

@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Callable
 from datetime import UTC, datetime
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, TypeVar
 
 import numpy as np
@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from gradsight.app.datasets import Annotations, Item, Listing, annotate
+from gradsight.app.datasets.volumes.labelling import annotate_volumes
 from gradsight.app.errors import UserError
 from gradsight.app.imaging.decode import decode
 from gradsight.app.imaging.reader import ImageReader
@@ -114,7 +115,15 @@ class ServedModel:
 
     def annotated(self, listing: Listing, given: Annotations) -> tuple[list[Item], list[Remark]]:
         """A batch with its true classes and boxes, and the remarks for all of it."""
-        found, remarks = annotate(listing, given, self.labels, labelled=bool(self.true_classes))
+        attach: Callable[..., tuple[list[Item], list[Remark]]] = annotate
+        if self.model.input.is_volume:
+            limits = self.settings
+            attach = partial(
+                annotate_volumes,
+                max_bytes=limits.max_image_bytes,
+                max_voxels=limits.max_image_pixels,
+            )
+        found, remarks = attach(listing, given, self.labels, labelled=bool(self.true_classes))
         return found, [*self.remarks, *remarks]
 
     def call(

@@ -64,7 +64,7 @@ def with_defaults(
         beside = _nothing_beside(beside or ())
     elif beside is None:
         beside = list(DEFAULT_BENCHMARKS)
-        if any(item.boxes for item in items):
+        if any(item.has_objects for item in items):
             beside.append("localization")
         beside = [n for n in beside if served.true_classes or not BENCHMARKS[n].cls.needs_classes]
     benchmarks = list(dict.fromkeys([RANDOMISATION, GAIN, *beside]))

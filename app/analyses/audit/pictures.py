@@ -113,6 +113,7 @@ class ReportPictures:
 
         def strip(case: Case, batch: Batch) -> Strip:
             target = self._target(case)
+            batch.logits()  # This pass settles the question, even if there is no method.
             run = partial(ExplainedBatch.run, batch=batch, targets=[target], benchmarks=[benchmark])
             explained = {
                 method: benchmark.with_stage_maps(run(self._scorer.explainers[method]))
@@ -185,8 +186,9 @@ class ReportPictures:
 
 def _strongest_slice(*explained: ExplainedBatch) -> int:
     """Choose the slice of a volume to show: the one that has the greatest share of these maps."""
-    squares = (each.maps[0, 0].double().square().sum((-2, -1)) for each in explained)
-    return int(torch.stack([(each / each.sum()).nan_to_num() for each in squares]).sum(0).argmax())
+    squares = (each.maps[0, 0].cpu().double().square().sum((-2, -1)) for each in explained)
+    shares = ((each / each.sum()).nan_to_num() for each in squares)
+    return int(sum(shares, torch.zeros(())).argmax())
 
 
 def _bare(maps: Tensor, each: ExplainedBatch, at: int) -> Image.Image:

@@ -83,7 +83,7 @@ class RobustnessAnswer(BaseModel):
 @router.post("/robustness", openapi_extra=described(_Form, BATCH, "archive"))
 async def score_robustness(admitted: Admitted) -> RobustnessAnswer:
     """How little each image's map changes under small noise. A bad image fails only its own row."""
-    settings = admitted.catalog.settings
+    settings = admitted.catalog.upload_settings
     limits = BatchLimits(
         settings.max_robustness_images,
         settings.max_image_bytes,

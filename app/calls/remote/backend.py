@@ -48,6 +48,9 @@ class RemoteBackend:
         card = self._card
         return Labels(card.labels, card.aliases) if card.task == "classification" else None
 
+    def takes_volumes(self) -> bool:
+        return self._card.input.is_volume
+
     def methods(self) -> Collection[str]:
         return [each["name"] for each in self._service.get("v1/methods")["methods"]]
 
@@ -63,7 +66,7 @@ class RemoteBackend:
         def send(file: bytes) -> httpx2.Response:
             return self._service.post(route, [*as_parts(fields), ("image", ("image", file))])
 
-        if is_stack(image) and self._card.input.is_volume:
+        if is_stack(image) and self.takes_volumes():
             return send(stack_file(image, read_settings().max_volume_bytes))
         if self._service.is_local:  # Compressing would take longer than sending does.
             with suppress(TooLargeError):

@@ -105,7 +105,7 @@ def _blocks(items: Sequence[Item], position: int) -> Iterator[bytes]:
     item, path = items[position], items[position].source.location
     if isinstance(item.source, FetchedSource):
         fetch_soon(items[position : position + IMAGES_AHEAD])
-    if item.error or (path and not path.is_file()):
+    if item.error or (path and isinstance(item.source, FileSource) and not path.is_file()):
         return
     try:
         file = item.source.open()

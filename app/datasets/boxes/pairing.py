@@ -14,7 +14,7 @@ from gradsight.app.imaging.formats import has_image_suffix
 # `images/val/1.jpg` goes with `labels/val/1.txt`: these folders tell a file's kind, not its image.
 MASK_FOLDER = re.compile(
     r"(.*[_ -])?(masks?|gt|ground[_ -]?truths?)|segmentations?|segmentationclass"
-    r"|labels?|annotations?",
+    r"|labels?|annotations?|labelsT[rs]",
     re.IGNORECASE,
 )
 MASK_AFFIX = re.compile(
@@ -22,6 +22,7 @@ MASK_AFFIX = re.compile(
 )
 _KIND_FOLDER = re.compile(
     r"(jpeg|png|(train|val|valid|test)[_ -]?)?(images?|imgs?|photos|labels?|annotations?|masks?)"
+    r"|imagesT[rs]"
     rf"|{MASK_FOLDER.pattern}",
     re.IGNORECASE,
 )

@@ -49,7 +49,7 @@ def split_masks(
     named = [
         AnnotationFile(item.name, item.source)
         for item in items
-        if _is_named_a_mask(item.name[wrapper:], classes)
+        if is_named_a_mask(item.name[wrapper:], classes)
     ]
     if len(named) in (0, len(items)):
         return list(items), []
@@ -76,7 +76,7 @@ def split_masks(
     return list(items), []
 
 
-def _is_named_a_mask(path: str, classes: Labels) -> bool:
+def is_named_a_mask(path: str, classes: Labels) -> bool:
     *folders, name = path.split("/")
     in_folder = any(MASK_FOLDER.fullmatch(each) and classes.find(each) is None for each in folders)
     return has_image_suffix(name) and bool(in_folder or MASK_AFFIX.search(name.rpartition(".")[0]))

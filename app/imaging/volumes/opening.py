@@ -121,6 +121,8 @@ def _in_order(frames: Sequence[zipfile.ZipInfo]) -> list[zipfile.ZipInfo]:
                 f"{frames[0].filename[-80:]!r} and {frame.filename[-80:]!r} are not numbered "
                 "frames of one clip; name them as in frame_1.png and frame_2.png, in one folder."
             )
+    if len({each.filename for each in frames}) < len(frames):
+        raise UserError("Several frames have one name; give each clip a folder of its own.")
     order = sorted(range(len(frames)), key=lambda n: [int(part) for part in names[n][1::2]])
     return [frames[n] for n in order]
 
