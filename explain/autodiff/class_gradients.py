@@ -69,7 +69,7 @@ class ClassifierTape:
 
     def gradients_at(self, activations: Sequence[Tensor], cotangent: Tensor) -> tuple[Tensor, ...]:
         with evaluating(self._to_switch):
-            return self._tape.pull(cotangent, activations)[1]
+            return self._tape.pull(cotangent, activations, arguments=False)[1]
 
     def gradients(self, tensors: Sequence[Tensor], cotangent: Tensor) -> list[Tensor]:
         """The gradient at the input and then at each of `tensors`, from one backward pass."""

@@ -80,14 +80,22 @@ class Tape:
         return [leaf for leaf in leaves if isinstance(leaf, nn.Parameter)]
 
     def pull(
-        self, sens: Any = None, weights: Sequence[Tensor] = (), *, last: bool = False
+        self,
+        sens: Any = None,
+        weights: Sequence[Tensor] = (),
+        *,
+        last: bool = False,
+        arguments: bool = True,
     ) -> tuple[tuple[Any, ...], tuple[Tensor, ...]]:
         """Gradients for the arguments and for `weights`. No `sens` means all ones.
 
         With `last`, the recorded graph is freed during the backward pass, so no further pull works.
+        Without `arguments`, their gradients are zeros, and the pass stops at `weights`.
         """
         create_graph = self._differentiable or wants_graph(sens)
         sources = [source for source in self._sources if source is not None]
+        if not arguments:
+            sources = [source.detach() for source in sources]
         with recording():
             outputs = [self._integers.shadow(output) for output in self._outputs]
             cotangents = [

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
+from gradsight.explain.backend.further import Further
 from gradsight.explain.backend.probes import AT_INPUT, Probe, Recording
 from gradsight.explain.backend.runner import Runner
 from gradsight.explain.state import allow_interrupt
@@ -61,6 +62,11 @@ class Batch:
         gradient = self._record(probe).gradient(weights)
         self._gradients.append((probe, weights, gradient))
         return gradient
+
+    def further_gradients(self, weights: Tensor) -> Further | None:
+        """The gradient at each further input, if the latest recording can give it."""
+        pull = self._recorded[1].further_gradients if self._recorded else None
+        return pull(weights) if pull else None
 
     def activation(self, probe: Probe) -> Tensor:
         """The tensor at which `probe` reads its gradient."""

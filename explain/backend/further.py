@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from gradsight.explain.backend.wrapper import Wrapper
+from gradsight.explain.state import recording
 
 #: By an argument's name, its values. The first axis has one row for all images, or one for each.
 Further = Mapping[str, Tensor]
@@ -52,6 +53,16 @@ def rebound(network: nn.Module, further: Further) -> nn.Module:
     else:
         vars(twin)["wrapped"] = rebound(network.wrapped, further)
     return twin
+
+
+def tracked(network: nn.Module, images: Tensor) -> tuple[nn.Module, dict[str, Tensor]]:
+    """Give the network with its floating-point values as leaves, of which each image has a row."""
+    floats = {name: x for name, x in further_of(network).items() if x.is_floating_point()}
+    if not floats:
+        return network, {}
+    with recording():
+        leaves = {name: beside(x, images).requires_grad_() for name, x in floats.items()}
+    return rebound(network, leaves), leaves
 
 
 def form_of(values: Tensor) -> str:

@@ -1,12 +1,13 @@
 """A probe says how to record a forward pass, and where its gradient is read."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Protocol
+from dataclasses import dataclass, replace
+from typing import Protocol, Self
 
 from torch import Tensor
 
 from gradsight.explain.autodiff.class_gradients import ClassifierTape
+from gradsight.explain.backend.further import Further, tracked
 from gradsight.explain.backend.runner import Runner
 
 
@@ -22,6 +23,8 @@ class Recording:
     logits: Tensor
     gradient: Callable[[Tensor], Tensor]
     activation: Tensor | None = None
+    #: The gradient at each further input, if the pass has tracked those.
+    further_gradients: Callable[[Tensor], Further] | None = None
 
     @classmethod
     def of(
@@ -35,12 +38,22 @@ class Recording:
         """`pull` takes a cotangent in the shape of the network's own output."""
         logits = runner.columns(tape.logits, count)
 
-        def gradient(weights: Tensor) -> Tensor:
-            if logits.numel() > tape.logits.numel():  # A single logit, read as (-z, z).
-                weights = weights[:, 1] - weights[:, 0]
-            return pull(weights.reshape(tape.logits.shape))
+        return cls(logits, lambda weights: pull(_cotangent(weights, tape)), activation)
 
-        return cls(logits, gradient, activation)
+    def tracking(self, tape: ClassifierTape, leaves: Further) -> Self:
+        """This recording, with the gradients at the `leaves` that `tracked` gave for its pass."""
+
+        def gradients(weights: Tensor) -> Further:
+            found = tape.gradients_at(list(leaves.values()), _cotangent(weights, tape))
+            return dict(zip(leaves, found, strict=True))
+
+        return replace(self, further_gradients=gradients) if leaves else self
+
+
+def _cotangent(weights: Tensor, tape: HasLogits) -> Tensor:
+    if weights.numel() > tape.logits.numel():  # A single logit, read as (-z, z).
+        weights = weights[:, 1] - weights[:, 0]
+    return weights.reshape(tape.logits.shape)
 
 
 class Probe(Protocol):
@@ -61,8 +74,9 @@ class AtInput:
     one_pass = True
 
     def record(self, runner: Runner, inputs: Tensor) -> Recording:
-        tape = ClassifierTape(runner.network, inputs)
-        return Recording.of(runner, tape, len(inputs), tape.gradient)
+        network, leaves = tracked(runner.network, inputs)
+        tape = ClassifierTape(network, inputs)
+        return Recording.of(runner, tape, len(inputs), tape.gradient).tracking(tape, leaves)
 
 
 AT_INPUT = AtInput()

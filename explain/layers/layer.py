@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from gradsight.explain.autodiff.class_gradients import ClassifierTape
+from gradsight.explain.backend.further import tracked
 from gradsight.explain.backend.probes import Recording
 from gradsight.explain.backend.runner import Runner
 from gradsight.explain.eager import ThroughNoGrad
@@ -99,11 +100,13 @@ class Layer:
         def capture(module: nn.Module, args: Any, output: Any) -> Any:
             if next(calls) != self.call or (tensor := main_tensor(output)) is None:
                 return None
-            captured.append(tensor.detach().requires_grad_())
+            # Further inputs may come in before this layer, and then their gradient passes it.
+            is_passed = bool(leaves) and tensor.requires_grad
+            captured.append(tensor if is_passed else tensor.detach().requires_grad_())
             with torch.enable_grad():  # Pass on a copy, because the next layer may work in place.
                 return with_main_tensor(output, captured[0].clone())
 
-        network = runner.with_layer(self.name, inputs)
+        network, leaves = tracked(runner.with_layer(self.name, inputs), inputs)
         tracking = ThroughNoGrad() if self.through_no_grad else nullcontext()
         with hooked({network.get_submodule(self.name): capture}), tracking:
             tape = ClassifierTape(_OnConstants(network), inputs)
@@ -114,7 +117,8 @@ class Layer:
         def pull(cotangent: Tensor) -> Tensor:
             return grid.read(tape.gradient_at(captured[0], cotangent))
 
-        return Recording.of(runner, tape, len(inputs), pull, grid.read(captured[0].detach()))
+        activation = grid.read(captured[0].detach())
+        return Recording.of(runner, tape, len(inputs), pull, activation).tracking(tape, leaves)
 
 
 class _OnConstants(nn.Module):

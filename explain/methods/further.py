@@ -6,13 +6,13 @@ from typing import Literal
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from gradsight.explain.autodiff.bprop import custom_derivatives
 from gradsight.explain.autodiff.class_gradients import logits_of
 from gradsight.explain.autodiff.reverse import depend_on, pull_back
 from gradsight.explain.backend.batch import Batch
-from gradsight.explain.backend.further import Further, beside, rebound
+from gradsight.explain.backend.further import Further, beside, tracked
 from gradsight.explain.backend.runner import Runner
 from gradsight.explain.state import allow_interrupt, evaluating, recording
 
@@ -43,35 +43,45 @@ class InputRunner(Runner):
         return self._runner.batch_size(self._image[None])
 
 
-def joint_gradients(
-    runner: Runner, images: Tensor, further: Further, weights: Tensor, *, at_images: bool
-) -> tuple[Tensor, dict[str, Tensor]]:
-    """Give the score's gradient at the images, if wanted, and at those of `further` that have one.
+def differentiable(batch: Batch) -> list[str]:
+    """List the further inputs that have a gradient. An index has none, even if it is a float."""
 
-    An input has none if it is an index, or if the network makes one of it.
-    """
-    allow_interrupt()
+    def find(whole: Runner, like: Tensor) -> list[str]:
+        logits, leaves = _recorded(whole, whole.original, torch.zeros_like(like[:1]))
+        return [name for name, leaf in leaves.items() if depend_on([logits], leaf)]
+
+    return batch.runner.study("differentiable inputs", batch.inputs, find)
+
+
+def joint_gradients(
+    runner: Runner, images: Tensor, weights: Tensor, *, at_images: bool
+) -> tuple[Tensor, Further]:
+    """Give the score's gradient at the images, if wanted, and at the runner's further inputs."""
     with recording():
         source = images.clone().requires_grad_(at_images)
-        floats = {name: x for name, x in further.items() if x.is_floating_point()}
-        leaves = {name: beside(x, images).requires_grad_() for name, x in floats.items()}
-    network = rebound(runner.original, leaves)
-    with evaluating(network), custom_derivatives(network), recording():
-        logits = runner.columns(logits_of(network(source.clone())), len(images))
-        leaves = {name: leaf for name, leaf in leaves.items() if depend_on([logits], leaf)}
+    layered = runner.layered_network(images)
+    network = runner.original if layered is None else layered
+    logits, leaves = _recorded(runner, network, source)
+    with evaluating(network), recording():
         first, *others = pull_back([logits], [source, *leaves.values()], [weights])
     return first, dict(zip(leaves, others, strict=True))
 
 
-def input_slopes(batch: Batch, weights: Tensor) -> dict[str, Tensor]:
+def input_slopes(batch: Batch, weights: Tensor) -> Further:
     """Give the score's gradient at each further input that has one."""
-    runner = batch.runner
-
-    def slopes() -> dict[str, Tensor]:
+    if not (names := differentiable(batch)):
+        return {}
+    if (slopes := batch.further_gradients(weights)) is None:
         batch.release()
-        return joint_gradients(runner, batch.inputs, runner.further, weights, at_images=False)[1]
+        _, slopes = joint_gradients(batch.runner, batch.inputs, weights, at_images=False)
+    return {name: slopes[name] for name in names}
 
-    return batch.shared(("input slopes", *weights.flatten().tolist()), slopes)
+
+def _recorded(runner: Runner, network: nn.Module, images: Tensor) -> tuple[Tensor, Further]:
+    allow_interrupt()
+    network, leaves = tracked(network, images)
+    with evaluating(network), custom_derivatives(network), recording():
+        return runner.columns(logits_of(network(images.clone())), len(images)), leaves
 
 
 def occluded(

@@ -16,7 +16,7 @@ from gradsight.explain.methods.base import METHODS, Remarks
 from gradsight.explain.methods.baselines import ABOUT_BASELINE, Baseline, baselines_for
 from gradsight.explain.methods.further import (
     InputAttribution,
-    input_slopes,
+    differentiable,
     joint_gradients,
     occluded,
 )
@@ -115,7 +115,7 @@ def _joint_integrals(
 ) -> tuple[Tensor, dict[str, Tensor]]:
     """Integrate along one path for the images and the further inputs, which start at zero."""
     paths, further = batch.inputs - starts, batch.runner.further
-    ends = {n: beside(further[n], batch.inputs) for n in input_slopes(batch, variant.weights)}
+    ends = {n: beside(further[n], batch.inputs) for n in differentiable(batch)}
     times, widths = (part.to(paths) for part in _quadrature(steps))
 
     def integrate(row: int, some: range) -> Tensor:
@@ -123,8 +123,9 @@ def _joint_integrals(
         points = starts[row] + torch.tensordot(times[part], paths[row], 0)
         values = {name: torch.tensordot(times[part], end[row], 0) for name, end in ends.items()}
         weights = variant.for_copies(row, len(some)).weights
-        first, others = joint_gradients(variant.runner, points, values, weights, at_images=True)
-        gradients = [first, *(others.get(name, 0 * values[name]) for name in ends)]
+        on_path = variant.runner.given(values)
+        first, others = joint_gradients(on_path, points, weights, at_images=True)
+        gradients = [first, *(others[name] for name in ends)]
         return widths[part] @ torch.cat([each.reshape(len(some), -1) for each in gradients], 1)
 
     spans = [paths, *ends.values()]

@@ -150,6 +150,19 @@ def test_each_image_keeps_its_own_values_in_every_benchmark(name):
     np.testing.assert_allclose(found[2].value, expected[2].value, rtol=2e-3, atol=1e-5)
 
 
+def test_an_input_that_comes_in_before_the_cams_layer_has_its_whole_gradient():
+    class Early(Clinical):
+        def forward(self, images, age, labs, site):
+            return super().forward(images * labs[:, :, None, None], age, labs, site.long())
+
+    network, labs = seeded(Early), LABS.clone().requires_grad_()
+    (expected,) = torch.autograd.grad(network(IMAGES, AGE, labs, SITE)[:, 1].sum(), labs)
+    further = FURTHER | {"site": SITE.float()}
+    found = GradCAM(network, layer="features").explain(IMAGES, 1, further=further)
+    close(found.inputs["labs"], LABS * expected)
+    assert found.remarks[0].details["inputs_method"]["site"] == "occlusion"
+
+
 def test_a_network_that_works_in_place_leaves_the_values_alone():
     class InPlace(Clinical):
         def forward(self, images, age, labs, site):
