@@ -15,6 +15,7 @@ from gradsight.app.runs.progress import Progress
 from gradsight.app.runs.summary import Summary
 from gradsight.app.service.answers import Predictions, Saliency
 from gradsight.app.service.card import ModelCard
+from gradsight.models.inputs.further import FurtherInput
 from gradsight.models.labels import Labels
 
 if TYPE_CHECKING:
@@ -90,6 +91,7 @@ class Backend(Protocol):
     def takes_volumes(self) -> bool:
         """Whether several files may make one image, as a DICOM series does."""
 
+    def further_inputs(self) -> Mapping[str, FurtherInput]: ...
     def methods(self) -> Collection[str]: ...
     def predict(self, image: ImageSource, options: Mapping[str, Any]) -> Predictions: ...
     def explain(self, image: ImageSource, question: Mapping[str, Any]) -> Saliency: ...

@@ -11,8 +11,8 @@ from gradsight.app.calls.backend import Backend
 from gradsight.app.datasets import Annotations, Listing, list_folder
 from gradsight.app.datasets.archive import batch_limits
 from gradsight.app.datasets.folder import NoImagesError, walk
-from gradsight.app.datasets.frames import is_frame
 from gradsight.app.datasets.locations import is_packed, list_location, needs_listing
+from gradsight.app.datasets.roles import INPUT_ROLE
 from gradsight.app.datasets.samples import ListingOptions
 from gradsight.app.settings import read_settings
 from gradsight.app.stores.sources import CACHE, stop_reading_ahead
@@ -52,9 +52,11 @@ def _listed(
     limits = batch_limits(read_settings())
 
     def options() -> ListingOptions:
+        inputs = {**(against.further_inputs() if against else {}), **backend.further_inputs()}
         if given.labels:  # They replace the images' own, and `columns` is about their file.
-            return ListingOptions(limits)
-        return ListingOptions(limits, _classes(backend, against), given.columns)
+            own = {k: v for k, v in given.columns.items() if k.startswith(INPUT_ROLE)}
+            return ListingOptions(limits, columns=own, inputs=inputs)
+        return ListingOptions(limits, _classes(backend, against), given.columns, inputs=inputs)
 
     if isinstance(images, Listing):
         yield images, ()
@@ -64,12 +66,10 @@ def _listed(
     elif isinstance(images, list | tuple) and _are_locations(images):
         yield list_location(images, options())
     else:
-        from gradsight.app.datasets.in_memory import spooled  # It imports torch.
+        from gradsight.app.datasets.in_memory import spooled_listing  # It imports torch.
 
-        how = options()
-        spooling = spooled(images, how.classes, max_images=limits.max_images, columns=how.columns)
-        with spooling as (items, warnings):
-            yield Listing(items, is_table=is_frame(images)), warnings
+        with spooled_listing(images, options()) as found:
+            yield found
 
 
 def folder_of_images(folder: Path, max_images: int | None = None) -> Listing | None:

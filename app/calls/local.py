@@ -43,6 +43,7 @@ from gradsight.app.service.served import ServedModel
 from gradsight.app.settings import Settings
 from gradsight.explain import METHODS
 from gradsight.models import Labels, Model
+from gradsight.models.inputs.further import FurtherInput
 from gradsight.models.remarks import Remark, texts
 
 _PREPROCESSING = ("input", "input_transform")
@@ -76,6 +77,9 @@ class LocalBackend:
 
     def takes_volumes(self) -> bool:
         return self.served.model.input.is_volume
+
+    def further_inputs(self) -> Mapping[str, FurtherInput]:
+        return self.served.model.inputs
 
     def methods(self) -> Collection[str]:
         return list(METHODS)

@@ -18,7 +18,7 @@ from gradsight.app.service import inspection
 from gradsight.app.service.card import ModelCard
 from gradsight.app.service.served import ServedModel
 from gradsight.app.settings import read_settings
-from gradsight.models.errors import some
+from gradsight.models.errors import shorten, some
 from gradsight.models.inputs.spec import InputSpec
 
 _INTENSITIES = {
@@ -104,6 +104,9 @@ def _facts(card: ModelCard, size: str) -> Iterator[tuple[str, str]]:
     if spec.has_bands:
         shown = ", ".join(dict.fromkeys(spec.bands[band] for band in spec.displayed))
         yield "bands", f"{spec.channels}: {some(spec.bands, 16)}; drawn with {shown}"
+    for name, about in card.inputs.items():
+        default = "" if about.is_view else f"; by default {shorten(str(about.default), 60)}"
+        yield "input", f"{name}: {about.wanted}{default}"
     error = "not measured" if precision.error is None else f"{precision.error:.2%} from float64"
     yield "precision", f"{precision.requested}: {precision.plan} on {card.device}, {error}"
     yield "CAM layer", card.layers.default or "none found"

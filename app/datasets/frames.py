@@ -18,7 +18,10 @@ def is_frame(images: object) -> bool:
 def rows_of(
     frame: Any, options: ListingOptions, warnings: list[Remark]
 ) -> Iterator[dict[str, Any]]:
-    """Yield each row's `image`, `label` and `id`, and a `name` for an image that has no other."""
+    """Yield each row's `image`, `label` and `id`, and a `name` for an image that has no other.
+
+    The columns of further inputs come too, under their own names.
+    """
     headings = {str(column): column for column in frame.columns}
     if hasattr(frame, "column_names") or len(headings) < len(frame.columns):
         raise UserError(
@@ -34,8 +37,10 @@ def rows_of(
         ids = index
     if index is not None and not columns.file_name:  # A filtered frame keeps its rows' numbers.
         names = (f"{each:06d}" if isinstance(each, int) else each for each in index.tolist())
+    inputs = {key: iter(_cells(frame[headings[key]])) for key in headings if options.input_in(key)}
     for image, label, own_id, name in zip(images, labels, ids, names, strict=False):
-        yield {"image": image, "label": label, "id": own_id, "name": id_as_name(name)}
+        cells = {key: next(column) for key, column in inputs.items()}
+        yield {"image": image, "label": label, "id": own_id, "name": id_as_name(name), **cells}
 
 
 def _cells(column: Any) -> Iterable[Any]:

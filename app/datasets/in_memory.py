@@ -28,11 +28,11 @@ from torch.utils.data import (
 )
 
 from gradsight.app.datasets.archive import batch_limits
+from gradsight.app.datasets.files import Listing
 from gradsight.app.datasets.frames import is_frame, rows_of
 from gradsight.app.datasets.items import Item
 from gradsight.app.datasets.own_labels import LabelReader, label_reader, no_label
-from gradsight.app.datasets.roles import Columns
-from gradsight.app.datasets.samples import ListingOptions, Sample, as_items, id_as_name
+from gradsight.app.datasets.samples import ListingOptions, Sample, as_listing, id_as_name
 from gradsight.app.datasets.table_columns import ID_KEYS, IMAGE_KEYS, LABEL_KEYS
 from gradsight.app.errors import UserError
 from gradsight.app.imaging.arrays import is_array
@@ -56,18 +56,27 @@ _SHUFFLED = Remark.warning(
 
 @contextmanager
 def spooled(
-    images: InMemory, labels: Labels | None, *, max_images: int, columns: Columns | None = None
+    images: InMemory, labels: Labels | None, *, max_images: int
 ) -> Iterator[tuple[list[Item], list[Remark]]]:
     """Give the items, and warnings. Each is named by its id, or its path, or else its place.
 
-    With no `labels`, the samples' own are passed over. `columns` may name a DataFrame's.
+    With no `labels`, the samples' own are passed over.
     """
     limits = replace(batch_limits(read_settings()), max_images=max_images)
-    options = ListingOptions(limits, labels, columns or {})
+    with spooled_listing(images, ListingOptions(limits, labels)) as (listing, warnings):
+        yield listing.images, warnings
+
+
+@contextmanager
+def spooled_listing(
+    images: InMemory, options: ListingOptions
+) -> Iterator[tuple[Listing, list[Remark]]]:
+    """Do as `spooled` does. The samples may also have further inputs, and second views."""
     warnings: list[Remark] = []
-    truths_of = _label_reader(images, labels, warnings)
+    views: dict[str, Sample] = {}
+    truths_of = _label_reader(images, options.classes, warnings)
     is_table, found = is_frame(images), list[Sample]()
-    samples = rows_of(images, options, warnings) if is_table else _samples(images)
+    samples = rows_of(images, options, warnings) if is_table else _samples(images, options)
     options.check_count(_known_count(images))
     is_shuffled = isinstance(getattr(images, "sampler", None), _RANDOM_SAMPLERS)
     with TemporaryDirectory(prefix="gradsight-") as scratch:
@@ -75,19 +84,39 @@ def spooled(
             options.check_count(position + 1)
             place = f"{position:06d}"
             try:
-                image, label, own_id = _parts(sample)
+                others, cells = _without_inputs(sample, options)
+                image, label, own_id = _parts(others)
+                for number, (key, cell) in enumerate(cells.items()):
+                    if (about := options.input_in(key)) and about.is_view and cell is not None:
+                        view = _view(cell, Path(scratch, f"{place}-view-{number}"))
+                        cells[key], views[view.name] = view.name, view
                 name, source = None, None
                 if image is not None or not is_table:
                     name, source = _named_source(image, Path(scratch, place))
                 name = id_as_name(own_id) or name or (sample["name"] if is_table else None)
-                found.append(Sample(redacted(name or place), source, truths_of(label)))
+                found.append(Sample(redacted(name or place), source, truths_of(label), cells))
             except (UserError, LabelError, TypeError) as error:
                 raise UserError(f"Image {position}: {error}") from error
             if is_shuffled and name is None and _SHUFFLED not in warnings:
                 warnings.insert(0, _SHUFFLED)
         if not found:
             raise UserError("There are no images; if they came from an iterator, it is used up.")
-        yield as_items(found, options), warnings
+        names = {sample.name for sample in found}
+        found += [view for name, view in views.items() if name not in names]
+        yield as_listing(found, options, is_table=is_table), warnings
+
+
+def _without_inputs(sample: Any, options: ListingOptions) -> tuple[Any, dict[str, Any]]:
+    """Give a sample or a batch without its further inputs, and then those by their keys."""
+    if not isinstance(sample, Mapping) or not options.inputs:
+        return sample, {}
+    cells = {key: value for key, value in sample.items() if options.input_in(key)}
+    return {key: value for key, value in sample.items() if key not in cells}, cells
+
+
+def _view(image: Any, path: Path) -> Sample:
+    name, source = _named_source(image, path)
+    return Sample(redacted(name or path.name), source)
 
 
 def _named_source(image: Any, path: Path) -> tuple[str | None, Source | str]:
@@ -121,10 +150,10 @@ def _known_count(images: InMemory) -> int:
         return 0
 
 
-def _samples(images: InMemory) -> Iterator[Any]:
+def _samples(images: InMemory, options: ListingOptions) -> Iterator[Any]:
     if isinstance(images, DataLoader) and images.batch_sampler is not None:
         stacks = images.collate_fn is default_collate
-        return (sample for batch in images for sample in _unbatched(batch, stacks=stacks))
+        return (sample for batch in images for sample in _unbatched(batch, options, stacks=stacks))
     if isinstance(images, Dataset) and not isinstance(images, IterableDataset):
         if hasattr(images, "__len__"):
             return (images[index] for index in range(len(images)))
@@ -147,14 +176,17 @@ def _samples(images: InMemory) -> Iterator[Any]:
     return iter(images)
 
 
-def _unbatched(batch: Any, *, stacks: bool) -> Iterable[Any]:
+def _unbatched(batch: Any, options: ListingOptions, *, stacks: bool) -> Iterable[Any]:
     """Collating gives images, or images and then labels. A loader's own may keep the samples."""
     if isinstance(batch, Mapping):
-        images, *others = _parts(batch)
+        rest, inputs = _without_inputs(batch, options)
+        images, *others = _parts(rest)
         labels, ids = ([None] * len(images) if each is None else each for each in others)
         return (
-            {"image": image, "label": label, "id": own_id}
-            for image, label, own_id in zip(images, labels, ids, strict=True)
+            {"image": image, "label": label, "id": own_id, **dict(zip(inputs, cells, strict=True))}
+            for image, label, own_id, *cells in zip(
+                images, labels, ids, *inputs.values(), strict=True
+            )
         )
     if isinstance(batch, list | tuple) and batch and not isinstance(batch[0], str | bytes):
         is_stacked = is_array(batch[0]) and batch[0].ndim == 4

@@ -9,7 +9,6 @@ import json
 import os
 import re
 from collections.abc import Mapping
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -24,7 +23,8 @@ from gradsight.models.inputs.further import numbers_in
 #: A row or a JSON answer holds this many numbers of one input at most.
 MOST_SHOWN = 4096
 _DATA_URL = re.compile(r"data:[^,]{0,200};base64,")
-_NEXT_PAIR = re.compile(r",(?=\s*[^\s,=]+\s*=)")
+_FIRST_PAIR = re.compile(r"[^\s,={]{1,200}\s*=")
+_NEXT_PAIR = re.compile(r",(?= ?[^\s,=]{1,200} ?=)")
 
 
 def inputs_content(given: Any) -> bytes:
@@ -46,21 +46,29 @@ def inputs_content(given: Any) -> bytes:
             f'inputs is a {type(given).__name__}; give each value by its name, as in {{"age": 61}}.'
         )
     values = {name: _portable(name, value, folder) for name, value in given.items()}
+    return json_of(values)
+
+
+def json_of(values: Mapping[str, Any]) -> bytes:
+    """Write values that may be arrays or tensors."""
     return json.dumps(values, default=_listed).encode()
 
 
 def values_in(content: bytes) -> dict[str, Any] | None:
     """Read the values by name, from JSON or from `age=61,sex=1`. A table gives None."""
-    with suppress(ValueError, RecursionError):
+    try:
         pairs = json.loads(content, object_pairs_hook=tuple)
-        is_table = not isinstance(pairs, tuple) or any(isinstance(x, tuple) for _, x in pairs)
-        return None if is_table else _once_each(pairs)
-    with suppress(UnicodeDecodeError):
-        text = content.decode().strip()
-        if re.match(r"[^\s,={]+\s*=", text) and "\n" not in text:
-            parts = (pair.partition("=") for pair in _NEXT_PAIR.split(text))
-            return _once_each(tuple((name.strip(), value.strip()) for name, _, value in parts))
-    return None
+    except (ValueError, RecursionError):
+        text = content.decode(errors="replace").strip()
+        if "\n" in text or not _FIRST_PAIR.match(text):
+            return None
+        parts = (pair.partition("=") for pair in _NEXT_PAIR.split(text))
+        pairs = tuple((name.strip(), value.strip()) for name, _, value in parts)
+    if not isinstance(pairs, tuple) or any(isinstance(value, tuple) for _, value in pairs):
+        return None
+    if len(values := dict(pairs)) < len(pairs):
+        raise UserError("inputs has one name twice; give each once.")
+    return values
 
 
 def view_in(name: str, value: Any) -> bytes | None:
@@ -87,12 +95,6 @@ def shown_values(values: Mapping[str, Any]) -> dict[str, Any]:
 
 def _is_path(text: str) -> bool:
     return os.path.isfile(text) or not (text.lstrip().startswith(("{", "[")) or "=" in text)  # noqa: PTH113
-
-
-def _once_each(pairs: tuple[tuple[str, Any], ...]) -> dict[str, Any]:
-    if len(values := dict(pairs)) < len(pairs):
-        raise UserError("inputs has one name twice; give each once.")
-    return values
 
 
 def _portable(name: str, value: Any, folder: Path) -> Any:

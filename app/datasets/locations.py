@@ -13,7 +13,7 @@ from gradsight.app.datasets.names import is_junk, quoted, some, splits_in
 from gradsight.app.datasets.own_output import without_own_output
 from gradsight.app.datasets.parquet import ParquetTable
 from gradsight.app.datasets.parquet_file import metadata_of, require_pyarrow
-from gradsight.app.datasets.samples import ListingOptions, Sample, as_items, failed_item
+from gradsight.app.datasets.samples import ListingOptions, Sample, as_listing, failed_item
 from gradsight.app.datasets.shards import key_of
 from gradsight.app.datasets.stored_archives import list_archive
 from gradsight.app.errors import TooLargeError, UserError
@@ -192,7 +192,7 @@ def _rows(
             samples += ParquetTable(file, options, warnings).samples()
         except OSError as error:
             lost[name] = _cannot_read(name, error)
-    return Listing(as_items(samples, options), is_table=True)
+    return as_listing(samples, options, is_table=True)
 
 
 def _shards(files: _Files, options: ListingOptions, lost: dict[str, str]) -> Listing:

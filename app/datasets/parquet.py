@@ -18,6 +18,7 @@ from gradsight.app.datasets.parquet_file import metadata_of, small_columns
 from gradsight.app.datasets.samples import ListingOptions, Sample, id_as_name
 from gradsight.app.datasets.table_columns import choose_columns
 from gradsight.app.errors import UserError
+from gradsight.app.imaging.sources import Source
 from gradsight.app.stores.files import StoredFile
 from gradsight.app.stores.finding import joined
 from gradsight.models.errors import LabelError
@@ -43,6 +44,7 @@ class ParquetTable:
             images=[name for name in images if name in schema.names],
             labels=[name for name in class_names if name in schema.names],
         )
+        self._inputs = [n for n in schema.names if (of := options.input_in(n)) and not of.is_view]
         self._bytes, self._path = _parts(columns.image, schema.field(columns.image).type)
         names = class_names.get(columns.label or "")
         self._has_class_names = bool(names)
@@ -50,7 +52,9 @@ class ParquetTable:
 
     def samples(self) -> list[Sample]:
         columns, groups = self._columns, range(self._metadata.num_row_groups)
-        wanted = filter(None, (self._path, columns.label, columns.id, columns.file_name))
+        wanted = filter(
+            None, (self._path, columns.label, columns.id, columns.file_name, *self._inputs)
+        )
         read = partial(small_columns, self._file, list(dict.fromkeys(wanted)))
         found: list[Sample] = []
         with ThreadPoolExecutor(CONNECTIONS, "gradsight listing") as threads:
@@ -76,10 +80,12 @@ class ParquetTable:
                 truths = () if is_unlabelled else self._truths(labels[row])
             except (UserError, LabelError) as error:
                 raise UserError(f"Row {first + row} of {self._file.name}: {error}") from error
+            source: Source | str | None
             if self._bytes and size:
-                yield Sample(name, PackedSource(self._file, size, row, self._bytes, group), truths)
+                source = PackedSource(self._file, size, row, self._bytes, group)
             else:
-                yield Sample(name, self._location(path) if path else None, truths)
+                source = self._location(path) if path else None
+            yield Sample(name, source, truths, {each: cells[each][row] for each in self._inputs})
 
     def _truths(self, label: Any) -> tuple[int, ...]:
         """Read a cell. Without class names, a list may as well be one-hot, and is refused."""

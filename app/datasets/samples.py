@@ -1,22 +1,26 @@
 """Images that come with their own names and labels, as a table's rows or a program's samples do."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from gradsight.app.datasets.archive import BatchLimits
+from gradsight.app.datasets.files import MAX_TOTAL_BYTES, AnnotationFile, Listing
+from gradsight.app.datasets.input_values import json_of
 from gradsight.app.datasets.items import Item
 from gradsight.app.datasets.names import presentable
-from gradsight.app.datasets.roles import Columns
+from gradsight.app.datasets.roles import INPUT_ROLE, Columns
 from gradsight.app.errors import TooLargeError, image_too_large
 from gradsight.app.imaging.sources import FileSource, Source
 from gradsight.app.stores.files import StoredFile
 from gradsight.app.stores.finding import Permit, each_at, permit_all, unreadable
 from gradsight.app.stores.sources import RangeSource
+from gradsight.models.inputs.further import FurtherInput
 from gradsight.models.labels import Labels
 from gradsight.models.stores import is_url
+from gradsight.models.tables import heading
 
 _LONGEST_NAME = 1024
 
@@ -29,6 +33,17 @@ class ListingOptions:
     classes: Labels | None = None
     columns: Columns = field(default_factory=dict)  #: `image` and `label` may name a table's.
     permit: Permit = permit_all
+    inputs: Mapping[str, FurtherInput] = field(default_factory=dict)  #: The model's further ones.
+
+    def input_in(self, column: object) -> FurtherInput | None:
+        """Find the further input that a column or a key holds, alone or as one of `name_0` on."""
+        own = heading(str(column))
+        for name, about in self.inputs.items():
+            stated = self.columns.get(INPUT_ROLE + name)
+            names = map(heading, [stated, *stated.split("+")] if stated else [name])
+            if any(each in (own, own.rstrip("0123456789")) for each in names):
+                return about
+        return None
 
     def check_count(self, count: int) -> None:
         if count > self.limits.max_images:
@@ -51,6 +66,23 @@ class Sample(NamedTuple):
     #: Text is a URL or a path. None is a row with no image.
     source: Source | str | None
     truths: tuple[int, ...] = ()
+    cells: Mapping[str, Any] = {}  #: By column, those of its row that hold further inputs.
+
+
+def as_listing(samples: Sequence[Sample], options: ListingOptions, *, is_table: bool) -> Listing:
+    """List the samples, with their further inputs as a table that is read like any other."""
+    items = as_items(samples, options)
+    if not options.inputs or not (is_table or any(sample.cells for sample in samples)):
+        return Listing(items, is_table=is_table)
+    columns = list(dict.fromkeys(column for sample in samples for column in sample.cells))
+    # The rows' numbers keep it a table even with no input's column, so that their lack is refused.
+    rows = [
+        [item.name, number, *map(sample.cells.get, columns)]
+        for number, (item, sample) in enumerate(zip(items, samples, strict=True))
+        if sample.cells or not columns
+    ]
+    table = json_of({"columns": ["file", "row", *columns], "data": rows})
+    return Listing(items, [AnnotationFile("rows.json", table, MAX_TOTAL_BYTES)], is_table)
 
 
 def as_items(samples: Sequence[Sample], options: ListingOptions) -> list[Item]:

@@ -38,7 +38,7 @@ def choose_columns(
     """Take the user's columns, else those that the table types as such, else the usual names."""
 
     def headed(usual: Collection[str]) -> list[str]:
-        return [name for name in names if heading(name) in usual]
+        return [name for name in names if heading(name) in usual and not options.input_in(name)]
 
     found = _given("image", names, options) or _plainest("image", images)
     found = found or headed(_CONTENT) or headed(_PLACES) or headed(_FILE_NAMES)

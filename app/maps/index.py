@@ -32,6 +32,7 @@ COLUMNS = (
     *("prediction_index", "target_index", "truth", "width", "height"),
     *("path", "image_sha256", "sha256", "value", "box"),
     *("params", "versus", "weights", "seed", "erase", "fill", "bands"),
+    *("input_values", "inputs"),
 )
 _BAND_COLUMNS = ("target", "images", "index", "name", "drop", "share")
 
@@ -61,6 +62,11 @@ class MapRow(ImageRow):
     warnings: list[str] = Field(default_factory=list)
     image_sha256: str | None = None
     sha256: str | None = Field(None, description="Of the model's weights.")
+    inputs: dict[str, Any] | None = Field(
+        None,
+        description="Each further input's attribution, or its sum if it has over 4,096 numbers.",
+        exclude_if=lambda inputs: not inputs,
+    )
     bands: list[BandEffect] | None = Field(None, description="How much each band mattered.")
     placed: str | None = Field(
         None, description="The suffix of a further file that lies on the image, as a GeoTIFF does."
@@ -87,6 +93,8 @@ class Drawn(NamedTuple):
         placed = {GEOTIFF: found.to_geotiff()} if found.georeference else {}
         if found.has_nifti:
             placed = {NIFTI: found.to_nifti()}
+        if found.inputs:
+            fields.update(inputs=found.brief_inputs(), input_values=found.input_values)
         row = MapRow(
             target=found.target.index,
             target_label=found.target.label,

@@ -38,7 +38,7 @@ from pydantic_core import from_json
 
 from gradsight.app.datasets import Item, csv_lines
 from gradsight.app.errors import DamagedError
-from gradsight.app.imaging.sources import FileSource
+from gradsight.app.imaging.sources import FileSource, Source
 from gradsight.app.runs import files
 from gradsight.app.runs.records import ItemRecord, Round, RunOutcome, RunRecord, StageRecord, Start
 from gradsight.app.runs.spans import gaps
@@ -158,9 +158,10 @@ class RunFolder:
         records = (
             ItemRecord.of(
                 item,
-                file=item.file.relative_to(self.path).as_posix(),
+                file=self._relative(item.source),
                 error=item.error,
                 held_out=item.held_out,
+                views={name: self._relative(view) for name, view in item.views.items()},
             )
             for item in items
         )
@@ -176,10 +177,16 @@ class RunFolder:
             records = []
         if len(records) < len(span):
             raise _damaged("items.jsonl")
-        return [
-            each.item(FileSource(self.path / each.file), each.error, held_out=each.held_out)
-            for each in records
-        ]
+        return list(map(self._item, records))
+
+    def _item(self, record: ItemRecord) -> Item:
+        views = {name: FileSource(self.path / file) for name, file in record.views.items()}
+        source = FileSource(self.path / record.file)
+        return record.item(source, record.error, held_out=record.held_out, views=views)
+
+    def _relative(self, source: Source) -> str:
+        assert isinstance(source, FileSource)
+        return source.path.relative_to(self.path).as_posix()
 
     def save_chunk(
         self,

@@ -119,7 +119,8 @@ class ModelPair:
     def annotated(self, listing: Listing, given: Annotations) -> tuple[list[Item], list[Remark]]:
         """Do as a model's `annotated` does, with the classes of both."""
         labelled = bool(self.new.served.true_classes)
-        found, remarks = annotate(listing, given, self.labels, labelled=labelled)
+        inputs = self.old.served.model.inputs | self.new.served.model.inputs
+        found, remarks = annotate(listing, given, self.labels, labelled=labelled, inputs=inputs)
         return found, [*self.remarks, *remarks]
 
 

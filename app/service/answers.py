@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from PIL import Image
 from pydantic import BaseModel, Field, TypeAdapter
 
+from gradsight.app.datasets.input_values import MOST_SHOWN
 from gradsight.app.errors import UserError
 from gradsight.app.imaging.arrays import as_file, is_array
 from gradsight.app.imaging.draw import Canvas, aligned, aligned_strips
@@ -157,6 +158,9 @@ class Saliency:
     georeference: Georeference | None = field(default=None, repr=False)  #: A GeoTIFF's tags.
     #: A scan's or a clip's voxels. `size` and `region` are of that, turned as the model takes it.
     volume: VoxelGrid | None = None
+    #: By name, each further input's signed attribution, in the shape of its value.
+    inputs: dict[str, NDArray[np.float32]] = field(default_factory=dict, repr=False)
+    input_values: dict[str, Any] = field(default_factory=dict, repr=False)  #: Those that it had.
 
     @cached_property
     def overlay(self) -> Image.Image:
@@ -228,9 +232,16 @@ class Saliency:
         """The JSON answer of `/v1/saliency`, with `map` in place of the overlay."""
         return plain(self.about() | {"map": self.map})
 
+    def brief_inputs(self) -> dict[str, Any]:
+        """Give `inputs` for JSON, where an attribution of over 4,096 numbers is their sum."""
+        brief = {n: x if x.size <= MOST_SHOWN else x.sum() for n, x in self.inputs.items()}
+        return {name: np.where(np.isfinite(x), x, None).tolist() for name, x in brief.items()}
+
     def about(self) -> dict[str, Any]:
         """All but the arrays and pictures, under the names that `/v1/saliency` gives them."""
         found = {each.name: getattr(self, each.name) for each in fields(self) if each.repr}
+        if self.inputs:
+            found |= {"inputs": self.brief_inputs(), "input_values": self.input_values}
         width, height = found.pop("size")
         if self.bands is None:
             del found["bands"]
@@ -251,6 +262,7 @@ class Saliency:
         if self.georeference:
             arrays["georeference"] = json.dumps(self.georeference)
         arrays |= {name: array for name, array in optional.items() if array is not None}
+        arrays |= {f"inputs/{name}": values for name, values in self.inputs.items()}
         file = io.BytesIO()
         np.savez(file, **arrays)
         return file.getvalue()
@@ -281,6 +293,8 @@ class Saliency:
                 "region": region,
                 "map": arrays["map"],
                 "channels": arrays.get("channels"),
+                "inputs": {name: arrays[f"inputs/{name}"] for name in about.get("inputs", ())},
+                "input_values": about.get("input_values", {}),
                 "_canvas": replace(canvas, asked=arrays.get("asked")),
             }
         return cls(**{each.name: about[each.name] for each in fields(cls)})

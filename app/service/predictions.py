@@ -22,6 +22,7 @@ from gradsight.app.options.analyses import PredictOptions
 from gradsight.app.service.answers import Prediction, Predictions
 from gradsight.app.service.device_thread import DeviceCall, Priority
 from gradsight.app.service.erasing import moved_elsewhere
+from gradsight.app.service.further import ImageInputs
 from gradsight.app.service.identity import digest, stored_input
 from gradsight.app.service.matching import matched
 from gradsight.app.service.served import ServedModel
@@ -61,6 +62,7 @@ def predict(
     model, known = served.model, options["match"]
     erasure, control = Erasure.of(options["erase"], options["fill"]), None
     read, warnings = _reading(served, options)
+    inputs = ImageInputs.asked(served, options["inputs"])
     included = dict.fromkeys(served.labels.resolve(name) for name in options["include"])
     if options["control"]:
         served.require_pictures("control moves an erased rectangle, which only a picture has")
@@ -69,7 +71,7 @@ def predict(
         frame = served.reader.prepare(image).frame
         erasure, control = moved_elsewhere(erasure, frame, options["seed"])
     prepared = served.reader.prepare(image, erasure=erasure)
-    output = output_for(served, prepared.tensor, abandoned)
+    output = output_for(served, prepared.tensor, abandoned, inputs)
     outcome_of = partial(read, output, prepared.frame)
     # Other outputs than a row of logits may be as large as an image, and are still on the device.
     is_small = model.task == "classification"
@@ -81,7 +83,7 @@ def predict(
         map(Prediction.of, [*outcome.found, *others]),
         served.name,
         model.sha256,
-        [*served.warnings, *prepared.warnings, *warnings, *doubts],
+        [*served.warnings, *prepared.warnings, *warnings, *inputs.warnings, *doubts],
         model.task,
         vector=outcome.vector,
         mask=_mask(outcome, prepared, len(served.labels)),
@@ -111,15 +113,19 @@ def _reading(
 
 
 def output_for(
-    served: ServedModel, tensor: Tensor, abandoned: threading.Event | None = None
+    served: ServedModel,
+    tensor: Tensor,
+    abandoned: threading.Event | None = None,
+    inputs: ImageInputs | None = None,
 ) -> Any:
     """What the model's task makes an outcome of. For a classifier, that is the logits."""
-    runner = served.runner
+    runner = inputs.runner(served) if inputs else served.runner
 
     def outputs(tensors: Sequence[Tensor]) -> list[Any]:
         return served.model.task_handler.outputs(runner, runner.place(torch.stack(list(tensors))))
 
-    group, size = (served, tensor.shape), runner.batch_size(tensor[None])
+    # With further inputs each image has a runner of its own, and so shares no pass.
+    group, size = (runner, tensor.shape), runner.batch_size(tensor[None])
     return served.run(DeviceCall(outputs, tensor, Priority.QUICK, abandoned, group, size))
 
 
@@ -160,6 +166,9 @@ def _reference_vector(served: ServedModel, given: bytes | list[float]) -> tuple[
 
 
 def _vector_of(served: ServedModel, image: bytes) -> tuple[Tensor, list[str]]:
+    served.require_images_alone(
+        "A reference image would need its own; predict it with those, and give that answer"
+    )
     try:
         prepared = served.reader.prepare(image)
     except UserError as error:

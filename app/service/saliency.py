@@ -19,6 +19,7 @@ from gradsight.app.options.analyses import Question
 from gradsight.app.service.answers import Prediction, Saliency
 from gradsight.app.service.band_effects import effects_of
 from gradsight.app.service.device_thread import DeviceCall, Priority
+from gradsight.app.service.further import ImageInputs
 from gradsight.app.service.questions import resolved
 from gradsight.app.service.served import ServedModel
 from gradsight.explain import Auto, Explainer, Explanation
@@ -51,6 +52,7 @@ class MapMaker:
         row: int,
         doubts: Sequence[str] = (),
         drops: Sequence[float] = (),
+        inputs: ImageInputs | None = None,
     ) -> Saliency:
         """Give the map in that row of `result`, of an image that was prepared `to_draw`."""
         served, question = self.served, self.question
@@ -83,6 +85,8 @@ class MapMaker:
             warnings=list(dict.fromkeys(warnings)),
             map=_array(result.maps[row, 0]),
             channels=None if result.attributions is None else _array(result.attributions[row]),
+            inputs={name: _array(values[row]) for name, values in result.inputs.items()},
+            input_values=inputs.values if inputs else {},
             _canvas=prepared.canvas.marked(prepared.size, answer.target.box, answer.pixels),
             bands=effects_of(served.model.input.bands, [drops]) if drops else None,
             georeference=prepared.georeference,
@@ -106,6 +110,7 @@ class SaliencyRequest(MapMaker):
         super().__init__(served, question)
         self.erasure = Erasure.of(question["erase"], question["fill"])
         self.ask, self.warnings = resolved(served, question)
+        self.inputs = ImageInputs.asked(served, question["inputs"])
 
     def answer(
         self, image: ImageSource | Source, abandoned: threading.Event | None = None
@@ -117,7 +122,8 @@ class SaliencyRequest(MapMaker):
         if self.band_passes:
             asked = prepared.tensor, subject, result.weights[row]
             drops = self.served.run(DeviceCall(self._band_drops, asked, Priority.LONG, abandoned))
-        return self.saliency(prepared, subject, result, row, self.warnings, drops)
+        doubts = [*self.warnings, *self.inputs.warnings]
+        return self.saliency(prepared, subject, result, row, doubts, drops, self.inputs)
 
     def explain(
         self, tensor: Tensor, subject: Subject, abandoned: threading.Event | None
@@ -127,7 +133,8 @@ class SaliencyRequest(MapMaker):
         task = DeviceCall(self._explain, (tensor, subject), Priority.LONG, abandoned)
         if self.passes <= _QUICK_PASSES:
             task.priority = Priority.QUICK
-        if self.passes <= _QUICK_PASSES and served.model.task_handler.shares_batches:
+        shares_batches = served.model.task_handler.shares_batches and not served.model.inputs
+        if self.passes <= _QUICK_PASSES and shares_batches:
             task.group_size = served.runner.batch_size(tensor[None])
             settings = json.dumps(question["params"], sort_keys=True, default=id)
             task.group = (
@@ -144,13 +151,14 @@ class SaliencyRequest(MapMaker):
     def _explain(self, items: Sequence[tuple[Tensor, Subject]]) -> list[tuple[Explanation, int]]:
         tensors, subjects = zip(*items, strict=True)
         explainer = copy.copy(self.explainer)
-        explainer.runner = subjects[0].runner(self.served.runner)
+        explainer.runner = subjects[0].runner(self.inputs.runner(self.served))
+        explainer = explainer.on(explainer.runner)
         result = explainer.explain(torch.stack(tensors), [each.target for each in subjects])
         return [(result, row) for row in range(len(items))]
 
     def _band_drops(self, items: Sequence[tuple[Tensor, Subject, Tensor]]) -> list[list[float]]:
         return [
-            band_drops(subject.runner(self.served.runner), tensor, weights)
+            band_drops(subject.runner(self.inputs.runner(self.served)), tensor, weights)
             for tensor, subject, weights in items
         ]
 
@@ -188,4 +196,4 @@ def _regression_legend(explainer: Explainer, sign: Sign) -> str:
 
 
 def _array(values: Tensor) -> NDArray[np.float32]:
-    return np.ascontiguousarray(values.float().numpy())
+    return np.asarray(values.float().numpy(), order="C")

@@ -91,6 +91,11 @@ class ServedModel:
         if self.model.input.is_volume:
             raise UserError(f"The model {self.name} takes volumes or clips. {reason}.")
 
+    def require_images_alone(self, reason: str) -> None:
+        if self.model.inputs:
+            names = ", ".join(self.model.inputs)
+            raise UserError(f"{self.name} takes further inputs ({names}). {reason}.")
+
     @property
     def true_classes(self) -> Labels | None:
         """What an image's label may be. Only a classifier has one answer for a whole image."""
@@ -123,7 +128,8 @@ class ServedModel:
                 max_bytes=limits.max_image_bytes,
                 max_voxels=limits.max_image_pixels,
             )
-        found, remarks = attach(listing, given, self.labels, labelled=bool(self.true_classes))
+        labelled, inputs = bool(self.true_classes), self.model.inputs
+        found, remarks = attach(listing, given, self.labels, labelled=labelled, inputs=inputs)
         return found, [*self.remarks, *remarks]
 
     def call(

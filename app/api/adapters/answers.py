@@ -70,6 +70,7 @@ def explained(
 
 def _prepared(served: ServedModel, instance: Instance) -> tuple[Tensor, list[str]]:
     served.require_classifier(_PROTOCOLS)
+    served.require_images_alone("This route takes only images; use /v1/predict and /v1/saliency")
     served.require_pictures(_PICTURES)
     if isinstance(instance.image, Tensor):
         return instance.image, list(served.warnings)

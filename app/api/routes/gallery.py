@@ -23,6 +23,7 @@ from gradsight.app.gallery.listing import MOST, GalleryListing, ListedImage, Sel
 from gradsight.app.gallery.thumbnails import box_thumbnail, map_thumbnail, photo_thumbnail
 from gradsight.app.imaging.budget import decoding
 from gradsight.app.options.analyses import Question
+from gradsight.app.service.further import ImageInputs
 from gradsight.app.service.saliency import SaliencyRequest
 from gradsight.app.service.served import ServedModel
 from gradsight.explain.geometry import PixelBox
@@ -156,5 +157,6 @@ def _overlay(
     served: ServedModel, item: Item, question: Question, abandoned: threading.Event
 ) -> Image.Image:
     request = SaliencyRequest(served, question)
+    request.inputs = ImageInputs.of_item(served, item)
     check_budget(request.passes, served.settings, "run the images as a batch of maps")
     return request.answer(item.source, abandoned).overlay

@@ -168,6 +168,15 @@ class SaliencyAnswer(BaseModel):
     )
     slices: Slices | None = Field(None, exclude_if=lambda slices: slices is None)
     overlay_png: str = Field(description="Base64.")
+    inputs: dict[str, Any] | None = Field(
+        None,
+        description="Each further input's signed attribution, in the shape of its value. One of "
+        "over 4,096 numbers is their sum, and format=npz has it whole.",
+        exclude_if=lambda inputs: inputs is None,
+    )
+    input_values: dict[str, Any] | None = Field(
+        None, description="The values that they had.", exclude_if=lambda values: values is None
+    )
 
 
 async def _received(admitted: Admitted, form: type[_Form]) -> tuple[bytes, _Form, ServedModel]:

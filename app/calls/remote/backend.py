@@ -22,6 +22,7 @@ from gradsight.app.runs.progress import Progress
 from gradsight.app.service.answers import Predictions, Saliency
 from gradsight.app.service.card import ModelCard
 from gradsight.app.settings import read_settings
+from gradsight.models.inputs.further import FurtherInput
 from gradsight.models.labels import Labels
 
 log = logging.getLogger("gradsight")
@@ -50,6 +51,9 @@ class RemoteBackend:
 
     def takes_volumes(self) -> bool:
         return self._card.input.is_volume
+
+    def further_inputs(self) -> Mapping[str, FurtherInput]:
+        return self._card.inputs
 
     def methods(self) -> Collection[str]:
         return [each["name"] for each in self._service.get("v1/methods")["methods"]]
