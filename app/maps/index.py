@@ -160,7 +160,8 @@ def suffix_of(name: str) -> str:
 def band_lines(rows: Iterable[MapRow]) -> Iterator[str]:
     """Write `bands.csv`: how much each band mattered to all the images, and then by target."""
     measured = {row.position: (row.target_label, row.bands) for row in rows if row.bands}
-    groups = defaultdict(list, {None: [bands for _, bands in measured.values()]})
+    groups = defaultdict[str | None, list[list[BandEffect]]](list)
+    groups[None] = [bands for _, bands in measured.values()]
     for target, bands in measured.values():
         groups[target].append(bands)
     lines = (
