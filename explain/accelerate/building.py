@@ -10,9 +10,11 @@ from gradsight.explain.accelerate.folding import fold_batch_norms
 from gradsight.explain.accelerate.fusing import fuse_blocks
 from gradsight.explain.accelerate.graphs import Graphed
 from gradsight.explain.accelerate.known_gradients import RejectedPlanError, check_logits
+from gradsight.explain.accelerate.onednn import use_onednn
 from gradsight.explain.accelerate.plans import PLAIN, Recipe
 from gradsight.explain.accelerate.replay.products import Arithmetic
 from gradsight.explain.accelerate.trace import trace
+from gradsight.explain.axes import is_volume
 from gradsight.explain.backend.readout import Readout
 from gradsight.explain.copying import copy_of
 
@@ -59,11 +61,13 @@ def build(recipe: Recipe, original: nn.Module, samples: Tensor, batch_size: int)
         check_logits(Eager(network).logits(image), Eager(original).logits(image))
     # Blocks cast for themselves, so the rest of a fused network stays in float32.
     dtype = torch.float32 if recipe.fused else getattr(torch, recipe.forward)
-    layout = torch.channels_last if recipe.channels_last else torch.contiguous_format
+    layout = _layout(recipe, samples)
     network.to(dtype)
     for layer in network.modules():
-        if isinstance(layer, nn.Conv2d):
-            layer.weight.data = layer.weight.data.to(memory_format=layout)
+        if isinstance(layer, nn.Conv2d | nn.Conv3d):
+            layer.weight.data = layer.weight.data.to(memory_format=_layout(recipe, layer.weight))
+    if recipe.channels_last and is_volume(samples) and samples.is_cpu:
+        use_onednn(network)
     if recipe.fused:
         arithmetic = Arithmetic(
             getattr(torch, recipe.forward),
@@ -88,3 +92,9 @@ def build(recipe: Recipe, original: nn.Module, samples: Tensor, batch_size: int)
         ]
         engine, sizes = Graphed(engine, samples, captured), (*captured, batch_size)
     return Build(recipe, engine, network, changed, sizes)
+
+
+def _layout(recipe: Recipe, tensor: Tensor) -> torch.memory_format:
+    if not recipe.channels_last:
+        return torch.contiguous_format
+    return torch.channels_last_3d if is_volume(tensor) else torch.channels_last

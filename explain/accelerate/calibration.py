@@ -17,6 +17,7 @@ from gradsight.explain.accelerate.building import Build, build
 from gradsight.explain.accelerate.engines import Engine
 from gradsight.explain.accelerate.known_gradients import TOLERANCE, KnownGradients, relative_errors
 from gradsight.explain.accelerate.plans import (
+    CHANNELS_LAST,
     FOLDED,
     PLAIN,
     Precision,
@@ -27,6 +28,7 @@ from gradsight.explain.accelerate.plans import (
 from gradsight.explain.accelerate.replay.winograd import suits_weight
 from gradsight.explain.accelerate.trace import trace
 from gradsight.explain.autodiff.bprop import has_bprop
+from gradsight.explain.axes import is_volume
 from gradsight.explain.backend.devices import is_out_of_memory
 from gradsight.explain.backend.further import further_of
 from gradsight.explain.backend.readout import Readout
@@ -108,9 +110,13 @@ class Calibration:
         """The fastest plan that passes its checks. The plain network is always allowed."""
         plain, error = self._build(PLAIN), None
         reason = reason_to_stay_plain(self._original, self._samples.device)
-        if reason and isinstance(self._original, Readout):
+        if is_volume(self._samples) and not self._samples.is_cpu:
+            reason = "on a GPU only flat images have plans"
+        if reason and (isinstance(self._original, Readout) or is_volume(self._samples)):
             logger.info("Running the plain network: %s.", reason)
             return ChosenRecipe(PLAIN, None), plain
+        if is_volume(self._samples):
+            return self._for_volumes(plain)
         with self._dropped_on_error("the comparison with float64, and so every optimisation"):
             known = KnownGradients.in_float64(self._original, self._samples)
             found = KnownGradients.of(self._original, self._samples).gradients
@@ -158,6 +164,18 @@ class Calibration:
             )
             return built
         return None
+
+    def _for_volumes(self, plain: Build) -> tuple[ChosenRecipe, Build]:
+        """Try the one recipe that 3D convolutions have, against the plain network in float32.
+
+        In float64, torch would unfold each layer's input into a matrix of many gigabytes.
+        """
+        with self._dropped_on_error("every optimisation"):
+            known = KnownGradients.of(self._original, self._samples[:2])
+            best = self._better_of(None, CHANNELS_LAST, known)
+            if best and self._beats_plain(best.build, plain, known):
+                return ChosenRecipe(CHANNELS_LAST, None, self._batch_size), best.build
+        return ChosenRecipe(PLAIN, None), plain
 
     def _fastest(self, plain: _Candidate, known: KnownGradients) -> _Candidate:
         """The fastest correct candidate.
@@ -325,7 +343,7 @@ def time_pass(engine: Engine, images: Tensor, cotangents: Tensor | None) -> floa
         engine.logits(images)
     else:
         logits, pull = engine.record(images)
-        pull(cotangents.view_as(logits))[0, 0, 0, 0].item()  # Waits for the device.
+        pull(cotangents.view_as(logits)).flatten()[0].item()  # Waits for the device.
     return max(clock() - start, _LEAST_SECONDS)
 
 

@@ -9,6 +9,9 @@ from torch.utils._pytree import tree_leaves
 
 from gradsight.explain.accelerate.trace import Trace, TracedCall, Value
 
+_Convolution = nn.Conv2d | nn.Conv3d
+_Norm = nn.BatchNorm2d | nn.BatchNorm3d
+
 
 def fold_batch_norms(network: nn.Module, trace: Trace) -> frozenset[str]:
     """Fold in place where `trace` proves it safe, and name the layers whose output has changed."""
@@ -23,21 +26,19 @@ def fold_batch_norms(network: nn.Module, trace: Trace) -> frozenset[str]:
     )
 
 
-def _foldable(
-    network: nn.Module, trace: Trace
-) -> Iterator[tuple[nn.Conv2d, nn.BatchNorm2d, TracedCall]]:
+def _foldable(network: nn.Module, trace: Trace) -> Iterator[tuple[_Convolution, _Norm, TracedCall]]:
     uses = Counter(id(leaf) for op in trace.ops for leaf in tree_leaves((op.args, op.kwargs)))
     convolutions = {
         call.result: module
         for module in network.modules()
-        if isinstance(module, nn.Conv2d)
+        if isinstance(module, _Convolution)
         and (call := trace.only_call(module))
         and _ends_in_own_convolution(module, call, trace)
         and all(uses[id(parameter)] == 1 for parameter in module.parameters())
     }
     for module in network.modules():
         if (
-            isinstance(module, nn.BatchNorm2d)
+            isinstance(module, _Norm)
             and (call := trace.only_call(module))
             and call.source in convolutions
             and trace.readers[call.source] == [call.ops.start]
@@ -46,19 +47,19 @@ def _foldable(
             yield convolutions[call.source], module, call
 
 
-def _ends_in_own_convolution(module: nn.Conv2d, call: TracedCall, trace: Trace) -> bool:
+def _ends_in_own_convolution(module: _Convolution, call: TracedCall, trace: Trace) -> bool:
     """Whether the call ends in a convolution by the module's own weight and bias.
 
     That is not so for a layer that standardises or quantises its weight first.
     """
     last = trace.ops[call.ops[-1]] if call.ops else None
-    if last is None or last.name != "conv2d" or last.results != (call.result,):
+    if last is None or last.name not in ("conv2d", "conv3d") or last.results != (call.result,):
         return False
     given = last.arguments(input=None, weight=None, bias=None)
     return given["weight"] is module.weight and given["bias"] is module.bias
 
 
-def _normalises_then_calls_children(module: nn.BatchNorm2d, call: TracedCall, trace: Trace) -> bool:
+def _normalises_then_calls_children(module: _Norm, call: TracedCall, trace: Trace) -> bool:
     """Whether the call normalises, and then only passes the result through its children.
 
     That is true of plain batch norm, and of timm's, which holds its activation as a child.
@@ -74,7 +75,7 @@ def _normalises_then_calls_children(module: nn.BatchNorm2d, call: TracedCall, tr
     return value == call.result
 
 
-def _fold(convolution: nn.Conv2d, norm: nn.BatchNorm2d) -> None:
+def _fold(convolution: _Convolution, norm: _Norm) -> None:
     assert norm.running_mean is not None
     assert norm.running_var is not None
     # In float64, so that the new weights are rounded once: each rounding may flip a ReLU.

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from gradsight.explain.accelerate.accelerated import Accelerated
 from gradsight.explain.accelerate.calibration import Calibration, ChosenRecipe
 from gradsight.explain.accelerate.plan_cache import PlanCache
-from gradsight.explain.accelerate.plans import PLAIN, Plan, Precision
+from gradsight.explain.accelerate.plans import Plan, Precision
 from gradsight.explain.axes import is_volume
 from gradsight.explain.backend.batch import check_images
 from gradsight.explain.backend.devices import is_out_of_memory, pick_device
@@ -44,7 +44,7 @@ def accelerate(
     `samples` are a few preprocessed pictures, (N, C, H, W), in the size to be explained. `auto`
     allows their median gradient to be 2% from float64, `exact` keeps to float32, and `fast` allows
     any rounding. An optimisation that fails or disagrees is dropped, with a line in the log.
-    A network of volumes or clips runs as it is.
+    A plan for volumes or clips is compared with the plain network in float32.
 
     With both `cache_dir` and `weights_id`, a digest of the weights, the choice is kept on disk.
     Without `cuda_graphs`, no plan captures any. After training, give the `choice` of the earlier
@@ -69,16 +69,14 @@ def accelerate(
             cache = PlanCache(
                 Path(cache_dir), weights_id, original, samples, precision, cuda_graphs
             )
-        if is_volume(samples):
-            logger.info("Running the plain network: the optimisations are for flat images.")
-            choice = ChosenRecipe(PLAIN, None)
         if choice is None and cache:
             choice = cache.load()
         if choice is None or (build := calibration.restore(choice)) is None:
             choice, build = calibration.choose()
             allow_interrupt()  # An interruption drops sound plans too, so cache nothing then.
             # A lack of memory may pass, and so may whatever kept the network from float64.
-            if cache and choice.error is not None and not calibration.was_short_of_memory:
+            is_final = choice.error is not None or is_volume(samples)
+            if cache and is_final and not calibration.was_short_of_memory:
                 cache.save(choice)
     if samples.is_cuda:
         torch.cuda.empty_cache()  # The runner sizes its batches by the memory that is free.

@@ -8,6 +8,7 @@ from gradsight.explain.accelerate import building
 from gradsight.explain.accelerate.patches import PatchGraphs
 from gradsight.explain.accelerate.planned import PlannedNetwork
 from gradsight.explain.accelerate.plans import Recipe
+from gradsight.explain.axes import is_volume
 from gradsight.explain.backend.readout import Quantity
 from gradsight.explain.backend.runner import Rounded, Runner
 from gradsight.explain.state import exact_step, recording
@@ -59,7 +60,7 @@ class PlannedRunner(Runner):
     def logits_near(self, image: Tensor) -> Callable[[Tensor], Tensor]:
         build = self.network.build
         suits = image.is_cpu and self.quantity is None and build.recipe.forward == "float32"
-        if not (suits and self.network.covers(image[None])):
+        if is_volume(image[None]) or not (suits and self.network.covers(image[None])):
             return self.logits
         return self.remember("patches", lambda: PatchGraphs(build.network)).near(image, self.logits)
 

@@ -49,8 +49,8 @@ class Recipe:
 
 PLAIN = Recipe()
 FOLDED = Recipe(folded=True)
-_CHANNELS_LAST = replace(FOLDED, channels_last=True)
-_FUSED = replace(_CHANNELS_LAST, fused=True)
+CHANNELS_LAST = replace(FOLDED, channels_last=True)
+_FUSED = replace(CHANNELS_LAST, fused=True)
 
 
 def recipes(device: torch.device, precision: Precision) -> list[Recipe]:
@@ -60,16 +60,16 @@ def recipes(device: torch.device, precision: Precision) -> list[Recipe]:
     """
     gpu, bfloat16 = device.type == "cuda", has_bfloat16(device)
     available = {
-        replace(_CHANNELS_LAST, forward="float16", backward="float16"): gpu,
+        replace(CHANNELS_LAST, forward="float16", backward="float16"): gpu,
         # bfloat16 logits have about two digits, too few for a prediction unless only speed matters.
-        replace(_CHANNELS_LAST, forward="bfloat16", backward="bfloat16"): bfloat16
+        replace(CHANNELS_LAST, forward="bfloat16", backward="bfloat16"): bfloat16
         and precision == "fast",
         replace(_FUSED, backward="bfloat16"): bfloat16 and not gpu,
-        replace(_CHANNELS_LAST, backward="tf32"): gpu,
+        replace(CHANNELS_LAST, backward="tf32"): gpu,
         replace(FOLDED, backward="tf32"): gpu,
         replace(_FUSED, winograd=True): not (gpu or bfloat16) and precision != "exact",
         _FUSED: not gpu,
-        _CHANNELS_LAST: True,
+        CHANNELS_LAST: True,
         # cuDNN has separate float32 kernels for each layout, and either may be faster.
         FOLDED: gpu,
     }

@@ -13,6 +13,8 @@ from torchvision.models import video
 from torchvision.models.video.mvit import MSBlockConfig
 
 from gradsight import explain as gs
+from gradsight.explain.accelerate.building import build
+from gradsight.explain.accelerate.plans import CHANNELS_LAST
 from gradsight.explain.backend.runner import Runner
 from gradsight.explain.benchmarks.base import BENCHMARKS
 from gradsight.explain.layers.layer import Grid
@@ -316,7 +318,22 @@ def test_a_batch_is_bounded_in_voxels():
     assert runner.batch_size(torch.empty(0, 1, 128, 128, 128)) == 1
 
 
-def test_an_accelerated_network_gives_the_same_maps():
-    network, x = built(cnn), clips()
+def test_a_plan_for_volumes_gives_the_plain_networks_maps():
+    def layers():
+        uneven = nn.Conv3d(4, 4, (1, 3, 2), padding=(0, 2, 1))
+        return nn.Sequential(*cnn()[:4], uneven, *cnn()[4:])
+
+    network, x = built(layers), clips()
+    network[1].running_mean.fill_(0.3)
     fast = gs.accelerate(network, x, device="cpu")
-    assert_close(gs.Gradient(fast)(x), gs.Gradient(network)(x))
+    planned = build(CHANNELS_LAST, fast.original, x, 2)
+    assert planned.changed_layers == {"0"}
+    fast = gs.Accelerated(fast.original, planned, fast.plan, x)
+    for name in ("gradient", "gradcam", "deeplift", "occlusion"):
+        found, expected = (
+            METHODS[name].create(QUICK.get(name), network=each, activation_fn=SOFTMAX)(x[:1])
+            for each in (fast, network)
+        )
+        assert_close(found, expected, rtol=1e-3, atol=1e-6)
+    scores = [gs.Randomisation().evaluate(gs.Gradient(each), x) for each in (fast, network)]
+    assert scores[0] == pytest.approx(scores[1], abs=1e-3)
