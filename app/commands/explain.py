@@ -40,7 +40,9 @@ def run(flags: ExplainFlags) -> None:
     # Named files get no labels unless those are asked for: their folders need not be classes.
     needs_labels = "labels" in given or given.get("target") == TRUTH
     is_batch = needs_labels or isinstance(images, Path) or any(map(Path.is_dir, flags.images))
-    with_bar = (is_batch or len(flags.images) > 1) and printing.console(stderr=True).is_terminal
+    is_tiled = bool(given.get("tiles"))  # It takes long, and only a run shows its progress.
+    is_long = is_batch or is_tiled or len(flags.images) > 1
+    with_bar = is_long and printing.console(stderr=True).is_terminal
     observer = printing.TerminalObserver(with_bar=with_bar)
     with clean_stop(), shared.calls(flags, observer) as calls:
         backend = calls.backend(flags.model)
@@ -49,7 +51,7 @@ def run(flags: ExplainFlags) -> None:
 
             METHODS[given.get("method", AUTO)]  # An unknown name is refused before the model loads.
         report = _Report(backend.warnings(), backend.notes(), shares_log=flags.server is None)
-        if flags.server and isinstance(images, Listing) and not is_batch:
+        if flags.server and isinstance(images, Listing) and not (is_batch or is_tiled):
             printing.warn(backend.warnings())
             index = _draw_singly(backend, images.images, given, report)
         else:

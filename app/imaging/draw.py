@@ -16,7 +16,7 @@ from gradsight.explain.geometry import PixelBox, Region
 LONGEST_SIDE = 1024
 # The colour scale ends at this quantile. Otherwise a gradient's few largest pixels would leave all
 # the rest dark.
-_CLIP = 0.995
+CLIP = 0.995
 # A photo is first shrunk by a whole factor, which is fast, to at least this times its final size.
 _REDUCING_GAP = 1.25
 _BAND_PIXELS = 2**19
@@ -142,6 +142,10 @@ def aligned_strips(
     saliency: NDArray[np.float32], region: Region, size: tuple[int, int]
 ) -> Iterator[NDArray[np.float32]]:
     """Give `aligned` a few rows at a time."""
+    rows = max(1, _BAND_PIXELS // size[0])
+    if saliency.shape == size[::-1] and region == Region.of((0, 0), size):  # As one of tiles is.
+        yield from (saliency[start : start + rows] for start in range(0, size[1], rows))
+        return
     saliency, region = np.flip(saliency, region.flipped_axes), region.unflipped()
     height, width = saliency.shape
     left, right, *_ = _span(region.left, region.width, size[0], width)
@@ -151,7 +155,6 @@ def aligned_strips(
     margin = math.ceil(max(x, y))
     padded = Image.fromarray(np.pad(saliency, margin, mode="edge"))
     x0, x1 = (margin + (edge - region.left) * x for edge in (left, right))
-    rows = max(1, _BAND_PIXELS // size[0])
     for start in range(0, size[1], rows):
         band = np.full((min(rows, size[1] - start), size[0]), np.nan, np.float32)
         first, end = max(top, start), min(bottom, start + rows)
@@ -181,8 +184,13 @@ def levels(saliency: NDArray[np.float32], *, signed: bool) -> NDArray[np.uint8]:
     values = saliency if np.isfinite(saliency).all() else np.zeros_like(saliency)
     values = values if signed else values - values.min()
     magnitudes = np.abs(values).ravel()
-    rank = int(_CLIP * magnitudes.size)
+    rank = int(CLIP * magnitudes.size)
     limit = np.partition(magnitudes, rank)[rank] or magnitudes.max() or 1
+    return levels_within(values, limit, signed=signed)
+
+
+def levels_within(values: NDArray[np.float32], limit: float, *, signed: bool) -> NDArray[np.uint8]:
+    """Scale values from 0, or if `signed` from `-limit`, up to `limit` to levels from 0 to 255."""
     unit = np.clip(values, -limit, limit) / limit
     scaled: NDArray[np.float32] = 128.5 + 127 * unit if signed else 0.5 + 255 * unit
     return scaled.astype(np.uint8)

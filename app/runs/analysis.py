@@ -20,6 +20,7 @@ from gradsight.app.runs.records import Round
 from gradsight.app.runs.rows import ImageRow, image_fields
 from gradsight.app.runs.summary import Summary
 from gradsight.app.service.device_thread import Priority
+from gradsight.app.service.pacing import Pacing
 from gradsight.app.service.served import ServedModel
 from gradsight.explain import Batch, Runner
 from gradsight.models.tasks.base import Subject
@@ -134,6 +135,8 @@ class Analysis:
 
     rows_per_image = 1
     passes = 1  #: The most model passes that one image costs.
+    #: Whether an image takes so long that `measure_alone` replaces `load` and `measure`.
+    measures_alone = False
     schedule = Schedule()
     against: ServedModel | None = None  #: The second model, which only a `PairAnalysis` has.
 
@@ -166,6 +169,10 @@ class Analysis:
     def results(self, cases: Sequence[Case]) -> Sequence[ImageResult | Deferred | None]:
         """Call `measure` on batches that fit. Override it to run more than one model."""
         return in_batches(self.served, cases, self.measure)
+
+    def measure_alone(self, position: int, item: Item, pacing: Pacing) -> ImageResult:
+        """Decode and measure one image, off the device's thread, and use that in steps."""
+        raise NotImplementedError(f"{type(self).__name__} lacks measure_alone")
 
     def failed(self, position: int, item: Item, error: str) -> ImageResult:
         """Give the result of an image that cannot be measured."""

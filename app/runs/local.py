@@ -95,6 +95,7 @@ def run_locally(
             if on_progress:
                 on_progress(Progress.of(folder))
 
+        run.on_step = report
         report()
         while folder.unfinished:
             size = run.chunk_size(paced=bool(keep_in or on_progress))

@@ -36,10 +36,11 @@ from gradsight.app.runs.analysis import (
 from gradsight.app.runs.changes import FileWatch
 from gradsight.app.runs.crashes import CrashIsolationLock, CrashMarks
 from gradsight.app.runs.folder import RunFolder
-from gradsight.app.runs.progress import StepLog, log_pace
+from gradsight.app.runs.progress import IMAGES, StepLog, log_pace
 from gradsight.app.runs.records import RunOutcome
 from gradsight.app.runs.summary import Summary
 from gradsight.app.service.device_thread import DeviceTime, Priority
+from gradsight.app.service.pacing import Pacing
 from gradsight.app.stores.sources import IMAGES_AHEAD, FetchedSource
 from gradsight.models import QuestionError
 from gradsight.models.stores import StoreError
@@ -102,6 +103,8 @@ class Run:
         # Its threads start only when it has work, and end with the run.
         self._threads = ThreadPoolExecutor(torch.get_num_threads(), "gradsight images")
         self.held_up_at = 0.0  #: When a step last had to wait for `isolation`.
+        #: Is called as an image advances that is measured alone.
+        self.on_step: Callable[[], object] = lambda: None
 
     def chunk_size(self, *, paced: bool = True, workers_share: bool = False) -> int:
         """As many images as this process measures in `chunk_seconds`, after a small first try.
@@ -244,6 +247,7 @@ class Run:
             # One costly image makes enough passes to fill a batch, so take fewer at a time.
             full, passes = self._full_batch(), max(1, self._analysis.passes)
             size = max(1, min(full, _BATCHES_A_TASK * full // passes))
+            size = 1 if self._analysis.measures_alone else size
             upcoming = self._upcoming(chunk, [item for _, item in images])
             with self._step(f"chunk-{chunk.start}-{chunk.stop}", alone=False):
                 for start in range(0, len(images), size):
@@ -267,6 +271,8 @@ class Run:
 
     def _batch(self, images: Sequence[tuple[int, Item]]) -> list[_Lines]:
         self._stop_if_abandoned()
+        if self._analysis.measures_alone:
+            return [self._measured_alone(position, item) for position, item in images]
         loaded = self._each(self._loaded, images)
         self._mark_changes(position for position, _ in images)
         cases = [each for each in loaded if isinstance(each, Case)]
@@ -306,6 +312,21 @@ class Run:
                     self._check_device()
                 return [self._blamed(cases[0].position, cases[0].item, error)]
         return [lines for case in cases for lines in self._measured([case])]
+
+    def _measured_alone(self, position: int, item: Item) -> _Lines:
+        pacing = Pacing(self._on_device, StepLog(self.folder, IMAGES, self.on_step).record)
+        try:
+            if item.error:
+                raise UserError(item.error)
+            return self._as_lines(self._analysis.measure_alone(position, item, pacing))
+        except (*_STOPS, StoreError):
+            raise
+        except Exception as error:
+            if not isinstance(error, UserError | QuestionError):
+                self._check_device()
+            return self._blamed(position, item, error)
+        finally:
+            self._mark_changes([position])
 
     def _completed(self, measured: tuple[Case, ImageResult | Deferred | None]) -> _Lines:
         case, result = measured
