@@ -3,7 +3,7 @@
 import json
 import os
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal
 
 from pydantic import Field, PositiveInt, SecretStr, ValidationError, field_validator
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
@@ -26,64 +26,102 @@ def _user_folder(variable: str, fallback: str) -> Path:
     return Path(os.environ.get(variable) or Path.home() / fallback) / "gradsight"
 
 
+def _setting(default: Any, description: str, **limits: Any) -> Any:
+    """Declare a setting. docs/write_settings.py puts its description in the manual."""
+    return Field(default, description=description, **limits)
+
+
 class Settings(BaseSettings):
     model_config = SettingsConfigDict(env_prefix="GRADSIGHT_", env_ignore_empty=True, frozen=True)
 
-    models: Annotated[list[str], NoDecode] = Field([DEFAULT_MODEL], min_length=1)
-    plugins: Annotated[list[str], NoDecode] = []
-    arch: str | None = None
-    classes: str | Path | None = None
-    #: A file, or texts: a list of them, also as JSON or comma-separated.
-    prompts: Annotated[str | Path | list[str] | None, NoDecode] = None
-    task: Task | None = None
-    #: `KEY=VALUE,...`, a dict or an `InputSpec`. It is checked where the model is loaded.
-    input: Annotated[Any, NoDecode] = None
-    #: The user's own preprocessing: `FILE.py:NAME`, or in Python the function itself.
-    input_transform: Annotated[Any, NoDecode] = None
-    device: str = "auto"
-    precision: Precision = "auto"
-    cuda_graphs: bool = True
-    reload_seconds: float = Field(2, ge=0, le=86_400)
+    models: Annotated[list[str], NoDecode] = _setting(
+        [DEFAULT_MODEL], "The models to serve, comma-separated.", min_length=1
+    )
+    plugins: Annotated[list[str], NoDecode] = _setting([], "Files or modules, comma-separated.")
+    arch: str | None = _setting(None, "One checkpoint's architecture.")
+    classes: str | Path | None = _setting(None, "A file of its class names.")
+    prompts: Annotated[str | Path | list[str] | None, NoDecode] = _setting(
+        None, "Texts that make CLIP or SigLIP a classifier: a file, JSON, or comma-separated."
+    )
+    task: Task | None = _setting(None, "What its output means.")
+    #: In Python it may be a dict or an `InputSpec`. It is checked where the model is loaded.
+    input: Annotated[Any, NoDecode] = _setting(None, "Its preprocessing, as `KEY=VALUE,...`.")
+    #: In Python it may be the function itself.
+    input_transform: Annotated[Any, NoDecode] = _setting(
+        None, "Your own preprocessing, as `FILE.py:NAME`."
+    )
+    device: str = _setting(
+        "auto", "The first usable GPU, else the CPU. Or `cpu`, `cuda`, `cuda:N`."
+    )
+    precision: Precision = _setting("auto", "Or `exact`, or `fast`.")
+    cuda_graphs: bool = _setting(True, "Whether a plan may use them.")
+    reload_seconds: float = _setting(
+        2, "How often a model's files are looked at; 0 for never.", ge=0, le=86_400
+    )
 
-    host: str = "127.0.0.1"
-    port: int = Field(8000, ge=0, le=65535)
-    data_dir: Path = Field(default_factory=lambda: _user_folder("XDG_DATA_HOME", ".local/share"))
-    cache_dir: Path = Field(default_factory=lambda: _user_folder("XDG_CACHE_HOME", ".cache"))
+    host: str = _setting("127.0.0.1", "The address to listen on.")
+    port: int = _setting(8000, "The port; 0 takes a free one.", ge=0, le=65535)
+    data_dir: Path = Field(
+        default_factory=lambda: _user_folder("XDG_DATA_HOME", ".local/share"),
+        description="Where evaluations are kept; by default `~/.local/share/gradsight`.",
+    )
+    cache_dir: Path = Field(
+        default_factory=lambda: _user_folder("XDG_CACHE_HOME", ".cache"),
+        description="Plans and the like, safe to delete; by default `~/.cache/gradsight`.",
+    )
 
-    api_keys: SecretStr | None = None
-    no_auth: bool = False
-    allowed_hosts: Annotated[list[str], NoDecode] = []
-    #: The prefixes under which an evaluation may name its images and labels by URL.
-    allowed_urls: Annotated[list[str], NoDecode] = []
-    log_format: LogFormat = "auto"
+    api_keys: SecretStr | None = _setting(None, "Each as `name:secret`, comma-separated.")
+    no_auth: bool = _setting(
+        False, "Make no key, whatever the host. Keys that are set still count."
+    )
+    allowed_hosts: Annotated[list[str], NoDecode] = _setting(
+        [], "With no key, further names to answer as, such as `*.svc.cluster.local`."
+    )
+    allowed_urls: Annotated[list[str], NoDecode] = _setting(
+        [], "The prefixes under which an evaluation may name its images and labels by URL."
+    )
+    log_format: LogFormat = _setting("auto", "Text in a terminal, else JSON. Or `json`, `text`.")
 
-    max_image_bytes: PositiveInt = 64_000_000
-    max_image_pixels: PositiveInt = 120_000_000
-    max_volume_bytes: PositiveInt = 2_000_000_000
-    max_voxels: PositiveInt = 600_000_000  #: Of one volume or clip, in all its channels.
-    max_decoding_bytes: PositiveInt = 800_000_000
-    max_robustness_images: PositiveInt = 64
-    max_passes: PositiveInt = 10_000
-    max_map_passes: PositiveInt = 1_000_000
-    max_evaluation_images: PositiveInt = 100_000
-    max_unpacked_bytes: PositiveInt = 20_000_000_000
-    max_queue: PositiveInt = 128
-    max_unfinished_evaluations: PositiveInt = 1000
-    client_timeout_seconds: float = Field(30, gt=0, le=3600)
+    max_image_bytes: PositiveInt = _setting(64_000_000, "Of one image file.")
+    max_image_pixels: PositiveInt = _setting(120_000_000, "Of one image, by its header.")
+    max_volume_bytes: PositiveInt = _setting(2_000_000_000, "Of one volume's or clip's files.")
+    max_voxels: PositiveInt = _setting(600_000_000, "Of one volume or clip, in all its channels.")
+    max_decoding_bytes: PositiveInt = _setting(
+        800_000_000, "The memory of all the images being decoded. Further ones wait."
+    )
+    max_robustness_images: PositiveInt = _setting(64, "Of one `/v1/robustness` or KServe call.")
+    max_passes: PositiveInt = _setting(10_000, "Of one synchronous request.")
+    max_map_passes: PositiveInt = _setting(1_000_000, "Of one map in an evaluation.")
+    max_evaluation_images: PositiveInt = _setting(100_000, "Of one evaluation.")
+    max_unpacked_bytes: PositiveInt = _setting(20_000_000_000, "Of one upload, once unpacked.")
+    max_queue: PositiveInt = _setting(
+        128, "Synchronous requests in progress. Further ones get 503."
+    )
+    max_unfinished_evaluations: PositiveInt = _setting(1000, "Of one key's name.")
+    client_timeout_seconds: float = _setting(
+        30,
+        "How long a client may stall or idle. Set it above a load balancer's idle time.",
+        gt=0,
+        le=3600,
+    )
 
-    database_url: SecretStr | None = None
-    embedded_worker: bool = True
-    local_workers: int = Field(0, ge=0)
-    retention_days: float | None = Field(None, gt=0, le=100_000)
-    chunk_seconds: float = Field(4, gt=0, le=3600)
-    #: Where a worker answers `/healthz` and `/readyz`. By default it opens no port.
-    worker_health_port: int | None = Field(None, ge=1, le=65535)
-    worker_timeout_seconds: float = Field(20, ge=1, le=3600)
-
-    def for_volumes(self) -> Self:
-        """Give the settings of a model of volumes, whose images have limits of their own."""
-        limits = {"max_image_bytes": self.max_volume_bytes, "max_image_pixels": self.max_voxels}
-        return self.model_copy(update=limits)
+    database_url: SecretStr | None = _setting(
+        None, "A `postgresql://` URL, for one data folder. By default, SQLite in that folder."
+    )
+    embedded_worker: bool = _setting(True, "On Postgres, whether a server also runs evaluations.")
+    local_workers: int = _setting(
+        0, "How many workers share the server's machine, and so its cores and GPUs.", ge=0
+    )
+    retention_days: float | None = _setting(
+        None, "Delete an evaluation this long after its end. By default, never.", gt=0, le=100_000
+    )
+    chunk_seconds: float = _setting(4, "About the work that a crash loses.", gt=0, le=3600)
+    worker_health_port: int | None = _setting(
+        None, "Where a worker answers `/healthz` and `/readyz`, if anywhere.", ge=1, le=65535
+    )
+    worker_timeout_seconds: float = _setting(
+        20, "The silence after which a worker counts as dead; the same in all.", ge=1, le=3600
+    )
 
     @property
     def asks_for_a_key(self) -> bool:
