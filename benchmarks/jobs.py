@@ -29,6 +29,7 @@ from gradsight.models import load_model
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
 from support.postgres import running_postgres
+from support.s3 import S3Server
 from support.service import GRADSIGHT, photo, tiny_manifest
 
 
@@ -161,8 +162,14 @@ def neighbour(arguments):
 
 
 def workers(arguments):
+    """The images are in S3 on this machine, and each worker fetches its own share."""
     with contextlib.ExitStack() as stack:
-        variables = {
+        store, images = S3Server(), photos(arguments.images)
+        stack.callback(store.stop)
+        for number, data in enumerate(images):
+            store.put(f"{number}.jpg", data)
+        variables = store.environment | {
+            "GRADSIGHT_ALLOWED_URLS": store.url,
             "GRADSIGHT_DATABASE_URL": stack.enter_context(running_postgres()).new_database(),
             "GRADSIGHT_DATA_DIR": stack.enter_context(tempfile.TemporaryDirectory()),
             "GRADSIGHT_EMBEDDED_WORKER": "false",
@@ -170,20 +177,29 @@ def workers(arguments):
         }
         client = stack.enter_context(server(["gradsight", "serve", arguments.model], **variables))
 
-        def add_worker():
+        def add_worker(core):
             line = [*GRADSIGHT, "worker", arguments.model]
-            process = subprocess.Popen(line, env=os.environ | variables, stderr=subprocess.PIPE)
+            process = subprocess.Popen(
+                ["taskset", "--cpu-list", str(core), *line],
+                env=os.environ | variables,
+                stderr=subprocess.PIPE,
+            )
             stack.enter_context(process)
             stack.callback(process.kill)
             assert any(b"Taking work" in line for line in process.stderr)
             job_seconds(client, photos(3))
             return process
 
-        images, times = photos(arguments.images), []
-        for count in (1, 2):
-            newest = add_worker()
-            times.append(job_seconds(client, images))
-            print(f"{count} one-thread worker(s): {len(images) / times[-1]:.2f} images/s")
+        def seconds_by_url():
+            began = time.time()
+            answer = client.post("/v1/evaluations", files={"url": (None, store.url)})
+            return seconds_until_done(client, answer.raise_for_status().headers["Location"], began)
+
+        times = []
+        for count, core in enumerate(sorted(os.sched_getaffinity(0))[:2], 1):
+            newest = add_worker(core)
+            times.append(seconds_by_url())
+            print(f"{count} worker(s), each on one core: {len(images) / times[-1]:.2f} images/s")
         print(f"two workers: {times[0] / times[1]:.2f} times one (target: 1.7 at least)")
 
         url, _ = submit(client, photos(12))

@@ -1,5 +1,6 @@
 """Finding an evaluation's files, or saying why it lacks them."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
 from gradsight.app.analyses import ANALYSES
@@ -7,14 +8,16 @@ from gradsight.app.datasets import Item
 from gradsight.app.datasets.names import quoted
 from gradsight.app.errors import ConflictError, NotFoundError
 from gradsight.app.runs.folder import RunFolder
+from gradsight.app.runs.places import require_allowed_items
 
 
-def stored_item(folder: RunFolder, position: int) -> Item:
+def stored_item(folder: RunFolder, position: int, allowed_urls: Sequence[str]) -> Item:
     if position >= (total := folder.record.total):
         raise NotFoundError(f"The evaluation's images have the positions 0 to {total - 1}.")
     [item] = folder.items(range(position, position + 1))
     if item.error is not None:
         raise NotFoundError(f"That image was not kept. {item.error}")
+    require_allowed_items([item], allowed_urls)
     return item
 
 

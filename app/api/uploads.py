@@ -1,7 +1,7 @@
 """The two kinds of upload: one image, kept in memory, and a batch, streamed to disk."""
 
 import errno
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -17,6 +17,7 @@ from gradsight.app.api.options import (
     ModelOption,
     field_too_large,
 )
+from gradsight.app.api.urls import BatchUrls
 from gradsight.app.datasets import AnnotationFile, Annotations, BatchLimits, Item, Listing, unpack
 from gradsight.app.datasets.files import MAX_FILE_BYTES
 from gradsight.app.datasets.holdout import HOLDOUT_FIELDS
@@ -28,6 +29,7 @@ from gradsight.app.imaging.sources import FileSource
 from gradsight.app.options.checking import checked, part_of
 from gradsight.app.options.fields import option
 from gradsight.app.runs.pairs import ModelPair
+from gradsight.app.runs.places import urls_of
 from gradsight.app.service.served import ServedModel
 from gradsight.app.settings import Settings
 from gradsight.models.remarks import Remark
@@ -128,13 +130,14 @@ class BatchUpload:
     _listing: Listing
     _archive: Path | None
     _limits: BatchLimits
+    _urls: BatchUrls
     holdout: "BatchUpload | None" = None
 
     def with_images(self, items: list[Item]) -> Self:
         """For one with a `source`. Labels and boxes that it uploads replace all of theirs."""
-        if self._annotations.labels:
+        if self._annotations.labels or self._urls.labels:
             items = [replace(item, truth=None, other_truths=()) for item in items]
-        if self._annotations.boxes:
+        if self._annotations.boxes or self._urls.boxes:
             items = [
                 replace(item, boxes=(), drawn_on=None, mask=None, label_volume=None)
                 for item in items
@@ -143,7 +146,11 @@ class BatchUpload:
 
     def items(self, served: ServedModel | ModelPair) -> tuple[list[Item], list[Remark]]:
         """The images with their labels and boxes, and any warnings and notes. Unpacking blocks."""
-        listing = self._listing
+        listing, annotations = self._listing, self._urls.annotations(self._annotations)
+        if self._urls.images:
+            listing, warnings = self._urls.listing(annotations, self._limits, served.true_classes)
+            items, remarks = served.annotated(listing, annotations.beside(listing))
+            return items, [*remarks, *warnings]
         if self._archive is not None:
             unpacked = unpack(self._archive, self._archive.parent, limits=self._limits)
             listing = Listing(unpacked.images, unpacked.sidecars + listing.sidecars)
@@ -151,19 +158,20 @@ class BatchUpload:
         elif not self._keeps_overlays:
             is_folder = listing.sidecars or any("/" in item.name for item in listing.images)
             listing = without_own_output(listing) if is_folder else listing
-        items, remarks = served.annotated(listing, self._annotations)
+        items, remarks = served.annotated(listing, annotations)
         items = [_as_one_file(item) for item in items]
         # What the sidecars and masks said is in the items now, so a job need not keep them.
-        stored = {each.file for each in (*listing.images, *listing.sidecars_as_items())}
-        stored -= {view.location for item in items for view in item.views.values()}
-        for path in stored - {item.file for item in items}:
-            path.unlink()
+        unused = {each.source for each in (*listing.images, *listing.sidecars_as_items())}
+        unused -= {source for item in items for source in (item.source, *item.views.values())}
+        for source in unused:
+            if isinstance(source, FileSource):
+                source.path.unlink()
         return items, remarks
 
 
 def _as_one_file(item: Item) -> Item:
-    """Store the files of a series or a clip as one zip beside them, since a job keeps one each."""
-    if not isinstance(item.source, StackSource):
+    """Store the uploaded files of a series or a clip as one zip, since a job keeps one each."""
+    if not isinstance(item.source, StackSource) or any(urls_of([item])):
         return item
     path = item.source.members[0].file.with_suffix(".zip")
     try:
@@ -213,7 +221,9 @@ class _BatchParts:
         images.append(_File(shown, path, limits.max_image_bytes))
         return images[-1]
 
-    def upload(self, given: dict[str, Any], annotations: Annotations) -> BatchUpload:
+    def upload(
+        self, given: dict[str, Any], annotations: Annotations, urls: BatchUrls
+    ) -> BatchUpload:
         own = part_of(UploadOptions, given)
         if own["escaped_names"]:
             for file in (*self.images, *self.sidecars):
@@ -235,6 +245,7 @@ class _BatchParts:
             Listing(items, beside),
             self.archive.path if self.archive and self.has_archive else None,
             self._limits,
+            urls,
         )
 
 
@@ -244,6 +255,7 @@ async def receive_batch(
     files: dict[str, Any],
     folder: Path,
     limits: BatchLimits,
+    allowed_urls: Sequence[str] = (),
 ) -> BatchUpload:
     """Store the request's images or archive in `folder`, and any holdout in a folder within."""
     form = Form(request, options, files, limits.max_image_bytes)
@@ -278,22 +290,27 @@ async def receive_batch(
         request, open_part, raw_field="archive", most_bytes=most, too_large=too_large, to_disk=True
     )
     given = form.given()
+    urls = BatchUrls.of(given, allowed_urls)
+    held_urls = BatchUrls.of(given, allowed_urls, "holdout_")
+    if urls.images and (batch.images or batch.sidecars or batch.has_archive or "source" in given):
+        raise UserError("url takes the place of images, archive and source; give only one.")
     if "source" in given and (batch.images or batch.has_archive):
         raise UserError("source takes the place of images and archive; give one or the other.")
-    if "source" not in given and bool(batch.images) == batch.has_archive:
+    if not (urls.images or "source" in given) and bool(batch.images) == batch.has_archive:
         raise UserError(
             "Send either repeated `images` fields (curl -F images=@a.jpg -F images=@b.jpg) or one "
             "`archive` (curl -F archive=@photos.zip) that is not empty."
         )
     columns = parse_columns(part_of(UploadOptions, given)["columns"])
     annotations = Annotations(tables("labels"), tables("boxes"), columns, tables("inputs"))
-    upload = batch.upload(given, annotations)
-    if not (held.images or held.has_archive or tables("holdout_labels")):
+    upload = batch.upload(given, annotations, urls)
+    ways = sum(map(bool, (held.images, held.has_archive, held_urls.images)))
+    if not (ways or tables("holdout_labels") or held_urls.labels):
         return upload
-    if bool(held.images) == held.has_archive:
+    if ways != 1:
         raise UserError(
             "Send a holdout either as one archive (curl -F holdout=@validation.zip) or as repeated "
-            "`holdout_images` fields."
+            "`holdout_images` fields, or name it by `holdout_url`."
         )
-    holdout = held.upload(given, Annotations(tables("holdout_labels"), (), columns))
+    holdout = held.upload(given, Annotations(tables("holdout_labels"), (), columns), held_urls)
     return replace(upload, holdout=holdout)

@@ -44,6 +44,8 @@ class RunRequest:
     against: "Backend | None" = None  #: The old model of a comparison, which is in the same place.
     #: Further images that only judge, with their own annotations.
     holdout: tuple[Listing | Path, Annotations] | None = None
+    #: What a server reads for itself, by keyword. Such images are an empty listing here.
+    urls: Mapping[str, str] = field(default_factory=dict)
 
 
 class RunResults(Results, Protocol):
@@ -92,6 +94,9 @@ class Backend(Protocol):
         """Whether several files may make one image, as a DICOM series does."""
 
     def further_inputs(self) -> Mapping[str, FurtherInput]: ...
+    def allowed_urls(self) -> Sequence[str]:
+        """The prefixes under which a server reads URLs for itself."""
+
     def methods(self) -> Collection[str]: ...
     def predict(self, image: ImageSource, options: Mapping[str, Any]) -> Predictions: ...
     def explain(self, image: ImageSource, question: Mapping[str, Any]) -> Saliency: ...

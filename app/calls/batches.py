@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from gradsight.app.calls.arguments import files_named, read_options
 from gradsight.app.calls.backend import Backend, Observer, RunRequest
-from gradsight.app.calls.listing import listed
+from gradsight.app.calls.listing import left_to_server, listed
 from gradsight.app.datasets import AnnotationFile, Annotations, Item, Listing, without_masks
 from gradsight.app.datasets.files import MAX_TOTAL_BYTES
 from gradsight.app.datasets.volumes.labelling import volumes_among
@@ -24,6 +24,7 @@ from gradsight.app.options.checking import checked, given_of, part_of
 from gradsight.app.options.fields import joined
 from gradsight.app.runs.output import OutputFolder
 from gradsight.app.runs.signals import clean_stop
+from gradsight.app.runs.stored_output import output_folder
 from gradsight.app.settings import read_settings
 
 if TYPE_CHECKING:
@@ -62,17 +63,26 @@ def requested(
     keep_in: Path | None = None,
     reads: Sequence[Path] = (),
     against: Backend | None = None,
+    *,
+    lists_here: bool = False,
 ) -> Iterator[RunRequest]:
     """Check a call's keywords, and list its images, which can be read until the block ends.
 
     An interrupted run waits in `keep_in`, or else in `out`. No result replaces a file that the
-    keywords name, or one of `reads`.
+    keywords name, or one of `reads`. A URL that a server allows is left to that server, unless
+    the caller needs the listing and so `lists_here`.
     """
     declaration = declaration_of(analysis)
     more = (BatchKeywords, HoldoutKeywords) if _takes_holdout(analysis) else (BatchKeywords,)
     given = read_options(joined(analysis, declaration, *more), keywords)
     if "holdout_labels" in given and "holdout" not in given:
         raise UserError("--holdout-labels is for the images of --holdout; give those too.")
+    urls = {} if lists_here else left_to_server(backend, given | {"images": images})
+    given = {name: value for name, value in given.items() if name not in urls}
+    if "images" in urls:
+        images = Listing([])
+    if "holdout" in urls:
+        given["holdout"] = Listing([])
     annotations = Annotations.at(given.get("labels"), given.get("boxes"), given.get("columns"))
     if "inputs" in given:
         annotations = replace(
@@ -80,10 +90,8 @@ def requested(
         )
     out = None
     if given.get("out"):
-        if Path(given["out"]).is_file():
-            raise UserError(f"{given['out']} is a file; give a folder as --out (out= in Python).")
         reads = [*reads, *files_named(declaration, keywords)]
-        out = OutputFolder(Path(given["out"]), given.get("overwrite", False), reads)
+        out = output_folder(given["out"], given.get("overwrite", False), reads)
     with clean_stop(), ExitStack() as stack:
         listing, annotations, warnings = stack.enter_context(
             listed(backend, images, annotations, against)
@@ -108,6 +116,7 @@ def requested(
             name=given.get("name"),
             against=against,
             holdout=holdout,
+            urls=urls,
         )
 
 
@@ -130,7 +139,8 @@ def draw_maps(
         items: list[Item] = []
         if not annotate:
             request = replace(request, annotations=None)
-        if isinstance(listing := request.images, Listing) and backend.takes_volumes():
+        listing = None if request.urls else request.images
+        if isinstance(listing, Listing) and backend.takes_volumes():
             most = read_settings().max_volume_bytes
             items = volumes_among(listing.images, backend.true_classes(), most)[0]
             request = replace(request, images=replace(listing, images=items))

@@ -1,12 +1,12 @@
 """From whatever a call takes as its images to a listing of them."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
+from gradsight.app.allowed_urls import as_named, is_allowed
 from gradsight.app.calls.backend import Backend
 from gradsight.app.datasets import Annotations, Listing, list_folder
 from gradsight.app.datasets.archive import batch_limits
@@ -17,6 +17,7 @@ from gradsight.app.datasets.samples import ListingOptions
 from gradsight.app.settings import read_settings
 from gradsight.app.stores.sources import CACHE, stop_reading_ahead
 from gradsight.models.labels import Labels
+from gradsight.models.stores import is_url, redacted
 
 if TYPE_CHECKING:
     from gradsight.app.datasets.in_memory import Images
@@ -36,9 +37,8 @@ def listed(
     """
     try:
         with _listed(backend, images, given, against) as (listing, warnings):
-            if isinstance(listing, Listing) and listing.is_table and not given.labels:
-                others = {k: v for k, v in given.columns.items() if k not in ("image", "label")}
-                given = replace(given, columns=others)
+            if isinstance(listing, Listing):
+                given = given.beside(listing)
             yield listing, given, warnings
     finally:
         stop_reading_ahead()
@@ -70,6 +70,27 @@ def _listed(
 
         with spooled_listing(images, options()) as found:
             yield found
+
+
+def left_to_server(backend: Backend, given: Mapping[str, Any]) -> dict[str, str]:
+    """Pick the URLs that a server will read for itself, by their keywords, such as `images`.
+
+    Labels and boxes go by URL only along with their images.
+    """
+    urls = {}
+    for keywords in (("images", "labels", "boxes"), ("holdout", "holdout_labels")):
+        own = {key: url for key in keywords if (url := _allowed_url(backend, given.get(key)))}
+        if keywords[0] in own:
+            urls |= own
+    return urls
+
+
+def _allowed_url(backend: Backend, given: object) -> str | None:
+    url = given[0] if isinstance(given, Locations) and len(given) == 1 else given
+    if not is_url(url) or redacted(url) != url:
+        return None
+    prefixes = backend.allowed_urls()
+    return url if is_allowed(as_named(url, prefixes), prefixes) else None
 
 
 def folder_of_images(folder: Path, max_images: int | None = None) -> Listing | None:

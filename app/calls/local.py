@@ -43,8 +43,10 @@ from gradsight.app.service.served import ServedModel
 from gradsight.app.settings import Settings
 from gradsight.explain import METHODS
 from gradsight.models import Labels, Model
+from gradsight.models.files.folders import WEIGHT_SUFFIXES
 from gradsight.models.inputs.further import FurtherInput
 from gradsight.models.remarks import Remark, texts
+from gradsight.models.stores import is_url, redacted
 
 _PREPROCESSING = ("input", "input_transform")
 _DESCRIBING = ("arch", "classes", *_PREPROCESSING)
@@ -80,6 +82,9 @@ class LocalBackend:
 
     def further_inputs(self) -> Mapping[str, FurtherInput]:
         return self.served.model.inputs
+
+    def allowed_urls(self) -> Sequence[str]:
+        return ()
 
     def methods(self) -> Collection[str]:
         return list(METHODS)
@@ -203,6 +208,8 @@ def pair_settings(
 def _is_checkpoint(source: ModelSource) -> bool:
     if isinstance(source, Model):
         return False
+    if is_url(source):
+        return redacted(source).lower().endswith((*WEIGHT_SUFFIXES, ".json"))
     path = Path(source).expanduser()
     return path.is_file() and path.suffix.lower() != ".toml"
 

@@ -34,6 +34,7 @@ from gradsight.app.options.calls import (
 from gradsight.app.service.answers import Predictions, Saliency
 from gradsight.app.settings import read_settings
 from gradsight.app.stores.single import fetched
+from gradsight.models.mirror import copy_of
 
 if TYPE_CHECKING:
     from gradsight.app.analyses.audit import Audit
@@ -163,7 +164,7 @@ class Calls(ABC):
 
         given: dict[str, Any] = {k: v for k, v in keywords.items() if v is not None}
         required = gate.required_methods(given.pop("require", None))
-        reads = [Path(given.pop("replay"))] if "replay" in given else []
+        reads = [copy_of(given.pop("replay"))] if "replay" in given else []
         then = replay.read(reads[0], given) if reads else None
         backend = self.backend(model, then)
         if then:
@@ -172,7 +173,9 @@ class Calls(ABC):
             given = gate.naming_auto(required, given)
         with ExitStack() as stack:
             request = stack.enter_context(
-                requested(backend, "audit", images, given, self.keep_in, reads)
+                requested(
+                    backend, "audit", images, given, self.keep_in, reads, lists_here=bool(then)
+                )
             )
             request = replace(request, required_methods=required, custom=custom or {})
             if then:

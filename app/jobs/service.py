@@ -9,9 +9,11 @@ import threading
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from typing import TYPE_CHECKING, Self
 
+from gradsight.app.allowed_urls import is_allowed
 from gradsight.app.errors import (
     DISK_FULL,
     ConflictError,
@@ -28,6 +30,7 @@ from gradsight.app.runs.upgrades.evaluation import KnownModel
 from gradsight.app.runs.upgrades.inputs import with_earlier_input
 from gradsight.app.service.catalog import Catalog
 from gradsight.app.service.served import ServedModel
+from gradsight.models.stores import confined
 
 if TYPE_CHECKING:
     from gradsight.app.jobs.dispatcher import Dispatcher
@@ -67,12 +70,15 @@ class Jobs:
         self._trouble: Exception | None = None
         self._submitted = threading.Event()
         self._next_tidy = 0.0
+        self._confinement = ExitStack()
         self._running = Counter[str]()  # Evaluations that have started, by their model's digest.
         self._threads = [_thread("jobs", self._keep)]
         if self._roster:
             self._threads.append(_thread("heartbeat", self._keep_reporting))
 
     def __enter__(self) -> Self:
+        is_inside = partial(is_allowed, prefixes=self.settings.allowed_urls)
+        self._confinement.enter_context(confined(is_inside))
         for thread in self._threads:
             thread.start()
         return self
@@ -84,6 +90,7 @@ class Jobs:
         deadline = time.monotonic() + _CLOSE_SECONDS
         for thread in self._threads:
             thread.join(max(0, deadline - time.monotonic()))
+        self._confinement.close()
 
     def check(self) -> None:
         """Raise if a new evaluation could not be stored or queued."""

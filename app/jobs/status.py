@@ -41,6 +41,10 @@ class EvaluationStatus(model_of(ScoresOptions)):  # type: ignore[misc]
     id: str
     name: str | None
     source: str | None = Field(None, description="The evaluation whose images it took.")
+    url: str | None = Field(None, description="Where its images are, if they were not uploaded.")
+    images_digest: str | None = Field(
+        None, description="For images in a store: it changes with their versions and labels."
+    )
     status: Literal["queued", "running", "succeeded", "failed", "cancelled"]
     progress: Progress
     waiting: str | None = Field(description="What keeps it from advancing, and what to do.")
@@ -105,6 +109,8 @@ class StatusReader:
             id=folder.id,
             name=folder.name(),
             source=record.source,
+            url=record.url,
+            images_digest=record.images_digest,
             status=outcome.status if outcome else "running" if start else "queued",
             progress=progress,
             waiting=None if outcome else waiting,

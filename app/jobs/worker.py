@@ -17,12 +17,14 @@ from gradsight.app.runs.analysis import built
 from gradsight.app.runs.crashes import CrashIsolationLock
 from gradsight.app.runs.folder import RunFolder
 from gradsight.app.runs.loop import Run
+from gradsight.app.runs.places import require_allowed_items
 from gradsight.app.runs.planning import extensions
 from gradsight.app.runs.precision import model_for_job
 from gradsight.app.runs.records import RunOutcome
 from gradsight.app.runs.spans import cut
 from gradsight.app.service.identity import ModelIdentity
 from gradsight.app.service.served import ServedModel
+from gradsight.models.stores import StoreError
 
 log = logging.getLogger("gradsight")
 
@@ -128,7 +130,7 @@ class Worker:
                 update_index(folder)
 
     def _attempt(self, evaluation: str, work: Callable[[Run], _T]) -> _T | None:
-        """Trouble with the disk or the device is waited out, and the status says so meanwhile."""
+        """Trouble with the disk, a store or the device is waited out, and the status says so."""
         folder, give_up_at = self.store.folder(evaluation), None
         step = evaluation, threading.get_ident()
         try:
@@ -147,6 +149,11 @@ class Worker:
                     if time.monotonic() >= give_up_at:
                         self.fault = f"{error}; restart this process."
                         self.stopping.set()
+                except StoreError as error:
+                    trouble = f"{error} The evaluation goes on once it can be read."
+                    if trouble != self._troubles.get(step):
+                        log.warning("Waiting for a store, for %s: %s", evaluation, error)
+                    self._troubles[step] = trouble
                 except OSError as error:
                     self._troubles[step] = str(disk_error(error))
                     log.warning("Waiting for the data folder, for %s: %s", evaluation, error)
@@ -173,6 +180,9 @@ class Worker:
             if folder.id not in self._runs:
                 record = folder.record
                 served = self._model_for(folder, record.model)
+                if record.is_in_a_store:
+                    items = folder.items(range(record.total))
+                    require_allowed_items(items, served.settings.allowed_urls)
                 against = self._model_for(folder, record.against) if record.against else None
                 kind = ANALYSES[record.analysis].cls
                 analysis = built(kind, served, checked(kind.Options, record.plan), against)
@@ -195,4 +205,4 @@ def _may_pass(error: Exception) -> bool:
     """A missing file stays missing, and an `OSError` with no number is not from the system."""
     if isinstance(error, OSError):
         return error.errno is not None and not isinstance(error, FileNotFoundError)
-    return isinstance(error, AbandonedError | BusyError | DeviceError)
+    return isinstance(error, AbandonedError | BusyError | DeviceError | StoreError)

@@ -20,6 +20,7 @@ from gradsight.app.imaging.volumes.aligning import aligned_volume
 from gradsight.app.maps.index import MapRow
 from gradsight.app.plain import plain
 from gradsight.app.runs.data_frames import ResultWithRows
+from gradsight.app.runs.stored_output import folder_of
 from gradsight.app.service.band_effects import BandEffect, mean_effects
 
 
@@ -99,7 +100,7 @@ class MapCollector:
     """Gathers a call's maps in `out`, or else in a temporary folder that lasts as they do."""
 
     def __init__(self, out: str | Path | None) -> None:
-        self.folder = Path(out or tempfile.mkdtemp(prefix="gradsight-")).absolute()
+        self.folder = folder_of(out or tempfile.mkdtemp(prefix="gradsight-")).absolute()
         self._maps: list[SavedMap] = []
         if not out:
             weakref.finalize(self, shutil.rmtree, self.folder, ignore_errors=True)

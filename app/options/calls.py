@@ -40,7 +40,7 @@ class LabelKeywords(TypedDict, total=False):
 
 class OutputKeywords(TypedDict, total=False):
     out: Annotated[
-        _Path, option(None, "The folder for the results, in which an interrupted run waits too.")
+        _Path, option(None, "A folder or a URL for the results. An interrupted run resumes by it.")
     ]
     overwrite: Annotated[
         bool,

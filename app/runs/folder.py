@@ -1,7 +1,7 @@
 """One run on disk. Any number of processes may measure into it at once, with no lock.
 
 evaluation.json      the request
-items.jsonl          a line for each image, whose files are under images/; a local run has neither
+items.jsonl          a line for each image, which is under images/ or in a store; not in a local run
 start.json           written once, by the first worker; start-against.json is a second model's
 rounds/N.json        for a run in rounds, the images of each one; written once
 rows/A-B.jsonl       the rows of the images from A up to B
@@ -38,8 +38,8 @@ from pydantic_core import from_json
 
 from gradsight.app.datasets import Item, csv_lines
 from gradsight.app.errors import DamagedError
-from gradsight.app.imaging.sources import FileSource, Source
 from gradsight.app.runs import files
+from gradsight.app.runs.places import place_of, source_at
 from gradsight.app.runs.records import ItemRecord, Round, RunOutcome, RunRecord, StageRecord, Start
 from gradsight.app.runs.spans import gaps
 
@@ -158,10 +158,10 @@ class RunFolder:
         records = (
             ItemRecord.of(
                 item,
-                file=self._relative(item.source),
+                file=place_of(item.source, self.path),
                 error=item.error,
                 held_out=item.held_out,
-                views={name: self._relative(view) for name, view in item.views.items()},
+                views={name: place_of(view, self.path) for name, view in item.views.items()},
             )
             for item in items
         )
@@ -180,13 +180,9 @@ class RunFolder:
         return list(map(self._item, records))
 
     def _item(self, record: ItemRecord) -> Item:
-        views = {name: FileSource(self.path / file) for name, file in record.views.items()}
-        source = FileSource(self.path / record.file)
+        views = {name: source_at(file, self.path) for name, file in record.views.items()}
+        source = source_at(record.file, self.path)
         return record.item(source, record.error, held_out=record.held_out, views=views)
-
-    def _relative(self, source: Source) -> str:
-        assert isinstance(source, FileSource)
-        return source.path.relative_to(self.path).as_posix()
 
     def save_chunk(
         self,

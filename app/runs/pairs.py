@@ -106,6 +106,7 @@ class ModelPair:
             )
         self.new, self.old = PairedModel(new, classes.of_new), PairedModel(old, classes.of_old)
         self.classes, self.labels = classes, classes.labels
+        self.true_classes = self.labels if new.true_classes else None
 
     @property
     def remarks(self) -> list[Remark]:

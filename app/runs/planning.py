@@ -11,7 +11,6 @@ from typing import Any
 from pydantic_core import to_jsonable_python
 
 from gradsight.app.datasets import Item
-from gradsight.app.datasets.archive import batch_limits as batch_limits
 from gradsight.app.options.checking import as_stored
 from gradsight.app.runs.analysis import Analysis
 from gradsight.app.runs.records import Layout, RunRecord

@@ -13,6 +13,7 @@ from gradsight.app.datasets import Item, Mask
 from gradsight.app.datasets.label_volume import LabelVolume
 from gradsight.app.imaging.sources import Source
 from gradsight.app.keys import DEFAULT_NAME
+from gradsight.app.runs.places import Place
 from gradsight.app.runs.summary import Summary
 from gradsight.app.service.identity import ModelIdentity
 from gradsight.app.settings import Precision
@@ -45,6 +46,9 @@ class RunRecord(BaseModel):
     owner: str = DEFAULT_NAME  #: The name of the key that submitted it.
     name: str | None = None
     source: str | None = None  #: The id of the evaluation whose images it took.
+    url: str | None = Field(default=None, exclude_if=lambda url: url is None)  #: Of its images.
+    #: If any of a job's images stay in a store: a digest of them all, as they were listed.
+    images_digest: str | None = Field(default=None, exclude_if=lambda digest: digest is None)
     release: str
     model: ModelIdentity
     #: The second model of a comparison.
@@ -59,6 +63,10 @@ class RunRecord(BaseModel):
     total: int
     warnings: list[str] = []
     notes: list[str] = []  #: How its labels and boxes were read.
+
+    @property
+    def is_in_a_store(self) -> bool:
+        return self.images_digest is not None
 
     @property
     def models(self) -> list[ModelIdentity]:
@@ -123,10 +131,10 @@ class AnnotatedImage(BaseModel):
 
 
 class ItemRecord(AnnotatedImage):
-    file: str  #: Relative to the run's folder.
+    file: Place
     error: str | None = None
     held_out: bool = False
-    views: dict[str, str] = {}  #: The file of each of its second views, likewise.
+    views: dict[str, Place] = {}  #: The file of each of its second views.
 
 
 def _annotations(image: Item | AnnotatedImage) -> dict[str, Any]:

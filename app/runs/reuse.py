@@ -9,7 +9,6 @@ from gradsight.app.datasets import Item
 from gradsight.app.datasets.names import quoted, some
 from gradsight.app.imaging.sources import FileSource, Source
 from gradsight.app.runs.folder import RunFolder
-from gradsight.app.stores.sources import FetchedSource
 from gradsight.models import Labels
 from gradsight.models.remarks import Remark
 
@@ -50,9 +49,8 @@ def reused_items(
 
 
 def _linked(source: Source, path: Path) -> Source:
-    if isinstance(source, FetchedSource):  # It stays in its store.
+    if not isinstance(source, FileSource):  # It stays in its store.
         return source
-    assert isinstance(source, FileSource)
     try:
         path.hardlink_to(source.path)
     except OSError:  # Not every file system has hard links.

@@ -1,10 +1,9 @@
 """Refusing the URLs that a server's operator has not allowed."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 from gradsight.app.allowed_urls import is_allowed
 from gradsight.app.errors import ForbiddenError
-from gradsight.app.stores.sources import FetchedSource
 from gradsight.models.errors import shorten
 from gradsight.models.stores import redacted
 
@@ -20,10 +19,3 @@ def require_allowed(url: str, prefixes: Sequence[str]) -> None:
             f"{shorten(redacted(url), 200)!r} is not plainly under {' or '.join(prefixes)}, which "
             "GRADSIGHT_ALLOWED_URLS allows; begin it just so, and leave out any dot segment or ::."
         )
-
-
-def require_allowed_sources(sources: Iterable[object], prefixes: Sequence[str]) -> None:
-    """Check images that were listed earlier, since a prefix may have been withdrawn."""
-    urls = {source.file.url for source in sources if isinstance(source, FetchedSource)}
-    for url in sorted(urls - {""}):  # An image that failed as it was listed has no URL.
-        require_allowed(url, prefixes)

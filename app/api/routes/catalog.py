@@ -31,6 +31,11 @@ class Health(BaseModel):
 
 class ModelList(BaseModel):
     models: list[str]
+    allowed_urls: list[str] = Field(
+        default=[],
+        description="The prefixes under which an evaluation may name URLs. Left out if none.",
+        exclude_if=lambda prefixes: not prefixes,
+    )
 
 
 class _Listed(BaseModel):
@@ -97,7 +102,8 @@ async def ready(catalog: Models) -> Health:
 
 @router.get("/v1/models")
 async def list_models(catalog: Models) -> ModelList:
-    return ModelList(models=[served.name for served in catalog])
+    names = [served.name for served in catalog]
+    return ModelList(models=names, allowed_urls=catalog.settings.allowed_urls)
 
 
 @router.get(f"/v1/models/{MODEL_NAME}")

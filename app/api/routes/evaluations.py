@@ -21,7 +21,9 @@ from gradsight.app.api.ownership import CallerJobs, OwnJobs
 from gradsight.app.api.results import result_file_of, stored_item
 from gradsight.app.api.routing import FILE_NAME
 from gradsight.app.api.uploads import EVALUATION_BATCH, BatchUpload, UploadOptions, receive_batch
+from gradsight.app.api.urls import UrlOptions
 from gradsight.app.datasets import Item
+from gradsight.app.datasets.archive import batch_limits
 from gradsight.app.datasets.holdout import with_holdout
 from gradsight.app.datasets.names import presentable
 from gradsight.app.errors import (
@@ -30,10 +32,12 @@ from gradsight.app.errors import (
     BusyError,
     ConflictError,
     KeyTakenError,
+    NotFoundError,
     UserError,
     disk_errors_explained,
 )
 from gradsight.app.gallery.index import class_labels, opened_index
+from gradsight.app.imaging.sources import FileSource
 from gradsight.app.jobs.status import EvaluationStatus
 from gradsight.app.options.analyses import ScoresOptions
 from gradsight.app.options.checking import checked, part_of
@@ -41,16 +45,18 @@ from gradsight.app.options.fields import joined, option
 from gradsight.app.runs.analysis import PairAnalysis, planned
 from gradsight.app.runs.folder import RunFolder
 from gradsight.app.runs.pairs import ModelPair
-from gradsight.app.runs.planning import batch_limits, record_for
+from gradsight.app.runs.places import require_allowed_items, urls_of
+from gradsight.app.runs.planning import images_digest, record_for
 from gradsight.app.runs.records import RunOutcome
 from gradsight.app.runs.reuse import reused_items
 from gradsight.app.service.served import ServedModel
 from gradsight.models.remarks import Remark
+from gradsight.models.stores import StoreError
 
 router = APIRouter(prefix="/v1/evaluations", tags=["Evaluations"])
 
 
-class _Submission(UploadOptions, total=False):
+class _Submission(UploadOptions, UrlOptions, total=False):
     """The fields that are the evaluation's own. All others go to its analysis."""
 
     analysis: Annotated[str, option("scores", "A name from /v1/analyses, which has its options.")]
@@ -140,7 +146,12 @@ async def submit_evaluation(
                 await to_thread.run_sync(own.check_backlog)
             draft = await to_thread.run_sync(lambda: stack.enter_context(jobs.store.draft()))
             upload = await receive_batch(
-                admitted.request, _form(), EVALUATION_BATCH, draft.images, limits
+                admitted.request,
+                _form(),
+                EVALUATION_BATCH,
+                draft.images,
+                limits,
+                jobs.settings.allowed_urls,
             )
 
             def store(abandoned: threading.Event) -> EvaluationStatus:
@@ -150,7 +161,7 @@ async def submit_evaluation(
                 except USER_ERRORS as error:
                     # A model that has been replaced may refuse what the first try was accepted for.
                     earlier = idempotency_key and jobs.store.with_key(own.owner, idempotency_key)
-                    if earlier and not isinstance(error, BusyError):
+                    if earlier and not isinstance(error, BusyError | StoreError):
                         raise KeyTakenError(earlier.id) from error
                     raise
                 return jobs.status(folder)
@@ -182,11 +193,13 @@ def _store(
         items, warnings = _items(ModelPair(served, old) if old else served, own, draft, upload)
         if upload.holdout:
             items, warnings = with_holdout((items, warnings), upload.holdout.items(served))
+        require_allowed_items(items, served.settings.allowed_urls)
         record = record_for(planned(kind, served, options, items, old), items, warnings)
         name = form["name"] and presentable(form["name"])
-        draft.create(
-            record.model_copy(update={"owner": own.owner, "name": name, "source": form["source"]})
-        )
+        about = {"owner": own.owner, "name": name, "source": form["source"], "url": form["url"]}
+        if any(urls_of(items)):
+            about["images_digest"] = images_digest(items)
+        draft.create(record.model_copy(update=about))
         draft.save_items(items)
         if abandoned.is_set() and key is None:  # The client has left, and can never learn the id.
             raise AbandonedError
@@ -284,7 +297,13 @@ def uploaded_image(
 ) -> Response:
     """The file that a row's `position` stands for, as it was uploaded."""
     with own.opened(evaluation_id) as folder:
-        return _Stored(stored_item(folder, position).file.open("rb"))
+        source = stored_item(folder, position, own.jobs.settings.allowed_urls).source
+        if isinstance(source, FileSource):
+            return _Stored(source.path.open("rb"))
+    try:
+        return _Stored(spooled(source.open()))
+    except OSError as error:
+        raise NotFoundError(f"That image cannot be fetched: {error.strerror}.") from None
 
 
 @router.get("/{evaluation_id}/audit.json", response_model=AuditRecord)

@@ -134,7 +134,7 @@ async def draw_thumbnail(
 
     def draw(abandoned: threading.Event) -> bytes:
         with own.opened(evaluation_id) as folder:
-            item = stored_item(folder, position)
+            item = stored_item(folder, position, own.jobs.settings.allowed_urls)
 
             def explain(item: Item, question_for: Callable[[Task], Question]) -> Image.Image:
                 served = own.jobs.served_model(folder)

@@ -55,6 +55,9 @@ class RemoteBackend:
     def further_inputs(self) -> Mapping[str, FurtherInput]:
         return self._card.inputs
 
+    def allowed_urls(self) -> Sequence[str]:
+        return list(self._service.get("v1/models").get("allowed_urls", ()))
+
     def methods(self) -> Collection[str]:
         return [each["name"] for each in self._service.get("v1/methods")["methods"]]
 

@@ -69,21 +69,27 @@ class RemoteRun:
         upload = as_begun or upload
         watch = FileWatch([item for _, item in upload.files])
         signature = digest([identity, upload.signature()])
-        if out:
+        checked: tuple[str, ...] = ()
+        if out and not request.urls:
             kind = ANALYSES[request.analysis].cls if request.analysis in ANALYSES else None
-            known = (*kind.files, *kind.optional_files) if kind else ()
-            out.check([RESULTS, *known], signature)
+            checked = (RESULTS, *kind.files, *kind.optional_files) if kind else (RESULTS,)
+            out.check(checked, signature)
         with _own_folder(keep_in, digest([service.url, signature])[:16]) as folder:
             receipt = folder / _RECEIPT
             try:
-                status = _earlier_status(service, receipt) or _post(service, upload, receipt)
+                status = _earlier_status(service, receipt)
+                if status is None or request.urls:  # Only the server can tell if those changed.
+                    status = _post(service, upload, receipt)
             finally:
                 if watch.changed():  # What was sent may not be what a repeated request has.
                     receipt.unlink(missing_ok=True)
+            if request.urls:
+                signature = digest([signature, status["images_digest"]])
             run = cls(status, service, folder, signature, upload.notes)
             try:
                 if out:  # Only the server knows the files of its plugins' analyses.
-                    out.check([name for name in status["files"] if name not in known], signature)
+                    names = (RESULTS, *status["files"])
+                    out.check([name for name in names if name not in checked], signature)
             except UserError:
                 run.delete()
                 raise

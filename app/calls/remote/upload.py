@@ -47,6 +47,7 @@ class Upload:
     @classmethod
     def of(cls, request: RunRequest, model: str | None) -> Self:
         about = {"analysis": request.analysis, "model": model, "name": request.name}
+        about |= {"url" if k == "images" else f"{k}_url": url for k, url in request.urls.items()}
         fields = as_fields(request.declaration, request.options, **about)
         given = request.annotations or Annotations()
         if isinstance(listing := request.images, Path):
