@@ -325,7 +325,7 @@ def _input(parts: ModelParts, manifest: Manifest, task: TaskName | None, source:
     if doubtful:
         parts.notes.append(guess_of(doubtful))
     is_guess = any(isinstance(note, Guess) for note in parts.notes)
-    return adjusted(replace(usual, guessed=is_guess), manifest.input)
+    return adjusted(usual, {**manifest.input, "guessed": is_guess})
 
 
 def _with_transforms_size(manifest: Manifest) -> Manifest:

@@ -319,9 +319,10 @@ class InputSpec:
         needed = "an orientation" if self.is_volume else "a size of three numbers"
         for name in _SCAN_KEYS:
             self._require(name, getattr(self, name) is None, f"unset, or state {needed} for scans")
-        is_clip_of_values = self.is_volume and (self.has_bands or self.value_range is not None)
+        # A guess may be what a file says of its input, over which an orientation is yet to be laid.
+        has_values = self.value_range is not None or (self.has_bands and not self.guessed)
         wanted = 'such as "RAS", or "stored". Only a scan has bands or a value_range'
-        self._require("orientation", not is_clip_of_values, wanted)
+        self._require("orientation", not (self.is_volume and has_values), wanted)
 
     def _check_scan(self) -> None:
         """Require all that decides a scan's input, since none of it can be told from a network."""

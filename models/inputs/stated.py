@@ -49,7 +49,7 @@ def adjusted(base: InputSpec, keys: Mapping[str, Any]) -> InputSpec:
         "mean": for_channels(base.mean, channels),
         "std": for_channels(base.std, channels),
     }
-    if "orientation" in keys and not base.is_scan:  # What suits photos says nothing of scans.
+    if keys.get("orientation") and not base.is_scan:  # What suits photos says nothing of scans.
         implied |= {"mean": 0.0, "std": 1.0, "interpolation": "bilinear"}
     # Whoever asks for "squash" means the whole picture, not the architecture's crop of it.
     if keys.get("resize", "crop") != "crop":
@@ -65,7 +65,7 @@ def adjusted(base: InputSpec, keys: Mapping[str, Any]) -> InputSpec:
 
 
 def unstated(keys: Mapping[str, Any], needed: Sequence[str] = ESSENTIAL_KEYS) -> list[str]:
-    optional = ("mean", "std") if "orientation" in keys else ()  # A scan states its intensity.
+    optional = ("mean", "std") if keys.get("orientation") else ()  # A scan states its intensity.
     return [key for key in needed if key not in keys and key not in optional]
 
 

@@ -34,7 +34,7 @@ class GraphInput:
         usual_size: tuple[int, int] | None = None,
     ) -> Self:
         """Read one image's `shape`, which has None for an axis that the file leaves free."""
-        last = _has_channels_last(shape, manifest) if len(shape) == 3 else None
+        last = _has_channels_last(shape, manifest) if len(shape) in (3, 4) else None
         if last is None:
             shown = ", ".join("?" if side is None else str(side) for side in shape)
             raise ModelError(
@@ -42,8 +42,9 @@ class GraphInput:
                 "or (N, H, W, C) images. If C is not 1 or 3, state it as the input's channels, or "
                 "state channels_last."
             )
-        channels, height, width = (shape[2], *shape[:2]) if last else shape
-        size = manifest.size or ((height, width) if height and width else usual_size)
+        channels, *sides = (shape[-1], *shape[:-1]) if last else shape
+        fixed = tuple(side for side in sides if side)
+        size = manifest.size or (fixed if len(fixed) == len(sides) else usual_size)
         if size is None and manifest.transform is not None:
             raise ModelError(
                 f"{path} is run at one size, and the transform's inputs have many. Make it crop, "
@@ -54,17 +55,20 @@ class GraphInput:
                 f"{path} does not say how large its images are. "
                 f"{how_to_state(unstated(manifest.input))}"
             )
-        if height not in (None, size[0]) or width not in (None, size[1]):
+        pairs = zip(sides, size, strict=False)
+        if len(sides) != len(size) or any(side not in (None, given) for side, given in pairs):
+            names = ("any depth", "any height", "any width")[-len(sides) :]
+            taken = (side or name for side, name in zip(sides, names, strict=True))
             remedy = "Make the transform give that" if manifest.transform else "Leave the size out"
             raise ModelError(
-                f"{path} takes images of {height or 'any height'} by {width or 'any width'}, not "
-                f"{size[0]} by {size[1]}. {remedy}."
+                f"{path} takes images of {' by '.join(map(str, taken))}, not "
+                f"{' by '.join(map(str, size))}. {remedy}."
             )
         spec = InputSpec(size, channels or manifest.input.get("channels", 3), guessed=True)
         return cls(spec, last)
 
     @property
-    def shape(self) -> tuple[int, int, int]:
+    def shape(self) -> tuple[int, ...]:
         """One image's shape, as the graph takes it."""
         size, channels = self.spec.size, self.spec.channels
         return (*size, channels) if self.channels_last else (channels, *size)
@@ -72,7 +76,7 @@ class GraphInput:
 
 def _has_channels_last(shape: Sequence[int | None], manifest: Manifest) -> bool | None:
     """Tell which end of an image's shape has the channels, or give None if nothing says."""
-    first, _, last = shape
+    first, *_, last = shape
     stated = manifest.input.get("channels")
     if all(side is None for side in shape):
         return bool(manifest.channels_last)
@@ -80,7 +84,7 @@ def _has_channels_last(shape: Sequence[int | None], manifest: Manifest) -> bool 
         return bool(stated == last)
     if first in _CHANNELS or last in _CHANNELS:
         return first not in _CHANNELS
-    return manifest.channels_last
+    return bool(manifest.channels_last) if len(shape) == 4 else manifest.channels_last
 
 
 def given_levels(parts: ModelParts, manifest: Manifest, cause: str) -> ModelParts:

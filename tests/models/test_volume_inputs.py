@@ -1,5 +1,7 @@
 """Scans and clips as a network's input, against torch's and nibabel's own operations."""
 
+import warnings
+
 import nibabel
 import numpy as np
 import pytest
@@ -9,6 +11,7 @@ from nibabel import orientations
 from PIL import Image
 from torch import nn
 
+from gradsight.explain import GradCAM
 from gradsight.models import InputSpec, Model, ModelError, load_model
 from gradsight.models.inputs.preprocessing import preprocess
 from support.volumes import ORIENTATIONS
@@ -101,6 +104,24 @@ def test_nothing_about_a_scan_is_guessed(keys, named):
 def test_a_scan_is_not_taken_for_a_clip():
     with pytest.raises(ModelError, match="states no orientation"):
         preprocess(noise(6, 8, 10), InputSpec((6, 8, 10), 1))
+
+
+@pytest.mark.parametrize("suffix", [".pt2", ".onnx"])
+def test_an_exported_network_takes_scans(suffix, tmp_path):
+    layers = [nn.Conv3d(4, 5, 3, padding=1), nn.ReLU(), nn.MaxPool3d(2), nn.Conv3d(5, 2, 1)]
+    network, images = nn.Sequential(*layers).eval(), torch.randn(2, 4, 6, 8, 10)
+    path = tmp_path / f"model{suffix}"
+    if suffix == ".pt2":
+        torch.export.save(torch.export.export(network, (images,)), path)
+    else:
+        with warnings.catch_warnings(action="ignore"):
+            torch.onnx.export(network, (images,), path, dynamo=False)
+    keys = {"orientation": "RAS", "resize": "squash", "intensity": "zscore"}
+    model = load_model(path, task="segmentation", input=keys)
+    assert (model.input.channels, model.input.size) == (4, (6, 8, 10))
+    torch.testing.assert_close(model.network(images), network(images).mean((2, 3, 4)))
+    cam = GradCAM(model.ask(images[0]).network)(images[:1], 0)
+    assert cam.shape == (1, 1, 6, 8, 10)
 
 
 def test_a_saved_segmenter_keeps_its_scans_preprocessing(tmp_path):

@@ -89,6 +89,7 @@ class WhatIfAnalysis(Analysis):
     }
 
     def __init__(self, served: ServedModel, options: WhatIfOptions) -> None:
+        self.check_model(served)
         self._classes = served.true_classes
         asked = options.copy()
         if self._classes and options["target"] == TRUTH and TRUTH not in served.labels:
@@ -107,7 +108,12 @@ class WhatIfAnalysis(Analysis):
             self._favoured = self._classes.find(choice.change.favours)
 
     @classmethod
+    def check_model(cls, served: ServedModel) -> None:
+        served.require_pictures("A what-if pastes on, hides or recolours a part of each picture")
+
+    @classmethod
     def plan(cls, served: ServedModel, options: Any, items: Sequence[Item]) -> Self:
+        cls.check_model(served)
         if options["findings"] is not None:
             findings = FindingsFile.of(options["findings"]).with_crops(items, served.reader)
             options = {**options, "findings": findings.model_dump()}

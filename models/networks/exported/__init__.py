@@ -18,7 +18,7 @@ from gradsight.models.parts import ModelParts
 from gradsight.models.remarks import Remark
 
 
-def load(path: Path, size: tuple[int, int] | None) -> ModelParts:
+def load(path: Path, size: tuple[int, ...] | None) -> ModelParts:
     """Load the program at `path`. `size` is the image size that the manifest gives, if any."""
     with (
         as_model_error(
@@ -34,14 +34,15 @@ def load(path: Path, size: tuple[int, int] | None) -> ModelParts:
             f"{path} was exported in training mode ({operation} is active), so its answers would "
             "be random or depend on the batch. Call network.eval() and export it again."
         )
-    batch, channels, height, width = _input_shape(program, path)
-    for given, side in zip(size or (), (height, width), strict=False):
-        if isinstance(side, int) and given != side:
-            raise ModelError(
-                f"{path} was exported for images of {height} by {width}, not {size}. "
-                "Leave the size out of the manifest, or export it again."
-            )
-    spec = InputSpec(size or (_example(height), _example(width)), _example(channels), guessed=True)
+    batch, channels, *sides = _input_shape(program, path)
+    size = size or tuple(map(_example, sides))
+    pairs = zip(size, sides, strict=False)
+    if len(size) != len(sides) or any(isinstance(side, int) and n != side for n, side in pairs):
+        raise ModelError(
+            f"{path} was exported for images of {' by '.join(map(str, sides))}, not {size}. "
+            "Leave the size out of the manifest, or export it again."
+        )
+    spec = InputSpec(size, _example(channels), guessed=True)
     notes: list[Remark] = [Remark.note(f"Read {path.name} as a torch.export program.")]
     with as_model_error(f"Cannot run {path}", "Export it again on the CPU, in float32."):
         network = ExportedNetwork(program, graphs.with_layers(program))
@@ -52,7 +53,7 @@ def load(path: Path, size: tuple[int, int] | None) -> ModelParts:
                 "Export it with a dynamic batch size."
             )
             notes.append(Remark.note(note))
-    has_size = isinstance(height, int) and isinstance(width, int)
+    has_size = all(isinstance(side, int) for side in sides)
     unknown = tuple(key for key in ESSENTIAL_KEYS if key != "size" or not has_size)
     return ModelParts(network, spec, notes=notes, unknown_input=unknown)
 
@@ -61,11 +62,11 @@ def _input_shape(program: ExportedProgram, path: Path) -> tuple[int | torch.SymI
     names = program.graph_signature.user_inputs
     inputs = [node.meta.get("val") for node in program.graph.nodes if node.name in names]
     match inputs:
-        case [torch.Tensor() as images] if images.ndim == 4 and images.is_floating_point():
+        case [torch.Tensor() as images] if images.ndim in (4, 5) and images.is_floating_point():
             return tuple(images.shape)
     raise ModelError(
         f"{path} does not take one batch of images. "
-        "Export a network whose only argument is a float (N, C, H, W) tensor."
+        "Export a network whose only argument is a float (N, C, H, W) or (N, C, D, H, W) tensor."
     )
 
 

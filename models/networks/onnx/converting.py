@@ -66,9 +66,8 @@ def _converted(
     converter, images = _Converter(opset, batch), reference.images
     for name, values in reference.further.items():  # No gradient reaches the image through these.
         converter.live[name] = _Live(TensorPair(values[:1], values[1:2]), cut_by=_FURTHER)
-    converter.live[image] = _Live(
-        TensorPair(images[:1], images[1:2]), channel_axis=1 if images.shape[1] <= 3 else 3
-    )
+    channel_axis = 1 if images.shape[1] <= 3 or images.ndim == 5 else 3
+    converter.live[image] = _Live(TensorPair(images[:1], images[1:2]), channel_axis=channel_axis)
     converter.readers.update(_read_by(model.graph))
     with torch.no_grad():
         converter.add_graph(model.graph)

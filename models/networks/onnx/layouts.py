@@ -21,13 +21,13 @@ class Layouts:
     ) -> int | None:
         """Give the axis of the channels in a node's result, from that in its first live input."""
         kind, axis = operation.node.op_type, before
-        if result.ndim != 4:
+        if result.ndim not in (4, 5):
             axis = None
         elif kind.startswith("Conv") or kind.endswith("Pool"):
             axis = 1
             self._grids.add(result.shape[2:])
         elif kind == "Transpose" and before is not None:
-            axis = list(operation.attribute("perm", (3, 2, 1, 0))).index(before)
+            axis = list(operation.attribute("perm", range(result.ndim)[::-1])).index(before)
         elif kind == "Reshape":  # A convolution's grid may come back, as after a shuffle.
             axis = 1 if result.shape[2:] in self._grids else None
         self._has_tokens |= isinstance(layer, nn.Linear) and result.ndim > 2
