@@ -5,8 +5,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import typer
 from rich.table import Table
+from rich.text import Text
 
 from gradsight.app.calls.arguments import files_named, read_options
 from gradsight.app.calls.backend import Backend
@@ -38,8 +40,8 @@ def run(flags: ExplainFlags) -> None:
     given: dict[str, Any] = {"npy": False, "out": DEFAULT_OUT} | shared.keywords(flags)
     images = _images(flags.images)
     # Named files get no labels unless those are asked for: their folders need not be classes.
-    needs_labels = "labels" in given or given.get("target") == TRUTH
-    is_batch = needs_labels or isinstance(images, Path) or any(map(Path.is_dir, flags.images))
+    needs_table = "labels" in given or "inputs" in given or given.get("target") == TRUTH
+    is_batch = needs_table or isinstance(images, Path) or any(map(Path.is_dir, flags.images))
     is_tiled = bool(given.get("tiles"))  # It takes long, and only a run shows its progress.
     is_long = is_batch or is_tiled or len(flags.images) > 1
     with_bar = is_long and printing.console(stderr=True).is_terminal
@@ -108,11 +110,15 @@ class _Report:
         if not self.drawn:
             return
         table = printing.table("image", "prediction", "explained", "overlay")
+        for name in (names := list(self.first_maps[0][0].inputs or ())):
+            table.add_column(Text(f"from {name}"))
         for row, overlay in self.first_maps:
             prediction = _with_number(row.predicted_label, row.probability)
             target = _with_number(row.target_label, row.target_probability, row.value)
             place = f" at {[round(edge) for edge in row.box]}" if row.box else ""
-            table.add_row(row.name, prediction, target + place, str(overlay))
+            shares = (np.array((row.inputs or {})[name], float).sum() for name in names)
+            totals = (f"{share:+.3g}" for share in shares)
+            table.add_row(row.name, prediction, target + place, str(overlay), *totals)
         console = printing.console()
         console.print(table, "")
         if bands := mean_effects(self.bands):

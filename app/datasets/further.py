@@ -148,7 +148,7 @@ class _InputReader:
                 except (UserError, QuestionError) as error:
                     self._errors.setdefault(position, str(sheet.error(row, str(error))))
         read = ", ".join(
-            f"{name} in {some(map(sheet.shown, each))}" for name, each in columns.items()
+            f"{name} in {some(list(map(sheet.shown, each)))}" for name, each in columns.items()
         )
         context.note(f"Inputs are from the {sheet.title} ({read}): {len(groups):,} images matched.")
 

@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, Protocol, Self, TypeVar
 
 import torch
@@ -20,6 +20,7 @@ from gradsight.app.runs.records import Round
 from gradsight.app.runs.rows import ImageRow, image_fields
 from gradsight.app.runs.summary import Summary
 from gradsight.app.service.device_thread import Priority
+from gradsight.app.service.further import ImageInputs
 from gradsight.app.service.pacing import Pacing
 from gradsight.app.service.served import ServedModel
 from gradsight.explain import Batch, Runner
@@ -39,9 +40,21 @@ class Case:
     subject: Subject | None = field(default=None, kw_only=True)
     #: In a run in rounds, the `needs` of this image's round.
     needs: Mapping[str, Any] | None = field(default=None, kw_only=True)
+    inputs: ImageInputs | None = field(default=None, kw_only=True)  #: See `with_inputs`.
+
+    def with_inputs(self, served: ServedModel) -> Self:
+        """Add the image's values of this model's further inputs. It decodes any second view."""
+        if not served.model.inputs:
+            return self
+        inputs = ImageInputs.of_item(served, self.item)
+        warnings = (*self.prepared.warnings, *inputs.warnings)
+        return replace(self, inputs=inputs, prepared=replace(self.prepared, warnings=warnings))
 
     def runner(self, served: ServedModel) -> Runner:
-        return self.subject.runner(served.runner) if self.subject else served.runner
+        if served.model.inputs and self.inputs is None:
+            raise RuntimeError("the case lacks its further inputs")
+        runner = self.inputs.runner(served) if self.inputs else served.runner
+        return self.subject.runner(runner) if self.subject else runner
 
 
 @dataclass(frozen=True)
@@ -249,5 +262,6 @@ def in_batches(
         finite = served.activation(batch.logits()).isfinite().all(1).tolist()
         return [result if ok else None for result, ok in zip(results, finite, strict=True)]
 
-    parts = served.runner.in_chunks(len(cases), cases[0].prepared.tensor[None], measure_part)
+    most = 1 if served.model.inputs else None  # A runner has one image's further inputs.
+    parts = served.runner.in_chunks(len(cases), cases[0].prepared.tensor[None], measure_part, most)
     return [result for part in parts for result in part]

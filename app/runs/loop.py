@@ -285,7 +285,7 @@ class Run:
         try:
             if item.error:
                 raise UserError(item.error)
-            case = self._analysis.load(position, item)
+            case = self._analysis.load(position, item).with_inputs(self._served)
         except StoreError:
             raise
         except Exception as error:

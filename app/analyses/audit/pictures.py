@@ -163,6 +163,7 @@ class ReportPictures:
                 continue
             try:
                 case = self._scorer.load(position, self._items[position])
+                case = case.with_inputs(self._served)
                 drawn.append(
                     draw(case, Batch(case.runner(self._served), case.prepared.tensor[None]))
                 )

@@ -51,8 +51,8 @@ class ModelSide:
         try:
             subject = self.scorer.subjects.subject(item, prepared)
         except (UserError, QuestionError) as error:
-            return SideCase(position, item, prepared, unasked=str(error))
-        return SideCase(position, item, prepared, subject=subject)
+            return SideCase(position, item, prepared, unasked=str(error)).with_inputs(self.served)
+        return SideCase(position, item, prepared, subject=subject).with_inputs(self.served)
 
     def results(self, cases: Sequence[SideCase]) -> list[SideResult]:
         """Measure the cases, on the device's thread."""
@@ -105,7 +105,8 @@ class ModelSide:
 
     def _answer_alone(self, case: Case, reason: str) -> SideResult:
         """Give the prediction for an image that has no map, since the accuracy still needs it."""
-        task, runner = self.served.model.task_handler, self.served.runner
+        task = self.served.model.task_handler
+        runner = case.inputs.runner(self.served) if case.inputs else self.served.runner
         try:
             [output] = task.outputs(runner, runner.place(case.prepared.tensor[None]))
             outcome = task.outcome(output, case.prepared.frame)
