@@ -1,10 +1,14 @@
 """WebDataset's labels: `KEY.cls` holds the index of the class of `KEY.jpg`.
 
-A file's key is its path up to the first dot of its name.
+Where there are no such files, `KEY.json` may have it under `label` or `cls`. A file's key is its
+path up to the first dot of its name.
 """
 
+import json
+import re
 from collections import defaultdict
 from collections.abc import Sequence
+from contextlib import suppress
 
 from gradsight.app.datasets.context import Context, IndexNote, reporting_on
 from gradsight.app.datasets.files import AnnotationFile
@@ -12,14 +16,16 @@ from gradsight.app.datasets.labels import Truths
 from gradsight.app.datasets.names import quoted
 from gradsight.app.errors import UserError
 from gradsight.app.stores.sources import read_ahead
+from gradsight.models.errors import LabelError
+from gradsight.models.remarks import Remark
 from gradsight.models.tables import decode, whole_number
+
+_ANSWER = re.compile(r"pred|score|conf|prob|logit", re.IGNORECASE)
 
 
 def read_class_files(files: Sequence[AnnotationFile], context: Context) -> Truths:
     read_ahead(file.content for file in files)
-    images = defaultdict(list)
-    for position, name in context.index.names.items():
-        images[key_of(name)].append(position)
+    images = _by_key(context)
     truths: Truths = {}
     matched = 0
     for file in files:
@@ -38,6 +44,38 @@ def read_class_files(files: Sequence[AnnotationFile], context: Context) -> Truth
     return truths
 
 
+def read_json_labels(files: Sequence[AnnotationFile], context: Context) -> Truths:
+    """Read the labels of images that have a JSON file each, unless those hold something else."""
+    images = _by_key(context)
+    own = [file for file in files if file.suffix == ".json" and key_of(file.name) in images]
+    if not own or _label_in(own[0]) is None:
+        return {}
+    read_ahead(file.content for file in own)
+    truths: Truths = {}
+    kind = Remark
+    for file in own:
+        if (label := _label_in(file)) is not None:
+            try:
+                truths |= dict.fromkeys(
+                    images[key_of(file.name)], (context.classes.resolve(label),)
+                )
+            except LabelError as error:
+                raise UserError(f"In the {file.title}: {error}") from None
+            kind = IndexNote if isinstance(label, int) else kind
+    context.remarks.append(kind.note(f"Labels are from files such as {quoted(own[0].name)}."))
+    return truths
+
+
+def _label_in(file: AnnotationFile) -> int | str | None:
+    """Find a sample's one label. Beside a score or a prediction, it may be a model's answer."""
+    with suppress(ValueError, RecursionError):
+        sample = json.loads(file.read())
+        if isinstance(sample, dict) and not any(map(_ANSWER.search, sample)):
+            label = sample.get("label", sample.get("cls"))
+            return label if type(label) in (int, str) else None
+    return None
+
+
 def _class_in(file: AnnotationFile, context: Context) -> int:
     with reporting_on(file.title):
         text = decode(file.read()).strip()
@@ -48,6 +86,13 @@ def _class_in(file: AnnotationFile, context: Context) -> int:
             f"{len(context.classes) - 1}."
         )
     return index
+
+
+def _by_key(context: Context) -> dict[str, list[int]]:
+    images = defaultdict(list)
+    for position, name in context.index.names.items():
+        images[key_of(name)].append(position)
+    return images
 
 
 def key_of(name: str) -> str:

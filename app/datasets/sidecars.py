@@ -34,7 +34,7 @@ from gradsight.app.datasets.matching import NameIndex
 from gradsight.app.datasets.names import may_be_in, quoted, some_named, splits_in
 from gradsight.app.datasets.own_output import is_index_of_maps
 from gradsight.app.datasets.proposal import propose_labels
-from gradsight.app.datasets.shards import read_class_files
+from gradsight.app.datasets.shards import read_class_files, read_json_labels
 from gradsight.app.datasets.sheet import Sheet
 from gradsight.app.errors import UserError
 from gradsight.app.imaging.formats import has_image_suffix
@@ -140,6 +140,10 @@ class Sidecars:
         if not truths and (files := self.files["WebDataset"]):
             with self._attempt("The .cls files", "WebDataset") as context:
                 truths = read_class_files(files, context)
+        elif not truths:
+            with self._attempt("The .json files", "WebDataset") as context:
+                if truths := read_json_labels(self._unread, context):
+                    self._unread = [file for file in self._unread if file.suffix != ".json"]
         return truths
 
     def sheets(self) -> dict[str, tuple[Sheet, Context]]:

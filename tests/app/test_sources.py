@@ -253,3 +253,13 @@ def test_a_filtered_frame_keeps_its_rows_numbers():
         ("000001", None),
         ("000005", "The row has no image."),
     ]
+
+
+@pytest.mark.parametrize(
+    ("about", "truth"),
+    [(b'{"label": 1, "w": 60}', 1), (b'{"cls": "dog"}', 1), (b'{"label": 1, "score": 1}', None)],
+)
+def test_a_samples_json_gives_its_label_unless_that_may_be_a_prediction(about, truth):
+    files = {"a.tar": shard({"k.png": photo(), "k.json": about})}
+    for location in ("data/a.tar", ["data/a.tar"]):
+        assert names_and_truths(local(files, location)) == [("k.png", truth)]

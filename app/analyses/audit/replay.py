@@ -9,7 +9,7 @@ from gradsight.app.analyses.audit.options import VERDICTS
 from gradsight.app.analyses.audit.record import CORRECTIONS, AuditRecord, ImageRecord, MethodReport
 from gradsight.app.analyses.provenance import ModelRecord
 from gradsight.app.datasets import Item
-from gradsight.app.datasets.items import file_digest
+from gradsight.app.datasets.items import file_digest, reading_ahead
 from gradsight.app.errors import UserError
 from gradsight.explain.benchmarks.verdicts import MIN_LEAD
 from gradsight.models.errors import some
@@ -89,7 +89,7 @@ def recorded_options(record: AuditRecord, known_methods: Container[str]) -> dict
 def recorded_items(record: AuditRecord, found: Sequence[Item]) -> list[Item]:
     """The record's images among those found, by content or else by name, with its annotations."""
     by_name = {item.name: item for item in found}
-    by_content = {file_digest(item): item for item in found}
+    by_content = {file_digest(item): item for item in reading_ahead(found)}
     by_content.pop(None, None)
     items = []
     for image in record.images:

@@ -31,7 +31,7 @@ from gradsight.app.analyses.findings.record import Finding
 from gradsight.app.analyses.gate import GateResult
 from gradsight.app.analyses.pages import in_frame
 from gradsight.app.datasets import Item
-from gradsight.app.datasets.items import file_digest
+from gradsight.app.datasets.items import fetch_soon, file_digest, reading_ahead
 from gradsight.app.datasets.names import quoted
 from gradsight.app.errors import UserError
 from gradsight.app.options.analyses import DiscoverOptions
@@ -168,7 +168,7 @@ class Discover(Analysis):
                 property_of(each)
                 if each.label in served.labels or each.id in (options["forbid"] or ()):
                     class_of(each, served.labels)
-            earlier.check_repeatable(set(map(file_digest, items)))
+            earlier.check_repeatable(set(map(file_digest, reading_ahead(items))))
         if all(item.truth is None for item in items):
             analysis.warnings.append("No image has a label, so they are grouped by prediction.")
         elif any(item.truth is None for item in items):
@@ -198,6 +198,7 @@ class Discover(Analysis):
         return sweep.measure(self.served, self._depths, cases, batch)
 
     def run_stage(self, stage: str, run: StageInput) -> StageOutput:
+        fetch_soon(run.items)  # Another process may have made the sweep.
         experiment = Experiment(self.served, run, self.options["seed"])
         output: StageOutput = run.on_device(partial(getattr(self, f"_{stage}"), experiment))
         return output

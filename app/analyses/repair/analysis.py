@@ -37,6 +37,7 @@ from gradsight.app.analyses.repair.splits import (
 from gradsight.app.analyses.repair.training import Trained, Trainer, last_layer_passes, trainee_of
 from gradsight.app.analyses.whatif.stored import FindingsFile, StoredFinding
 from gradsight.app.datasets import Item
+from gradsight.app.datasets.items import fetch_soon
 from gradsight.app.errors import UserError
 from gradsight.app.options.repair import RepairOptions
 from gradsight.app.runs import files
@@ -135,6 +136,7 @@ class RepairAnalysis(Analysis):
             raise UserError(" ".join([str(error), *_unused_images(run)])) from error
         changes = {name: self._findings[name].restored() for name in self._remove}
         run.folder.inner.mkdir(exist_ok=True)
+        fetch_soon(run.items)  # Another process may have measured them.
         trained = Trainer(
             self.served,
             changes,

@@ -20,6 +20,7 @@ from gradsight.app.imaging.decode import decode
 from gradsight.app.imaging.draw import npy_bytes
 from gradsight.app.imaging.reader import ImageReader
 from gradsight.app.options.whatif import MOST_PASTE_BYTES
+from gradsight.app.stores.single import fetched
 from gradsight.explain.geometry import UnitBox
 from gradsight.models import InputSpec
 from gradsight.models.inputs.bands import as_samples
@@ -33,7 +34,9 @@ def paste_content(given: Any) -> bytes:
         given = [item.file for item in list_folder(Path(given)).images]
     pictures = given if isinstance(given, list | tuple) else [given]
     _check_count(pictures)
-    content = json.dumps([base64.b64encode(as_file(each)).decode() for each in pictures]).encode()
+    content = json.dumps(
+        [base64.b64encode(as_file(fetched(each))).decode() for each in pictures]
+    ).encode()
     if len(content) > MOST_PASTE_BYTES:
         raise TooLargeError(f"{_TOO_LARGE} a file; crop it, or scale it down.")
     return content
