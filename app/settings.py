@@ -3,7 +3,7 @@
 import json
 import os
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, PositiveInt, SecretStr, ValidationError, field_validator
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
@@ -122,6 +122,11 @@ class Settings(BaseSettings):
     worker_timeout_seconds: float = _setting(
         20, "The silence after which a worker counts as dead; the same in all.", ge=1, le=3600
     )
+
+    def for_volumes(self) -> Self:
+        """Give the settings of a model of volumes, whose images have limits of their own."""
+        limits = {"max_image_bytes": self.max_volume_bytes, "max_image_pixels": self.max_voxels}
+        return self.model_copy(update=limits)
 
     @property
     def asks_for_a_key(self) -> bool:

@@ -185,6 +185,9 @@ def test_an_audit_has_its_pictures_and_is_replayed(folder, tmp_path, caplog):
 
 def test_what_is_about_pictures_is_refused(folder):
     calls = [
+        lambda: app.discover(folder, MODEL),
+        lambda: app.what_if(folder, MODEL, transform="blur"),
+        lambda: app.repair(folder, MODEL, findings={"cues": []}, remove=["c0-1"]),
         lambda: app.compare(folder, MODEL, MODEL),
     ]
     for call in calls:

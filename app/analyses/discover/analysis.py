@@ -149,6 +149,7 @@ class Discover(Analysis):
 
     @classmethod
     def check_model(cls, served: ServedModel) -> None:
+        served.require_pictures("Discovery looks for the marks, borders and colours of pictures")
         served.require_classifier(
             "Discovery compares the images of classes, so it needs a classifier"
         )
