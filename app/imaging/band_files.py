@@ -111,6 +111,8 @@ def _planes(page: "TiffPage", spec: InputSpec) -> NDArray[Any]:
         raise UnsupportedFormatError(
             f"The TIFF's samples are not plain values, but {kind}; save it as MINISBLACK."
         )
+    if len(page.dataoffsets) < math.prod(page.chunked):  # tifffile would make up the rest.
+        raise ValueError("it has fewer strips or tiles than its size needs")
     try:
         samples = page.asarray(squeeze=False, maxworkers=1)[:, 0]
     except (ValueError, ImportError) as error:

@@ -40,7 +40,9 @@ def picture_of(stack: BandStack, spec: InputSpec, warnings: Sequence[str] = ()) 
 
     def colours(rows: slice, columns: slice) -> Levels:
         part = replace(stack, samples=stack.samples[rows, columns])
-        return drawn(np.stack([part.plane(band) for band in spec.displayed], -1), spec)
+        # Whole planes stay together in memory, where arithmetic on them is several times faster.
+        planes = np.stack([part.plane(band) for band in spec.displayed])
+        return drawn(np.moveaxis(planes, 0, -1), spec)
 
     width, height = stack.size
     sampled = colours(*(slice(None, None, side // _SAMPLED_SIDE + 1) for side in (height, width)))

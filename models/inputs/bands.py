@@ -96,6 +96,10 @@ class BandStack:
         rows = max(1, _EXAMINED_SAMPLES // self.samples[0].size)
         for top in range(0, len(self.samples), rows):
             samples = self.samples[top : top + rows]
+            least, most = float(samples.min()), float(samples.max())
+            may_be_nodata = self.nodata is not None and least <= self.nodata <= most
+            if lows.max() <= least and most <= highs.min() and not may_be_nodata:
+                continue  # This is the usual case, and is far quicker to tell. NaN does not pass.
             is_outside = (samples < lows - slack) | (samples > highs + slack)
             if (is_missing := self.missing(samples)) is not None:
                 missing += int(np.count_nonzero(is_missing))

@@ -92,9 +92,9 @@ def test_missing_samples_are_the_low_end_and_are_named(missing):
         assert [warning[:30] for warning in prepared.warnings] == ["25% of the samples are NaN or "]
 
 
-def claiming(tags):
+def claiming(tags, **options):
     """Make a small file whose header says otherwise."""
-    data = bytearray(tiff(SAMPLES, planarconfig="contig", metadata=None))
+    data = bytearray(tiff(SAMPLES, planarconfig="contig", metadata=None, **options))
     with tifffile.TiffFile(io.BytesIO(data)) as file:
         for name, value in tags.items():
             struct.pack_into("<H", data, file.pages.first.tags[name].valueoffset, value)
@@ -116,6 +116,7 @@ NAMED = "".join(
         (SAMPLES[:6], "first or last"),
         (tiff(SAMPLES[:6]), "first or last"),
         (tiff(SAMPLES, planarconfig="contig")[:-99], "damaged or cut short"),
+        (claiming({"ImageLength": 64}, compression="lzw", tile=(16, 16)), "fewer strips or tiles"),
         (as_file(SAMPLES)[:-99], "damaged or cut short"),
         (tiff(PLANES, extratags=[(42112, 2, 0, NAMED)]), "are b, a, c, d, e, f, and the model"),
         (torch.zeros(32, 48, 6), "as a NumPy array"),
