@@ -40,7 +40,7 @@ RUN if [ "$TORCH" = cuda ]; then \
     && rm -rf /opt/gradsight/lib/*/site-packages/torch/test \
         /opt/gradsight/lib/*/site-packages/torch/bin/test_*
 
-ARG EXTRAS=transformers,postgres,dicom,volumes,tiff,heic,onnx,keras,opencv
+ARG EXTRAS=transformers,postgres,dicom,heic,onnx,keras,opencv,s3,parquet,volumes,tiff
 COPY pyproject.toml ./
 RUN uv pip install --requirements pyproject.toml ${EXTRAS:+--extra "$EXTRAS"} \
     && python -c "import timm, torch; print('Installed torch', torch.__version__)"

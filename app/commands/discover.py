@@ -104,7 +104,7 @@ def _show_next_step(record: DiscoveryRecord, flags: DiscoverFlags, out: Path) ->
         console.print(f"\nTo try {found.id} on every image:\n  {whatif}", soft_wrap=True)
         console.print(f"To repair the model, if that is a shortcut:\n  {repair}", soft_wrap=True)
         console.print(f"To see that retraining has removed it:\n  {recheck}", soft_wrap=True)
-    console.print(f"\nThe report is {out / REPORT}", soft_wrap=True)
+    console.print(f"\nThe report is {shared.shown(out / REPORT)}", soft_wrap=True)
 
 
 def _class(found: Finding) -> str:
