@@ -1,7 +1,7 @@
 """How often the model is right. A figure below the one from training means wrong preprocessing."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, ClassVar, Self
+from typing import Any, Self
 
 from pydantic import Field
 from torch import Tensor
@@ -30,12 +30,15 @@ class Accuracy(Analysis):
     """Each labelled image's prediction, and the top-1 and top-5 accuracy."""
 
     Row = AccuracyRow
-    terms: ClassVar = {
-        "benchmarks": {
-            "top1": "The share of the images whose true class is the prediction.",
-            "top5": "The share whose true class is among the five likeliest.",
+
+    @classmethod
+    def terms(cls, served: ServedModel | None) -> dict[str, dict[str, str]]:
+        return {
+            "benchmarks": {
+                "top1": "The share of the images whose true class is the prediction.",
+                "top5": "The share whose true class is among the five likeliest.",
+            }
         }
-    }
 
     @classmethod
     def check_model(cls, served: ServedModel) -> None:

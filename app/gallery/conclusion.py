@@ -76,6 +76,7 @@ class Conclusion(BaseModel):
         default=None, description="The status's warning about findings that were not required."
     )
     figures: list[FigureLine] = Field(default=[], description="Of the old model and the new.")
+    more_classes: int = Field(default=0, description="That `classes` or `figures` leaves out.")
     examples: list[ImageVersions] = []
 
 
@@ -112,9 +113,11 @@ def _of_audit(record: AuditRecord) -> Conclusion:
     ]
     tones = [check.tone for check in checks]
     tone: Tone = "fail"
-    verdict = "No method passes"
-    if passed := tones.count("pass"):
-        tone, verdict = "pass", f"Methods that pass: {passed} of {len(tones)}"
+    verdict = "These maps cannot be trusted"
+    if set(tones) == {"pass"}:
+        tone, verdict = "pass", "The maps can be trusted"
+    elif "pass" in tones:
+        tone, verdict = "pass", "Some methods can be trusted"
     elif "inconclusive" in tones:
         tone, verdict = "inconclusive", "These images cannot tell"
     return Conclusion(
@@ -134,6 +137,7 @@ def _of_what_if(record: WhatIfRecord) -> Conclusion:
         changed=record.flips,
         cost=Cost(**dict(record)) if classes else None,
         classes=classes[:_MOST_CLASSES],
+        more_classes=len(classes[_MOST_CLASSES:]),
         repairable=record.id if record.can_be_repaired else None,
     )
 
@@ -152,6 +156,7 @@ def _of_comparison(record: CompareRecord) -> Conclusion:
             view, {name: tones.get(f"forbid {name}") for name in record.plan.forbid}
         ),
         figures=[*view.accuracy_lines, *view.score_lines, *view.output_lines],
+        more_classes=view.more_classes,
     )
 
 
@@ -169,6 +174,7 @@ def _of_repair(record: RepairRecord) -> Conclusion:
         found.findings = _findings(view, {n: tones.get(f"remove {n}") for n in record.remove})
         # A repair has its own checks, so the comparison's gate does not colour its figures.
         found.figures = [replace(line, tone="neutral") for line in view.accuracy_lines]
+        found.more_classes = view.more_classes
     if record.comparison and record.repaired:
         found.repaired = record.comparison.models.new.name
         if grown := grown_findings(record.comparison):

@@ -143,8 +143,6 @@ class Analysis:
     files: tuple[str, ...] = ()  #: The stages' files that users get.
     optional_files: ClassVar[tuple[str, ...]] = ()  #: More of those, which a run may end without.
     takes_holdout: ClassVar[bool] = False  #: Whether some of its items may be `held_out`.
-    #: The meanings of names that are in no registry, by the option that they are values of.
-    terms: ClassVar[Mapping[str, Mapping[str, str]]] = {}
 
     rows_per_image = 1
     passes = 1  #: The most model passes that one image costs.
@@ -157,6 +155,11 @@ class Analysis:
         """Raise for options that do not fit the model. `self.options` spells out every default."""
         self.served, self.options = served, options
         self.warnings: list[str] = []
+
+    @classmethod
+    def terms(cls, served: ServedModel | None) -> dict[str, dict[str, str]]:
+        """Explain the names that are in no registry, by the option that they are values of."""
+        return {}
 
     @classmethod
     def check_model(cls, served: ServedModel) -> None:

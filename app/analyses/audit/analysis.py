@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
-from typing import Any, ClassVar, Self
+from typing import Any, Self
 
 from gradsight.app.analyses.audit import quick
 from gradsight.app.analyses.audit.conclusion import RECORD, REPORT, Audit, conclude
@@ -44,10 +44,6 @@ class AuditAnalysis(Analysis):
 
     Options, Row, Artefact = AuditOptions, ScoreRow, ImageSummary
     stages, files = ("report",), (RECORD, REPORT)
-    terms: ClassVar = {
-        "methods": {name: CONTROLS[name].summary for name in CONTROLS},
-        "benchmarks": {USABLE: "The share of the maps that are not empty, flat or broken."},
-    }
 
     def __init__(
         self, served: ServedModel, options: AuditOptions, custom: Mapping[str, Explainer] = {}
@@ -74,6 +70,13 @@ class AuditAnalysis(Analysis):
         self.schedule = Schedule(scorer.references, rounds if options["quick"] else None)
         self.methods = [name for name in scorer.explainers if name not in CONTROLS]
         self._concluded: Audit | None = None
+
+    @classmethod
+    def terms(cls, served: ServedModel | None) -> dict[str, dict[str, str]]:
+        return {
+            "methods": {name: CONTROLS[name].summary for name in CONTROLS},
+            "benchmarks": {USABLE: "The share of the maps that are not empty, flat or broken."},
+        }
 
     @classmethod
     def plan(

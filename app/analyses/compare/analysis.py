@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, ClassVar
+from typing import Any
 
 from gradsight.app.analyses.compare.conclusion import conclude
 from gradsight.app.analyses.compare.disagreement import disagreement
@@ -50,6 +50,7 @@ from gradsight.app.runs.local import run_within
 from gradsight.app.runs.pairs import ModelPair
 from gradsight.app.runs.registry import ANALYSES
 from gradsight.app.runs.summary import Summary
+from gradsight.app.service.served import ServedModel
 from gradsight.models.errors import some
 
 DISCOVERY_REPORT = "discovery.html"
@@ -70,9 +71,6 @@ class Compare(PairAnalysis):
     has_attachments = True
     stages: tuple[str, ...] = ("report",)
     files: tuple[str, ...] = FILES
-    terms: ClassVar = {
-        "benchmarks": {AGREEMENT: "How alike the two models' maps of an image are, from 0 to 1."}
-    }
 
     def __init__(self, pair: ModelPair, options: CompareOptions) -> None:
         self._sides = sides = Sides(pair, options)
@@ -135,6 +133,14 @@ class Compare(PairAnalysis):
 
     def run_stage(self, stage: str, run: StageInput) -> StageOutput:
         return self._discover(run) if stage == "discover" else self._report(run)
+
+    @classmethod
+    def terms(cls, served: ServedModel | None) -> dict[str, dict[str, str]]:
+        return {
+            "benchmarks": {
+                AGREEMENT: "How alike the two models' maps of an image are, from 0 to 1."
+            }
+        }
 
     @classmethod
     def summarise(cls, options: Mapping[str, Any], rows: Iterable[Any]) -> list[Summary]:

@@ -154,6 +154,8 @@ def _verdict(
         return f"Suspected shortcuts: {len(suspects)}", "fail"
     if not record.classes:
         return "There are too few images to search", "inconclusive"
+    if record.leaks:
+        return "No shortcut was found, but the files give the class away", "inconclusive"
     return "No shortcut was found", "pass"
 
 

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
-from typing import Any, ClassVar, Self
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -16,6 +16,7 @@ from gradsight.app.analyses.findings.applying import Changer, Versions
 from gradsight.app.analyses.findings.changes import Paste
 from gradsight.app.analyses.findings.evidence import weigh
 from gradsight.app.analyses.findings.observation import AFTER, Observation, flipped_by
+from gradsight.app.analyses.findings.properties import properties_for
 from gradsight.app.analyses.provenance import environment, model_record
 from gradsight.app.analyses.subjects import subject_of
 from gradsight.app.analyses.whatif.choice import chosen
@@ -81,12 +82,6 @@ class WhatIfAnalysis(Analysis):
     has_attachments = True
     stages, files = ("report",), (RECORD, REPORT)
     passes = 3
-    terms: ClassVar = {
-        "transform": {
-            each.name: f"Makes the images {each.more if each.raises else each.less}."
-            for each in PROPERTIES
-        }
-    }
 
     def __init__(self, served: ServedModel, options: WhatIfOptions) -> None:
         self.check_model(served)
@@ -106,6 +101,16 @@ class WhatIfAnalysis(Analysis):
         self._favoured = None
         if self._classes and isinstance(choice.change, Paste) and choice.change.favours:
             self._favoured = self._classes.find(choice.change.favours)
+
+    @classmethod
+    def terms(cls, served: ServedModel | None) -> dict[str, dict[str, str]]:
+        properties = properties_for(served.model.input) if served else PROPERTIES
+        return {
+            "transform": {
+                each.name: f"Makes the images {each.more if each.raises else each.less}."
+                for each in properties
+            }
+        }
 
     @classmethod
     def check_model(cls, served: ServedModel) -> None:

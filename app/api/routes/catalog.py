@@ -1,6 +1,6 @@
 """What the service has, and whether it is up."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from typing import Any, Literal
 
 from fastapi import APIRouter
@@ -63,7 +63,7 @@ class ListedAnalysis(BaseModel):
     summary: str
     options: dict[str, Any] = Field(description="The JSON Schema of its options.")
     files: list[str] = Field(description="What it ends with, beside its rows.")
-    terms: Mapping[str, Mapping[str, str]] = Field(
+    terms: dict[str, dict[str, str]] = Field(
         description="The meanings of names that no other list has, by the option that they are of."
     )
     refusal: str | None = Field(None, description="With `model`: why it cannot run on that one.")
@@ -146,7 +146,11 @@ def list_analyses(catalog: Models, model: str | None = None) -> AnalysisList:
                 options["properties"][key] |= BINARY
         files = [*entry.cls.files, *entry.cls.optional_files]
         listed = ListedAnalysis(
-            name=name, summary=entry.summary, options=options, files=files, terms=entry.cls.terms
+            name=name,
+            summary=entry.summary,
+            options=options,
+            files=files,
+            terms=entry.cls.terms(served),
         )
         if served is None:
             return listed

@@ -33,7 +33,10 @@ def server(browser, tmp_path_factory):
         colour_model("second", ["green", "blue", "red"]),
         Model(network, ["age"], name="ages", task="regression", input=InputSpec((8, 8))),
     ]
-    with serving(*models, folder=tmp_path_factory.mktemp("data")) as client:
+    (shelf := tmp_path_factory.mktemp("shelf")).joinpath("stored.png").write_bytes(PICTURE)
+    folder = tmp_path_factory.mktemp("data")
+    with serving(*models, folder=folder, allowed_urls=[shelf.as_uri()]) as client:
+        client.shelf = shelf.as_uri()
         yield client
 
 
@@ -170,6 +173,26 @@ def test_a_typed_class_is_used_or_refused_and_follows_its_name_to_another_model(
     box.press("Enter")
     page.get_by_label("Model", exact=True).select_option("second")
     assert started(page, server)["options"]["target"] == "index:2"
+
+
+def test_a_folder_is_named_by_its_url_and_an_audited_method_keeps_its_settings(page, server):
+    page.goto('./#/batches?method=smoothgrad&settings={"samples":3}&sign=positive')
+    page.get_by_label("Or the URL of a folder").fill(server.shelf)
+    status = started(page, server)
+    expect(names(page)).to_have_text(["stored.png"])
+    assert status["params"]["smoothgrad"]["samples"] == 3
+    assert status["sign"] == "positive"
+
+
+def test_a_what_if_on_another_task_has_no_flips_and_no_repair(page, server, earlier):
+    page.goto(f"./#/batches?kind=whatif&model=ages&source={earlier['id']}")
+    page.get_by_label("What might it rely on?").select_option("transform")
+    page.get_by_label("Property").select_option("brightness")
+    status = started(page, server)
+    sentence = server.get(f"{ROUTE}/{status['id']}/whatif.json").json()["sentence"]
+    assert "brightness" in sentence
+    expect(page.locator(".verdict p")).to_have_text(sentence)
+    expect(page.locator(".steps a")).to_have_text(["Test another suspicion"])
 
 
 def test_a_drawn_region_is_hidden_in_every_image(page, server, earlier):

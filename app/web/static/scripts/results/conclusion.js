@@ -31,6 +31,9 @@ export function conclusionBody(context) {
 
 const section = (title, ...parts) => h("section.card.stack", {}, h("h2", {}, title), parts);
 
+const moreClasses = (more) =>
+  more > 0 && h("small", {}, `These changed most. The files have the other ${count(more)}.`);
+
 function wide(element) {
   element.classList.add("wide");
   return element;
@@ -48,7 +51,7 @@ function ofAudit({ checks, images }, { options, progress }, { methods }) {
   );
 }
 
-function ofWhatIf({ tone, checks, cost, classes, examples }) {
+function ofWhatIf({ tone, checks, cost, classes, more_classes: more, examples }) {
   return [
     examples.length > 0 &&
       wide(
@@ -64,7 +67,7 @@ function ofWhatIf({ tone, checks, cost, classes, examples }) {
       checks.map(({ reason }) => h("p.soft", {}, reason)),
       terms("Margin"),
     ),
-    cost && section("By class", classTable(classes)),
+    cost && section("By class", classTable(classes), moreClasses(more)),
   ];
 }
 
@@ -86,6 +89,7 @@ function ofTwoModels(conclusion, { analysis }, catalog) {
       section(
         "On the images as they are",
         differenceTable(figures, meaningOf),
+        moreClasses(conclusion.more_classes),
         terms("Fixed", "Broken", "Interval"),
       ),
     maps.length > 0 &&

@@ -27,7 +27,9 @@ function changedImages({ id }, { changed }, title) {
 
 function afterAudit(evaluation, { checks }) {
   const best = checks.find(({ tone }) => tone === "pass")?.method;
-  const maps = onSameImages(evaluation, "maps", { methods: best });
+  // A verdict holds for the settings and the sign that were audited.
+  const audited = { settings: JSON.stringify(evaluation.params[best]), sign: evaluation.sign };
+  const maps = onSameImages(evaluation, "maps", { method: best, ...audited });
   return nextSteps(
     best && step(`See where it looks, by ${best}`, maps),
     discover(evaluation),

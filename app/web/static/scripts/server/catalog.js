@@ -9,8 +9,9 @@ export const loadModelNames = async (signal) => (await json("v1/models", { signa
  * restart has brought other models.
  */
 export async function loadCatalog(signal, known = null) {
-  const models = await loadModelNames(signal); // First, since it may ask for the key.
-  if (JSON.stringify(models) === JSON.stringify(known?.models)) return known;
+  // This goes first, since it may ask for the key.
+  const { models, allowed_urls: allowedUrls = [] } = await json("v1/models", { signal });
+  if (JSON.stringify(models) === JSON.stringify(known?.models)) return { ...known, allowedUrls };
   const lists = ["v1/methods", "v1/benchmarks", "v1/analyses"];
   const paths = [...lists, "static/samples.json", "static/file-kinds.json"];
   const [{ methods }, { benchmarks }, { analyses }, samples, fileKinds] = await Promise.all(
@@ -18,6 +19,7 @@ export async function loadCatalog(signal, known = null) {
   );
   return {
     models,
+    allowedUrls,
     samples,
     fileKinds,
     methods: byName(methods),

@@ -4,12 +4,13 @@ import { fill, h } from "../../lib/dom.js";
 import { disclosure } from "../../widgets/fields.js";
 import { paramsForm } from "../../widgets/params.js";
 
-/** `options` are those of `paramsForm`. */
-export function choices({ title, hint, entries, ticked = [], ...options }) {
+/** `values` are parameters to fill in, by entry. `options` are those of `paramsForm`. */
+export function choices({ title, hint, entries, ticked = [], values = {}, ...options }) {
   const parts = [...entries.values()].map(({ name, summary, params, needs_boxes: needsBoxes }) => {
     const box = h("input", { type: "checkbox", checked: ticked.includes(name), onchange: refresh });
     const about = needsBoxes ? `${summary} It needs boxes.` : summary;
     const form = paramsForm(params, options);
+    form.show(values[name] ?? {});
     const hasParams = Object.keys(params.properties).length > 0;
     const settings = h(
       "div",

@@ -6,7 +6,7 @@ import { LONGEST_NAME } from "../renaming.js";
 import { classChoice } from "./classes.js";
 
 /** The analyses' options that have their controls here. */
-export const EXTRAS = ["target", "only", "reference", "text", "sign", "seed"];
+export const EXTRAS = ["target", "only", "reference", "text", "inputs", "sign", "seed"];
 
 /** What may be explained, by the model's task. A detector's batch explains each best detection. */
 const TARGETS = {
@@ -26,18 +26,22 @@ const TARGETS = {
 };
 
 /** `essentials` are the fields that the model cannot do without, and `element` has the rest. */
-export function extrasForm(catalog) {
+export function extrasForm(catalog, preset) {
   const files = {
     labels: fileField("Labels", "A CSV or JSON table. Folders named after classes need none."),
     boxes: fileField("Boxes", "A table, COCO, or a zip of Pascal VOC, YOLO or PNG masks."),
     holdout: fileField("Holdout", "An archive of other images, on which to judge the repair."),
+    inputs: fileField(
+      "Further inputs",
+      "A table with a column for each, unless the labels’ has them.",
+    ),
     reference: fileField("Reference", "The image that each one is compared with."),
   };
   const signs = new Set([...catalog.methods.values()].flatMap((method) => method.signs));
   const controls = {
     name: h("input", { maxlength: LONGEST_NAME, autocomplete: "off" }),
     columns: h("input", { placeholder: "image=id,label=dx" }),
-    sign: select([["", "Each method’s own"], ...signs], ""),
+    sign: select([["", "Each method’s own"], ...signs], signs.has(preset.sign) ? preset.sign : ""),
     seed: h("input", { inputmode: "numeric" }),
     text: h("input", { autocomplete: "off" }),
   };
@@ -57,17 +61,19 @@ export function extrasForm(catalog) {
     seed: field("Seed", controls.seed, "Fixes every random choice."),
   };
   const essentials = {
+    inputs: files.inputs.element,
     reference: files.reference.element,
     text: field("Or a text", controls.text, "For a model of images and texts, such as CLIP."),
   };
   const all = { ...fields, ...essentials };
-  let [kind, options, task] = [null, {}, null];
+  let [kind, options, task, hasInputs] = [null, {}, null, false];
 
   function draw() {
     const hasTarget = "target" in options && task in TARGETS;
     const shown = {
       labels: task === "classification",
       holdout: kind === "repair",
+      inputs: hasInputs,
       target: hasTarget,
       one: hasTarget && target.value === "class",
       only: options.only,
@@ -81,7 +87,7 @@ export function extrasForm(catalog) {
 
   function showModel(card) {
     const wanted = target.value;
-    task = card.task;
+    [task, hasInputs] = [card.task, Boolean(card.inputs)];
     fill(
       target,
       (TARGETS[task] ?? []).map(([value, text]) =>

@@ -1,9 +1,9 @@
-/** Choosing a batch's images: files, a folder, one archive, or those of an earlier batch. */
+/** Choosing a batch's images: files, a folder, one archive, a URL, or those of an earlier batch. */
 
 import { fill, h } from "../../lib/dom.js";
 import { bytes, count, counted } from "../../lib/format.js";
 import { link } from "../../lib/route.js";
-import { fileButton } from "../../widgets/fields.js";
+import { field, fileButton } from "../../widgets/fields.js";
 import { failure } from "../../widgets/notices.js";
 import { titleOf } from "../status.js";
 import { withKinds } from "./kinds.js";
@@ -17,7 +17,9 @@ const MOST_LOOSE = 6; // More files than this that were chosen together are remo
  * A file is `{file, name, kind}`. Its name is its path, since folders named after classes are labels.
  * Each choice adds to the earlier ones. `onOwnFiles` hears that no earlier batch's are used.
  */
-export function batchFiles(fileKinds, onOwnFiles) {
+export function batchFiles({ fileKinds, allowedUrls }, onOwnFiles) {
+  const url = h("input", { placeholder: allowedUrls[0], autocomplete: "off", oninput: onUrl });
+  const stored = field("Or the URL of a folder", url, `Under ${allowedUrls.join(" or ")}`);
   const [status, chips, errors] = [h("div", { role: "status" }), h("div.row.chosen"), h("div")];
   let [groups, earlier, fields, reading] = [[], null, null, 0];
 
@@ -90,6 +92,15 @@ export function batchFiles(fileKinds, onOwnFiles) {
     draw();
   }
 
+  function onUrl() {
+    earlier = null;
+    onOwnFiles();
+    draw();
+  }
+
+  /** With files and a URL, the server says that it takes only one of them. */
+  const read = () => (url.value.trim() ? { ...fields, url: url.value.trim() } : fields);
+
   function onDrop(transfer) {
     add(Promise.all([...transfer.items].map(filesOf)).then((found) => found.flat()));
   }
@@ -107,11 +118,19 @@ export function batchFiles(fileKinds, onOwnFiles) {
   ];
   draw();
   return {
-    element: h("div.dropzone", {}, h("div.row", {}, buttons), status, chips, errors),
+    element: h(
+      "div.dropzone",
+      {},
+      h("div.row", {}, buttons),
+      status,
+      chips,
+      errors,
+      allowedUrls.length > 0 && stored,
+    ),
     onDrop,
     reuse,
-    isEmpty: () => !(earlier || reading || groups.length),
-    read: () => fields,
+    isEmpty: () => !(earlier || reading || groups.length || url.value),
+    read,
   };
 }
 

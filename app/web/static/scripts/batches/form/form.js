@@ -19,7 +19,8 @@ import { submission } from "./submission.js";
 
 /** The parts of the address with which another view fills in a form, beside `kind` and `model`. */
 export const PRESET = [
-  ...["source", "from", "finding", "against", "methods"],
+  ...["source", "from", "finding", "against"],
+  ...["method", "settings", "sign"],
   ...["change", "region", "fill", "cutout"],
 ];
 
@@ -46,16 +47,16 @@ function newForm(catalog, params) {
   const id = uniqueId();
   const preset = { ...params, from: takesFindings(params.kind) ? params.from : null };
   const sending = submission(read, onSent);
-  const files = batchFiles(catalog.fileKinds, () => record({ source: null }));
-  const extras = extrasForm(catalog);
-  const models = modelChoice(catalog.models, preset, extras.showModel);
+  const files = batchFiles(catalog, () => record({ source: null }));
+  const extras = extrasForm(catalog, preset);
+  const models = modelChoice(catalog.models, preset, showModel);
   const findings = preset.from ? findingsChoice(preset) : null;
   const questions = questionList(catalog.analyses, (next) => (record({ kind: next }), show(next)));
   const [heading, about, remarks, trouble] = [h("h1"), h("p.soft.about"), h("div"), h("div")];
   const [essentials, options, attached] = [h("div.stack"), h("div.stack"), h("span.soft")];
   const more = disclosure(["More options", attached], extras.element, options);
   const plans = new Map();
-  let [kind, isSent, ready] = [null, false, null];
+  let [kind, isSent, ready, suited] = [null, false, null, catalog.analyses];
 
   function show(next) {
     if (next === kind) return;
@@ -69,10 +70,18 @@ function newForm(catalog, params) {
     about.classList.toggle("repeated", isListed);
     fill(essentials, plans.get(kind).essentials);
     fill(options, plans.get(kind).more);
+    plans.get(kind).showTerms(suited.get(kind)?.terms);
     questions.show(kind);
     extras.showKind(kind);
     models.showKind(kind);
     nameAttached();
+  }
+
+  /** `analyses` are as the server describes them for this model. */
+  function showModel(card, analyses) {
+    suited = analyses;
+    extras.showModel(card);
+    plans.get(kind).showTerms(suited.get(kind)?.terms);
   }
 
   /** Files among the options are named while those are folded away. */

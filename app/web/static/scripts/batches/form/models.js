@@ -7,7 +7,7 @@ import { loadAnalysesFor, loadModel, loadModelNames } from "../../server/catalog
 import { field, modelField, offer, select } from "../../widgets/fields.js";
 import { failure } from "../../widgets/notices.js";
 
-/** `onCard` hears of each model that has other classes than the last, or another task. */
+/** `onCard(card, analyses)` hears of each model that differs from the last. */
 export function modelChoice(served, preset, onCard) {
   const first = served.find((name) => name !== preset.against) ?? served[0];
   const own = modelField(served, first, (model) => (record({ model }), refresh()));
@@ -35,8 +35,8 @@ export function modelChoice(served, preset, onCard) {
     }
 
     function done([next, found]) {
-      const describe = (each) => JSON.stringify([each?.name, each?.labels, each?.task]);
-      if (describe(next) !== describe(card)) onCard(next);
+      const describe = (each) => JSON.stringify([each?.name, each?.identity]);
+      if (describe(next) !== describe(card)) onCard(next, found);
       [card, analyses] = [next, found];
       draw();
     }

@@ -13,14 +13,14 @@ const TICKS = ["quick", "npy"];
 /** The form has the old model's menu, and only a command can fail by a gate. */
 const LEFT_OUT = ["against", "gate"];
 
-/** Gives `{essentials, more, read}`. `preset` is what the address has filled in. */
-export function planOf({ name: kind, options: { properties }, terms }, catalog, preset) {
+/** Gives `{essentials, more, read, showTerms}`. `preset` is what the address has filled in. */
+export function planOf({ name: kind, options: { properties } }, catalog, preset) {
   const has = (name) => name in properties;
   const lists = new Map(
     LISTS.filter(has).map((name) => [name, list(properties[name], name, catalog, preset)]),
   );
   const ticks = new Map(TICKS.filter(has).map((name) => [name, tick(properties[name])]));
-  const suspicion = kind === "whatif" && !preset.from && suspicionForm(terms.transform, preset);
+  const suspicion = kind === "whatif" && !preset.from && suspicionForm(preset);
   const own = [
     ...[...EXTRAS, ...LISTS, ...TICKS, ...LEFT_OUT],
     ...(lists.size ? ["params"] : []),
@@ -29,6 +29,7 @@ export function planOf({ name: kind, options: { properties }, terms }, catalog, 
   ];
   const others = Object.entries(properties).filter(([name]) => !own.includes(name));
   const rest = paramsForm({ properties: Object.fromEntries(others) });
+  rest.element.classList.add("wide");
   const needsRest = kind === "repair"; // With no batch to take them from, its findings are a file.
 
   // A quick audit takes no benchmarks.
@@ -54,6 +55,7 @@ export function planOf({ name: kind, options: { properties }, terms }, catalog, 
     essentials: [ticks.get("quick")?.element, suspicion?.element, needsRest && rest.element],
     more: [more, !needsRest && rest.element],
     read,
+    showTerms: (terms) => suspicion && suspicion.showTransforms(terms.transform),
   };
 }
 
@@ -64,13 +66,23 @@ const HINTS = {
 
 /** With no default the analysis chooses, and may then have its own defaults for the benchmarks. */
 function list({ title, description, default: ticked }, name, catalog, preset) {
+  const audited = name === "methods" && preset.method;
   return choices({
     title,
     hint: ticked ? HINTS[name] : description,
     entries: catalog[name],
-    ticked: preset[name]?.split(",") ?? ticked ?? [],
+    ticked: audited ? [audited] : (ticked ?? []),
+    values: audited ? { [audited]: settingsIn(preset) } : {},
     showsDefaults: Boolean(ticked) || name === "methods",
   });
+}
+
+function settingsIn({ settings = "{}" }) {
+  try {
+    return { ...JSON.parse(settings) };
+  } catch {
+    throw new Error("The settings in this address are not JSON.");
+  }
 }
 
 function tick({ description, default: checked }) {

@@ -9,15 +9,12 @@ export const CHANGE_OPTIONS = ["paste", "at", "hide", "fill", "swap", "transform
 const EDGES = ["Left", "Top", "Right", "Bottom"];
 const BOTTOM_STRIP = [0, 0.9, 1, 1];
 
-/** `transforms` are the server's, with what each does. `preset` may have a drawn region. */
-export function suspicionForm(transforms, preset) {
+/** `preset` may have a drawn region. */
+export function suspicionForm(preset) {
   const drawn = preset.region?.split(",").map(Number);
   const mark = fileField("Picture of the mark", "A PNG file may be partly transparent.");
   const region = regionFields(drawn ?? BOTTOM_STRIP);
-  const property = select(
-    Object.entries(transforms).map(([name, about]) => [name, `${name}: ${about}`]),
-    "sharpness",
-  );
+  const property = select([], "");
   const filling = preset.fill ? `, with the fill “${preset.fill}”` : "";
   const suspicions = {
     background: {
@@ -63,9 +60,21 @@ export function suspicionForm(transforms, preset) {
     fill(parts, suspicions[menu.value].parts);
   }
 
+  /** The server lists those that the model's images have, with what each does. */
+  function showTransforms(transforms) {
+    const wanted = property.value || "sharpness";
+    const option = ([name, about]) =>
+      h("option", { value: name, selected: name === wanted }, `${name}: ${about}`);
+    fill(property, Object.entries(transforms).map(option));
+  }
+
   mark.put(cutOuts.get(preset.cutout));
   draw();
-  return { element: h("div.stack", {}, choice, parts), read: () => suspicions[menu.value].read() };
+  return {
+    element: h("div.stack", {}, choice, parts),
+    read: () => suspicions[menu.value].read(),
+    showTransforms,
+  };
 }
 
 function findingFromFile() {
@@ -93,9 +102,14 @@ function regionFields(shares) {
   }
 
   draw();
-  const fields = inputs.map((input, side) => field(`${EDGES[side]} %`, input));
+  const fields = inputs.map((input, side) => field(EDGES[side], input));
   return {
-    element: h("div.region-fields", { role: "group", "aria-label": "Region" }, fields, sketch),
+    element: h(
+      "fieldset",
+      {},
+      h("legend", {}, "Its edges, in percent of each side"),
+      h("div.region-fields", {}, fields, sketch),
+    ),
     read: () => inputs.map((input) => Number((input.valueAsNumber / 100).toFixed(6))).join(),
   };
 }
