@@ -15,7 +15,8 @@ import torchvision
 from captum import attr
 from torch import nn
 
-from gradsight.explain import GradCAM, Gradient, IntegratedGradients, Occlusion
+from gradsight.explain import GradCAM, Gradient, IntegratedGradients, Occlusion, accelerate
+from gradsight.models import Model
 
 CPU = torch.device("cpu")
 STEPS = 8
@@ -31,7 +32,7 @@ class Gated(nn.Module):
         return self.head(self.tower(images) * self.gate(clinical).tanh())
 
 
-def contests(network, images, clinical):
+def contests(network, fast, images, clinical):
     """Yield each method's name, our call and Captum's. Each gives the numbers' attribution."""
     both, window = (images, clinical), images.shape[-1] // 4
 
@@ -48,13 +49,13 @@ def contests(network, images, clinical):
         attr.LayerAttribution.interpolate(cam, images.shape[2:], "bilinear")
         return attr.InputXGradient(partial(network, images)).attribute(clinical, 1)
 
-    yield "gradient", ours(Gradient(network)), theirs(attr.Saliency(network), abs=False)
-    yield "gradcam", ours(GradCAM(network)), gradcam
+    yield "gradient", ours(Gradient(fast)), theirs(attr.Saliency(network), abs=False)
+    yield "gradcam", ours(GradCAM(fast)), gradcam
     integrated = theirs(attr.IntegratedGradients(network), n_steps=STEPS, internal_batch_size=8)
-    yield "integrated_gradients", ours(IntegratedGradients(network, steps=STEPS)), integrated
+    yield "integrated_gradients", ours(IntegratedGradients(fast, steps=STEPS)), integrated
     shapes = ((3, window, window), (1,))
     occlusion = theirs(attr.Occlusion(network), sliding_window_shapes=shapes, strides=shapes)
-    yield "occlusion", ours(Occlusion(network, nn.Identity(), window=window)), occlusion
+    yield "occlusion", ours(Occlusion(fast, nn.Identity(), window=window)), occlusion
 
 
 def main():
@@ -69,11 +70,14 @@ def main():
         measuring.clock = time.process_time
     torch.manual_seed(0)
     network = Gated().eval()
+    model = Model(network, input={"size": options.side}, inputs={"clinical": torch.ones(16)})
+    fast = accelerate(model.network, torch.randn(3, 3, options.side, options.side), device=CPU)
+    print(f"The plan is {fast.plan.name}.\n")
     print("| Method | Images | Gradsight, ms | Captum, ms | Difference |\n" + "|---" * 5 + "|")
     for count in options.images:
         images = torch.randn(count, 3, options.side, options.side, requires_grad=True)
         clinical = torch.randn(count, 16, requires_grad=True)
-        for name, ours, theirs in contests(network, images, clinical):
+        for name, ours, theirs in contests(network, fast, images, clinical):
             found, expected = ours(), theirs().detach()
             own, other = measuring.medians([ours, theirs], options.rounds, CPU)
             difference = (found - expected).norm() / expected.norm()

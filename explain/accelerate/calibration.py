@@ -15,7 +15,12 @@ from torch import Tensor, nn
 
 from gradsight.explain.accelerate.building import Build, build
 from gradsight.explain.accelerate.engines import Engine
-from gradsight.explain.accelerate.known_gradients import TOLERANCE, KnownGradients, relative_errors
+from gradsight.explain.accelerate.known_gradients import (
+    TOLERANCE,
+    KnownGradients,
+    check_further_inputs,
+    relative_errors,
+)
 from gradsight.explain.accelerate.plans import (
     CHANNELS_LAST,
     FOLDED,
@@ -104,6 +109,8 @@ class Calibration:
         # For each recipe, batch size and kind of pass that has run, nothing needs warming up.
         self._warm: set[tuple[Recipe, int, bool]] = set()
         self._ratios: dict[tuple[Recipe, Recipe, int, bool, int], float] = {}
+        # Whether every image is asked the same, with no question or further inputs of its own.
+        self._is_fixed = not (isinstance(original, Readout) or runner.further)
         self._limit = _FAST_TOLERANCE if precision == "fast" else TOLERANCE
 
     def choose(self) -> tuple[ChosenRecipe, Build]:
@@ -204,7 +211,7 @@ class Calibration:
         if recipe.winograd:
             sizes_vary = self._traits.trial_size is not None  # Such a network is not replayed.
             return not sizes_vary and any(map(suits_weight, self._original.parameters()))
-        return recipe.forward == "float32" or not isinstance(self._original, Readout)
+        return recipe.forward == "float32" or self._is_fixed
 
     def _beats_leader(self, own: Build, leader: Build, known: KnownGradients) -> bool:
         """On a CPU a full batch is slow to time, so a clear loser on one image is spared that."""
@@ -229,8 +236,7 @@ class Calibration:
 
     def _gains_by_rounding(self, best: Build, known: KnownGradients) -> bool:
         """Whether a bfloat16 forward pass is faster. Each method's limit is checked separately."""
-        is_classifier = not isinstance(self._original, Readout)
-        is_wanted = is_classifier and self._samples.is_cpu and self._precision != "exact"
+        is_wanted = self._is_fixed and self._samples.is_cpu and self._precision != "exact"
         if best.recipe == PLAIN or not (is_wanted and has_bfloat16(self._samples.device)):
             return False
         with self._dropped_on_error("the bfloat16 forward pass"):
@@ -261,7 +267,10 @@ class Calibration:
 
     def _build(self, recipe: Recipe) -> Build:
         with exact_step():
-            return build(recipe, self._original, self._samples, self._max_batch_size)
+            built = build(recipe, self._original, self._samples, self._max_batch_size)
+            if recipe != PLAIN and further_of(self._original):
+                check_further_inputs(built.network, self._original, self._samples[:1])
+            return built
 
     def _takes_at_most(
         self,
@@ -356,8 +365,8 @@ def reason_to_stay_plain(network: nn.Module, device: torch.device) -> str | None
     dtype = Runner(network).place(torch.empty(0)).dtype
     if dtype != torch.float32:
         return f"its weights are {dtype}"
-    if further_of(network):
-        return "it has further inputs, and a plan would fix their values"
+    if further_of(network) and device.type != "cpu":
+        return "on a GPU a plan would fix the values of its further inputs"
     if isinstance(network, Readout) and device.type != "cpu":
         return "on a GPU only classifiers have plans"
     size = sum(weight.numel() for weight in network.parameters())

@@ -12,6 +12,8 @@ from torch import Tensor, nn
 from gradsight.explain.accelerate.engines import Engine
 from gradsight.explain.autodiff.class_gradients import ClassifierTape
 from gradsight.explain.autodiff.float64 import InFloat64, float64_copy
+from gradsight.explain.backend.further import further_of
+from gradsight.explain.backend.runner import Runner
 from gradsight.explain.state import exact_arithmetic, exact_step
 
 TOLERANCE = 0.02  #: The largest relative L2 error allowed in the median sample's gradient.
@@ -114,6 +116,25 @@ def check_logits(found: Tensor, true: Tensor, limit: float = _LOGIT_TOLERANCE) -
     error = float(relative_errors(found.reshape(1, -1), true.reshape(1, -1)))
     if not error <= limit:
         raise RejectedPlanError(f"its logits are {error:.2%} off")
+
+
+def check_further_inputs(optimised: nn.Module, original: nn.Module, image: Tensor) -> None:
+    """Raise unless a change of each further input moves both networks' logits alike.
+
+    A replay sees only a layer's arguments, and would keep a value that reaches it in another way.
+    """
+    own, true = Runner(optimised), Runner(original)
+    own_start, true_start = own.logits(image), true.logits(image)
+    for name, values in further_of(original).items():
+        # Of all indices, 0 and 1 are the likeliest to exist.
+        other = 2 * values + 1 if values.is_floating_point() else (values == 0).to(values.dtype)
+        try:
+            true_move = true.given({name: other}).logits(image) - true_start
+        except IndexError as error:
+            raise RejectedPlanError(f"it cannot be checked for another {name}") from error
+        miss = own.given({name: other}).logits(image) - own_start - true_move
+        if not miss.norm() <= 0.01 * true_move.norm() + 1e-5 * true_start.norm():
+            raise RejectedPlanError(f"its logits do not follow the input {name}")
 
 
 def relative_errors(found: Tensor, true: Tensor) -> Tensor:

@@ -17,6 +17,7 @@ from gradsight.explain.autodiff.bprop import custom_derivatives
 from gradsight.explain.autodiff.class_gradients import logits_of
 from gradsight.explain.autodiff.reverse import pull_back
 from gradsight.explain.backend.devices import is_out_of_memory
+from gradsight.explain.backend.further import Further, rebound
 from gradsight.explain.backend.readout import Quantity, Readout
 from gradsight.explain.eval_mode import mark_private
 from gradsight.explain.state import (
@@ -80,12 +81,18 @@ class PlannedNetwork(nn.Module):
 
     def of(self, quantity: Quantity) -> "PlannedNetwork":
         """The same plan of a `Readout`, read for another quantity."""
-        build, asked = self.build, copy.copy(self)
         assert isinstance(self.original, Readout)
-        assert isinstance(build.network, Readout)
+        assert isinstance(self.build.network, Readout)
+        return self._on(self.original.of(quantity), self.build.network.of(quantity))
+
+    def given(self, further: Further) -> "PlannedNetwork":
+        """The same plan, with other values of the further inputs."""
+        return self._on(rebound(self.original, further), rebound(self.build.network, further))
+
+    def _on(self, original: nn.Module, network: nn.Module) -> "PlannedNetwork":
+        build, asked = self.build, copy.copy(self)
         assert isinstance(build.engine, Eager)
-        network = build.network.of(quantity)
-        vars(asked)["original"] = self.original.of(quantity)
+        vars(asked)["original"] = original
         asked.build = replace(build, network=network, engine=replace(build.engine, network=network))
         asked._mark_private()
         return asked

@@ -9,6 +9,7 @@ from gradsight.explain.accelerate.patches import PatchGraphs
 from gradsight.explain.accelerate.planned import PlannedNetwork
 from gradsight.explain.accelerate.plans import Recipe
 from gradsight.explain.axes import is_volume
+from gradsight.explain.backend.further import Further
 from gradsight.explain.backend.readout import Quantity
 from gradsight.explain.backend.runner import Rounded, Runner
 from gradsight.explain.state import exact_step, recording
@@ -60,7 +61,12 @@ class PlannedRunner(Runner):
     def logits_near(self, image: Tensor) -> Callable[[Tensor], Tensor]:
         build = self.network.build
         suits = image.is_cpu and self.quantity is None and build.recipe.forward == "float32"
-        if is_volume(image[None]) or not (suits and self.network.covers(image[None])):
+        # A recorded graph would keep the further inputs of the first image.
+        if (
+            self.further
+            or is_volume(image[None])
+            or not (suits and self.network.covers(image[None]))
+        ):
             return self.logits
         return self.remember("patches", lambda: PatchGraphs(build.network)).near(image, self.logits)
 
@@ -90,6 +96,9 @@ class PlannedRunner(Runner):
 
     def _note_state(self) -> None:
         """`notice_changes` watches the caller's network, and not this copy of it."""
+
+    def _binding(self, further: Further) -> Runner:
+        return PlannedRunner(self.network.given(further), self._samples, check=self._check)
 
     def _reading(self, quantity: Quantity) -> Runner:
         return PlannedRunner(self.network.of(quantity), self._samples, check=self._check)

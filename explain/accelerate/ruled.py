@@ -43,7 +43,8 @@ def pass_under_rules(
     `key` names what `run` does, which must be the same on every input of one shape.
     """
     network, block = _fused(runner, inputs, layers)
-    if block and runner.quantity is None and runner.has_plan(inputs):
+    is_fixed = runner.quantity is None and not runner.further  # A replay would keep those.
+    if block and is_fixed and runner.has_plan(inputs):
         arithmetic = Arithmetic(products=block.arithmetic.products)
         with exact_arithmetic():
             program = block.programs.get(key, lambda x: run(network, x[0]), [inputs], arithmetic)

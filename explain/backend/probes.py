@@ -1,9 +1,10 @@
 """A probe says how to record a forward pass, and where its gradient is read."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Protocol, Self
+from typing import Protocol
 
+import torch
 from torch import Tensor
 
 from gradsight.explain.autodiff.class_gradients import ClassifierTape
@@ -40,14 +41,25 @@ class Recording:
 
         return cls(logits, lambda weights: pull(_cotangent(weights, tape)), activation)
 
-    def tracking(self, tape: ClassifierTape, leaves: Further) -> Self:
-        """This recording, with the gradients at the `leaves` that `tracked` gave for its pass."""
 
-        def gradients(weights: Tensor) -> Further:
-            found = tape.gradients_at(list(leaves.values()), _cotangent(weights, tape))
-            return dict(zip(leaves, found, strict=True))
+class FurtherGradients:
+    """The gradients at the `leaves` that `tracked` gave for a pass."""
 
-        return replace(self, further_gradients=gradients) if leaves else self
+    def __init__(self, tape: ClassifierTape, leaves: Further) -> None:
+        self._tape, self._leaves = tape, leaves
+        self._last: tuple[Tensor, Sequence[Tensor]] | None = None
+
+    def at_images(self, cotangent: Tensor) -> Tensor:
+        """Give the images' gradient, and keep the leaves' from the same backward pass."""
+        first, *others = self._tape.gradients(list(self._leaves.values()), cotangent)
+        self._last = cotangent, others
+        return first
+
+    def __call__(self, weights: Tensor) -> Further:
+        cotangent = _cotangent(weights, self._tape)
+        if self._last is None or not torch.equal(self._last[0], cotangent):
+            self._last = cotangent, self._tape.gradients_at(list(self._leaves.values()), cotangent)
+        return dict(zip(self._leaves, self._last[1], strict=True))
 
 
 def _cotangent(weights: Tensor, tape: HasLogits) -> Tensor:
@@ -74,9 +86,15 @@ class AtInput:
     one_pass = True
 
     def record(self, runner: Runner, inputs: Tensor) -> Recording:
-        network, leaves = tracked(runner.network, inputs)
+        # A plan's engine differentiates only the images, so its layers are called directly.
+        layered = runner.layered_network(inputs) if runner.further else None
+        network, leaves = tracked(runner.network if layered is None else layered, inputs)
         tape = ClassifierTape(network, inputs)
-        return Recording.of(runner, tape, len(inputs), tape.gradient).tracking(tape, leaves)
+        if not leaves:
+            return Recording.of(runner, tape, len(inputs), tape.gradient)
+        further = FurtherGradients(tape, leaves)
+        recording = Recording.of(runner, tape, len(inputs), further.at_images)
+        return replace(recording, further_gradients=further)
 
 
 AT_INPUT = AtInput()

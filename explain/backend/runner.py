@@ -101,7 +101,7 @@ class Runner:
         """A runner for one image and its altered copies, with that image's further inputs."""
         if not further:
             return self
-        bound = Runner(rebound(self.original, further))
+        bound = self._binding(further)
         bound._asked_of, bound.max_pixels = self.whole, self.whole.max_pixels
         bound.reused_layers = self.reused_layers
         return bound
@@ -246,6 +246,11 @@ class Runner:
     def _reading(self, quantity: Quantity) -> "Runner":
         assert isinstance(self.original, Readout)
         return Runner(self.original.of(quantity))
+
+    def _binding(self, further: Further) -> "Runner":
+        network = rebound(self.network, further)
+        is_plain = self.network is self.original
+        return Runner(network, None if is_plain else rebound(self.original, further))
 
     def _note_state(self) -> None:
         if self.may_change and self._watch is None:

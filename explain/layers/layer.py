@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from gradsight.explain.autodiff.class_gradients import ClassifierTape
 from gradsight.explain.backend.further import tracked
-from gradsight.explain.backend.probes import Recording
+from gradsight.explain.backend.probes import FurtherGradients, Recording
 from gradsight.explain.backend.runner import Runner
 from gradsight.explain.eager import ThroughNoGrad
 from gradsight.explain.errors import NotApplicableError
@@ -118,7 +118,9 @@ class Layer:
             return grid.read(tape.gradient_at(captured[0], cotangent))
 
         activation = grid.read(captured[0].detach())
-        return Recording.of(runner, tape, len(inputs), pull, activation).tracking(tape, leaves)
+        recording = Recording.of(runner, tape, len(inputs), pull, activation)
+        further = FurtherGradients(tape, leaves) if leaves else None
+        return replace(recording, further_gradients=further)
 
 
 class _OnConstants(nn.Module):

@@ -16,7 +16,12 @@ from gradsight.explain import (
     IntegratedGradients,
     NotApplicableError,
     Occlusion,
+    Randomisation,
+    accelerate,
 )
+from gradsight.explain.accelerate import calibration
+from gradsight.explain.backend.further import WithInputs
+from support.plans import FUSED, let_folding_win
 from support.two_inputs import Clinical, TwoViews, seeded
 
 SOURCE = torch.Generator().manual_seed(0)
@@ -170,6 +175,63 @@ def test_a_network_that_works_in_place_leaves_the_values_alone():
 
     found = Gradient(seeded(InPlace)).explain(IMAGES, TARGETS, further=FURTHER)
     close(found.logits, CLINICAL(IMAGES, AGE, LABS, SITE))
+
+
+class Stashing(Clinical):
+    """It hands the age to a layer by an attribute, which a replay of that layer cannot see."""
+
+    class Scaled(nn.Sequential):
+        def forward(self, images):
+            return super().forward(images) * self.scale
+
+    def __init__(self):
+        super().__init__()
+        self.features = self.Scaled(*self.features)
+
+    def forward(self, images, age, labs, site):
+        self.features.scale = age.view(-1, 1, 1, 1) / 50
+        return super().forward(images, age, labs, site)
+
+
+class Branching(Clinical):
+    def forward(self, images, age, labs, site):
+        return super().forward(images if age[0] > 60 else -images, age, labs, site)
+
+
+@pytest.mark.parametrize("kind", [Clinical, Stashing, Branching])
+def test_each_image_keeps_its_own_values_under_a_plan(kind, monkeypatch):
+    let_folding_win(monkeypatch)
+    monkeypatch.setattr(calibration, "recipes", lambda *_: [FUSED])
+    monkeypatch.setattr(calibration, "_MIN_PARAMETERS", 0)
+    network = WithInputs(seeded(kind), {name: values[:1] for name, values in FURTHER.items()})
+    fast = accelerate(network, IMAGES, device="cpu")
+    assert kind is not Clinical or "fused" in fast.plan.name
+    for method in ("gradient", "gradcam", "libragrad", "occlusion", "integrated_gradients"):
+        explainers = [
+            created(METHODS[method], network=each, activation_fn=nn.Softmax(1))
+            for each in (fast, network)
+        ]
+        found, expected = (each.explain(IMAGES, TARGETS, further=FURTHER) for each in explainers)
+        close(found.maps, expected.maps)
+        close(found.inputs["age"], expected.inputs["age"])
+    found, expected = (
+        Randomisation().measure(Gradient(each), IMAGES, TARGETS, further=FURTHER)[2].value
+        for each in (fast, network)
+    )
+    assert found == pytest.approx(expected, abs=1e-3)
+
+
+def test_a_network_in_training_is_explained_in_eval_mode():
+    class Dropping(Clinical):
+        def forward(self, images, age, labs, site):
+            return super().forward(
+                images, age, nn.functional.dropout(labs, 0.9, self.training), site
+            )
+
+    network = seeded(Dropping).train()
+    found = Gradient(network).explain(IMAGES, TARGETS, further=FURTHER)
+    close(found.logits, CLINICAL(IMAGES, AGE, LABS, SITE))
+    assert network.training
 
 
 def test_values_for_other_images_are_refused():
