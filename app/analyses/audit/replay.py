@@ -94,7 +94,9 @@ def recorded_items(record: AuditRecord, found: Sequence[Item]) -> list[Item]:
     items = []
     for image in record.images:
         if item := by_content.get(image.sha256) or by_name.get(image.name):
-            items.append(image.item(item.source, item.error))
+            names = {key: name for key, name in image.inputs.items() if isinstance(name, str)}
+            views = {key: by_name[name].source for key, name in names.items() if name in by_name}
+            items.append(image.item(item.source, item.error, views=views))
     if not items:
         raise UserError("None of the audit's images is here; give the folder that it was made of.")
     return items

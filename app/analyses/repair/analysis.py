@@ -83,6 +83,7 @@ class RepairAnalysis(Analysis):
     @classmethod
     def check_model(cls, served: ServedModel) -> None:
         served.require_pictures("A repair removes what discovery finds, which is only in pictures")
+        served.require_images_alone("A repair trains on images alone; retrain it in your own code")
         served.require_classifier("A repair trains on classes, so it needs a classifier")
 
     @classmethod
