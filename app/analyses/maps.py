@@ -1,6 +1,6 @@
 """Drawing every image's maps, and packing them as `maps.zip`."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from itertools import pairwise
 from typing import Any, BinaryIO, Self
@@ -38,8 +38,11 @@ from gradsight.app.runs.files import for_excel
 from gradsight.app.runs.folder import RunFolder
 from gradsight.app.runs.registry import ANALYSES
 from gradsight.app.runs.rows import image_fields
+from gradsight.app.service.answers import Saliency
+from gradsight.app.service.pacing import Pacing
 from gradsight.app.service.saliency import MapMaker
 from gradsight.app.service.served import ServedModel
+from gradsight.app.service.tiles.maps import USUAL_TILES, TiledRequest
 from gradsight.explain import METHODS, Batch, Explainer, Explanation
 from gradsight.explain.methods.bands import band_drops
 from gradsight.explain.targets import Target
@@ -81,6 +84,13 @@ class MapsAnalysis(Analysis):
         self.rows_per_image = len(questions)
         self._band_passes = max(maker.band_passes for maker in self._makers.values())
         self.passes = sum(maker.passes for maker in self._makers.values()) + self._band_passes
+        self.measures_alone = options["tiles"]
+        self._tiled: dict[str, TiledRequest] = {}
+        if options["tiles"]:
+            self.passes *= USUAL_TILES
+            for name, question in questions.items():
+                question["target"] = None if by_truth else question["target"]
+                self._tiled[name] = TiledRequest(served, question)
 
     @classmethod
     def plan(cls, served: ServedModel, options: Any, items: Sequence[Item]) -> Self:
@@ -109,6 +119,11 @@ class MapsAnalysis(Analysis):
             partial(self._drawn, case, explained, row, drops[row]) for row, case in enumerate(cases)
         ]
 
+    def measure_alone(self, position: int, item: Item, pacing: Pacing) -> ImageResult:
+        ask = self._subjects.question_for(item)
+        maps = ((n, tiled.answer(item.source, pacing, ask)) for n, tiled in self._tiled.items())
+        return self._result(position, item, maps)
+
     def failed(self, position: int, item: Item, error: str) -> ImageResult:
         fields = image_fields(position, item, self.served.labels)
         fields.update(error=error, image_sha256=file_digest(item), sha256=self.served.model.sha256)
@@ -134,12 +149,20 @@ class MapsAnalysis(Analysis):
     def _drawn(
         self, case: Case, explained: dict[str, Explanation], row: int, drops: list[float]
     ) -> ImageResult:
-        rows, attachments, image_sha256 = [], {}, file_digest(case.item)
-        for name, maker in self._makers.items():
-            found = maker.saliency(
-                case.prepared, subject_of(case), explained[name], row, drops=drops
-            )
-            fields = image_fields(case.position, case.item, self.served.labels, found.predictions)
+        prepared, subject, inputs = case.prepared, subject_of(case), case.inputs
+        maps = (
+            (name, maker.saliency(prepared, subject, explained[name], row, (), drops, inputs))
+            for name, maker in self._makers.items()
+        )
+        return self._result(case.position, case.item, maps)
+
+    def _result(
+        self, position: int, item: Item, maps: Iterable[tuple[str, Saliency]]
+    ) -> ImageResult:
+        """Draw an image's map by each method, which come with the methods' names."""
+        rows, attachments, image_sha256 = [], {}, file_digest(item)
+        for name, found in maps:
+            fields = image_fields(position, item, self.served.labels, found.predictions)
             fields.update(method=name, image_sha256=image_sha256)
             drawn = Drawn.of(found, npy=self.options["npy"], **fields)
             rows.append(drawn.row)

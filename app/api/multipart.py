@@ -53,12 +53,17 @@ async def read_body(
         raise UserError(f"The multipart body is malformed ({error}); send it again.") from None
 
 
+def stated_length(request: Request) -> int:
+    """The body's length as its header gives it, or 0 without one."""
+    length = request.headers.get("content-length", "")
+    return int(length) if length.isdecimal() else 0
+
+
 async def body_chunks(
     request: Request, most_bytes: int, too_large: Callable[[], UserError]
 ) -> AsyncIterator[bytes]:
     """The body, within its limits. Waiting uses up patience, and bytes that come restore it."""
-    length = request.headers.get("content-length", "")
-    if length.isdecimal() and int(length) > most_bytes:
+    if stated_length(request) > most_bytes:
         raise too_large()
     patience = most_patience = request.app.state.catalog.settings.client_timeout_seconds
     chunks, received = request.stream(), 0

@@ -1,7 +1,7 @@
 """The two kinds of upload: one image, kept in memory, and a batch, streamed to disk."""
 
 import errno
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -9,7 +9,7 @@ from typing import Annotated, Any, Self, TypeVar
 
 from fastapi import Request
 
-from gradsight.app.api.multipart import Sink, read_body
+from gradsight.app.api.multipart import Sink, read_body, stated_length
 from gradsight.app.api.options import (
     BINARY,
     Buffer,
@@ -26,8 +26,9 @@ from gradsight.app.datasets.roles import COLUMNS_HELP, parse_columns
 from gradsight.app.datasets.volumes.stacking import StackSource
 from gradsight.app.errors import TooLargeError, UserError, image_too_large
 from gradsight.app.imaging.sources import FileSource
+from gradsight.app.options.analyses import TILED_FILE_FACTOR
 from gradsight.app.options.checking import checked, part_of
-from gradsight.app.options.fields import option
+from gradsight.app.options.fields import fields_of, option
 from gradsight.app.runs.pairs import ModelPair
 from gradsight.app.runs.places import urls_of
 from gradsight.app.service.served import ServedModel
@@ -53,6 +54,9 @@ BATCH: dict[str, Any] = {
         "`images` are. They are treated as those inside an archive.",
     },
 }
+_TILES_FIRST = (
+    f"With tiles=true in the URL or before the file, the limit is {TILED_FILE_FACTOR} times that."
+)
 _BOXES = "A table, COCO, Pascal VOC, YOLO or a mask, or an archive of such files."
 _HOLDOUT = {
     held: BATCH[field] | {"description": f"As `{field}`, for the images that judge a repair."}
@@ -82,16 +86,40 @@ class UploadOptions(ModelOption, total=False):
 
 
 async def receive_image(
-    request: Request, options: type[_Options], settings: Settings, files: dict[str, Any] = IMAGE
+    request: Request,
+    options: type[_Options],
+    settings: Settings,
+    files: dict[str, Any] = IMAGE,
+    on_tiles: Callable[[], object] = lambda: None,
 ) -> tuple[bytes, _Options]:
-    """`files` are the names that the image may come under, of which the first is the usual one."""
-    form, field = Form(request, options, files, settings.max_image_bytes), next(iter(files))
+    """`files` are the names that the image may come under, of which the first is the usual one.
+
+    An image that comes after the option `tiles` may be larger, once `on_tiles` has been called.
+    """
+    usual = settings.max_image_bytes
+    form, field = Form(request, options, files, usual), next(iter(files))
+    takes_tiles = "tiles" in fields_of(options)
+    largest = TILED_FILE_FACTOR * usual if takes_tiles else usual
+
+    def too_large() -> TooLargeError:
+        error = image_too_large(largest if form.has_tiles else usual)
+        return (
+            TooLargeError(f"{error} {_TILES_FIRST}")
+            if takes_tiles and not form.has_tiles
+            else error
+        )
 
     def open_part(name: str, filename: str | None) -> Sink:
-        return form.open(name, form.image_buffer() if name in files else None)
+        if name not in files:
+            return form.open(name)
+        if form.has_tiles:
+            on_tiles()
+            return form.open(name, Buffer(largest, too_large))
+        if stated_length(request) > usual + form.most_bytes:
+            raise too_large()
+        return form.open(name, Buffer(usual, too_large))
 
-    most = settings.max_image_bytes + form.most_bytes
-    too_large = partial(image_too_large, settings.max_image_bytes)
+    most = largest + form.most_bytes
     await read_body(request, open_part, raw_field=field, most_bytes=most, too_large=too_large)
     images = [data for name in files if (data := form.data(name)) is not None]
     if len(images) != 1:
@@ -189,7 +217,7 @@ class _BatchParts:
     """The files of one batch as they arrive, which it stores in `folder` under names of our own."""
 
     def __init__(self, folder: Path, limits: BatchLimits) -> None:
-        self._folder, self._limits = folder, limits
+        self._folder, self.limits = folder, limits
         self.images: list[_File] = []
         self.sidecars: list[_File] = []
         self.archive: _File | None = None
@@ -200,7 +228,7 @@ class _BatchParts:
 
     def open(self, field: str, filename: str | None) -> Sink:
         """Open a part of the field `images`, `sidecars` or `archive`."""
-        images, sidecars, limits = self.images, self.sidecars, self._limits
+        images, sidecars, limits = self.images, self.sidecars, self.limits
         self._folder.mkdir(exist_ok=True)
         if field == "archive":
             self.archive = _File("archive", self._folder / "archive", limits.max_unpacked_bytes)
@@ -230,7 +258,7 @@ class _BatchParts:
                 file.name = file.name.replace("%25", "%")
         if self.archive and not self.has_archive:
             self.archive.path.unlink()
-        oversize = str(image_too_large(self._limits.max_image_bytes))
+        oversize = str(image_too_large(self.limits.max_image_bytes))
         items = [
             Item(f.name, FileSource(f.path), error=oversize if f.too_large else None)
             for f in self.images
@@ -244,7 +272,7 @@ class _BatchParts:
             annotations,
             Listing(items, beside),
             self.archive.path if self.archive and self.has_archive else None,
-            self._limits,
+            self.limits,
             urls,
         )
 
@@ -264,9 +292,15 @@ async def receive_batch(
     places |= {HOLDOUT_FIELDS[field]: (held, field) for field in places}
     names: dict[str, str | None] = {}
 
+    def allow_for_tiles() -> None:
+        if form.has_tiles:
+            most_bytes = TILED_FILE_FACTOR * limits.max_image_bytes
+            batch.limits = replace(limits, max_image_bytes=most_bytes)
+
     def open_part(name: str, filename: str | None) -> Sink:
         if name in places and name in files:
             parts, field = places[name]
+            allow_for_tiles()
             if field == "archive":
                 form.open(name)  # It refuses a second one.
             return parts.open(field, filename)

@@ -110,6 +110,14 @@ def _facts(card: ModelCard, size: str) -> Iterator[tuple[str, str]]:
     error = "not measured" if precision.error is None else f"{precision.error:.2%} from float64"
     yield "precision", f"{precision.requested}: {precision.plan} on {card.device}, {error}"
     yield "CAM layer", card.layers.default or "none found"
+    if card.tiles.size:
+        width, height = card.tiles.size
+        yield (
+            "tiles",
+            f"--tiles explains a large image at full size, in tiles of {width} x {height}",
+        )
+    elif card.tiles.refusal:
+        yield "tiles", f"no. {card.tiles.refusal}"
 
 
 def _scan_facts(spec: InputSpec) -> Iterator[tuple[str, str]]:

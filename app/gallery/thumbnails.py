@@ -17,7 +17,7 @@ from gradsight.app.gallery.index import opened_index
 from gradsight.app.imaging.decode import decode
 from gradsight.app.imaging.depth import UnstatedRangeError
 from gradsight.app.imaging.reader import ImageReader
-from gradsight.app.options.analyses import Question
+from gradsight.app.options.analyses import TILED_FILE_FACTOR, Question
 from gradsight.app.options.checking import checked, given_of
 from gradsight.app.runs import files
 from gradsight.app.runs.folder import RunFolder
@@ -78,6 +78,8 @@ def map_thumbnail(
             return _shrunk(_stored_overlay(folder, *stored))
         if image["target"] is image["predicted"] is None:
             raise NotFoundError("The image could not be measured, so it has no map.")
+        if plan.get("tiles"):
+            raise ConflictError("A map in tiles takes long, so it is shown once the run has ended.")
         target = image["predicted"] if image["target"] is None else image["target"]
         return _shrunk(explain(item, partial(_question, plan, method, target)))
 
@@ -116,7 +118,8 @@ def _photo(
     """Decodes the file as its model did. Only the `reduce`d picture outlives the call."""
     record = folder.record
     spec = InputSpec(**record.model.input)
-    reader = ImageReader(spec, record.max_image_bytes, record.max_image_pixels, draft=draft)
+    most_bytes = record.max_image_bytes * (TILED_FILE_FACTOR if record.plan.get("tiles") else 1)
+    reader = ImageReader(spec, most_bytes, record.max_image_pixels, draft=draft)
     try:
         picture = reader.picture(item.source)
     except UnstatedRangeError as error:  # People can look at an image that no model is given.

@@ -3,11 +3,13 @@
 Such a map may take hundreds of megabytes, so it is never copied, and is read in strips.
 """
 
+import base64
 import io
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import product
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -52,6 +54,14 @@ class Piece:
     box: PixelBox  #: In the photo's pixels.
     image_jpeg: bytes
     heatmap_png: bytes
+
+    def to_dict(self) -> dict[str, Any]:
+        return {
+            "factor": self.factor,
+            "box": list(self.box),
+            "image_jpeg": base64.b64encode(self.image_jpeg).decode(),
+            "heatmap_png": base64.b64encode(self.heatmap_png).decode(),
+        }
 
 
 def pyramid(

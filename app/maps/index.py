@@ -32,7 +32,7 @@ COLUMNS = (
     *("prediction_index", "target_index", "truth", "width", "height"),
     *("path", "image_sha256", "sha256", "value", "box"),
     *("params", "versus", "weights", "seed", "erase", "fill", "bands"),
-    *("input_values", "inputs"),
+    *("input_values", "inputs", "tiles"),
 )
 _BAND_COLUMNS = ("target", "images", "index", "name", "drop", "share")
 
@@ -176,6 +176,8 @@ def question_cells(question: Question) -> dict[str, object]:
     """Give the cells that tell a map from others of the same image, class and method."""
     names = ("params", "versus", "weights", "seed")
     cells = {name: value for name, value in question.items() if name in names}
+    if question["tiles"]:
+        cells["tiles"] = True
     if erasure := Erasure.of(question["erase"], question["fill"]):
         mask = erasure.mask and f"mask {hashlib.sha256(erasure.mask).hexdigest()}"
         cells |= {"erase": mask or erasure.boxes, "fill": erasure.fill}

@@ -12,6 +12,8 @@ AUTO, TRUTH = "auto", "truth"  #: The method that picks one, and the target that
 Sign = Literal["absolute", "positive", "signed"]
 MOST_MASK_BYTES = 4_000_000
 MOST_RECORD_BYTES = 64_000_000
+#: With `tiles`, a file may be this many times the usual limit: 120 megapixels of four deep bands.
+TILED_FILE_FACTOR = 16
 
 Class = str | int
 Seed = Annotated[
@@ -178,6 +180,15 @@ class MapOptions(TargetOptions, EraseOptions, total=False):
         option(
             False,
             "For a model of bands: do not measure how much each mattered, which takes a pass each.",
+            stored_if_given=True,
+        ),
+    ]
+    tiles: Annotated[
+        bool,
+        option(
+            False,
+            "Explain a large image at its own resolution, in overlapping tiles of the model's "
+            "input size. For classifiers and segmenters.",
             stored_if_given=True,
         ),
     ]

@@ -20,6 +20,7 @@ from gradsight.app.imaging.draw import Canvas, aligned, aligned_strips
 from gradsight.app.imaging.erase import EraseSource
 from gradsight.app.imaging.geotiff import Georeference, geotiff_bytes
 from gradsight.app.imaging.png import png_bytes
+from gradsight.app.imaging.pyramid import TiledCanvas
 from gradsight.app.imaging.volumes.aligning import aligned_nifti, aligned_volume
 from gradsight.app.imaging.volumes.canvas import VolumeCanvas
 from gradsight.app.imaging.volumes.sheets import Slices, all_slices
@@ -281,6 +282,8 @@ class Saliency:
             else:
                 region = Region(**about["region"])
                 canvas = Canvas.of_shrunk(Image.fromarray(arrays["photo"]), size, region)
+                if tiles := about["details"].get("tiles"):
+                    canvas = TiledCanvas.like(canvas, tiles["size"])
             bands, tags = about.get("bands"), arrays.get("georeference")
             about |= {
                 "bands": bands and [BandEffect(**each) for each in bands],

@@ -4,7 +4,7 @@ import copy
 import json
 import threading
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import torch
@@ -22,13 +22,22 @@ from gradsight.app.service.device_thread import DeviceCall, Priority
 from gradsight.app.service.further import ImageInputs
 from gradsight.app.service.questions import resolved
 from gradsight.app.service.served import ServedModel
-from gradsight.explain import Auto, Explainer, Explanation
+from gradsight.explain import Auto, Explainer, Explanation, Target
 from gradsight.explain.methods.bands import band_drops
 from gradsight.explain.methods.base import Sign, two_sided
 from gradsight.models.parts import TaskName
-from gradsight.models.tasks.base import Subject
+from gradsight.models.tasks.base import Answer, Subject
 
 _QUICK_PASSES = 4
+
+
+class Answered(Protocol):
+    """A question about one image, as far as its map tells of it."""
+
+    @property
+    def target(self) -> Target: ...
+
+    def answer(self, logits: Tensor, weights: Tensor) -> Answer: ...
 
 
 class MapMaker:
@@ -47,7 +56,7 @@ class MapMaker:
     def saliency(
         self,
         prepared: Prepared,
-        subject: Subject,
+        subject: Answered,
         result: Explanation,
         row: int,
         doubts: Sequence[str] = (),
@@ -93,7 +102,7 @@ class MapMaker:
             volume=prepared.volume,
         )
 
-    def _sign_warnings(self, subject: Subject, result: Explanation) -> list[str]:
+    def _sign_warnings(self, subject: Answered, result: Explanation) -> list[str]:
         if two_sided([subject.target], result.logits) and (
             result.sign == "absolute" or "signed" not in self.explainer.signs
         ):
@@ -115,6 +124,7 @@ class SaliencyRequest(MapMaker):
     def answer(
         self, image: ImageSource | Source, abandoned: threading.Event | None = None
     ) -> Saliency:
+        assert not self.question["tiles"], "a TiledRequest answers that"
         prepared = self.served.reader.prepare(image, to_draw=True, erasure=self.erasure)
         subject = self.served.model.task_handler.subject(self.ask, prepared.frame)
         result, row = self.explain(prepared.tensor, subject, abandoned)

@@ -42,6 +42,7 @@ REQUESTS = [
     *(("scores", model, CHEAP | asked) for model, asked in OTHER_TASKS.items()),
     ("maps", "tiny", MAP | NOISY | {"versus": "cat", "erase": [BOX], "fill": "black"}),
     ("maps", "tiny", {"weights": {"cat": 1, "dog": -2}, "npy": False, "skip_bands": True}),
+    ("maps", "tiny", {"tiles": True}),
     *(("maps", model, asked) for model, asked in OTHER_TASKS.items()),
     ("audit", "tiny", MAP | NOISY | {"benchmarks": ["sparseness"]}),
     ("audit", "tiny", {"methods": ["gradient"], "quick": True}),

@@ -3,7 +3,9 @@
 import base64
 import json
 import threading
+from collections.abc import Iterator
 from dataclasses import asdict
+from itertools import chain
 from typing import Annotated, Any, Literal, TypeVar
 from urllib.parse import quote
 
@@ -14,10 +16,12 @@ from pydantic import BaseModel, Field
 from gradsight.app.api.admission import Admitted, check_budget
 from gradsight.app.api.headers import sha256_header, warnings_header
 from gradsight.app.api.options import BINARY, ModelOption, described
+from gradsight.app.api.streams import JSON_LINES, streamed
 from gradsight.app.api.uploads import IMAGE, receive_image
 from gradsight.app.errors import UserError, image_too_large
 from gradsight.app.imaging.draw import aligned_npy, npy_bytes, npy_pieces
 from gradsight.app.imaging.erase import Erasure
+from gradsight.app.imaging.geotiff import georeference_in
 from gradsight.app.imaging.png import png_bytes
 from gradsight.app.imaging.volumes.aligning import aligned_slabs
 from gradsight.app.imaging.volumes.sheets import Slices
@@ -26,9 +30,11 @@ from gradsight.app.options.fields import File, option
 from gradsight.app.service.answers import Prediction, Saliency
 from gradsight.app.service.band_effects import BandEffect
 from gradsight.app.service.erasing import BRIGHTEST_SHARE, RandomPart
+from gradsight.app.service.pacing import Advance, Pacing
 from gradsight.app.service.predictions import predict
 from gradsight.app.service.saliency import SaliencyRequest
 from gradsight.app.service.served import ServedModel
+from gradsight.app.service.tiles.maps import TiledRequest
 from gradsight.explain.geometry import Region, VolumeRegion
 from gradsight.explain.methods.base import Sign
 from gradsight.models.inputs.voxel_grid import VoxelGrid
@@ -47,6 +53,7 @@ Format = Literal[
     "geotiff",
     "nifti",
     "slices",
+    "pyramid",
 ]
 _Form = TypeVar("_Form", bound=ModelOption)
 SHA256 = "Of the model's weights."
@@ -76,7 +83,8 @@ class _SaliencyForm(Question, ModelOption, total=False):
             "brightest: the boxes where the map is highest, as `erase` takes them. geotiff: for a "
             "GeoTIFF, the values of npy_aligned as a GeoTIFF in the same place. nifti: for a scan, "
             "those values as a .nii.gz file that lies on it. slices: for a volume or a clip, the "
-            "JSON answer with pictures of all its slices.",
+            "JSON answer with pictures of all its slices. pyramid: with `tiles`, lines of JSON "
+            "with the progress, the answer, and the image and its map in pieces at every scale.",
         ),
     ]
     axis: Annotated[
@@ -181,9 +189,11 @@ class SaliencyAnswer(BaseModel):
 
 async def _received(admitted: Admitted, form: type[_Form]) -> tuple[bytes, _Form, ServedModel]:
     """Take an upload within the largest limit of any model, and then check its own model's."""
-    image, options = await receive_image(admitted.request, form, admitted.catalog.upload_settings)
+    image, options = await receive_image(
+        admitted.request, form, admitted.catalog.upload_settings, on_tiles=admitted.count_as_tiled
+    )
     served = admitted.catalog.get(options["model"])
-    if len(image) > served.settings.max_image_bytes:
+    if len(image) > served.settings.max_image_bytes and not options.get("tiles"):
         raise image_too_large(served.settings.max_image_bytes)
     return image, options, served
 
@@ -211,6 +221,7 @@ async def predict_classes(admitted: Admitted) -> PredictAnswer:
                     "image/png",
                     "image/tiff",
                     "application/gzip",
+                    JSON_LINES,
                     "application/octet-stream",
                 )
             }
@@ -228,9 +239,14 @@ async def explain_image(admitted: Admitted) -> Response:
     """
     settings = admitted.catalog.settings
     image, options, served = await _received(admitted, _SaliencyForm)
+    # No other format shows them.
+    options["skip_bands"] |= options["format"] not in ("json", "npz", "pyramid")
+    if options["tiles"]:
+        return await _explain_in_tiles(admitted, served, image, options)
+    if options["format"] == "pyramid":
+        raise UserError("format=pyramid is for a map in tiles; add tiles=true, or use format=json.")
 
     def answer(abandoned: threading.Event) -> Response:
-        options["skip_bands"] |= options["format"] not in ("json", "npz")  # No other shows them.
         asked = SaliencyRequest(served, options)
         check_budget(
             asked.passes + asked.band_passes,
@@ -247,16 +263,49 @@ async def explain_image(admitted: Admitted) -> Response:
     return await admitted.run(answer)
 
 
+async def _explain_in_tiles(
+    admitted: Admitted, served: ServedModel, image: bytes, options: _SaliencyForm
+) -> Response:
+    admitted.count_as_tiled()
+    if options["format"] in ("npy_channels", "nifti", "slices"):
+        raise UserError(f"A map in tiles has no format {options['format']}; use format=npy.")
+    if options["format"] == "geotiff" and not georeference_in(image):  # Say so before the work.
+        raise UserError("The image is no GeoTIFF, so its map has no place; use format=npy.")
+
+    def request() -> TiledRequest:
+        tiled = TiledRequest(served, options)
+        tiled.limit = min(
+            tiled.limit,
+            (10 * served.settings.max_passes, "ten times GRADSIGHT_MAX_PASSES, for one request"),
+        )
+        return tiled
+
+    def answer(abandoned: threading.Event) -> Response:
+        return _response(request().answer(image, Pacing.of_request(served, abandoned)), options)
+
+    def lines(abandoned: threading.Event, advance: Advance) -> Iterator[dict[str, Any]]:
+        result, pieces = request().with_pieces(image, Pacing.of_request(served, abandoned, advance))
+        first = {"answer": _document(result, options).model_dump(mode="json")}
+        return chain([first], ({"piece": piece.to_dict()} for piece in pieces))
+
+    if options["format"] == "pyramid":
+        return await streamed(admitted, lines)
+    return await admitted.run(answer)
+
+
+def _document(result: Saliency, options: _SaliencyForm) -> SaliencyAnswer:
+    return SaliencyAnswer(
+        **result.about(),
+        georeferenced=bool(result.georeference),
+        slices=result.slices(options["axis"]) if options["format"] == "slices" else None,
+        overlay_png=base64.b64encode(png_bytes(result.overlay)).decode(),
+    )
+
+
 def _response(result: Saliency, options: _SaliencyForm) -> Response:
     form = options["format"]
     if form in ("json", "slices"):
-        overlay = base64.b64encode(png_bytes(result.overlay)).decode()
-        document = SaliencyAnswer(
-            **result.about(),
-            georeferenced=bool(result.georeference),
-            slices=result.slices(options["axis"]) if form == "slices" else None,
-            overlay_png=overlay,
-        )
+        document = _document(result, options)
         return Response(document.model_dump_json(), media_type="application/json")
     headers = _headers(result)
     if form == "brightest":
@@ -270,7 +319,7 @@ def _response(result: Saliency, options: _SaliencyForm) -> Response:
     if form == "nifti":
         pieces = result.nifti_pieces()
         return StreamingResponse(pieces, headers=headers, media_type="application/gzip")
-    if form == "npy_aligned":
+    if form == "npy_aligned" or (form == "npy" and options["tiles"]):
         if grid := result.volume:
             pieces = npy_pieces(aligned_slabs(result.map, result.region, grid), grid.shape)
         else:

@@ -17,8 +17,10 @@ _OTHER_TASKS = {
 def why_not_tiled(model: Model) -> str | None:
     """Give the reason that a model cannot be given tiles, if there is one."""
     spec = model.input
-    if len(spec.size) != 2:
+    if spec.is_volume:
         return "Tiles are cut from flat images, and this model takes volumes or clips"
+    if model.inputs:
+        return "The model's further inputs belong to a whole image, and not to any one tile"
     if isinstance(spec, TransformedInput) and spec.unstated:
         return (
             "Tiles skip the model's resizing, which cannot be taken out of your own transform; "
