@@ -37,9 +37,11 @@ from gradsight.app.service.factory import (
     without_plan,
 )
 from gradsight.app.service.inspection import card
+from gradsight.app.service.pacing import Pacing
 from gradsight.app.service.predictions import predict
 from gradsight.app.service.saliency import SaliencyRequest
 from gradsight.app.service.served import ServedModel
+from gradsight.app.service.tiles.maps import USUAL_TILES, TiledRequest
 from gradsight.app.settings import Settings
 from gradsight.explain import METHODS
 from gradsight.models import Labels, Model
@@ -95,6 +97,10 @@ class LocalBackend:
 
     def explain(self, image: ImageSource, question: Mapping[str, Any]) -> Saliency:
         request = SaliencyRequest(self.served, checked(Question, question))
+        if request.question["tiles"]:
+            self.served = planned_for_call(self.served, USUAL_TILES * request.passes)
+            tiled = TiledRequest(self.served, request.question)
+            return tiled.answer(image, Pacing.of_request(self.served))
         self.served = planned_for_call(self.served, request.passes)
         if request.served is not self.served:
             request = SaliencyRequest(self.served, request.question)
