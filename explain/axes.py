@@ -24,6 +24,13 @@ def with_axes_of(values: Tensor, like: Tensor) -> Tensor:
     return values.reshape(*values.shape, *[1] * (like.ndim - values.ndim))
 
 
+def cell_at(batch: Tensor, place: Sequence[int]) -> Tensor:
+    """Give the (N, C) values at one place of the grid."""
+    for position in place:
+        batch = batch.select(2, position)
+    return batch
+
+
 def at_size(batch: Tensor, size: Sequence[int]) -> Tensor:
     """Resize a batch bilinearly, or trilinearly if it holds volumes."""
     if batch.shape[2:] == tuple(size):
@@ -31,7 +38,7 @@ def at_size(batch: Tensor, size: Sequence[int]) -> Tensor:
     return F.interpolate(batch, tuple(size), mode="trilinear" if is_volume(batch) else "bilinear")
 
 
-def average_pool(batch: Tensor, kernel: int | Sequence[int], **options: Any) -> Tensor:
+def average_pool(batch: Tensor, kernel: int | list[int], **options: Any) -> Tensor:
     """Average over windows, with the options of `avg_pool2d`."""
     pool = F.avg_pool3d if is_volume(batch) else F.avg_pool2d
     return pool(batch, kernel, **options)

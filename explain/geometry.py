@@ -7,7 +7,7 @@ their axes in the order x, y and, for a volume, z. That is the reverse of a tens
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, Self, TypeVar, cast
+from typing import NamedTuple, Self, TypeVar
 
 
 class PixelBox(NamedTuple):
@@ -181,7 +181,7 @@ class Frame:
 
 
 def _like(box: Box, edges: Sequence[float]) -> Box:
-    return cast(Box, type(box)(*edges))
+    return type(box)(*edges)
 
 
 def _from_the_origin(sides: Sequence[int]) -> PixelBox | VoxelBox:

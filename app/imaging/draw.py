@@ -192,7 +192,7 @@ def levels(saliency: NDArray[np.float32], *, signed: bool) -> NDArray[np.uint8]:
 def levels_within(values: NDArray[np.float32], limit: float, *, signed: bool) -> NDArray[np.uint8]:
     """Scale values from 0, or if `signed` from `-limit`, up to `limit` to levels from 0 to 255."""
     unit = np.clip(values, -limit, limit) / limit
-    scaled: NDArray[np.float32] = 128.5 + 127 * unit if signed else 0.5 + 255 * unit
+    scaled = 128.5 + 127 * unit if signed else 0.5 + 255 * unit
     return scaled.astype(np.uint8)
 
 

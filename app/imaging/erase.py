@@ -60,7 +60,7 @@ class Erasure:
         boxes = _checked_boxes(_from_json(erase) if isinstance(erase, bytes) else erase)
         return cls(boxes, fill=fill) if boxes else None
 
-    def hidden(self, size: tuple[int, int], warnings: list[str]) -> _Hidden:
+    def hidden(self, size: tuple[int, ...], warnings: list[str]) -> _Hidden:
         """Mark the pixels to replace in a picture of this size, and add to `warnings`."""
         return _marked(self.mask, size) if self.mask else _covered(self.boxes, size, warnings)
 
@@ -245,13 +245,13 @@ def _is_edge(value: object) -> bool:
     return is_number and not isinstance(value, bool) and bool(abs(value) < 1e300)  # type: ignore[arg-type]
 
 
-def whole_pixels(boxes: Sequence[_Box], size: tuple[int, int]) -> NDArray[np.int_]:
+def whole_pixels(boxes: Sequence[_Box], size: tuple[int, ...]) -> NDArray[np.int_]:
     """Give the (N, 4) edges of the picture's pixels whose centre is in each box."""
     edges: NDArray[np.int_] = np.ceil(np.array(boxes) - 0.5).clip(0, size * 2).astype(int)
     return edges
 
 
-def _covered(boxes: Sequence[_Box], size: tuple[int, int], warnings: list[str]) -> _Hidden:
+def _covered(boxes: Sequence[_Box], size: tuple[int, ...], warnings: list[str]) -> _Hidden:
     """The pixels whose centre is in a box. The cost does not grow with the boxes' overlap."""
     width, height = size
     edges = whole_pixels(boxes, size)
@@ -309,7 +309,7 @@ def _damaged_mask() -> UserError:
     return UserError("The mask in erase is damaged or cut short; export it again as a PNG.")
 
 
-def _marked(data: bytes, size: tuple[int, int]) -> _Hidden:
+def _marked(data: bytes, size: tuple[int, ...]) -> _Hidden:
     mask = _open_mask(data)
     if mask.size != size:
         raise UserError(

@@ -23,8 +23,10 @@ class Layers(BaseModel):
 
 
 class TileSupport(BaseModel):
-    size: tuple[int, int] | None = Field(None, description="A tile's width and height in pixels.")
-    refusal: str | None = Field(None, description="Why `tiles` does not apply, if it does not.")
+    size: tuple[int, int] | None = Field(default=None, description="A tile's width and height.")
+    refusal: str | None = Field(
+        default=None, description="Why `tiles` does not apply, if it does not."
+    )
 
 
 class ModelCard(BaseModel):

@@ -91,7 +91,7 @@ class Infidelity(LabelledBenchmark):
 def _sums_within(squares: Sequence[Tensor], saliency: Tensor) -> Tensor:
     """Sum a map over each square, one axis at a time."""
     first, *others = squares
-    sums = torch.tensordot(precise(first), saliency, 1)
+    sums: Tensor = torch.tensordot(precise(first), saliency, 1)
     for spans in others:
         sums = (sums * with_axes_of(spans, sums)).sum(1)
     return sums

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
 from gradsight.explain.autodiff.reverse import depend_on, pull_back
+from gradsight.explain.axes import cell_at
 from gradsight.explain.interceptor import Interceptor
 from gradsight.explain.state import allow_interrupt, evaluating, hooked, recording
 
@@ -58,7 +59,7 @@ def _lies_over(features: Tensor, image: Tensor) -> bool:
         place, corner = [0] * len(reaches), [slice(reach) for reach in reaches]
         if far_axis is not None:
             place[far_axis], corner[far_axis] = -1, slice(-2 * reaches[far_axis], None)
-        cell = features[0, :, *place]
+        cell = cell_at(features, place)[0]
         (gradient,) = pull_back([cell], [image], [torch.ones_like(cell)])
         if gradient.any() and not gradient[:, :, *corner].any():
             return False

@@ -71,13 +71,13 @@ class Grid:
         if self.layout == "channels_last":
             return output.movedim(-1, 1)
         if self.layout == "frames":
-            return output.unflatten(0, (-1, self.sides[0])).transpose(1, 2)
+            return torch.unflatten(output, 0, (-1, self.sides[0])).transpose(1, 2)
         tokens = output.transpose(0, 1) if self.layout == "tokens_first" else output
         patches = tokens.narrow(1, self.first_token, self.cells)
         if self.frames_last:
             frames, height, width = self.sides
-            return patches.unflatten(1, (height, width, frames)).permute(0, 4, 3, 1, 2)
-        return patches.unflatten(1, self.sides).movedim(-1, 1)
+            return torch.unflatten(patches, 1, (height, width, frames)).permute(0, 4, 3, 1, 2)
+        return torch.unflatten(patches, 1, self.sides).movedim(-1, 1)
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from gradsight.explain.autodiff.reverse import pull_back
-from gradsight.explain.axes import pooled_to
+from gradsight.explain.axes import cell_at, pooled_to
 
 _CHANNELS_COMPARED = 8
 # The cells that are tested, as shares of the depth, the height and the width.
@@ -25,9 +25,9 @@ def follows_patches(cells: Tensor, image: Tensor) -> bool:
     for tested in _TESTED:
         place = [int(at * side) for at, side in zip(tested[-len(sides) :], sides, strict=True)]
         cotangent = torch.randn(cells.shape[:2], generator=generator).to(cells)
-        (gradient,) = pull_back([cells[:, :, *place]], [image], [cotangent])
+        (gradient,) = pull_back([cell_at(cells, place)], [image], [cotangent])
         reach = pooled_to(gradient.abs().sum(1, keepdim=True), sides)
-        shares.append(float(reach[0, 0, *place] / reach.max()))
+        shares.append(float(cell_at(reach, place)[0, 0] / reach.max()))
     return sum(share < 0.1 for share in shares) < 2
 
 

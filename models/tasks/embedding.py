@@ -138,7 +138,7 @@ class _Cosine(Quantity):
         return F.normalize(output, dim=1) @ self.direction[:, None]
 
 
-def _pooling(values: Tensor, reading: Reading, size: tuple[int, int]) -> tuple[_Pooling, str]:
+def _pooling(values: Tensor, reading: Reading, size: tuple[int, ...]) -> tuple[_Pooling, str]:
     """How a trial's output becomes (N, D), and the words for that."""
     if is_rows(values, 2):
         return (), ""

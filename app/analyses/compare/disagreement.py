@@ -23,7 +23,7 @@ class SmallMap:
 
     values: NDArray[np.float32]
     region: Region  #: Where it lies on the upright photo.
-    photo: tuple[int, int]  #: That photo's width and height.
+    photo: tuple[int, ...]  #: That photo's width and height.
     signed: bool
 
     @classmethod

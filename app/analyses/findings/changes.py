@@ -253,7 +253,7 @@ class Transform(Change):
 
     def arms(self, scene: Scene) -> Arms:
         about, picture = property_for(self.name, scene.spec), scene.picture
-        steps = (1.0, 1.0)
+        steps: tuple[float, ...] = (1.0, 1.0)
         if not about.lost_in_resizing and min(scene.frame.pixel) > 1:
             steps = scene.frame.pixel
             width, height = picture.image.size
@@ -301,7 +301,7 @@ def _levels(image: Image.Image) -> Pixels:
 
 
 def _seen(scene: Scene) -> Edges:
-    return edges_of(scene.frame.seen, scene.picture.image.size)
+    return edges_of(PixelBox(*scene.frame.seen), scene.picture.image.size)
 
 
 def _pixel_count(edges: Edges) -> int:

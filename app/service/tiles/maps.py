@@ -250,7 +250,7 @@ class _WholeMap:
         self._highest = -math.inf
         self.strongest: tuple[Tile, Tensor]  #: The tile with the highest number, and its logits.
 
-    def add(self, tiles: Sequence[Tile], found: Explanation, flipped_axes: Sequence[int]) -> None:
+    def add(self, tiles: Sequence[Tile], found: Explanation, flipped_axes: tuple[int, ...]) -> None:
         self._last, self.tiles = found, self.tiles + len(tiles)
         maps = found.maps.numpy()[:, 0]
         numbers = (found.logits.numpy() * found.weights.numpy()).sum(1)

@@ -147,7 +147,8 @@ class MeanOverPixels(TiledQuestion):
             self._areas_in[tile] = {each.index: _pixels_of(each) for each in found_in(tile.box)}
         elif area(part := clipped(self._box, tile.core)):
             self._areas_in_box.update({each.index: _pixels_of(each) for each in found_in(part)})
-            logits = at_size(output[None], frame.size)[0, :, *frame.cells(tile.own(part))]
+            rows, columns = frame.cells(tile.own(part))
+            logits = at_size(output[None], frame.size)[0, :, rows, columns]
             self._logit_sums_in_box += logits.sum((1, 2)).cpu()
 
     def settle(self) -> Answer:
