@@ -165,9 +165,17 @@ def test_discovery_names_the_band_whose_level_decides():
     offset = np.uint16([0, 0, 0, 400, 0, 400])
     images = [(bands.scene(n) + n % 2 * offset, n % 2) for n in range(24)]
     model = bands.level_reader([0, 0, 0, 10.0, 0, 0], mean=0.32)
-    verdicts = {p["id"]: p["verdict"] for p in app.discover(images, model).to_dict()["probes"]}
+    found = app.discover(images, model)
+    verdicts = {probe["id"]: probe["verdict"] for probe in found.to_dict()["probes"]}
     assert verdicts["band_nir"] == "relied_on"
     assert verdicts["band_swir2"] == "no_effect"
+    # The same files, in another range, for a model that reads the other band.
+    keys = {"value_range": [0, 20_000], "mean": 0.16, "std": 0.05}
+    new = bands.level_reader([0, 0, 0, 0, 0, 10.0], name="new", **keys)
+    compared = app.compare(images, new, against=model, findings=found, benchmarks=["sparseness"])
+    changes = {each["id"]: each["change"] for each in compared.to_dict()["findings"]}
+    assert changes["band_nir"] == "gone"
+    assert changes["band_swir2"] == "grown"
 
 
 def raised(samples):
