@@ -32,8 +32,8 @@ def post(client, images, *, key=None, **fields):
     files = [("images", (name, data)) for name, data in images.items()]
     for name in [name for name, value in fields.items() if isinstance(value, bytes)]:
         files.append((name, (name, fields.pop(name))))
-    if "source" in fields:  # It takes the place of the images, and keeps the form multipart.
-        files.append(("source", (None, fields.pop("source"))))
+    for name in fields.keys() & {"source", "url"}:  # With no images, this keeps it multipart.
+        files.append((name, (None, fields.pop(name))))
     headers = {"Idempotency-Key": key} if key else {}
     return client.post(ROUTE, files=files, data=fields, headers=headers)
 

@@ -10,14 +10,23 @@ from support.networks import tiny_cnn
 from support.service import photo, tiny_manifest, tiny_model, wait_for
 
 
-def test_the_other_worker_finishes_when_the_one_with_the_parent_is_killed(workers, serve, gate):
+def test_the_other_worker_finishes_when_the_parents_is_killed_and_the_store_stops(
+    s3, workers, serve, gate, monkeypatch
+):
+    monkeypatch.setenv("GRADSIGHT_ALLOWED_URLS", s3.url)
     client, pair = serve(embedded_worker=False), workers(2)
     images = photos(120, gate_at=0)  # The first image is in the chunk that the root span keeps.
-    url = submit(client, images)
+    for name, data in images.items():
+        s3.put(name, data)
+    url = submit(client, {}, url=s3.url)
     victim = pair.pop(gate.holder())
     until(client, url, lambda status: status["progress"]["done"])
+    s3.stop()
     victim.kill()
     gate.open()
+    until(client, url, lambda status: f"The store of {s3.url}" in (status["waiting"] or ""))
+    assert post(client, {}, url=s3.url).status_code == 424
+    s3.start()
     finished(client, url)
     assert {gate.holder()} == pair.keys()
     assert_undisturbed(rows(client, url), images)

@@ -19,12 +19,10 @@ from gradsight.app.runs import loop
 from gradsight.app.settings import read_settings
 from support.jobs import (
     ROUTE,
-    assert_undisturbed,
     csv_rows,
     finished,
     photos,
     rows,
-    until,
     write_all,
 )
 from support.service import LABELS, photo
@@ -217,22 +215,3 @@ def test_a_client_passes_an_allowed_url_on_and_uploads_any_other(s3, remote, tmp
         assert b"PNG" in remote[-1]
     assert [each.name for each in maps] == [each.name for each in others] == list(IMAGES)
     assert (maps[1].map == others[1].map).all()
-
-
-def test_each_row_comes_once_though_the_store_stops_and_a_worker_dies(
-    s3, monkeypatch, workers, serve, gate
-):
-    monkeypatch.setenv("GRADSIGHT_ALLOWED_URLS", f"{s3.url}/pets")
-    client, pair = serve(embedded_worker=False), workers(2)
-    images = photos(48, gate_at=0)
-    url = submit(client, url=put_all(s3, images))
-    victim = pair.pop(gate.holder())
-    s3.stop()
-    victim.kill()
-    gate.open()
-    status = until(client, url, lambda status: "store" in (status["waiting"] or ""))
-    assert s3.url in status["waiting"]
-    assert post(client, url=f"{s3.url}/pets").status_code == 424
-    s3.start()
-    assert finished(client, url)["failed_images"] == 0
-    assert_undisturbed(rows(client, url), images, methods=["gradient"], benchmarks=["deletion"])
