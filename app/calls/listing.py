@@ -1,10 +1,12 @@
 """From whatever a call takes as its images to a listing of them."""
 
 import os
+import shutil
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from tempfile import TemporaryDirectory
+from typing import IO, TYPE_CHECKING, Any
 
 from gradsight.app.allowed_urls import as_named, is_allowed
 from gradsight.app.calls.backend import Backend
@@ -15,12 +17,15 @@ from gradsight.app.datasets.locations import is_packed, list_location, needs_lis
 from gradsight.app.datasets.roles import INPUT_ROLE
 from gradsight.app.datasets.samples import ListingOptions
 from gradsight.app.settings import read_settings
+from gradsight.app.stores.single import first_bytes, is_file_object
 from gradsight.app.stores.sources import CACHE, stop_reading_ahead
 from gradsight.models.labels import Labels
 from gradsight.models.stores import is_url, redacted
 
 if TYPE_CHECKING:
     from gradsight.app.datasets.in_memory import Images
+
+_PARQUET_MARK = b"PAR1"
 
 
 class Locations(list[str]):
@@ -65,11 +70,26 @@ def _listed(
         yield (local, ()) if local else list_location(images, options())
     elif isinstance(images, list | tuple) and _are_locations(images):
         yield list_location(images, options())
+    elif is_file_object(images):
+        with _as_path(images) as path:
+            yield list_location(path, options()) if needs_listing(path) else (path, ())
     else:
         from gradsight.app.datasets.in_memory import spooled_listing  # It imports torch.
 
         with spooled_listing(images, options()) as found:
             yield found
+
+
+@contextmanager
+def _as_path(file: IO[bytes]) -> Iterator[Path]:
+    """Copy an open archive or Parquet file, which may be a stream, to a temporary one."""
+    with TemporaryDirectory(prefix="gradsight-") as scratch:
+        head = first_bytes(file, len(_PARQUET_MARK))
+        path = Path(scratch, "images.parquet" if head == _PARQUET_MARK else "archive")
+        with path.open("wb") as copy:
+            copy.write(head)
+            shutil.copyfileobj(file, copy)
+        yield path
 
 
 def left_to_server(backend: Backend, given: Mapping[str, Any]) -> dict[str, str]:

@@ -48,7 +48,7 @@ from gradsight.models import Labels, Model
 from gradsight.models.files.folders import WEIGHT_SUFFIXES
 from gradsight.models.inputs.further import FurtherInput
 from gradsight.models.remarks import Remark, texts
-from gradsight.models.stores import is_url, redacted
+from gradsight.models.stores import StoreError, is_url, redacted
 
 _PREPROCESSING = ("input", "input_transform")
 _DESCRIBING = ("arch", "classes", *_PREPROCESSING)
@@ -152,6 +152,10 @@ class LocalBackend:
                 run = stack.enter_context(running)
             except DeviceError as error:
                 raise UserError(f"{error}; repeat the request to resume.") from error
+            except StoreError as error:
+                if request.keep_in and not request.custom:
+                    raise StoreError(f"{error} Repeat the request to resume.") from None
+                raise
             finally:
                 observer.ended()
             observer.remarked(run.folder.notes(), run.folder.warnings())

@@ -13,12 +13,15 @@ from rich.text import Text
 from gradsight.app.calls.arguments import files_named, read_options
 from gradsight.app.calls.backend import Backend
 from gradsight.app.calls.batches import draw_maps
+from gradsight.app.calls.listing import Locations, folder_of_images
 from gradsight.app.calls.remote import UnreachableError
 from gradsight.app.commands import printing, shared
 from gradsight.app.commands.flags import DEFAULT_OUT, ExplainFlags
-from gradsight.app.datasets import Item, Listing, list_folder
+from gradsight.app.datasets import Item, Listing
 from gradsight.app.datasets.items import file_digest
+from gradsight.app.datasets.locations import is_packed, needs_listing
 from gradsight.app.errors import NOT_FINITE, SEE_THE_LOG, UserError
+from gradsight.app.imaging.formats import has_image_suffix
 from gradsight.app.imaging.sources import FileSource
 from gradsight.app.maps.index import Drawn, MapRow, question_cells
 from gradsight.app.maps.saving import save_maps
@@ -29,6 +32,8 @@ from gradsight.app.runs.rows import image_fields
 from gradsight.app.runs.signals import clean_stop
 from gradsight.app.service.answers import Saliency
 from gradsight.app.service.band_effects import BandEffect, mean_effects
+from gradsight.app.stores.finding import is_pattern
+from gradsight.models.stores import redacted
 
 _ARCHIVES = (".zip", ".tar", ".tar.gz", ".tgz")
 _MOST_ROWS = 100  # Of the table that is printed. The index has them all.
@@ -41,7 +46,7 @@ def run(flags: ExplainFlags) -> None:
     images = _images(flags.images)
     # Named files get no labels unless those are asked for: their folders need not be classes.
     needs_table = "labels" in given or "inputs" in given or given.get("target") == TRUTH
-    is_batch = needs_table or isinstance(images, Path) or any(map(Path.is_dir, flags.images))
+    is_batch = needs_table or isinstance(images, Path) or not all(map(_is_image, flags.images))
     is_tiled = bool(given.get("tiles"))  # It takes long, and only a run shows its progress.
     is_long = is_batch or is_tiled or len(flags.images) > 1
     with_bar = is_long and printing.console(stderr=True).is_terminal
@@ -64,14 +69,25 @@ def run(flags: ExplainFlags) -> None:
     raise typer.Exit(int(report.failed > 0))
 
 
-def _images(paths: Sequence[Path]) -> Listing | Path:
-    """Give the one archive, or else the named files and each folder's images."""
+def _is_image(argument: str) -> bool:
+    """Tell whether an argument names a single image."""
+    if needs_listing(argument):
+        return has_image_suffix(redacted(argument)) and not is_pattern(argument)
+    return not (Path(argument).is_dir() or is_packed(argument))
+
+
+def _images(arguments: Sequence[str]) -> Listing | Path | Locations:
+    """Give the one archive, or the named files and each folder's images, or what is to list."""
+    paths = list(map(Path, arguments))
     if len(paths) == 1 and paths[0].is_file() and paths[0].name.lower().endswith(_ARCHIVES):
         return paths[0]
+    if any(needs_listing(each) or is_packed(each) for each in arguments):
+        return Locations(arguments)
     listing = Listing([])
     for path in paths:
         if path.is_dir():
-            found = list_folder(path)
+            if (found := folder_of_images(path)) is None:
+                return Locations(arguments)
             listing.images.extend(found.images)
             # One folder's labels must not reach another's namesakes.
             listing.sidecars.extend(found.sidecars if len(paths) == 1 else found.overlays)

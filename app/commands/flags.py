@@ -148,7 +148,11 @@ class ExplainFlags(CallFlags):
     epilog = f"{_OUT}.\n\n{_METHODS}"
 
     images: Annotated[
-        list[Path], Argument(help="Image files and folders of them, or one archive.", exists=True)
+        list[str],
+        Argument(
+            help="Images, folders, an archive, Parquet files or shards, by paths or URLs.",
+            parser=_existing,
+        ),
     ]
     model: Model = None
 

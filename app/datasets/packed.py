@@ -1,5 +1,6 @@
 """Images that can be read only in order: a row group's of Parquet, or a compressed archive's."""
 
+import atexit
 import errno
 import io
 import sys
@@ -64,6 +65,9 @@ class _Cursor:
 @lru_cache(maxsize=4)
 def _cursor(file: StoredFile, column: str, group: int) -> _Cursor:
     return _Cursor(partial(_cells, file, column, group) if column else partial(_members, file))
+
+
+atexit.register(_cursor.cache_clear)  # They are closed while pyarrow is still there.
 
 
 def _cells(file: StoredFile, column: str, group: int) -> Iterator[_Read]:

@@ -73,9 +73,10 @@ class StoredFile:
             return b""
         with _one_object(self.url):
             store, path = filesystem(self.url)
-            data: bytes = store.cat_file(
-                path, start=start, end=stop, **deadline(store, stop - start)
-            )
+            options: dict[str, Any] = {**deadline(store, stop - start)}
+            if self.url.startswith("hf://"):  # Its library would add 5 MB to each range.
+                options["cache_type"] = "none"
+            data: bytes = store.cat_file(path, start=start, end=stop, **options)
         if len(data) == self.size:  # An HTTP server may ignore the range.
             data = data[start:stop]
         if len(data) != stop - start:

@@ -1,7 +1,7 @@
 """From a URL, a glob or a brace range to the files that it names, without reading any."""
 
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from itertools import islice
 from pathlib import Path
@@ -68,6 +68,7 @@ def find(location: str, permit: Permit = permit_all) -> StoredFile | dict[str, S
     permit(location)
     try:
         with reaching(location):
+            filesystem(location)[0].invalidate_cache()  # The Hub's library always keeps listings.
             is_file = _is_file(location)
             folder, infos = (location, {}) if is_file else _listed(location)
         if is_file:
@@ -81,14 +82,18 @@ def find(location: str, permit: Permit = permit_all) -> StoredFile | dict[str, S
     urls = {name: joined(folder, name) for name in sorted(infos)}
     for url in urls.values():
         permit(url)
-    # An HTTP index gives no sizes, and a link has a size of its own.
-    vague = [n for n, info in infos.items() if info["size"] is None or info.get("islink")]
-    asked = dict(zip(vague, each_at(urls[name] for name in vague), strict=True))
-    found = {name: asked.get(name) or StoredFile.of(url, infos[name]) for name, url in urls.items()}
-    for name, file in found.items():
-        if isinstance(file, OSError):
-            raise unreadable(urls[name], file)
-    return {name: file for name, file in found.items() if isinstance(file, StoredFile)}
+    listed = {name: _as_listed(url, infos[name]) for name, url in urls.items()}
+    if _is_as_described([file for file in listed.values() if file]):
+        urls = {name: url for name, url in urls.items() if not listed[name]}
+    asked = dict(zip(urls, each_at(urls.values()), strict=True))
+    found = {}
+    for name, file in listed.items():
+        answer = asked.get(name, file)
+        # A file that cannot be asked about is kept, and says why once it is read.
+        if not isinstance(answer, StoredFile):
+            answer = StoredFile.of(urls[name], {"size": 1})
+        found[name] = answer
+    return found
 
 
 def each_at(urls: Iterable[str]) -> Iterator[StoredFile | OSError]:
@@ -115,6 +120,19 @@ def joined(folder: str, name: str) -> str:
 
 def unreadable(location: str, error: OSError) -> UserError:
     return UserError(f"Cannot read {redacted(location)}: {error.strerror or 'No such file'}.")
+
+
+def _as_listed(url: str, info: Mapping[str, Any]) -> StoredFile | None:
+    """Describe a file, unless it is a link, whose size is its own, or its index gives no sizes."""
+    return None if info["size"] is None or info.get("islink") else StoredFile.of(url, info)
+
+
+def _is_as_described(listed: Sequence[StoredFile]) -> bool:
+    """Check one file, since some stores write a version otherwise in a listing than for a file."""
+    if not listed or not listed[-1].has_version:
+        return True
+    described = _at(listed[-1].url)
+    return isinstance(described, OSError) or described == listed[-1]
 
 
 def _at(url: str) -> StoredFile | OSError:

@@ -23,12 +23,16 @@ def is_file_object(value: object) -> TypeGuard[IO[bytes]]:
 
 
 def content_of(file: IO[bytes]) -> bytes:
-    """Read a whole file, even one that has just been written, and so is at its end."""
+    return first_bytes(file, 0) + file.read()
+
+
+def first_bytes(file: IO[bytes], count: int) -> bytes:
+    """Read from a file's start, even if it has just been written, and so is at its end."""
     if hasattr(file, "seekable") and file.seekable():
         file.seek(0)
-    if not isinstance(data := file.read(0), bytes):
+    if not isinstance(data := file.read(count), bytes):
         raise TypeError('give a file that is open for bytes, as in open(path, "rb")')
-    return data + file.read()
+    return data
 
 
 def name_of(file: Any) -> str | None:

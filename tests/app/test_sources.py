@@ -1,5 +1,6 @@
 """The same images give the same rows wherever they lie, under their own names."""
 
+import functools
 import io
 import zipfile
 from contextlib import nullcontext
@@ -36,6 +37,11 @@ def project(client, tmp_path, monkeypatch):
 
 def rows_of(images, **keywords):
     return app.evaluate(images, MODEL, **PLAN | keywords).rows
+
+
+@functools.cache
+def folder_rows():
+    return rows_of("photos")
 
 
 def names_and_truths(images, **keywords):
@@ -112,6 +118,8 @@ FORMS = {
     "glob of shards": lambda s3: local(shards(), "data/*.tar"),
     "braces in S3": lambda s3: stored(s3, shards(), "data/s-{00..01}.tar"),
     "prefix of gzipped shards": lambda s3: stored(s3, shards("tar.gz", "w:gz"), "data"),
+    "open shard": lambda s3: io.BytesIO(labelled_shard(IMAGES, TRUTHS)),
+    "open Parquet file": lambda s3: io.BytesIO(hub_parquet(IMAGES, TRUTHS, LABELS)),
     "frame of paths": lambda s3: frame(id=list(IMAGES), path=[f"photos/{n}" for n in IMAGES]),
     "frame of URLs": lambda s3: frame(
         id=list(IMAGES), url=[s3.put(*each) for each in IMAGES.items()]
@@ -128,7 +136,7 @@ FORMS = {
 
 @pytest.mark.parametrize("form", FORMS)
 def test_every_form_gives_the_folders_rows(s3, form):
-    expected = rows_of("photos")
+    expected = folder_rows()
     assert [(row.name, row.truth) for row in expected] == list(zip(IMAGES, TRUTHS, strict=True))
     assert rows_of(FORMS[form](s3)) == expected
 
@@ -137,7 +145,7 @@ def test_every_form_gives_the_folders_rows(s3, form):
 def test_a_client_gives_them_too(s3, form):
     with app.Client("http://testserver") as client:
         found = client.evaluate(FORMS[form](s3), **PLAN).rows
-    assert found == rows_of("photos")
+    assert found == folder_rows()
 
 
 def test_the_commands_take_urls_for_images_and_labels(s3):
@@ -149,6 +157,20 @@ def test_the_commands_take_urls_for_images_and_labels(s3):
     assert [(row["name"], int(row["truth"])) for row in rows] == list(
         zip(IMAGES, TRUTHS, strict=True)
     )
+
+
+def test_explain_takes_urls_and_shards(s3):
+    flags = ["--model", str(tiny_manifest(Path("model"))), "--method", "gradient"]
+    url = s3.put("dog/a.png", photo())
+    assert main(["explain", url, "photos/p0.png", *flags, "--out", "two"]) == 0
+    index = pandas.read_csv("two/index.csv")
+    assert list(index.source) == [url, "photos/p0.png"]
+    assert index.truth.isna().all()
+    arguments = local(shards(), ["data/s-00.tar", "data/s-01.tar"])
+    assert main(["explain", *arguments, *flags, "--target", "truth", "--out", "all"]) == 0
+    index = pandas.read_csv("all/index.csv")
+    assert list(index.overlay) == [f"p{n}.gradient.png" for n in range(6)]
+    assert list(index.target_index) == TRUTHS
 
 
 def test_one_image_may_be_a_url_or_a_file_object(s3):
@@ -207,7 +229,7 @@ def test_shards_that_repeat_their_keys_keep_their_own_labels():
 def test_a_shard_that_is_missing_or_cut_short_fails_alone(s3):
     files = shards() | {"s-03.tar": shards()["s-00.tar"][:1500]}
     found = app.evaluate(stored(s3, files, "data/s-0{0..3}.tar"), MODEL, **PLAN)
-    assert found.rows[:6] == rows_of("photos")
+    assert found.rows[:6] == folder_rows()
     assert [row.name.rpartition("/")[2] for row in found.rows[6:]] == ["s-02.tar", "s-03.tar"]
     assert "No such object" in found.rows[6].error
     assert "cut short" in found.rows[7].error

@@ -5,24 +5,29 @@ import http.server
 import logging
 import threading
 import traceback
+from contextlib import nullcontext
 from pathlib import Path
 
+import fsspec
 import pandas
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from gradsight import app
+from gradsight.app.calls import remote
+from gradsight.app.calls.remote.upload import Upload
 from gradsight.app.cli import main
 from gradsight.app.datasets.archive import batch_limits
 from gradsight.app.datasets.locations import list_location
 from gradsight.app.datasets.samples import ListingOptions, unique_names
+from gradsight.app.errors import USER_ERRORS
 from gradsight.app.runs import loop
 from gradsight.app.runs.folder import RunFolder
 from gradsight.app.settings import read_settings
 from gradsight.app.stores.cache import FetchCache
 from gradsight.models.stores import redacted
-from support.jobs import write_all
+from support.jobs import ROUTE, write_all
 from support.s3 import KEY, SECRET
 from support.service import LABELS, photo, tiny_manifest, tiny_model
 from support.stored_images import hub_parquet, parquet_bytes, shard
@@ -68,6 +73,11 @@ def rows_of(images, **keywords):
     return app.evaluate(images, MODEL, **PLAN, **keywords).rows
 
 
+@functools.cache
+def folder_rows():
+    return rows_of("photos")
+
+
 def errors_of(rows):
     return {row.name: row.error for row in rows if row.error}
 
@@ -103,7 +113,7 @@ def test_a_run_stops_with_its_store_and_ends_with_each_row_once(s3, after_first_
             rows_of(url, out="o")
     s3.start()
     s3.refuse, s3.requests = lambda key: False, []
-    assert rows_of(url, out="o") == rows_of("photos")
+    assert rows_of(url, out="o") == folder_rows()
     assert sorted(s3.fetched()) == [f"photos/{name}" for name in list(IMAGES)[8:]]
 
 
@@ -121,7 +131,7 @@ def test_packed_files_resume_without_their_first_images(s3, after_first_chunk, k
         rows_of(s3.url, out="o")
     s3.start()
     s3.requests = []
-    assert rows_of(s3.url, out="o") == rows_of("photos")
+    assert rows_of(s3.url, out="o") == folder_rows()
     if kind == "tar":  # The indexes are cached, and neighbours share a request.
         assert s3.fetched() == ["b.tar"]
 
@@ -133,7 +143,7 @@ def test_an_object_that_changed_between_runs_is_measured_anew(s3, after_first_ch
     with pytest.raises(KeyboardInterrupt):
         rows_of(url, out="o")
     s3.put("photos/p00.png", IMAGES["p00.png"].ljust(9000, b"\0"))  # Only its version differs.
-    assert rows_of(url, out="o") == rows_of("photos")
+    assert rows_of(url, out="o") == folder_rows()
 
 
 def test_objects_that_go_change_or_are_private_fail_alone(s3, after_first_chunk):
@@ -159,7 +169,7 @@ def test_an_object_that_was_away_for_a_while_gets_its_rows_on_resuming(s3, after
     with pytest.raises(KeyboardInterrupt):
         rows_of(url, out="o")
     s3.put("photos/p09.png", IMAGES["p09.png"])
-    assert rows_of(url, out="o") == rows_of("photos")
+    assert rows_of(url, out="o") == folder_rows()
 
 
 def test_a_shard_that_is_replaced_gives_no_image_under_another_name(s3, after_first_chunk):
@@ -224,10 +234,33 @@ def test_boxes_by_url_are_those_of_a_folder(s3):
 
 
 def test_a_web_server_serves_a_folder_and_a_shard(web):
-    expected = rows_of("photos")
+    expected = folder_rows()
     assert rows_of(web) == expected
     Path("photos/a.tar").write_bytes(shard(IMAGES))
     assert rows_of(f"{web}a.tar") == expected
+
+
+def test_a_store_whose_listings_write_versions_otherwise_is_read():
+    store = fsspec.filesystem("memory")
+    store.put("photos", "/photos", recursive=True)
+    try:
+        assert rows_of("memory://photos") == folder_rows()
+    finally:
+        store.rm("/photos", recursive=True)
+
+
+def test_a_broken_link_fails_alone():
+    Path("photos/z.png").symlink_to("nowhere")
+    assert list(errors_of(rows_of(Path("photos").absolute().as_uri()))) == ["z.png"]
+
+
+def test_a_client_stops_with_the_store_before_the_server_has_a_job(s3, client, monkeypatch):
+    monkeypatch.setattr(remote, "connect", lambda *_: nullcontext(remote.Service(client)))
+    url, parts = s3.put_folder(Path("photos"), "photos"), Upload.parts
+    monkeypatch.setattr(Upload, "parts", lambda upload: s3.stop() or parts(upload))
+    with app.Client("http://testserver") as calls, pytest.raises(USER_ERRORS, match="The store of"):
+        calls.evaluate(url, **PLAN)
+    assert client.get(ROUTE).json()["evaluations"] == []
 
 
 def test_no_secret_is_shown_or_stored(web, s3, after_first_chunk, capsys, caplog):
