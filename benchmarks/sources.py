@@ -3,6 +3,7 @@
 A real S3 server (moto) answers on 127.0.0.1 from this process, and waits before every answer. Each
 run is `evaluate` in a process of its own. Its time includes listing, and follows a first small run
 that loads the model and connects. The server's own work takes its share of this machine's cores.
+"Waiting" is the share of the run that went on listing and on images that had not yet arrived.
 """
 
 import argparse
@@ -14,6 +15,7 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+from unittest import mock
 
 from PIL import Image
 
@@ -62,37 +64,59 @@ def measured(s3, location, first, model):
     return json.loads(answer)
 
 
+def timed(owner, name, seconds):
+    """Note how long each call of a function takes, within a block."""
+    function = getattr(owner, name)
+
+    def noting(*arguments):
+        began = time.perf_counter()
+        try:
+            return function(*arguments)
+        finally:
+            seconds.append(time.perf_counter() - began)
+
+    return mock.patch.object(owner, name, noting)
+
+
 def run(location, first, name):
     from gradsight import app
+    from gradsight.app.calls import listing
+    from gradsight.app.stores.sources import FetchedSource
     from gradsight.models import load_model
     from support.service import tiny_model
 
     model = tiny_model() if name == "tiny" else load_model(name)
     app.evaluate(first, model, **PLAN)
+    waits = []
     began, cpu = time.perf_counter(), time.process_time()
-    with tempfile.TemporaryDirectory() as out:
+    with (
+        tempfile.TemporaryDirectory() as out,
+        timed(FetchedSource, "open", waits),
+        timed(listing, "list_location", waits),
+    ):
         rows = app.evaluate(location, model, out=out, **PLAN).rows
     seconds, cpu = time.perf_counter() - began, time.process_time() - cpu
     assert all(row.status == "ok" for row in rows)
     # A child inherits its parent's `ru_maxrss`, so the peak is read from the kernel's own record.
     status = dict(line.split(":", 1) for line in Path("/proc/self/status").read_text().splitlines())
     megabytes = int(status["VmHWM"].split()[0]) * 1024 / 1e6
-    print(json.dumps({"rate": len(rows) / seconds, "cpu": cpu / len(rows), "peak": megabytes}))
+    found = {"rate": len(rows) / seconds, "cpu": cpu / len(rows), "peak": megabytes}
+    print(json.dumps(found | {"waiting": sum(waits) / seconds}))
 
 
 def rates(s3, scratch, first, options):
     forms = store(s3, photos(options.images, 500), "rate", scratch)
     s3.delay = options.delay
     print(f"{options.images} photos on {options.model}, {1000 * options.delay:g} ms a request\n")
-    print("| Form | Images a second | Of the folder's | CPU ms an image | Requests |")
-    print("|---|---|---|---|---|")
+    print("| Form | Images a second | Of the folder's | CPU ms an image | Waiting | Requests |")
+    print("|---|---|---|---|---|---|")
     local = None
     for form, location in forms.items():
         s3.requests = []
         found = measured(s3, location, first[form], options.model)
         local = local or found["rate"]
         cells = f"{found['rate']:.1f} | {found['rate'] / local:.0%} | {1000 * found['cpu']:.1f}"
-        print(f"| {form} | {cells} | {len(s3.requests)} |", flush=True)
+        print(f"| {form} | {cells} | {found['waiting']:.1%} | {len(s3.requests)} |", flush=True)
     s3.delay = 0
 
 

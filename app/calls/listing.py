@@ -97,7 +97,7 @@ def left_to_server(backend: Backend, given: Mapping[str, Any]) -> dict[str, str]
 
     Labels and boxes go by URL only along with their images.
     """
-    urls = {}
+    urls: dict[str, str] = {}
     for keywords in (("images", "labels", "boxes"), ("holdout", "holdout_labels")):
         own = {key: url for key in keywords if (url := _allowed_url(backend, given.get(key)))}
         if keywords[0] in own:

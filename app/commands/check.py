@@ -3,7 +3,6 @@
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
 from gradsight.app.analyses.accuracy import NO_LABELS
@@ -58,7 +57,7 @@ def run(flags: CheckFlags) -> None:
 
 
 def _measure(
-    backend: Backend, folder: Path, given: Mapping[str, Any], observer: Observer
+    backend: Backend, folder: str, given: Mapping[str, Any], observer: Observer
 ) -> list[Summary]:
     """This command writes no files, so an interrupted run waits in the cache folder."""
     cache = read_settings().cache_dir.expanduser()

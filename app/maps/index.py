@@ -140,7 +140,8 @@ class FileNames:
 
 def first_name(row: MapRow) -> str:
     """It has no folder, whatever an upload was called, and leaves room for a suffix."""
-    stem = PurePosixPath(*split_path(re.sub(r"(?i)(?<=\.nii)\.gz\Z", "", row.name))[-1:]).stem[:200]
+    file = PurePosixPath(*split_path(re.sub(r"(?i)(?<=\.nii)\.gz\Z", "", row.name))[-1:])
+    stem = file.name if file.suffix[1:].isdecimal() else file.stem  # An id may end in a number.
     return f"{stem.encode()[:220].decode(errors='ignore')}.{row.method}"
 
 

@@ -285,3 +285,9 @@ def test_a_samples_json_gives_its_label_unless_that_may_be_a_prediction(about, t
     files = {"a.tar": shard({"k.png": photo(), "k.json": about})}
     for location in ("data/a.tar", ["data/a.tar"]):
         assert names_and_truths(local(files, location)) == [("k.png", truth)]
+
+
+def test_a_dotted_id_is_whole_in_its_maps_name():
+    samples = [{"id": f"1.2.840.{n}", "image": photo(n)} for n in (7, 8)]
+    maps = app.explain_many(samples, MODEL, method="gradient")
+    assert [each.files[0].name for each in maps] == [f"1.2.840.{n}.gradient.png" for n in (7, 8)]
