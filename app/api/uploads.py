@@ -176,7 +176,9 @@ class BatchUpload:
         """The images with their labels and boxes, and any warnings and notes. Unpacking blocks."""
         listing, annotations = self._listing, self._urls.annotations(self._annotations)
         if self._urls.images:
-            listing, warnings = self._urls.listing(annotations, self._limits, served.true_classes)
+            listing, warnings = self._urls.listing(
+                annotations, self._limits, served.true_classes, served.inputs
+            )
             items, remarks = served.annotated(listing, annotations.beside(listing))
             return items, [*remarks, *warnings]
         if self._archive is not None:

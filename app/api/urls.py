@@ -9,10 +9,12 @@ from typing_extensions import TypedDict
 from gradsight.app.allowed_urls import as_named
 from gradsight.app.datasets import Annotations, BatchLimits, Listing
 from gradsight.app.datasets.locations import list_location
+from gradsight.app.datasets.roles import INPUT_ROLE
 from gradsight.app.datasets.samples import ListingOptions
 from gradsight.app.errors import UserError
 from gradsight.app.options.fields import option
 from gradsight.app.stores.permission import require_allowed
+from gradsight.models.inputs.further import FurtherInput
 from gradsight.models.labels import Labels
 from gradsight.models.remarks import Remark
 from gradsight.models.stores import redacted
@@ -60,10 +62,15 @@ class BatchUrls:
         )
 
     def listing(
-        self, given: Annotations, limits: BatchLimits, classes: Labels | None
+        self,
+        given: Annotations,
+        limits: BatchLimits,
+        classes: Labels | None,
+        inputs: Mapping[str, FurtherInput],
     ) -> tuple[Listing, list[Remark]]:
         assert self.images is not None
-        options = ListingOptions(limits, permit=self._permit)
+        of_inputs = {k: v for k, v in given.columns.items() if k.startswith(INPUT_ROLE)}
+        options = ListingOptions(limits, columns=of_inputs, permit=self._permit, inputs=inputs)
         if not given.labels:  # They would replace the images' own.
             options = replace(options, classes=classes, columns=given.columns)
         return list_location(self.images, options)

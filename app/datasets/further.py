@@ -1,5 +1,6 @@
 """Attaches to each image of a batch its own values of a model's further inputs."""
 
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -22,6 +23,7 @@ from gradsight.models.inputs.further import check_names, plain_numbers
 from gradsight.models.tables import Row
 
 _Table = tuple[Sheet, Context]
+_DECIMAL_COMMA = re.compile(r"\A(-?[0-9]+),([0-9]+)\Z")
 
 
 def with_inputs(items: Sequence[Item], given: Annotations, sidecars: Sidecars) -> list[Item]:
@@ -143,7 +145,7 @@ class _InputReader:
         for position, rows in groups.items():
             for row in rows:
                 try:
-                    for name, cells in _cells(row, columns):
+                    for name, cells in _cells(sheet, row, columns):
                         self._put(position, name, cells)
                 except (UserError, QuestionError) as error:
                     self._errors.setdefault(position, str(sheet.error(row, str(error))))
@@ -169,8 +171,15 @@ class _InputReader:
             raise UserError(f"The image has another {name} in an earlier row; keep one of them.")
 
 
-def _cells(row: Row, columns: Mapping[str, list[int]]) -> Iterator[tuple[str, list[str]]]:
-    return ((name, [row.cell(column) for column in each]) for name, each in columns.items())
+def _cells(
+    sheet: Sheet, row: Row, columns: Mapping[str, list[int]]
+) -> Iterator[tuple[str, list[str]]]:
+    """Yield each input's cells. A spreadsheet saves with semicolons where 0.5 is written 0,5."""
+    for name, each in columns.items():
+        cells = [row.cell(column) for column in each]
+        if sheet.delimiter == ";":
+            cells = [_DECIMAL_COMMA.sub(r"\1.\2", cell) for cell in cells]
+        yield name, cells
 
 
 def _given_tables(files: Sequence[AnnotationFile], title: str, context: Context) -> list[_Table]:

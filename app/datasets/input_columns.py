@@ -26,7 +26,7 @@ def input_columns(sheet: Sheet, context: Context) -> dict[str, list[int]]:
 def _numbered(sheet: Sheet, name: str, count: int) -> list[int]:
     """All such columns count, so that one too many or too few is an error of the value's shape."""
     first = 0 if f"{name}0" in sheet.headings else 1
-    columns = []
+    columns: list[int] = []
     while count > 1 and (column := sheet.find(f"{name}{first + len(columns)}")) is not None:
         columns.append(column)
     return columns

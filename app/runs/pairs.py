@@ -106,6 +106,7 @@ class ModelPair:
             )
         self.new, self.old = PairedModel(new, classes.of_new), PairedModel(old, classes.of_old)
         self.classes, self.labels = classes, classes.labels
+        self.inputs = old.inputs | new.inputs  #: The further inputs of either.
         self.true_classes = self.labels if new.true_classes else None
 
     @property
@@ -120,8 +121,9 @@ class ModelPair:
     def annotated(self, listing: Listing, given: Annotations) -> tuple[list[Item], list[Remark]]:
         """Do as a model's `annotated` does, with the classes of both."""
         labelled = bool(self.new.served.true_classes)
-        inputs = self.old.served.model.inputs | self.new.served.model.inputs
-        found, remarks = annotate(listing, given, self.labels, labelled=labelled, inputs=inputs)
+        found, remarks = annotate(
+            listing, given, self.labels, labelled=labelled, inputs=self.inputs
+        )
         return found, [*self.remarks, *remarks]
 
 

@@ -30,6 +30,7 @@ from gradsight.app.service.band_effects import BandEffect
 from gradsight.app.service.erasing import BRIGHTEST_SHARE, RandomPart, brightest_part
 from gradsight.app.settings import Task
 from gradsight.explain.geometry import Frame, PixelBox, Region, VolumeRegion
+from gradsight.models.inputs.further import plain_numbers
 from gradsight.models.inputs.voxel_grid import VoxelGrid
 
 if TYPE_CHECKING:
@@ -236,7 +237,7 @@ class Saliency:
     def brief_inputs(self) -> dict[str, Any]:
         """Give `inputs` for JSON, where an attribution of over 4,096 numbers is their sum."""
         brief = {n: x if x.size <= MOST_SHOWN else x.sum() for n, x in self.inputs.items()}
-        return {name: np.where(np.isfinite(x), x, None).tolist() for name, x in brief.items()}
+        return plain({name: plain_numbers(np.asarray(x)) for name, x in brief.items()})
 
     def about(self) -> dict[str, Any]:
         """All but the arrays and pictures, under the names that `/v1/saliency` gives them."""

@@ -29,6 +29,7 @@ from gradsight.explain.methods.choice import Choice, choose
 from gradsight.explain.screen.findings import remember
 from gradsight.models import InputSpec, Labels, Model
 from gradsight.models.fingerprint import architecture_digest
+from gradsight.models.inputs.further import FurtherInput
 from gradsight.models.inputs.preprocessing import preprocess_sample
 from gradsight.models.remarks import Remark, texts
 from gradsight.models.tasks.classification import Classification
@@ -50,6 +51,7 @@ class ServedModel:
         settings = settings.for_volumes() if model.input.is_volume else settings
         self.model, self.settings, self.run = model, settings, run
         self.name, self.labels = model.name, model.labels
+        self.inputs: dict[str, FurtherInput] = model.inputs
         self.reader = ImageReader(
             model.input,
             settings.max_image_bytes,

@@ -139,8 +139,7 @@ class Benchmark(Configurable, ABC):
 
         `further` is as for an explainer. An image's values are held fixed while it is changed.
         """
-        given = {} if further is None else {"further": further}
-        return as_array(self.measure(explainer, inputs, targets, saliency, **given))
+        return as_array(self.measure(explainer, inputs, targets, saliency, further=further))
 
     def measure(
         self,

@@ -1,6 +1,6 @@
 """Localization: whether a map points at the object."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, Literal
 
@@ -62,12 +62,16 @@ class Localization(LabelledBenchmark):
         targets: Any = None,
         saliency: Any = None,
         mask: Any = None,
+        *,
+        further: Mapping[str, Any] | None = None,
     ) -> NDArray[np.float64]:
         """The (N,) scores. `mask` has shape (N, 1, H, W), and is non-zero on the object."""
         if mask is None:
             raise ValueError("Localization needs mask, of shape (N, 1, H, W)")
         masks = list(as_maps(mask, inputs).any(1))
-        return as_array(self.measure(explainer, inputs, targets, saliency, masks=masks))
+        return as_array(
+            self.measure(explainer, inputs, targets, saliency, masks=masks, further=further)
+        )
 
     def scores(self, trials: Sequence[ExplainedBatch]) -> list[list[Score]]:
         return each_image(trials, self._score)

@@ -1,7 +1,7 @@
 """Robustness: how little a map moves when its image barely does."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, replace
 from functools import partial
 from typing import Any, Literal
@@ -78,17 +78,20 @@ class Robustness(OutputBenchmark):
         saliency: Any = None,
         *,
         perturbed: Tensor | None = None,
+        further: Mapping[str, Any] | None = None,
     ) -> NDArray[np.float64]:
         """The (N,) scores. `perturbed`, (N, P, C, H, W), replays given inputs unfiltered."""
         if perturbed is None:
-            return as_array(self.measure(explainer, inputs, targets, saliency))
+            return as_array(self.measure(explainer, inputs, targets, saliency, further=further))
         perturbed = torch.as_tensor(perturbed)
         if perturbed.ndim < 2 or not perturbed.numel() or perturbed[:, 0].shape != inputs.shape:
             raise ValueError(
                 f"perturbed must have shape (N, P, C, H, W) for inputs of {tuple(inputs.shape)}, "
                 f"not {tuple(perturbed.shape)}"
             )
-        return as_array(self.measure(explainer, inputs, targets, saliency, perturbed=perturbed))
+        return as_array(
+            self.measure(explainer, inputs, targets, saliency, perturbed=perturbed, further=further)
+        )
 
     def score_given(self, trial: ExplainedBatch, **per_image: Any) -> list[Score]:
         return self.scores([trial], **per_image)[0]

@@ -58,7 +58,7 @@ class IntegratedGradients(SampledGradients):
         return found | occluded(batch, weights, indices, nn.Identity())
 
     def remarks(self, batch: Batch, weights: Tensor, values: Tensor) -> list[Remarks]:
-        shares = {}
+        shares: dict[str, Tensor] = {}
         if batch.runner.further:
             _, shares = self._jointly(batch, Variant(batch.runner, weights))
         changes = (weights * (batch.logits() - self._baseline_logits(batch, shares))).sum(1)

@@ -182,7 +182,8 @@ class _Indices(Interceptor):
     def intercept(self, func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         result = func(*args, **kwargs)
         operation = getattr(func, "__name__", "").removesuffix(".default")
-        match operation, *args:
+        call: Any = operation, *args
+        match call:
             case ("__getitem__", table, (index,) | index) if self._is_index(index):
                 self._note(index, len(table))
             case ("embedding", index, table, *_) if self._is_index(index):
