@@ -7,6 +7,7 @@ import json
 import zipfile
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
+from types import SimpleNamespace
 
 import numpy as np
 import pandas as pd
@@ -20,6 +21,7 @@ from gradsight import app
 from gradsight.app.calls import remote
 from gradsight.app.cli import main
 from gradsight.app.errors import UserError
+from gradsight.app.service import factory
 from gradsight.models import Model, QuestionError
 from support.jobs import csv_rows, finished, photos, post, rows, submit, write_all
 from support.service import photo
@@ -278,6 +280,7 @@ class TestManyImages:
         finished(server, later)
         assert rows(server, later)[0]["value"] == near(of_views("0002.png", "0001.png")[0])
 
+    @pytest.mark.parametrize("calls", ["client"], indirect=True)
     def test_an_audit_replays_with_them(self, calls, folder, tmp_path):
         calls, named = calls
         asked = CHEAP | {"out": tmp_path / "audit"}
@@ -315,7 +318,9 @@ class TestManyImages:
 
 def test_the_commands_take_them(folder, tmp_path, capsys, monkeypatch):
     monkeypatch.setenv("COLUMNS", "300")
-    model = str(MODEL.save(tmp_path / "model"))
+    described = SimpleNamespace(load=lambda: MODEL, files=list)
+    monkeypatch.setattr(factory, "described", lambda *_: described)
+    model = "clinical"
     assert main(["check", model, str(folder), "--labels", str(table(folder))]) == 0
     assert "site: one number, whole and from 0 to 3; by default 0" in capsys.readouterr().out
     line = ["explain", str(folder / "0000.png"), "--model", model, "--out", str(tmp_path / "out")]
