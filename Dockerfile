@@ -1,4 +1,4 @@
-# docs/container.md describes the build arguments. The base is any Debian with python3 and venv;
+# docs/running.md describes the build arguments. The base is any Debian with python3 and venv;
 # the default has the Python that constraints.txt was pinned on.
 ARG BASE_IMAGE=python:3.11-slim-bookworm
 

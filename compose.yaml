@@ -1,6 +1,6 @@
 # `docker compose up` runs the service alone, on SQLite. Settings go in a file .env beside this one.
 # With COMPOSE_PROFILES=workers in it, the same command adds Postgres and workers, and moves the
-# server to that database. See docs/container.md.
+# server to that database. See docs/running.md.
 name: gradsight
 
 x-service: &service

@@ -1,4 +1,4 @@
-"""Draws docs/methods.jpg: every method's overlay on one sample picture."""
+"""Draws docs/methods.jpg: every method's overlay on one sample picture, and the first map."""
 
 from pathlib import Path
 
@@ -9,12 +9,13 @@ from gradsight.app.samples import SAMPLES
 from gradsight.explain import METHODS
 from gradsight.models import load_model
 
-SIDE, CAPTION, COLUMNS = 280, 30, 4
+SIDE, CAPTION, COLUMNS = 220, 30, 6
 
 
 def main() -> None:
     model, photo = load_model("timm/resnet18.a1_in1k"), Image.open(SAMPLES["coffee"])
     results = {name: explain(SAMPLES["coffee"], model, method=name) for name in METHODS}
+    results["auto"].overlay.convert("RGB").save(Path(__file__).parent / "walkthrough/map.jpg")
     seen = results["gradient"].region
     box = (seen.left, seen.top, seen.left + seen.width, seen.top + seen.height)
     pictures = {"photo": photo} | {name: result.overlay for name, result in results.items()}

@@ -20,9 +20,8 @@ DOCS, HEIGHT = Path(__file__).resolve().parent, 260
 def main() -> None:
     shutil.copy(DOCS / "tasks/shapes.py", ".")
     runpy.run_path("shapes.py", run_name="__main__")
-    tiles = [ImageOps.fit(Image.open(shutil.copy(p, ".")), (256, 256)) for p in SAMPLES.values()]
-    tiles = [tile.convert("RGB") for tile in tiles]
-    Image.fromarray(np.vstack([np.hstack(tiles[:2]), np.hstack(tiles[2:])])).save("mosaic.png")
+    for photo in SAMPLES.values():
+        shutil.copy(photo, ".")
 
     text = (DOCS / "tasks.md").read_text()
     for commands, name in re.findall(r"```sh\n([^`]*)```\n\n!\[.*\]\((.*)\)", text):

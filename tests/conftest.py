@@ -42,7 +42,14 @@ def own_registries(monkeypatch):
 MARKED = {
     "browser": ["app/web/"],
     "process": ["app/jobs/", "app/test_connections", "app/test_real_server", "app/test_placement"],
-    "slow": ["app/discover/", "app/test_ways_in", "promises/", "test_gpu_check", "test_packaging"],
+    "slow": [
+        "app/discover/",
+        "app/test_ways_in",
+        "docs/",
+        "promises/",
+        "test_gpu_check",
+        "test_packaging",
+    ],
 }
 
 

@@ -19,7 +19,7 @@ DOCKERFILE = (ROOT / "Dockerfile").read_text()
 COMPOSE = shutil.which("docker-compose", path=ROOT / ".venv/linters/bin")
 
 
-@pytest.mark.parametrize("file", ["Dockerfile", "compose.yaml", "docs/container.md"])
+@pytest.mark.parametrize("file", ["Dockerfile", "compose.yaml", "docs/running.md"])
 def test_every_variable_is_a_setting(file):
     named = set(re.findall(r"GRADSIGHT_([A-Z_]+)", (ROOT / file).read_text()))
     assert named

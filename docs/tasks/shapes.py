@@ -1,4 +1,4 @@
-"""Two toy models of drawn shapes. `python shapes.py` trains them, and writes a picture to try.
+"""Two toy models of drawn shapes. `python shapes.py` trains them, and writes pictures to try.
 
 `segmenter.toml` marks discs and squares. `meter.toml` gives the discs' area minus the squares'.
 """
@@ -8,8 +8,10 @@ from pathlib import Path
 import numpy as np
 import torch
 import torch.nn.functional as F
-from PIL import Image, ImageDraw
+from PIL import Image, ImageDraw, ImageOps
 from torch import nn
+
+from gradsight.app.samples import SAMPLES
 
 MANIFEST = """arch = "shapes.py:{name}"
 checkpoint = "{name}.pt"
@@ -74,7 +76,14 @@ def train(build, loss, task, labels):
     Path(f"{name}.toml").write_text(MANIFEST.format(name=name, task=task, labels=labels))
 
 
+def mosaic():
+    """Gradsight's four sample photos in one picture."""
+    tiles = [ImageOps.fit(Image.open(path).convert("RGB"), (256, 256)) for path in SAMPLES.values()]
+    return Image.fromarray(np.vstack([np.hstack(tiles[:2]), np.hstack(tiles[2:])]))
+
+
 if __name__ == "__main__":
     train(segmenter, F.cross_entropy, "segmentation", ["background", "disc", "square"])
     train(meter, area_loss, "regression", ["area"])
     draw(np.random.default_rng(1), [1, 2, 2, 1], scale=8)[0].save("shapes.png")
+    mosaic().save("mosaic.png")

@@ -1,11 +1,13 @@
 """A toy project with a shortcut: most of its photos of cats carry a shelter's sticker.
 
 `python pets.py` writes the folders `train` and `photos`, and trains `first.pt` on the former.
+It also writes the labels of `photos` as `photos.csv`, and two whole photos to ask about.
 `python pets.py --fixed` trains `second.pt`, with the sticker on both classes alike. The photos are
 crops of Gradsight's samples.
 """
 
 import random
+import shutil
 import sys
 from importlib.resources import files
 from pathlib import Path
@@ -88,3 +90,7 @@ if __name__ == "__main__":
         train("first", (0.8, 0))
         write("train", named(photos(320, (0.8, 0), seed=1)))
         write("photos", held_back())
+        rows = [f"{name},{Path(name).parent}\n" for name in held_back()]
+        Path("photos.csv").write_text("".join(["file,class\n", *rows]))
+        for name in CLASSES:
+            shutil.copy(files("gradsight.app.samples") / f"{name}.jpg", ".")

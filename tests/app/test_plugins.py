@@ -1,8 +1,6 @@
-"""The worked example of docs/plugins.md, by every way in."""
+"""docs/example_plugin.py, by every way in."""
 
 import json
-import re
-import shlex
 import shutil
 import sys
 
@@ -34,13 +32,12 @@ def project(tmp_path, monkeypatch):
     return tmp_path
 
 
-def test_the_page_shows_the_example_and_its_commands_run(project):
-    page = (ROOT / "docs/plugins.md").read_text()
-    assert EXAMPLE.read_text().partition("\n\n")[2] in page
-    lines = re.findall(
-        r"^gradsight ((?:explain|evaluate|audit) .*)$", page.replace("\\\n", ""), re.M
-    )
-    assert [main(shlex.split(line)) for line in lines] == [0, 0]
+def test_the_commands_take_a_plugin(project):
+    plugin = ["--plugin", EXAMPLE.name]
+    assert main(["explain", "photos", *plugin, "--method", "powered_gradient"]) == 0
+    scoring = ["--methods", "gradient,powered_gradient", "--benchmarks", "off_border"]
+    params = json.dumps({"powered_gradient": {"power": 3}})
+    assert main(["evaluate", "photos", *plugin, *scoring, "--params", params]) == 0
     scores = [float(row["score"]) for row in csv_rows(project / "gradsight-out")]
     assert scores == pytest.approx([expected(seed, p) for seed in (0, 1) for p in (1, 3)], rel=1e-4)
     assert (project / "gradsight-out/0000.powered_gradient.png").exists()

@@ -14,7 +14,6 @@ from pathlib import Path
 import pytest
 import timm
 import torch
-import transformers
 from PIL import Image
 from torch import nn
 
@@ -23,6 +22,7 @@ from gradsight.app.samples import SAMPLES
 from gradsight.models import load_model
 from support.jobs import ROUTE, finished
 from support.service import running_server
+from support.stand_ins import save_stand_ins
 
 RELEASE = Path(__file__).with_name("e95b2d3")
 _, *SECTIONS = re.split(r"(?m)^@ (\S+)$", (RELEASE / "programs.txt").read_text())
@@ -33,37 +33,6 @@ NOT_RUN = re.compile(
     r"|^gradsight (serve|worker)|from kserve|todo\(|FOLDER|\$key"
 )
 pytestmark = pytest.mark.filterwarnings("ignore::gradsight.explain.ExplanationWarning")
-TINY = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}
-
-
-def save_classifier(folder):
-    """A timm model with ImageNet's classes, as the Hub stores it."""
-    network = timm.create_model("test_resnet")
-    for parameter in network.parameters():
-        nn.init.normal_(parameter, std=0.2)
-    network.pretrained_cfg |= {"input_size": (3, 32, 32), "test_input_size": (3, 32, 32)}
-    timm.models._hub.save_for_hf(network, folder, safe_serialization=True)
-
-
-def save_detector(folder):
-    backbone = transformers.ResNetConfig(
-        embedding_size=8, hidden_sizes=[8, 8], depths=[1, 1], out_features=["stage2"]
-    )
-    sizes = {"encoder_layers": 1, "decoder_layers": 1, "encoder_ffn_dim": 16, "decoder_ffn_dim": 16}
-    config = transformers.DetrConfig(
-        backbone_config=backbone, d_model=32, num_queries=4, num_labels=2, **sizes
-    )
-    network = transformers.DetrForObjectDetection(config)
-    network.class_labels_classifier.bias.data[0] = 5
-    network.save_pretrained(folder)
-    size = {"shortest_edge": 64, "longest_edge": 96}
-    transformers.DetrImageProcessor(size=size).save_pretrained(folder)
-
-
-def save_embedder(folder):
-    config = transformers.Dinov2Config(image_size=56, **TINY)
-    transformers.Dinov2Model(config).save_pretrained(folder)
-    transformers.ViTImageProcessor(size={"height": 56, "width": 56}).save_pretrained(folder)
 
 
 def save_shape_models():
@@ -110,10 +79,7 @@ def project(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch, torch.random.fork_rng():
         patch.chdir(folder)
         torch.manual_seed(0)
-        for name in ("resnet18", "resnet50"):
-            save_classifier(f"timm/{name}.a1_in1k")
-        save_detector("facebook/detr-resnet-50")
-        save_embedder("facebook/dinov2-small")
+        save_stand_ins()
         save_shape_models()
         save_photos()
         with tarfile.open(RELEASE / "stored.tar.xz") as archive:

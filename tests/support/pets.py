@@ -1,4 +1,4 @@
-"""The project of docs/walkthrough.md, whose first model has learnt a sticker."""
+"""The project of docs/getting-started.md, whose first model has learnt a sticker."""
 
 import runpy
 import shutil
