@@ -26,6 +26,7 @@ from gradsight.models.files.manifest import Manifest, read_manifest
 from gradsight.models.inputs.spec import InputSpec, TransformedInput
 from gradsight.models.inputs.stated import (
     ESSENTIAL_KEYS,
+    HOW_TO_STATE_VOLUMES,
     Guess,
     StatedInput,
     adjusted,
@@ -319,9 +320,10 @@ def _input(parts: ModelParts, manifest: Manifest, task: TaskName | None, source:
         unstated(manifest.input, parts.unknown_input or ESSENTIAL_KEYS) if usual.guessed else []
     )
     if doubtful and parts.unknown_input:
-        raise ModelError(
-            f"{source} does not say how its images are prepared. {how_to_state(doubtful)}"
-        )
+        advice = how_to_state(doubtful)
+        if any(isinstance(layer, torch.nn.Conv3d) for layer in parts.network.modules()):
+            advice += f" {HOW_TO_STATE_VOLUMES}"
+        raise ModelError(f"{source} does not say how its images are prepared. {advice}")
     if doubtful:
         parts.notes.append(guess_of(doubtful))
     is_guess = any(isinstance(note, Guess) for note in parts.notes)

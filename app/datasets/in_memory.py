@@ -158,7 +158,7 @@ def _samples(images: InMemory, options: ListingOptions) -> Iterator[Any]:
         if hasattr(images, "__len__"):
             return (images[index] for index in range(len(images)))
         raise UserError("The Dataset has no length; give it one, or give a DataLoader of it.")
-    if is_array(images) and images.ndim != 4:
+    if is_array(images) and images.ndim not in (4, 5):
         raise UserError(
             f"An array of shape {tuple(images.shape)} may be one image or several gray ones; "
             "give a list of images, or stack them in four dimensions."
@@ -189,7 +189,7 @@ def _unbatched(batch: Any, options: ListingOptions, *, stacks: bool) -> Iterable
             )
         )
     if isinstance(batch, list | tuple) and batch and not isinstance(batch[0], str | bytes):
-        is_stacked = is_array(batch[0]) and batch[0].ndim == 4
+        is_stacked = is_array(batch[0]) and batch[0].ndim in (4, 5)
         if stacks or is_stacked or (len(batch) == 2 and _are_labels(batch[1])):
             return zip(*batch, strict=True)
     samples: Iterable[Any] = batch

@@ -81,6 +81,12 @@ def how_to_state(keys: Sequence[str]) -> str:
     )
 
 
+HOW_TO_STATE_VOLUMES = (
+    "For clips, size is three numbers: frames, height and width. For scans, state the orientation "
+    "and the intensity too, as in size=96,96,96,orientation=RAS,resize=squash,intensity=zscore."
+)
+
+
 class Guess(Remark):
     """The warning that says which part of the preprocessing is a guess, and how to state it."""
 

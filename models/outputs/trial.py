@@ -106,7 +106,7 @@ class TrialPass:
             as_model_error(
                 f"The network cannot take images of shape {fed}",
                 "Give the size and channels that it was trained with (a manifest's [input]), "
-                "and let it take any batch size.",
+                "and let it take any batch size. The size of a volume or a clip is three numbers.",
             ),
         ):
             noise = torch.randn(shape, generator=torch.Generator().manual_seed(0)).requires_grad_()

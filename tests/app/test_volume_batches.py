@@ -8,6 +8,7 @@ import httpx2
 import nibabel
 import numpy as np
 import pytest
+import torch
 from fastapi.testclient import TestClient
 from PIL import Image
 
@@ -26,6 +27,7 @@ from support.volumes import (
     spotted,
     spotted_clip,
     write_series,
+    zip_of,
 )
 
 ASKED = {"method": "input_x_gradient", "target": "spot", "sign": "positive"}
@@ -175,6 +177,13 @@ def test_each_folder_of_frames_is_a_clip_with_its_label(tmp_path):
     np.testing.assert_array_equal(named.map, maps[1].map)
 
 
+def test_a_stacked_tensor_is_a_batch_of_preprocessed_volumes():
+    scans = torch.stack(
+        [MODEL.preprocess(as_nifti(each))[0] for each in (spotted(), spotted() // 4)]
+    )
+    assert [each.predicted for each in app.explain_many(scans, MODEL, method="gradient")] == [1, 0]
+
+
 def test_an_audit_has_its_pictures_and_is_replayed(folder, tmp_path, caplog):
     found = app.audit(folder, SEGMENTER, methods=["gradient"], out=tmp_path)
     assert "Leaving" not in caplog.text
@@ -208,3 +217,8 @@ def test_the_commands(folder, tmp_path, capsys, monkeypatch):
         assert fact in report
     run("explain", str(folder / "imagesTr/c"), "--model", model, "--out", str(out))
     assert nibabel.load(out / "c.auto.nii.gz").shape == (14, 9, 24)
+    files = {path.name: path.read_bytes() for path in (folder / "imagesTr/c").iterdir()}
+    (tmp_path / "series.zip").write_bytes(zip_of(files))
+    [unpacked] = app.explain_many(tmp_path / "series.zip", MODEL)
+    assert unpacked.name == "volume"
+    assert unpacked.files[-1].read_bytes() == (out / "c.auto.nii.gz").read_bytes()

@@ -144,6 +144,20 @@ def test_slices_that_are_no_volume_are_refused(model):
     for reason, files in cases.items():
         with pytest.raises(UserError, match=reason):
             predict(series_zip(files), model)
+    files = {str(number): dicom_bytes(each) for number, each in enumerate(slices)}
+    with pytest.raises(UserError, match="cut short"):  # Without its end slice, it has no gap.
+        predict(zip_of(files | {"0": files["0"][:500]}), model)
+
+
+def test_the_map_of_a_tilted_series_follows_each_slices_position(model):
+    slices = sorted(dicom_slices(spotted()), key=lambda each: each.ImagePositionPatient[1])
+    for number, each in enumerate(slices):
+        each.ImagePositionPatient[2] += number / 2
+    found = explain(series_zip(slices), model, **ASKED)
+    assert found.warnings == ["The gantry is tilted by 18 degrees, which was not corrected."]
+    corners = nibabel.affines.apply_affine(loaded(found).affine, [(n, 0, 0) for n in range(14)])
+    positions = [each.ImagePositionPatient for each in slices]
+    np.testing.assert_allclose(corners * (-1, -1, 1), positions, atol=1e-4)
 
 
 def test_arrays_and_tensors(model, in_ras):
@@ -186,8 +200,11 @@ def test_a_clip_in_every_form(tmp_path):
     for number, picture in enumerate(pictures):
         picture.save(tmp_path / f"frame_{number}.png")  # By name, 10 would come before 2.
     pictures[0].save(animation := io.BytesIO(), "PNG", save_all=True, append_images=pictures[1:])
+    cine = dicom_slices(spotted())[0]
+    cine.set_pixel_data(frames, "RGB", 8)
+    files = animation.getvalue(), dicom_bytes(cine)
     expected = explain(frames, model, **ASKED)
-    for source in (tmp_path, pictures, animation.getvalue(), torch.tensor(frames).movedim(3, 1)):
+    for source in (tmp_path, pictures, *files, torch.tensor(frames).movedim(3, 1)):
         np.testing.assert_array_equal(explain(source, model, **ASKED).map, expected.map)
     assert expected.aligned.shape == (12, 24, 32)
     assert frames[np.unravel_index(expected.aligned.argmax(), (12, 24, 32))].min() == 255
@@ -222,6 +239,17 @@ def test_slices_have_their_true_proportions_and_the_viewers_turn(model, orientat
             assert (across, down) == pytest.approx((x, y), abs=0.03)
 
 
+def test_the_overlay_shows_only_slices_that_have_some_of_the_map(in_ras):
+    # Its three rows are 320 pixels to 27 mm, and the spot is a few voxels long on each axis.
+    sheet = np.asarray(in_ras.heatmap)
+    assert sheet.shape[0] == sum(round(320 * mm / 27) + 26 for mm in (21, 27, 27))
+    assert in_ras.overlay.size == in_ras.heatmap.size
+    cells = [cell for row in np.split(sheet, [275, 621]) for cell in np.split(row, 3, 1)]
+    assert all(cell.max() > 100 for cell in cells[::3])
+    flat = explain(as_nifti(0 * spotted()), scan_model(), **ASKED)
+    assert flat.overlay.width == in_ras.overlay.width // 3
+
+
 def test_a_volume_past_the_limit_is_refused_from_its_header(model):
     header = as_nifti(spotted()).header.copy()
     header.set_data_shape((1024, 1024, 1024))
@@ -235,6 +263,7 @@ def test_what_does_not_fit_is_refused_with_its_reason(model):
         (scan[:-100], model, {}, "cut short"),
         (gzip.compress(scan)[:-8] + bytes(8), model, {}, "damaged"),
         (gzip.compress(b"text" * 200), model, {}, "the file is gzip"),
+        (nibabel.Nifti1Image(spotted(), None).to_bytes(), model, {}, "neither an sform nor"),
         (photo, model, {}, "one picture"),
         (as_nifti(np.stack([spotted()] * 2, -1)), model, {}, "has 2 channel"),
         (torch.zeros(1, 5, 5, 5), model, {}, "counts as preprocessed"),

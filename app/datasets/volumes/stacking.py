@@ -13,6 +13,7 @@ from typing import NamedTuple
 from gradsight.app.datasets.boxes.pairing import shared_folders
 from gradsight.app.datasets.folder import walk
 from gradsight.app.datasets.items import Item
+from gradsight.app.datasets.names import presentable
 from gradsight.app.errors import UnsupportedFormatError, UserError, image_too_large
 from gradsight.app.imaging.formats import HEAD_BYTES, identify
 from gradsight.app.imaging.readers import OPENERS
@@ -26,7 +27,7 @@ _NO_SLICE = "no slice"  # A DICOM index or report.
 
 
 class _Folder(NamedTuple):
-    """Both are needed: uploads share a path, and the files of two named folders have no prefix."""
+    """Both are needed: uploads have no path, and the files of two named folders have no prefix."""
 
     name: str
     path: Path | None
@@ -97,7 +98,10 @@ def _whole(item: Item, max_bytes: int) -> Item:
 
 def _folder_of(item: Item) -> _Folder:
     location = item.source.location
-    return _Folder(item.name.rpartition("/")[0], location and location.parent)
+    name, _, own_name = item.name.rpartition("/")
+    # An unpacked or uploaded file lies under a name of ours, in a folder that says nothing of it.
+    is_in_place = location is not None and presentable(location.name) == own_name
+    return _Folder(name, location.parent if location and is_in_place else None)
 
 
 def _stack(name: str, members: list[Item], max_bytes: int) -> Item:
@@ -132,7 +136,7 @@ def _stack_of(item: Item) -> str | None:
 
 def _series_of(file: io.BufferedIOBase) -> str | None:
     header = from_extra("gradsight.app.imaging.dicom").parse(file.read())
-    if "Rows" not in header:
+    if not from_extra("gradsight.app.imaging.volumes.series").is_image(header):
         return _NO_SLICE
     is_whole = int(header.get("NumberOfFrames") or 1) > 1
     return None if is_whole else f"series {header.get('SeriesInstanceUID')}"

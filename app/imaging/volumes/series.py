@@ -71,13 +71,21 @@ def read_series(
     return ScanFile(volume, placement_at(volume.shape, affine))
 
 
+def is_image(dataset: Dataset) -> bool:
+    """Tell a slice, even one that is cut short, from an index or a report."""
+    kind = dataset.file_meta.get("MediaStorageSOPClassUID") or dataset.get("SOPClassUID")
+    return "Rows" in dataset or "Image Storage" in getattr(kind, "name", "")
+
+
 def _images(
     files: Iterable[bytes], count: int, max_voxels: int, warnings: list[str]
 ) -> list[Dataset]:
     """Parse the files that are slices of the series. The first tells how large it is."""
     datasets: list[Dataset] = []
     frames = 0
-    for dataset in filter(has_pixels, map(parse, files)):
+    for dataset in filter(is_image, map(parse, files)):
+        if not has_pixels(dataset):
+            raise UserError("A slice of the series is cut short; copy or export it again.")
         if "LOCALIZER" in (dataset.get("ImageType") or ()):
             warnings.append("A localizer image was left out of the series.")
             continue

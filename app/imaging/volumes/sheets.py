@@ -18,7 +18,7 @@ from gradsight.app.imaging.volumes.planes import GrayVolume, Plane
 _SIDE, _PAGE_SIDE, _PREVIEW_SIDE = 320, 256, 512
 _COLUMNS, _FRAMES = 3, 6
 _MARGIN, _CAPTION, _NARROWEST = 6, 20, 190
-_APART = 12  # The slices that are shown lie at least one part in this many apart.
+_WEAK = 0.02  # Of the strongest slice's strength.
 
 
 class Slices(BaseModel):
@@ -42,7 +42,7 @@ class Slices(BaseModel):
 def strongest_slices(
     volume: GrayVolume, saliency: NDArray[np.float32], *, signed: bool, bare: bool = False
 ) -> Image.Image:
-    """Draw three slices of each plane, strongest first, or a clip's six frames in their order."""
+    """Draw up to three slices of each plane, strongest first, or six frames in their order."""
     heat, is_clip = levels(saliency, signed=signed), volume.frames is not None
     cells = []
     for plane in volume.planes():
@@ -112,13 +112,16 @@ def all_slices(
 
 
 def _peaks(strengths: NDArray[np.float32], most: int) -> list[int]:
-    """Pick the strongest slices that the model saw, but no near neighbours, which look alike."""
-    seen = int(np.count_nonzero(strengths >= 0))
+    """Pick the strongest slices, but no weak ones, and no near neighbours, which look alike."""
+    strong = np.flatnonzero(strengths >= _WEAK * strengths.max())
+    if not strengths.max() > 0:  # The map is flat.
+        seen = np.flatnonzero(strengths == strengths.max())
+        return [int(seen[len(seen) // 2])]
     places: list[int] = []
-    for place in np.argsort(-strengths, kind="stable")[: max(seen, 1)].tolist():
-        if len(places) < most and all(abs(place - other) >= seen // _APART for other in places):
+    for place in strong[np.argsort(-strengths[strong], kind="stable")].tolist():
+        if all(abs(place - other) >= len(strong) // (2 * most) for other in places):
             places.append(place)
-    return places
+    return places[:most]
 
 
 def _captioned(plane: Plane, place: int, picture: Image.Image, bare: bool) -> Image.Image:

@@ -15,8 +15,8 @@ Transform = Callable[..., Any]
 Planes = NDArray[np.float32]  #: (C, H, W).
 
 NO_BANDS = (
-    "A transform takes a PIL image, which cannot hold bands. Leave it out, and state the input's "
-    "channels, size, resize, value_range, mean and std."
+    "A transform takes a PIL image, which cannot hold bands or a volume. Leave it out, and state "
+    "the input's channels, size, resize, value_range, mean and std."
 )
 _RESULT_KEYS = ("pixel_values", "image")  # Those of transformers and of Albumentations.
 _MOST_LEADING_CHANNELS = 4  # With more, and a shorter last axis, a result is (H, W, C).

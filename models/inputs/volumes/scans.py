@@ -78,6 +78,11 @@ def _check(volume: Volume, spec: InputSpec, warnings: list[str]) -> None:
             "NIfTI file's fourth axis is its channels."
         )
     if spec.orientation != "stored" and volume.affine is None:
+        if volume.spacing is not None:  # It has a header, unlike an array.
+            raise ModelError(
+                "The NIfTI header has neither an sform nor a qform, so the scan cannot be turned "
+                f'to {spec.orientation}. Set one of them, or state orientation="stored".'
+            )
         warnings.append(
             "The volume does not say how it lies, so its axes were taken to be in the model's "
             f"orientation, {spec.orientation}."
