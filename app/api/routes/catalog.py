@@ -66,9 +66,12 @@ class ListedAnalysis(BaseModel):
     terms: dict[str, dict[str, str]] = Field(
         description="The meanings of names that no other list has, by the option that they are of."
     )
-    refusal: str | None = Field(None, description="With `model`: why it cannot run on that one.")
+    refusal: str | None = Field(
+        default=None, description="With `model`: why it cannot run on that one."
+    )
     against: list[str] | None = Field(
-        None, description="With `model`, for a comparison: the others that can be the old model."
+        default=None,
+        description="With `model`, for a comparison: the others that can be the old model.",
     )
 
 
