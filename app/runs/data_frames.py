@@ -40,7 +40,8 @@ class ResultWithRows:
         kind = type(self.rows[0])
         records = [row.model_dump(mode="json") for row in self.rows]
         columns = {}
-        for name in kind.columns():
+        has_inputs = any(row.input_values for row in self.rows)
+        for name in kind.columns() + (kind.input_columns() if has_inputs else []):
             annotation = _without_none(kind.model_fields[name].annotation)
             if get_origin(annotation) is Literal:
                 column_type: Any = pd.CategoricalDtype(get_args(annotation))

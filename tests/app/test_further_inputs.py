@@ -191,6 +191,7 @@ class TestManyImages:
             assert each.map == near(np.abs(image).max(0))
             assert each.inputs["age"] == near(age)
         assert not maps.warnings
+        assert maps.to_pandas().inputs.tolist() == [each.inputs for each in maps]
 
     def test_second_views_are_named_in_the_table(self, calls, folder):
         calls, named = calls
