@@ -96,7 +96,7 @@ def _show_next_step(record: DiscoveryRecord, flags: DiscoverFlags, out: Path) ->
     for found in summary.RankedFindings.of(record).suspects[:1]:
         where = found.id, shared.as_word(out / RECORD), shared.as_word(flags.folder)
         kept = shared.kept_flags(flags)
-        model = [] if flags.model is None else ["--model", flags.model]
+        model = [] if flags.model is None else ["--model", shared.shown(flags.model)]
         model += [*kept, "--out"]
         whatif = summary.whatif_line(*where, [*model, shared.as_word(out / found.id)])
         repair = summary.repair_line(*where, [*model, shared.as_word(out / "repaired")])

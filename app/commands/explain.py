@@ -27,9 +27,9 @@ from gradsight.app.maps.index import Drawn, MapRow, question_cells
 from gradsight.app.maps.saving import save_maps
 from gradsight.app.options.analyses import AUTO, TRUTH, Question
 from gradsight.app.options.checking import checked, given_of
-from gradsight.app.runs.output import OutputFolder
 from gradsight.app.runs.rows import image_fields
 from gradsight.app.runs.signals import clean_stop
+from gradsight.app.runs.stored_output import folder_of, output_folder
 from gradsight.app.service.answers import Saliency
 from gradsight.app.service.band_effects import BandEffect, mean_effects
 from gradsight.app.stores.finding import is_pattern
@@ -63,7 +63,13 @@ def run(flags: ExplainFlags) -> None:
             index = _draw_singly(backend, images.images, given, report)
         else:
             index, *_ = draw_maps(
-                backend, images, given, Path(given["out"]), report.add, observer, annotate=is_batch
+                backend,
+                images,
+                given,
+                folder_of(given["out"]),
+                report.add,
+                observer,
+                annotate=is_batch,
             )
     report.show(index)
     raise typer.Exit(int(report.failed > 0))
@@ -134,13 +140,13 @@ class _Report:
             place = f" at {[round(edge) for edge in row.box]}" if row.box else ""
             shares = (np.array((row.inputs or {})[name], float).sum() for name in names)
             totals = (f"{share:+.3g}" for share in shares)
-            table.add_row(row.name, prediction, target + place, str(overlay), *totals)
+            table.add_row(row.name, prediction, target + place, shared.shown(overlay), *totals)
         console = printing.console()
         console.print(table, "")
         if bands := mean_effects(self.bands):
             console.print(_band_table(bands), "")
         if self.drawn > 1:
-            console.print(f"{index} lists all {self.drawn:,} maps.", soft_wrap=True)
+            console.print(f"{shared.shown(index)} lists all {self.drawn:,} maps.", soft_wrap=True)
         picked = [_picked(row.details)] if row.method == AUTO else []
         console.print(*picked, row.legend, *self.notes, sep="\n")
 
@@ -161,7 +167,7 @@ def _draw_singly(
     """Make a request of each named file, which so waits for no worker."""
     asked = read_options(Question, given_of(Question, given))
     question = checked(Question, asked)
-    out = OutputFolder(Path(given["out"]), "overwrite" in given, files_named(Question, given))
+    out = output_folder(given["out"], "overwrite" in given, files_named(Question, given))
 
     def drawn(some: Sequence[Item]) -> Iterator[Drawn]:
         for position, item in enumerate(some):

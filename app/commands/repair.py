@@ -51,8 +51,9 @@ def _show_model(record: RepairRecord, flags: RepairFlags, out: Path) -> None:
     console.print(f"\nWrote {written}", soft_wrap=True)
     if MANIFEST not in record.files or flags.server:
         return
-    models = ["--model", shared.as_word(out / MANIFEST), "--against", flags.model or DEFAULT_MODEL]
+    old = shared.shown(flags.model or DEFAULT_MODEL)
+    models = ["--model", shared.as_word(out / MANIFEST), "--against", old]
     forbidden = [word for name in record.remove for word in ("--forbid", name)]
     line = ["gradsight", "compare", "VALIDATION", *models, *shared.loading_flags(flags)]
-    line += ["--findings", flags.given["findings"], *forbidden]
+    line += ["--findings", shared.shown(flags.given["findings"]), *forbidden]
     console.print(f"To see whether it may ship:\n  {shlex.join(line)}", soft_wrap=True)

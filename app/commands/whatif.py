@@ -31,7 +31,7 @@ def run(flags: WhatIfFlags) -> None:
 def _repair_line(record: WhatIfRecord, flags: WhatIfFlags, out: Path) -> str:
     findings, repaired = shared.as_word(out / RECORD), shared.as_word(out / "repaired")
     folder = shared.as_word(flags.folder)
-    model = [] if flags.model is None else ["--model", flags.model]
+    model = [] if flags.model is None else ["--model", shared.shown(flags.model)]
     model += [*shared.kept_flags(flags), "--out", repaired]
     return repair_line(record.id, findings, folder, model)
 
