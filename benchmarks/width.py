@@ -92,6 +92,7 @@ FEATURES = {
     "erase": Feature(EXPLAIN, {"erase": [[50, 50, 300, 250]], "fill": "road"}),
     "lime": Feature(EXPLAIN, {"method": "lime", "params": {"samples": 100, "segments": 20}}),
     "xrai": Feature(EXPLAIN, {"method": "xrai", "params": {"steps": 16}}),
+    "tiles": Feature(EXPLAIN, {"tiles": True}),
     "maps": Feature(EXPLAIN_MANY, photos=16),
     "deletion": Feature(EVALUATE, {"benchmarks": ["deletion"]}, photos=4),
     "audit": Feature(AUDIT, {"methods": ["gradient"]}, photos=2),
@@ -141,7 +142,10 @@ class Ways:
         if "findings" in given:  # A command takes only its path.
             (file := next(self._outs)).write_text(str(given["findings"]))
             given["findings"] = file
-        flags = [f"--{name}={text}" for name, text in given.items()]
+        flags = [
+            f"--{name}" if feature.options.get(name) is True else f"--{name}={text}"
+            for name, text in given.items()
+        ]
         printed = io.StringIO()
         with contextlib.redirect_stdout(printed), contextlib.redirect_stderr(printed):
             code = cli.main([feature.call.command, str(photos), *flags])
@@ -224,6 +228,8 @@ def print_rows(network: str, scratch: Path, options: argparse.Namespace) -> None
             feature = FEATURES[name]
             if feature.call is REPAIR and size != SMALL:
                 continue  # It cannot do with fewer photos.
+            if feature.options.get("tiles") and size == LARGE:
+                continue  # It would take minutes. `tiles.py` has the large images.
             count = feature.photos if size == SMALL else max(1, feature.photos // 4)
             passes = bare.count(feature, fresh(feature, count, SMALL))
             floor = bare.seconds(*passes)

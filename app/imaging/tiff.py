@@ -34,6 +34,13 @@ class _CheckedTiff(TiffImageFile):
             tags[Tag.PlanarConfiguration] = _INTERLEAVED
         super()._setup()
 
+    def load_prepare(self) -> None:
+        """Set the pixels' memory aside here, since Pillow would first apply its own limit."""
+        if self.tile:
+            size = self.tag_v2[Tag.ImageWidth], self.tag_v2[Tag.ImageLength]
+            self.im = Image.new(self.mode, size, None).im
+        super().load_prepare()
+
 
 def open_tiff(stream: io.BytesIO) -> TiffImageFile:
     """Read the first page's header and correct Pillow's plan for unpacking it."""

@@ -3,6 +3,7 @@
 import copy
 import math
 import re
+import traceback
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -75,9 +76,7 @@ class TiledRequest:
     ) -> Saliency:
         """Give an image's map. `ask` replaces the request's own question, for this image."""
         with self._opened(image) as picture:
-            found = self._explain(picture, pacing, ask)
-            del picture  # The block gives its memory back as it ends.
-            return found
+            return self._explain(picture, pacing, ask)
 
     def with_pieces(self, image: bytes, pacing: Pacing) -> tuple[Saliency, list[Piece]]:
         """Give the map, and the pieces in which to zoom into it, with the coarsest first."""
@@ -86,14 +85,20 @@ class TiledRequest:
             pacing.advance("drawing", 0, 1)
             tile_pixels, is_signed = math.prod(self.spec.size), found.sign == "signed"
             pieces = list(pyramid(picture.image, found.map, tile_pixels, signed=is_signed))
-            del picture
             return found, sorted(pieces, key=lambda piece: -piece.factor)
 
     @contextmanager
     def _opened(self, image: ImageSource | Source) -> Iterator[Picture]:
         """Decode an image, once there is room for it and its map beside other tiled ones."""
         with decoding(self.reader.max_decoding_bytes, _MAP_BYTES_A_PIXEL, lasting=True):
-            yield self.reader.picture(image, self.request.erasure)
+            picture = self.reader.picture(image, self.request.erasure)
+            try:
+                yield picture
+            except Exception as error:
+                traceback.clear_frames(error.__traceback__)  # They hold the unfinished map.
+                raise
+            finally:
+                picture.image.close()  # The block gives its memory back as it ends.
 
     def _explain(
         self, picture: Picture, pacing: Pacing, ask: ResolvedQuestion | None = None

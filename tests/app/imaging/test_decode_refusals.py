@@ -76,7 +76,7 @@ def test_a_huge_image_is_refused_from_its_header():
         decode(data)
 
 
-@pytest.mark.parametrize("kind", ["JPEG", "PNG"])
+@pytest.mark.parametrize("kind", ["JPEG", "PNG", "TIFF"])
 def test_pillows_own_limit_is_neither_applied_nor_changed(kind, monkeypatch):
     monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", 10)
     assert decode(encode(kind)).image.size == (32, 24)
