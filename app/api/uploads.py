@@ -54,9 +54,6 @@ BATCH: dict[str, Any] = {
         "`images` are. They are treated as those inside an archive.",
     },
 }
-_TILES_FIRST = (
-    f"With tiles=true in the URL or before the file, the limit is {TILED_FILE_FACTOR} times that."
-)
 _BOXES = "A table, COCO, Pascal VOC, YOLO or a mask, or an archive of such files."
 _HOLDOUT = {
     held: BATCH[field] | {"description": f"As `{field}`, for the images that judge a repair."}
@@ -100,26 +97,21 @@ async def receive_image(
     form, field = Form(request, options, files, usual), next(iter(files))
     takes_tiles = "tiles" in fields_of(options)
     largest = TILED_FILE_FACTOR * usual if takes_tiles else usual
-
-    def too_large() -> TooLargeError:
-        error = image_too_large(largest if form.has_tiles else usual)
-        return (
-            TooLargeError(f"{error} {_TILES_FIRST}")
-            if takes_tiles and not form.has_tiles
-            else error
-        )
+    # Neither refers to the form, since that cycle would keep the upload in memory.
+    past_usual = partial(_too_large_without_tiles if takes_tiles else image_too_large, usual)
+    past_largest = partial(image_too_large, largest)
 
     def open_part(name: str, filename: str | None) -> Sink:
         if name not in files:
             return form.open(name)
         if form.has_tiles:
             on_tiles()
-            return form.open(name, Buffer(largest, too_large))
+            return form.open(name, Buffer(largest, past_largest))
         if stated_length(request) > usual + form.most_bytes:
-            raise too_large()
-        return form.open(name, Buffer(usual, too_large))
+            raise past_usual()
+        return form.open(name, Buffer(usual, past_usual))
 
-    most = largest + form.most_bytes
+    most, too_large = largest + form.most_bytes, past_largest if form.has_tiles else past_usual
     await read_body(request, open_part, raw_field=field, most_bytes=most, too_large=too_large)
     images = [data for name in files if (data := form.data(name)) is not None]
     if len(images) != 1:
@@ -128,6 +120,13 @@ async def receive_image(
             f"`{field}` (curl -F {field}=@cat.jpg)."
         )
     return images[0], checked(options, form.given())
+
+
+def _too_large_without_tiles(most: int) -> TooLargeError:
+    return TooLargeError(
+        f"{image_too_large(most)} With tiles=true in the URL or before the file, the limit is "
+        f"{TILED_FILE_FACTOR} times that."
+    )
 
 
 class _File:
