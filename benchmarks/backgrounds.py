@@ -1,4 +1,13 @@
-"""Discovery on planted backgrounds and their twins, on potato leaves, and on radiographs."""
+"""Discovery on planted backgrounds and their twins, on potato leaves, and on radiographs.
+
+`tuning` and `held-out` put photos of leaves, or drawn pebbles, on a background that goes with the
+class. Each trains a small network on such images and a twin on shuffled backgrounds, and runs
+discovery on other images. Its constants were chosen on the backgrounds of `tuning` alone. A model's
+reliance is the accuracy that it loses when every subject is drawn on the wrong background.
+
+`leaves` and `radiographs` plant nothing. They set discovery's fall in accuracy beside that under a
+swap which shares no code with it.
+"""
 
 import argparse
 import copy

@@ -1,4 +1,8 @@
-"""The memory that a folder's maps take, against the folder's size."""
+"""The memory that a folder's maps take, against the folder's size.
+
+A tiny network draws 1,000 images and then 10,000, each in a process of its own. The figure is the
+peak above that of the loaded model.
+"""
 
 import io
 import itertools

@@ -1,4 +1,16 @@
-"""Discovery on models with planted marks and their clean twins, on radiographs, and at scale."""
+"""Discovery on models with planted marks and their clean twins, on radiographs, and at scale.
+
+`tuning` and `held-out` train models on photos of ants and bees with a mark on some of the ants, and
+for each a twin that never saw the mark. Discovery then searches the ants among other photos, which
+are marked likewise. Its constants were chosen on the marks of `tuning` alone.
+
+A model's reliance is how far adding the mark lifts its margin, as a share of the gap between the
+classes. A mark counts as found if one of the first three cues is relied on and most of its boxes
+have their middle on the mark. A twin is accused if it is said to rely on such a cue.
+
+`properties` plants a tint and a blur, `radiographs` plants nothing, and `scale` measures the
+command's time and memory on 150 images and on 1,500.
+"""
 
 import argparse
 import json

@@ -1,4 +1,7 @@
-"""ROAD's imputation against a direct sparse solve, in time and in result. It needs scipy."""
+"""ROAD's imputation against a direct sparse solve, in time and in result. It needs scipy.
+
+Both solve the same equations for one colour photo of 224 pixels. Times are medians of CPU time.
+"""
 
 import statistics
 import time

@@ -1,4 +1,9 @@
-"""How good each method's maps are on a folder of photos, and how far the first method leads."""
+"""How good each method's maps are on a folder of photos, and how far the first method leads.
+
+The measure is relevance gain, with patches of 16 pixels and 6 steps, and with `--focus` also the
+focus on one mosaic a photo. An unusable map earns what a random one expects. Intervals are 95%,
+over the photos, and leads are paired.
+"""
 
 import argparse
 import sys

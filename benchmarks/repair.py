@@ -2,6 +2,12 @@
 
 Every repair is judged on other images than it was given, with marks and swaps that are made here.
 Times are CPU times, on one thread.
+
+`marks` trains models on photos of ants and bees with a mark on the ants, and twins without it.
+Discovery finds the mark, and the repair gets that finding and the training folder. A group is a
+class with or without the mark. Only the models whose worst group is 15 points or more below their
+twin's count, and one whose repair gives up counts as it was planted. The rivals retrain the last
+layer with the true groups reweighted (DFR), or project the mark's direction out (P-ClArC).
 """
 
 import argparse

@@ -1,4 +1,8 @@
-"""The screen of behaviour and `check`'s gradient test: their cost, and their false alarms."""
+"""The screen of behaviour and `check`'s gradient test: their cost, and their false alarms.
+
+`cost` counts the screen's passes on ResNet-18, with and without a cut in its gradient, and gives
+its CPU time as a multiple of a gradient map's. The other parts run both on networks that are sound.
+"""
 
 import argparse
 import tempfile

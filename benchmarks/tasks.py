@@ -1,4 +1,13 @@
-"""Whether a pretrained detector's and embedding's maps are on the right thing, and their cost."""
+"""Whether a pretrained detector's and embedding's maps are on the right thing, and their cost.
+
+- `detections` compares DETR's with those of transformers' pipeline.
+- `neighbours` takes two detections of one class, in one photo, in two photos side by side, or in
+  one photo twice. A case is right if a detection's map is denser on its own box than on the other.
+- `gain` sets the relevance gain of the less likely of the two beside that of the controls.
+- `mosaics` makes each tile of a 2 by 2 mosaic DINOv2's reference. A case is right if that tile has
+  the largest share of the map.
+- `cost` is a whole `explain` call's CPU time, as a multiple of a hand-written pass's.
+"""
 
 import argparse
 import statistics

@@ -1,6 +1,9 @@
 """Whether `auto` finds the tile that a text names, in mosaics of four photos.
 
 The folder has a labels.csv with the columns file and label, and one photo for each label.
+
+The text is "a photo of a" and a tile's label. A case is right if that tile has the largest share of
+the map. One tile of each mosaic also gets its relevance gain, beside that of the controls.
 """
 
 import argparse

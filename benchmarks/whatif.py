@@ -1,6 +1,10 @@
 """What a watermark does to a pretrained network, and what a what-if costs in time and memory.
 
 The photos are `photos` and `photos-more` in the data folder. Times are CPU times, on one thread.
+
+`watermark` pastes it anywhere on ImageNet photos with no class named, and then a gray square and a
+square of noise, which should have no effect. The scale of the verdict's bounds was chosen with
+these three in view, on half of the photos. The ranking of the classes does not depend on it.
 """
 
 import argparse

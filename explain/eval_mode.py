@@ -1,4 +1,7 @@
-"""Putting a network in eval mode for one block, and leaving no trace on it afterwards."""
+"""Putting a network in eval mode for one block, and leaving no trace on it afterwards.
+
+A tensor that `forward` stores on a layer is therefore gone afterwards, so read it with a hook.
+"""
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress

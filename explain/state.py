@@ -42,7 +42,12 @@ def allow_interrupt() -> None:
 
 @contextmanager
 def float32_as(precision: Literal["ieee", "tf32"]) -> Iterator[None]:
-    """Set whether CUDA may use TF32 for float32 convolutions and products. The CPU never may."""
+    """Set whether CUDA may use TF32 for float32 convolutions and products. The CPU never may.
+
+    The flags are put back afterwards, with one exception: cuDNN then keeps TF32 even if
+    `torch.backends.fp32_precision` is set later. A program that wants otherwise sets that flag
+    first, or sets `torch.backends.cudnn.conv.fp32_precision` itself.
+    """
     backends: Any = torch.backends
     cuda = [backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn]
     cpu = [backends.mkldnn.matmul, backends.mkldnn.conv]

@@ -176,6 +176,10 @@ class Model:
         It holds the network as it is now, the preprocessing, the labels and the task, with outputs
         that each load checks. It replaces an earlier save, but no other file. Gives its manifest.
 
+        In the saved manifest, `name`, `threshold`, `color_management` and `value_range` may be
+        edited, and the labels renamed. Batch norm and dropout of other classes than torch's own
+        stay in evaluation mode when the loaded network is trained.
+
         Example:
             Model(network, ["cat", "dog"], transform=validation_transform).save("pets")
         """

@@ -18,6 +18,10 @@ class GradOperation:
     cotangent as a last argument or as `sens=`; without, all outputs are summed. Unused inputs and
     frozen weights get zeros. Integers are differentiated too, and operations nest.
 
+    A module runs in the mode that it is in, but does not update its running statistics. Keyword
+    arguments get no gradient, and the cotangent is neither broadcast nor cast. A result carries a
+    graph only if an input requires a gradient, or the call is nested in another.
+
     >>> GradOperation(get_all=True)(lambda x, y: x * y)(2, 3)
     (3, 2)
     """

@@ -24,6 +24,15 @@ class Batch:
 
     `keys` name the images for seeding, and default to a hash of each one's content. A perturbed
     copy that is given the clean image's key draws the same noise as the clean image.
+
+    A method or a benchmark runs the network only through these members:
+
+    - `inputs` are the normalised images, `logits()` their (N, K) logits, and `gradient(weights)`
+      the input gradient of `(weights * logits).sum(1)`.
+    - `normal(row, seed, ...)` and `uniform(row, seed, ...)` give noise that depends on that image
+      and those arguments alone, so no result depends on the batch or the worker.
+    - `Batch(batch.runner, altered)` is a batch of altered images, and `batch.runner.in_chunks`
+      keeps many of those within memory.
     """
 
     def __init__(self, runner: Runner, inputs: Tensor, keys: Sequence[str] | None = None) -> None:

@@ -39,7 +39,10 @@ class Score:
 
 @dataclass(frozen=True)
 class ExplainedBatch:
-    """One explainer's maps for one batch, which every benchmark then scores."""
+    """One explainer's maps for one batch, which every benchmark then scores.
+
+    `ExplainedBatch.run(explainer, batch, [Target(index), ...])` makes one for other classes.
+    """
 
     explainer: Explainer
     batch: Batch
@@ -94,7 +97,23 @@ class ExplainedBatch:
 
 @dataclass(eq=False)
 class Benchmark(Configurable, ABC):
-    """Scores an explainer's maps, one score an image. Scaling a map does not change its score."""
+    """Scores an explainer's maps, one score an image. Scaling a map does not change its score.
+
+    `evaluate` gives the scores, and `measure` their details too. `aggregate` collects scores, and
+    `performance` is the mean of the finite ones.
+
+    A benchmark of your own is a subclass of this, or of `OutputBenchmark` to get `num_labels` and
+    `activation_fn`. Only the first two of its members are required.
+
+    - `scores` gives a `Score` for each image of each method's `ExplainedBatch`. Higher is better,
+      and `Score.undefined(reason)` stands for none. `each_image` does that for a function of one
+      map, and leaves out the maps that are empty or not finite.
+    - `passes` is the most that one image costs, beyond its own map.
+    - `score_range` is the range to which intervals are cut, and `paper` is its source.
+    - `needs_masks` is true if it reads the objects' masks, and `needs_classes` if it suits only a
+      classifier.
+    - A field that is made by `setting` is a parameter that users may set.
+    """
 
     paper: ClassVar[str] = ""
     needs_masks: ClassVar[bool] = False

@@ -55,6 +55,9 @@ class Faithfulness(OutputBenchmark):
     `SymmetricRelevanceGain` removes everything, least relevant first and most relevant first, and
     is the area between the two curves. It lies in [-1, 1], and a random map expects 0.
 
+    That metric removes patches, since zeroing single pixels adds a texture that the network has
+    never seen.
+
     >>> scores = Faithfulness(10, nn.Softmax(-1), "DeletionAUC").evaluate(Auto(network), images)
     """
 

@@ -38,6 +38,10 @@ class Focus(OutputBenchmark):
     The three are drawn from `tiles`, or else from the inputs that are scored together. Each further
     mosaic moves all four on by a corner, so a map that favours a place scores chance: 0.25.
 
+    A tile is passed over if the target is its label or its prediction, or has a probability above
+    0.5 on it. With no tile left, as in a run of one class, there is no score. The score also
+    reflects the model: one that misses the object at half its size lowers every method's focus.
+
     >>> scores = Focus(10, nn.Softmax(-1)).evaluate(Gradient(network), images)
     """
 

@@ -49,6 +49,10 @@ class Robustness(OutputBenchmark):
     gradient ascent within the same radius and threshold, and measured like the others on the real
     network. It is a tighter bound, not a proof. A method that cannot be searched has no score.
 
+    A change of the map's scale counts too. The threshold bounds probabilities, so a confident
+    prediction leaves the logits much room. A method that draws noise draws the same on each copy,
+    so that does not count against it.
+
     >>> scores = Robustness(10, nn.Softmax(-1), radius=0.02).evaluate(Gradient(network), images)
     """
 

@@ -2,6 +2,9 @@
 
 A gate passes or fails only where a 95% interval lies wholly on one side of its limit. The rules
 see numbers alone, and treat a control as they treat a method.
+
+A method whose true lead is just the limit clears that gate up to one time in forty. Ties in the
+ranking do not chain: A may tie with B, and B with C, while A beats C.
 """
 
 import math

@@ -92,6 +92,20 @@ class Explainer(Configurable, ABC):
     the sum, and `positive` the sum where it is above zero. The default is the method's own, except
     for one class against another and for a single logit, where only a signed map tells the two
     classes apart, and `signed` replaces a default of `positive` for a regression.
+
+    A method of your own is a subclass with these members. Only the first two are required.
+
+    - `attribute` gives the signed values, and `passes` their cost, on which a server's limits and a
+      run's chunk sizes rest. Raise `NotApplicableError` for a network that the method does not
+      suit.
+    - `remarks` gives each image's details and warnings, which reach answers, rows and reports.
+    - `probe` names the `Probe` that `attribute` will use, such as `AT_INPUT`, so that one forward
+      pass serves the prediction too.
+    - `per_channel` is false if `attribute` gives one channel, on a grid of any size.
+    - `default_sign` and `signs` are its own sign and those that it allows. `paper` is its source.
+    - A field that is made by `setting` is a parameter that users may set.
+    - A field named `seed` gets the request's seed, and one named `activation_fn` the model's
+      softmax or sigmoid.
     """
 
     network: nn.Module = field(repr=False)

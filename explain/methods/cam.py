@@ -33,6 +33,10 @@ class Cam(Explainer):
     """A coarse map from one layer, resized linearly to the input.
 
     With no `layer`, it is the last one with a spatial grid that the whole gradient passes through.
+
+    It is found by one run on noise. On a ViT that reads its class token, that is the last block's
+    first norm. `layer` is a dotted name, "" for the input, or in Python the module itself. A module
+    that runs more than once is read at its last call.
     """
 
     layer: str | None = setting(None, 'A dotted layer name; "" is the input. Found if left out.')

@@ -24,6 +24,11 @@ class DeepLift(Explainer):
     `(x - b) · m`, where m is the gradient with each activation's slope replaced by `Δy / Δx`. The
     values sum to `score(x) - score(b)`; `completeness_gap` is the share of that by which they miss.
 
+    A product's factor is multiplied by the other's mean over image and baseline, and a softmax gets
+    its exact secant. In max pooling, a rise goes to the image's winner and a fall to the
+    baseline's. The values equal Captum's where those are complete, except where a flat baseline
+    ties in a pool. They are also complete where an activation is a function or is used twice.
+
     >>> maps = DeepLift(network, baseline="blur")(images)
     """
 

@@ -42,6 +42,14 @@ class LibraGrad(Explainer):
     attention weights, gates and norms' denominators held constant. Under those rules, the input and
     the network's biases account for the whole score; `completeness_gap` is the share they miss.
 
+    An activation passes back its slope from zero, and a product of two branches, as in SwiGLU, half
+    of the gradient to each. A block is the innermost layer that has a branch inside and carries all
+    of the gradient. Class, distillation and register tokens are left out, and so are blocks whose
+    tokens have been sorted or pruned.
+
+    The first four `views` are the image and three shifts of it by half a cell, and the others are
+    their mirror images.
+
     >>> maps = LibraGrad(network, views=2)(images)
     """
 

@@ -1,4 +1,8 @@
-"""Deconvolution and guided backpropagation: the gradient, with another rule at each ReLU."""
+"""Deconvolution and guided backpropagation: the gradient, with another rule at each ReLU.
+
+The rules reach ReLU and ReLU6 as layers, as functions and in place. Any other activation keeps its
+gradient. They are not linear in the score, so swapping two classes does not negate a map.
+"""
 
 from contextlib import suppress
 from dataclasses import dataclass

@@ -27,6 +27,9 @@ class Surrogate(BlackBox):
     """The base of the methods that give each superpixel its coefficient in a linear model.
 
     In Python, `segments` may be your own (H, W) tensor of whole numbers, one for each segment.
+
+    Otherwise SLIC makes about that many, and a map's `details` have the count. A map gets a warning
+    if there are under 4 samples for each segment.
     """
 
     _: KW_ONLY

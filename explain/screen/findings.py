@@ -1,4 +1,8 @@
-"""The screen: at most ten passes, once for each network, and what they found."""
+"""The screen: at most ten passes, once for each network, and what they found.
+
+It does not test the gradient of a network that is random or depends on its batch. Derivatives such
+as `compute_gradients` are never screened, and differentiate exactly what the network returns.
+"""
 
 import logging
 import weakref

@@ -119,8 +119,34 @@ class InputSpec:
     first, by a `value_range` or by `intensity`: "minmax" (between two `percentiles`, if given),
     "zscore", "zscore_nonzero" or "stored". `mean` and `std` follow, and default to 0 and 1.
 
-    The keys from `resizer` on state other libraries' resizing, and other crops, pads and flips.
-    docs/models.md lists them.
+    The other keys state what other libraries do, and `Model.save` finds them from a transform. Each
+    one's default comes first.
+
+    - `interpolation`: "bilinear", "bicubic", "nearest", "box" (which OpenCV and torch call "area"),
+      "lanczos" or "hamming".
+    - `resizer`: "pillow", "opencv" (an extra), "torch" (also for torchvision's v2 transforms), or
+      "torchvision" (for its v1 transforms on 8-bit tensors).
+    - `antialias`: true or false, for torch and torchvision.
+    - `resize_floats`: false, or true if floats are resized and not 8-bit levels.
+    - `resize_to`: the height and width before the crop, in place of `size / crop_fraction`. With a
+      `resize` of "none", the picture is only cropped or padded.
+    - `size_rounding`: a scaled side is rounded as timm or DETR does, or "nearest", "down", "up", or
+      "truncate" for `int(side * scale)`.
+    - `window`: none, or what is cut out before resizing. That is "crop" or "pad" for a square, or a
+      height and a width.
+    - `anchor`: where the crop or the padded picture lies. That is "centre", "top_left", "top",
+      "top_right", "left", "right", "bottom_left", "bottom" or "bottom_right".
+    - `crop_rounding`: "nearest", "down" or "up", for the first of a crop's unequal margins.
+    - `pad_rounding`: "down", "nearest" or "up", likewise for padding.
+    - `pad_color`: the mean colour, or levels from 0 to 255.
+    - `pad_mode`: "constant", "edge", "reflect" or "symmetric".
+    - `stride`: 1, or for "fit" and "limit" the number of which both sides are multiples. A stride
+      that the network needs, as a U-Net does, is found when it loads.
+    - `stride_by`: "pad", "crop" or "resize", which says how the sides become such multiples.
+    - `flip`: none, "horizontal", "vertical" or "both".
+    - `flip_first`: false, or true if the flip comes before resizing.
+    - `grayscale`: none, or "first" or "last" to drop the colour before or after resizing.
+    - `channel_order`: "rgb", or "bgr" for a network that was trained on OpenCV's images.
 
     Example:
         spec = InputSpec(size=(224, 320), mean=0.5, std=0.25, resize="squash")

@@ -1,4 +1,11 @@
-"""Lists of class names, as text, JSON or YAML, in the forms that training code and people write."""
+"""Lists of class names, as text, JSON or YAML, in the forms that training code and people write.
+
+- Text has a name on each line, which may be numbered from 0, as in `0 cat` or `cat 0`.
+- A table has the columns `index` and `name`. With no indices, the names count in order.
+- JSON is `["cat"]`, `{"0": "cat"}` or `{"cat": 0}`, alone or under a key such as `id2label`.
+- YAML is a list or a map, alone or under `names`, as in YOLO's data.yaml.
+- CVAT's labelmap.txt has lines such as `cat:128,0,0::`.
+"""
 
 import re
 import reprlib

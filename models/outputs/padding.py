@@ -2,6 +2,8 @@
 
 Methods alter the pixels, so a network cannot be given a mask that is read from those. An input
 that ends where the picture does needs none.
+
+Scores and boxes are then close to those under the mask, but not equal to them.
 """
 
 import inspect

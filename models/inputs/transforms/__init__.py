@@ -1,4 +1,9 @@
-"""The user's own transform as the preprocessing. What it does is found by running it."""
+"""The user's own transform as the preprocessing. What it does is found by running it.
+
+The transform gets the upright picture in RGB, or in gray if the network needs that. ICC profiles
+are not applied unless `color_management` is stated, since most training code ignores them. Where it
+changes colours otherwise than by a mean and a std, as CLAHE does, those two are estimated.
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, replace
