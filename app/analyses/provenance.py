@@ -16,12 +16,12 @@ _LIBRARIES = ("gradsight", "torch", "torchvision", "timm", "numpy", "pillow")
 
 class ModelRecord(BaseModel):
     name: str
-    source: str
+    source: str = Field(description="The path or the Hub id that it was loaded from.")
     arch: str | None
-    sha256: str
-    classes: int
+    sha256: str = Field(description="Of the weights.")
+    classes: int = Field(description="How many it has.")
     activation: str
-    preprocessing: dict[str, Any]
+    preprocessing: dict[str, Any] = Field(description="The keys of a manifest's [input].")
     architecture: str | None = Field(None, description="A digest of its operations and code.")
     task: str = Field("classification", exclude_if=lambda task: task == "classification")
     threshold: float | None = Field(None, exclude_if=lambda threshold: threshold is None)

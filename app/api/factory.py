@@ -44,6 +44,39 @@ _GUARDED = (
     torchserve.router,
 )
 
+_ABOUT = """
+Options go in the form or in the query, and an empty one counts as left out. Every answer has an
+`X-Request-ID`, under which the log has it.
+
+An answer whose body has no room for them has these headers:
+
+- `Gradsight-Sha256`: the hash of the model's weights.
+- `Gradsight-Prediction`, `Gradsight-Probability`: the likeliest class's index and probability,
+  unless the model gave NaN.
+- `Gradsight-Target`, `Gradsight-Value`: the explained class's index, and the explained number.
+- `Gradsight-Method`, `Gradsight-Layer`, `Gradsight-Sign`: how the map was made. The first two are
+  percent-encoded.
+- `Gradsight-Region`, `Gradsight-Box`: what the model saw, and any box that was asked about, as JSON
+  in the upright upload's pixels.
+- `Gradsight-Warnings`: a JSON list, cut at 3 kB, if there are any.
+
+An error is an RFC 9457 problem document, whose `detail` names the cause and what to do:
+
+- 401: there is no key, or an unknown one.
+- 403: a server with no key got a foreign `Host` or `Origin`, or a URL is not allowed.
+- 404: the route, the model or the evaluation is unknown, or the evaluation is another name's.
+- 408: the body stalls or trickles.
+- 409: the evaluation is not in the state to do that, or its files are damaged.
+- 413: the request is past a limit on bytes, pixels or images.
+- 415: the image's format is not read.
+- 422: a file is damaged, an option cannot be used, or the work takes too many passes.
+- 424: the store behind a URL is down, or refuses the server's key.
+- 429, 503: a queue is full, or the device or the database is down. Wait for `Retry-After` seconds.
+- 507: the data folder's disk is full.
+
+KServe's and TorchServe's routes give their own errors, with 400 in place of 415 and 422.
+"""
+
 
 def create_app(*models: ModelSource, **settings: Any) -> FastAPI:
     """The service for these models, which are loaded when it starts.
@@ -70,6 +103,7 @@ def app_for(
     app = FastAPI(
         title="Gradsight",
         summary="Saliency maps for image models, and measures of whether to trust them.",
+        description=_ABOUT,
         version=version("gradsight"),
         lifespan=lifespan,
         responses=problems.RESPONSES,

@@ -325,6 +325,10 @@ class Client(Calls):
     `GRADSIGHT_API_KEY` unless given. While the server is busy or restarting, a request is repeated
     when its `Retry-After` allows, for `patience` seconds at most.
 
+    A call on many images submits an evaluation and waits for it. That stays on the server, except
+    that `explain_many` deletes its own once the maps are saved. If the call is interrupted, the
+    evaluation is deleted, or with `out` it goes on for a repeated call to find.
+
     Example::
 
         with Client("http://gpu-box:8000") as client:

@@ -2,6 +2,10 @@
 
 Nobody has said what these files are, and a table of predictions looks just like one of labels. So a
 file is used only if its name says what it is, and one that cannot be used never stops the run.
+
+Tables that are named for labels, boxes or annotations come first, and several have to agree. One
+that is named after a split, `metadata` or `data` counts only if there is none of those, and its
+columns show what it is. Masks come before any other boxes.
 """
 
 import re

@@ -1,4 +1,9 @@
-"""From a file's bytes to the upright 8-bit sRGB picture that a viewer would show."""
+"""From a file's bytes to the upright 8-bit sRGB picture that a viewer would show.
+
+A profile is applied with perceptual intent. One that is damaged or does not match is ignored, and
+CMYK with no profile is converted approximately. A PNG gamma, or an AVIF or HEIC colour space, is
+not applied. Each of those gets a warning.
+"""
 
 import re
 import sys

@@ -45,7 +45,9 @@ class EvaluationStatus(model_of(ScoresOptions)):  # type: ignore[misc]
     images_digest: str | None = Field(
         None, description="For images in a store: it changes with their versions and labels."
     )
-    status: Literal["queued", "running", "succeeded", "failed", "cancelled"]
+    status: Literal["queued", "running", "succeeded", "failed", "cancelled"] = Field(
+        description="Bad images fail their own rows, and do not make it `failed`."
+    )
     progress: Progress
     waiting: str | None = Field(description="What keeps it from advancing, and what to do.")
     error: str | None = Field(description="Why it failed.")
@@ -66,7 +68,7 @@ class EvaluationStatus(model_of(ScoresOptions)):  # type: ignore[misc]
     )
     warnings: list[str]
     notes: list[str] = Field([], description="How its labels and boxes were read.")
-    summary: list[Summary] = Field(description="Of the rows so far.")
+    summary: list[Summary] = Field(description="Of the rows so far. It may lag `progress`.")
 
     def without_files(self) -> "EvaluationStatus":
         """Say of each option that holds a file only whether it was given. It can be megabytes."""

@@ -3,6 +3,10 @@
 An evaluation starts as a single span of all its images. The worker that takes a span keeps a chunk
 and queues the rest as child spans. No parent waits for its children, so none is a single point of
 failure, and whoever stores the last rows ends the evaluation.
+
+With about a hundred workers, the design's limits are Postgres's connections, the four polls a
+second of each worker for each of its models, and the chunks, each of which takes about ten small
+transactions and a synced file. One worker reads all the rows for the summary.
 """
 
 import uuid

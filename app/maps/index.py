@@ -1,4 +1,22 @@
-"""A map's row, the names of its files, and its line in `index.csv`."""
+"""A map's row, the names of its files, and its line in `index.csv`.
+
+The index has these columns:
+
+- `source`, `path`, `image_sha256`: the image's name in its batch, its absolute path if it is a file
+  of the user's, and the hash of its content.
+- `files`: the map's files as a JSON list. `overlay` and `values` name two of them by themselves.
+- `prediction`, `target`, `truth`: the classes' names. `prediction_index` and `probability` go with
+  the first, and `target_index` and `target_probability` with the second.
+- `value`, `box`: the number that was explained, and any box that was asked about.
+- `region`, `width`, `height`: what the model saw, as JSON, in the pixels of an upright image of
+  that size. The raw map covers the region. Under a flip, its width or height is negative.
+- `method`, `sign`, `sha256`: how the map was made, and the hash of the model's weights.
+- `params`, `versus`, `weights`, `seed`, `erase`, `fill`, `tiles`: the rest of the question. An
+  erased mask is given by its SHA-256.
+- `bands`: the score's fall without each band. `input_values` and `inputs` are a model's further
+  inputs and their attribution.
+- `warnings`, `error`: an image with an `error` has no files.
+"""
 
 import hashlib
 import json

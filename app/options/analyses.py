@@ -255,7 +255,7 @@ class DiscoverOptions(TypedDict, total=False):
         Annotated[Sequence[Class], Field(min_length=1)] | Class | None,
         CLASSES,
         REPEATED,
-        option(None, "The classes to search; the largest ones if left out."),
+        option(None, "The classes to search; the 10 largest if left out."),
     ]
     recheck: Annotated[
         Any,

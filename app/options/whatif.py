@@ -36,8 +36,12 @@ class WhatIfOptions(SubjectOptions, total=False):
         str | SkipJsonSchema[Callable[..., Any]] | None,
         option(
             None,
-            "NAME[:AMOUNT], of colour_red_green, colour_blue_yellow, saturation, brightness, "
-            "contrast, sharpness, noise, compression, border, and band_NAME for one band. Or, "
+            "NAME[:AMOUNT]. For colour_red_green, colour_blue_yellow, brightness, and band_NAME "
+            "for one band, the amount is a shift toward red, blue or white, from -1 to 1 (0.09 if "
+            "left out). For saturation and contrast it is the share removed, from -1 to 1 (0.6 and "
+            "0.45). For sharpness it is a blur's standard deviation, up to 50 pixels (1.5); for "
+            "noise, its standard deviation, up to 1 (0.045); for compression, JPEG's quality (20); "
+            "and for border, a black frame's width as a share of the side (0.09). Or, "
             "except on a server, FILE.py:FUNCTION from a PIL image, or an array of bands, to "
             "another.",
         ),

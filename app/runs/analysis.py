@@ -132,6 +132,16 @@ class Analysis:
     Any process may build one from the stored options and measure any of the images. So an image's
     result depends on no other image but through the `schedule`, and nothing else is
     kept between calls.
+
+    A subclass needs only `measure`. A run uses its members in this order:
+
+    - `check_model` and `plan` refuse what cannot work, and choose the defaults. `Options` declares
+      what may be asked, and `passes` is what one image costs.
+    - `load` decodes each image, and `measure` gives a batch's rows, which are of the class `Row`.
+      It may also give an `Artefact` for the stages.
+    - `run_stage` is called for each of `stages`, once every image has its rows. Users get those of
+      its files that `files` or `optional_files` name.
+    - `summarise` and `exhibits` give what the status and the gallery show.
     """
 
     Options: ClassVar[type] = NoOptions  #: Its declaration. `options` has every key of it.

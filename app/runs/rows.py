@@ -21,9 +21,12 @@ class ImageRow(BaseModel):
     status: Literal["ok", "skipped", "failed"] = Field(
         default_factory=lambda row: "failed" if row.get("error") else "ok"
     )
-    truth: int | None = None
+    truth: int | None = Field(
+        default=None,
+        description="The true class's index. Of several, it is any that was predicted.",
+    )
     truth_label: str | None = None
-    predicted: int | None = None
+    predicted: int | None = Field(default=None, description="The predicted class's index.")
     predicted_label: str | None = None
     probability: float | None = Field(None, description="Of the predicted class.")
     input_values: dict[str, Any] | None = Field(

@@ -15,7 +15,9 @@ _WORST = 5
 class Mean(BaseModel):
     count: int = Field(description="Images with a score.")
     mean: float | None
-    ci95: tuple[float, float] | None
+    ci95: tuple[float, float] | None = Field(
+        description="The mean's 95% interval. It needs two scores."
+    )
 
 
 class ScoredImage(BaseModel):
@@ -32,7 +34,7 @@ class Summary(Mean):
     failed: int = Field(description="Images without a score.")
     warned: int = Field(description="Images whose score carries a warning.")
     by_class: dict[str, Mean] = Field(description="By the label of the explained class.")
-    worst: list[ScoredImage]
+    worst: list[ScoredImage] = Field(description="The five images with the lowest scores.")
 
 
 class SummaryBuilder:

@@ -49,7 +49,7 @@ class MethodReport(BaseModel):
 
     verdict: Verdict
     reasons: list[str]
-    control: bool
+    control: bool = Field(description="Whether it is a control, and no method.")
     rank: int | None = Field(description="One more than the passing methods that clearly beat it.")
     tied_with: list[str] = Field(description="Passing methods that it cannot be told from.")
     gates: dict[str, GateReport]
@@ -69,11 +69,15 @@ class MethodReport(BaseModel):
 
 
 class GateRules(BaseModel):
-    min_images: int
-    max_unusable: float
-    max_similarity: float
-    confidence: float
-    min_lead: float = 0
+    min_images: int = Field(description="With fewer, every verdict is inconclusive.")
+    max_unusable: float = Field(description="The share of maps that may be empty, flat or broken.")
+    max_similarity: float = Field(
+        description="The limit on the rank correlation with the map on randomised weights."
+    )
+    confidence: float = Field(description="Of the intervals that decide.")
+    min_lead: float = Field(
+        default=0, description="The least lead in relevance gain over each control."
+    )
     looks: list[int] | None = Field(
         None, description="A quick audit's intervals hold together at these numbers of images."
     )
@@ -97,7 +101,7 @@ class PlanRecord(BaseModel):
 
 class ImageRecord(AnnotatedImage):
     sha256: str | None = Field(description="Of the file.")
-    predicted: int | None = None
+    predicted: int | None = Field(default=None, description="The predicted class's index.")
     excluded: str | None = Field(None, description="Why it counts towards no verdict.")
 
     @property
@@ -120,15 +124,17 @@ class AuditRecord(BaseModel):
 
     format_version: int = FORMAT_VERSION
     revision: int = Field(0, ge=0, description="How many corrections of results it has.")
-    created: str
+    created: str = Field(description="In UTC.")
     summary: str
-    verdicts: dict[str, MethodReport]
+    verdicts: dict[str, MethodReport] = Field(description="By the name of each method and control.")
     rules: GateRules
     randomised_from: list[str] = Field(description="Each stage's lowest randomised parameter.")
     plan: PlanRecord
     model: ModelRecord
     environment: Environment
-    warnings: list[str]
+    warnings: list[str] = Field(
+        description="What casts doubt on the verdicts, with the methods' own warnings."
+    )
     notes: list[str] = Field([], description="How the model, the labels and the boxes were loaded.")
     exclusions: list[Exclusion]
     images: list[ImageRecord]

@@ -16,7 +16,10 @@ FindingChange = Literal["gone", "reduced", "unchanged", "grown", "unclear"]
 
 
 class PairedMean(BaseModel):
-    """Each model's mean over the same images."""
+    """Each model's mean over the same images.
+
+    An accuracy's interval is Tango's score interval, and the others are Student's.
+    """
 
     old: float | None
     new: float | None
@@ -59,6 +62,17 @@ class FindingEffect(Finding):
 
 
 class PairedFinding(BaseModel):
+    """A finding that was tried on both models. `change` says what became of it:
+
+    - `gone`: the new model's verdict is `no_effect` and the old one's is not, or only a trace of a
+      cue is left.
+    - `reduced` or `grown`: the paired interval excludes 0, and the difference is at least 4% of the
+      gap and a tenth of the old effect.
+    - `unchanged`: neither model relies on it; or the verdicts agree, and the interval lies within
+      10% of the gap or a quarter of the old effect.
+    - `unclear`: anything else, such as an effect that has reversed.
+    """
+
     id: str
     change: FindingChange
     sentence: str
@@ -103,7 +117,7 @@ class ComparedImage(BaseModel):
     old: ModelAnswer
     new: ModelAnswer
     map_distance: float | None = Field(
-        default=None, description="How far the two maps disagree, from 0 to 1."
+        default=None, description="The share of one map's weight that the other puts elsewhere."
     )
 
 
@@ -135,9 +149,9 @@ class CompareRecord(BaseModel):
     accuracy: PairedMean | None = Field(description="Only with labels.")
     classes: list[PairedClass]
     scores: list[PairedScore]
-    outputs: list[PairedOutput]
-    fixed: list[str]
-    broken: list[str]
+    outputs: list[PairedOutput] = Field(description="Only for another task than classification.")
+    fixed: list[str] = Field(description="The images that only the new model gets right.")
+    broken: list[str] = Field(description="The images that only the old model gets right.")
     changed: list[str] = Field(description="The images on which the predictions differ.")
     findings: list[PairedFinding]
     new_findings: list[str] = Field(description="The ids that only the new model relies on.")

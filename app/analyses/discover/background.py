@@ -35,7 +35,10 @@ class LeftOut(BaseModel):
 
 
 class Background(Finding):
-    regions: Regions = Field(description="What told each subject from its surroundings.")
+    regions: Regions = Field(
+        description="What told each subject from its surroundings: the `masks` or `boxes` that "
+        "were given, masks that were `found` by colour and texture, or a band at the `border`."
+    )
     left_out: list[LeftOut] = Field([], description="Such as the images with a doubtful mask.")
     includes: list[str] = Field(
         [], description="The suspect cues in it, each of which costs about as much as it, or more."

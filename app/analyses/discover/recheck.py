@@ -195,6 +195,12 @@ def _background(then: EarlierBackground, tested: Background | None) -> Rechecked
 
 
 def gate_of(experiment: Experiment, earlier: Earlier, forbidden: Sequence[Rechecked]) -> GateResult:
+    """Decide whether the forbidden findings are gone, and the accuracy holds.
+
+    The accuracy is paired with the earlier run's answers, so the earlier model is not needed. An
+    image that is missing or changed counts as wrong, and a new one is left out. With no label the
+    earlier answer counts as right, so a model that corrects many answers passes only with labels.
+    """
     failed_before = {image.name for image in earlier.images if image.predicted is None}
     failed = [
         row.name for row in experiment.run.rows() if row.error and row.name not in failed_before

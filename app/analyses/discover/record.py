@@ -1,4 +1,8 @@
-"""`discovery.json`. Fields may be added to a format version, but never renamed or changed."""
+"""`discovery.json`. Fields may be added to a format version, but never renamed or changed.
+
+Boxes are [left, top, right, bottom] in the upright image's pixels. Every `class` is a label, and
+has a `class_index` beside it.
+"""
 
 from typing import Literal
 
@@ -30,12 +34,24 @@ class Effect(BaseModel):
 
 
 class Sighting(BaseModel):
+    """An image in which a cue was found."""
+
     name: str
     box: PixelBox
-    strength: Figure
+    strength: Figure = Field(description="How well that place matches the cue's detector.")
 
 
 class Sign(BaseModel):
+    """A measured sign that a cue is a shortcut. `text` says it in words.
+
+    - `same_pixels`: the fine detail of its sightings has a median correlation of 0.65 or more.
+    - `fixed_place`: three in four sightings are within 8% of the side of one place.
+    - `at_border`: three in four are centred in the outer 16% of the model's input.
+    - `outside_boxes`: three in four lie mostly outside the image's boxes.
+    - `on_errors`: it is more common on images that are wrongly taken for its class than on the
+      other images of other classes, by Fisher's test at 1%.
+    """
+
     name: Literal["same_pixels", "fixed_place", "at_border", "outside_boxes", "on_errors"]
     value: Figure
     text: str
@@ -49,7 +65,7 @@ class TrialRecord(BaseModel):
     source: str
     host: str | None
     box: PixelBox
-    control: PixelBox
+    control: PixelBox = Field(description="The other patch of `source` that the control took.")
     effect: Figure
     faded: bool = Field(
         default=False, description="Whether a paste fades into its host at the edge."
@@ -70,7 +86,7 @@ class Effects(BaseModel):
 class Together(Effects):
     """One of the two tests again, with other cues of the class pasted or removed in both arms."""
 
-    cues: list[str]
+    cues: list[str] = Field(description="The ids of those other cues.")
     repeated: Literal["paste", "removal"]
     trials: list[TrialRecord] = Field(max_length=100)
 
@@ -183,7 +199,7 @@ class Mistake(BaseModel):
     truth: str
     predicted: str
     probability: Figure
-    cues: list[str]
+    cues: list[str] = Field(description="The ids of the cues that were found on it.")
 
 
 class FolderAccuracy(BaseModel):
@@ -211,7 +227,7 @@ class DiscoveryImage(BaseModel):
 class DiscoveryPlanRecord(BaseModel):
     only: list[str] | None
     seed: int
-    layers: list[str]
+    layers: list[str] = Field(description="Those whose features were searched.")
 
 
 class DiscoveryRecord(BaseModel):
@@ -226,11 +242,15 @@ class DiscoveryRecord(BaseModel):
     errors: Errors | None = Field(description="Only with labels.")
     cues: list[Cue]
     probes: list[ProbeResult] = Field(description="The properties that differ between the classes.")
-    background: Background | None = None
+    background: Background | None = Field(
+        default=None, description="None with fewer than two classes."
+    )
     leaks: list[Leak] = Field(
         default=[], description="Traits of the files that give the class away."
     )
-    recheck: list[Recheck] | None
+    recheck: list[Recheck] | None = Field(
+        description="In a recheck, the earlier run's cues on this model."
+    )
     recheck_probes: list[ProbeRecheck] = []
     recheck_background: Rechecked | None = None
     accuracy_before: FolderAccuracy | None = Field(

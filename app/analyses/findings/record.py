@@ -28,7 +28,10 @@ class ClassResult(OfAClass):
     """The images of one class. An image with no label is of the class that was predicted."""
 
     images: int
-    before: Figure | None
+    before: Figure | None = Field(
+        description="The accuracy on them as they are. The next two are under the control and "
+        "under the change. All three need labels."
+    )
     control: Figure | None
     after: Figure | None
     flips: int
@@ -42,7 +45,10 @@ class Pull(OfAClass):
 
 
 class Flip(BaseModel):
-    """An image whose answer the change alters, where its control does not."""
+    """An image whose answer the change alters, where its control does not.
+
+    With sigmoid outputs, the answers are the labels that cross 0.5, such as `not dog` and `dog`.
+    """
 
     name: str
     before: str
@@ -50,7 +56,17 @@ class Flip(BaseModel):
 
 
 class Finding(BaseModel):
-    id: str
+    """One change to the images, set against its control.
+
+    Its verdict is `relied_on` if the change moves the model beyond the control, `no_effect` if its
+    effect is shown to be small, and `unconfirmed` if these images cannot tell. The copies of a file
+    count once.
+    """
+
+    id: str = Field(
+        description="As c0-1 for a cue, a probe's name, `background`, or `change` for a what-if. "
+        "It keeps its meaning in a recheck."
+    )
     verdict: Verdict
     sentence: str = ""
     reason: str = Field(default="", description="The figures behind the verdict.")

@@ -44,7 +44,9 @@ class RepairRecord(BaseModel):
     )
     files: list[str] = Field(description="Those of the repaired model.")
     splits: SplitNames
-    has_holdout: bool
+    has_holdout: bool = Field(
+        description="Whether the images that judged it were given as a holdout."
+    )
     model: ModelRecord = Field(description="The original.")
     environment: Environment
     seed: int

@@ -38,7 +38,10 @@ class WhatIfRow(ImageRow):
 class WhatIfImage(BaseModel):
     name: str
     sha256: str | None = Field(description="Of the file.")
-    status: Literal["ok", "skipped", "failed"]
+    status: Literal["ok", "skipped", "failed"] = Field(
+        description="It is `skipped` if the change does not suit it, as when the model's crop "
+        "leaves out the box."
+    )
     error: str | None
 
 
@@ -50,6 +53,8 @@ class WhatIfPlan(BaseModel):
 
 
 class WhatIfRecord(Finding):
+    """`whatif.json`: one finding, with what it was measured on."""
+
     effect: Figure | None = Field(
         description="Of the change over its control: on the margin of `target`, of the class that "
         "it should favour, or of each image's own class; or on another task's number."

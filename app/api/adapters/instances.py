@@ -20,7 +20,12 @@ _FORMS = 'give {"data": BASE64_OR_ARRAY}, with a "target" if you like'
 _WIDEST = 4  # Times the range of preprocessed values. Noise stays inside it, and 0 to 255 does not.
 
 _ENCODED = {"type": "string", "contentEncoding": "base64", "description": "An image file."}
-_ARRAY = {"type": "array", "items": {"type": "array"}, "description": "Preprocessed, [C][H][W]."}
+_ARRAY = {
+    "type": "array",
+    "items": {"type": "array"},
+    "description": "Preprocessed, [C][H][W]. It goes to the network as it is, so pixels from 0 to "
+    "1 that were never normalised give wrong answers.",
+}
 INSTANCE_SCHEMA = {
     "type": "object",
     "properties": {

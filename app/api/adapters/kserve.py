@@ -58,7 +58,11 @@ async def kserve_predict(name: str, admitted: Admitted) -> Response:
 
 @router.post("/{name}:explain", response_model=Explanations, openapi_extra=_BODY)
 async def kserve_explain(name: str, admitted: Admitted) -> Response:
-    """Those, and each instance's signed integrated gradients (15 steps, zero baseline)."""
+    """Those, and each instance's signed integrated gradients (15 steps, zero baseline).
+
+    `Gradsight-Target` has the explained classes' indices, comma-separated. One bad instance fails
+    the request, and is named by its place from 0.
+    """
     served = admitted.catalog.get(name)
     answers = await _answers(admitted, served, explained, attribution_request(served).passes)
 

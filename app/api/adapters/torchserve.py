@@ -73,7 +73,11 @@ async def torchserve_predict(name: str, admitted: Admitted) -> Response:
 @router.post("/explanations/{name}", response_model=Attribution, openapi_extra=_body())
 @router.put("/explanations/{name}", response_model=Attribution, openapi_extra=_body())
 async def torchserve_explain(name: str, admitted: Admitted) -> Response:
-    """Signed integrated gradients (15 steps, zero baseline) of the preprocessed image."""
+    """Signed integrated gradients (15 steps, zero baseline) of the preprocessed image.
+
+    `Gradsight-Target` has the explained class's index. Fifteen steps are often too few for the
+    values to add up, and `Gradsight-Warnings` then says so.
+    """
     served = admitted.catalog.get(name)
     check_budget(attribution_request(served).passes, served.settings, "use /v1/saliency")
     data, fields = await receive_image(admitted.request, _Fields, served.settings, _FILES)

@@ -113,7 +113,12 @@ class EvaluationList(BaseModel):
 
 IdempotencyKey = Annotated[
     str | None,
-    Header(min_length=1, max_length=255, description="A retry with it is the same evaluation."),
+    Header(
+        min_length=1,
+        max_length=255,
+        description="A retry with it is the same evaluation, for as long as that is kept. With "
+        "other images, options or weights it gets 422, and `Location` names that evaluation.",
+    ),
 ]
 Prefer = Annotated[
     str,
@@ -314,7 +319,7 @@ def audit_record(evaluation_id: str, own: OwnJobs) -> Response:
 
 @router.get("/{evaluation_id}/report.html", response_class=HTMLResponse)
 def audit_report(evaluation_id: str, own: OwnJobs) -> Response:
-    """An audit's report, as one file that works offline."""
+    """The report of an analysis that has one, as one file that works offline."""
     return Download(_result_file(own, evaluation_id, REPORT), media_type=HTMLResponse.media_type)
 
 
