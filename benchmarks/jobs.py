@@ -167,7 +167,9 @@ def workers(arguments):
         store, images = S3Server(), photos(arguments.images)
         stack.callback(store.stop)
         for number, data in enumerate(images):
-            store.put(f"{number}.jpg", data)
+            store.put(f"timed/{number}.jpg", data)
+        for number, data in enumerate(photos(3)):
+            store.put(f"warm-up/{number}.jpg", data)
         variables = store.environment | {
             "GRADSIGHT_ALLOWED_URLS": store.url,
             "GRADSIGHT_DATABASE_URL": stack.enter_context(running_postgres()).new_database(),
@@ -187,18 +189,18 @@ def workers(arguments):
             stack.enter_context(process)
             stack.callback(process.kill)
             assert any(b"Taking work" in line for line in process.stderr)
-            job_seconds(client, photos(3))
+            seconds_by_url("warm-up")
             return process
 
-        def seconds_by_url():
-            began = time.time()
-            answer = client.post("/v1/evaluations", files={"url": (None, store.url)})
+        def seconds_by_url(folder):
+            began, url = time.time(), f"{store.url}/{folder}"
+            answer = client.post("/v1/evaluations", files={"url": (None, url)})
             return seconds_until_done(client, answer.raise_for_status().headers["Location"], began)
 
         times = []
         for count, core in enumerate(sorted(os.sched_getaffinity(0))[:2], 1):
             newest = add_worker(core)
-            times.append(seconds_by_url())
+            times.append(seconds_by_url("timed"))
             print(f"{count} worker(s), each on one core: {len(images) / times[-1]:.2f} images/s")
         print(f"two workers: {times[0] / times[1]:.2f} times one (target: 1.7 at least)")
 
