@@ -31,7 +31,7 @@ class GraphInput:
         path: Path,
         shape: Sequence[int | None],
         manifest: Manifest,
-        usual_size: tuple[int, int] | None = None,
+        usual_size: tuple[int, ...] | None = None,
     ) -> Self:
         """Read one image's `shape`, which has None for an axis that the file leaves free."""
         last = _has_channels_last(shape, manifest) if len(shape) in (3, 4) else None

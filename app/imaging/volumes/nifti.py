@@ -54,7 +54,7 @@ def placement_at(shape: tuple[int, ...], affine: NDArray[np.float64]) -> bytes:
 
 
 def _header(head: bytes) -> Any:
-    kind = Nifti2Header if head.startswith(Nifti2Header.single_magic, 4) else Nifti1Header
+    kind: Any = Nifti2Header if head.startswith(Nifti2Header.single_magic, 4) else Nifti1Header
     return kind(head[: kind.sizeof_hdr])
 
 

@@ -129,7 +129,7 @@ def _in_order(
     order = np.argsort(np.array(places) @ normal)
     positions = np.array(places)[order]
     step = _even_step(positions, normal)
-    tilt = np.degrees(np.arccos(min(step @ normal / np.linalg.norm(step), 1)))
+    tilt = np.degrees(np.arccos(np.minimum(step @ normal / np.linalg.norm(step), 1)))
     if tilt > _LEAST_TILT:
         warnings.append(f"The gantry is tilted by {tilt:.0f} degrees, which was not corrected.")
     affine = np.eye(4)

@@ -160,7 +160,7 @@ def _distinct(specs: Iterable[InputSpec]) -> list[InputSpec]:
     return list(firsts.values())
 
 
-def _fixed(size: tuple[int, int], regions: Mapping[Size, Region]) -> Iterator[Keys]:
+def _fixed(size: tuple[int, ...], regions: Mapping[Size, Region]) -> Iterator[Keys]:
     """Propose ways of scaling to an input of one size, from the sides that the picture took on."""
     (width, height), region = next(iter(regions.items()))
     down, across = height * size[0] / abs(region.height), width * size[1] / abs(region.width)

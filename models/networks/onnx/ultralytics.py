@@ -27,7 +27,7 @@ _TASKS = ("detect", "classify", *_BESIDE_BOXES)
 class YoloMetadata:
     task: str
     labels: Labels
-    size: tuple[int, int] | None
+    size: tuple[int, ...] | None
     suppressed: bool  #: Whether the output is a list of detections.
 
 
