@@ -57,14 +57,14 @@ def main(link: str, photos: str) -> None:
 
         follow(page, "Repair the model")
         start(page)
-        save(page, "page-repair.png", ".before-after", height=790)
+        save(page, "page-repair.png", ".before-after", height=720)
 
         follow(page, "Compare it with the original")
         page.get_by_label("Model", exact=True).select_option("second")
         page.locator("[webkitdirectory]").set_input_files(photos)
         page.locator(".chosen button").wait_for()
         start(page)
-        save(page, "page-compare.png", ".before-after", height=1400)
+        save(page, "page-compare.png", ".before-after", height=1362)
 
 
 if __name__ == "__main__":

@@ -82,7 +82,7 @@ function afterRepair(evaluation, { repaired }) {
   const download = async () => save(await blob(`${evaluationPath(id)}/files.zip`), "repaired.zip");
   const compare = onOtherImages("compare", { model: repaired, against: model });
   const serving = [
-    " To compare the two on other images, unpack it and serve both: ",
+    " To compare the two on other images, unpack it as repaired/ and serve both: ",
     h("code", {}, "gradsight serve ORIGINAL repaired/model.toml"),
   ];
   const hasManifest = files.includes("model.toml");
