@@ -118,18 +118,18 @@ def main() -> None:
         out=given.out and given.out / "audit",
     )
     print(f"Audited in {time.process_time() - start:.0f} CPU-seconds.\n")
-    controls = sorted({row.method for row in found.rows if row.method.startswith("control_")})
+    controls = [name for name, report in found.verdicts.items() if report.control]
     best_control = np.max([scores(found.rows, name, "relevance_gain") for name in controls], 0)
-    print("| Map | Relevance gain | Scans above all controls | Mass on the labels | Verdict |")
+    print("| Map | Relevance gain | Scans above all controls | Mass on the labels | Failed gates |")
     print("|---|---|---|---|---|")
-    for name in (*found.verdicts, *controls):
+    for name, report in found.verdicts.items():
         gains = scores(found.rows, name, "relevance_gain")
         mass = scores(found.rows, name, "relevance_mass").mean()
-        wins, verdict = "", ""
-        if name in found.verdicts:
-            wins = f"{(gains > best_control).sum()} of {len(gains)}"
-            verdict = found.verdicts[name].verdict
-        print(f"| {name} | {gains.mean():.3f} | {wins} | {mass:.0%} | {verdict} |")
+        wins = f"{(gains > best_control).sum()} of {len(gains)}"
+        failed = ", ".join(
+            gate for gate, each in dict(report.gates).items() if each.verdict == "fail"
+        )
+        print(f"| {name} | {gains.mean():.3f} | {wins} | {mass:.0%} | {failed} |")
 
 
 if __name__ == "__main__":
