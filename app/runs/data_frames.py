@@ -44,7 +44,7 @@ class ResultWithRows:
         for name in kind.columns() + (kind.input_columns() if has_inputs else []):
             annotation = _without_none(kind.model_fields[name].annotation)
             if get_origin(annotation) is Literal:
-                column_type: Any = pd.CategoricalDtype(get_args(annotation))
+                column_type: Any = pd.CategoricalDtype(list(get_args(annotation)))
             else:
                 column_type = _COLUMN_TYPES.get(annotation, object)
             columns[name] = pd.Series([record.get(name) for record in records], dtype=column_type)
