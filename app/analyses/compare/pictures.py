@@ -36,5 +36,6 @@ def map_pairs(sides: Sides, run: StageInput, positions: Collection[int]) -> dict
 
 def _overlay(photo: Image.Image, stored: bytes) -> Image.Image:
     saliency = SmallMap.from_bytes(stored)
-    canvas = Canvas.of_shrunk(photo.convert("L"), saliency.photo, saliency.region)
+    width, height = saliency.photo
+    canvas = Canvas.of_shrunk(photo.convert("L"), (width, height), saliency.region)
     return canvas.overlay(saliency.values, signed=saliency.signed)
