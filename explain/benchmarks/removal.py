@@ -51,7 +51,7 @@ def ranked(
 
     Ties are broken at random, because reading order would favour the top of every image.
     """
-    cells = average_pool(saliency[None, None], patch, ceil_mode=True)[0, 0]
+    cells = average_pool(saliency[None, None], list(patch), ceil_mode=True)[0, 0]
     shuffled = torch.randperm(cells.numel(), generator=generator).to(cells.device)
     values, order = cells.flatten()[shuffled].sort(descending=True, stable=True)
     ranks = shuffled[order].argsort().view_as(cells)
