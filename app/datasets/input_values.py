@@ -71,6 +71,10 @@ def values_in(content: bytes) -> dict[str, Any] | None:
     return values
 
 
+def data_url(file: bytes) -> str:
+    return f"data:;base64,{base64.b64encode(file).decode()}"
+
+
 def view_in(name: str, value: Any) -> bytes | None:
     """Give the image file that a value holds, if it is a data URL."""
     if not isinstance(value, str) or not (start := _DATA_URL.match(value)):
@@ -105,7 +109,7 @@ def _portable(name: str, value: Any, folder: Path) -> Any:
     if not (is_photo or isinstance(value, Path | bytes | Image.Image)):
         return value
     try:
-        return f"data:;base64,{base64.b64encode(as_file(value)).decode()}"
+        return data_url(as_file(value))
     except UserError as error:
         raise type(error)(f"The input {name}: {error}") from error
 

@@ -75,6 +75,7 @@ class Predictions(list[Prediction]):
     area, or the detections, best first. An embedding has its `vector`, and with a `reference` or a
     `text` the cosine as its one prediction. A segmentation's `mask` has each pixel's class, and the
     largest number of its type where there is none; a volume's is on its file's own voxels.
+    Its `default_target` is the class that `explain` takes, for the same `box`, if given none.
     `control` and `matches` answer those options.
     """
 
@@ -90,11 +91,13 @@ class Predictions(list[Prediction]):
         space: str | None = None,
         control: RandomPart | None = None,
         matches: list[int | None] | None = None,
+        default_target: int | None = None,
     ) -> None:
         super().__init__(predictions)
         self.model, self.sha256, self.warnings = model, sha256, warnings
         self.task, self.mask, self.space = task, mask, space
         self.control, self.matches = control, matches
+        self.default_target = default_target
         self.vector = None if vector is None else Vector(vector)
         if self.vector is not None:
             self.vector.sha256, self.vector.space = sha256, space
@@ -120,6 +123,7 @@ class Predictions(list[Prediction]):
             space=answer.get("space"),
             control=control and RandomPart.model_validate(control),
             matches=answer.get("matches"),
+            default_target=answer.get("default_target"),
         )
 
     def to_dict(self) -> dict[str, Any]:

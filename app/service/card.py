@@ -1,12 +1,15 @@
 """A served model's description, as `/v1/models/NAME` gives it."""
 
 from datetime import datetime
+from typing import Literal
 
 from pydantic import BaseModel, Field
 
 from gradsight.app.settings import Task
 from gradsight.models.inputs.further import FurtherInput
 from gradsight.models.inputs.spec import InputSpec
+
+ImageKind = Literal["pictures", "bands", "scans", "clips"]
 
 
 class PrecisionPlan(BaseModel):
@@ -38,6 +41,8 @@ class ModelCard(BaseModel):
         description="Of the weights, architecture, preprocessing, activation and labels."
     )
     task: Task = "classification"
+    asks: list[str] = Field([], description="The fields that say what its map is to explain.")
+    takes: ImageKind = Field("pictures", description="What kind of image it takes.")
     input: InputSpec
     inputs: dict[str, FurtherInput] = Field(
         {}, description="The network's further inputs.", exclude_if=lambda inputs: not inputs
@@ -45,6 +50,7 @@ class ModelCard(BaseModel):
     activation: str
     labels: list[str]
     aliases: list[list[str]] = Field([], description="Each class's further names, if any has some.")
+    background: int | None = Field(None, description="A segmenter's background class, if any.")
     device: str
     precision: PrecisionPlan
     layers: Layers

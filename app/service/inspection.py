@@ -2,7 +2,7 @@
 
 import torch
 
-from gradsight.app.service.card import Layers, ModelCard, PrecisionPlan, TileSupport
+from gradsight.app.service.card import ImageKind, Layers, ModelCard, PrecisionPlan, TileSupport
 from gradsight.app.service.device_thread import Priority
 from gradsight.app.service.served import ServedModel
 from gradsight.app.service.tiles.support import tile_input, why_not_tiled
@@ -10,7 +10,8 @@ from gradsight.explain import METHODS, Accelerated, NotApplicableError
 from gradsight.explain.backend.batch import Batch
 from gradsight.explain.layers.survey import survey
 from gradsight.explain.screen.verification import Verification, verify_gradient
-from gradsight.models import Model
+from gradsight.models import InputSpec, Model
+from gradsight.models.tasks.segmentation import Segmentation
 
 
 def card(served: ServedModel) -> ModelCard:
@@ -24,7 +25,7 @@ def card(served: ServedModel) -> ModelCard:
         return str(placed.device), Layers(default=default, usable=list(found.usable))
 
     device, layers = served.call(look, Priority.QUICK)
-    plan = network.plan
+    plan, task = network.plan, model.task_handler
     return ModelCard(
         name=model.name,
         ready=True,
@@ -34,9 +35,12 @@ def card(served: ServedModel) -> ModelCard:
         input=model.input,
         inputs=model.inputs,
         task=model.task,
+        asks=list(task.usable_asks),
+        takes=_image_kind(model.input),
         activation=model.activation or "none",
         labels=list(model.labels),
         aliases=[list(each) for each in model.labels.aliases] if any(model.labels.aliases) else [],
+        background=0 if isinstance(task, Segmentation) and task.has_background else None,
         device=device,
         precision=PrecisionPlan(requested=plan.precision, plan=plan.name, error=plan.error),
         layers=layers,
@@ -46,6 +50,12 @@ def card(served: ServedModel) -> ModelCard:
         loaded_at=served.loaded_at,
         reload_error=served.reload_error,
     )
+
+
+def _image_kind(spec: InputSpec) -> ImageKind:
+    if spec.is_volume:
+        return "scans" if spec.orientation else "clips"
+    return "bands" if spec.has_bands else "pictures"
 
 
 def _tile_support(model: Model) -> TileSupport:

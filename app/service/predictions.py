@@ -89,6 +89,7 @@ def predict(
         mask=_mask(outcome, prepared, len(served.labels)),
         space=vector_space(model) if model.task == "embedding" else None,
         control=control,
+        default_target=outcome.default_target,
         matches=None if known is None else matched(outcome.found, known),
     )
 

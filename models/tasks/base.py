@@ -54,6 +54,7 @@ class ImageOutput:
     finite: bool
     vector: list[float] | None = None
     classes: NDArray[np.int64] | None = None  #: Each input pixel's class, or -1 for none.
+    default_target: int | None = None  #: A segmenter's class for a question that names none.
 
 
 @dataclass(frozen=True)
@@ -133,6 +134,11 @@ class Task(ABC):
     def label(self, index: int) -> str:
         """A detector may name a class that nothing but its detections tells of."""
         return self.labels[index] if 0 <= index < len(self.labels) else f"class {index}"
+
+    @property
+    def usable_asks(self) -> tuple[str, ...]:
+        """Those of the task's `asks` that this model can answer."""
+        return self.asks
 
     def check_asks(self, given: Iterable[str]) -> None:
         """Raise if a question has a field that belongs to another task."""

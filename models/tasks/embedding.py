@@ -71,6 +71,10 @@ class Embedding(NumberTask):
         self.labels = Labels(["similarity"])
         self.network = self.read(network, call, AsItIs())
 
+    @property
+    def usable_asks(self) -> tuple[str, ...]:
+        return self.asks if self._reads_text else ("reference",)
+
     def outcome(self, output: Tensor, frame: Frame) -> ImageOutput:
         return ImageOutput([], bool(output.isfinite().all()), vector=output.tolist())
 

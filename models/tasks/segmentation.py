@@ -79,6 +79,10 @@ class Segmentation(NumberTask):
         named_as_one = fold(self.labels[0]) in _BACKGROUNDS and not self._overlapping
         self.has_background = named_as_one or channels == 1
 
+    @property
+    def usable_asks(self) -> tuple[str, ...]:
+        return ("target",) if self.input.is_volume else self.asks
+
     def outcome(self, output: Tensor, frame: Frame) -> ImageOutput:
         return self._segment(output, frame)[0]
 
@@ -126,8 +130,8 @@ class Segmentation(NumberTask):
         else:
             predicted = classes == with_axes_of(torch.arange(len(logits)), logits)
         pixel = math.prod(frame.pixel)
+        inside = torch.full_like(seen, box is None)
         if box is not None:
-            inside = torch.zeros_like(seen)
             inside[frame.cells(box)] = True
             predicted &= inside
             # The input's pixels do not fit the box exactly, so they share its area between them.
@@ -138,7 +142,13 @@ class Segmentation(NumberTask):
             for n in counts.argsort(descending=True, stable=True).tolist()
             if (area := int(counts[n]) * pixel)
         ]
-        return ImageOutput(found, bool(output.isfinite().all()), classes=classes.numpy()), predicted
+        outcome = ImageOutput(
+            found,
+            bool(output.isfinite().all()),
+            classes=classes.numpy(),
+            default_target=self._commonest(output, predicted, inside),
+        )
+        return outcome, predicted
 
     def _commonest(self, output: Tensor, predicted: Tensor, pixels: Tensor) -> int:
         """The class with most of these pixels. The background counts only if it is alone."""

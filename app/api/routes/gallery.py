@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Callable
-from typing import Annotated, Self
+from typing import Annotated, Any, Self
 
 from fastapi import APIRouter, Path, Query, Response
 from PIL import Image
@@ -15,7 +15,8 @@ from gradsight.app.api.options import BINARY
 from gradsight.app.api.ownership import OwnJobs
 from gradsight.app.api.results import result_file_of, stored_item
 from gradsight.app.datasets import Item
-from gradsight.app.errors import UserError
+from gradsight.app.datasets.input_values import data_url
+from gradsight.app.errors import NotFoundError, UserError
 from gradsight.app.gallery.conclusion import Conclusion, conclusion_of
 from gradsight.app.gallery.confusion import ConfusionTable, confusion_table
 from gradsight.app.gallery.index import opened_index
@@ -94,6 +95,23 @@ def list_images_as_csv(
     """All of the images that pass the filters, for a spreadsheet."""
     with own.opened(evaluation_id) as folder, opened_index(folder) as index:
         return _Csv("".join(GalleryListing(index, asked).csv()))
+
+
+@router.get("/images/{position}/inputs")
+def image_inputs(
+    evaluation_id: str, position: Annotated[int, Path(ge=0)], own: OwnJobs
+) -> dict[str, Any]:
+    """An image's further inputs, as the field `inputs` of `/v1/saliency` takes them."""
+    with own.opened(evaluation_id) as folder:
+        item = stored_item(folder, position, own.jobs.settings.allowed_urls)
+        values = dict(item.inputs)
+        for name, view in item.views.items():
+            try:
+                with view.open() as file:
+                    values[name] = data_url(file.read())
+            except OSError as error:
+                raise NotFoundError(f"Its {name} cannot be fetched: {error.strerror}.") from None
+        return values
 
 
 @router.get("/confusion")

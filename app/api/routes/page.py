@@ -12,7 +12,7 @@ from fastapi import APIRouter, Request, Response
 
 from gradsight.app.datasets.folder import rules_for_page
 from gradsight.app.errors import NotFoundError
-from gradsight.app.imaging.draw import colour_scale
+from gradsight.app.imaging.draw import colour_scale, palette
 from gradsight.app.imaging.png import png_bytes
 from gradsight.app.samples import SAMPLES
 
@@ -78,6 +78,8 @@ def assets() -> dict[str, Asset]:
     contents = {name: path.read_bytes() for name, path in files.items()} | {
         "static/samples.json": json.dumps([path.name for path in SAMPLES.values()]).encode(),
         "static/file-kinds.json": json.dumps(rules_for_page()).encode(),
+        "static/scales/signed.json": json.dumps(list(palette(signed=True))).encode(),
+        "static/scales/unsigned.json": json.dumps(list(palette(signed=False))).encode(),
         "static/scales/signed.png": png_bytes(colour_scale(signed=True)),
         "static/scales/unsigned.png": png_bytes(colour_scale(signed=False)),
     }

@@ -76,10 +76,12 @@ class _SaliencyForm(Question, ModelOption, total=False):
         Format,
         option(
             "json",
-            "png: the overlay. heatmap: the map alone, as a gray PNG of that size. npy: the raw "
+            "png: the overlay, with a long side of at most 1,024. heatmap: the map alone, as a "
+            "gray PNG of that size, in which zero is black, or 128 if it is signed. npy: the raw "
             "(H, W) map on the model's grid. npy_aligned: the raw map at the upright upload's "
             "size, NaN where the model did not look. npy_channels: the signed (C, H, W) "
-            "attribution. npz: the JSON answer and the raw arrays in one NumPy archive. "
+            "attribution. npz: a NumPy archive of `answer` (the JSON), `map`, the gray `photo`, "
+            "and any `channels` and `asked` (the outlined pixels). "
             "brightest: the boxes where the map is highest, as `erase` takes them. geotiff: for a "
             "GeoTIFF, the values of npy_aligned as a GeoTIFF in the same place. nifti: for a scan, "
             "those values as a .nii.gz file that lies on it. slices: for a volume or a clip, the "
@@ -130,6 +132,11 @@ class PredictAnswer(BaseModel):
         description="The same for a volume, on its file's own voxels: a NumPy archive with `mask`.",
         exclude_if=lambda mask: mask is None,
     )
+    default_target: int | None = Field(
+        None,
+        description="A segmenter's: the class of a map with the same `box` and no `target`.",
+        exclude_if=lambda target: target is None,
+    )
     control: RandomPart | None = Field(None, exclude_if=lambda control: control is None)
     matches: list[int | None] | None = Field(
         None,
@@ -167,6 +174,9 @@ class SaliencyAnswer(BaseModel):
     )
     georeferenced: bool = Field(
         False, description="Whether format=geotiff applies.", exclude_if=lambda given: not given
+    )
+    has_nifti: bool = Field(
+        False, description="Whether format=nifti applies.", exclude_if=lambda given: not given
     )
     volume: VoxelGrid | None = Field(
         None,
@@ -297,6 +307,7 @@ def _document(result: Saliency, options: _SaliencyForm) -> SaliencyAnswer:
     return SaliencyAnswer(
         **result.about(),
         georeferenced=bool(result.georeference),
+        has_nifti=result.has_nifti,
         slices=result.slices(options["axis"]) if options["format"] == "slices" else None,
         overlay_png=base64.b64encode(png_bytes(result.overlay)).decode(),
     )
