@@ -102,7 +102,13 @@ def test_a_search_that_is_left_unfinished_changes_nothing(page):
     box.fill("zebra")
     expect(page.get_by_text("No such class")).to_be_visible()
     box.press("Enter")
-    box.blur()
+    other = page.get_by_role("combobox", name="and not")
+    other.fill("#1")
+    expect(page.get_by_text("That class is the one being explained")).to_be_visible()
+    for text in ("crane #0", "label:crane", "alert, img"):
+        other.fill(text)
+        expect(page.get_by_role("listbox").get_by_role("option")).to_have_count(1)
+    other.blur()
     expect(box).to_have_value("crane #1")
     expect(panel(page).locator(".caption b")).to_have_text("crane #1")
 

@@ -14,6 +14,7 @@ from support.tasks import RAW, TASKS, Channels, patches, scene
 from .batches import batch_in, names, rows_of
 from .colours import serving
 from .driving import (
+    PHONE,
     asked,
     assert_accessible_everywhere,
     button,
@@ -29,6 +30,7 @@ from .driving import (
 )
 
 SIZE = (96, 64)
+STREET = ["road", "car", "tree", "sky"]  # Class 0 is no background.
 PICTURE, OTHER = encoded(scene(0)), encoded(scene(1))
 
 
@@ -36,7 +38,8 @@ PICTURE, OTHER = encoded(scene(0)), encoded(scene(1))
 def server(browser, tmp_path_factory):
     labels, spec = ["background", "red", "green", "blue"], InputSpec((32, 48), **RAW)
     channels = Model(Channels(), labels, name="channels", input=spec, task="segmentation")
-    models = [*(model() for model, _ in TASKS.values()), channels]
+    streets = Model(Channels(), STREET, name="streets", input=spec, task="segmentation")
+    models = [*(model() for model, _ in TASKS.values()), channels, streets]
     with serving(*models, folder=tmp_path_factory.mktemp("data")) as client:
         yield client
 
@@ -94,6 +97,43 @@ def test_a_segmenters_region_is_drawn(page, server):
     assert np.array_equal(shown_map(page), expected)
     button(page, "Wherever it is predicted").click()
     assert "box" not in asked(page)
+
+
+def test_a_segmenters_class_is_the_apis_where_class_0_is_no_background(page, server):
+    def expect_explained(label, areas, **fields):
+        answer = server.post("/v1/saliency", params={"model": "streets"} | fields, content=picture)
+        assert answer.json()["target"]["label"] == label
+        expect(panel(page).locator(".caption b")).to_have_text(label)
+        expect(page.get_by_role("combobox", name="Why")).to_have_value(label)
+        expect(page.locator(".why")).to_have_text(areas)
+        expected = served_map(server, picture, model="streets", **fields)
+        assert np.array_equal(shown_map(page), expected)
+
+    picture = encoded(patches(("red", (24, 16, 48, 48))))
+    sheet = show(page, "streets", picture)
+    expect_explained("road", ["road 87.5%", "car 12.5%"])
+    expect(page.locator(".swatch").first).not_to_have_css("background-color", "rgb(0, 0, 0)")
+    button(page, "Pick a region").click()
+    drag(sheet, SIZE, (24, 16), (56, 48))
+    expect_explained("car", ["car 75.0%", "road 25.0%"], box="24,16,56,48")
+
+    page.reload()
+    button(page, "Pick a region").click()
+    drag(sheet, SIZE, (46, 16), (86, 48))
+    expect_explained("road", ["road 95.0%", "car 5.0%"], box="46,16,86,48")
+    page.go_back()
+    expect_explained("car", ["car 75.0%", "road 25.0%"], box="24,16,56,48")
+
+
+def test_a_phone_shows_the_objects_and_the_predictions_at_once(page):
+    page.set_viewport_size(PHONE)
+    show(page, "detector", encoded(patches(("red", (4, 4, 28, 28)), ("navy", (40, 30, 70, 60)))))
+    expect(page.get_by_text("tap an object")).to_be_in_viewport()
+    expect(page.locator(".why").first).to_be_in_viewport(ratio=1)
+    photo = page.locator(".subject .sheet")
+    assert photo.bounding_box()["width"] > 300
+    drag(photo, SIZE, (50, 40))
+    expect(page.get_by_label("Why")).to_have_value("1")
 
 
 def test_a_segmenters_class_can_be_erased_altogether(page):
@@ -163,6 +203,9 @@ def test_an_embedding_is_compared_with_a_reference(page, server, tmp_path):
     [written] = tmp_path.glob("photo.auto.*.png")
     assert np.array_equal(pixels(written.read_bytes()), shown_map(page))
     assert_accessible_everywhere(page)
+    expect(page.get_by_label("Text")).to_have_count(0)
+    page.goto("./#/?sample=cat.jpg&model=embedder&reference_upload=gone&reference_name=mine.png")
+    expect(page.locator(".notices")).to_contain_text("does not have the image mine.png")
 
 
 def test_a_regressions_outputs_are_shown_in_their_units(page, server):

@@ -10,6 +10,7 @@ from playwright.sync_api import expect
 
 from support.service import encoded
 
+from .batches import batch_in
 from .colours import BLUE, PICTURE, RED, SIZE, colour_model, coverage, picture, serving
 from .driving import (
     PHONE,
@@ -17,7 +18,9 @@ from .driving import (
     assert_accessible_everywhere,
     button,
     drag,
+    evaluated,
     expect_rows,
+    expect_status,
     on_screen,
     panel,
     pick_class,
@@ -185,7 +188,7 @@ def test_a_finger_scrolls_until_it_has_a_tool(browser, home):
 
 def test_zoomed_maps_move_together_and_are_drawn_on_exactly(page):
     upload(page, PICTURE)
-    page.get_by_label("Zoom").fill("4")
+    page.get_by_label("Zoom").fill("2")
     first, second = page.locator(".panel .viewport").all()
     first.evaluate("(each) => each.scrollTo(0.3 * each.scrollWidth, 0)")
     expect(second).to_have_js_property("scrollTop", 0)
@@ -248,13 +251,59 @@ def test_another_model_keeps_the_classes_and_drops_a_layer_that_it_lacks(page, s
         server, PICTURE, model="second", method="gradcam", target="blue", versus="red"
     )
     assert np.array_equal(shown_map(page), expected)
+    expect(page.locator(".notices")).to_contain_text("lacks the layer")
+
+
+def test_another_model_keeps_the_view_and_names_a_class_that_it_lacks(page):
+    upload(page, PICTURE)
+    pick_class(page, "and not", 1)
+    page.get_by_label("Zoom").fill("1")
+    page.get_by_label("Map opacity").fill("40")
+    page.get_by_label("Model", exact=True).select_option("second")
+    expect(page.locator(".notices")).to_contain_text("“And not” is cleared")
+    expect(panel(page).locator(".overlay")).to_have_css("opacity", "0.4")
+    window = panel(page).locator(".viewport").bounding_box()
+    assert sheet(page).bounding_box()["width"] > 1.8 * window["width"]
+
+
+def test_the_photo_is_erased_once_an_outage_is_over(page):
+    page.refusals = {"ERR_CONNECTION_REFUSED"}
+    upload(page, PICTURE)
+    expect(page.locator(".overlay")).to_have_count(2)
+    page.route(re.compile("/v1/|/healthz"), lambda route: route.abort("connectionrefused"))
+    with page.expect_event("requestfailed", lambda request: request.url.endswith("healthz")):
+        drag(sheet(page), SIZE, RED[:2], RED[2:])
+    expect(message := page.locator(".subject .message")).to_have_text("Not erased")
+    page.unroute_all()
+    expect(message).to_have_text("")
+    assert np.array_equal(shown(page.locator(".subject .photo")), picture(("black", RED)))
+
+
+def test_an_erased_part_leads_to_a_what_if_on_a_batch(page, server):
+    batch = evaluated(server, {"a.png": PICTURE, "b.png": PICTURE}, model="first", analysis="maps")
+    page.goto(f"./#/?evaluation={batch['id']}&position=0")
+    drag(sheet(page), SIZE, RED[:2], RED[2:])
+    page.get_by_role("link", name="Hide it in every image").click()
+    button(page, "Start").click()
+    expect_status(page, "done")
+    options = server.get(f"/v1/evaluations/{batch_in(page)}").json()["options"]
+    assert options["hide"] == [edge / SIZE[side % 2] for side, edge in enumerate(RED)]
 
 
 def test_a_link_to_a_file_that_this_tab_lacks_keeps_its_question(page):
-    page.goto(
-        f"./#/?upload=elsewhere&name=photo.png&model=first&target=crimson&erase=[{list(RED)}]"
-    )
+    upload(page, PICTURE)
+    expect(page.locator(".overlay")).to_have_count(2)
+    link = f"{page.url}&target=crimson&erase=[{list(RED)}]"
+    page.evaluate("sessionStorage.clear()")
+    page.goto("about:blank")
+    page.goto(link)
     expect(page.get_by_role("alert")).to_contain_text("does not have the image photo.png")
+    upload(page, encoded(picture(("green", RED))))
+    expect(page.locator(".notices")).to_contain_text("not the file that the link was made with")
+    assert marks(page) == []
+
+    page.go_back()
+    expect(page.get_by_role("alert")).to_be_visible()
     upload(page, PICTURE)
     expect(page.locator(".outcome")).to_contain_text("red: ")
     assert marks(page) == [list(RED)]

@@ -4,11 +4,13 @@ import { h } from "../lib/dom.js";
 import { change, current, go, link } from "../lib/route.js";
 import { acceptDrops } from "../widgets/drop.js";
 import { fileButton } from "../widgets/fields.js";
-import { REFERENCE, samplePath } from "./subject.js";
-import { keepUpload } from "./uploads.js";
+import { REFERENCE } from "./address.js";
+import { lost } from "./losses.js";
+import { samplePath } from "./subject.js";
+import { haveSameContent, keepUpload } from "./uploads.js";
 
-// These carry over to another image. The classes and what is drawn on the picture do not.
-const CARRIED = ["beside", "maps", "seed", "robustness", "fill", ...REFERENCE];
+// These carry over to another image. Its classes, its inputs and what is drawn on it do not.
+const CARRIED = ["beside", "maps", "seed", "robustness", "fill", "opacity", "tiles", ...REFERENCE];
 
 /** In this file, `onChoice` gets `{sample}` or `{upload, name}`. */
 export function listenForImages(onChoice, signal) {
@@ -26,7 +28,11 @@ export function listenForImages(onChoice, signal) {
 export const chooseButton = (selector, label, onChoice) =>
   fileButton(selector, label, firstOf(onChoice));
 
+/** The samples are photos, so a model of bands or volumes has none. */
+export const samplesFor = (model, { samples }) => (model.takes === "pictures" ? samples : []);
+
 export function sampleButtons(names, onChoice, role = "Sample") {
+  if (!names.length) return null;
   const sample = (name) =>
     h(
       "button",
@@ -43,15 +49,22 @@ export const openWith = (model) => (source) => {
   go(link("/", { ...source, model, ...carried }));
 };
 
-/** The same, but a file of the name that the address lacks gets the whole of its question. */
+/** The same, but the very file that the address lacks gets the whole of its question. */
 export const restoreOrOpenWith = (model) => (source) => {
   const { upload, name } = current().params;
-  if (upload && source.upload && source.name === name)
+  if (upload && source.upload && haveSameContent(upload, source.upload))
     change({ ...source, model }, { replace: true });
-  else openWith(model)(source);
+  else openWith(model)({ ...source, lost: lost({ file: upload && source.name === name }) });
 };
 
+let latest = null;
+
+/** A large file takes a while to read, and must not overtake one that was chosen after it. */
 const firstOf =
   (onChoice) =>
-  ([file]) =>
-    file && onChoice({ upload: keepUpload(file), name: file.name });
+  async ([file]) => {
+    if (!file) return;
+    latest = file;
+    const upload = await keepUpload(file);
+    if (latest === file) onChoice({ upload, name: file.name });
+  };

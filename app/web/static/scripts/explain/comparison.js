@@ -108,7 +108,8 @@ async function erasedPlan(side, subject, { shape, fill: filler, place }) {
   const notes = h(
     "small",
     {},
-    `${share} of what the model sees is erased. Random erases the same shape elsewhere.`,
+    `${share} of what the model sees is erased. Random erases the same shape elsewhere: ` +
+      "the part matters only if erasing it does more than that.",
     overlap,
   );
   return { caption, columns: [...columns, column("Random", random, control.boxes)], notes };

@@ -6,18 +6,30 @@ import { unlessAborted } from "../lib/tasks.js";
 import { disclosure } from "../widgets/fields.js";
 import { action } from "../widgets/notices.js";
 import { save } from "../widgets/save.js";
+import { checksum } from "./checksum.js";
+
+/** The formats that put a map back in its image's place, for the answers that have one. */
+const PLACED = [
+  {
+    label: "Map as GeoTIFF",
+    suffix: "tif",
+    format: "geotiff",
+    suits: (answer) => answer.georeferenced,
+  },
+  { label: "Map as NIfTI", suffix: "nii.gz", format: "nifti", suits: (answer) => answer.has_nifti },
+];
 
 export function downloads(subject, side, methods) {
   const errors = h("div");
   let drawing;
 
-  function offer(label, suffix, format) {
+  function offer({ label, suffix, format, suits }) {
     async function download() {
-      const { fields, overlay } = await drawing.map;
-      const drawnAgain = format && (await side.send("v1/saliency", { ...fields, format }));
-      save(drawnAgain?.content ?? bytesIn(overlay.src), fileName(subject, fields, suffix));
+      const { path, fields, answer } = await drawing.map;
+      const drawnAgain = format && (await side.send(path, { ...fields, format }));
+      save(drawnAgain?.content ?? bytesIn(answer.overlay_png), fileName(subject, fields, suffix));
     }
-    return action(label, download, errors);
+    return { button: action(label, download, errors, { hidden: Boolean(suits) }), suits };
   }
 
   /** A method that wraps another, as SmoothGrad does, has channels only if that one has. */
@@ -25,40 +37,61 @@ export function downloads(subject, side, methods) {
     methods.get(method).per_channel &&
     (!params?.method || hasChannels(params.method, params.method_params));
 
-  const channels = offer("Channels NPY", "channels.npy", "npy_channels");
   const offers = [
-    offer("Overlay PNG", "png"),
-    offer("Gray PNG", "heatmap.png", "heatmap"),
-    offer("Values NPY", "npy", "npy"),
-    channels,
-  ];
-  const element = disclosure("Download", h("div.row", {}, offers), errors);
+    ...PLACED,
+    { label: "Overlay PNG", suffix: "png" },
+    { label: "Gray PNG", suffix: "heatmap.png", format: "heatmap" },
+    { label: "Values NPY", suffix: "npy", format: "npy" },
+    {
+      label: "Channels NPY",
+      suffix: "channels.npy",
+      format: "npy_channels",
+      suits: ({ method, params }) => !subject.isTiled && hasChannels(method, params),
+    },
+  ].map(offer);
+  const buttons = offers.map(({ button }) => button);
+  const element = disclosure("Download", h("div.row", {}, buttons), errors);
+
+  function done({ answer }) {
+    for (const { button, suits } of offers) button.hidden = Boolean(suits) && !suits(answer);
+  }
+
   return {
     element,
     show(next) {
       drawing = next;
       element.hidden = false;
       fill(errors);
-      unlessAborted(
-        drawing.signal,
-        drawing.map,
-        ({ answer }) => (channels.hidden = !hasChannels(answer.method, answer.params)),
-        () => (element.hidden = true),
-      );
+      unlessAborted(drawing.signal, drawing.map, done, () => (element.hidden = true));
     },
   };
+}
+
+/** The calls that give a map's files, and the figures under it. `answer` is null until it comes. */
+export function mapCalls(subject, { path, fields, answer }) {
+  const call = ({ format, suffix }) => ({
+    path,
+    imageField: "image",
+    fields: { ...fields, format },
+    output: fileName(subject, fields, suffix),
+  });
+  return [
+    { format: "png", suffix: "png" },
+    ...PLACED.filter(({ suits }) => answer && suits(answer)),
+    ...(answer?.bands || answer?.inputs ? [{ format: "json", suffix: "json" }] : []),
+  ].map(call);
 }
 
 /**
  * Such as `cat.gradcam.281-not-287.png`. Two maps never share a name: whatever else sets one apart
  * from its method's plain map goes into a short code before the suffix.
  */
-export function fileName({ image, sides }, fields, suffix) {
+export function fileName({ image, sides, isTiled }, fields, suffix) {
   const { model, method, target, versus, detection, seed, ...rest } = fields;
   const stem = image.file.name
     .split("/")
     .at(-1)
-    .replace(/\.[^.]*$/, "")
+    .replace(/\.[^.]*(\.gz)?$/, "")
     .slice(0, 80);
   const asked = [target, versus].filter(Boolean).join("-not-").replaceAll("index:", "");
   const others = [...Object.values(rest), seed !== "0" && seed].filter(Boolean);
@@ -66,19 +99,14 @@ export function fileName({ image, sides }, fields, suffix) {
     stem || "image",
     sides.length > 1 && model,
     method,
-    detection === null ? asked : `detection-${detection}`,
+    detection == null ? asked : `detection-${detection}`,
     rest.erase && "erased",
-    others.length && codeOf(JSON.stringify([rest, seed])),
+    isTiled && "tiles",
+    others.length && checksum(new TextEncoder().encode(JSON.stringify([rest, seed]))),
     suffix,
   ];
   return parts
     .filter(Boolean)
     .join(".")
     .replace(/[^\p{L}\p{N}.-]+/gu, "_");
-}
-
-/** FNV-1a. */
-function codeOf(text) {
-  const mix = (code, letter) => Math.imul(code ^ letter.codePointAt(0), 0x01000193);
-  return ([...text].reduce(mix, 0x811c9dc5) >>> 0).toString(36);
 }

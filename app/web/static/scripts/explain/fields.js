@@ -9,31 +9,43 @@ export class Absent extends Error {}
 export const erasureOf = (shape, fill) =>
   shape.length ? { erase: JSON.stringify(shape), fill } : {};
 
+export const boxField = (box) => (box ? { box: JSON.stringify(box) } : {});
+
 export const mapErasure = ({ unerased, shape, fill }) => (unerased ? {} : erasureOf(shape, fill));
 
 /** It changes whenever the map's fields would. */
 export function mapKey(question, map) {
-  const { target, versus, box, detection, seed } = question;
-  return JSON.stringify([target, versus, box, detection, seed, mapErasure(question), map]);
+  const { target, versus, box, detection, seed, axis } = question;
+  return JSON.stringify([target, versus, box, detection, seed, axis, mapErasure(question), map]);
 }
 
-export async function mapFields({ task, sides: [first] }, side, question, map) {
-  const erasure = mapErasure(question);
-  if (task.asks("reference") && !side.reference) {
-    throw new Absent("Choose the reference image again, for this model to see it too.");
+/** The question, with the server's own choice of class where a segmenter's is left open. */
+export async function settled({ task, sides: [first] }, question) {
+  if (!task.asks("target") || question.target !== null) return question;
+  return { ...question, target: await first.defaultTarget(question.box) };
+}
+
+export const methodFields = ({ method, params, sign }) => ({
+  method,
+  params: Object.keys(params).length ? JSON.stringify(params) : null,
+  sign,
+});
+
+export async function mapFields(subject, side, question, map) {
+  const [{ task }, [first], erasure] = [subject, subject.sides, mapErasure(question)];
+  if (task.asks("reference") && !side.predictions.length) {
+    throw new Absent("Choose a reference image, for this model to see it too.");
   }
-  const target = classFor(side, first, question.target);
-  if (task.asks("box") && !question.box) await checkPredicted(side, target, erasure);
+  const target = classFor(side, first, (await settled(subject, question)).target);
+  if (task.name === "segmentation" && !question.box) await checkPredicted(side, target, erasure);
   return {
     model: side.model.name,
-    method: map.method,
-    params: Object.keys(map.params).length ? JSON.stringify(map.params) : null,
-    sign: map.sign,
+    ...methodFields(map),
     target: classField(target),
     versus: classField(classFor(side, first, question.versus)),
     box: question.box && JSON.stringify(question.box),
     detection: await detectionFor(side, first, question.detection, erasure),
-    reference: side.reference && JSON.stringify(side.reference),
+    ...side.given,
     seed: question.seed,
     ...erasure,
   };
@@ -51,7 +63,8 @@ function classFor({ model }, first, index) {
 async function checkPredicted(side, target, erasure) {
   if ((await side.predict(erasure)).some(({ index }) => index === target)) return;
   const name = nameOf(side.model.labels, target);
-  throw new Absent(`No pixel is predicted as “${name}”. Pick a region to explain it there.`);
+  const advice = side.model.asks.includes("box") ? " Pick a region to explain it there." : "";
+  throw new Absent(`No pixel is predicted as “${name}”.${advice}`);
 }
 
 /** The API counts within the picture that it is given, where the order may be another. */

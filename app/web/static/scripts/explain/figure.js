@@ -3,19 +3,22 @@
 import { fill, h } from "../lib/dom.js";
 import { count } from "../lib/format.js";
 import { successive, unlessAborted } from "../lib/tasks.js";
-import { action, failure, loading, warnings } from "../widgets/notices.js";
-import { downloads, fileName } from "./downloads.js";
+import { action, failure, loading } from "../widgets/notices.js";
+import { downloads, mapCalls } from "./downloads.js";
 import { union } from "./erasing/boxes.js";
 import { Absent, mapErasure, mapFields, mapKey } from "./fields.js";
-import { caption, colourScale, loadMap } from "./map.js";
+import { account, colourScale, loadMap, SALIENCY } from "./map.js";
 import { robustnessBox } from "./robustness.js";
+import { sliceStage } from "./slices.js";
 import { stage } from "./stage.js";
+import { takesVolumes } from "./tasks.js";
 
 const SLOW_PASSES = 500;
 
 export function figure({ catalog, subject, pen, signal, onCalls }, side) {
   const nextSignal = successive(signal);
-  const picture = stage(subject, pen, `Map by ${side.model.name}`);
+  const [name, isVolume] = [`Map by ${side.model.name}`, takesVolumes(side.model)];
+  const picture = isVolume ? sliceStage(subject, name) : stage(subject, pen, name);
   const [scale, result, errors] = [h("div.legend"), h("div.stack.result"), h("div")];
   const before = h("small", {}, "This map is from before erasing.");
   const brightest = action("Erase the brightest part", eraseBrightest, errors);
@@ -24,9 +27,8 @@ export function figure({ catalog, subject, pen, signal, onCalls }, side) {
   const element = h(
     "div.map",
     { tabindex: -1 },
-    subject.sides.length > 1 && h("h3.name", {}, side.model.name),
     picture.element,
-    h("div.row.scale", {}, scale, brightest),
+    h("div.row.scale", {}, scale, pen && brightest),
     errors,
     before,
     result,
@@ -34,12 +36,19 @@ export function figure({ catalog, subject, pen, signal, onCalls }, side) {
   );
   // `drawing` is `{signal, map}`, where the map is a promise. So a button that is clicked early acts
   // on the map that is coming. `fields` are known once the question has been put in this model's terms.
-  let question, settings, key, drawing, fields;
+  let question, settings, extras, key, drawing, fields, answer;
 
-  function show(nextQuestion, nextSettings) {
+  /** The bands' shares are the same for every method, so only the first map asks for them. */
+  function show(nextQuestion, nextSettings, isFirst) {
     const previous = key;
-    [question, settings, key] = [nextQuestion, nextSettings, mapKey(nextQuestion, nextSettings)];
-    picture.mark(question.shape);
+    [question, settings] = [nextQuestion, nextSettings];
+    extras = {
+      ...(isVolume && { format: "slices", axis: question.axis }),
+      ...(side.model.takes !== "pictures" && !isFirst && { skip_bands: true }),
+    };
+    key = mapKey(question, [settings, extras]);
+    if (isVolume) picture.turnTo(question.slice);
+    else picture.mark(question.shape);
     before.hidden = !(question.unerased && question.shape.length);
     if (key !== previous) draw();
     robustness.show(question, drawing);
@@ -52,20 +61,16 @@ export function figure({ catalog, subject, pen, signal, onCalls }, side) {
     picture.show(side.original, { text: loading(`Drawing the map…${cost}`) });
     for (const part of [scale, result, errors]) fill(part);
     brightest.hidden = robustness.element.hidden = false;
-    fields = null;
+    fields = answer = null;
     drawing = { signal: current, map: load(current) };
     saving.show(drawing);
 
     function done(map) {
-      picture.show(map.photo, { overlay: map.overlay });
+      picture.show(map.photo, { overlay: map.overlay, slices: map.slices });
       fill(scale, colourScale(map.answer));
-      const own = map.answer.warnings.filter((text) => !side.warnings.includes(text));
-      fill(
-        result,
-        caption(map, subject.task, side.model.labels),
-        h("small", {}, map.answer.legend),
-        warnings(own),
-      );
+      fill(result, account(map, subject.task, side));
+      answer = map.answer;
+      onCalls();
     }
 
     function failed(error) {
@@ -84,7 +89,10 @@ export function figure({ catalog, subject, pen, signal, onCalls }, side) {
     current.throwIfAborted();
     fields = own;
     onCalls();
-    const [map, photo] = await Promise.all([loadMap(side, own, current), side.photo(erasure)]);
+    const [map, photo] = await Promise.all([
+      loadMap(side, own, extras, current),
+      side.photo(erasure),
+    ]);
     return { ...map, photo };
   }
 
@@ -97,7 +105,7 @@ export function figure({ catalog, subject, pen, signal, onCalls }, side) {
     const { signal: current, map } = drawing;
     const { fields: own } = await map;
     const asked = { ...own, format: "brightest", without: JSON.stringify(question.shape) };
-    const { content } = await side.send("v1/saliency", asked, current);
+    const { content } = await side.send(SALIENCY, asked, current);
     const boxes = JSON.parse(await content.text());
     current.throwIfAborted();
     pen.erase({ boxes: union(boxes) });
@@ -105,13 +113,7 @@ export function figure({ catalog, subject, pen, signal, onCalls }, side) {
 
   function calls() {
     if (!fields) return [];
-    const saliency = {
-      path: "v1/saliency",
-      imageField: "image",
-      fields: { ...fields, format: "png" },
-      output: fileName(subject, fields, "png"),
-    };
-    return [saliency, ...robustness.calls()];
+    return [...mapCalls(subject, { path: SALIENCY, fields, answer }), ...robustness.calls()];
   }
 
   function close() {

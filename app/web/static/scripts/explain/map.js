@@ -2,20 +2,44 @@
 
 import { loadedImage } from "../lib/data.js";
 import { h } from "../lib/dom.js";
-import { figure } from "../lib/format.js";
+import { counted, figure } from "../lib/format.js";
 import { nameOf } from "../server/catalog.js";
+import { warnings } from "../widgets/notices.js";
+import { bandShares, inputShares } from "./shares.js";
+import { loadSlices } from "./slices.js";
 
-/** Gives the `fields`, the server's `answer` and its `overlay` as an element. */
-export async function loadMap(side, fields, signal) {
-  const answer = await side.post("v1/saliency", fields, signal);
+export const SALIENCY = "v1/saliency";
+
+/**
+ * Gives the `path`, the `fields`, the server's `answer`, its `overlay` as an element, and a volume's
+ * `slices`. `extras` are fields that change what the answer holds, and not the map.
+ */
+export async function loadMap(side, fields, extras, signal) {
+  const answer = await side.post(SALIENCY, { ...fields, ...extras }, signal);
   const { labels } = side.model;
-  if (answer.target.index < labels.length && answer.target.label !== labels[answer.target.index]) {
-    throw new Error("The server now has other classes under this model’s name. Reload the page.");
-  }
+  checkLabels(answer, labels);
   const overlay = await loadedImage(`data:image/png;base64,${answer.overlay_png}`);
   overlay.className = "overlay";
   overlay.alt = `${answer.method} map for ${nameIn(labels, answer.target)}`;
-  return { fields, answer, overlay };
+  const slices = answer.slices && (await loadSlices(answer));
+  return { path: SALIENCY, fields, answer, overlay, slices };
+}
+
+export function checkLabels({ target }, labels) {
+  if (target.index < labels.length && target.label !== labels[target.index]) {
+    throw new Error("The server now has other classes under this model’s name. Reload the page.");
+  }
+}
+
+/** All that stands under a map. The side's own warnings are shown elsewhere. */
+export function account(map, task, { model, warnings: known }) {
+  return [
+    caption(map, task, model.labels),
+    h("small", {}, map.answer.legend),
+    warnings(map.answer.warnings.filter((text) => !known.includes(text))),
+    bandShares(map.answer),
+    inputShares(map.answer, model),
+  ];
 }
 
 /** A detector with no list of classes names them itself. */
@@ -23,9 +47,11 @@ const nameIn = (labels, { index, label }) =>
   index < labels.length ? nameOf(labels, index) : label;
 
 /** All of it comes from the answer, so it says what was drawn and not what was asked. */
-export function caption({ answer, fields }, task, labels) {
-  const named = (found) => [h("b", {}, nameIn(labels, found)), ` (${task.explained(found)})`];
-  const details = Object.entries(answer.details).map(
+function caption({ answer, fields }, task, labels) {
+  const name = (found) => (fields.text ? `“${fields.text}”` : nameIn(labels, found));
+  const named = (found) => [h("b", {}, name(found)), ` (${task.explained(found)})`];
+  const { tiles, inputs_method: _, ...others } = answer.details;
+  const details = Object.entries(others).map(
     ([name, value]) => `${name.replaceAll("_", " ")}: ${toText(value)}`,
   );
   return h(
@@ -34,15 +60,18 @@ export function caption({ answer, fields }, task, labels) {
     named(answer.target),
     answer.versus && [", not ", named(answer.versus)],
     fields.erase && ", after erasing",
+    tiles && `, from ${counted(tiles.count, "tile")} of ${tiles.size.join(" × ")}`,
     h("small", {}, [`sign: ${answer.sign}`, ...details].join(" · ")),
   );
 }
 
+/** Without its suffix: .png is the legend, and .json the colours of the 256 levels. */
+export const scalePath = (sign) => `static/scales/${sign === "signed" ? "signed" : "unsigned"}`;
+
 export function colourScale({ sign }) {
-  const [scale, ticks] =
-    sign === "signed" ? ["signed", ["−", "0", "+"]] : ["unsigned", ["least", "most"]];
+  const ticks = sign === "signed" ? ["−", "0", "+"] : ["least", "most"];
   return [
-    h("img", { src: `static/scales/${scale}.png`, alt: "" }),
+    h("img", { src: `${scalePath(sign)}.png`, alt: "" }),
     h(
       "div.ticks",
       { "aria-hidden": "true" },

@@ -3,20 +3,24 @@
 import { loadedImage } from "../lib/data.js";
 import { h } from "../lib/dom.js";
 import { sameClass } from "../server/catalog.js";
+import { takesVolumes } from "./tasks.js";
 
 const LONGEST_SIDE = 640; // The mask has the size of the upload, and is never shown that large.
 const NO_CLASS = 255;
 const GOLDEN_ANGLE = 2.39996; // In radians. It keeps neighbouring classes' hues far apart.
 
 /** With more classes a mask has 16 bits, of which a canvas keeps only the upper 8. */
-export const hasMasks = ({ task, sides }) =>
-  task.name === "segmentation" && sides.every(({ model }) => model.labels.length <= NO_CLASS);
+export const hasMasks = ({ task, sides, isTiled }) =>
+  task.name === "segmentation" &&
+  !isTiled &&
+  sides.every(({ model }) => model.labels.length <= NO_CLASS && !takesVolumes(model));
 
-/** `[red, green, blue]`. A class has one colour in both models, and class 0 is black. */
+/** `[red, green, blue]`. A class has one colour in both models, and a background is black. */
 function colourOf({ sides: [first] }, model, index) {
+  if (index === model.background) return [0, 0, 0];
   const number = sameClass(model, index, first.model) ?? first.model.labels.length + index;
   const level = (third) => Math.cos((number - 1) * GOLDEN_ANGLE + (third * 2 * Math.PI) / 3);
-  return [0, 1, 2].map((third) => (number ? Math.round(140 + 115 * level(third)) : 0));
+  return [0, 1, 2].map((third) => Math.round(140 + 115 * level(third)));
 }
 
 /** The key to a class's colour, to stand before its name. */

@@ -3,9 +3,9 @@
 import { returnAddress } from "../batches/returning.js";
 import { h } from "../lib/dom.js";
 import { link } from "../lib/route.js";
+import { REFERENCE } from "./address.js";
 import { mapKey } from "./fields.js";
 import { readQuestion } from "./question.js";
-import { REFERENCE } from "./subject.js";
 
 export function originNotice(params, subject, question) {
   const { evaluation, sides } = subject;
@@ -26,9 +26,11 @@ export function originNotice(params, subject, question) {
 
   const { position, name, scored } = params;
   const own = { evaluation: evaluation.id, position, name, scored, back: params.back };
-  const drawn = (asked) => mapKey(asked, asked.maps);
+  const drawn = (asked) => mapKey({ ...asked, axis: null }, asked.maps);
   const isItsSubject =
-    sides[0].model.identity === evaluation.identity && !REFERENCE.some((part) => params[part]);
+    sides[0].model.identity === evaluation.identity &&
+    Boolean(subject.isTiled) === Boolean(evaluation.options.tiles) &&
+    !["inputs", ...REFERENCE].some((part) => params[part]);
   if (isItsSubject && drawn(question) === drawn(readQuestion(own, subject))) {
     const which = sides.length > 1 ? `The maps by ${sides[0].model.name}` : "These maps";
     return notice("info", `${which} have the batch’s model, parameters, seed and class.`);

@@ -5,10 +5,10 @@ import { suggestionsFor } from "../server/catalog.js";
 import { onSettled } from "../widgets/commit.js";
 import { disclosure, field, select } from "../widgets/fields.js";
 import { paramsForm } from "../widgets/params.js";
-import { figure } from "./figure.js";
 import { mapOf } from "./question.js";
 
-export function panel(context, { onChange, onRemove }) {
+/** `figure` makes one model's map. Without `onRemove`, the panel stays. */
+export function panel(context, { figure, onChange, onRemove }) {
   const { catalog, subject } = context;
   const chooser = select([...catalog.methods.keys()], "", { "aria-label": "Method" });
   onSettled(chooser, (method) => method !== map.method && onChange(mapOf({ method })));
@@ -20,23 +20,26 @@ export function panel(context, { onChange, onRemove }) {
   const element = h(
     "article.card.panel",
     {},
-    h("header", {}, chooser, remove),
+    h("header", {}, chooser, onRemove && remove),
     summary,
     h(
       "div.figures",
       {},
-      figures.map((each) => each.element),
+      figures.map((each, place) => [
+        figures.length > 1 && h("h3.name", {}, subject.sides[place].model.name),
+        each.element,
+      ]),
     ),
     disclosure("Parameters", controls),
   );
   let map, showControls;
 
-  function show(question, next) {
+  function show(question, next, isFirst) {
     const previous = map?.method;
     map = next;
     if (map.method !== previous) setMethod(catalog.methods.get(map.method));
     showControls();
-    for (const each of figures) each.show(question, map);
+    for (const each of figures) each.show(question, map, isFirst);
   }
 
   /** `method` is undefined if the address names one that this server lacks. */

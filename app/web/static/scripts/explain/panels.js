@@ -1,11 +1,25 @@
 /** The maps side by side. */
 
 import { h } from "../lib/dom.js";
+import { glossary } from "../widgets/terms.js";
+import { figure } from "./figure.js";
 import { panel } from "./panel.js";
 import { ask, mapOf } from "./question.js";
 import { zoomTogether } from "./stage.js";
+import { takesVolumes } from "./tasks.js";
 
 const NEXT_METHODS = ["auto", "gradient", "integrated_gradients", "smoothgrad", "layercam"];
+const TERMS = [
+  ["Map", "The parts that drove the answer. Each has its own scale, so colours do not compare."],
+  ["Method", "One way to compute a map. None is always right, so compare a few."],
+  ["Sign", "Whether a map has what speaks for the answer, for and against it, or only how much."],
+  ["Layer", "Where in the network the map is read. A later one is coarser."],
+  ["Dimmed", "Cropped away before the model saw it."],
+  ["Robustness", "Whether the map stays put when faint noise is added to the image."],
+];
+const VOLUME_TERMS = [
+  ["Bars", "How much of the map each slice holds. All slices share one scale."],
+];
 
 /** `onCalls` gets the API calls behind what is on screen, whenever they change. */
 export function panelGrid({ onCalls, ...context }) {
@@ -14,10 +28,9 @@ export function panelGrid({ onCalls, ...context }) {
   const grid = h(sides.length > 1 ? "div.panels.paired" : "div.panels", { tabindex: -1 });
   const empty = h("p.empty", {}, obstacle || "No maps. Add a method to draw one.");
   const note = h(
-    "p.soft.footnote",
+    "div.footnote",
     {},
-    "What is dimmed was cropped away before the model saw it. " +
-      "Each map has its own scale, so colours do not compare between maps.",
+    glossary([...TERMS, ...task.terms, ...(takesVolumes(sides[0].model) ? VOLUME_TERMS : [])]),
   );
   const zoomAll = zoomTogether(grid);
   let [panels, question, zoom] = [[], null, 1];
@@ -28,6 +41,7 @@ export function panelGrid({ onCalls, ...context }) {
     const made = panel(
       { ...context, onCalls: report },
       {
+        figure,
         onChange: (map) => ask({ maps: question.maps.with(panels.indexOf(made), map) }),
         onRemove() {
           const place = panels.indexOf(made);
@@ -46,7 +60,7 @@ export function panelGrid({ onCalls, ...context }) {
     const maps = obstacle ? [] : question.maps;
     for (const surplus of panels.slice(maps.length)) surplus.close();
     panels = maps.map((_, place) => panels[place] ?? create());
-    panels.forEach((each, place) => each.show(question, maps[place]));
+    panels.forEach((each, place) => each.show(question, maps[place], place === 0));
     [empty.hidden, note.hidden] = [panels.length > 0, panels.length === 0];
     zoomAll(zoom);
     report();
@@ -62,8 +76,12 @@ export function panelGrid({ onCalls, ...context }) {
   return {
     element: h("div.maps", {}, grid, empty, note),
     show,
-    add: obstacle ? null : add,
-    setZoom: (value) => zoomAll((zoom = value)),
-    setOpacity: (value) => grid.style.setProperty("--opacity", value),
+    controls: obstacle
+      ? {}
+      : {
+          add,
+          setZoom: (value) => zoomAll((zoom = value)),
+          setOpacity: (value) => grid.style.setProperty("--opacity", value),
+        },
   };
 }

@@ -1,21 +1,24 @@
 /** What one model says of the image. Each prediction can be explained, and a class contrasted. */
 
-import { h } from "../lib/dom.js";
+import { fill, h } from "../lib/dom.js";
 import { bar } from "../widgets/bar.js";
 import { swatch } from "./mask.js";
 import { ask, askWhy } from "./question.js";
 
 const MOST_LISTED = 100; // A regression may have any number of outputs, and the search finds all.
 
+/** `show` takes the predictions too, since a segmenter's follow the region. */
 export function predictionList(subject) {
-  const [{ task }, { model, predictions }] = [subject, subject.sides[0]];
-  let question;
+  const [{ task }, { model }] = [subject, subject.sides[0]];
+  const [heading, list] = [h("h2.eyebrow"), h("ol.predictions")];
+  const none = h("p.soft", {}, "None");
+  let [question, listed, items] = [null, null, []];
 
-  const items = predictions.slice(0, MOST_LISTED).map((found) => {
+  function item(found) {
     const { index, name, share } = found;
     const why = h(
       "button.why",
-      { type: "button", onclick: () => askAbout(found, task, question) },
+      { type: "button", "data-key": `why ${name}`, onclick: () => askAbout(found, task, question) },
       [
         h("span.name", {}, swatch(subject, model, index), name),
         " ",
@@ -30,28 +33,33 @@ export function predictionList(subject) {
       "not",
     );
     return { found, why, not };
-  });
+  }
 
-  const list = h(
-    "ol.predictions",
-    {},
-    items.map(({ why, not }) => h("li", {}, why, task.asks("versus") && not)),
-  );
-  return {
-    element: h(
-      "div",
-      {},
-      h("h2.eyebrow", {}, task.heading),
-      items.length ? list : h("p.soft", {}, "None"),
-    ),
-    show(next) {
-      question = next;
-      for (const { found, why, not } of items) {
-        why.ariaPressed = not.disabled = isAsked(found, task, question);
-        not.ariaPressed = found.index === question.versus;
-      }
-    },
-  };
+  function show(next, predictions) {
+    question = next;
+    if (JSON.stringify(predictions) !== listed) {
+      listed = JSON.stringify(predictions);
+      items = predictions.slice(0, MOST_LISTED).map(item);
+      fill(
+        list,
+        items.map(({ why, not }) => h("li", {}, why, task.asks("versus") && not)),
+      );
+    }
+    none.hidden = items.length > 0;
+    fill(
+      heading,
+      task.heading,
+      question.box && ", in the region",
+      question.shape.length > 0 && ", before erasing",
+      subject.sides.length > 1 && " (first model)",
+    );
+    for (const { found, why, not } of items) {
+      why.ariaPressed = not.disabled = isAsked(found, task, question);
+      not.ariaPressed = found.index === question.versus;
+    }
+  }
+
+  return { element: h("div.predicted", {}, heading, list, none), show };
 }
 
 /** `found` is in the first model's terms. */

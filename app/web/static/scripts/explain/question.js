@@ -2,24 +2,31 @@
 
 import { change } from "../lib/route.js";
 import { classNamed } from "../server/catalog.js";
+import { isObject, jsonIf, REFERENCE } from "./address.js";
 import { isBox } from "./erasing/boxes.js";
 import { isMark, shapeOf } from "./erasing/marks.js";
-import { REFERENCE } from "./subject.js";
+import { LOSSES } from "./losses.js";
+import { takesVolumes } from "./tasks.js";
 
 const FIRST_METHODS = ["auto", "gradient"];
 const TASK_FIELDS = ["target", "versus", "box", "detection"];
+const [ERASING, SLICING] = [
+  ["erase", "place", "unerased"],
+  ["axis", "slice"],
+];
 
 /** The parts of the address that say what the subject is. */
 export const IDENTITY = [
   ...["sample", "upload", "evaluation", "position", "name", "scored"],
-  ...["model", "beside", ...REFERENCE],
+  ...["model", "beside", "inputs", "tiles", ...REFERENCE],
 ];
-const WHEREABOUTS = ["back", "at", "y"];
+const WHEREABOUTS = ["back", "at", "y", "lost"];
 
 /**
  * Gives the fields of `usualQuestion` with the address's changes, and `marks`, `fill`, `place` (which
  * random place to erase for comparison) and `unerased` (whether the maps ignore the marks). `shape`
- * is the marks as boxes. What cannot be read keeps its usual value, and gets one of the `complaints`,
+ * is the marks as boxes. `zoom`, `opacity`, and a volume's `axis` and `slice` say how the maps are
+ * looked at. What cannot be read keeps its usual value, and gets one of the `complaints`,
  * each `{text, parts}` with the parts of the address that it is about.
  */
 export function readQuestion(params, subject) {
@@ -29,6 +36,10 @@ export function readQuestion(params, subject) {
     fill: "mean",
     place: 0,
     unerased: false,
+    zoom: 1,
+    opacity: 100,
+    axis: null,
+    slice: null,
     ...usualQuestion(params, subject),
   };
   for (const [name, text] of Object.entries(params)) {
@@ -44,6 +55,10 @@ export function readQuestion(params, subject) {
       });
     }
   }
+  const losses = [...LOSSES].filter(([name]) => params.lost?.split(",").includes(name));
+  if (losses.length) {
+    complaints.push({ text: losses.map(([, text]) => text).join(" "), parts: ["lost"] });
+  }
   const { erase: marks, ...question } = given;
   const shape = shapeOf(marks, subject.frame);
   const outside = marks.filter(
@@ -56,7 +71,7 @@ export function readQuestion(params, subject) {
 }
 
 /** For each part of the address: a function from its text to its value or null, and what it takes. */
-function readersFor({ task, frame, sides: [{ model, predictions }] }) {
+function readersFor({ task, frame, isTiled, sides: [{ model, predictions }] }) {
   const ofClass = [
     (text) => classNamed(model, text),
     `a name or index for just one ${task.noun} of ${model.name}`,
@@ -77,26 +92,36 @@ function readersFor({ task, frame, sides: [{ model, predictions }] }) {
     fill: [(text) => text],
     place: [jsonIf(isCount), "a whole number"],
     unerased: [jsonIf((value) => typeof value === "boolean"), "true or false"],
+    zoom: [jsonIf(isBetween(1, 1000)), "a number from 1 up"],
+    opacity: [jsonIf(isBetween(0, 100)), "a number from 0 to 100"],
+    axis: [jsonIf((axis) => [0, 1, 2].includes(axis)), "0, 1 or 2"],
+    slice: [jsonIf(isCount), "a whole number"],
   };
-  const applies = ([name]) => !TASK_FIELDS.includes(name) || task.asks(name);
-  return new Map(Object.entries(readers).filter(applies));
+  const unusable = [
+    ...TASK_FIELDS.filter((name) => !task.asks(name)),
+    ...(takesVolumes(model) ? ERASING : SLICING),
+    ...(isTiled ? [...ERASING, "box"] : []),
+  ];
+  return new Map(Object.entries(readers).filter(([name]) => !unusable.includes(name)));
 }
 
 /**
  * Without changes: what the batch measured, or else quick maps of the prediction. Each of `maps` is
- * `{method, params, sign}`, and a field that the task lacks is null.
+ * `{method, params, sign}`, and a field that the task lacks is null. So is a class that the server
+ * has yet to choose: a segmenter's, which depends on the region, and that of a map in tiles.
  */
-export function usualQuestion(params, { evaluation, task, sides: [{ model, predictions }] }) {
+export function usualQuestion(params, { evaluation, task, isTiled, sides }) {
+  const [{ model, predictions }] = sides;
   const isItsModel = evaluation?.identity === model.identity;
   const { versus, box, detection } = isItsModel ? evaluation.options : {};
   const scored = isItsModel && params.scored ? classNamed(model, params.scored) : null;
-  const predicted = task.asks("box") ? leadingClass(predictions) : predictions[0];
+  const predicted = task.name === "segmentation" || isTiled ? null : (predictions[0]?.index ?? 0);
   const methods = evaluation?.methods.length ? evaluation.methods : FIRST_METHODS;
   const isScored = evaluation && evaluation.analysis !== "maps";
   // A regression is scored on maps without a sign.
   const sign = evaluation?.sign ?? (isScored && task.name === "regression" ? "absolute" : null);
   return {
-    target: task.asks("target") ? (scored ?? predicted?.index ?? 0) : null,
+    target: task.asks("target") ? (scored ?? predicted) : null,
     versus: versus == null ? null : classNamed(model, String(versus)),
     box: box ?? null,
     detection: task.asks("detection") ? (detection ?? 0) : null,
@@ -105,9 +130,6 @@ export function usualQuestion(params, { evaluation, task, sides: [{ model, predi
     maps: methods.map((method) => mapOf({ method, params: evaluation?.params[method], sign })),
   };
 }
-
-/** Of a segmenter's predictions. Its class 0 is as a rule the background, and so comes last. */
-export const leadingClass = (found) => found.find(({ index }) => index) ?? found[0];
 
 export function ask(changes) {
   const asText = (value) => (value && typeof value === "object" ? JSON.stringify(value) : value);
@@ -125,17 +147,8 @@ export const mapOf = ({ method, params, sign }) => ({
   sign: sign ?? null,
 });
 
-const jsonIf = (isRight) => (text) => {
-  try {
-    const value = JSON.parse(text);
-    return isRight(value) ? value : null;
-  } catch {
-    return null;
-  }
-};
-
 const isCount = (value) => Number.isSafeInteger(value) && value >= 0;
-const isObject = (value) => value?.constructor === Object;
+const isBetween = (low, high) => (value) => Number.isFinite(value) && low <= value && value <= high;
 const isMap = (map) => typeof map?.method === "string" && isObject(map.params ?? {});
 const areMaps = (maps) => Array.isArray(maps) && maps.every(isMap);
 const shortened = (text) => (text.length > 60 ? `${text.slice(0, 60)}…` : text);

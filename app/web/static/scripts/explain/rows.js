@@ -2,6 +2,7 @@
 
 import { classField, nameOf, sameClass } from "../server/catalog.js";
 import { matchField } from "./detections.js";
+import { boxField } from "./fields.js";
 import { swatch } from "./mask.js";
 
 const [MOST_OF_THE_FIRST, MOST_OF_ANOTHER] = [10, 2];
@@ -18,7 +19,7 @@ export async function loadRows(subject, columns, question) {
 }
 
 const predict = ({ side, erasure }, { box }, others) =>
-  side.predict({ ...erasure, ...(box && { box: JSON.stringify(box) }), ...others });
+  side.predict({ ...erasure, ...boxField(box), ...others });
 
 /** The columns are asked in turn, so that an object that is new in two of them has one row. */
 async function objectRows(first, columns, question) {

@@ -2,47 +2,25 @@
 
 import { loadedImage, toDataUrl } from "../lib/data.js";
 import { successive } from "../lib/tasks.js";
-import { json, request, unreachable } from "../server/api.js";
 import { nameOf } from "../server/catalog.js";
+import { callsAbout } from "./calls.js";
 import { clipped, totalArea } from "./erasing/boxes.js";
+import { boxField } from "./fields.js";
+import { inputsField } from "./inputs/values.js";
+import { takesVolumes } from "./tasks.js";
 
 /**
  * `frame` is the upright image's box, and `seen` the part of it that the model is given. An erasure
- * is the API's `{erase, fill}`, or `{}`. `reference` is a `{vector, sha256}`.
+ * is the API's `{erase, fill}`, or `{}`. `given` are the fields that go with every question: the
+ * further `inputs`, and an embedding's `reference` or `text`.
  */
-export async function loadSide(image, model, signal) {
-  const verbs = { post, send, predict, control, photo, mask, compareWith, turnTo };
-  const side = { image, model, reference: null, ...verbs };
+export async function loadSide(image, model, inputs, signal) {
+  const { post, send } = callsAbout(image, model, signal);
+  const verbs = { post, send, predict, defaultTarget, control, photo, mask, compareWith, turnTo };
+  const side = { image, model, given: { inputs: inputsField(inputs, model) }, ...verbs };
   const nextSignal = successive(signal);
   const whole = { signal, promises: new Map() };
   let erased = { signal, promises: new Map() };
-
-  /** The JSON answer of a route about this image and model. */
-  async function post(path, fields, until = signal) {
-    const answer = await json(path, { fields: withOwn(fields), signal: until });
-    check(answer.sha256);
-    return answer;
-  }
-
-  /** The same for a file: `{content, header}`, where `header(name)` reads one that holds JSON. */
-  async function send(path, fields, until = signal) {
-    const response = await request(path, { fields: withOwn(fields), signal: until });
-    check(response.headers.get("Gradsight-Sha256"));
-    const header = (name) => JSON.parse(response.headers.get(`Gradsight-${name}`));
-    return { content: await response.blob().catch(unreachable), header };
-  }
-
-  function withOwn(fields) {
-    return { ...(!fields.images && { image: image.file }), model: model.name, ...fields };
-  }
-
-  /** Otherwise "before" and "after" could come from two models. */
-  function check(sha256) {
-    if (sha256 === model.sha256) return;
-    throw new Error(
-      `The server now has other weights under the name ${model.name}. Reload the page.`,
-    );
-  }
 
   /** The table and each map ask for the same, and share one request. A failure is not kept. */
   function shared(path, fields, load) {
@@ -62,21 +40,20 @@ export async function loadSide(image, model, signal) {
   }
 
   function answer(fields) {
-    const reference = side.reference && JSON.stringify(side.reference);
-    return shared("v1/predict", { ...fields, reference }, post);
+    return shared("v1/predict", { ...fields, ...side.given }, post);
   }
 
   /** The predictions, each with its `name`, its `place` in the list, any `match`, and a `share`. */
   async function predict(fields) {
     const { predictions, matches } = await answer(fields);
     const counted = fields.box ? clipped([JSON.parse(fields.box)], side.seen) : [side.seen];
-    return predictions.map((found, place) => ({
-      ...found,
-      place,
-      match: matches?.[place],
-      name: found.box ? `${found.label} (${place})` : nameOf(model.labels, found.index),
-      share: found.area === undefined ? found.probability : found.area / totalArea(counted),
-    }));
+    const all = described(predictions, model, takesVolumes(model) ? null : totalArea(counted));
+    return all.map((found) => ({ ...found, match: matches?.[found.place] }));
+  }
+
+  /** The class that the server explains for a segmenter that is asked about none. */
+  async function defaultTarget(box) {
+    return (await answer(boxField(box))).default_target;
   }
 
   /** The `boxes` and `overlap` of the random part that an erasure with `control` stands for. */
@@ -95,18 +72,31 @@ export async function loadSide(image, model, signal) {
     return `data:image/png;base64,${(await answer(erasure)).mask_png}`;
   }
 
-  async function compareWith({ vector, sha256 }) {
-    side.reference = { vector, sha256 };
-    side.predictions = await predict({});
+  /** `other` is `{reference}` or `{text}`. One that the server refuses changes nothing. */
+  async function compareWith(other) {
+    side.predictions = await predict(other);
+    Object.assign(side.given, other);
   }
 
   const [preview, { warnings }] = await Promise.all([send("v1/preview", {}), answer({})]);
-  const { width, height } = preview.header("Image");
-  side.frame = [0, 0, width, height];
-  side.seen = seenIn(side.frame, preview.header("Region"));
   side.original = await addressOf(preview);
+  // A volume's picture is its middle slice, and nothing is drawn on that.
+  const isVolume = takesVolumes(model);
+  const { width, height } = isVolume ? await loadedImage(side.original) : preview.header("Image");
+  side.frame = [0, 0, width, height];
+  side.seen = isVolume ? side.frame : seenIn(side.frame, preview.header("Region"));
   side.predictions = await predict({});
   return Object.assign(side, { warnings });
+}
+
+/** `area` is what a segmenter's shares are of, or null for none. */
+export function described(predictions, { labels }, area) {
+  return predictions.map((found, place) => ({
+    ...found,
+    place,
+    name: found.box ? `${found.label} (${place})` : nameOf(labels, found.index),
+    share: found.area === undefined ? found.probability : area && found.area / area,
+  }));
 }
 
 /** The picture is loaded once first, so that it appears at once wherever it is used. */

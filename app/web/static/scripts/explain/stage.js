@@ -6,28 +6,45 @@ import { layer, outline } from "./erasing/outline.js";
 
 const KEYS = "The arrow keys move a cursor, and Enter begins and ends a box or a stroke.";
 
+/** Without a `pen` it can only be looked at. */
 export function stage({ frame }, pen, name) {
-  const [pictures, marks, message] = [h("div"), svg("g"), h("div.message")];
-  const sheet = h("div.sheet", {
-    tabindex: 0,
-    role: "application",
-    "aria-label": `${name}. ${KEYS}`,
-  });
-  sheet.append(pictures, layer(frame, marks, drawingOn(sheet, frame, pen)));
-  const element = h("div.stage", {}, h("div.viewport", {}, sheet), message);
-  element.style.setProperty("--shape", frame[2] / frame[3]);
+  const [pictures, marks] = [h("div"), svg("g")];
+  const { element, sheet, say, setShape } = emptyStage(name);
+  if (pen) {
+    sheet.setAttribute("role", "application");
+    sheet.ariaLabel = `${name}. ${KEYS}`;
+  }
+  sheet.append(pictures, layer(frame, marks, pen && drawingOn(sheet, frame, pen)));
+  setShape(frame[2], frame[3]);
   return {
     element,
     /** The server gives a photo and its overlay one geometry, so they only need the same box. */
     show(photo, { overlay, text } = {}) {
       fill(pictures, h("img.photo", { src: photo, alt: "" }), overlay);
-      fill(message, text);
+      say(text);
     },
     mark: (erased, ...others) => fill(marks, others, erased.length > 0 && outline(erased, frame)),
   };
 }
 
-/** Makes the stages in `container` pan together, and gives the function that sets their zoom. */
+/** The `sheet` is for the picture, and scrolls within the `viewport`. */
+export function emptyStage(name) {
+  const sheet = h("div.sheet", { tabindex: 0, role: "group", "aria-label": name });
+  const [viewport, message] = [h("div.viewport", {}, sheet), h("div.message")];
+  const element = h("div.stage", {}, viewport, message);
+  return {
+    element,
+    sheet,
+    viewport,
+    say: (text) => fill(message, text),
+    setShape: (width, height) => element.style.setProperty("--shape", width / height),
+  };
+}
+
+/**
+ * Makes the stages in `container` pan together, and gives the function that sets their zoom.
+ * That may also take the place to look at, in shares of the picture.
+ */
 export function zoomTogether(container) {
   const viewports = () => [...container.querySelectorAll(".viewport")];
   const placed = new WeakMap();
@@ -52,8 +69,11 @@ export function zoomTogether(container) {
     align(target);
   }
 
+  // A turned phone, or a picture of another shape, keeps the same place in view.
+  new ResizeObserver(() => align()).observe(container);
   container.addEventListener("scroll", onScroll, { capture: true });
-  return (zoom) => {
+  return (zoom, place = centre) => {
+    centre = place;
     container.style.setProperty("--zoom", zoom);
     container.classList.toggle("zoomed", zoom > 1);
     align();

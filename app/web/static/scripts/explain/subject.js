@@ -2,6 +2,9 @@
 
 import { blob, json } from "../server/api.js";
 import { evaluationPath, loadModel } from "../server/catalog.js";
+import { REFERENCE } from "./address.js";
+import { callsAbout } from "./calls.js";
+import { batchInputs, inputsField, inputsIn, inputsOf, loadInputs } from "./inputs/values.js";
 import { addressOf, loadSide } from "./side.js";
 import { taskOf } from "./tasks.js";
 import { findUpload, storeUpload } from "./uploads.js";
@@ -10,12 +13,13 @@ export const samplePath = (name) => `static/samples/${encodeURIComponent(name)}`
 
 export const hasImage = (params) => Boolean(params.sample || params.upload || params.evaluation);
 
-export const REFERENCE = ["reference_sample", "reference_upload"];
-
 /** The address could be shown with another model. */
 export class MissingModel extends Error {}
 
-/** A second model or a reference that cannot be had is left out, and `complaints` says why. */
+/**
+ * A second model, a reference or further inputs that cannot be had are left out, and `complaints`
+ * says why. With `isTiled` the model has not been run yet, so the one side has no predictions.
+ */
 export async function loadSubject(catalog, params, signal) {
   const evaluation = params.evaluation
     ? await json(evaluationPath(params.evaluation), { signal })
@@ -32,20 +36,61 @@ export async function loadSubject(catalog, params, signal) {
       return null;
     });
 
+  const isItsModel = evaluation?.identity === model.identity;
+  const common = { image, task, evaluation, complaints };
+
+  if (params.tiles ? params.tiles === "true" : isItsModel && evaluation.options.tiles) {
+    if (model.tiles.size) {
+      storeUpload(params.upload);
+      const side = { model, predictions: [], warnings: [], ...callsAbout(image, model, signal) };
+      return { ...common, isTiled: true, inputs: {}, sides: [side], frame: [0, 0, 0, 0] };
+    }
+    complaints.push({ text: `Tiles are left out. ${model.tiles.refusal}.`, parts: ["tiles"] });
+  }
+
+  const inputsPath = evaluation && model.inputs && !params.inputs && `${image.path}/inputs`;
+  const inputs =
+    (await orWithout(
+      "Each further input",
+      ["inputs"],
+      checkedInputs(params, inputsPath, image, model, signal),
+    )) ?? {};
   const both = await Promise.all([
-    loadSide(image, model, signal),
+    loadSide(image, model, inputs, signal),
     params.beside &&
-      orWithout("The second model", ["beside"], secondSide(image, model, params.beside, signal)),
+      orWithout(
+        "The second model",
+        ["beside"],
+        secondSide(image, model, params.beside, inputs, signal),
+      ),
   ]);
   const sides = both.filter(Boolean);
+  const taken = new Set(
+    sides.flatMap((side) => inputsOf(inputs, side.model)).map(([name]) => name),
+  );
+  for (const name of Object.keys(inputs).filter((each) => !taken.has(each))) {
+    complaints.push({
+      text: `The input ${name} is left out: ${model.name} has none of that name.`,
+    });
+  }
   storeUpload(params.upload);
-  const subject = { image, task, sides, evaluation, complaints, frame: sides[0].frame };
+  const subject = { ...common, inputs, inputsPath, sides, frame: sides[0].frame };
   const reference = await orWithout(
-    "The reference",
+    params.text ? "The text" : "The reference",
     REFERENCE,
     loadReference(subject, params, catalog, signal),
   );
   return { ...subject, reference };
+}
+
+/** The address's further inputs, or else those at a batch's `path`, once the server has taken them. */
+async function checkedInputs(params, path, image, model, signal) {
+  if (!params.inputs && !path) return {};
+  const inputs = await loadInputs(path ? await batchInputs(path, signal) : inputsIn(params));
+  if (!path && !Object.keys(inputs).length)
+    throw new Error("The address has no whole set of them.");
+  await callsAbout(image, model, signal).post("v1/predict", { inputs: inputsField(inputs, model) });
+  return inputs;
 }
 
 /** `path` is where the server has the file, if it does. */
@@ -82,7 +127,7 @@ async function modelOf(evaluation, served, signal) {
   );
 }
 
-async function secondSide(image, first, name, signal) {
+async function secondSide(image, first, name, inputs, signal) {
   const model = await namedModel(name, signal);
   if (model.name === first.name) throw new Error("It is the same as the first.");
   if (model.task !== first.task) {
@@ -90,18 +135,29 @@ async function secondSide(image, first, name, signal) {
       `The task of ${name} is ${model.task}, and that of ${first.name} is ${first.task}.`,
     );
   }
-  return loadSide(image, model, signal);
+  return loadSide(image, model, inputs, signal);
 }
 
-/** Gives each side its own vector of the reference, and returns `{name, url, warnings}` or null. */
+const vectorField = ({ vector, sha256 }) => ({ reference: JSON.stringify({ vector, sha256 }) });
+
+/** Tells each side what to compare with, and returns `{name, text, url, warnings}` or null. */
 async function loadReference({ task, sides, evaluation }, params, catalog, signal) {
-  const source = { sample: params.reference_sample, upload: params.reference_upload };
+  const { reference_sample: sample, reference_upload: upload, reference_name: name } = params;
+  const source = { sample, upload, name };
+  const text = params.text ?? (!hasImage(source) && task.asks("text") && evaluation?.options.text);
+  if (text) {
+    await sides[0].compareWith({ text });
+    // A second model that reads no text says so in place of its maps.
+    const readers = sides.slice(1).filter(({ model }) => model.asks.includes("text"));
+    await Promise.all(readers.map((side) => side.compareWith({ text })));
+    return { name: `“${text}”`, text, warnings: [] };
+  }
   if (!hasImage(source)) {
     // A batch keeps only the vector, which means nothing to another model.
     const vector = evaluation?.options.reference;
     if (!vector || evaluation.identity !== sides[0].model.identity) return null;
-    await sides[0].compareWith({ vector, sha256: sides[0].model.sha256 });
-    return { name: "the batch’s reference", url: null, warnings: [] };
+    await sides[0].compareWith(vectorField({ vector, sha256: sides[0].model.sha256 }));
+    return { name: "the batch’s reference", warnings: [] };
   }
   if (!task.asks("reference")) throw new Error("Only an embedding has one.");
   const fields = { image: (await loadImage(source, catalog, signal)).file };
@@ -109,7 +165,7 @@ async function loadReference({ task, sides, evaluation }, params, catalog, signa
     sides[0].send("v1/preview", fields),
     ...sides.map((side) => side.post("v1/predict", fields)),
   ]);
-  await Promise.all(sides.map((side, place) => side.compareWith(answers[place])));
+  await Promise.all(sides.map((side, place) => side.compareWith(vectorField(answers[place]))));
   storeUpload(source.upload);
   const warnings = answers[0].warnings.filter((text) => !sides[0].model.warnings.includes(text));
   return { name: fields.image.name, url: await addressOf(preview), warnings };

@@ -1,18 +1,23 @@
 /** How the page differs with what a model's output means. */
 
-import { figure, inOwnUnits, percent } from "../lib/format.js";
+import { counted, figure, inOwnUnits, percent } from "../lib/format.js";
 
 const probability = ({ probability }) => percent(probability);
 const value = ({ value }) => figure(value);
 const amount = ({ value }) => inOwnUnits(value);
 
+/** A volume's classes have no `share`. */
+function extent({ area, share }) {
+  if (area === 0) return "none";
+  return share === null ? counted(Math.round(area), "voxel") : percent(share);
+}
+
 /**
- * `fields` are the parts of a question that the task has. `figure` puts a prediction's number into
- * words, and `explained` does that for a map's target. `measure` says what the figures are.
+ * `figure` puts a prediction's number into words, and `explained` does that for a map's target.
+ * `measure` says what the figures are, and `terms` are the meanings of the task's own words.
  */
 const TASKS = {
   classification: {
-    fields: ["target", "versus"],
     heading: "Predictions",
     noun: "class",
     measure: "Probability",
@@ -20,7 +25,6 @@ const TASKS = {
     explained: probability,
   },
   regression: {
-    fields: ["target"],
     heading: "Outputs",
     noun: "output",
     measure: "Value",
@@ -28,23 +32,22 @@ const TASKS = {
     explained: amount,
   },
   embedding: {
-    fields: ["reference"],
-    heading: "Likeness to the reference",
+    heading: "Likeness",
     measure: "Cosine",
     figure: value,
     explained: (target) => `cosine ${value(target)}`,
-    withoutPredictions: "Choose a reference image, and the maps show why this one is like it.",
+    terms: [["Cosine", "How alike the model finds the two, from −1 to 1."]],
+    withoutPredictions: "Choose a reference above, and the maps show why this image is like it.",
   },
   segmentation: {
-    fields: ["target", "box"],
     heading: "Classes, by area",
     noun: "class",
     measure: "Share of the picture",
-    figure: ({ share }) => (share === 0 ? "none" : percent(share)),
+    figure: extent,
+    terms: [["Logit", "The model’s raw score for a class at one pixel. Higher is surer."]],
     explained: (target) => `mean logit ${value(target)} within the green line`,
   },
   detection: {
-    fields: ["detection"],
     heading: "Detections",
     measure: "Score",
     figure: probability,
@@ -53,6 +56,11 @@ const TASKS = {
   },
 };
 
-export function taskOf({ task: name }) {
-  return { name, ...TASKS[name], asks: (field) => TASKS[name].fields.includes(field) };
+/** The model's card says which fields it `asks`, and what kind of image it takes. */
+export function taskOf(model) {
+  const task = { name: model.task, terms: [], ...TASKS[model.task] };
+  if (takesVolumes(model) && model.task === "segmentation") task.measure = "Volume";
+  return { ...task, asks: (field) => model.asks.includes(field) };
 }
+
+export const takesVolumes = ({ takes }) => takes === "scans" || takes === "clips";

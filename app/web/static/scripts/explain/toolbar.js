@@ -1,6 +1,7 @@
 /** What to explain, in the terms of the model's task, and the controls that all maps share. */
 
 import { h } from "../lib/dom.js";
+import { current, record } from "../lib/route.js";
 import { classPicker } from "../widgets/class-picker.js";
 import { onSettled } from "../widgets/commit.js";
 import { field, select } from "../widgets/fields.js";
@@ -18,9 +19,10 @@ const CONTROLS = {
 
 /** `regionTool` is the button that lets the pen pick a segmenter's region. */
 export function questionBar(subject, { samples, regionTool }) {
-  const controls = subject.task.fields.map((name) =>
-    CONTROLS[name]({ ...subject, samples, regionTool }),
-  );
+  const applies = (name) => subject.task.asks(name) && (name !== "box" || regionTool);
+  const controls = Object.keys(CONTROLS)
+    .filter(applies)
+    .map((name) => CONTROLS[name]({ ...subject, samples, regionTool }));
   return {
     element: h(
       "section.question",
@@ -31,22 +33,39 @@ export function questionBar(subject, { samples, regionTool }) {
   };
 }
 
-export function viewBar({ setOpacity, setZoom, add }) {
-  const slider = (label, attributes, set) => {
-    const input = h("input", {
-      type: "range",
-      ...attributes,
-      oninput: () => set(input.valueAsNumber),
+/** The address keeps the opacity and the zoom. The zoom's slider is in doublings. */
+export function viewBar({ setOpacity, setZoom, add, doublings = 3 }) {
+  const range = (attributes) => h("input", { type: "range", ...attributes });
+  const opacity = range({ min: 0, max: 100, step: 5, oninput: apply, onchange: keep });
+  const zoom = range({ min: 0, max: doublings, step: 0.25, oninput: apply, onchange: keep });
+  const factor = () => Number((2 ** zoom.valueAsNumber).toFixed(2));
+
+  function apply() {
+    zoom.ariaValueText = `${factor()} times`;
+    setOpacity(opacity.valueAsNumber / 100);
+    setZoom(factor());
+  }
+
+  function keep() {
+    record({
+      opacity: opacity.value === "100" ? null : opacity.value,
+      zoom: factor() > 1 ? factor() : null,
     });
-    return field(label, input);
+  }
+
+  return {
+    element: h(
+      "div.shared",
+      { hidden: !setZoom },
+      field("Map opacity", opacity),
+      field("Zoom", zoom),
+      add && h("button", { type: "button", onclick: () => add() }, "Add a method"),
+    ),
+    show(question) {
+      [opacity.value, zoom.value] = [question.opacity, Math.log2(question.zoom)];
+      if (setZoom) apply();
+    },
   };
-  return h(
-    "div.shared",
-    { hidden: !add },
-    slider("Map opacity", { min: 0, max: 100, step: 5, value: 100 }, (n) => setOpacity(n / 100)),
-    slider("Zoom", { min: 1, max: 8, step: 0.5, value: 1 }, setZoom),
-    h("button", { type: "button", onclick: () => add() }, "Add a method"),
-  );
 }
 
 function classesOf({ model: { labels, aliases }, predictions }) {
@@ -55,10 +74,18 @@ function classesOf({ model: { labels, aliases }, predictions }) {
 
 function targetControl({ task, sides: [side] }) {
   let question;
+
+  /** An emptied box goes back to the model's own answer. */
+  function onPick(index) {
+    if (index === null && task.name === "segmentation") ask({ target: null });
+    else askWhy(index ?? side.predictions[0]?.index ?? null, question);
+  }
+
   const picker = classPicker({
     label: "Why",
     placeholder: `Search for ${task.noun === "class" ? "a class" : "an output"}`,
-    onPick: (index) => askWhy(index ?? side.predictions[0]?.index ?? 0, question),
+    noun: task.noun,
+    onPick,
     ...classesOf(side),
   });
   return { element: picker.element, show: (next) => picker.show((question = next).target) };
@@ -70,6 +97,7 @@ function versusControl({ sides: [side] }) {
     label: "and not",
     placeholder: "Another class (optional)",
     onPick: (index) => ask({ versus: index }),
+    whyExcluded: "That class is the one being explained",
     ...classesOf(side),
   });
   const name = "Swap the classes";
@@ -105,9 +133,10 @@ function detectionControl({ task, sides: [{ predictions }] }) {
   return { element: field("Why", chooser), show: ({ detection }) => (chooser.value = detection) };
 }
 
-function referenceControl({ reference, samples }) {
-  const choose = ({ sample, upload }) =>
-    ask({ reference_sample: sample, reference_upload: upload });
+function referenceControl({ task, reference, samples }) {
+  const choose = ({ sample, upload, name, text }) =>
+    ask({ reference_sample: sample, reference_upload: upload, reference_name: name, text });
+  const other = task.asks("text") ? "some words, or another image" : "another image";
   const element = h(
     "div.reference",
     {},
@@ -115,7 +144,8 @@ function referenceControl({ reference, samples }) {
     h(
       "div.stack",
       {},
-      h("p", {}, "Why is it like ", h("b.name", {}, reference?.name ?? "another image"), "?"),
+      h("p", {}, "Why is it like ", h("b.name", {}, reference?.name ?? other), "?"),
+      task.asks("text") && textForm(current().params.text ?? reference?.text, choose),
       h(
         "div.row",
         {},
@@ -126,4 +156,16 @@ function referenceControl({ reference, samples }) {
     ),
   );
   return { element };
+}
+
+function textForm(value, choose) {
+  const attributes = { "aria-label": "Text", "data-key": "text", placeholder: "a photo of a cat" };
+  const input = h("input", { ...attributes, value, enterkeyhint: "go" });
+
+  function onsubmit(event) {
+    event.preventDefault();
+    choose({ text: input.value.trim() || null });
+  }
+
+  return h("form.text", { onsubmit }, input, h("button", {}, "Explain"));
 }

@@ -1,17 +1,21 @@
 /** For an image from a labelled batch: its true class. */
 
+import { mistakeSteps } from "../batches/region.js";
 import { fill, h } from "../lib/dom.js";
 import { current } from "../lib/route.js";
 import { unlessAborted } from "../lib/tasks.js";
 import { json } from "../server/api.js";
 import { evaluationPath } from "../server/catalog.js";
+import { failure } from "../widgets/notices.js";
 import { ask } from "./question.js";
 
 export function truthLine({ evaluation, task, sides: [{ model, predictions }] }, signal) {
   if (!evaluation || task.name !== "classification") return null;
-  const element = h("p.row.true-class");
+  const element = h("div.row.true-class", { tabindex: -1 });
 
-  function done({ images: [{ truth = null, truth_label: label } = {}] }) {
+  function done({ images: [image = {}] }) {
+    const { truth = null, truth_label: label } = image;
+    fill(element);
     if (truth === null) return;
     const predicted = predictions[0]?.index;
     // The index is the batch's model's, and may mean another class to any other.
@@ -21,11 +25,13 @@ export function truthLine({ evaluation, task, sides: [{ model, predictions }] },
       element,
       h("span", {}, "True class: ", h("b.name", {}, label ?? `#${truth}`)),
       isMistake && h("button", { type: "button", onclick }, "Why not that?"),
+      isMistake && mistakeSteps(evaluation, image),
     );
   }
 
   const path = `${evaluationPath(evaluation.id)}/images?position=${current().params.position}`;
-  const failed = (error) => fill(element, `No true class: ${error.message}`);
-  unlessAborted(signal, json(path, { signal }), done, failed);
+  const failed = (error) => fill(element, failure(error, load));
+  const load = () => unlessAborted(signal, json(path, { signal }), done, failed);
+  load();
   return element;
 }

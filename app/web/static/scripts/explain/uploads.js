@@ -2,17 +2,22 @@
 
 import { bytesIn, toDataUrl } from "../lib/data.js";
 import { uniqueId } from "../lib/dom.js";
+import { checksum } from "./checksum.js";
 
 const STORED_AS = "gradsight.uploads";
 const MOST_STORED_BYTES = 3_500_000; // As base64, about what sessionStorage takes.
 const files = new Map();
 
-/** Back finds every file again. */
-export function keepUpload(file) {
-  const id = uniqueId();
+/** Back finds every file again. The id begins with a code of the content, and is new each time. */
+export async function keepUpload(file) {
+  // A folder, or a file that is gone, cannot be read. The request for it then fails, and says so.
+  const bytes = new Uint8Array(await file.arrayBuffer().catch(() => 0));
+  const id = `${bytes.length.toString(36)}-${checksum(bytes)}.${uniqueId()}`;
   files.set(id, file);
   return id;
 }
+
+export const haveSameContent = (one, other) => one.split(".")[0] === other.split(".")[0];
 
 export function findUpload(id, name) {
   if (files.has(id)) return files.get(id);

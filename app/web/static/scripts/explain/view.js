@@ -1,15 +1,18 @@
 /** Explaining one image. */
 
 import { stepper } from "../batches/gallery/stepper.js";
-import { fill, h } from "../lib/dom.js";
-import { change, linkWith } from "../lib/route.js";
-import { listenForImages, openWith } from "./choosing.js";
+import { h } from "../lib/dom.js";
+import { change } from "../lib/route.js";
+import { successive, unlessAborted } from "../lib/tasks.js";
+import { listenForImages, openWith, samplesFor } from "./choosing.js";
 import { comparison, hasComparison } from "./comparison.js";
 import { commandBox } from "./curl.js";
 import { eraseTools } from "./erasing/tools.js";
-import { erasureOf } from "./fields.js";
+import { boxField, erasureOf, settled } from "./fields.js";
+import { inputsForm } from "./inputs/form.js";
 import { modelFields } from "./models.js";
-import { originNotice } from "./origin.js";
+import { nextStep } from "./next.js";
+import { noticeList } from "./notices.js";
 import { panelGrid } from "./panels.js";
 import { photoCard } from "./photo.js";
 import { predictionList } from "./predictions.js";
@@ -17,6 +20,8 @@ import { readQuestion } from "./question.js";
 import { settingsBox } from "./settings.js";
 import { startView } from "./start.js";
 import { hasImage, loadSubject } from "./subject.js";
+import { takesVolumes } from "./tasks.js";
+import { tiledWorkspace } from "./tiles/view.js";
 import { questionBar, viewBar } from "./toolbar.js";
 
 export { IDENTITY } from "./question.js";
@@ -30,7 +35,8 @@ export async function explainView(context) {
     return change({ model: catalog.models[0] }, { replace: true });
   }
   try {
-    return workspace(catalog, await loadSubject(catalog, params, signal), signal);
+    const subject = await loadSubject(catalog, params, signal);
+    return (subject.isTiled ? tiledWorkspace : workspace)(catalog, subject, signal);
   } catch (error) {
     if (error.mayPass || signal.aborted) throw error;
     return startView(context, error);
@@ -38,61 +44,65 @@ export async function explainView(context) {
 }
 
 function workspace(catalog, subject, signal) {
-  const element = h("div.workspace");
-  const open = openWith(subject.sides[0].model.name);
+  const [element, [first]] = [h("div.workspace"), subject.sides];
+  const [open, nextSignal] = [openWith(first.model.name), successive(signal)];
   listenForImages(open, signal);
 
-  const tools = eraseTools(subject, signal, (tool) => (element.dataset.tool = tool ?? "none"));
-  const context = { catalog, subject, signal, pen: tools.pen };
-  const commands = commandBox(subject.image);
+  const onTool = (tool) => (element.dataset.tool = tool ?? "none");
+  const tools = takesVolumes(first.model) ? null : eraseTools(subject, signal, onTool);
+  const context = { catalog, subject, signal, pen: tools?.pen };
+  const commands = commandBox(subject);
   const grid = panelGrid({ ...context, onCalls: commands.show });
   const photo = photoCard(context, open);
   const models = modelFields(catalog, subject, signal);
   const predictions = predictionList(subject);
-  const compared = comparison(subject, signal, tools.showOutcome);
-  const asked = questionBar(subject, { samples: catalog.samples, regionTool: tools.region });
-  const settings = settingsBox(catalog);
-  const notices = h("div.stack.notices", { "aria-live": "polite" });
+  const compared = comparison(subject, signal, (text) => tools?.showOutcome(text));
+  const next = nextStep(subject, signal);
+  const samples = samplesFor(first.model, catalog);
+  const asked = questionBar(subject, { samples, regionTool: tools?.region });
+  const [viewing, settings, notices] = [
+    viewBar(grid.controls),
+    settingsBox(catalog),
+    noticeList(subject),
+  ];
 
-  const answers = h(
-    "section.card.stack.answers",
-    {},
-    models.element,
-    predictions.element,
-    compared.element,
-  );
-  const toolbar = h("div.card.toolbar", {}, asked.element, viewBar(grid));
+  const answers = [models, predictions, compared, next].map((part) => part.element);
   element.append(
-    h("div.stack", {}, photo.element, answers),
+    h("div.stack", {}, photo.element, h("section.card.stack.answers", {}, answers)),
     h(
       "div.stack",
       {},
       stepper(catalog, subject.evaluation, signal),
-      notices,
-      toolbar,
-      tools.element,
+      notices.element,
+      inputsForm(subject, signal),
+      h("div.card.toolbar", {}, asked.element, viewing.element),
+      tools?.element,
       grid.element,
       settings.element,
       commands.element,
     ),
   );
 
-  return {
-    title: subject.image.file.name,
-    element,
-    update(params) {
-      const question = readQuestion(params, subject);
-      for (const side of subject.sides) side.turnTo(erasureOf(question.shape, question.fill));
-      const complaints = [...subject.complaints, ...question.complaints].map(complaint);
-      fill(notices, originNotice(params, subject, question), complaints);
-      predictions.element.hidden = hasComparison(subject, question);
-      const parts = [tools, photo, models, predictions, compared, asked, settings, grid];
-      for (const part of parts) part.show(question);
-    },
-  };
-}
+  function update(params) {
+    const [question, current] = [readQuestion(params, subject), nextSignal()];
+    for (const side of subject.sides) side.turnTo(erasureOf(question.shape, question.fill));
+    notices.show(params, question);
+    predictions.element.classList.toggle("superseded", hasComparison(subject, question));
+    for (const part of [tools, photo, models, next, settings, grid, viewing]) part?.show(question);
+    if (subject.task.name !== "segmentation") return showAnswers(question, first.predictions);
 
-function complaint({ text, parts }) {
-  const href = parts && linkWith(Object.fromEntries(parts.map((name) => [name, null])));
-  return h("p.notice.warning", {}, text, " ", href && h("a", { href }, "Dismiss"));
+    // A segmenter's class and areas depend on the region, and the server gives both.
+    asked.show(question);
+    const loaded = Promise.all([settled(subject, question), first.predict(boxField(question.box))]);
+    const failed = () => showAnswers(question, []); // The maps fail too, and say why.
+    unlessAborted(current, loaded, (answer) => showAnswers(...answer), failed);
+  }
+
+  function showAnswers(question, found) {
+    predictions.show(question, found);
+    compared.show(question);
+    asked.show(question);
+  }
+
+  return { title: subject.image.file.name, element, update };
 }

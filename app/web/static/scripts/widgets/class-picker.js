@@ -10,10 +10,10 @@ const MOST_SHOWN = 50;
 /**
  * `onPick` gets an index, or null for an emptied box. `aliases` are each class's synonyms, and
  * `first` top the list before any typing. With `keepsText`, what was typed and not picked stays in
- * the box, where `typed` reads it.
+ * the box, where `typed` reads it. `whyExcluded` is said of the class that `show` rules out.
  */
 export function classPicker({ label, placeholder, labels, aliases = [], first = [], ...options }) {
-  const { onPick, keepsText = false } = options;
+  const { onPick, keepsText = false, noun = "class", whyExcluded } = options;
   const list = h("ul.options", {
     id: uniqueId(),
     role: "listbox",
@@ -38,12 +38,13 @@ export function classPicker({ label, placeholder, labels, aliases = [], first = 
   let [chosen, excluded, matches, active] = [null, null, [], -1];
 
   function open(text) {
-    const found = search(names, folded(text), first).filter((index) => index !== excluded);
+    const all = search(names, folded(text), first);
+    const found = all.filter((index) => index !== excluded);
     matches = found.slice(0, MOST_SHOWN);
     const more = found.length - matches.length;
     const remark = more
       ? `${count(more)} more; type to narrow them`
-      : !found.length && "No such class";
+      : !found.length && (all.length ? whyExcluded : `No such ${noun}`);
     fill(
       list,
       matches.map((index) => option(index, folded(text))),
@@ -129,16 +130,20 @@ export function classPicker({ label, placeholder, labels, aliases = [], first = 
   };
 }
 
-/** The whole name first, then the index, a word, a word's start, and any part. */
-function search(classes, text, first) {
+/** The whole name first, then the index, a word, a word's start, any part, and all of the words. */
+function search(classes, typed, first) {
+  const text = typed.replace(/^label:\s*/, "");
   if (!text) return [...new Set([...first, ...classes.keys()])];
+  // The box itself shows a label that repeats as "crane #1".
+  const asIndex = text.replace(/^(.*#|index:)\s*/, "");
+  const words = (asIndex === text && text.match(/[\p{L}\p{N}]+/gu)) || [];
   const rank = (name) => {
     if (name === text) return 0;
     if (` ${name} `.includes(` ${text} `)) return 2;
     if (` ${name}`.includes(` ${text}`)) return 3;
-    return name.includes(text) ? 4 : Infinity;
+    if (name.includes(text)) return 4;
+    return words.length && words.every((word) => name.includes(word)) ? 5 : Infinity;
   };
-  const asIndex = text.replace(/^(#|index:)\s*/, "");
   const ranks = classes.map(([label, ...synonyms], index) =>
     Math.min(
       rank(label),

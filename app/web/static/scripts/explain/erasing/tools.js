@@ -3,7 +3,6 @@
 import { fill, h } from "../../lib/dom.js";
 import { ask } from "../question.js";
 import { detectionAt } from "../detections.js";
-import { regionPicker } from "../region.js";
 import { markHistory } from "./history.js";
 import { longerSide } from "./marks.js";
 
@@ -16,7 +15,7 @@ const HINTS = {
 
 /** `onTool` gets the tool's name, or null while a finger is to scroll the page. */
 export function eraseTools({ task, frame, sides }, signal, onTool) {
-  const [history, pickRegion] = [markHistory(), regionPicker(sides[0], signal)];
+  const history = markHistory();
   const status = h("p.outcome", { role: "status" });
   let outcome = null;
 
@@ -26,7 +25,7 @@ export function eraseTools({ task, frame, sides }, signal, onTool) {
     get radius() {
       return Math.ceil((longerSide(frame) * size.valueAsNumber) / 200);
     },
-    draw: (mark) => (pen.tool === "region" ? pickRegion(mark) : history.add(mark)),
+    draw: (mark) => (pen.tool === "region" ? ask({ box: mark }) : history.add(mark)),
     erase: history.add,
     say: (text) => fill(status, text),
     pick(point) {
