@@ -24,10 +24,11 @@ _POLICY = (
     "connect-src 'self'; frame-src 'self'; base-uri 'none'; form-action 'none'; "
     "frame-ancestors 'none'; require-trusted-types-for 'script'; trusted-types 'none'"
 )
-# An audit's report has its styles and pictures inline, and inherits the policy of its frame.
+# A report has its styles, pictures and lists inline, and inherits the policy of its frame. Firefox
+# takes the download of such a list for a navigation of that frame.
 _REPORT_POLICY = (
-    "default-src 'none'; style-src 'unsafe-inline'; img-src data:; form-action 'none'; "
-    "frame-ancestors 'self'"
+    "default-src 'none'; style-src 'unsafe-inline'; img-src data:; frame-src data:; "
+    "form-action 'none'; frame-ancestors 'self'"
 )
 # Swagger UI sets styles and markup from its script, and shows an answer's picture as a blob.
 _DOCS_POLICY = (

@@ -1,6 +1,8 @@
 """Firefox, through Selenium: Playwright drives only its own build of it, not the system's."""
 
 import contextlib
+import tempfile
+from pathlib import Path
 
 from selenium import webdriver
 from selenium.common.exceptions import NoSuchElementException, StaleElementReferenceException
@@ -13,8 +15,8 @@ from .driving import PATIENCE
 class Firefox:
     """Each lookup waits, as Playwright's do. `driver` is Selenium's, for all the rest."""
 
-    def __init__(self, driver, home):
-        self.driver, self.home, self.faults = driver, home, []
+    def __init__(self, driver, home, downloads):
+        self.driver, self.home, self.downloads, self.faults = driver, home, downloads, []
         driver.script.add_javascript_error_handler(lambda entry: self.faults.append(entry.text))
         driver.script.add_console_message_handler(
             lambda entry: entry.level == "error" and self.faults.append(entry.text)
@@ -61,5 +63,8 @@ def started(firefox, geckodriver, home):
     options = webdriver.FirefoxOptions()
     options.binary_location, options.enable_bidi = firefox, True
     options.add_argument("--headless")
-    with webdriver.Firefox(options, webdriver.FirefoxService(geckodriver)) as driver:
-        yield Firefox(driver, home)
+    with tempfile.TemporaryDirectory() as downloads:
+        options.set_preference("browser.download.folderList", 2)  # The folder that is named next.
+        options.set_preference("browser.download.dir", downloads)
+        with webdriver.Firefox(options, webdriver.FirefoxService(geckodriver)) as driver:
+            yield Firefox(driver, home, Path(downloads))

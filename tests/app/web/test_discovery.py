@@ -176,3 +176,12 @@ def test_the_reports_lists_can_be_downloaded_from_its_frame(page, batch, found):
     name, content = downloaded(page, report.get_by_role("link", name="The list, as CSV").first)
     assert name == "c0-1.csv"
     assert len(content.splitlines()) == 1 + len(found["cues"][0]["images"])
+
+
+def test_in_firefox_too_the_reports_lists_can_be_downloaded(firefox, pets, batch):
+    firefox.driver.get(f"{pets.home}#/batches/{batch}/report")
+    firefox.driver.switch_to.frame(firefox.find("iframe"))
+    firefox.driver.switch_to.frame(firefox.find("iframe[srcdoc]"))
+    firefox.find("a[download]").click()
+    firefox.until((firefox.downloads / "c0-1.csv").exists)
+    firefox.driver.switch_to.default_content()
