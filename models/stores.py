@@ -31,6 +31,8 @@ _VERSIONS = (
     *("ETag", "etag", "generation", "blob_id", "Content-MD5", "Digest"),
     *("Last-Modified", "last_modified", "mtime", "modify", "created"),
 )
+_LAST_LINKS = ("s3://", "s3a://", "gs://", "gcs://", "az://", "abfs://", "file://")
+_COLONS = "\0"  # No file's name has it.
 _PATIENCE_SECONDS = 60  # The libraries' own retries can wait half an hour for a silent server.
 _SLOWEST_BYTES_A_SECOND = 50_000
 _SHORTEST_SECRET = 8
@@ -58,6 +60,10 @@ def is_web(url: str) -> bool:
     return url.lower().startswith(("http://", "https://"))
 
 
+def is_s3(url: str) -> bool:
+    return url.startswith(("s3://", "s3a://"))
+
+
 def redacted(text: str) -> str:
     """Remove `user:password@` and the query, which may be a signature, from each URL in a text."""
     if "://" not in text:
@@ -73,17 +79,19 @@ def filesystem(url: str) -> tuple["AbstractFileSystem", str]:
         return fsspec.filesystem("file"), url
     # With cached listings, an object that has changed would keep its old size and version.
     options: dict[str, Any] = {"use_listings_cache": False}
-    if url.startswith(("s3://", "s3a://")):
+    if is_s3(url):
         own = fsspec.config.conf.get("s3", {}).get("config_kwargs", {})
         options["config_kwargs"] = {"max_pool_connections": CONNECTIONS, **own}
     if is_web(url) and _is_confined(url):
         options["client_kwargs"] = {"middlewares": (_staying_confined,)}
+    # fsspec takes `::` for a link to another file system, but nothing lies behind these stores.
+    unlinked = url.replace("::", _COLONS) if url.startswith(_LAST_LINKS) else url
     try:
-        found: tuple[AbstractFileSystem, str] = fsspec.url_to_fs(url, **options)
+        store, path = fsspec.url_to_fs(unlinked, **options)
     except ImportError as error:
         advice = _EXTRA if is_web(url) or url.startswith("s3") else str(error).rstrip(".")
         raise StoreError(f"Reading {redacted(url)} needs another package: {advice}.") from None
-    return found
+    return store, path.replace(_COLONS, "::")
 
 
 @contextmanager

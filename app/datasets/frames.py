@@ -1,49 +1,66 @@
 """The rows of a pandas or Polars DataFrame as samples."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from itertools import repeat
 from typing import Any
 
 from gradsight.app.datasets.samples import ListingOptions, id_as_name
 from gradsight.app.datasets.table_columns import choose_columns
+from gradsight.app.datasets.table_labels import truths_in
 from gradsight.app.errors import UserError
 from gradsight.models.remarks import Remark
+from gradsight.models.tables import heading
 
 
 def is_frame(images: object) -> bool:
     """Tell a table from a Hugging Face dataset, which has columns too, and is read by its rows."""
-    return hasattr(images, "columns") and not hasattr(images, "features")
+    features = getattr(images, "features", None)  # A DataFrame may have a column of that name.
+    return hasattr(images, "columns") and not isinstance(features, Mapping)
 
 
 def rows_of(
     frame: Any, options: ListingOptions, warnings: list[Remark]
 ) -> Iterator[dict[str, Any]]:
-    """Yield each row's `image`, `label` and `id`, and a `name` for an image that has no other.
+    """Yield each row's `image`, `id` and classes as `label`, and a `name` for want of another.
 
     The columns of further inputs come too, under their own names.
     """
     headings = {str(column): column for column in frame.columns}
-    if hasattr(frame, "column_names") or len(headings) < len(frame.columns):
+    if hasattr(type(frame), "column_names") or len(headings) < len(frame.columns):
         raise UserError(
             f"This {type(frame).__name__} cannot be read by its columns' names; give a DataFrame "
             "whose columns have different names, or the path of a Parquet file."
         )
     columns = choose_columns(list(headings), options, warnings)
-    images, labels, ids, names = (
-        _cells(frame[headings[column]]) if column else repeat(None) for column in columns
+    images, ids, names = (
+        _cells(frame[headings[column]]) if column else repeat(None)
+        for column in (columns.image, columns.id, columns.file_name)
     )
+    truths: Iterable[tuple[int, ...]] = repeat(())
+    if labels := {column: list(_cells(frame[headings[column]])) for column in columns.labels}:
+        truths = truths_in(labels, "DataFrame", options, warnings)
     index = getattr(frame, "index", None)
-    if index is not None and not columns.id and index.name in ("id", "image_id"):
-        ids = index
-    if index is not None and not columns.file_name:  # A filtered frame keeps its rows' numbers.
-        names = (f"{each:06d}" if isinstance(each, int) else each for each in index.tolist())
+    if index is not None and not columns.id and heading(str(index.name)) in ("id", "imageid"):
+        ids = _cells(index)
+    if index is not None and not columns.file_name:
+        names = map(_as_name, index.tolist())
     inputs = {key: iter(_cells(frame[headings[key]])) for key in headings if options.input_in(key)}
-    for image, label, own_id, name in zip(images, labels, ids, names, strict=False):
+    for image, classes, own_id, name in zip(images, truths, ids, names, strict=False):
         cells = {key: next(column) for key, column in inputs.items()}
-        yield {"image": image, "label": label, "id": own_id, "name": id_as_name(name), **cells}
+        yield {"image": image, "label": classes, "id": own_id, "name": id_as_name(name), **cells}
+
+
+def _as_name(key: object) -> object:
+    """Name a row by its index, in which a filtered frame keeps its rows' numbers."""
+    if isinstance(key, tuple):  # Of a MultiIndex. Slashes would make class folders of its levels.
+        return "-".join(map(str, key))
+    return f"{key:06d}" if isinstance(key, int) else key
 
 
 def _cells(column: Any) -> Iterable[Any]:
-    """Give a column's values, with None for each of pandas's ways to mark a missing one."""
+    """Give a column's values, with None for an empty text and for one that is missing."""
     gaps = column.isna() if hasattr(column, "isna") else repeat(False)
-    return (None if is_gap else value for value, is_gap in zip(column, gaps, strict=False))
+    return (
+        None if is_gap or (isinstance(value, str) and not value) else value
+        for value, is_gap in zip(column, gaps, strict=False)
+    )

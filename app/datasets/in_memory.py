@@ -234,8 +234,10 @@ def _is_id(key: object) -> bool:
 
 
 def _label_reader(images: Any, labels: Labels | None, warnings: list[Remark]) -> LabelReader:
-    if not labels or is_frame(images):  # A frame's `classes` would be one of its columns.
-        return label_reader(None, labels, warnings)
+    if is_frame(images):  # Its rows come with their classes.
+        return tuple
+    if not labels:
+        return no_label
     names, *others = _class_names(images)
     if any(other != names for other in others):
         warnings.append(

@@ -3,7 +3,7 @@
 import os
 import re
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
@@ -13,7 +13,12 @@ from gradsight.app.datasets.names import is_junk, quoted, some, splits_in
 from gradsight.app.datasets.own_output import without_own_output
 from gradsight.app.datasets.parquet import ParquetTable
 from gradsight.app.datasets.parquet_file import metadata_of, require_pyarrow
-from gradsight.app.datasets.samples import ListingOptions, Sample, as_listing, failed_item
+from gradsight.app.datasets.samples import (
+    ListingOptions,
+    Sample,
+    as_listing,
+    failed_item,
+)
 from gradsight.app.datasets.shards import key_of
 from gradsight.app.datasets.stored_archives import list_archive
 from gradsight.app.errors import TooLargeError, UserError
@@ -38,6 +43,8 @@ _SHARDS = (".tar", ".tar.gz", ".tgz")
 _PACKED = (*_PARQUET, *_SHARDS, ".zip")
 _NAMED_LIKE_A_MAP = re.compile(r"\.[a-z_]+(-[0-9]+)?\.png$")
 _SHARDS_AT_A_TIME = 8
+_UNCOMMITTED = re.compile(r"(^|/)_temporary/")  # Spark's tasks write there, some of them twice.
+_VERSIONED = re.compile(r"(^|/)(_delta_log/|metadata/[^/]*\.metadata\.json$)")
 
 
 def is_packed(location: Location) -> bool:
@@ -67,14 +74,19 @@ def list_location(
     is_named = all(map(is_packed, locations))
     if not is_named:  # A folder's zip may hold anything.
         packed = {name: file for name, file in packed.items() if not name.lower().endswith(".zip")}
+    sidecars = [file for file in listing.sidecars if file.name not in packed]
     if packed and listing.images:
         if unread := [quoted(name) for name in packed if not is_sidecar(name)]:
             warnings.append(
                 Remark.warning(f"Beside the images, these are not read: {some(unread)}. Name them.")
             )
     elif packed:
-        inner = _unpacked(packed, options, lost, warnings)
-        sidecars = [file for file in listing.sidecars if file.name not in packed]
+        if any(map(_VERSIONED.search, files)):
+            raise UserError(
+                "This is a Delta or Iceberg table, whose files also hold its deleted and replaced "
+                "rows; read it into a DataFrame, or export it as plain Parquet."
+            )
+        inner = _unpacked(packed, sidecars, options, lost, warnings)
         listing = replace(inner, sidecars=[*inner.sidecars, *sidecars])
         if not is_named and len({split for name in packed for split in splits_in(name)}) > 1:
             warnings.append(
@@ -108,16 +120,31 @@ def _files(locations: Sequence[str], options: ListingOptions) -> tuple[_Files, d
     for location in named:
         options.permit(location)
     answers = dict(zip(named, each_at(map(_absolute, named)), strict=True))
-    for location in locations:
-        found = answers.get(location) or find(_absolute(location), options.permit)
+    images: set[str] = set()
+
+    def count(name: str) -> None:
+        if has_image_suffix(name) and _is_data(name):
+            images.add(name)
+            options.check_count(len(images))
+
+    seen = Counter[str]()
+    for location in dict.fromkeys(locations):
+        seen[shown := redacted(location)] += 1
+        if seen[shown] > 1:  # It differs from an earlier one only in its query.
+            shown = f"({seen[shown]}) {shown}"
+        found = answers.get(location) or find(_absolute(location), options.permit, count)
         if isinstance(found, OSError):
-            lost[redacted(location)] = str(unreadable(location, found))
+            lost[shown] = str(unreadable(location, found))
         elif isinstance(found, StoredFile):
-            files[redacted(location)] = found
+            files[shown] = found
         else:  # Several folders may have files of the same name.
             top = f"{_folder_of(location)}/" if len(locations) > 1 else ""
-            files |= {top + name: file for name, file in found.items() if not is_junk(name)}
+            files |= {top + name: file for name, file in found.items() if _is_data(name)}
     return files, lost
+
+
+def _is_data(name: str) -> bool:
+    return not (is_junk(name) or _UNCOMMITTED.search(name))
 
 
 def _absolute(location: str) -> str:
@@ -165,21 +192,32 @@ def _head(file: StoredFile) -> bytes | None:
 
 
 def _unpacked(
-    files: _Files, options: ListingOptions, lost: dict[str, str], warnings: list[Remark]
+    files: _Files,
+    sidecars: Sequence[AnnotationFile],
+    options: ListingOptions,
+    lost: dict[str, str],
+    warnings: list[Remark],
 ) -> Listing:
     tables = {name: file for name, file in files.items() if name.lower().endswith(_PARQUET)}
     if 0 < len(tables) < len(files):
         raise UserError(
             "There are both Parquet files and archives; give one kind, as with '*.tar'."
         )
-    return _rows(tables, options, lost, warnings) if tables else _shards(files, options, lost)
+    if tables:
+        return _rows(tables, sidecars, options, lost, warnings)
+    return _shards(files, options, lost)
 
 
 def _rows(
-    files: _Files, options: ListingOptions, lost: dict[str, str], warnings: list[Remark]
+    files: _Files,
+    sidecars: Sequence[AnnotationFile],
+    options: ListingOptions,
+    lost: dict[str, str],
+    warnings: list[Remark],
 ) -> Listing:
     require_pyarrow()
     samples: list[Sample] = []
+    short = _short_names(files)
     for name, file in files.items():
         try:
             options.check_count(len(samples) + metadata_of(file).num_rows)
@@ -189,7 +227,7 @@ def _rows(
             lost[name] = _cannot_read(name, error)
             continue
         try:
-            samples += ParquetTable(file, options, warnings).samples()
+            samples += ParquetTable(short[name], file, options, warnings).samples(sidecars)
         except OSError as error:
             lost[name] = _cannot_read(name, error)
     return as_listing(samples, options, is_table=True)
@@ -216,14 +254,22 @@ def _shards(files: _Files, options: ListingOptions, lost: dict[str, str]) -> Lis
         key for each in listings.values() for key in {key_of(i.name) for i in each.images}
     )
     is_shared = max(keys.values(), default=1) > 1
-    is_one_folder = len({name.rpartition("/")[0] for name in listings}) == 1
-    joined = Listing([])
+    sidecars = Counter(file.name for each in listings.values() for file in each.sidecars)
+    short, joined = _short_names(listings), Listing([])
     for name, listing in listings.items():
-        shard = name.rpartition("/")[2] if is_one_folder else name
-        top = f"{shard}/" if is_shared else ""
-        joined.images.extend(replace(item, name=top + item.name) for item in listing.images)
-        joined.sidecars.extend(replace(file, name=top + file.name) for file in listing.sidecars)
+        top = f"{short[name]}/"
+        for item in listing.images:
+            joined.images.append(replace(item, name=top + item.name) if is_shared else item)
+        for file in listing.sidecars:  # Each shard may have its own `labels.csv`.
+            is_repeated = is_shared or sidecars[file.name] > 1
+            joined.sidecars.append(replace(file, name=top + file.name) if is_repeated else file)
     return joined
+
+
+def _short_names(names: Collection[str]) -> dict[str, str]:
+    """Leave the folder out of these files' names, if they all lie in the same one."""
+    is_one_folder = len({name.rpartition("/")[0] for name in names}) == 1
+    return {name: name.rpartition("/")[2] if is_one_folder else name for name in names}
 
 
 def _cannot_read(name: str, error: OSError | UserError) -> str:

@@ -19,12 +19,17 @@ LabelReader = Callable[[Any], tuple[int, ...]]
 
 
 def label_reader(
-    names: Sequence[str] | None, labels: Labels | None, warnings: list[Remark]
+    names: Sequence[str] | None,
+    labels: Labels | None,
+    warnings: list[Remark],
+    *,
+    trusts_order: bool = True,
 ) -> LabelReader:
     """Make the reader for labels that number these `names`, or else the model's `labels`.
 
     A dataset's classes may be a few of the model's, or in another order. So wherever a dataset
-    names its classes, the names count. With no `labels`, every label is passed over.
+    names its classes, the names count. With no `labels`, every label is passed over. Unless it
+    `trusts_order`, as many classes as the model's count only if some name confirms their order.
     """
     if not labels:
         return no_label
@@ -42,6 +47,10 @@ def label_reader(
         is_in_order = all(index in (None, place) for place, index in enumerate(found))
         if len(names) != len(labels) or not is_in_order:
             warnings.append(Remark.warning(f"{unknown} its labels are not used."))
+            return no_label
+        if not (classes or trusts_order or is_unnamed(labels)):
+            advice = "If they are in the order of its outputs, set columns to numbers=model."
+            warnings.append(Remark.warning(f"{unknown} its labels are not used. {advice}"))
             return no_label
         warnings.append(
             Remark.warning(f"{unknown} they are taken to be in the order of its outputs.")

@@ -1,6 +1,5 @@
 """Images that can be read only in order: a row group's of Parquet, or a compressed archive's."""
 
-import atexit
 import errno
 import io
 import sys
@@ -67,7 +66,9 @@ def _cursor(file: StoredFile, column: str, group: int) -> _Cursor:
     return _Cursor(partial(_cells, file, column, group) if column else partial(_members, file))
 
 
-atexit.register(_cursor.cache_clear)  # They are closed while pyarrow is still there.
+def close_files() -> None:
+    """Let go of the files that are partly read. Whoever reads on opens its file again."""
+    _cursor.cache_clear()
 
 
 def _cells(file: StoredFile, column: str, group: int) -> Iterator[_Read]:

@@ -62,11 +62,11 @@ def _opened(file: StoredFile, *, check: bool = True, block_bytes: int = 0) -> An
 @contextmanager
 def _reporting_damage() -> Iterator[None]:
     """Turn pyarrow's errors into a `UserError`. An `OSError` with a number is the store's own."""
-    import pyarrow
+    from pyarrow import ArrowException
 
     try:
         yield
-    except (pyarrow.ArrowException, OSError) as error:
+    except (ArrowException, OSError) as error:
         if getattr(error, "errno", None):
             raise
         cause = presentable(str(error).partition("\n")[0][:150]).rstrip(".")

@@ -1,5 +1,6 @@
 """Images that come with their own names and labels, as a table's rows or a program's samples do."""
 
+import math
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -136,6 +137,8 @@ def id_as_name(value: object) -> str | None:
         value = value.item()
     if isinstance(value, bytes):
         value = value.decode(errors="replace")
+    if isinstance(value, float) and math.isnan(value):
+        return None
     if isinstance(value, float) and value.is_integer():  # pandas widens whole numbers with gaps.
         value = int(value)
     return None if value is None or not str(value).strip() else str(value)

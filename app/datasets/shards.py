@@ -7,7 +7,7 @@ path up to the first dot of its name.
 import json
 import re
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 
 from gradsight.app.datasets.context import Context, IndexNote, reporting_on
@@ -21,6 +21,8 @@ from gradsight.models.remarks import Remark
 from gradsight.models.tables import decode, whole_number
 
 _ANSWER = re.compile(r"pred|score|conf|prob|logit", re.IGNORECASE)
+_NO_LABEL = -1  # As a test split's samples are marked.
+_SAMPLE = 20
 
 
 def read_class_files(files: Sequence[AnnotationFile], context: Context) -> Truths:
@@ -31,9 +33,10 @@ def read_class_files(files: Sequence[AnnotationFile], context: Context) -> Truth
     for file in files:
         positions = images.get(key_of(file.name)) or context.index.find(key_of(file.name))[0]
         if len({key_of(context.index.names[position]) for position in positions}) == 1:
-            truths |= dict.fromkeys(positions, (_class_in(file, context),))
+            if (index := _class_in(file, context)) is not None:
+                _assign(truths, positions, index, context)
             matched += 1
-    if not truths:
+    if not matched:
         raise UserError(f"No .cls file, such as the {files[0].title}, is named after an image.")
     context.remarks.append(
         IndexNote.note(
@@ -48,7 +51,8 @@ def read_json_labels(files: Sequence[AnnotationFile], context: Context) -> Truth
     """Read the labels of images that have a JSON file each, unless those hold something else."""
     images = _by_key(context)
     own = [file for file in files if file.suffix == ".json" and key_of(file.name) in images]
-    if not own or _label_in(own[0]) is None:
+    read_ahead(file.content for file in own[:_SAMPLE])
+    if all(_label_in(file) is None for file in own[:_SAMPLE]):
         return {}
     read_ahead(file.content for file in own)
     truths: Truths = {}
@@ -56,14 +60,21 @@ def read_json_labels(files: Sequence[AnnotationFile], context: Context) -> Truth
     for file in own:
         if (label := _label_in(file)) is not None:
             try:
-                truths |= dict.fromkeys(
-                    images[key_of(file.name)], (context.classes.resolve(label),)
-                )
+                _assign(truths, images[key_of(file.name)], context.classes.resolve(label), context)
             except LabelError as error:
                 raise UserError(f"In the {file.title}: {error}") from None
             kind = IndexNote if isinstance(label, int) else kind
     context.remarks.append(kind.note(f"Labels are from files such as {quoted(own[0].name)}."))
     return truths
+
+
+def _assign(truths: Truths, positions: Iterable[int], index: int, context: Context) -> None:
+    for position in positions:
+        if truths.setdefault(position, (index,)) != (index,):
+            raise UserError(
+                f"{quoted(context.index.names[position])} has two files that give different "
+                "classes; give each sample a key of its own, and one label."
+            )
 
 
 def _label_in(file: AnnotationFile) -> int | str | None:
@@ -72,13 +83,15 @@ def _label_in(file: AnnotationFile) -> int | str | None:
         sample = json.loads(file.read())
         if isinstance(sample, dict) and not any(map(_ANSWER.search, sample)):
             label = sample.get("label", sample.get("cls"))
-            return label if type(label) in (int, str) else None
+            return label if type(label) in (int, str) and label != _NO_LABEL else None
     return None
 
 
-def _class_in(file: AnnotationFile, context: Context) -> int:
+def _class_in(file: AnnotationFile, context: Context) -> int | None:
     with reporting_on(file.title):
         text = decode(file.read()).strip()
+    if text == str(_NO_LABEL):
+        return None
     index = whole_number(text)
     if index is None or index >= len(context.classes):
         raise UserError(

@@ -59,7 +59,7 @@ def list_archive(file: StoredFile, limits: BatchLimits) -> Listing:
 
 
 def _index(file: StoredFile, limits: BatchLimits) -> list[_Member]:
-    key = hashlib.sha256(repr([file.shown, file]).encode()).hexdigest()
+    key = hashlib.sha256(repr([file.url, file]).encode()).hexdigest()
     path = read_settings().cache_dir / "archives" / f"{key}.json"
     with suppress(OSError, ValidationError):
         return _INDEX.validate_json(path.read_bytes())

@@ -13,7 +13,18 @@ from gradsight.models.tables import heading, whole_number
 IMAGE_KEYS = ("image", "img", "pixel_values", "jpg", "jpeg", "png", "webp")
 LABEL_KEYS = ("label", "labels", "target", "cls")
 ID_KEYS = ("id", "image_id", "__key__")
-_CONTENT = ("image", "img", "pixelvalues", "jpg", "jpeg", "png", "webp", "bytes", "imagebytes")
+_CONTENT = (
+    "image",
+    "img",
+    "pixelvalues",
+    "jpg",
+    "jpeg",
+    "png",
+    "webp",
+    "bytes",
+    "imagebytes",
+    "content",
+)
 _PLACES = tuple(
     f"{kind}{place}" for place in ("path", "url", "uri") for kind in ("", "file", "image", "img")
 )
@@ -22,7 +33,7 @@ _FILE_NAMES = ("file", "filename", "imagefile", "imagename")
 
 class TableColumns(NamedTuple):
     image: str
-    label: str | None
+    labels: list[str]  #: Several, such as an index and a name, have to agree.
     id: str | None
     file_name: str | None  #: It names an image that has neither an id nor a path of its own.
 
@@ -48,13 +59,15 @@ def choose_columns(
             "set columns to image=NAME (--columns image=NAME)."
         )
     [image] = found
-    label = None
+    chosen: list[str] = []
     if options.classes:
-        usual = headed({*headings.CLASS, *LABEL_KEYS})
-        found = _given("label", names, options) or _plainest("label", labels or usual)
-        if len(found) == 1:
-            [label] = found
-        elif possible := found or headed(headings.ANY_CLASS):
+        # A column with class names may also be a split or a site, so `label` comes before it.
+        typed = [] if "label" in names and "label" not in labels else _plainest("label", labels)
+        exact = [name for name in headed(headings.CLASS) if name not in labels]
+        found = _given("label", names, options) or typed or exact or headed(LABEL_KEYS)
+        if len(found) == 1 or found == exact:
+            chosen = found
+        if not chosen and (possible := found or headed(headings.ANY_CLASS)):
             warnings.append(
                 Remark.warning(
                     f"The table's labels are not used, since it does not say that they are in "
@@ -63,7 +76,7 @@ def choose_columns(
             )
     ids = [name for key in ID_KEYS for name in headed([heading(key)]) if name != image]
     file_names = [name for name in headed({*_FILE_NAMES, *_PLACES, "name"}) if name != image]
-    return TableColumns(image, label, next(iter(ids), None), next(iter(file_names), None))
+    return TableColumns(image, chosen, next(iter(ids), None), next(iter(file_names), None))
 
 
 def _given(role: str, names: Sequence[str], options: ListingOptions) -> list[str]:

@@ -12,6 +12,7 @@ step.json            how far a long stage has got
 inner/               its stages' unfinished work, such as the runs that they have started
 attempts/            a mark for each step in progress, which only a crash leaves behind
 changed/N            in a local run, a mark for each image whose file has changed since the start
+versions.json        in a local run, a digest of the version of each image that is in a store
 stages/NAME.json     written after that stage's files, which lie beside evaluation.json
 outcome.json         written once, by whoever ends the run
 name.txt             its name, if that has changed since the request
@@ -113,6 +114,18 @@ class RunFolder:
         for position in positions:
             self._changed.mkdir(exist_ok=True)
             (self._changed / str(position)).touch()
+
+    def record_versions(self, versions: Mapping[int, str]) -> None:
+        """Mark the images that had another version in their store when the run last began."""
+        path, earlier = self.path / "versions.json", {}
+        with suppress(OSError, ValueError):
+            earlier = dict(json.loads(path.read_bytes()))
+        changed = [n for n, version in versions.items() if earlier.get(str(n)) != version]
+        if changed and self.exists:
+            self.mark_changed(changed)
+            shutil.rmtree(self.inner, ignore_errors=True)
+        if changed:
+            files.write(path, [json.dumps(versions)])
 
     def changed(self) -> set[int]:
         return {int(mark.name) for mark in self._changed.glob("*") if mark.name.isdecimal()}

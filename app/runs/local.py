@@ -22,7 +22,7 @@ from gradsight.app.runs.changes import FileWatch
 from gradsight.app.runs.folder import RunFolder
 from gradsight.app.runs.loop import Run
 from gradsight.app.runs.output import RESULTS, OutputFolder
-from gradsight.app.runs.planning import extensions, images_digest, record_for
+from gradsight.app.runs.planning import extensions, images_digest, record_for, stored_versions
 from gradsight.app.runs.precision import model_for_job
 from gradsight.app.runs.progress import Progress
 from gradsight.app.runs.records import RunRecord
@@ -79,15 +79,18 @@ def run_locally(
     """
     watch = FileWatch(items) if keep_in else None
     record = record_for(analysis, items, remarks)
-    request, kept = None, None
+    request, kept, versions = None, None, {}
     if keep_in and _is_all_json(analysis.options):
         images = images_digest(items)
         request = _request_digest(record, images)
-        own = RunFolder(keep_in / f"{_UNFINISHED}{record.analysis}-{request}")
+        name = request
+        if versions := stored_versions(items):  # A changed object costs only its own chunk.
+            name = _request_digest(record, images_digest(items, with_versions=False))
+        own = RunFolder(keep_in / f"{_UNFINISHED}{record.analysis}-{name}")
         kept = earlier_run(record, images, keep_in, analysis.served) or own
     if out:
         out.check([RESULTS, *record.layout.files, *record.layout.optional_files], request)
-    with _opened(kept, analysis, record, items) as folder:
+    with _opened(kept, analysis, record, items, versions) as folder:
         analysis = _as_precise_as_begun(analysis, folder)
         run = Run(folder, analysis, items=items, watch=watch, priority=priority, stopping=stopping)
 
@@ -170,7 +173,11 @@ def _request_digest(record: RunRecord, images: str) -> str:
 
 @contextmanager
 def _opened(
-    folder: RunFolder | None, analysis: Analysis, record: RunRecord, items: Sequence[Item]
+    folder: RunFolder | None,
+    analysis: Analysis,
+    record: RunRecord,
+    items: Sequence[Item],
+    versions: Mapping[int, str],
 ) -> Iterator[RunFolder]:
     """Take the folder that outlasts an interruption, or with none make a temporary one."""
     with ExitStack() as stack:
@@ -188,6 +195,7 @@ def _opened(
                     "wait for it."
                 ) from None
             _start_over_if_damaged(folder.path)
+            folder.record_versions(versions)
             _forget_changed_files(folder, analysis, items)
         folder.create(record)
         # An earlier process may have got to the end, and died before it had saved the results.

@@ -13,6 +13,7 @@ from pydantic_core import to_jsonable_python
 from gradsight.app.datasets import Item
 from gradsight.app.options.checking import as_stored
 from gradsight.app.runs.analysis import Analysis
+from gradsight.app.runs.places import urls_of
 from gradsight.app.runs.records import Layout, RunRecord
 from gradsight.app.runs.registry import ANALYSES
 from gradsight.app.service.identity import digest
@@ -97,8 +98,11 @@ def _texts_in(value: Any) -> Iterator[str]:
             yield from _texts_in(each)
 
 
-def images_digest(items: Iterable[Item]) -> str:
-    """Digest the images' names, annotations and contents. It reads every file."""
+def images_digest(items: Iterable[Item], *, with_versions: bool = True) -> str:
+    """Digest the images' names, annotations and contents. It reads every local file.
+
+    For an image in a store, its version stands for its content, and may be left out.
+    """
     whole = hashlib.sha256()
     for item in items:
         boxes = list(item.boxes)
@@ -111,8 +115,24 @@ def images_digest(items: Iterable[Item]) -> str:
             whole.update(digest(item.label_volume).encode())
         if item.held_out:
             whole.update(b"held out")
-        if item.error is None:
-            with suppress(OSError):  # The image's row will say why.
-                for source in (item.source, *item.views.values()):
-                    whole.update(source.digest())
+        if with_versions or not _is_stored(item):
+            whole.update(_contents(item))
     return whole.hexdigest()
+
+
+def stored_versions(items: Sequence[Item]) -> dict[int, str]:
+    """Digest the version of each image that is in a store, by its position."""
+    return {n: _contents(item).hex() for n, item in enumerate(items) if _is_stored(item)}
+
+
+def _is_stored(item: Item) -> bool:
+    return any(urls_of([item]))
+
+
+def _contents(item: Item) -> bytes:
+    digests = b""
+    if item.error is None:
+        with suppress(OSError):  # The image's row will say why.
+            for source in (item.source, *item.views.values()):
+                digests += source.digest()
+    return digests

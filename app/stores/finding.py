@@ -14,7 +14,9 @@ from gradsight.app.stores.files import StoredFile, describe
 from gradsight.models.stores import (
     CONNECTIONS,
     StoreError,
+    deadline,
     filesystem,
+    is_s3,
     is_url,
     is_web,
     reaching,
@@ -24,6 +26,8 @@ from gradsight.models.stores import (
 
 Permit = Callable[[str], object]
 """Is called with each URL or path before it is opened, and raises if it may not be."""
+_OnName = Callable[[str], object]
+_Infos = dict[str, Mapping[str, Any]]
 
 _GLOB = re.compile(r"[*?\[]")
 _RANGE = re.compile(r"\{[0-9]+\.\.[0-9]+")
@@ -60,19 +64,22 @@ def expanded(location: str) -> list[str]:
     return [location]
 
 
-def find(location: str, permit: Permit = permit_all) -> StoredFile | dict[str, StoredFile]:
+def find(
+    location: str, permit: Permit = permit_all, on_name: _OnName = lambda name: None
+) -> StoredFile | dict[str, StoredFile]:
     """Give the file at a URL or path, or else the files of that folder or glob, by their names.
 
     A name is the path below the folder, or below the last folder before a glob's first wildcard.
+    `on_name` gets each name as it is listed, and may raise to end a listing that is too long.
     """
     permit(location)
     try:
         with reaching(location):
             filesystem(location)[0].invalidate_cache()  # The Hub's library always keeps listings.
             is_file = _is_file(location)
-            folder, infos = (location, {}) if is_file else _listed(location)
         if is_file:
             return StoredFile.at(location)
+        folder, infos = _listed(location, on_name)
     except OSError as error:
         if isinstance(error, PermissionError) and is_url(location):
             raise store_error(location, f"refuses the key ({error.strerror})") from None
@@ -153,27 +160,57 @@ def _is_file(location: str) -> bool:
     if is_web(location):  # A web server calls everything a file, even its index of a folder.
         return not (redacted(location).endswith("/") or "*" in redacted(location))
     try:
-        return bool(describe(location)["type"] != "directory")
+        info = describe(location)
     except (FileNotFoundError, PermissionError):  # A key may be only for what lies below it.
         return False
+    # Hadoop and some consoles mark a folder with an empty object of the same name.
+    return info["type"] != "directory" and not (is_url(location) and info["size"] == 0)
 
 
-def _listed(location: str) -> tuple[str, dict[str, Mapping[str, Any]]]:
+def _listed(location: str, on_name: _OnName) -> tuple[str, _Infos]:
     """Give the folder that is searched, and the `info` of each file by its name in that folder."""
     store, path = filesystem(location)
-    folder, infos = location, {}
-    if "*" not in path:
-        infos = store.find(path, detail=True)
-    if not infos and is_pattern(location):
-        infos = store.glob(path, detail=True)
-        first, link, rest = location.partition("::")
-        if "://" not in first:
-            first, link, rest = location, "", ""
-        before = _GLOB.split(first)[0]
-        folder = (before[: before.rfind("/") + 1] or ".") + link + rest
+    if "*" not in path and (infos := _named(location, _below(location), on_name)):
+        return location, infos
+    if not is_pattern(location):
+        return location, {}
+    first, link, rest = location.partition("::")
+    if "://" not in first:
+        first, link, rest = location, "", ""
+    before = _GLOB.split(first)[0]
+    folder = (before[: before.rfind("/") + 1] or ".") + link + rest
+    with reaching(location):
+        matches = store.glob(path, detail=True)
+    return folder, _named(folder, matches.items(), on_name)
+
+
+def _named(folder: str, found: Iterable[tuple[str, Mapping[str, Any]]], on_name: _OnName) -> _Infos:
     root = filesystem(folder)[1] if is_url(folder) else Path(folder).absolute().as_posix()
-    return folder, {
-        path.removeprefix(root.rstrip("/")).lstrip("/"): info
-        for path, info in infos.items()
-        if info["type"] != "directory" and not path.endswith("/")  # S3's mark of an empty folder.
-    }
+    infos = {}
+    for path, info in found:
+        name = path.removeprefix(root.rstrip("/")).lstrip("/")
+        if name and info["type"] != "directory" and not name.endswith("/"):  # S3 marks folders so.
+            on_name(name)
+            infos[name] = info
+    return infos
+
+
+def _below(folder: str) -> Iterator[tuple[str, Mapping[str, Any]]]:
+    """Yield the path and `info` of each file. S3's come a page at a time, unlike with `find`."""
+    store, path = filesystem(folder)
+    if not is_s3(folder):
+        with reaching(folder):
+            infos = store.find(path, detail=True)
+        yield from infos.items()
+        return
+    bucket, _, key = path.partition("/")
+    request = {"Bucket": bucket, "Prefix": f"{key.rstrip('/')}/" if key else "", **store.req_kw}
+    while True:
+        with reaching(folder):
+            page = store.call_s3("list_objects_v2", **request, **deadline(store))
+        for each in page.get("Contents", ()):
+            info = {"type": "file", "size": each["Size"], "ETag": each.get("ETag")}
+            yield f"{bucket}/{each['Key']}", info
+        if not page.get("IsTruncated"):
+            return
+        request["ContinuationToken"] = page["NextContinuationToken"]

@@ -127,7 +127,7 @@ FORMS = {
     "frame of images": lambda s3: frame(image=pictures(), filename=list(IMAGES)),
     "frame of the Hub's": lambda s3: pandas.read_parquet(
         io.BytesIO(hub_parquet(IMAGES, TRUTHS, LABELS))
-    ),
+    ).rename(columns={"label": "class_index"}),
     "dicts": lambda s3: iter(dicts(pictures())),
     "dicts of file objects": lambda s3: dicts(map(io.BytesIO, IMAGES.values())),
     "loader of dicts": lambda s3: DataLoader(dicts(map(np.array, pictures())), batch_size=4),
@@ -242,9 +242,9 @@ def test_parquet_rows_with_no_label_name_or_image():
     data = parquet_bytes({"picture": cells, "kind": [0, 1, -1]}, features)
     rows = rows_of(local({"t.parquet": data}, "data/t.parquet"), target=None)
     assert [(row.name, row.truth, row.status) for row in rows] == [
-        ("t/000000", 1, "ok"),
-        ("t/000001", 0, "failed"),
-        ("t/000002", None, "ok"),
+        ("t.parquet/000000", 1, "ok"),
+        ("t.parquet/000001", 0, "failed"),
+        ("t.parquet/000002", None, "ok"),
     ]
 
 
@@ -262,9 +262,10 @@ def test_a_tables_columns_are_asked_for_where_their_names_do_not_tell():
     found = app.evaluate(table, MODEL, **PLAN | {"target": None}, columns="image=scan")
     assert any("'dx'; set columns to label=NAME" in warning for warning in found.warnings)
     expected = list(zip(paths, [*TRUTHS[:5], None], strict=True))
-    assert names_and_truths(table, columns="image=scan,label=dx") == expected
+    assert names_and_truths(table, columns="image=scan,label=dx,numbers=model") == expected
     with app.Client("http://testserver") as client:
-        rows = client.evaluate(table, **PLAN | {"target": None}, columns="image=1,label=2").rows
+        columns = "image=1,label=2,numbers=model"
+        rows = client.evaluate(table, **PLAN | {"target": None}, columns=columns).rows
     assert [(row.name, row.truth) for row in rows] == expected
 
 

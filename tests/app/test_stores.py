@@ -18,7 +18,7 @@ from gradsight import app
 from gradsight.app.calls import remote
 from gradsight.app.calls.remote.upload import Upload
 from gradsight.app.cli import main
-from gradsight.app.datasets.archive import batch_limits
+from gradsight.app.datasets.archive import BatchLimits, batch_limits
 from gradsight.app.datasets.locations import list_location
 from gradsight.app.datasets.samples import ListingOptions, unique_names
 from gradsight.app.errors import USER_ERRORS
@@ -98,6 +98,28 @@ def test_a_listing_of_over_a_thousand_objects_is_whole_and_fetches_none(s3):
     assert [item.name for item in listed(f"{s3.url}/many").images] == sorted(names)
     assert s3.fetched() == []
 
+    s3.requests = []
+    with pytest.raises(app.UserError, match="more than 10 images"):
+        list_location(f"{s3.url}/many/", ListingOptions(BatchLimits(10, 9, 9, "")))
+    first_page, s3.requests = s3.requests, []
+    listed(f"{s3.url}/many/")
+    assert first_page.count(("GET", "")) == s3.requests.count(("GET", "")) - 1
+
+
+def test_odd_names_and_marks_of_folders_are_read(s3):
+    names = ["10:00@c.png", "a b.png", "a#b.png", "a%20b.png", "a*.png", "a::b.png", "a?x=1.png"]
+    for name in names:
+        s3.put(f"v[1]/{name}", photo())
+    s3.put("v[1]", b"")
+    rows = rows_of(f"{s3.url}/v[1]")
+    assert [(row.name, row.error) for row in rows] == [(name, None) for name in names]
+
+
+def test_urls_that_differ_only_in_their_queries_are_all_read(web):
+    Path("photos/a.tar").write_bytes(shard({"k.png": photo()}))
+    assert len(listed([f"{web}p00.png?id=1", f"{web}p00.png?id=2"]).images) == 2
+    assert len(listed([f"{web}a.tar?part=1", f"{web}a.tar?part=2"]).images) == 2
+
 
 @pytest.mark.parametrize("failure", ["stops", "refuses"])
 def test_a_run_stops_with_its_store_and_ends_with_each_row_once(s3, after_first_chunk, failure):
@@ -136,14 +158,20 @@ def test_packed_files_resume_without_their_first_images(s3, after_first_chunk, k
         assert s3.fetched() == ["b.tar"]
 
 
-def test_an_object_that_changed_between_runs_is_measured_anew(s3, after_first_chunk):
-    url = s3.put_folder(Path("photos"), "photos")
-    s3.put("photos/p00.png", IMAGES["p01.png"].ljust(9000, b"\0"))
+@pytest.mark.parametrize(("changed", "first_fetched"), [(0, 0), (13, 8)])
+def test_an_object_that_changed_between_runs_costs_only_its_chunk(
+    s3, after_first_chunk, changed, first_fetched
+):
+    url, name = s3.put_folder(Path("photos"), "photos"), list(IMAGES)[changed]
+    s3.put(f"photos/{name}", IMAGES["p01.png"].ljust(9000, b"\0"))
     after_first_chunk(ctrl_c)
     with pytest.raises(KeyboardInterrupt):
         rows_of(url, out="o")
-    s3.put("photos/p00.png", IMAGES["p00.png"].ljust(9000, b"\0"))  # Only its version differs.
+    s3.put(f"photos/{name}", IMAGES[name].ljust(9000, b"\0"))  # Only its version differs.
+    s3.requests = []
     assert rows_of(url, out="o") == folder_rows()
+    assert sorted(s3.fetched()) == [f"photos/{name}" for name in list(IMAGES)[first_fetched:]]
+    assert not list(Path("o").glob(".unfinished-*"))
 
 
 def test_objects_that_go_change_or_are_private_fail_alone(s3, after_first_chunk):

@@ -1,0 +1,58 @@
+"""Reads the label columns of a DataFrame or a Parquet file by the rules of a label file."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from gradsight.app.datasets.classes import ClassColumns, Classes
+from gradsight.app.datasets.context import Context, IndexNote
+from gradsight.app.datasets.files import AnnotationFile
+from gradsight.app.datasets.matching import NameIndex
+from gradsight.app.datasets.samples import ListingOptions
+from gradsight.app.datasets.sheet import Sheet
+from gradsight.app.datasets.sidecars import Sidecars
+from gradsight.models.remarks import Remark
+from gradsight.models.tables import Row
+
+
+def truths_in(
+    columns: Mapping[str, Sequence[Any]],
+    title: str,
+    options: ListingOptions,
+    warnings: list[Remark],
+    sidecars: Sequence[AnnotationFile] = (),
+) -> list[Classes]:
+    """Give each row's classes. Several columns are checked against each other.
+
+    Labels that are only numbers are checked against any list of classes among the `sidecars`.
+    """
+    assert options.classes is not None
+    are_indices = options.columns.get("numbers") == "model"
+    rows = [
+        Row(number, [_as_text(cell, are_indices=are_indices) for cell in cells])
+        for number, cells in enumerate(zip(*columns.values(), strict=True), 1)
+    ]
+    sheet = Sheet(title, None, list(columns), rows, len(columns))
+    reader = ClassColumns(sheet, list(range(sheet.width)), options.classes)
+    truths = dict(enumerate(map(reader.read, rows)))
+    reader.check_numbering()
+    warnings += reader.warnings()
+    if reader.is_by_index:
+        context = Context(NameIndex({}), options.classes, options.columns, [IndexNote.note(title)])
+        truths = Sidecars.of(sidecars, [], context).renumbered(truths)
+    return list(truths.values())
+
+
+def _as_text(cell: Any, *, are_indices: bool) -> str:
+    """Write a cell as a label file would have it. A missing one is blank."""
+    if hasattr(cell, "tolist"):  # An array or a tensor, or one of their numbers.
+        cell = cell.tolist()
+    if isinstance(cell, list | tuple):
+        return "|".join(_as_text(each, are_indices=are_indices) for each in cell)
+    if isinstance(cell, bytes):
+        return cell.decode(errors="replace").strip()
+    if cell is None or (isinstance(cell, float) and math.isnan(cell)):
+        return ""
+    if isinstance(cell, int) or (isinstance(cell, float) and cell.is_integer()):
+        return f"index:{int(cell)}" if are_indices else str(int(cell))
+    return str(cell).strip()
