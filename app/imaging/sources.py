@@ -5,7 +5,7 @@ import os
 from abc import ABC, abstractmethod
 from collections.abc import Hashable
 from dataclasses import dataclass
-from io import BufferedIOBase
+from io import BufferedIOBase, BytesIO
 from pathlib import Path
 
 import numpy as np
@@ -62,6 +62,16 @@ class FileSource(Source):
     @property
     def location(self) -> Path | None:
         return None if self.is_temporary else self.path
+
+
+@dataclass(frozen=True)
+class SingleUseSource(Source):
+    """A file in memory, which is let go of once it has been read."""
+
+    file: BytesIO
+
+    def open(self) -> BufferedIOBase:
+        return self.file
 
 
 @dataclass(frozen=True)

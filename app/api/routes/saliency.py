@@ -1,6 +1,7 @@
 """The routes for one image: `/v1/predict`, `/v1/saliency` and `/v1/preview`."""
 
 import base64
+import io
 import json
 import threading
 from collections.abc import Iterator
@@ -23,6 +24,7 @@ from gradsight.app.imaging.draw import aligned_npy, npy_bytes, npy_pieces
 from gradsight.app.imaging.erase import Erasure
 from gradsight.app.imaging.geotiff import georeference_in
 from gradsight.app.imaging.png import png_bytes
+from gradsight.app.imaging.sources import SingleUseSource
 from gradsight.app.imaging.volumes.aligning import aligned_slabs
 from gradsight.app.imaging.volumes.sheets import Slices
 from gradsight.app.options.analyses import MOST_MASK_BYTES, EraseOptions, PredictOptions, Question
@@ -252,7 +254,9 @@ async def explain_image(admitted: Admitted) -> Response:
     # No other format shows them.
     options["skip_bands"] |= options["format"] not in ("json", "npz", "pyramid")
     if options["tiles"]:
-        return await _explain_in_tiles(admitted, served, image, options)
+        with io.BytesIO(image) as upload:
+            image = b""  # It may take a gigabyte, and the work goes on long after it is decoded.
+            return await _explain_in_tiles(admitted, served, upload, options)
     if options["format"] == "pyramid":
         raise UserError("format=pyramid is for a map in tiles; add tiles=true, or use format=json.")
 
@@ -274,13 +278,15 @@ async def explain_image(admitted: Admitted) -> Response:
 
 
 async def _explain_in_tiles(
-    admitted: Admitted, served: ServedModel, image: bytes, options: _SaliencyForm
+    admitted: Admitted, served: ServedModel, upload: io.BytesIO, options: _SaliencyForm
 ) -> Response:
     admitted.count_as_tiled()
     if options["format"] in ("npy_channels", "nifti", "slices"):
         raise UserError(f"A map in tiles has no format {options['format']}; use format=npy.")
-    if options["format"] == "geotiff" and not georeference_in(image):  # Say so before the work.
+    if options["format"] == "geotiff" and not georeference_in(upload.getvalue()):
         raise UserError("The image is no GeoTIFF, so its map has no place; use format=npy.")
+
+    image = SingleUseSource(upload)
 
     def request() -> TiledRequest:
         tiled = TiledRequest(served, options)
