@@ -94,8 +94,10 @@ def _is_debugging() -> bool:
 
 
 def _message(error: Exception) -> str:
-    if hasattr(error, "format_message"):  # A mistake in the command line.
-        return f"{error.format_message()} See --help."
+    if hasattr(error, "format_message"):  # A mistake in the command line, which it may quote.
+        from gradsight.models.stores import redacted
+
+        return f"{redacted(error.format_message())} See --help."
     from gradsight.app.errors import USER_ERRORS
     from gradsight.app.logs import DEBUG_HINT
 

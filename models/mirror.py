@@ -17,6 +17,7 @@ from typing import Any
 from filelock import FileLock
 
 from gradsight.models.stores import (
+    S3_VERSION,
     StoreError,
     deadline,
     filesystem,
@@ -151,7 +152,12 @@ class Mirror:
     @contextmanager
     def _opened(self, path: Path, use: str = "read") -> Iterator[tuple[Any, str]]:
         """Give the store and the path within it. Only a missing file's error stays an `OSError`."""
-        url = f"{self._before}{self._key(path)}{self._after}"
+        key, after = self._key(path), self._after
+        if S3_VERSION in key:  # s3fs would end the name there, and so use another object.
+            raise StoreError(f"A store cannot take the name {path.name!r}; rename its source.")
+        if after.startswith(S3_VERSION) and path != self.path:  # A version is of one object.
+            after = ""
+        url = f"{self._before}{key}{after}"
         try:
             with reaching(url):
                 yield filesystem(url)

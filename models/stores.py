@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 
 CONNECTIONS = 32
 """How many requests a process has open to a store at a time."""
+S3_VERSION = "?versionId="
 
 _URL = re.compile(r"(\w+::)*[a-z][a-z0-9+_-]+://", re.IGNORECASE)
 # A name before `@` is a secret only on the web: in Azure's URLs it is the container. A password may
@@ -82,6 +83,8 @@ def filesystem(url: str) -> tuple["AbstractFileSystem", str]:
     if is_s3(url):
         own = fsspec.config.conf.get("s3", {}).get("config_kwargs", {})
         options["config_kwargs"] = {"max_pool_connections": CONNECTIONS, **own}
+        if S3_VERSION in url:  # Otherwise s3fs would drop it, and read the latest version.
+            options["version_aware"] = True
     if is_web(url) and _is_confined(url):
         options["client_kwargs"] = {"middlewares": (_staying_confined,)}
     # fsspec takes `::` for a link to another file system, but nothing lies behind these stores.

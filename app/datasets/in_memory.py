@@ -115,8 +115,11 @@ def _without_inputs(sample: Any, options: ListingOptions) -> tuple[Any, dict[str
 
 
 def _view(image: Any, path: Path) -> Sample:
+    """Make the sample of a second view. Rows share one only if its name tells it from any other."""
     name, source = _named_source(image, path)
-    return Sample(redacted(name or path.name), source)
+    if name and isinstance(source, str) and redacted(name) == name:
+        return Sample(name, source)
+    return Sample(path.name, source)
 
 
 def _named_source(image: Any, path: Path) -> tuple[str | None, Source | str]:

@@ -10,8 +10,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
+from itertools import repeat
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 from urllib.parse import unquote
 
 from gradsight.app.datasets.files import AnnotationFile
@@ -35,6 +36,13 @@ _NO_LABEL = -1  # As the Hub marks the rows of a test split.
 _NO_PARTITION = "__HIVE_DEFAULT_PARTITION__"  # As Spark and pyarrow write a missing value.
 
 
+class _ImageColumn(NamedTuple):
+    """The columns with some images' bytes and with their paths, of which one may be missing."""
+
+    content: str | None
+    path: str | None
+
+
 class ParquetTable:
     """A file's columns. Making it reads only the footer. `name` is the file's in its batch."""
 
@@ -48,36 +56,40 @@ class ParquetTable:
         self._class_names = {k: kind["names"] for k, kind in features.items() if "names" in kind}
         self._partitions = {k: v for k, v in _partitions(file).items() if k not in schema.names}
         names = [*schema.names, *self._partitions]
+        inputs = {name: about for name in names if (about := options.input_in(name))}
         images = [k for k, kind in features.items() if kind.get("_type") == "Image"]
         self._columns = choose_columns(
-            names, options, warnings, images=images, labels=self._class_names
+            names,
+            options,
+            warnings,
+            images=[name for name in images if name not in inputs],
+            labels=self._class_names,
         )
-        self._inputs = [n for n in names if (of := options.input_in(n)) and not of.is_view]
-        image = self._columns.image
-        if image in self._partitions:
-            raise UserError(f"{quoted(image)} is a folder's name; set columns to image=NAME.")
-        self._bytes, self._path = _parts(image, schema.field(image).type)
+        self._image = _image_column(self._columns.image, schema)
+        self._views = {k: _image_column(k, schema) for k in inputs if inputs[k].is_view}
+        self._inputs = [name for name in inputs if name not in self._views]
 
     def samples(self, sidecars: Sequence[AnnotationFile]) -> list[Sample]:
+        """Give a sample for each row, and then one for each of their second views."""
         columns = self._columns
-        cells = self._cells(
-            [self._path, columns.id, columns.file_name, *columns.labels, *self._inputs]
-        )
-        paths, ids, file_names = (
-            cells.get(column or "", [None] * self._metadata.num_rows)
-            for column in (self._path, columns.id, columns.file_name)
-        )
+        naming = (columns.id, self._image.path, columns.file_name)
+        of_views = (view.path for view in self._views.values())
+        cells = self._cells([*naming, *columns.labels, *self._inputs, *of_views])
         truths = self._truths({column: cells[column] for column in columns.labels}, sidecars)
-        found = []
-        for row, packed in enumerate(self._packed()):
-            name = id_as_name(ids[row]) or id_as_name(paths[row]) or id_as_name(file_names[row])
-            source = packed or (self._location(paths[row]) if paths[row] else None)
+        view_sources = {name: self._sources(view, cells) for name, view in self._views.items()}
+        rows, views = [], []
+        for row, source in enumerate(self._sources(self._image, cells)):
+            place = f"{self._name}/{row:06d}"
+            names = (id_as_name(cells[column][row]) for column in naming if column)
             inputs = {column: cells[column][row] for column in self._inputs}
-            found.append(
-                Sample(redacted(name or f"{self._name}/{row:06d}"), source, truths[row], inputs)
-            )
+            for column, sources in view_sources.items():
+                inputs[column] = f"{place}-{column}" if sources[row] else None
+                if sources[row]:
+                    views.append(Sample(inputs[column], sources[row]))
+            name = redacted(next(filter(None, names), place))
+            rows.append(Sample(name, source, truths[row], inputs))
         self._file.check_unchanged()
-        return found
+        return [*rows, *views]
 
     def _cells(self, wanted: Sequence[str | None]) -> dict[str, list[Any]]:
         """Read whole columns, of which none has the images' bytes."""
@@ -114,22 +126,32 @@ class ParquetTable:
                 raise UserError(f"Entry {row} of the {title}: {error}") from error
         return truths
 
-    def _packed(self) -> Iterator[Source | None]:
-        """Yield each row's image, or None for a row that has a path at most."""
+    def _sources(
+        self, column: _ImageColumn, cells: Mapping[str, list[Any]]
+    ) -> list[Source | str | None]:
+        """Give each row's image: its bytes, or else its path or URL, or else None."""
+        paths = cells[column.path] if column.path else repeat(None)
+        return [
+            packed or (self._location(path) if path else None)
+            for packed, path in zip(self._packed(column), paths, strict=False)
+        ]
+
+    def _packed(self, column: _ImageColumn) -> Iterator[Source | None]:
+        file, content = self._file, column.content
         for number in range(self._metadata.num_row_groups):
             group = self._metadata.row_group(number)
             chunks = map(group.column, range(group.num_columns))
-            chunk = next((each for each in chunks if each.path_in_schema == self._bytes), None)
-            gaps = chunk and chunk.statistics and chunk.statistics.null_count
-            if not (self._bytes and chunk) or gaps == group.num_rows:
+            chunk = next((each for each in chunks if each.path_in_schema == content), None)
+            gaps = chunk.statistics.null_count if chunk and chunk.statistics else 0
+            if not (content and chunk) or gaps == group.num_rows:
                 yield from [None] * group.num_rows
                 continue
             size = chunk.total_uncompressed_size // max(1, group.num_rows) + 1
             has_bytes = [True] * group.num_rows
-            if gaps and self._path:  # Only reading them tells which rows have a path instead.
-                has_bytes = list(map(bool, cells_of(self._file, self._bytes, number, BLOCK_BYTES)))
+            if gaps and column.path:  # Only reading them tells which rows have a path instead.
+                has_bytes = list(map(bool, cells_of(file, content, number, BLOCK_BYTES)))
             for row, is_here in enumerate(has_bytes):
-                yield PackedSource(self._file, size, row, self._bytes, number) if is_here else None
+                yield PackedSource(file, size, row, content, number) if is_here else None
 
     def _location(self, path: str) -> str:
         if is_url(path) or Path(path).is_absolute():
@@ -168,15 +190,17 @@ def _of_members(kind: Any) -> Mapping[str, Any]:
     return kind if isinstance(kind, dict) and not isinstance(kind.get("names"), dict) else {}
 
 
-def _parts(column: str, kind: Any) -> tuple[str | None, str | None]:
-    """Find the columns with the images' bytes and with their paths, of which one may be missing."""
+def _image_column(column: str, schema: Any) -> _ImageColumn:
+    if column not in schema.names:
+        raise UserError(f"{quoted(column)} is a folder's name; set columns to image=NAME.")
+    kind = schema.field(column).type
     parts = [kind.field(n).name for n in range(kind.num_fields)]
     if "bytes" in parts:
-        return f"{column}.bytes", f"{column}.path" if "path" in parts else None
+        return _ImageColumn(f"{column}.bytes", f"{column}.path" if "path" in parts else None)
     if not parts and "binary" in str(kind):
-        return column, None
+        return _ImageColumn(column, None)
     if not parts and "string" in str(kind):
-        return None, column
+        return _ImageColumn(None, column)
     raise UserError(
         f"The column {column!r} holds {kind}, and not files' bytes, paths or URLs; set columns to "
         "image=NAME."

@@ -92,3 +92,11 @@ def test_maps_join_those_in_the_store_and_are_named_by_their_urls(
     maps = app.explain_many(folder, MODEL, method="gradcam", out=out)
     assert maps[1].files[0].read_bytes() == s3.get("maps/0001.gradcam.png")
     assert s3.get("maps/index.csv").count(b"\n") == 7
+
+
+def test_a_name_that_s3fs_would_cut_short_replaces_no_file(s3, folder):
+    s3.put("out/a", b"mine")
+    sample = {"id": "a?versionId=1", "image": folder / "0000.png"}
+    with pytest.raises(StoreError, match="cannot take the name"):
+        app.explain_many([sample], MODEL, method="gradient", out=f"{s3.url}/out")
+    assert s3.get("out/a") == b"mine"

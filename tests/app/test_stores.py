@@ -21,11 +21,13 @@ from gradsight.app.cli import main
 from gradsight.app.datasets.archive import BatchLimits, batch_limits
 from gradsight.app.datasets.locations import list_location
 from gradsight.app.datasets.samples import ListingOptions, unique_names
+from gradsight.app.datasets.volumes.stacking import stacked
 from gradsight.app.errors import USER_ERRORS
 from gradsight.app.runs import loop
 from gradsight.app.runs.folder import RunFolder
 from gradsight.app.settings import read_settings
 from gradsight.app.stores.cache import FetchCache
+from gradsight.models import load_model
 from gradsight.models.stores import redacted
 from support.jobs import ROUTE, write_all
 from support.s3 import KEY, SECRET
@@ -113,6 +115,29 @@ def test_odd_names_and_marks_of_folders_are_read(s3):
     s3.put("v[1]", b"")
     rows = rows_of(f"{s3.url}/v[1]")
     assert [(row.name, row.error) for row in rows] == [(name, None) for name in names]
+
+
+def test_a_url_with_a_version_gives_that_version(s3):
+    s3.keep_versions()
+    first = s3.put_version("a.png", IMAGES["p00.png"])
+    s3.put("a.png", IMAGES["p01.png"])
+    assert rows_of([first])[0].score == pytest.approx(folder_rows()[0].score)
+    manifest = s3.put_folder(tiny_manifest(Path("old"), seed=1).parent, "m") + "/tiny.toml"
+    pinned = s3.put_version("m/tiny.toml", Path("old/tiny.toml").read_bytes())
+    expected = load_model(manifest).sha256
+    s3.put("m/tiny.toml", b"broken")
+    assert load_model(pinned).sha256 == expected
+
+
+def test_nifti_files_are_not_fetched_to_be_listed(s3):
+    s3.put("a.nii.gz", b"x")
+    assert len(stacked(listed(s3.url).images, 10**6)) == 1
+    assert s3.fetched() == []
+
+
+def test_a_mistaken_command_does_not_repeat_a_secret(capsys):
+    assert main(["evaluate", "a.tar", "https://me:hunter2pass@127.0.0.1/b.tar?sig=hunter3"]) == 2
+    assert "hunter" not in capsys.readouterr().err
 
 
 def test_urls_that_differ_only_in_their_queries_are_all_read(web):

@@ -68,6 +68,13 @@ class S3Server:
         self._backend.put_object(self.bucket, key, data)
         return f"{self.url}/{key}"
 
+    def keep_versions(self):
+        self._backend.put_bucket_versioning(self.bucket, "Enabled")
+
+    def put_version(self, key, data):
+        version = self._backend.put_object(self.bucket, key, data).version_id
+        return f"{self.url}/{key}?versionId={version}"
+
     def put_folder(self, folder, prefix):
         for path in folder.rglob("*"):
             if path.is_file():

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from gradsight.app.datasets.boxes.pairing import shared_folders
 from gradsight.app.datasets.folder import walk
-from gradsight.app.datasets.items import Item
+from gradsight.app.datasets.items import Item, reading_ahead
 from gradsight.app.datasets.names import presentable
 from gradsight.app.errors import UnsupportedFormatError, UserError, image_too_large
 from gradsight.app.imaging.formats import HEAD_BYTES, identify
@@ -22,6 +22,7 @@ from gradsight.app.imaging.stacks import zipped
 from gradsight.app.imaging.volumes.files import from_extra
 from gradsight.models.stores import StoreError
 
+_NIFTI = (".nii", ".nii.gz")
 _FRAMES = "frames"
 _NO_SLICE = "no slice"  # A DICOM index or report.
 
@@ -69,8 +70,13 @@ def stacked(items: Sequence[Item], max_bytes: int) -> list[Item]:
     It has the folder's name, and the place of its first file. Any other file is a volume by itself.
     """
     groups: dict[tuple[_Folder, str | int], list[Item]] = defaultdict(list)
-    for position, item in enumerate(_whole(item, max_bytes) for item in items):
-        if (stack := _stack_of(item)) != _NO_SLICE:
+    items = [_whole(item, max_bytes) for item in items]
+    # A NIfTI file is a whole volume, so one in a store is not fetched to find that out.
+    unclear = {n: each for n, each in enumerate(items) if not each.name.lower().endswith(_NIFTI)}
+    fetched = reading_ahead(list(unclear.values()))
+    stacks = dict(zip(unclear, map(_stack_of, fetched), strict=True))
+    for position, item in enumerate(items):
+        if (stack := stacks.get(position)) != _NO_SLICE:
             groups[_folder_of(item), stack or position].append(item)
     if not groups:
         raise UserError("The DICOM files hold no slices, only reports or indexes.")

@@ -8,7 +8,10 @@ import pandas
 import pyarrow
 import pyarrow.parquet
 import pytest
+import torch
+from PIL import Image
 
+from gradsight import app
 from gradsight.app.datasets import Annotations, annotate
 from gradsight.app.datasets.archive import batch_limits
 from gradsight.app.datasets.in_memory import spooled_listing
@@ -17,10 +20,11 @@ from gradsight.app.datasets.roles import parse_columns
 from gradsight.app.datasets.samples import ListingOptions
 from gradsight.app.errors import UserError
 from gradsight.app.settings import read_settings
-from gradsight.models import Labels
+from gradsight.models import Labels, Model
 from support.jobs import write_all
 from support.service import photo
 from support.stored_images import parquet_bytes, shard
+from support.two_inputs import INPUT, TwoViews, seeded
 
 CLASSES = Labels(["cat", "dog", "fox"])
 PHOTOS = [photo(0), photo(1)]
@@ -148,6 +152,24 @@ def test_sparks_partitions_give_their_column_and_its_drafts_are_left_out():
 def test_a_table_that_keeps_its_deleted_rows_is_refused(log):
     with pytest.raises(UserError, match="Delta or Iceberg"):
         items_of({"part-0.parquet": parquet_bytes({"image": PHOTOS}), log: b"{}"})
+
+
+@pytest.mark.parametrize("form", ["DataFrame", "Parquet", "Parquet of paths"])
+def test_each_row_has_its_own_second_view_whatever_that_is_called(form):
+    network = seeded(TwoViews)
+    model = Model(network, ["a", "b", "c"], input=INPUT, inputs={"side": "image"})
+    sides = {"data/2.png": photo(2), "data/3.png": photo(3)}
+    write_all(Path(), sides)
+    table = {"image": PHOTOS, "side": [{"bytes": each, "path": "s.png"} for each in sides.values()]}
+    if form == "Parquet of paths":
+        table["side"] = list(sides)
+    Path("t.parquet").write_bytes(parquet_bytes(table))
+    images = pandas.DataFrame(table) if form == "DataFrame" else "t.parquet"
+    plan = {"methods": ["gradient"], "benchmarks": ["sparseness"], "target": "b"}
+    views = [model.preprocess(Image.open(io.BytesIO(photo(n))))[0] for n in range(4)]
+    expected = network(torch.stack(views[:2]), torch.stack(views[2:]))[:, 1].tolist()
+    rows = app.evaluate(images, model, **plan).rows
+    assert [row.value for row in rows] == pytest.approx(expected, rel=1e-3)
 
 
 def test_a_row_may_have_a_path_up_from_its_file_in_place_of_bytes(s3):
