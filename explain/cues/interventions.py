@@ -71,6 +71,11 @@ class Trial:
         )
         return cls(source, box, control, host)
 
+    @property
+    def altered(self) -> int:
+        """The image of which both arms are copies."""
+        return self.source if self.host is None else self.host
+
     def arms(self, load: Callable[[int], Tensor]) -> tuple[Tensor, Tensor]:
         """The image that has the cue, and the one that does not."""
         source = load(self.source)
@@ -130,22 +135,28 @@ class TrialOutcome:
         return self.with_cue - self.without
 
 
+#: Gives the logits of some arms, given also which image each is a copy of.
+LogitsOf = Callable[[Tensor, Sequence[int]], Tensor]
+
+
 def run_trials(
     trials: Sequence[Trial],
     load: Callable[[int], Tensor],
-    logits_of: Callable[[Tensor], Tensor],
+    logits_of: LogitsOf,
     score: ClassScore,
 ) -> list[TrialOutcome]:
     return [TrialOutcome.of(logits, score) for logits in arm_logits(trials, load, logits_of)]
 
 
 def arm_logits(
-    trials: Sequence[Trial], load: Callable[[int], Tensor], logits_of: Callable[[Tensor], Tensor]
+    trials: Sequence[Trial], load: Callable[[int], Tensor], logits_of: LogitsOf
 ) -> Iterator[Tensor]:
     """Compute each trial's (2, K) logits: with the cue, and without it."""
     for start in range(0, len(trials), 8):
-        arms = [arm for trial in trials[start : start + 8] for arm in trial.arms(load)]
-        yield from logits_of(torch.stack(arms)).split(2)
+        some = trials[start : start + 8]
+        arms = [arm for trial in some for arm in trial.arms(load)]
+        altered = [trial.altered for trial in some for _ in range(2)]
+        yield from logits_of(torch.stack(arms), altered).split(2)
 
 
 def padded(box: UnitBox) -> UnitBox:

@@ -76,11 +76,6 @@ class Compare(PairAnalysis):
         self._sides = sides = Sides(pair, options)
         self._minimums = parse_minimums(options["min"])
         self._findings = _stored_findings(options)
-        for side in sides if self._findings or options["discover"] else ():
-            side.served.require_images_alone(
-                "The trials of findings run many images in one pass; test a finding on each "
-                "model with whatif, and compare without findings and discover"
-            )
         super().__init__(pair, {**options, **sides.stored, "findings": self._findings_to_store()})
         self.warnings += sides.warnings
         self.pictures = ComparePictures()  #: Those of the report, once this process has drawn them.

@@ -25,7 +25,8 @@ from gradsight.app.datasets import Item
 from gradsight.app.errors import AbandonedError, BusyError, UserError
 from gradsight.app.imaging.reader import Prepared
 from gradsight.app.runs.analysis import StageInput
-from gradsight.explain import Batch
+from gradsight.app.service.further import ImageInputs
+from gradsight.explain import Batch, Runner
 from gradsight.explain.targets import weights_for
 from gradsight.models import QuestionError
 
@@ -194,7 +195,8 @@ class PairedTrials:
         self, side: ModelSide, hosts: Sequence[_Host], versions: Sequence[Versions]
     ) -> list[_Outputs]:
         """Give each image's (3, K) outputs, which are NaN where the model raises."""
-        if self._is_classifier or len(hosts) == 1:
+        shares_passes = self._is_classifier and not side.served.model.inputs
+        if shares_passes or len(hosts) == 1:
             try:
                 if self._is_classifier:
                     return self._logits(side, hosts, versions)
@@ -213,7 +215,7 @@ class PairedTrials:
         self, side: ModelSide, hosts: Sequence[_Host], versions: Sequence[Versions]
     ) -> list[_Outputs]:
         """Run the arms. An image as it is is run once, however many findings are tried on it."""
-        runner = side.served.runner
+        runner = _runner(side, hosts[0].item)
         plain = {id(each.before): (side, h.name) for h, each in zip(hosts, versions, strict=True)}
         logits = {key: self._plain[name] for key, name in plain.items() if name in self._plain}
         arms = {id(arm): arm.tensor for each in versions for arm in _arms(each)}
@@ -257,10 +259,14 @@ def _arms(versions: Versions) -> tuple[Prepared, Prepared, Prepared]:
     return versions.before, versions.control, versions.after
 
 
+def _runner(side: ModelSide, item: Item) -> Runner:
+    return ImageInputs.of_item(side.served, item).runner(side.served)
+
+
 def _numbers(side: ModelSide, item: Item, versions: Versions) -> _Outputs:
     """Follow the one number of a task that is not classification through the three arms."""
     subject = side.scorer.subjects.subject(item, versions.before)
-    runner = subject.runner(side.served.runner)
+    runner = subject.runner(_runner(side, item))
     rows = [Batch(runner, arm.tensor[None]).logits().float().cpu() for arm in _arms(versions)]
     weights = weights_for([subject.target], rows[0])[0]
     return (torch.cat(rows) @ weights)[:, None].numpy()

@@ -150,10 +150,6 @@ class Discover(Analysis):
     @classmethod
     def check_model(cls, served: ServedModel) -> None:
         served.require_pictures("Discovery looks for the marks, borders and colours of pictures")
-        served.require_images_alone(
-            "Discovery compares features across images, and could not tell a cue from those "
-            "inputs; test what you suspect with whatif"
-        )
         served.require_classifier(
             "Discovery compares the images of classes, so it needs a classifier"
         )

@@ -188,7 +188,7 @@ class _Trials:
             pictures = arms.control, arms.changed
             inputs = [experiment.served.reader.preprocessed(each).tensor for each in pictures]
         (before,) = experiment.plain_logits([host])
-        control, after = experiment.logits(torch.stack(inputs))
+        control, after = experiment.logits(torch.stack(inputs), [host.position] * 2)
         return Observation(item.name, before, control, after, item.truths, arms.toward, arms.source)
 
     def _example(self, host: Photo, observation: Observation) -> SwapExample:

@@ -18,7 +18,9 @@ from gradsight.app.datasets import Item
 from gradsight.app.datasets.items import file_digest
 from gradsight.app.errors import AbandonedError, BusyError
 from gradsight.app.runs.analysis import LostImagesError, StageInput
+from gradsight.app.service.further import ImageInputs
 from gradsight.app.service.served import ServedModel
+from gradsight.explain import Runner
 from gradsight.explain.cues.features import Depths
 from gradsight.explain.cues.grouping import FEWEST_IMAGES
 from gradsight.explain.cues.properties import Pixels
@@ -28,6 +30,7 @@ log = logging.getLogger("gradsight")
 
 _MOST_FORMING = 48  # Of a class. Bounding this bounds the memory and the time of finding cues.
 _CACHED_PIXELS = 100 * 224 * 224
+_CACHED_RUNNERS = 100
 _CHANGED = "The file was changed or removed during the discovery."
 
 
@@ -82,6 +85,8 @@ class Experiment:
         self.groups = {group: distinct(photos) for group, photos in by_class(self.photos).items()}
         height, width = served.model.input.size
         self.load = lru_cache(max(8, _CACHED_PIXELS // (height * width)))(self._load)
+        #: Gives the runner for a photo and its altered copies, which holds its further inputs.
+        self.runner = lru_cache(_CACHED_RUNNERS)(self._runner)
         self._plain: dict[int, Tensor] = {}
 
     def forming(self, group: int) -> list[Photo]:
@@ -97,18 +102,27 @@ class Experiment:
         own = {photo.sha256 for photo in self.groups.get(group, [])}
         return [photo for photo in self.photos if photo.sha256 not in own]
 
-    def batches(self, photos: Sequence[Photo]) -> Iterator[Tensor]:
+    def batches(self, photos: Sequence[Photo]) -> Iterator[tuple[Runner, Tensor]]:
+        """Yield the photos' inputs, a batch at a time, each with the runner that is for it."""
         size = self.served.runner.batch_size(torch.empty(0, 0, *self.served.model.input.size))
+        size = 1 if self.served.model.inputs else size
         for start in range(0, len(photos), size):
-            yield torch.stack([self.load(photo.position) for photo in photos[start : start + size]])
+            positions = [photo.position for photo in photos[start : start + size]]
+            yield self.runner(positions[0]), torch.stack(list(map(self.load, positions)))
 
     def features(self, depths: Depths, photos: Sequence[Photo]) -> Iterable[list[Tensor]]:
-        runner = self.served.runner
-        return (depths.features(runner, runner.place(batch)) for batch in self.batches(photos))
+        batches = self.batches(photos)
+        return (depths.features(runner, runner.place(batch)) for runner, batch in batches)
 
-    def logits(self, inputs: Tensor) -> Tensor:
+    def logits(self, inputs: Tensor, positions: Sequence[int]) -> Tensor:
+        """Compute the logits of altered copies of the photos at these positions, one for each."""
+        if not self.served.model.inputs:
+            return self._logits(self.served.runner, inputs)
+        copies = zip(positions, inputs.split(1), strict=True)
+        return torch.cat([self._logits(self.runner(position), copy) for position, copy in copies])
+
+    def _logits(self, runner: Runner, inputs: Tensor) -> Tensor:
         """Compute logits, returned on the CPU. An image on which the network raises gets NaN."""
-        runner = self.served.runner
 
         def some(rows: range) -> Tensor:
             return runner.logits(runner.place(inputs[rows.start : rows.stop])).float().cpu()
@@ -119,7 +133,7 @@ class Experiment:
             raise
         except Exception as error:
             if len(inputs) > 1:
-                return torch.cat([self.logits(image) for image in inputs.split(1)])
+                return torch.cat([self._logits(runner, image) for image in inputs.split(1)])
             self.served.try_out()  # If this raises too, the device has failed, and not the image.
             log.warning("The model raised on an altered image, whose trial is left out: %s", error)
             return torch.full((1, len(self.served.labels)), torch.nan)
@@ -127,7 +141,7 @@ class Experiment:
     def plain_logits(self, photos: Sequence[Photo]) -> list[Tensor]:
         """Give the logits of these photos as they are. Each is computed once."""
         new = [*{p.position: p for p in photos if p.position not in self._plain}.values()]
-        rows = (row for batch in self.batches(new) for row in self.logits(batch))
+        rows = (row for batch in self.batches(new) for row in self._logits(*batch))
         self._plain.update(zip((photo.position for photo in new), rows, strict=True))
         return [self._plain[photo.position] for photo in photos]
 
@@ -139,6 +153,10 @@ class Experiment:
         """Read a photo at the size of its overlays."""
         with self.unchanged(photo):
             return picture_pixels(self.served, photo.item)
+
+    def _runner(self, position: int) -> Runner:
+        item = self.by_position[position].item
+        return ImageInputs.of_item(self.served, item).runner(self.served)
 
     def _load(self, position: int) -> Tensor:
         photo = self.by_position[position]

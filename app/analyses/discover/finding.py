@@ -97,7 +97,7 @@ def form(experiment: Experiment, depths: Depths | None, classes: Sequence[int]) 
         for position in known.keys() - {photo.position for photo in sample}:
             del known[position]
         pushes = depths.split(_pushes(experiment, depths, group, own))
-        steps = [Edges.of(batch).steps for batch in experiment.batches([*own, *contrast])]
+        steps = [Edges.of(batch).steps for _, batch in experiment.batches([*own, *contrast])]
         examples = Examples(
             descriptors=[depth[: len(own)] for depth in both],
             pushes=pushes,
@@ -121,8 +121,7 @@ def search(
         (len(candidates.detectors), len(experiment.photos), 6), "f4"
     )
     done = 0
-    runner = experiment.served.runner
-    for batch in experiment.batches(experiment.photos):
+    for runner, batch in experiment.batches(experiment.photos):
         descriptors = _described(
             candidates.whitenings, depths.features(runner, runner.place(batch))
         )
@@ -154,7 +153,7 @@ def _pushes(experiment: Experiment, depths: Depths, group: int, photos: Sequence
     wanted = {photo.position for photo in photos}
     cells = {s.position: s.push_cells() for s in experiment.run.artefacts() if s.position in wanted}
     for photo in (photo for photo in photos if photo.group != group):
-        batch = Batch(experiment.served.runner, experiment.load(photo.position)[None])
+        batch = Batch(experiment.runner(photo.position), experiment.load(photo.position)[None])
         pushes = pushes_toward(experiment.served, depths, batch, [group])
         cells[photo.position] = pushes[0].nan_to_num(0, 0, 0)
     return torch.stack([cells[photo.position] for photo in photos])

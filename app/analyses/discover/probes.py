@@ -155,7 +155,7 @@ def tests_of(experiment: Experiment, differences: Sequence[Difference]) -> list[
     @cache
     def logits(position: int, about: Property, amount: float) -> Tensor:
         image = changed(experiment, experiment.by_position[position], about, amount)
-        return experiment.logits(image[None])[0]
+        return experiment.logits(image[None], [position])[0]
 
     def tested(found: Difference) -> ProbeTest:
         own, others = _sides(experiment, found.group)

@@ -118,7 +118,7 @@ class _Pictures:
         trial = restored(sorted(trials, key=lambda t: t.effect)[len(trials) // 2], self._photos)
         with_cue, without = trial.arms(self._experiment.load)
         pair = (without, with_cue) if pasted else (with_cue, without)
-        return self._shown(cue.class_index, pair, trial.box)
+        return self._shown(cue.class_index, trial.altered, pair, trial.box)
 
     def probe(self, probe: ProbeResult) -> list[Shown]:
         """Show an image as it is and changed, and one that flips if there is any."""
@@ -131,7 +131,7 @@ class _Pictures:
             experiment.load(photo.position),
             changed(experiment, photo, found.about, found.amount),
         )
-        return self._shown(group, pair)
+        return self._shown(group, photo.position, pair)
 
     def mistake(self, mistake: Mistake) -> Image.Image:
         """Show the image, and outline the cues that the model relies on for its prediction."""
@@ -149,8 +149,11 @@ class _Pictures:
         picture = self._picture(self._experiment.load(photo.position))
         return square_around(picture, scaled(photo.region.to_unit(box), picture.size), _CROP_SIDE)
 
-    def _shown(self, group: int, inputs: tuple[Tensor, Tensor], *boxes: UnitBox) -> list[Shown]:
-        served, logits = self._experiment.served, self._experiment.logits(torch.stack(inputs))
+    def _shown(
+        self, group: int, position: int, inputs: tuple[Tensor, Tensor], *boxes: UnitBox
+    ) -> list[Shown]:
+        served = self._experiment.served
+        logits = self._experiment.logits(torch.stack(inputs), [position] * 2)
         margins = score_of(served, group).margins(logits).tolist()
         return [
             Shown(self._picture(image, *boxes), served.labels[answer], chance(margin))
