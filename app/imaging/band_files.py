@@ -27,7 +27,8 @@ if TYPE_CHECKING:
 _MOST_BYTES_A_PIXEL = 24  # Of the limit on pixels, so that bands take no more than a deep photo.
 _DRAWING_BYTES = 12  # For each pixel: the picture for people, and two planes in floating point.
 _GDAL_METADATA, _GDAL_NODATA = 42112, 42113
-_BAND_NAME = re.compile(r'sample="(\d{1,4})" role="description">([^<]*)<')
+_GDAL_NAME = re.compile(r'sample="(\d{1,4})" role="description">([^<]*)<')
+_OME_NAME = re.compile(r'<(?:\w+:)?Channel\b[^<>]*?\sName="([^"]*)"')
 _MINISWHITE, _MINISBLACK, _RGB, _PALETTE, _SEPARATED, _YCBCR = 0, 1, 2, 3, 5, 6
 _JPEG = 7  # The compression whose decoder turns YCbCr back into the three bands.
 _FORMS = "give a TIFF, a .npy file or an array"
@@ -74,7 +75,7 @@ def _read_tiff(file: "TiffFile", spec: InputSpec, max_pixels: int) -> StoredBand
     if is_array := may_be_rows and count > 1:
         shape = _bands_last(np.broadcast_to(0, (count, *shape[:2])), spec.channels).shape
     _admit(shape, itemsize, spec.channels, max_pixels)
-    _check_order(str(first.tags.valueof(_GDAL_METADATA, "")), spec)
+    _check_order(_stored_names(file), spec)
     parts = [_planes(page, spec) for page in pages]
     planes = parts[0] if len(parts) == 1 else np.concatenate(parts)
     nodata = first.tags.valueof(_GDAL_NODATA)
@@ -124,14 +125,21 @@ def _planes(page: "TiffPage", spec: InputSpec) -> NDArray[Any]:
     return samples[..., 0] if len(samples) > 1 else np.moveaxis(samples[0], -1, 0)
 
 
-def _check_order(metadata: str, spec: InputSpec) -> None:
-    """Refuse a file in which GDAL's names for the bands are the model's in another order."""
-    found = sorted((int(place), name) for place, name in _BAND_NAME.findall(metadata))
-    own = [name.casefold() for _, name in found]
-    wanted = [name.casefold() for name in spec.band_names or ()]
-    if own != wanted and sorted(own) == sorted(wanted):
+def _stored_names(file: "TiffFile") -> dict[int, str]:
+    """Give the names that GDAL or a microscope's OME metadata has for the bands, by their place."""
+    if names := _OME_NAME.findall(file.ome_metadata or ""):
+        return dict(enumerate(names))
+    metadata = str(file.pages.first.tags.valueof(_GDAL_METADATA, ""))
+    return dict(sorted((int(place), name) for place, name in _GDAL_NAME.findall(metadata)))
+
+
+def _check_order(stored: dict[int, str], spec: InputSpec) -> None:
+    """Refuse a file that has any of the model's bands in another place."""
+    places = {name.casefold(): place for place, name in enumerate(spec.band_names or ())}
+    own = {place: name for place, name in stored.items() if place < spec.channels}
+    if any(places.get(name.casefold(), place) != place for place, name in own.items()):
         raise UserError(
-            f"The file's bands are {', '.join(name for _, name in found)}, and the model takes "
+            f"The file's bands are {', '.join(own.values())}, and the model takes "
             f"{', '.join(spec.bands)}; save them in that order."
         )
 

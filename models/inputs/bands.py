@@ -13,6 +13,7 @@ from gradsight.models.inputs.value_range import Levels
 _DRAWN_DEVIATIONS = 3  # From a band's mean to its black, and to its white.
 _EXAMINED_SAMPLES = 2**20  # Samples are checked this many at a time.
 _ROUNDING = 1e-6  # Of a range's width.
+_SCALED_BELOW = 0.005  # Of a range. Values that were scaled to run from 0 to 1 stay below this.
 
 
 @dataclass(frozen=True)
@@ -92,11 +93,12 @@ class BandStack:
     def _doubts(self, spec: InputSpec) -> list[str]:
         lows, highs = self.ranges.T
         slack = _ROUNDING * (highs - lows)
-        outside, missing = np.zeros(spec.channels, int), 0
+        outside, missing, highest = np.zeros(spec.channels, int), 0, -np.inf
         rows = max(1, _EXAMINED_SAMPLES // self.samples[0].size)
         for top in range(0, len(self.samples), rows):
             samples = self.samples[top : top + rows]
             least, most = float(samples.min()), float(samples.max())
+            highest = np.fmax(highest, np.fmax.reduce(samples, None) if np.isnan(most) else most)
             may_be_nodata = self.nodata is not None and least <= self.nodata <= most
             if lows.max() <= least and most <= highs.min() and not may_be_nodata:
                 continue  # This is the usual case, and is far quicker to tell. NaN does not pass.
@@ -118,6 +120,11 @@ class BandStack:
             doubts.append(
                 f"{100 * missing / self.samples.size:.3g}% of the samples are NaN or marked as "
                 "nodata; they were taken for the low end of their band's range."
+            )
+        if self.samples.dtype.kind == "f" and 0 < highest < _SCALED_BELOW * highs.min():
+            doubts.append(
+                f"No sample is above {highest:g}, and the model's value_range reaches "
+                f"{highs.min():g}. The bands may have been scaled already."
             )
         if self.samples.dtype == np.uint8 and highs.min() > 256:
             doubts.append(

@@ -32,6 +32,12 @@ def tiff(*pages, bigtiff=False, byteorder=None, **options):
     return file.getvalue()
 
 
+def named_by_a_microscope(names):
+    metadata = {"axes": "CYX", "Channel": {"Name": list(names)}}
+    tifffile.imwrite(file := io.BytesIO(), PLANES, ome=True, metadata=metadata)
+    return file.getvalue()
+
+
 OVERVIEW = (SAMPLES[::2, ::2], {"subfiletype": 1})
 MASK = (np.ones((32, 48), bool), {"subfiletype": 4, "photometric": "mask", "planarconfig": None})
 FORMS = {
@@ -48,6 +54,7 @@ FORMS = {
         SAMPLES.astype("f4"), planarconfig="contig", compression="zlib", predictor=True
     ),
     "big": lambda: tiff(SAMPLES.astype("i4"), planarconfig="contig", bigtiff=True, byteorder=">"),
+    "ome": lambda: named_by_a_microscope("abcdef"),
     "overviews": lambda: tiff(SAMPLES, MASK, OVERVIEW, planarconfig="contig", metadata=None),
     "npy": lambda: as_file(np.asfortranarray(PLANES.astype(">f8"))),
     "array": lambda: SAMPLES,
@@ -119,6 +126,8 @@ NAMED = "".join(
         (claiming({"ImageLength": 64}, compression="lzw", tile=(16, 16)), "fewer strips or tiles"),
         (as_file(SAMPLES)[:-99], "damaged or cut short"),
         (tiff(PLANES, extratags=[(42112, 2, 0, NAMED)]), "are b, a, c, d, e, f, and the model"),
+        (named_by_a_microscope("fedcba"), "are f, e, d, c, b, a, and the model"),
+        (named_by_a_microscope("cbadez"), "are c, b, a, d, e, z, and the model"),
         (torch.zeros(32, 48, 6), "as a NumPy array"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -157,3 +166,11 @@ def test_a_colour_cannot_fill_bands():
 def test_display_picks_the_bands_that_are_drawn():
     shown = reader(display=[4, 0, 2]).picture(SAMPLES).image
     np.testing.assert_allclose(shown, SAMPLES[..., [4, 0, 2]] * 0.0255, atol=0.51)
+
+
+def test_bands_that_are_scaled_already_are_doubted():
+    scaled = SAMPLES / np.float32(10_000)
+    assert "may have been scaled already" in reader().prepare(scaled).warnings[0]
+    scaled[0, 0] = np.nan
+    assert "may have been scaled already" in reader().prepare(scaled).warnings[1]
+    assert reader().prepare(SAMPLES.astype(np.float32)).warnings == ()
