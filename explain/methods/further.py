@@ -17,7 +17,7 @@ from gradsight.explain.backend.runner import Runner
 from gradsight.explain.state import allow_interrupt, evaluating, recording
 
 _MOST_OCCLUSIONS = 1024  # Of one input. A larger one is hidden in parts.
-_PATCHES = 16  # Along each side of a large input that is a picture.
+_PATCHES = {2: 16, 3: 8}  # Along each side of a large input that is a picture, or a volume.
 
 
 @dataclass(frozen=True)
@@ -87,7 +87,10 @@ def _recorded(runner: Runner, network: nn.Module, images: Tensor) -> tuple[Tenso
 def occluded(
     batch: Batch, weights: Tensor, names: Collection[str], activation: Callable[[Tensor], Tensor]
 ) -> dict[str, InputAttribution]:
-    """Give the fall of the activated score as each number of these inputs is set to zero."""
+    """Give the fall of the activated score as each number of these inputs is set to zero.
+
+    Numbers that are hidden together share their fall, so that an input's sum counts it once.
+    """
 
     def drops(name: str, row: int) -> Tensor:
         runner = InputRunner(batch.runner, batch.inputs[row], name)
@@ -100,7 +103,7 @@ def occluded(
 
         clean = (activation(batch.exact_logits()[row : row + 1]) * weights[row]).sum()
         hidden = torch.cat(list(runner.in_chunks(int(parts.max()) + 1, batch.inputs, scores)))
-        return (clean - hidden)[parts]
+        return ((clean - hidden) / parts.flatten().bincount())[parts]
 
     rows = range(len(batch))
     return {
@@ -111,8 +114,9 @@ def occluded(
 
 def _parts(shape: torch.Size) -> Tensor:
     """Number the parts that are hidden together: single numbers, or else patches or runs."""
-    count = shape.numel()
-    if count > _MOST_OCCLUSIONS and len(shape) > 2:
-        patches = torch.arange(_PATCHES**2).view(1, 1, _PATCHES, _PATCHES).float()
-        return F.interpolate(patches, shape[-2:])[0, 0].long().expand(shape)
+    count, sides = shape.numel(), shape[1:]
+    if count > _MOST_OCCLUSIONS and len(sides) in _PATCHES:
+        grid = torch.Size(min(side, _PATCHES[len(sides)]) for side in sides)
+        patches = torch.arange(grid.numel()).view(1, 1, *grid).float()
+        return F.interpolate(patches, sides)[0, 0].long().expand(shape)
     return (torch.arange(count) * min(count, _MOST_OCCLUSIONS) // count).view(shape)

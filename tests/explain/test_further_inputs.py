@@ -242,3 +242,19 @@ def test_values_for_other_images_are_refused():
 def test_a_custom_explainer_is_refused():
     with pytest.raises(NotApplicableError, match="no further inputs"):
         CustomExplainer(CLINICAL, lambda images, _: images)(IMAGES, further=FURTHER)
+
+
+@pytest.mark.parametrize("shape", [(3, 32, 32), (2, 8, 16, 16), (2048,)])
+def test_a_large_input_is_hidden_in_parts_that_add_up(shape):
+    side, place = torch.zeros(1, *shape), (0, *(side // 3 for side in shape))
+    side[place] = 3
+
+    class Reader(nn.Module):
+        def forward(self, images, side):
+            return (images.flatten(1).sum(1) + side.flatten(1).sum(1))[:, None].expand(-1, 2)
+
+    explainer = Occlusion(Reader(), nn.Identity(), window=4)
+    found = explainer.explain(torch.zeros(1, 3, 4, 4), 0, further={"side": side}).inputs["side"]
+    assert found.sum() == pytest.approx(3)
+    assert found[place] > 0
+    assert found.count_nonzero() <= 12
