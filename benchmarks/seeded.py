@@ -6,9 +6,21 @@ import timm
 import torch
 from safetensors.torch import save_file
 
+from gradsight.models import Model
 
-def seeded_model(folder, architecture, side, arguments, seed=0):
-    """Write a timm folder, and give its path."""
+BANDS = 6
+
+
+class WithAge(torch.nn.Module):
+    def __init__(self, network):
+        super().__init__()
+        self.network = network
+
+    def forward(self, images, age):
+        return self.network(images) * age[:, None] / 50
+
+
+def seeded_network(architecture, side, arguments, seed=0):
     with torch.random.fork_rng(devices=[]), torch.no_grad():
         torch.manual_seed(seed)
         network = timm.create_model(architecture, **arguments)
@@ -20,10 +32,37 @@ def seeded_model(folder, architecture, side, arguments, seed=0):
             if isinstance(layer, torch.nn.BatchNorm2d):
                 layer.weight.clamp_(min=0.1)
                 layer.momentum = None
-        network(torch.randn(4, 3, side, side))  # Sets the running statistics.
+        channels = arguments.get("in_chans", 3)
+        network(torch.randn(4, channels, side, side))  # Sets the running statistics.
+    return network
+
+
+def seeded_model(folder, architecture, side, arguments, seed=0):
+    """Write a timm folder, and give its path."""
+    network = seeded_network(architecture, side, arguments, seed)
     folder.mkdir(parents=True)
     save_file(network.state_dict(), folder / "model.safetensors")
     settings = network.pretrained_cfg | {"input_size": [3, side, side]}
     config = {"architecture": architecture, "model_args": arguments, "pretrained_cfg": settings}
     (folder / "config.json").write_text(json.dumps(config))
     return str(folder)
+
+
+def seeded_bands_model(folder, architecture, side, arguments, seed=0):
+    """Save a model of 16-bit bands, and give its path."""
+    network = seeded_network(architecture, side, arguments | {"in_chans": BANDS}, seed)
+    Model(network, input=_input(side) | {"channels": BANDS, "value_range": (0, 10_000)}).save(
+        folder
+    )
+    return str(folder)
+
+
+def seeded_age_model(folder, architecture, side, arguments, seed=0):
+    """Save a model that takes an age beside the image, and give its path."""
+    network = WithAge(seeded_network(architecture, side, arguments, seed))
+    Model(network, input=_input(side), inputs={"age": 50}).save(folder)
+    return str(folder)
+
+
+def _input(side):
+    return {"size": side, "mean": 0.5, "std": 0.25, "resize": "squash"}

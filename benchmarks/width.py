@@ -29,10 +29,11 @@ from typing import Any
 import httpx2
 import measuring
 import numpy as np
+import tifffile
 import torch
 import uvicorn
 from PIL import Image
-from seeded import seeded_model
+from seeded import BANDS, seeded_age_model, seeded_bands_model, seeded_model
 
 from gradsight import app
 from gradsight.app import cli
@@ -75,6 +76,7 @@ class Feature:
     call: Call
     options: dict[str, Any] = field(default_factory=dict)
     photos: int = 1  #: A quarter as many large ones, so that the run stays short.
+    make_model: Callable[..., str] = seeded_model
 
     def keywords(self, models: Sequence[object]) -> dict[str, Any]:
         new, old = models
@@ -94,6 +96,9 @@ FEATURES = {
     "xrai": Feature(EXPLAIN, {"method": "xrai", "params": {"steps": 16}}),
     "tiles": Feature(EXPLAIN, {"tiles": True}),
     "maps": Feature(EXPLAIN_MANY, photos=16),
+    "bands": Feature(EXPLAIN, make_model=seeded_bands_model),
+    "inputs": Feature(EXPLAIN, {"inputs": {"age": 70}}, make_model=seeded_age_model),
+    "inputs_maps": Feature(EXPLAIN_MANY, {"inputs": {"age": 70}}, 16, seeded_age_model),
     "deletion": Feature(EVALUATE, {"benchmarks": ["deletion"]}, photos=4),
     "audit": Feature(AUDIT, {"methods": ["gradient"]}, photos=2),
     "what_if": Feature(WHAT_IF, {"transform": "sharpness"}, photos=16),
@@ -158,7 +163,7 @@ WAYS = {"Python": Ways.python, "Client": Ways.client, "HTTP": Ways.http, "Comman
 class BarePasses:
     """Counts a feature's passes on copies of the models, and times as many on the plain network."""
 
-    def __init__(self, models: list[Model]) -> None:
+    def __init__(self, models: list[Model], photo: Path) -> None:
         self._plain, self._counted = copy.deepcopy(models[0].network).eval(), copy.deepcopy(models)
         counts = self._counts = {"forward": 0, "backward": 0}
 
@@ -172,7 +177,7 @@ class BarePasses:
 
         for model in self._counted:
             model.network.register_forward_pre_hook(count)
-            app.explain(SAMPLES["cat"], model)  # The first call studies the network.
+            app.explain(photo, model)  # The first call studies the network.
 
     def count(self, feature: Feature, photos: Path) -> tuple[int, int]:
         self._counts.update(forward=0, backward=0)
@@ -180,7 +185,7 @@ class BarePasses:
         return self._counts["forward"], self._counts["backward"]
 
     def seconds(self, forward: int, backward: int) -> float:
-        images = torch.randn(min(forward, 8), 3, SIDE, SIDE)
+        images = torch.randn(min(forward, 8), self._counted[0].input.channels, SIDE, SIDE)
         works = [
             torch.no_grad()(partial(self._plain, images)),
             partial(compute_gradients, self._plain, images, 0),
@@ -207,25 +212,32 @@ def main() -> None:
     start = measuring.clock()
     with tempfile.TemporaryDirectory() as scratch:
         os.environ["GRADSIGHT_DATA_DIR"] = scratch
-        for network in options.networks:
-            print_rows(network, Path(scratch, network), options)
+        makers = dict.fromkeys(FEATURES[name].make_model for name in options.only)
+        for network, make_model in itertools.product(options.networks, makers):
+            print_rows(network, make_model, Path(scratch, network, make_model.__name__), options)
     print(f"\nThe run took {measuring.clock() - start:.0f} s.")
 
 
-def print_rows(network: str, scratch: Path, options: argparse.Namespace) -> None:
-    """Passes are forward + backward. Decoding is Pillow's, once a photo, in the same multiples."""
+def print_rows(
+    network: str, make_model: Callable[..., str], scratch: Path, options: argparse.Namespace
+) -> None:
+    """Passes are forward + backward. Decoding is done once a photo, in the same multiples."""
     arguments, size = NETWORKS[network]
     size = tuple(options.size or size)
     sources = [
-        seeded_model(scratch / name, network, SIDE, arguments, seed)
+        make_model(scratch / name, network, SIDE, arguments, seed)
         for seed, name in enumerate(["new", "old"])
     ]
     with serving(sources, scratch / "data") as url:
         ways = Ways(sources, url, scratch)
-        bare, fresh = BarePasses(ways.models), partial(new_photos, scratch, itertools.count())
+        files = band_files if ways.models[0].input.has_bands else photo_files
+        fresh = partial(new_photos, scratch, itertools.count(), files)
+        bare = BarePasses(ways.models, fresh(Feature(EXPLAIN), 1, SMALL))
         warm_up(ways, options.ways, fresh)
         for name in options.only:
             feature = FEATURES[name]
+            if feature.make_model is not make_model:
+                continue
             if feature.call is REPAIR and size != SMALL:
                 continue  # It cannot do with fewer photos.
             if feature.options.get("tiles") and size == LARGE:
@@ -233,7 +245,7 @@ def print_rows(network: str, scratch: Path, options: argparse.Namespace) -> None
             count = feature.photos if size == SMALL else max(1, feature.photos // 4)
             passes = bare.count(feature, fresh(feature, count, SMALL))
             floor = bare.seconds(*passes)
-            decoding = count * measuring.seconds(partial(decoded, photo_files(size)[0]), CPU)
+            decoding = count * measuring.seconds(partial(decoded, files(size)[0]), CPU)
             cells = [f"`{network}`", f"{count} of {size[0]} x {size[1]}", name]
             cells += [
                 " + ".join(map(str, passes)),
@@ -276,12 +288,17 @@ def serving(sources: list[str], data: Path) -> Iterator[str]:
 
 
 def new_photos(
-    scratch: Path, numbers: Iterator[int], feature: Feature, count: int, size: tuple[int, int]
+    scratch: Path,
+    numbers: Iterator[int],
+    files: Callable[..., list[bytes]],
+    feature: Feature,
+    count: int,
+    size: tuple[int, int],
 ) -> Path:
     """Write a folder, or the one photo. Bytes after a JPEG's end keep each from being a repeat."""
     folder = scratch / f"photos-{next(numbers)}"
     folder.mkdir()
-    for number, data in zip(range(count), itertools.cycle(photo_files(size))):
+    for number, data in zip(range(count), itertools.cycle(files(size))):
         if feature.call is REPAIR:  # It would take a repeated picture for a copy.
             photo, file = Image.open(io.BytesIO(data)), io.BytesIO()
             photo.rotate(7 * number).save(file, "JPEG", quality=90)
@@ -305,7 +322,19 @@ def photo_files(size: tuple[int, int]) -> list[bytes]:
     return files
 
 
-def decoded(file: bytes) -> Image.Image:
+@cache
+def band_files(size: tuple[int, int]) -> list[bytes]:
+    """Encode one TIFF. It keeps a photo's suffix, since the content decides the format."""
+    samples = np.random.default_rng(0).integers(0, 10_000, (BANDS, *size[::-1]), np.uint16)
+    tifffile.imwrite(
+        file := io.BytesIO(), samples, photometric="minisblack", planarconfig="separate"
+    )
+    return [file.getvalue()]
+
+
+def decoded(file: bytes) -> object:
+    if file.startswith(b"II"):
+        return tifffile.imread(io.BytesIO(file))
     return Image.open(io.BytesIO(file)).resize((SIDE, SIDE))
 
 
