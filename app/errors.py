@@ -177,5 +177,5 @@ def validated(kind: type[_Model], given: Mapping[str, Any], *, prefix: str = "")
 def image_too_large(most: int) -> TooLargeError:
     return TooLargeError(
         f"The image is larger than {most:,} bytes; scale it down, or raise "
-        "GRADSIGHT_MAX_IMAGE_BYTES (for a model of volumes, GRADSIGHT_MAX_VOLUME_BYTES)."
+        "GRADSIGHT_MAX_IMAGE_BYTES (for volumes or bands, GRADSIGHT_MAX_VOLUME_BYTES)."
     )

@@ -3,7 +3,7 @@
 import json
 import os
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
 from pydantic import Field, PositiveInt, SecretStr, ValidationError, field_validator
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
@@ -13,6 +13,9 @@ from gradsight.app.errors import UserError
 from gradsight.app.hosts import is_loopback
 from gradsight.app.keys import Keys
 from gradsight.models.stores import is_url
+
+if TYPE_CHECKING:
+    from gradsight.models.inputs.spec import InputSpec
 
 DEFAULT_MODEL = "timm/resnet50.a1_in1k"
 Precision = Literal["auto", "exact", "fast"]
@@ -84,7 +87,9 @@ class Settings(BaseSettings):
 
     max_image_bytes: PositiveInt = _setting(64_000_000, "Of one image file.")
     max_image_pixels: PositiveInt = _setting(120_000_000, "Of one image, by its header.")
-    max_volume_bytes: PositiveInt = _setting(2_000_000_000, "Of one volume's or clip's files.")
+    max_volume_bytes: PositiveInt = _setting(
+        2_000_000_000, "Of the files of one volume, clip or image of bands."
+    )
     max_voxels: PositiveInt = _setting(600_000_000, "Of one volume or clip, in all its channels.")
     max_decoding_bytes: PositiveInt = _setting(
         800_000_000, "The memory of all the images being decoded. Further ones wait."
@@ -123,9 +128,13 @@ class Settings(BaseSettings):
         20, "The silence after which a worker counts as dead; the same in all.", ge=1, le=3600
     )
 
-    def for_volumes(self) -> Self:
-        """Give the settings of a model of volumes, whose images have limits of their own."""
-        limits = {"max_image_bytes": self.max_volume_bytes, "max_image_pixels": self.max_voxels}
+    def for_input(self, spec: "InputSpec") -> Self:
+        """Give the settings of a model. Volumes and bands have limits of their own."""
+        if not (spec.is_volume or spec.has_bands):
+            return self
+        limits = {"max_image_bytes": self.max_volume_bytes}
+        if spec.is_volume:
+            limits["max_image_pixels"] = self.max_voxels
         return self.model_copy(update=limits)
 
     @property

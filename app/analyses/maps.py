@@ -1,6 +1,6 @@
 """Drawing every image's maps, and packing them as `maps.zip`."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from itertools import pairwise
 from typing import Any, BinaryIO, Self
@@ -23,6 +23,7 @@ from gradsight.app.maps.index import (
     question_cells,
     suffix_of,
 )
+from gradsight.app.maps.views import AnyCanvas
 from gradsight.app.options.analyses import TRUTH, MapsOptions, Question
 from gradsight.app.options.checking import part_of
 from gradsight.app.runs.analysis import (
@@ -154,17 +155,21 @@ class MapsAnalysis(Analysis):
             (name, maker.saliency(prepared, subject, explained[name], row, (), drops, inputs))
             for name, maker in self._makers.items()
         )
-        return self._result(case.position, case.item, maps)
+        return self._result(case.position, case.item, maps, inputs.canvases if inputs else {})
 
     def _result(
-        self, position: int, item: Item, maps: Iterable[tuple[str, Saliency]]
+        self,
+        position: int,
+        item: Item,
+        maps: Iterable[tuple[str, Saliency]],
+        views: Mapping[str, AnyCanvas] = {},
     ) -> ImageResult:
         """Draw an image's map by each method, which come with the methods' names."""
         rows, attachments, image_sha256 = [], {}, file_digest(item)
         for name, found in maps:
             fields = image_fields(position, item, self.served.labels, found.predictions)
             fields.update(method=name, image_sha256=image_sha256)
-            drawn = Drawn.of(found, npy=self.options["npy"], **fields)
+            drawn = Drawn.of(found, views, npy=self.options["npy"], **fields)
             rows.append(drawn.row)
             for suffix, content in drawn.contents.items():
                 attachments[name + suffix] = content

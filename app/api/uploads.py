@@ -26,7 +26,7 @@ from gradsight.app.datasets.roles import COLUMNS_HELP, parse_columns
 from gradsight.app.datasets.volumes.stacking import StackSource
 from gradsight.app.errors import TooLargeError, UserError, image_too_large
 from gradsight.app.imaging.sources import FileSource
-from gradsight.app.options.analyses import TILED_FILE_FACTOR
+from gradsight.app.options.analyses import tiled_file_limit
 from gradsight.app.options.checking import checked, part_of
 from gradsight.app.options.fields import fields_of, option
 from gradsight.app.runs.pairs import ModelPair
@@ -96,7 +96,7 @@ async def receive_image(
     usual = settings.max_image_bytes
     form, field = Form(request, options, files, usual), next(iter(files))
     takes_tiles = "tiles" in fields_of(options)
-    largest = TILED_FILE_FACTOR * usual if takes_tiles else usual
+    largest = tiled_file_limit(usual) if takes_tiles else usual
     # Neither refers to the form, since that cycle would keep the upload in memory.
     past_usual = partial(_too_large_without_tiles if takes_tiles else image_too_large, usual)
     past_largest = partial(image_too_large, largest)
@@ -125,7 +125,7 @@ async def receive_image(
 def _too_large_without_tiles(most: int) -> TooLargeError:
     return TooLargeError(
         f"{image_too_large(most)} With tiles=true in the URL or before the file, the limit is "
-        f"{TILED_FILE_FACTOR} times that."
+        f"{tiled_file_limit(most):,}."
     )
 
 
@@ -295,7 +295,7 @@ async def receive_batch(
 
     def allow_for_tiles() -> None:
         if form.has_tiles:
-            most_bytes = TILED_FILE_FACTOR * limits.max_image_bytes
+            most_bytes = tiled_file_limit(limits.max_image_bytes)
             batch.limits = replace(limits, max_image_bytes=most_bytes)
 
     def open_part(name: str, filename: str | None) -> Sink:

@@ -15,6 +15,7 @@ from gradsight.app.runs.progress import Progress
 from gradsight.app.runs.summary import Summary
 from gradsight.app.service.answers import Predictions, Saliency
 from gradsight.app.service.card import ModelCard
+from gradsight.app.settings import Settings
 from gradsight.models.inputs.further import FurtherInput
 from gradsight.models.labels import Labels
 
@@ -92,6 +93,9 @@ class Backend(Protocol):
 
     def takes_volumes(self) -> bool:
         """Whether several files may make one image, as a DICOM series does."""
+
+    def limits(self) -> Settings:
+        """This process's settings, with the limits on the files of this model."""
 
     def further_inputs(self) -> Mapping[str, FurtherInput]: ...
     def allowed_urls(self) -> Sequence[str]:

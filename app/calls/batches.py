@@ -25,7 +25,6 @@ from gradsight.app.options.fields import joined
 from gradsight.app.runs.output import OutputFolder
 from gradsight.app.runs.signals import clean_stop
 from gradsight.app.runs.stored_output import output_folder
-from gradsight.app.settings import read_settings
 
 if TYPE_CHECKING:
     from gradsight.app.datasets.in_memory import Images
@@ -141,7 +140,7 @@ def draw_maps(
             request = replace(request, annotations=None)
         listing = None if request.urls else request.images
         if isinstance(listing, Listing) and backend.takes_volumes():
-            most = read_settings().max_volume_bytes
+            most = backend.limits().max_image_bytes
             items = volumes_among(listing.images, backend.true_classes(), most)[0]
             request = replace(request, images=replace(listing, images=items))
         elif isinstance(listing, Listing):

@@ -16,7 +16,6 @@ from gradsight.app.datasets.folder import NoImagesError, walk
 from gradsight.app.datasets.locations import is_packed, list_location, needs_listing
 from gradsight.app.datasets.roles import INPUT_ROLE
 from gradsight.app.datasets.samples import ListingOptions
-from gradsight.app.settings import read_settings
 from gradsight.app.stores.single import first_bytes, is_file_object
 from gradsight.app.stores.sources import CACHE, stop_reading_ahead
 from gradsight.models.labels import Labels
@@ -54,7 +53,7 @@ def listed(
 def _listed(
     backend: Backend, images: "Images | Listing", given: Annotations, against: Backend | None
 ) -> Iterator[tuple[Listing | Path, Sequence[str]]]:
-    limits = batch_limits(read_settings())
+    limits = batch_limits(backend.limits())
 
     def options() -> ListingOptions:
         inputs = {**(against.further_inputs() if against else {}), **backend.further_inputs()}

@@ -82,6 +82,9 @@ class LocalBackend:
     def takes_volumes(self) -> bool:
         return self.served.model.input.is_volume
 
+    def limits(self) -> Settings:
+        return self.served.settings
+
     def further_inputs(self) -> Mapping[str, FurtherInput]:
         return self.served.model.inputs
 

@@ -32,7 +32,6 @@ from gradsight.app.options.calls import (
     WhatIfKeywords,
 )
 from gradsight.app.service.answers import Predictions, Saliency
-from gradsight.app.settings import read_settings
 from gradsight.app.stores.single import fetched
 from gradsight.models.mirror import copy_of
 
@@ -81,7 +80,10 @@ class Calls(ABC):
             best = predict("cat.jpg", "timm/resnet18.a1_in1k")[0]
             print(best.label, best.probability)
         """
-        return self.backend(model).predict(fetched(image), read_options(PredictOptions, options))
+        backend = self.backend(model)
+        return backend.predict(
+            fetched(image, backend.limits), read_options(PredictOptions, options)
+        )
 
     @with_keywords
     def explain(
@@ -96,7 +98,8 @@ class Calls(ABC):
 
             explain("cat.jpg", model, target="tabby", versus="lynx").overlay.save("why.png")
         """
-        return self.backend(model).explain(fetched(image), read_options(Question, question))
+        backend = self.backend(model)
+        return backend.explain(fetched(image, backend.limits), read_options(Question, question))
 
     @with_keywords
     def explain_many(
@@ -179,7 +182,7 @@ class Calls(ABC):
             )
             request = replace(request, required_methods=required, custom=custom or {})
             if then:
-                request = _as_recorded(request, then, stack, volumes=backend.takes_volumes())
+                request = _as_recorded(request, then, stack, backend)
             results = stack.enter_context(backend.run(request, self.observer))
             if isinstance(results, LocalResults) and isinstance(results.analysis, AuditAnalysis):
                 found = results.analysis.conclusion(results.run.stage_input())  # With its pictures.
@@ -303,17 +306,18 @@ class Calls(ABC):
 
 
 def _as_recorded(
-    request: RunRequest, then: "AuditRecord", stack: ExitStack, *, volumes: bool
+    request: RunRequest, then: "AuditRecord", stack: ExitStack, backend: Backend
 ) -> RunRequest:
     """Take only the record's images, with the labels and boxes that they had."""
     from gradsight.app.analyses.audit import replay
     from gradsight.app.runs.local import unpacked_archive
 
-    listing, settings = request.images, read_settings()
-    settings = settings.for_volumes() if volumes else settings
+    listing, settings = request.images, backend.limits()
     if isinstance(listing, Path):
         listing = stack.enter_context(unpacked_archive(listing, settings))
-    images = stacked(listing.images, settings.max_image_bytes) if volumes else listing.images
+    images = listing.images
+    if backend.takes_volumes():
+        images = stacked(images, settings.max_image_bytes)
     recorded = Listing(replay.recorded_items(then, images))
     return replace(request, images=recorded, annotations=None)
 

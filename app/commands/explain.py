@@ -96,7 +96,7 @@ def _images(arguments: Sequence[str]) -> Listing | Path | Locations:
                 return Locations(arguments)
             listing.images.extend(found.images)
             # One folder's labels must not reach another's namesakes.
-            listing.sidecars.extend(found.sidecars if len(paths) == 1 else found.overlays)
+            listing.sidecars.extend(found.sidecars if len(paths) == 1 else found.left_out)
         else:
             listing.images.append(Item(str(path), FileSource(path)))
     return listing

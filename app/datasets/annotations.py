@@ -41,14 +41,14 @@ def annotate(
     items, masks = split_masks(listing.images, remarks, classes if labelled else Labels([]))
     if not items:
         return items, remarks
-    remarks += overlay_notes(listing)
+    remarks += about_left_out(listing)
     if masks:
         remarks.append(Remark.note(f"Masks are not among the images: {some_named(masks)}."))
 
     def sidecars_of(items: Sequence[Item]) -> Sidecars:
         index = NameIndex(dict(enumerate(item.name for item in items)))
         context = Context(index, classes, given.columns, remarks, inputs)
-        return Sidecars.of([f for f in listing.sidecars if not f.is_own_output], masks, context)
+        return Sidecars.of([f for f in listing.sidecars if not f.is_left_out], masks, context)
 
     sidecars = sidecars_of(items)
     items = with_inputs(items, given, sidecars)
@@ -98,12 +98,20 @@ def annotate(
     return items, list(dict.fromkeys(remarks))  # A table may be read for inputs and for labels.
 
 
-def overlay_notes(listing: Listing) -> list[Remark]:
-    """Say which of Gradsight's own pictures are left out, if there are any."""
-    if not listing.overlays:
-        return []
-    examples = some_named(listing.overlays)
-    return [Remark.note(f"Gradsight's own output, such as overlays, is left out: {examples}.")]
+def about_left_out(listing: Listing) -> list[Remark]:
+    """Say which of Gradsight's own pictures and which arrays are left out, if any are."""
+    remarks = []
+    if own := [file for file in listing.left_out if file.suffix != ".npy"]:
+        text = f"Gradsight's own output, such as overlays, is left out: {some_named(own)}."
+        remarks.append(Remark.note(text))
+    if arrays := [file for file in listing.left_out if file.suffix == ".npy"]:
+        remarks.append(
+            Remark.warning(
+                f"Arrays that lie beside other images are left out: {some_named(arrays)}. If they "
+                "are images, give them by their names, or in a folder of their own."
+            )
+        )
+    return remarks
 
 
 def without_masks(listing: Listing, true_classes: Labels | None) -> Listing:

@@ -31,7 +31,8 @@ class AnnotationFile:
     name: str
     content: Path | bytes | Source | None
     max_bytes: int = MAX_FILE_BYTES
-    is_own_output: bool = False  #: A picture that Gradsight wrote, which is never read.
+    #: A picture that Gradsight wrote, or an array beside other images. It is never read.
+    is_left_out: bool = False
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "name", presentable(self.name))
@@ -89,9 +90,9 @@ class Listing:
     is_table: bool = False  #: Whether the images are rows, whose columns `columns` has named.
 
     @property
-    def overlays(self) -> list[AnnotationFile]:
-        """Gradsight's own pictures, which were found among the images and are not part of them."""
-        return [file for file in self.sidecars if file.is_own_output]
+    def left_out(self) -> list[AnnotationFile]:
+        """The files that were found among the images, and are not part of them."""
+        return [file for file in self.sidecars if file.is_left_out]
 
     def sidecars_as_items(self) -> list[Item]:
         """Give the sidecars that can be read, for whoever stores or sends them as images are."""

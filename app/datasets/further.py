@@ -9,7 +9,7 @@ from gradsight.app.datasets.context import Context
 from gradsight.app.datasets.files import AnnotationFile
 from gradsight.app.datasets.formats import parsed, sheet_of, tables_among
 from gradsight.app.datasets.input_columns import input_columns
-from gradsight.app.datasets.input_values import values_in, view_in
+from gradsight.app.datasets.input_values import values_in, view_in, without_array_file
 from gradsight.app.datasets.items import Item
 from gradsight.app.datasets.names import quoted, some, some_named
 from gradsight.app.datasets.proposal import image_column
@@ -74,7 +74,7 @@ class _InputReader:
         for name, value in given.items():
             about = self._context.inputs[name]
             if not (about.is_view and view_in(name, value)):
-                value = plain_numbers(about.checked(name, value))
+                value = plain_numbers(about.checked(name, without_array_file(name, value)))
             for values in self._values:
                 values[name] = value
         self.missing -= given.keys()
@@ -152,7 +152,10 @@ class _InputReader:
         read = ", ".join(
             f"{name} in {some(list(map(sheet.shown, each)))}" for name, each in columns.items()
         )
-        context.note(f"Inputs are from the {sheet.title} ({read}): {len(groups):,} images matched.")
+        context.note(
+            f"Inputs are from the {sheet.title} ({read}): {len(groups):,} images matched by "
+            f"{sheet.shown(image)}."
+        )
 
     def _put(self, position: int, name: str, cells: Sequence[str]) -> None:
         about, index = self._context.inputs[name], self._context.index

@@ -5,6 +5,7 @@ A view in that JSON is a data URL, so that no request can name a file on a serve
 
 import base64
 import hashlib
+import io
 import json
 import os
 import re
@@ -17,8 +18,9 @@ from PIL import Image
 
 from gradsight.app.datasets.files import MAX_TOTAL_BYTES, AnnotationFile
 from gradsight.app.errors import UserError
-from gradsight.app.imaging.arrays import as_file, is_array
+from gradsight.app.imaging.arrays import Array, as_file, is_array, npy_in, samples_of
 from gradsight.models.inputs.further import numbers_in
+from gradsight.models.inputs.volumes.nifti import is_nifti_image
 
 #: A row or a JSON answer holds this many numbers of one input at most.
 MOST_SHOWN = 4096
@@ -31,7 +33,10 @@ def inputs_content(given: Any) -> bytes:
     """Turn a mapping, `age=61,side=b.png`, JSON, a DataFrame or a path into the option's bytes."""
     if isinstance(given, bytes):  # It may have been downloaded, so it names no file here.
         return given
+    if hasattr(given, "to_dict") and getattr(given, "ndim", None) == 1:  # A DataFrame's row.
+        given = given.to_dict()
     if hasattr(given, "to_json"):
+        given = given.reset_index() if given.index.name not in (None, *given.columns) else given
         return str(given.to_json(orient="records", double_precision=15)).encode()
     folder = Path()
     if isinstance(given, os.PathLike) or (isinstance(given, str) and _is_path(given)):
@@ -85,6 +90,12 @@ def view_in(name: str, value: Any) -> bytes | None:
         raise UserError(f"The input {name} is a data URL whose base64 is damaged.") from None
 
 
+def without_array_file(name: str, value: Any) -> Any:
+    """Give the array that a value holds as a data URL, and any other value as it is."""
+    array = npy_in(view_in(name, value) or b"")
+    return value if array is None else array
+
+
 def shown_values(values: Mapping[str, Any]) -> dict[str, Any]:
     """Give the values for a row or an answer, with a digest for an image or a very long list."""
 
@@ -102,16 +113,33 @@ def _is_path(text: str) -> bool:
 
 
 def _portable(name: str, value: Any, folder: Path) -> Any:
-    """Give an image as a data URL, and any other value as it is."""
+    """Give what may be an image as a data URL, and any other value as it is."""
     if isinstance(value, str) and numbers_in(value) is None and os.path.isfile(folder / value):  # noqa: PTH113
         value = folder / value
-    is_photo = is_array(value) and value.ndim == 3 and str(value.dtype).endswith("uint8")
-    if not (is_photo or isinstance(value, Path | bytes | Image.Image)):
+    if is_array(value):
+        file = _array_file(value)
+        return value if file is None else data_url(file)
+    if not (isinstance(value, Path | bytes | Image.Image) or is_nifti_image(value)):
         return value
     try:
         return data_url(as_file(value))
     except UserError as error:
         raise type(error)(f"The input {name}: {error}") from error
+
+
+def _array_file(array: Array) -> bytes | None:
+    """Write an array that may be an image's samples. Only the model knows whether it is a view.
+
+    A float tensor is none, since it counts as preprocessed.
+    """
+    if samples_of(array) is not None:
+        return as_file(array)
+    if array.ndim < 2 or not str(array.dtype).endswith(("uint8", "uint16")):
+        return None
+    if array.ndim > 2:
+        return as_file(array)
+    np.save(file := io.BytesIO(), np.asarray(array))  # As a picture, it could not be a matrix.
+    return file.getvalue()
 
 
 def _listed(value: Any) -> Any:

@@ -33,7 +33,7 @@ def without_own_output(listing: Listing, is_marked: Callable[[Item], bool] = _is
     """Move Gradsight's own pictures from the images to the sidecars, where `annotate` reports them.
 
     They are the maps that carry its mark or that an index in their folder lists, and the copies of
-    uploads in a server's data folder.
+    uploads in a server's data folder. Stray arrays go with them.
     """
     listed = {name for file in listing.sidecars for name in _maps_listed_in(file)}
     images, own = [], []
@@ -41,19 +41,22 @@ def without_own_output(listing: Listing, is_marked: Callable[[Item], bool] = _is
         if not (item.name in listed or _STORED_UPLOAD.fullmatch(item.name) or is_marked(item)):
             images.append(item)
         elif not _is_array(item):
-            own.append(AnnotationFile(item.name, item.source, is_own_output=True))
+            own.append(_left_out(item))
     if own and not images:
         raise UserError(
             f"The only images, such as {own[0].title}, are Gradsight's own output; give the "
             "photos' folder. To use an overlay as an image, name its file."
         )
-    return Listing(_without_stray_arrays(images), [*listing.sidecars, *own])
-
-
-def _without_stray_arrays(images: list[Item]) -> list[Item]:
-    """Leave out the .npy files that lie beside other images, as maps and embeddings do."""
     others = [item for item in images if not _is_array(item)]
-    return images if all(_is_named_a_mask(item) for item in others) else others
+    if all(map(_is_named_a_mask, others)):
+        return Listing(images, [*listing.sidecars, *own])
+    # A .npy file beside other images may well be a map or an embedding.
+    strays = [_left_out(item) for item in images if _is_array(item)]
+    return Listing(others, [*listing.sidecars, *own, *strays])
+
+
+def _left_out(item: Item) -> AnnotationFile:
+    return AnnotationFile(item.name, item.source, is_left_out=True)
 
 
 def _is_array(item: Item) -> bool:

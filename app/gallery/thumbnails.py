@@ -17,7 +17,7 @@ from gradsight.app.gallery.index import opened_index
 from gradsight.app.imaging.decode import decode
 from gradsight.app.imaging.depth import UnstatedRangeError
 from gradsight.app.imaging.reader import ImageReader
-from gradsight.app.options.analyses import TILED_FILE_FACTOR, Question
+from gradsight.app.options.analyses import Question, tiled_file_limit
 from gradsight.app.options.checking import checked, given_of
 from gradsight.app.runs import files
 from gradsight.app.runs.folder import RunFolder
@@ -118,7 +118,9 @@ def _photo(
     """Decodes the file as its model did. Only the `reduce`d picture outlives the call."""
     record = folder.record
     spec = InputSpec(**record.model.input)
-    most_bytes = record.max_image_bytes * (TILED_FILE_FACTOR if record.plan.get("tiles") else 1)
+    most_bytes = record.max_image_bytes
+    if record.plan.get("tiles"):
+        most_bytes = tiled_file_limit(most_bytes)
     reader = ImageReader(spec, most_bytes, record.max_image_pixels, draft=draft)
     try:
         picture = reader.picture(item.source)

@@ -34,6 +34,7 @@ from gradsight.app.datasets.names import split_path
 from gradsight.app.imaging.draw import npy_bytes
 from gradsight.app.imaging.erase import Erasure
 from gradsight.app.imaging.png import png_bytes
+from gradsight.app.maps.views import AnyCanvas, view_overlays, view_values
 from gradsight.app.options.analyses import Question, Sign
 from gradsight.app.runs.rows import ImageRow
 from gradsight.app.service.answers import Saliency
@@ -43,7 +44,8 @@ from gradsight.models.inputs.voxel_grid import VoxelGrid
 
 ARCHIVE, INDEX, BANDS = "maps.zip", "index.csv", "bands.csv"
 OVERLAY, VALUES, GEOTIFF, NIFTI = ".png", ".npy", ".tif", ".nii.gz"
-SUFFIXES = (OVERLAY, VALUES, GEOTIFF, NIFTI)
+VIEW_OVERLAYS, VIEW_VALUES = ".views.png", ".views.npz"
+SUFFIXES = (OVERLAY, VALUES, GEOTIFF, NIFTI, VIEW_OVERLAYS, VIEW_VALUES)
 COLUMNS = (
     *("source", "files", "prediction", "target", "region", "warnings", "error"),
     *("overlay", "values", "method", "sign", "probability", "target_probability"),
@@ -92,10 +94,15 @@ class MapRow(ImageRow):
     volume: VoxelGrid | None = Field(
         None, description="A scan's or a clip's voxels.", exclude_if=lambda grid: grid is None
     )
+    views: list[str] | None = Field(
+        None,
+        description="The second views that have a map, in the order of their overlays.",
+        exclude_if=lambda views: not views,
+    )
 
     @classmethod
     def columns(cls) -> list[str]:
-        later = ["bands", "placed", "volume"]
+        later = ["bands", "placed", "volume", "views"]
         return [name for name in super().columns() if name not in later] + later
 
 
@@ -106,7 +113,9 @@ class Drawn(NamedTuple):
     contents: Mapping[str, bytes] = {}
 
     @classmethod
-    def of(cls, found: Saliency, *, npy: bool, **fields: Any) -> Self:
+    def of(
+        cls, found: Saliency, views: Mapping[str, AnyCanvas] = {}, *, npy: bool, **fields: Any
+    ) -> Self:
         """Draw a map. `fields` are those of its row that are about its image and its method."""
         placed = {GEOTIFF: found.to_geotiff()} if found.georeference else {}
         if found.has_nifti:
@@ -130,11 +139,16 @@ class Drawn(NamedTuple):
             bands=found.bands,
             placed=next(iter(placed), None),
             volume=found.volume,
+            views=list(views) or None,
             **fields,
         )
         contents = {OVERLAY: png_bytes(found.overlay)}
         if npy:
             contents[VALUES] = npy_bytes(found.map)
+        if views:
+            contents[VIEW_OVERLAYS] = png_bytes(view_overlays(found.inputs, views))
+        if views and npy:
+            contents[VIEW_VALUES] = view_values(found.inputs, views)
         return cls(row, contents | placed)
 
 
@@ -168,12 +182,21 @@ def in_archive(rows: Iterable[MapRow], *, npy: bool) -> Iterator[tuple[MapRow, l
     names = FileNames()
     for row in rows:
         name = None if row.error else names.take(row)
-        suffixes = filter(None, (OVERLAY, VALUES if npy else None, row.placed))
-        yield row, [name + suffix for suffix in suffixes] if name else []
+        yield row, [name + suffix for suffix in _suffixes(row, npy=npy)] if name else []
+
+
+def _suffixes(row: MapRow, *, npy: bool) -> list[str]:
+    is_there = {
+        OVERLAY: True,
+        VALUES: npy,
+        VIEW_OVERLAYS: row.views,
+        VIEW_VALUES: npy and row.views,
+    }
+    return [suffix for suffix in SUFFIXES if is_there.get(suffix) or suffix == row.placed]
 
 
 def suffix_of(name: str) -> str:
-    return next(suffix for suffix in SUFFIXES if name.endswith(suffix))
+    return max(filter(name.endswith, SUFFIXES), key=len)
 
 
 def band_lines(rows: Iterable[MapRow]) -> Iterator[str]:

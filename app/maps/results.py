@@ -17,7 +17,7 @@ from gradsight.app.errors import UserError
 from gradsight.app.imaging.draw import aligned
 from gradsight.app.imaging.png import mark_as_map
 from gradsight.app.imaging.volumes.aligning import aligned_volume
-from gradsight.app.maps.index import MapRow
+from gradsight.app.maps.index import OVERLAY, VALUES, VIEW_VALUES, MapRow, suffix_of
 from gradsight.app.plain import plain
 from gradsight.app.runs.data_frames import ResultWithRows
 from gradsight.app.runs.stored_output import folder_of
@@ -27,18 +27,18 @@ from gradsight.app.service.band_effects import BandEffect, mean_effects
 class SavedMap(MapRow):
     """One image's map. In a notebook it shows as its overlay."""
 
-    files: list[Path]  #: The overlay, the raw values and any GeoTIFF or NIfTI. None if it failed.
+    files: list[Path]  #: The overlay, the raw values and any others. None if it failed.
     _folder: object = None  # A temporary folder lasts while something refers to it.
 
     @property
     def overlay(self) -> Image.Image:
-        with Image.open(self._file(".png")) as image:
+        with Image.open(self._file(OVERLAY)) as image:
             return mark_as_map(image.copy())
 
     @property
     def map(self) -> NDArray[np.float32]:
         """(H, W), on the model's input grid."""
-        values: NDArray[np.float32] = np.load(self._file(".npy"))
+        values: NDArray[np.float32] = np.load(self._file(VALUES))
         return values
 
     @property
@@ -50,6 +50,14 @@ class SavedMap(MapRow):
             return aligned_volume(values, self.region, self.volume)
         return aligned(values, self.region, (self.width or 0, self.height or 0))
 
+    @property
+    def view_attributions(self) -> dict[str, NDArray[np.float32]]:
+        """By name, each second view's signed attribution, in the shape of the model's input."""
+        if not self.views:
+            return {}
+        with np.load(self._file(VIEW_VALUES)) as arrays:
+            return dict(arrays)
+
     def to_dict(self) -> dict[str, Any]:
         return plain(self)
 
@@ -58,7 +66,7 @@ class SavedMap(MapRow):
 
     def _file(self, suffix: str) -> Path:
         for path in self.files:
-            if path.suffix == suffix:
+            if suffix_of(path.name) == suffix:
                 return path
         why = self.error or "Its raw values were left out, by npy=False."
         raise UserError(f"{quoted(self.name)} has no map. {why}")

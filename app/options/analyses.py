@@ -13,7 +13,8 @@ Sign = Literal["absolute", "positive", "signed"]
 MOST_MASK_BYTES = 4_000_000
 MOST_RECORD_BYTES = 64_000_000
 #: With `tiles`, a file may be this many times the usual limit: 120 megapixels of four deep bands.
-TILED_FILE_FACTOR = 16
+_TILED_FILE_FACTOR = 16
+_MOST_TILED_BYTES = 4_000_000_000  # A file is held in memory, so a high limit is not multiplied.
 
 Class = str | int
 Seed = Annotated[
@@ -55,6 +56,11 @@ Inputs = Annotated[
         "a table with a column for each; if left out, those columns of the labels.",
     ),
 ]
+
+
+def tiled_file_limit(usual: int) -> int:
+    """Give the most bytes of a file that is explained in tiles, from the most of any other."""
+    return max(usual, min(_TILED_FILE_FACTOR * usual, _MOST_TILED_BYTES))
 
 
 @with_config(ConfigDict(extra="ignore", allow_inf_nan=False))

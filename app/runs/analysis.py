@@ -46,7 +46,7 @@ class Case:
         """Add the image's values of this model's further inputs. It decodes any second view."""
         if not served.model.inputs:
             return self
-        inputs = ImageInputs.of_item(served, self.item)
+        inputs = ImageInputs.of_item(served, self.item, to_draw=self.prepared.canvas is not None)
         warnings = (*self.prepared.warnings, *inputs.warnings)
         return replace(self, inputs=inputs, prepared=replace(self.prepared, warnings=warnings))
 

@@ -48,7 +48,7 @@ class ServedModel:
         network: nn.Module | None = None,
         run: Callable[[DeviceCall[Any, Any]], Any] = run_here,
     ) -> None:
-        settings = settings.for_volumes() if model.input.is_volume else settings
+        settings = settings.for_input(model.input)
         self.model, self.settings, self.run = model, settings, run
         self.name, self.labels = model.name, model.labels
         self.inputs: dict[str, FurtherInput] = model.inputs

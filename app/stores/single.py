@@ -1,9 +1,10 @@
 """Reads one file that a call names by a URL, or is given as a file object."""
 
+from collections.abc import Callable
 from typing import IO, Any, TypeGuard, TypeVar
 
 from gradsight.app.errors import image_too_large
-from gradsight.app.settings import read_settings
+from gradsight.app.settings import Settings, read_settings
 from gradsight.app.stores.files import StoredFile
 from gradsight.app.stores.finding import unreadable
 from gradsight.models.stores import is_url
@@ -11,10 +12,12 @@ from gradsight.models.stores import is_url
 _Other = TypeVar("_Other")
 
 
-def fetched(given: _Other | IO[bytes]) -> _Other | bytes:
+def fetched(
+    given: _Other | IO[bytes], limits: Callable[[], Settings] = read_settings
+) -> _Other | bytes:
     """Give the bytes of a URL or of a file object, and any other value as it is."""
     if is_url(given):
-        return _download(given)
+        return _download(given, limits().max_image_bytes)
     return content_of(given) if is_file_object(given) else given  # type: ignore[return-value]
 
 
@@ -41,10 +44,10 @@ def name_of(file: Any) -> str | None:
     return next((name for name in names if isinstance(name, str) and name), None)
 
 
-def _download(url: str) -> bytes:
+def _download(url: str, most: int) -> bytes:
     try:
         file = StoredFile.at(url)
-        if file.size > (most := read_settings().max_image_bytes):
+        if file.size > most:
             raise image_too_large(most)
         return file.read(0, file.size)
     except OSError as error:

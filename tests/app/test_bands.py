@@ -137,6 +137,27 @@ def test_arrays_are_a_folders_images_unless_they_lie_beside_others(tmp_path):
     assert [each.name for each in list_folder(tmp_path).images] == ["cat.png"]
 
 
+def test_arrays_that_are_left_out_are_named(tmp_path, server, monkeypatch):
+    monkeypatch.setattr(remote, "connect", lambda *_: nullcontext(remote.Service(server)))
+    np.save(write_all(tmp_path, {"a.tif": bands.geotiff(SCENE)}) / "b.npy", SCENE)
+    for maps in (app.explain_many(tmp_path, LEVELS), app.Client("x").explain_many(tmp_path)):
+        assert [each.name for each in maps] == ["a.tif"]
+        assert "beside other images are left out: 'b.npy'" in maps.warnings[0]
+
+
+def test_a_file_of_bands_has_the_limit_of_a_volume(tmp_path, monkeypatch):
+    monkeypatch.setenv("GRADSIGHT_MAX_IMAGE_BYTES", "1000")
+    monkeypatch.setenv("GRADSIGHT_MAX_VOLUME_BYTES", "20000")
+    small, large = bands.geotiff(bands.scene(0)), bands.geotiff(SCENE)
+    folder = write_all(tmp_path / "scenes", {"a.tif": small, "b.tif": large})
+    first, second = app.explain_many(folder, bands.level_reader(GAINS))
+    assert first.error is None
+    assert "larger than 20,000 bytes" in second.error
+    with TestClient(app.create_app(LEVELS, data_dir=tmp_path / "data")) as client:
+        assert client.post("/v1/predict", files={"image": small}).status_code == 200
+        assert client.post("/v1/predict", files={"image": large}).status_code == 413
+
+
 @pytest.mark.skipif(not LANDSAT.exists(), reason="needs the Landsat scene")
 @pytest.mark.parametrize("band", range(6))
 def test_a_network_that_reads_one_band_of_landsat_is_shown_to_read_it(band):

@@ -198,6 +198,9 @@ class TestManyImages:
         maps = calls.explain_many(folder, named(VIEWS), inputs=table(folder, PAIRS), **GRADIENT)
         pairs = [line.split(",") for line in PAIRS.split()[1:]]
         assert [each.value for each in maps] == near([of_views(*pair)[0] for pair in pairs])
+        for each, pair in zip(maps, pairs, strict=True):
+            assert each.view_attributions["side"] == near(of_views(*pair)[1])
+        assert maps[0].files[2].name == "0002.gradient.views.png"
         with maps.index_file.open(encoding="utf-8-sig") as file:
             assert [row["path"] for row in csv.DictReader(file)] == [
                 str(folder / front) for front, _ in pairs
@@ -227,6 +230,12 @@ class TestManyImages:
         assert row.value == near(of_views("0002.png", "0001.png")[0])
         with pytest.raises(UserError, match="takes the input side"):
             calls.evaluate(frame.rename(columns={"side": "sdie"}), named(VIEWS), **CHEAP)
+
+    def test_a_frame_of_inputs_may_have_the_images_as_its_index(self, folder):
+        frame = pd.DataFrame.from_dict(VALUES, "index").rename_axis("file").iloc[::-1]
+        found = app.evaluate(folder, MODEL, inputs=frame, **CHEAP)
+        assert [row.value for row in found.rows] == LOGITS
+        assert "4 images matched by 'file'" in found.notes[0]
 
     def test_columns_may_have_other_names(self, folder):
         renamed = table(folder, TABLE.replace("Age (years)", "alter").replace("labs_", "blood"))
@@ -310,10 +319,10 @@ class TestManyImages:
         shares = [VALUES[name]["age"] * by_hand(name)[2] for name in PHOTOS]
         assert [each.inputs["age"] for each in maps] == near(shares)
 
-    def test_discovery_and_repair_say_why_they_refuse(self, folder):
-        with pytest.raises(UserError, match=r"takes further inputs \(age, labs, site\). Disc"):
-            app.discover(folder, MODEL, labels=table(folder))
-        with pytest.raises(UserError, match="A repair trains on images alone"):
+    def test_repair_says_why_it_refuses(self, folder):
+        with pytest.raises(
+            UserError, match=r"inputs \(age, labs, site\). A repair trains on images"
+        ):
             app.repair(folder, MODEL, labels=table(folder), findings={"cues": []}, remove=["c0-1"])
 
 

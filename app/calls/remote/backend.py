@@ -21,7 +21,7 @@ from gradsight.app.options.analyses import PredictOptions, Question
 from gradsight.app.runs.progress import Progress
 from gradsight.app.service.answers import Predictions, Saliency
 from gradsight.app.service.card import ModelCard
-from gradsight.app.settings import read_settings
+from gradsight.app.settings import Settings, read_settings
 from gradsight.models.inputs.further import FurtherInput
 from gradsight.models.labels import Labels
 
@@ -52,6 +52,9 @@ class RemoteBackend:
     def takes_volumes(self) -> bool:
         return self._card.input.is_volume
 
+    def limits(self) -> Settings:
+        return read_settings().for_input(self._card.input)
+
     def further_inputs(self) -> Mapping[str, FurtherInput]:
         return self._card.inputs
 
@@ -74,7 +77,7 @@ class RemoteBackend:
             return self._service.post(route, [*as_parts(fields), ("image", ("image", file))])
 
         if is_stack(image) and self.takes_volumes():
-            return send(stack_file(image, read_settings().max_volume_bytes))
+            return send(stack_file(image, self.limits().max_image_bytes))
         if self._service.is_local:  # Compressing would take longer than sending does.
             with suppress(TooLargeError):
                 return send(as_quick_file(image, compress=False))
@@ -90,7 +93,7 @@ class RemoteBackend:
         about_names = {k: v for k, v in held.fields.items() if k == "escaped_names"}
         files = [(HOLDOUT_FIELDS[field], item) for field, item in held.files]
         fields = {**upload.fields, **labels, **about_names}
-        return Upload(fields, [*upload.files, *files], [*upload.notes, *held.notes])
+        return Upload(fields, [*upload.files, *files], [*upload.remarks, *held.remarks])
 
     @contextmanager
     def run(self, request: RunRequest, observer: Observer) -> Iterator[RemoteRun]:

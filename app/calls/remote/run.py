@@ -24,6 +24,7 @@ from gradsight.app.runs.output import BOOKKEEPING, RESULTS, OutputFolder
 from gradsight.app.runs.registry import ANALYSES
 from gradsight.app.runs.summary import Summary
 from gradsight.app.service.identity import digest
+from gradsight.models.remarks import Remark, texts
 
 log = logging.getLogger("gradsight")
 
@@ -51,7 +52,7 @@ class RemoteRun:
     _service: Service
     _folder: Path
     _request: str
-    _notes: Sequence[str]  #: Those of the upload.
+    _remarks: Sequence[Remark]  #: Those of the upload.
 
     @classmethod
     @contextmanager
@@ -85,7 +86,7 @@ class RemoteRun:
                     receipt.unlink(missing_ok=True)
             if request.urls:
                 signature = digest([signature, status["images_digest"]])
-            run = cls(status, service, folder, signature, upload.notes)
+            run = cls(status, service, folder, signature, upload.remarks)
             try:
                 if out:  # Only the server knows the files of its plugins' analyses.
                     names = (RESULTS, *status["files"])
@@ -146,10 +147,10 @@ class RemoteRun:
         return path
 
     def warnings(self) -> list[str]:
-        return list(self.status["warnings"])
+        return [*texts(self._remarks, "warning"), *self.status["warnings"]]
 
     def notes(self) -> list[str]:
-        return [*self._notes, *self.status["notes"]]
+        return [*texts(self._remarks, "note"), *self.status["notes"]]
 
     def sha256(self) -> str:
         return str(self.status["sha256"])

@@ -8,14 +8,14 @@ from typing import Any, Self
 
 from gradsight.app.calls.backend import RunRequest
 from gradsight.app.datasets import Annotations, Item, Listing
-from gradsight.app.datasets.annotations import overlay_notes
+from gradsight.app.datasets.annotations import about_left_out
 from gradsight.app.datasets.items import fetch_soon, file_digest
 from gradsight.app.imaging.sources import FileSource
 from gradsight.app.options.fields import fields_of
 from gradsight.app.options.text import to_text
 from gradsight.app.service.identity import digest
 from gradsight.app.stores.sources import IMAGES_AHEAD, FetchedSource
-from gradsight.models.remarks import texts
+from gradsight.models.remarks import Remark
 
 #: A field's name, with a file's name if it is one, and its content.
 Part = tuple[str, tuple[str | None, Any]]
@@ -42,7 +42,7 @@ def as_parts(fields: Mapping[str, bytes]) -> list[Part]:
 class Upload:
     fields: Mapping[str, bytes]
     files: Sequence[tuple[str, Item]]  #: Each with the name of its field.
-    notes: Sequence[str] = ()  #: On what was left out before the server saw it.
+    remarks: Sequence[Remark] = ()  #: On what was left out before the server saw it.
 
     @classmethod
     def of(cls, request: RunRequest, model: str | None) -> Self:
@@ -60,10 +60,10 @@ class Upload:
         names = {item.name for item in listing.images}
         others = [Item(name, view) for name, view in views.items() if name not in names]
         files = [("images", item) for item in (*listing.images, *others)]
-        sidecars = [file for file in listing.sidecars if not file.is_own_output]
+        sidecars = [file for file in listing.sidecars if not file.is_left_out]
         files += [("sidecars", item) for item in Listing([], sidecars).sidecars_as_items()]
         fields |= {"keep_overlays": b"true", "escaped_names": b"true"}
-        return cls(fields | given.as_fields(), files, texts(overlay_notes(listing), "note"))
+        return cls(fields | given.as_fields(), files, about_left_out(listing))
 
     def signature(self) -> str:
         """Digest the fields, and the files' names and contents."""

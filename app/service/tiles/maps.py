@@ -25,7 +25,7 @@ from gradsight.app.imaging.pyramid import Piece, TiledCanvas, pyramid
 from gradsight.app.imaging.reader import Prepared
 from gradsight.app.imaging.sources import Source
 from gradsight.app.imaging.tiling import Tile, Tiling
-from gradsight.app.options.analyses import TILED_FILE_FACTOR, Question
+from gradsight.app.options.analyses import Question, tiled_file_limit
 from gradsight.app.service.answers import Saliency
 from gradsight.app.service.pacing import Pacing
 from gradsight.app.service.saliency import SaliencyRequest
@@ -60,7 +60,7 @@ class TiledRequest:
     def __init__(self, served: ServedModel, question: Question) -> None:
         self.spec = tile_input(served.model)
         self.request = SaliencyRequest(served, question)
-        most_bytes = TILED_FILE_FACTOR * served.reader.max_bytes
+        most_bytes = tiled_file_limit(served.reader.max_bytes)
         self.reader = replace(served.reader, spec=self.spec, max_bytes=most_bytes)
         self.passes = self.request.explainer.passes(self.spec.size)  #: For one tile.
         #: The most passes that a map may take, and the words that say where that limit is from.
@@ -78,7 +78,7 @@ class TiledRequest:
         with self._opened(image) as picture:
             return self._explain(picture, pacing, ask)
 
-    def with_pieces(self, image: bytes, pacing: Pacing) -> tuple[Saliency, list[Piece]]:
+    def with_pieces(self, image: Source, pacing: Pacing) -> tuple[Saliency, list[Piece]]:
         """Give the map, and the pieces in which to zoom into it, with the coarsest first."""
         with self._opened(image) as picture:
             found = self._explain(picture, pacing)
