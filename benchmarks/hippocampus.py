@@ -28,7 +28,9 @@ SPEC = InputSpec(
 )
 LABELS = ["background", "anterior", "posterior"]
 TRAINED_SCANS = 7
-METHODS = ["auto", "gradient", "input_x_gradient", "integrated_gradients", "gradcam"]
+METHODS = [
+    *("auto", "gradient", "input_x_gradient", "integrated_gradients", "guided_backprop", "gradcam")
+]
 
 
 def block(inputs: int, outputs: int, stride: int = 1) -> nn.Module:

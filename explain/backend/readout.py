@@ -33,6 +33,10 @@ class Quantity(ABC):
         """What stands for this quantity on a network with random weights."""
         return self
 
+    def place(self, size: tuple[int, ...]) -> Tensor | None:
+        """Give the pixels of an input of this size that it is about, if it is about some."""
+        return None
+
 
 @dataclass(frozen=True)
 class Traits:

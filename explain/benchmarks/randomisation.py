@@ -4,6 +4,7 @@ import copy
 from collections.abc import Iterator, Sequence
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass, replace
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -18,7 +19,7 @@ from gradsight.explain.benchmarks.base import (
     each_image,
 )
 from gradsight.explain.benchmarks.cascade import Stage, cascade, with_randomised_weights
-from gradsight.explain.benchmarks.correlation import spearman
+from gradsight.explain.benchmarks.correlation import rings_around, spearman, spearman_within
 from gradsight.explain.errors import NotApplicableError
 from gradsight.explain.methods.base import Explainer
 from gradsight.explain.methods.custom import CustomExplainer
@@ -42,6 +43,10 @@ class Randomisation(Benchmark):
     `(1 - maxₖ rₖ) / 2`, where rₖ is the rank correlation of the map with that of stage k: 0 for a
     map that some stage leaves unchanged, 0.5 for unrelated maps. The first stage usually decides
     the score, because randomising the first layer destroys even a map that only redraws the image.
+
+    A segmenter's or a detector's map fades with distance from the place that is asked about,
+    whatever the weights. So there, ranks are compared only among pixels at one distance from it,
+    and each distance counts by its share of the map.
 
     A `CustomExplainer` cannot be handed a copy of the network, so the network itself takes each
     stage's weights while it runs. Its noise cannot be seeded either, so each rₖ is divided by the
@@ -109,11 +114,11 @@ class Randomisation(Benchmark):
             return torch.stack([explainer.to_maps(each, explained.sign, part) for each in values])
 
         batch.release()
-        maps = maps_of(coarse, list(range(len(batch))))
+        maps, rings = maps_of(coarse, list(range(len(batch)))), _rings(batch)
         if similar := [
             row
             for row, own in enumerate(explained.maps)
-            if any(similarity(own, other) >= _NEEDS_ALL_STEPS for other in maps[:, row])
+            if any(similarity(own, other, rings) >= _NEEDS_ALL_STEPS for other in maps[:, row])
         ]:
             maps[:, similar] = maps_of(explained.explainer, similar)
         return replace(explained, ahead=[*explained.ahead, *zip(variants, maps, strict=True)])
@@ -158,17 +163,26 @@ def randomised_maps(explained: ExplainedBatch, stage: Stage, copies: Batch) -> T
         return explained.variant_maps(copies, explained.weights)
 
 
-def similarity(a: Tensor, b: Tensor) -> float:
+def similarity(a: Tensor, b: Tensor, rings: Sequence[Tensor] = ()) -> float:
     """Spearman's correlation of two maps, or of their magnitudes if that is higher.
 
     A signed map whose signs are scrambled still looks the same, so that is not counted as change.
+    With `rings`, only pixels of the same ring are compared.
     """
     if not (a.isfinite().all() and b.isfinite().all()):
         return torch.nan
     if torch.equal(a, b):
         return 1.0
     signed = bool(a.min() < 0 or b.min() < 0)
-    return max(spearman(a, b), spearman(a.abs(), b.abs())) if signed else spearman(a, b)
+    pairs = [(a, b), (a.abs(), b.abs())] if signed else [(a, b)]
+    return max(spearman_within(*pair, rings) if rings else spearman(*pair) for pair in pairs)
+
+
+def _rings(batch: Batch) -> list[Tensor]:
+    """Group the pixels by their distance from the place that is asked about, if there is one."""
+    quantity = batch.runner.quantity
+    place = None if quantity is None else quantity.place(tuple(batch.inputs.shape[2:]))
+    return [] if place is None else batch.shared("rings", partial(rings_around, place))
 
 
 def _scores(
@@ -179,7 +193,7 @@ def _scores(
         again = explained.explainer.maps(explained.batch, explained.weights, explained.sign)
 
     def score(_: ExplainedBatch, row: int) -> Score:
-        repeat = similarity(explained.maps[row], again[row])
+        repeat = similarity(explained.maps[row], again[row], _rings(explained.batch))
         if not repeat >= _MIN_REPEATABILITY:
             return Score.undefined("the map changes from run to run even on the trained network")
         found = (torch.tensor(by_stage, dtype=torch.float64)[:, row] / repeat).clamp(-1, 1)
@@ -201,7 +215,8 @@ def _similarities(explained: ExplainedBatch, stage: Stage, copies: Batch) -> lis
     logits = copies.logits()
     responsive = ((logits - blank).abs().amax(1) > _ROUNDING * logits.abs().amax(1)).tolist()
     pairs = zip(explained.maps, maps, responsive, strict=True)
-    return [similarity(a, b) if ok else torch.nan for a, b, ok in pairs]
+    rings = _rings(explained.batch)
+    return [similarity(a, b, rings) if ok else torch.nan for a, b, ok in pairs]
 
 
 def _is_custom(explainer: Explainer) -> bool:

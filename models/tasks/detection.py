@@ -172,6 +172,11 @@ class _Followed(Quantity):
     def untrained(self) -> Quantity:
         return _Nearest(self.index, self.boxes, self.width)
 
+    def place(self, size: tuple[int, ...]) -> Tensor:
+        pixels = torch.zeros(size, dtype=torch.bool)
+        pixels[Frame.plain(*size).cells(self.boxes[0].tolist())] = True
+        return pixels
+
 
 class _Nearest(_Followed):
     """Random weights find no object, so whichever candidate lies nearest stands in for it."""

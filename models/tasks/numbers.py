@@ -92,6 +92,10 @@ class Number(Subject, Quantity):
         assert self._settled is not None
         return self._settled[0].untrained()
 
+    def place(self, size: tuple[int, ...]) -> Tensor | None:
+        assert self._settled is not None
+        return self._settled[0].place(size)
+
     def runner(self, whole: Runner) -> Runner:
         return whole.asking(self)
 

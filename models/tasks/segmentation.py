@@ -195,6 +195,9 @@ class _MeanLogit(Quantity):
         pixels = F.pad(self.pixels, (right, 0, down, 0))[..., :height, :width]
         return replace(self, pixels=pixels.flip(-1) if mirrored else pixels)
 
+    def place(self, size: tuple[int, ...]) -> Tensor:
+        return self.pixels
+
 
 def _has_places(values: Tensor, axes: int) -> bool:
     return values.is_floating_point() and values.ndim - axes in (1, 2) and values.shape[-2] > 1

@@ -6,10 +6,22 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from scipy.ndimage import distance_transform_edt
 
 from gradsight import app
-from gradsight.explain import Auto, Faithfulness, Gradient, Robustness
-from gradsight.models import InputSpec, Model
+from gradsight.explain import (
+    Auto,
+    Faithfulness,
+    Gradient,
+    GuidedBackprop,
+    Randomisation,
+    Robustness,
+)
+from gradsight.explain.benchmarks.correlation import rings_around
+from gradsight.explain.benchmarks.randomisation import similarity
+from gradsight.explain.benchmarks.verdicts import MAX_SIMILARITY
+from gradsight.explain.methods.controls import EdgeControl
+from gradsight.models import InputSpec, Model, load_model
 from support.tasks import RAW, TASKS, UNet, pooled_cnn, regressor, scene, seeded, two_shapes
 
 SPEC = InputSpec((32, 32), **RAW)
@@ -89,6 +101,19 @@ def test_a_segmenters_map_shows_the_shape_that_decides_even_outside_the_region()
     assert np.median(on_the_square) > 2
 
 
+def test_a_segmenters_map_is_the_same_once_it_is_saved_or_exported(tmp_path):
+    network, (image, *_) = seeded(UNet).eval(), held_out(1)[0]
+    keys = {"input": SPEC, "task": "segmentation"}
+    model = Model(network, **keys)
+    torch.export.save(torch.export.export(network, (image[None],)), tmp_path / "unet.pt2")
+    wanted = app.explain(image, model, method="auto").map
+    for other in (
+        load_model(model.save(tmp_path / "a")),
+        load_model(tmp_path / "unet.pt2", **keys),
+    ):
+        np.testing.assert_allclose(app.explain(image, other, method="auto").map, wanted, atol=1e-6)
+
+
 @pytest.mark.parametrize("model", [disc_meter, disc_painter])
 def test_the_audit_passes_auto_and_no_control(model):
     images = [image for image, *_ in held_out(16)]
@@ -97,6 +122,31 @@ def test_the_audit_passes_auto_and_no_control(model):
     assert audit.verdicts["auto"].gates["depends_on_model"].verdict != "fail"
     assert audit.verdicts["control_edge"].verdict == "fail"
     assert "Misclassified" not in audit.html
+
+
+def test_a_map_that_fades_from_the_asked_pixels_may_still_depend_on_the_model():
+    def closest(method, image):
+        network = disc_painter().ask(image).network
+        (score,) = Randomisation().measure(method(network), image[None])
+        return max(score.details["similarity"])
+
+    images = [image for image, *_ in held_out(6)]
+    assert np.mean([closest(Gradient, image) for image in images]) < 0.55
+    assert np.mean([closest(GuidedBackprop, image) for image in images]) > MAX_SIMILARITY
+    assert closest(EdgeControl, images[0]) == 1
+
+
+@pytest.mark.parametrize("size", [(48, 40), (20, 24, 16)])
+def test_fading_alone_makes_no_two_maps_similar(size):
+    place = torch.zeros(size, dtype=torch.bool)
+    place[(slice(4, 12),) * len(size)] = True
+    rings, fading = rings_around(place), torch.from_numpy(np.exp(-distance_transform_edt(~place)))
+    a, b = fading * (1 + torch.rand(2, *size, generator=torch.Generator().manual_seed(0)))
+    assert similarity(a, b) > 0.95
+    assert abs(similarity(a, b, rings)) < 0.25
+    assert similarity(a, -3 * a, rings) == pytest.approx(1)
+    # A map that only repeats the question is the same on any network, whatever faint noise it has.
+    assert similarity(place + a * ~place / 1e4, place + b * ~place / 1e4, rings) > 0.9
 
 
 def test_a_detectors_audit_has_a_number_on_random_weights():

@@ -22,9 +22,11 @@ CORRECTIONS = (
     ("class_sensitivity",),
     ("rise", "deletion", "insertion", "DeletionAUC", "InsertionAUC"),
     ("occlusion",),
+    ("segmentation", "detection"),
 )
 """For each revision, the methods, benchmarks and values of `metric` whose results it corrected.
 
+A task's name stands for `randomisation` on its models, and so for their verdicts.
 A replay of an earlier revision's audit expects those to differ.
 """
 REVISION = len(CORRECTIONS)

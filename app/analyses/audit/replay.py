@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from gradsight.app.analyses.audit.options import VERDICTS
+from gradsight.app.analyses.audit.options import RANDOMISATION, VERDICTS
 from gradsight.app.analyses.audit.record import CORRECTIONS, AuditRecord, ImageRecord, MethodReport
 from gradsight.app.analyses.provenance import ModelRecord
 from gradsight.app.datasets import Item
@@ -142,6 +142,8 @@ def _corrected_since(record: AuditRecord) -> set[str]:
     names |= {
         name for name, params in record.plan.params.items() if str(params.get("metric")) in names
     }
+    if record.model.task in names:
+        return names | {RANDOMISATION, "verdict", "rank"}
     return names | {"rank"} if names & record.verdicts.keys() else names
 
 
