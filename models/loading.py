@@ -317,7 +317,9 @@ def _input(parts: ModelParts, manifest: Manifest, task: TaskName | None, source:
         usual = replace(usual.plain(), guessed=True)
     usual = task_named(task).usual_input(parts.network, usual)
     doubtful = (
-        unstated(manifest.input, parts.unknown_input or ESSENTIAL_KEYS) if usual.guessed else []
+        unstated(manifest.input, parts.unknown_input or ESSENTIAL_KEYS, usual.size)
+        if usual.guessed
+        else []
     )
     if doubtful and parts.unknown_input:
         advice = how_to_state(doubtful)

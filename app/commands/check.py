@@ -19,6 +19,7 @@ from gradsight.app.service.served import ServedModel
 from gradsight.app.settings import read_settings
 from gradsight.models.errors import shorten, some
 from gradsight.models.inputs.spec import InputSpec
+from gradsight.models.inputs.volumes.scans import USUAL_ORIENTATION
 
 _INTENSITIES = {
     None: "the value_range becomes 0 to 1, and is clipped",
@@ -121,7 +122,11 @@ def _facts(card: ModelCard, size: str) -> Iterator[tuple[str, str]]:
 
 def _scan_facts(spec: InputSpec) -> Iterator[tuple[str, str]]:
     turned = f"{spec.orientation}: each scan is turned to it, by its header"
-    yield "orientation", "each file's own axis order" if spec.orientation == "stored" else turned
+    others = {
+        None: f"NOT STATED, so each scan is turned to {USUAL_ORIENTATION}",
+        "stored": "each file's own axis order",
+    }
+    yield "orientation", others.get(spec.orientation, turned)
     if isinstance(spec.spacing, tuple):
         yield "spacing", f"resampled to {' x '.join(f'{n:g}' for n in spec.spacing)} mm"
     else:

@@ -54,7 +54,7 @@ def card(served: ServedModel) -> ModelCard:
 
 def _image_kind(spec: InputSpec) -> ImageKind:
     if spec.is_volume:
-        return "scans" if spec.orientation else "clips"
+        return "scans" if spec.is_scan else "clips"
     return "bands" if spec.has_bands else "pictures"
 
 

@@ -1,10 +1,10 @@
 """`InputSpec`: all that can be stated about how a picture becomes a network's input."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from numbers import Real
-from typing import TYPE_CHECKING, Any, Literal, TypeGuard, get_args
+from typing import TYPE_CHECKING, Any, Literal, TypeGuard, cast, get_args
 
 import numpy as np
 from PIL import Image
@@ -52,6 +52,9 @@ INTERPOLATIONS: dict[Resizer, tuple[Interpolation, ...]] = {
     "opencv": ("bilinear", "box", "bicubic", "nearest", "lanczos"),
 }
 
+#: It equals "crop" but is another object, so that a scan can have a default of its own.
+USUAL_RESIZE = cast(Resize, "CROP".lower())
+
 _USUAL_SIZE = (224, 224)
 _LARGEST_STRIDE = 256
 _MOST_VOXELS = 512**3
@@ -72,6 +75,7 @@ _CHOICES = {
     "intensity": (None, *get_args(Intensity)),
 }
 _SCAN_KEYS = ("orientation", "spacing", "intensity", "percentiles")
+_SOME_INTENSITY = f"one of {', '.join(get_args(Intensity))}, or else state a value_range"
 _PICTURE_KEYS = (
     *("crop_fraction", "channel_order", "resizer", "resize_to", "size_rounding", "anchor"),
     *("pad_mode", "window", "flip", "grayscale"),
@@ -110,14 +114,15 @@ class InputSpec:
     the range applies at any depth. `display` is the three bands that are drawn as red, green and
     blue, or one for gray, by their names or counted from 0. By default they are the first.
 
-    A `size` of three numbers is a depth, a height and a width. Without an `orientation` the input
-    is a clip: that many frames are spread evenly over it, and each is treated as a picture.
+    A `size` of three numbers is a depth, a height and a width. The input is then a clip: that many
+    frames are spread evenly over it, and each is treated as a picture.
 
-    With an `orientation` it is a scan. That is the direction in which each of the three axes grows,
-    such as "RAS", or "stored" for each file's own. `resize` is "squash", or "none" to crop and pad
-    around the centre at a `spacing`: millimetres for each axis, or "stored". The values are scaled
-    first, by a `value_range` or by `intensity`: "minmax" (between two `percentiles`, if given),
-    "zscore", "zscore_nonzero" or "stored". `mean` and `std` follow, and default to 0 and 1.
+    With a `value_range` or an `intensity` it is a scan, whose values they scale first. `intensity`
+    is "minmax" (between two `percentiles`, if given), "zscore", "zscore_nonzero" or "stored".
+    `mean` and `std` follow, and default to 0 and 1. `orientation` is the direction in which each of
+    the three axes grows, such as "LPS", or "stored" for each file's own. Without it, scans are
+    turned to RAS, with a warning. A scan is squashed to the size, unless it is cropped and padded
+    around the centre (`resize` "none") at a `spacing`: millimetres for each axis, or "stored".
 
     The other keys state what other libraries do, and `Model.save` finds them from a transform. Each
     one's default comes first.
@@ -157,7 +162,7 @@ class InputSpec:
     channels: int = 3
     mean: tuple[float, ...] = IMAGENET_MEAN
     std: tuple[float, ...] = IMAGENET_STD
-    resize: Resize = "crop"
+    resize: Resize = USUAL_RESIZE
     crop_fraction: float = 1.0
     interpolation: Interpolation = "bilinear"
     color_management: bool = True
@@ -191,6 +196,8 @@ class InputSpec:
 
     def __post_init__(self) -> None:
         # A default is told from an equal value that was stated by being the very same object.
+        if self.is_scan and self.resize is USUAL_RESIZE:
+            object.__setattr__(self, "resize", "squash" if self.spacing is None else "none")
         if self.is_scan and self.mean is IMAGENET_MEAN:
             object.__setattr__(self, "mean", (0.0,))
         if self.is_scan and self.std is IMAGENET_STD:
@@ -225,7 +232,7 @@ class InputSpec:
 
     @property
     def is_scan(self) -> bool:
-        return self.orientation is not None
+        return states_a_scan(vars(self))
 
     def for_frames(self) -> "InputSpec":
         """Give the spec of each frame of a clip."""
@@ -337,24 +344,23 @@ class InputSpec:
     def _check_volume(self) -> None:
         if self.is_volume:
             self._require("resize", not self.varies, "one of fixed size, since size is a volume's")
-        if self.is_scan and self.is_volume:
+        if self.is_scan:
             self._check_scan()
             return
         if self.is_volume and self.size[0] in (1, 3):  # It is far more likely to be (C, H, W).
             self._require("size", False, "a height and a width, without the channels")
-        needed = "an orientation" if self.is_volume else "a size of three numbers"
+        wanted = "unset, or state a size of three numbers for scans"
         for name in _SCAN_KEYS:
-            self._require(name, getattr(self, name) is None, f"unset, or state {needed} for scans")
-        # A guess may be what a file says of its input, over which an orientation is yet to be laid.
-        has_values = self.value_range is not None or (self.has_bands and not self.guessed)
-        wanted = 'such as "RAS", or "stored". Only a scan has bands or a value_range'
-        self._require("orientation", not (self.is_volume and has_values), wanted)
+            self._require(name, getattr(self, name) is None, wanted)
+        # A guess may be what a file says of its input, over which a scan's keys are yet to be laid.
+        is_banded_clip = self.is_volume and self.has_bands and not self.guessed
+        self._require("intensity", not is_banded_clip, _SOME_INTENSITY)
 
     def _check_scan(self) -> None:
-        """Require all that decides a scan's input, since none of it can be told from a network."""
+        """Require a scan's intensity, since nothing else says what its values mean."""
         self._require(
             "orientation",
-            self.orientation == "stored" or is_orientation(self.orientation),
+            self.orientation in (None, "stored") or is_orientation(self.orientation),
             'the direction in which each axis grows, such as "RAS" or "SPL", or "stored"',
         )
         self._require(
@@ -369,11 +375,8 @@ class InputSpec:
             fits = len(spacing) == 3 and all(_is_real(n) and 1e-6 < n < 1e6 for n in spacing)
             self._require("spacing", fits, 'the millimetres along each axis, or "stored"')
             object.__setattr__(self, "spacing", tuple(map(float, spacing)))
-        self._require(
-            "intensity",
-            (self.intensity is None) != (self.value_range is None),
-            f"one of {', '.join(get_args(Intensity))}, or else state a value_range, but not both",
-        )
+        is_scaled_once = (self.intensity is None) != (self.value_range is None)
+        self._require("intensity", is_scaled_once, f"{_SOME_INTENSITY}, but not both")
         if self.percentiles is not None:
             ends = _repeated(self.percentiles, 1)
             fits = len(ends) == 2 and all(map(_is_real, ends)) and 0 <= ends[0] < ends[1] <= 100
@@ -446,6 +449,12 @@ class TransformedInput(InputSpec):
     @property
     def keeps_colours(self) -> bool:
         return self.has_linear_colours
+
+
+def states_a_scan(keys: Mapping[str, Any]) -> bool:
+    """Tell whether these keys of an input are a scan's, and not a picture's or a clip's."""
+    is_volume = len(_repeated(keys.get("size"), 2)) == 3
+    return is_volume and any(keys.get(name) is not None for name in (*_SCAN_KEYS, "value_range"))
 
 
 def for_channels(values: tuple[float, ...], channels: int) -> tuple[float, ...]:

@@ -7,7 +7,13 @@ from dataclasses import asdict, fields, replace
 from typing import Any
 
 from gradsight.models.errors import ModelError, require_known, shorten
-from gradsight.models.inputs.spec import InputSpec, TransformedInput, for_channels
+from gradsight.models.inputs.spec import (
+    USUAL_RESIZE,
+    InputSpec,
+    TransformedInput,
+    for_channels,
+    states_a_scan,
+)
 from gradsight.models.remarks import Remark
 
 StatedInput = InputSpec | Mapping[str, Any] | str
@@ -49,8 +55,10 @@ def adjusted(base: InputSpec, keys: Mapping[str, Any]) -> InputSpec:
         "mean": for_channels(base.mean, channels),
         "std": for_channels(base.std, channels),
     }
-    if keys.get("orientation") and not base.is_scan:  # What suits photos says nothing of scans.
+    if states_a_scan({"size": base.size, **keys}) and not base.is_scan:
+        # What suits photos says nothing of scans.
         implied |= {"mean": 0.0, "std": 1.0, "interpolation": "bilinear"}
+        implied |= {"resize": USUAL_RESIZE, "crop_fraction": 1.0}
     # Whoever asks for "squash" means the whole picture, not the architecture's crop of it.
     if keys.get("resize", "crop") != "crop":
         implied["crop_fraction"] = 1.0
@@ -64,8 +72,11 @@ def adjusted(base: InputSpec, keys: Mapping[str, Any]) -> InputSpec:
     return replace(base, **{**implied, **keys})
 
 
-def unstated(keys: Mapping[str, Any], needed: Sequence[str] = ESSENTIAL_KEYS) -> list[str]:
-    optional = ("mean", "std") if keys.get("orientation") else ()  # A scan states its intensity.
+def unstated(
+    keys: Mapping[str, Any], needed: Sequence[str] = ESSENTIAL_KEYS, size: Sequence[int] = ()
+) -> list[str]:
+    """List the needed keys that are missing. `size` is the model's own, if it has one."""
+    optional = ("mean", "std", "resize") if states_a_scan({"size": size, **keys}) else ()
     return [key for key in needed if key not in keys and key not in optional]
 
 

@@ -269,7 +269,7 @@ def test_what_does_not_fit_is_refused_with_its_reason(model):
         (torch.zeros(1, 5, 5, 5), model, {}, "counts as preprocessed"),
         (scan, model, {"erase": [[0, 0, 2, 2]]}, "does not apply to volumes"),
         (scan, scan_model("segmentation"), {"box": [0, 0, 2, 2]}, "does not apply to a volume"),
-        (scan, clip_model(), {}, "states no orientation"),
+        (scan, clip_model(), {}, "state a value_range"),
     ]
     for source, asked, options, reason in cases:
         with pytest.raises(ValueError, match=reason):

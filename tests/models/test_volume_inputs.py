@@ -93,16 +93,16 @@ def test_a_clips_frames_are_spread_over_it_and_treated_as_pictures():
         ({"intensity": "zscore", "orientation": "RLS"}, "orientation"),
         ({"intensity": "zscore", "flip": "vertical"}, "flip"),
         ({"intensity": "zscore", "size": (8, 8)}, "orientation"),
-        ({"value_range": (0, 1), "orientation": None}, "orientation"),
+        ({"channels": 4, "orientation": None, "mean": 0, "std": 1}, "intensity"),
     ],
 )
-def test_nothing_about_a_scan_is_guessed(keys, named):
+def test_keys_that_do_not_suit_a_scan_are_refused(keys, named):
     with pytest.raises(ModelError, match=f"input's {named} is"):
         InputSpec(**SCAN | keys)
 
 
 def test_a_scan_is_not_taken_for_a_clip():
-    with pytest.raises(ModelError, match="states no orientation"):
+    with pytest.raises(ModelError, match="state a value_range"):
         preprocess(noise(6, 8, 10), InputSpec((6, 8, 10), 1))
 
 
@@ -122,6 +122,28 @@ def test_an_exported_network_takes_scans(suffix, tmp_path):
     torch.testing.assert_close(model.network(images), network(images).mean((2, 3, 4)))
     cam = GradCAM(model.ask(images[0]).network)(images[:1], 0)
     assert cam.shape == (1, 1, 6, 8, 10)
+
+
+@pytest.mark.parametrize("form", [dict, InputSpec, "manifest"])
+def test_a_size_and_a_value_range_are_enough_for_scans(form, tmp_path):
+    keys = {"size": [6, 8, 10], "channels": 1, "mean": 0.5, "std": 0.25, "value_range": [0, 200]}
+    network = nn.Sequential(nn.Conv3d(1, 2, 1)).eval()
+    if form == "manifest":
+        exported = torch.export.export(network, (torch.zeros(2, 1, 6, 8, 10),))
+        torch.export.save(exported, tmp_path / "unet.pt2")
+        lines = "".join(f"{key} = {value}\n" for key, value in keys.items())
+        (tmp_path / "unet.toml").write_text(f'checkpoint = "unet.pt2"\n[input]\n{lines}')
+        model = load_model(tmp_path / "unet.toml", task="segmentation")
+    else:
+        model = Model(network, task="segmentation", input=form(**keys))
+        assert load_model(model.save(tmp_path)).input == model.input
+    assert not model.input.guessed
+    values = np.random.default_rng(0).uniform(0, 200, (6, 8, 10))
+    wanted = torch.from_numpy((values / 200 - 0.5) / 0.25).float()[None]
+    torch.testing.assert_close(model.preprocess(values)[0], wanted)
+    scan = nibabel.Nifti1Image(values[::-1, ::-1], np.diag([-1, -1, 5, 1]))
+    with pytest.warns(UserWarning, match="this LPS scan was given to it as RAS"):
+        torch.testing.assert_close(model.preprocess(scan)[0], wanted)
 
 
 def test_a_saved_segmenter_keeps_its_scans_preprocessing(tmp_path):

@@ -9,8 +9,8 @@ from gradsight.models.errors import ModelError
 from gradsight.models.inputs.volumes.resampling import AxisSampler
 
 NOT_A_CLIP = (
-    "The model takes clips of 8-bit frames, since its input states no orientation. For scans, "
-    'state the orientation that it was trained on, such as "RAS", or "stored" for the files\' own.'
+    "The model takes clips of 8-bit frames, since its input does not say how other values are "
+    'scaled. For scans, state a value_range, or an intensity such as "zscore" or "stored".'
 )
 _COLOUR_CHANNELS = (1, 3)
 

@@ -14,6 +14,7 @@ from gradsight.models.inputs.volumes.intensity import IntensityScale, intensity_
 from gradsight.models.inputs.volumes.resampling import AxisSampler
 from gradsight.models.inputs.voxel_grid import Volume, VoxelGrid
 
+USUAL_ORIENTATION = "RAS"  #: That of the NIfTI standard's own axes.
 _MOST_OBLIQUITY = 30  # Degrees. At 45, two orientations are equally close.
 
 
@@ -22,7 +23,7 @@ def scan_input(
 ) -> tuple[NDArray[np.float32], Region, VoxelGrid]:
     """Give the (C, D, H, W) input, the region of the upright volume that it shows, and the turn."""
     _check(volume, spec, warnings)
-    grid = VoxelGrid.of(volume, spec.orientation)
+    grid = VoxelGrid.of(volume, spec.orientation or USUAL_ORIENTATION)
     starts, steps = zip(*(_placed(grid, spec, axis) for axis in range(3)), strict=True)
     samplers = [
         AxisSampler.of(old, new, start, step, spec.interpolation)
@@ -77,7 +78,13 @@ def _check(volume: Volume, spec: InputSpec, warnings: list[str]) -> None:
             f"The volume has {len(samples)} channel(s), and the model takes {spec.channels}. A "
             "NIfTI file's fourth axis is its channels."
         )
-    if spec.orientation != "stored" and volume.affine is None:
+    if spec.orientation is None and volume.orientation:
+        warnings.append(
+            f"The model's input states no orientation, so this {volume.orientation} scan was given "
+            f'to it as {USUAL_ORIENTATION}. State the one that it was trained on, or "stored" '
+            "for each file's own."
+        )
+    if spec.orientation not in (None, "stored") and volume.affine is None:
         if volume.spacing is not None:  # It has a header, unlike an array.
             raise ModelError(
                 "The NIfTI header has neither an sform nor a qform, so the scan cannot be turned "
