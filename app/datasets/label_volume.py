@@ -1,6 +1,7 @@
 """Which voxels of a scan belong to an object, kept small enough for a run's record."""
 
 import base64
+import gzip
 import itertools
 import math
 import zlib
@@ -10,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gradsight.app.errors import UserError
+from gradsight.app.imaging.volumes.files import from_extra
 from gradsight.models.inputs.voxel_grid import Volume, VoxelGrid
 
 
@@ -27,9 +29,7 @@ class LabelVolume(NamedTuple):
 
     def on(self, grid: VoxelGrid, affine: NDArray[np.float64] | None) -> NDArray[np.bool_]:
         """Give it on a scan's upright voxels, whatever its own axis order. Raise if it is not."""
-        packed = np.frombuffer(zlib.decompress(base64.b64decode(self.bits)), np.uint8)
-        voxels = np.unpackbits(packed, count=math.prod(self.shape)).view(bool).reshape(self.shape)
-        own = None if self.affine is None else np.reshape(self.affine, (4, 4))
+        voxels, own = self._unpacked()
         voxels = VoxelGrid.of(Volume(voxels[None], affine=own), grid.orientation).upright(voxels)
         if voxels.shape != grid.shape:
             raise UserError(
@@ -45,6 +45,17 @@ class LabelVolume(NamedTuple):
                     "resample it onto the scan's voxels, or save it with the scan's affine."
                 )
         return grid.upright(voxels)
+
+    def as_nifti(self) -> bytes:
+        """Make a .nii.gz file that is read as this label volume again."""
+        voxels, affine = self._unpacked()
+        image = from_extra("nibabel").Nifti1Image(voxels.view(np.uint8), affine)
+        return gzip.compress(image.to_bytes(), compresslevel=1, mtime=0)
+
+    def _unpacked(self) -> tuple[NDArray[np.bool_], NDArray[np.float64] | None]:
+        packed = np.frombuffer(zlib.decompress(base64.b64decode(self.bits)), np.uint8)
+        voxels = np.unpackbits(packed, count=math.prod(self.shape)).view(bool).reshape(self.shape)
+        return voxels, None if self.affine is None else np.reshape(self.affine, (4, 4))
 
 
 def _corners(shape: tuple[int, ...], affine: NDArray[np.float64]) -> NDArray[np.float64]:

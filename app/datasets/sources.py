@@ -5,6 +5,7 @@ import gzip
 import io
 import json
 import os
+import re
 import tarfile
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -28,6 +29,8 @@ from gradsight.app.stores.sources import RangeSource, read_ahead
 from gradsight.models.stores import is_url, redacted
 
 ColumnNames = str | Mapping[str, str | int] | None
+
+_SCAN_SUFFIX = re.compile(r"\.(nii(\.gz)?|npy|dcm|tiff?|zip)\Z", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -60,11 +63,17 @@ class Annotations:
         ]
         csv.writer(text := io.StringIO()).writerows([("file", "label"), *rows])
         labels = AnnotationFile("labels.csv", text.getvalue().encode())
-        boxes = AnnotationFile("boxes.json", as_coco(items))
+        boxes = [
+            AnnotationFile(f"{_SCAN_SUFFIX.sub('', item.name)}.nii.gz", volume.as_nifti())
+            for item in items
+            if (volume := item.label_volume)
+        ]
+        if any(item.boxes for item in items):
+            boxes = [AnnotationFile("boxes.json", as_coco(items))]
         values = [{"file": item.name, **item.inputs} for item in items if item.inputs]
         return cls(
             labels=[labels] if rows else [],
-            boxes=[boxes] if any(item.boxes for item in items) else [],
+            boxes=boxes,
             inputs=[AnnotationFile("inputs.json", json.dumps(values).encode())] if values else [],
         )
 

@@ -169,6 +169,8 @@ def as_file(image: ImageSource) -> bytes:
         return image
     if (nifti := _nifti_file(image)) is not None:
         return nifti
+    if (dicom := _dicom_file(image)) is not None:
+        return dicom
     if not (isinstance(image, Image.Image) or is_array(image)):
         raise not_an_image(image)
     if is_array(image) and (volume := _preprocessed_volume(image)) is not None:
@@ -196,8 +198,19 @@ def _nifti_file(image: Any) -> bytes | None:
     """Write nibabel's image with its values as they are, and not scaled anew to its stored type."""
     if not is_nifti_image(image):
         return None
-    values = np.asarray(image.dataobj)
-    return bytes(type(image)(values, image.affine, image.header).to_bytes(dtype=values.dtype))
+    values, nibabel = np.asarray(image.dataobj), sys.modules["nibabel"]
+    is_second_version = isinstance(image.header, nibabel.Nifti2Header)
+    one_file = nibabel.Nifti2Image if is_second_version else nibabel.Nifti1Image
+    return bytes(one_file(values, image.affine, image.header).to_bytes(dtype=values.dtype))
+
+
+def _dicom_file(image: Any) -> bytes | None:
+    """Write pydicom's dataset. A program that has one has imported pydicom."""
+    pydicom = sys.modules.get("pydicom")
+    if not (pydicom and isinstance(image, pydicom.Dataset)):
+        return None
+    image.save_as(file := io.BytesIO(), enforce_file_format=True)
+    return file.getvalue()
 
 
 def _preprocessed_volume(array: Array) -> Preprocessed | None:

@@ -1,4 +1,4 @@
-"""Many files or frames that make one volume, as the one zip file that stands for them."""
+"""Many files or frames that make one volume, as the one file that stands for them."""
 
 import io
 import re
@@ -6,8 +6,11 @@ from collections.abc import Iterable
 from pathlib import Path
 from zipfile import ZipFile, ZipInfo
 
+import numpy as np
+
 from gradsight.app.errors import UserError, image_too_large
-from gradsight.app.imaging.arrays import as_file
+from gradsight.app.imaging.arrays import as_file, samples_of
+from gradsight.models.errors import some
 
 
 def zipped(files: Iterable[tuple[str, bytes]]) -> bytes:
@@ -25,8 +28,13 @@ def is_stack(source: object) -> bool:
 
 
 def stack_file(source: object, max_bytes: int) -> bytes:
-    """Pack the files of a folder, or a list of frames or of a series' files."""
+    """Pack the files of a folder, or a list of frames, of slices or of a series' files."""
     if isinstance(source, list | tuple):
+        slices = [samples for each in source if (samples := samples_of(each)) is not None]
+        if slices and len(slices) == len(source):  # No format of pictures holds such values.
+            if len(shapes := {each.shape for each in slices}) > 1:
+                raise UserError(f"The list's arrays differ in shape: {some(map(str, shapes))}.")
+            return as_file(np.stack(slices))
         return zipped((str(place), as_file(each)) for place, each in enumerate(source))
     assert isinstance(source, str | Path)
     folder = Path(source)

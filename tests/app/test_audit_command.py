@@ -5,6 +5,8 @@ from pathlib import Path
 
 import pytest
 
+from gradsight.app.analyses.audit.record import AuditRecord
+from gradsight.app.analyses.audit.replay import differences
 from gradsight.app.cli import main
 from support.service import photo, tiny_manifest
 
@@ -159,6 +161,16 @@ def test_a_result_that_was_corrected_since_is_a_note_and_no_failure(run, revisio
     found, out, _ = run(REPLAY)
     assert found == code
     assert ("a later release corrected it" in out) == (not code)
+
+
+@pytest.mark.parametrize(("task", "is_expected"), [("segmentation", True), ("regression", False)])
+def test_a_verdict_from_before_its_tasks_correction_may_differ(run, task, is_expected):
+    run(AUDIT)
+    now = AuditRecord.parse(Path("gradsight-out/audit.json").read_bytes())
+    now.model.task = task
+    then = now.model_copy(update={"revision": 3}, deep=True)
+    then.verdicts["gradient"].verdict = "fail"
+    assert differences(then, now).reproduced == is_expected
 
 
 def test_a_corrected_metric_or_method_explains_what_it_moves(run):

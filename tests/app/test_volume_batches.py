@@ -184,12 +184,14 @@ def test_a_stacked_tensor_is_a_batch_of_preprocessed_volumes():
     assert [each.predicted for each in app.explain_many(scans, MODEL, method="gradient")] == [1, 0]
 
 
-def test_an_audit_has_its_pictures_and_is_replayed(folder, tmp_path, caplog):
+def test_an_audit_has_its_pictures_and_is_replayed(folder, remote, tmp_path, caplog):
     found = app.audit(folder, SEGMENTER, methods=["gradient"], out=tmp_path)
     assert "Leaving" not in caplog.text
     assert {row.benchmark for row in found.rows if row.score is not None} >= {"localization"}
     again = app.audit(folder, SEGMENTER, replay=tmp_path / "audit.json")
     assert [row.score for row in again.rows] == [row.score for row in found.rows]
+    there = remote.audit(folder, SEGMENTER.name, replay=tmp_path / "audit.json")
+    assert [row.score for row in there.rows] == pytest.approx([row.score for row in found.rows])
 
 
 def test_what_is_about_pictures_is_refused(folder):

@@ -177,6 +177,16 @@ def test_arrays_and_tensors(model, in_ras):
         np.testing.assert_allclose(explain(source, model, **ASKED).map, in_ras.map, atol=1e-6)
 
 
+def test_scans_as_their_own_libraries_hold_them(model, in_ras):
+    pair = nibabel.Nifti1Pair(spotted(), as_nifti(spotted()).affine)
+    for scan in (pair, dicom_slices(spotted())):
+        np.testing.assert_allclose(explain(scan, model, **ASKED).map, in_ras.map, atol=1e-6)
+    whole = explain(spotted(), model, **ASKED)
+    np.testing.assert_array_equal(explain(list(spotted()), model, **ASKED).map, whole.map)
+    with pytest.raises(UserError, match="differ in shape"):
+        explain([spotted()[0], spotted()[0].T], model)
+
+
 def test_a_segmenters_mask_and_area_are_on_the_files_voxels():
     model, scan = (
         scan_model("segmentation", spacing="stored", size=(9, 14, 24)),
