@@ -3,6 +3,7 @@
 export const LOSSES = new Map([
   ["target", "This model lacks the class that you chose, so the maps explain its own answer."],
   ["versus", "“And not” is cleared, since this model lacks one of the two classes."],
+  ["detection", "Another model finds its own objects, so the one that you chose is cleared."],
   ["layer", "This model lacks the layer that you chose, so the usual one is used."],
   ["beside", "The second model is put away, since it has another task."],
   ["region", "The region is cleared, since this model takes none."],

@@ -1,7 +1,7 @@
 /** Choosing the model, and a second one to stand beside it. */
 
 import { h } from "../lib/dom.js";
-import { current, go, link } from "../lib/route.js";
+import { current } from "../lib/route.js";
 import { unlessAborted } from "../lib/tasks.js";
 import { loadModel, sameClass } from "../server/catalog.js";
 import { onSettled } from "../widgets/commit.js";
@@ -29,12 +29,7 @@ export function modelFields({ models }, { sides: [{ model }, second], isTiled },
     const beside = name === second?.model.name ? model.name : second?.model.name;
     const plain = { model: name, beside, target: null, versus: null, detection: null, lost: null };
 
-    function done(next) {
-      // A scan is no image for a model of photos, so that model starts from its own page.
-      if (next.takes !== model.takes) go(link("/", { model: name }));
-      else ask({ ...plain, ...carriedOver(question, model, next, beside) });
-    }
-
+    const done = (next) => ask({ ...plain, ...carriedOver(question, model, next, beside) });
     unlessAborted(signal, loadModel(name, signal), done, () => ask(plain)); // The next view says why.
   }
 
@@ -73,6 +68,7 @@ function carriedOver(question, from, to, beside) {
   const losses = {
     target: (params.target || params.versus) && target === null,
     versus: question.versus !== null && (target === null || versus === null),
+    detection: params.detection,
     layer: maps !== JSON.stringify(question.maps),
     beside: beside && !isSameTask,
     region: params.box && !to.asks.includes("box"),

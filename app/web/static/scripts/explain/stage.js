@@ -47,7 +47,7 @@ export function emptyStage(name) {
  */
 export function zoomTogether(container) {
   const viewports = () => [...container.querySelectorAll(".viewport")];
-  const placed = new WeakMap();
+  const [placed, widths] = [new WeakMap(), new WeakMap()];
   const offset = (viewport) => `${viewport.scrollLeft} ${viewport.scrollTop}`;
   let centre = [0.5, 0.5];
 
@@ -56,11 +56,13 @@ export function zoomTogether(container) {
       const [x, y] = [centre[0] * each.scrollWidth, centre[1] * each.scrollHeight];
       each.scrollTo(x - each.clientWidth / 2, y - each.clientHeight / 2);
       placed.set(each, offset(each));
+      widths.set(each, each.scrollWidth);
     }
   }
 
   function onScroll({ target }) {
     if (!target.matches(".viewport") || placed.get(target) === offset(target)) return;
+    if (widths.get(target) !== target.scrollWidth) return align(); // A new size has moved it.
     placed.delete(target);
     centre = [
       (target.scrollLeft + target.clientWidth / 2) / target.scrollWidth,
