@@ -22,7 +22,7 @@ def save(page: Page, name: str, maps: int) -> None:
 def main(address: str = "http://127.0.0.1:8000/") -> None:
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
-        page = browser.new_page(base_url=address, viewport={"width": 1280, "height": 925})
+        page = browser.new_page(base_url=address, viewport={"width": 1280, "height": 893})
         page.set_default_timeout(300_000)
 
         page.goto("./#/?sample=coffee.jpg&model=resnet18.a1_in1k&unerased=true")

@@ -34,4 +34,6 @@ export function detectionBoxes(detections, chosen, frame) {
 /** A segmenter's region looks like the chosen detection, since each is what was asked about. */
 export const regionBox = (box) => svg("g.detection.chosen", {}, edgesOf(box));
 
+export const cueBox = ({ box }) => svg("g.detection", {}, edgesOf(box));
+
 const edgesOf = (box) => ["path.halo", "path"].map((kind) => svg(kind, { d: pathOf([box]) }));

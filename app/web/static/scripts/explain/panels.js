@@ -12,6 +12,7 @@ const NEXT_METHODS = ["auto", "gradient", "integrated_gradients", "smoothgrad", 
 const TERMS = [
   ["Map", "The parts that drove the answer. Each has its own scale, so colours do not compare."],
   ["Method", "One way to compute a map. None is always right, so compare a few."],
+  ["Target", "What the map explains, as chosen under Why."],
   ["Sign", "Whether a map has what speaks for the answer, for and against it, or only how much."],
   ["Layer", "Where in the network the map is read. A later one is coarser."],
   ["Dimmed", "Cropped away before the model saw it."],

@@ -1,12 +1,12 @@
 /** The image itself, as the model is given it, and the ways to change it. */
 
-import { fill, h } from "../lib/dom.js";
+import { fill, h, svg } from "../lib/dom.js";
 import { count } from "../lib/format.js";
 import { linkWith } from "../lib/route.js";
 import { successive, unlessAborted } from "../lib/tasks.js";
 import { failure, warnings } from "../widgets/notices.js";
 import { chooseButton, sampleButtons, samplesFor } from "./choosing.js";
-import { detectionBoxes, regionBox } from "./detections.js";
+import { cueBox, detectionBoxes, regionBox } from "./detections.js";
 import { erasureOf } from "./fields.js";
 import { lost } from "./losses.js";
 import { hasMasks, loadMask } from "./mask.js";
@@ -20,11 +20,12 @@ export function photoCard({ catalog, subject, pen, signal }, open) {
   const [picture, nextSignal] = [stage(subject, pen, "The image"), successive(signal)];
   const detections = task.asks("detection") ? sides[0].predictions : [];
   const [errors, offer] = [h("div.wide"), h("div.wide")];
+  const cues = svg("g");
   picture.show(sides[0].original);
 
   function show(question) {
     const { shape, fill: filler, detection, box } = question;
-    picture.mark(shape, detectionBoxes(detections, detection, frame), box && regionBox(box));
+    picture.mark(shape, cues, detectionBoxes(detections, detection, frame), box && regionBox(box));
     fill(offer, tilesOffer(subject, question));
     fill(errors);
     const erasure = erasureOf(shape, filler);
@@ -50,7 +51,7 @@ export function photoCard({ catalog, subject, pen, signal }, open) {
     picture.element,
     detections.length > 1 && h("small.wide", {}, "Click or tap an object to explain it."),
     h("h1.name", {}, image.file.name),
-    truthLine(subject, signal),
+    truthLine(subject, signal, (found) => fill(cues, found.map(cueBox))),
     imageChoices(catalog, subject, open),
     errors,
     offer,

@@ -1,4 +1,4 @@
-/** For an image from a labelled batch: its true class. */
+/** For an image from a labelled batch: its true class, and for a mistake the way to its cause. */
 
 import { mistakeSteps } from "../batches/region.js";
 import { fill, h } from "../lib/dom.js";
@@ -9,7 +9,8 @@ import { evaluationPath } from "../server/catalog.js";
 import { failure } from "../widgets/notices.js";
 import { ask } from "./question.js";
 
-export function truthLine({ evaluation, task, sides: [{ model, predictions }] }, signal) {
+/** `onCues` gets the cues that a discovery found in a mistaken image. */
+export function truthLine({ evaluation, task, sides: [{ model, predictions }] }, signal, onCues) {
   if (!evaluation || task.name !== "classification") return null;
   const element = h("div.row.true-class", { tabindex: -1 });
 
@@ -20,6 +21,7 @@ export function truthLine({ evaluation, task, sides: [{ model, predictions }] },
     const predicted = predictions[0]?.index;
     // The index is the batch's model's, and may mean another class to any other.
     const isMistake = evaluation.identity === model.identity && predicted !== truth;
+    if (isMistake) onCues(image.cues);
     const onclick = () => ask({ target: predicted, versus: truth });
     fill(
       element,
