@@ -165,7 +165,9 @@ def test_a_mistake_shows_the_cue_that_favours_its_answer(page, batch, found):
     page.get_by_role("link", name="See the mistakes").click()
     expect(names(page)).to_have_count(len(mistakes))
     expect(page.locator(".tiles li:has(.tile + a) .file")).to_have_text(sorted(marked))
-    page.get_by_role("link", name="It has the cue c0-1").first.click()
+    page.locator(".tiles li:has(.tile + a) .file").first.click()
+    expect(page.locator(".subject .detection").first).to_be_visible()
+    page.locator(".subject").get_by_role("link", name="It has the cue c0-1").click()
     expect(page.get_by_role("article", name="Cue c0-1")).to_be_visible()
 
 
