@@ -141,4 +141,4 @@ def id_as_name(value: object) -> str | None:
         return None
     if isinstance(value, float) and value.is_integer():  # pandas widens whole numbers with gaps.
         value = int(value)
-    return None if value is None or not str(value).strip() else str(value)
+    return None if value is None else str(value).strip() or None  # A database may pad its ids.

@@ -103,6 +103,7 @@ def test_numbers_are_checked_against_a_list_of_classes_beside_the_files():
     [
         (pandas.MultiIndex.from_tuples([("cat", 1), ("cat", 2)]), ["cat-1", "cat-2"]),
         (pandas.Index([7.0, float("nan")]), ["7", "000001"]),
+        (pandas.Index(["a  ", " "]), ["a", "000001"]),
         (pandas.Index([4, 4]), ["000004", "000004 (2)"]),
         (pandas.Index([4, 5], name="Image ID"), ["4", "5"]),
     ],
