@@ -14,6 +14,7 @@ from gradsight.app.datasets import Annotations, Listing, list_folder
 from gradsight.app.datasets.archive import batch_limits
 from gradsight.app.datasets.folder import NoImagesError, walk
 from gradsight.app.datasets.locations import is_packed, list_location, needs_listing
+from gradsight.app.datasets.packed import close_files
 from gradsight.app.datasets.roles import INPUT_ROLE
 from gradsight.app.datasets.samples import ListingOptions
 from gradsight.app.stores.single import first_bytes, is_file_object
@@ -46,6 +47,7 @@ def listed(
             yield listing, given, warnings
     finally:
         stop_reading_ahead()
+        close_files()
         CACHE.clear()
 
 

@@ -2,6 +2,7 @@
 
 import functools
 import io
+import threading
 import zipfile
 from contextlib import nullcontext
 from pathlib import Path
@@ -15,6 +16,7 @@ from torch.utils.data import DataLoader
 from gradsight import app
 from gradsight.app.calls import remote
 from gradsight.app.cli import main
+from gradsight.app.datasets import packed
 from support.jobs import csv_rows, write_all
 from support.service import LABELS, photo, tiny_manifest, tiny_model
 from support.stored_images import hub_parquet, labelled_shard, parquet_bytes, shard
@@ -246,6 +248,20 @@ def test_parquet_rows_with_no_label_name_or_image():
         ("t.parquet/000001", 0, "failed"),
         ("t.parquet/000002", None, "ok"),
     ]
+
+
+def test_a_run_leaves_no_parquet_file_partly_read(monkeypatch):
+    closed, cells_of = threading.Event(), packed.cells_of
+
+    def watched(*arguments):
+        try:
+            yield from cells_of(*arguments)
+        finally:
+            closed.set()
+
+    monkeypatch.setattr(packed, "cells_of", watched)
+    rows_of(local({"t.parquet": hub_parquet(IMAGES, TRUTHS, LABELS)}, "data/t.parquet"))
+    assert closed.wait(5)
 
 
 def test_a_damaged_parquet_file_says_so():
