@@ -160,11 +160,27 @@ def _change(
     if min(shares) <= -SMALL_SHARE and max(shares) >= SMALL_SHARE:
         return "unclear", f"It moves the two models in opposite directions. {new.reason}"
     if abs(difference.mean) >= max(MIN_SHARE, _LEAST_DIFFERENCE * strength) and low * high > 0:
-        return "grown" if low > 0 else "reduced", figures
+        change: FindingChange = "grown" if low > 0 else "reduced"
+        if doubt := _doubt(change, old, new):
+            return "unclear", f"{doubt} {figures}"
+        if (abs(shares[1]) > abs(shares[0])) != (change == "grown"):
+            figures = f"In the mean the classes offset each other, so each counts alone. {figures}"
+        return change, figures
     bound = max(SMALL_SHARE, _SAME_WITHIN * strength)
     if difference.lies_within(-bound, bound) and old.verdict == new.verdict:
         return "unchanged", figures
     return "unclear", figures
+
+
+def _doubt(change: FindingChange, old: FindingEffect, new: FindingEffect) -> str | None:
+    """Say why a larger or a smaller effect does not show more or less reliance."""
+    if change == "reduced":
+        return "Its effect is smaller, but more images flip." if new.flips > old.flips else None
+    if new.flips < old.flips:
+        return "Its effect is larger, but fewer images flip."
+    if new.verdict != "relied_on":
+        return "Its effect is larger, but the new model is not shown to rely on it."
+    return None
 
 
 def _response(evidence: Evidence) -> CueResponse:

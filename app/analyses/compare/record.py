@@ -67,7 +67,8 @@ class PairedFinding(BaseModel):
     - `gone`: the new model's verdict is `no_effect` and the old one's is not, or only a trace of a
       cue is left.
     - `reduced` or `grown`: the paired interval excludes 0, and the difference is at least 4% of the
-      gap and a tenth of the old effect.
+      gap and a tenth of the old effect. The flips do not go the other way, and what has grown is
+      relied on.
     - `unchanged`: neither model relies on it; or the verdicts agree, and the interval lies within
       10% of the gap or a quarter of the old effect.
     - `unclear`: anything else, such as an effect that has reversed.

@@ -19,6 +19,7 @@ from gradsight.app.analyses.discover.probes import PROBE_IMAGES, probe, property
 from gradsight.app.analyses.discover.proof import TRIALS, prove, suspects
 from gradsight.app.analyses.discover.recheck import Rechecks, gate_of, out_of_view, recheck
 from gradsight.app.analyses.discover.record import (
+    ENOUGH_IMAGES,
     RECORD,
     Cue,
     DiscoveryPlanRecord,
@@ -48,7 +49,6 @@ from gradsight.models.errors import some
 
 REPORT, IMAGE_LIST, SUSPECTS = "report.html", "cues.csv", "suspects.json"
 MOST_CLASSES = 10  #: Unless they are named, since each costs about 600 passes.
-_ENOUGH_IMAGES = 30
 
 _FOUND = TypeAdapter(list[finding.CueMatches])
 _CUES = TypeAdapter(list[Cue])
@@ -295,9 +295,9 @@ class Discover(Analysis):
                 f"to search others, name them as the only classes: {rest}."
             )
             classes = classes[:MOST_CLASSES]
-        if few := [labels[group] for group in classes if sizes[group] < _ENOUGH_IMAGES]:
+        if few := [labels[group] for group in classes if sizes[group] < ENOUGH_IMAGES]:
             warnings.append(
-                f"A cue is easily missed in classes with under {_ENOUGH_IMAGES} different images: "
+                f"A cue is easily missed in classes with under {ENOUGH_IMAGES} different images: "
                 f"{some(few)}."
             )
         if failed := [row.name for row in experiment.run.rows() if row.error]:

@@ -10,6 +10,7 @@ from gradsight.app.analyses.discover.earlier import Earlier
 from gradsight.app.analyses.discover.leaks import Leak
 from gradsight.app.analyses.discover.probes import with_mirrors
 from gradsight.app.analyses.discover.record import (
+    ENOUGH_IMAGES,
     RECORD,
     Cue,
     CueVerdict,
@@ -110,7 +111,7 @@ def findings(folder: RunFolder) -> Findings:
         if "relied_on" in (each.verdict_before, each.verdict)
     ]
     left = [each for each in earlier if each.suspected and _is_left(each)]
-    verdict, tone = _verdict(record, ranked.suspects, [e for e in earlier if e.suspected])
+    verdict, tone = verdict_of(record, ranked.suspects, [e for e in earlier if e.suspected])
     return Findings(
         verdict=verdict,
         tone=tone,
@@ -137,7 +138,7 @@ def _is_left(found: Rechecked) -> bool:
     return found.verdict == "relied_on" and not found.no_effect
 
 
-def _verdict(
+def verdict_of(
     record: DiscoveryRecord, suspects: Sequence[Finding], earlier: Sequence[Rechecked]
 ) -> tuple[str, _Tone]:
     """Sum a run up. A recheck is about the first of the `earlier` suspects, as its headline is."""
@@ -156,6 +157,8 @@ def _verdict(
         return "There are too few images to search", "inconclusive"
     if record.leaks:
         return "No shortcut was found, but the files give the class away", "inconclusive"
+    if any(each.images < ENOUGH_IMAGES for each in record.classes):
+        return "No shortcut was found, but so few images can hide one", "inconclusive"
     return "No shortcut was found", "pass"
 
 

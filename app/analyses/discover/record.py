@@ -17,6 +17,7 @@ from gradsight.explain.geometry import PixelBox
 
 FORMAT_VERSION = 1
 RECORD = "discovery.json"
+ENOUGH_IMAGES = 30  #: In a class with fewer, a cue is easily missed.
 
 #: These probes are of how a picture was taken and stored. The others may be of the object's own
 #: colours, and are suspected only if they cost this much accuracy.

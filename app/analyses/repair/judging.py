@@ -56,7 +56,7 @@ def checks_of(
 
 
 def grown_findings(comparison: CompareRecord) -> list[PairedFinding]:
-    """Find those that were not to be removed, and that the new model relies on more."""
+    """Find those that were not to be removed, and that sway the new model more."""
     return [
         each
         for each in comparison.findings
@@ -72,7 +72,8 @@ def _has_grown(found: PairedFinding, *, is_new: bool) -> bool:
     if chance_of_excess(len(new - old), len(old - new)) <= ALPHA:
         return True
     is_slight = abs(found.new.share or 0) <= SMALL_SHARE
-    return (is_new or found.change == "grown") and not is_slight and len(new) >= len(old)
+    is_larger = found.change == "grown" or (is_new and (found.difference or 0) > 0)
+    return is_larger and not is_slight and len(new) >= len(old)
 
 
 def _removal(found: PairedFinding) -> RepairCheck:

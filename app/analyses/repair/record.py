@@ -38,7 +38,7 @@ class RepairRecord(BaseModel):
     remove: list[str] = Field(description="The ids of the findings that were to be removed.")
     training: Training
     checks: list[RepairCheck] = Field(description="There is a model only if none fails.")
-    grown: list[str] = Field(description="Other findings that the new model relies on more.")
+    grown: list[str] = Field(description="Other findings that have a larger effect, or flip more.")
     comparison: CompareRecord | None = Field(
         description="The trained model against the original, unless the training gave up."
     )

@@ -12,6 +12,7 @@ from PIL import Image, ImageFilter
 from torch import nn
 
 from gradsight import app
+from gradsight.app.analyses.discover.overview import verdict_of
 from gradsight.models import Model
 from support import assert_alike
 from support.jobs import photos, write_all
@@ -98,6 +99,7 @@ def test_too_few_images_confirm_nothing(model, project, tmp_path):
     found = app.discover(tmp_path, model)
     assert all(cue.verdict == "unconfirmed" for cue in found.cues)
     assert found.summary.startswith("Nothing was found")
+    assert verdict_of(found.record, [], [])[1] == "inconclusive"
     assert "Not searched, with under 4 different images: coffee." in found.record.warnings
     assert "easily missed in classes with under 30 different images: cat." in found.html
 

@@ -1,11 +1,14 @@
 """Good and bad repairs whose weights are set by hand, judged on few images."""
 
+from types import SimpleNamespace
+
 import pytest
 from PIL import Image
 
 from gradsight import app
 from gradsight.app.analyses.findings.changes import Paste, Patch
 from gradsight.app.analyses.repair.judging import checks_of, grown_findings
+from gradsight.app.analyses.repair.report import growth_warning, summary_of
 from gradsight.models import Model
 from support.marked import CLASSES, Marked, head, marked_model, write_marked
 
@@ -58,6 +61,16 @@ def test_a_bad_or_a_needless_repair_fails(photos, new, old, failure):
 def test_a_shortcut_that_took_the_others_place_is_named(photos):
     comparison = compared(photos, {"obeys_white": 20}, {"obeys": 20})
     assert [each.id for each in grown_findings(comparison)] == ["white"]
+
+    # Where the classes offset each other, the mean effect can fall while each class's grows.
+    [white] = grown = grown_findings(comparison)
+    white.old.share, white.new.share, white.difference = -0.26, -0.24, 0.4
+    old_flips, white.old.flips = white.old.flips, white.new.flips
+    assert "white, whose effect grows by 40% of the gap" in growth_warning(grown)
+
+    white.change, white.old.flips = "unclear", old_flips
+    summary = summary_of(SimpleNamespace(layers="last_layer"), [], comparison)
+    assert summary.endswith("last layer. More images now flip under white.")
 
 
 def test_a_cue_that_is_far_weaker_but_still_decides_the_answers_fails(photos):

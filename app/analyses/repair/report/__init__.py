@@ -12,6 +12,8 @@ from gradsight.app.analyses.repair.record import RepairCheck, RepairRecord
 from gradsight.app.analyses.repair.training_record import Training
 from gradsight.models.errors import some
 
+_MOST_FIGURES = 3
+
 
 def summary_of(
     training: Training, checks: Sequence[RepairCheck], comparison: CompareRecord | None
@@ -29,21 +31,35 @@ def summary_of(
             f"On the images as they are, its accuracy falls from {accuracy.old:.0%} to "
             f"{accuracy.new:.0%}."
         )
-    if grown := grown_findings(comparison):
-        sentences.append(f"It now relies more on {some(each.id for each in grown)}.")
+    grown = _strongest_first(grown_findings(comparison))
+    if larger := [each.id for each in grown if not _only_flips_more(each)]:
+        sentences.append(f"It now relies more on {some(larger)}.")
+    if flipping := [each.id for each in grown if _only_flips_more(each)]:
+        sentences.append(f"More images now flip under {some(flipping)}.")
     return " ".join(sentences)
 
 
 def growth_warning(grown: Sequence[PairedFinding]) -> str:
-    strongest_first = sorted(grown, key=lambda each: each.old.flips - each.new.flips)
-    figures = "; ".join(map(_growth, strongest_first))
-    advice = "add it to --remove and repair the original again"
+    grown = _strongest_first(grown)
+    figures = "; ".join(map(_growth, grown[:_MOST_FIGURES]))
+    if rest := grown[_MOST_FIGURES:]:
+        figures += f"; and also {some((each.id for each in rest), len(rest))}"
+    advice = "repair the original again, and remove that one too"
     if any(each.discovered for each in grown):
         advice = "run discover on the repaired model, and repair that"
     return (
-        f"The repaired model relies more on {figures}. That is to be expected of real evidence. If "
-        f"one is a shortcut, {advice}."
+        f"Other findings now sway the model more: {figures}. That is to be expected of real "
+        f"evidence. If one is a shortcut, {advice}."
     )
+
+
+def _strongest_first(grown: Sequence[PairedFinding]) -> list[PairedFinding]:
+    return sorted(grown, key=lambda each: each.old.flips - each.new.flips)
+
+
+def _only_flips_more(found: PairedFinding) -> bool:
+    """Whether more answers follow a finding whose effect is not shown to be larger."""
+    return found.change != "grown" and found.new.flips > found.old.flips
 
 
 def _growth(found: PairedFinding) -> str:
@@ -54,8 +70,7 @@ def _growth(found: PairedFinding) -> str:
         count = f"{new.flips:,} of {new.tested:,} images"
         return f"{name}, which flips {count} where it flipped {old.flips:,}"
     return (
-        f"{name}, whose effect goes from {abs(old.share or 0):.0%} to {abs(new.share or 0):.0%} of "
-        "the gap between the classes"
+        f"{name}, whose effect grows by {found.difference or 0:.0%} of the gap between the classes"
     )
 
 
