@@ -1,5 +1,6 @@
 """What an audit, a what-if, a comparison or a repair came to, in one form for the page."""
 
+import shlex
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Literal, cast
@@ -22,6 +23,7 @@ from gradsight.app.analyses.whatif.record import RECORD as WHAT_IF
 from gradsight.app.analyses.whatif.record import WhatIfRecord
 from gradsight.app.errors import NotFoundError
 from gradsight.app.runs.folder import RunFolder
+from gradsight.models.saved.record import MANIFEST
 
 #: Whether something is good news, bad news, not shown either way, or for the reader to judge.
 Tone = Literal["pass", "fail", "inconclusive", "neutral"]
@@ -71,6 +73,12 @@ class Conclusion(BaseModel):
         default=None, description="The finding that a repair can remove."
     )
     repaired: str | None = Field(default=None, description="The repaired model's name.")
+    served_as: str | None = Field(
+        default=None, description="The name of a served model that has the repaired weights."
+    )
+    command: str | None = Field(
+        default=None, description="Compares the repaired model with the original, with no server."
+    )
     findings: list[ShownFinding] = []
     about_others: str | None = Field(
         default=None, description="The status's warning about findings that were not required."
@@ -80,8 +88,13 @@ class Conclusion(BaseModel):
     examples: list[ImageVersions] = []
 
 
-def conclusion_of(folder: RunFolder, read: Callable[[str], bytes]) -> Conclusion:
-    """Sum up a run. `read` gives one of its files, or says why that is not there yet."""
+def conclusion_of(
+    folder: RunFolder, read: Callable[[str], bytes], served: Mapping[str, str]
+) -> Conclusion:
+    """Sum up a run. `read` gives one of its files, or says why that is not there yet.
+
+    `served` has the names of the served models, by their weights' digests.
+    """
     match folder.record.analysis:
         case "audit":
             found = _of_audit(AuditRecord.parse(read(AUDIT)))
@@ -90,7 +103,7 @@ def conclusion_of(folder: RunFolder, read: Callable[[str], bytes]) -> Conclusion
         case "compare":
             found = _of_comparison(CompareRecord.model_validate_json(read(COMPARISON)))
         case "repair":
-            found = _of_repair(RepairRecord.model_validate_json(read(REPAIR)))
+            found = _of_repair(RepairRecord.model_validate_json(read(REPAIR)), served)
         case other:
             raise NotFoundError(
                 f"This evaluation, of {other}, has no conclusion; only one of audit, whatif, "
@@ -160,7 +173,7 @@ def _of_comparison(record: CompareRecord) -> Conclusion:
     )
 
 
-def _of_repair(record: RepairRecord) -> Conclusion:
+def _of_repair(record: RepairRecord, served: Mapping[str, str]) -> Conclusion:
     found = Conclusion(
         verdict="The model is repaired" if record.repaired else "The repair did not work",
         tone="pass" if record.repaired else "fail",
@@ -177,9 +190,18 @@ def _of_repair(record: RepairRecord) -> Conclusion:
         found.more_classes = view.more_classes
     if record.comparison and record.repaired:
         found.repaired = record.comparison.models.new.name
+        # Every repair of a model has the same name, so only the weights tell this one.
+        found.served_as = served.get(record.comparison.models.new.sha256)
+        found.command = _comparing_command(record) if MANIFEST in record.files else None
         if grown := grown_findings(record.comparison):
             found.about_others = growth_warning(grown)
     return found
+
+
+def _comparing_command(record: RepairRecord) -> str:
+    models = f"--model repaired/{MANIFEST} --against ORIGINAL"
+    forbidden = shlex.join(f"--forbid={name}" for name in record.remove)
+    return f"gradsight compare FOLDER {models} --findings findings.json {forbidden}"
 
 
 def _findings(view: ComparisonView, required: Mapping[str, Tone | None]) -> list[ShownFinding]:

@@ -132,8 +132,9 @@ def list_cues(evaluation_id: str, own: OwnJobs) -> Findings:
 @router.get("/conclusion")
 def show_conclusion(evaluation_id: str, own: OwnJobs) -> Conclusion:
     """What an audit, a what-if, a comparison or a repair came to, once it has succeeded."""
+    served = {each.identity.sha256: each.name for each in own.jobs.catalog}
     with own.opened(evaluation_id) as folder:
-        return conclusion_of(folder, lambda name: result_file_of(folder, name).read_bytes())
+        return conclusion_of(folder, lambda name: result_file_of(folder, name).read_bytes(), served)
 
 
 @router.get(

@@ -18,6 +18,7 @@ from support.service import encoded, photo
 from support.tasks import patches
 from support.two_inputs import DEFAULTS, INPUT, Clinical, TwoViews, seeded
 
+from .batches import batch_in, names
 from .colours import colour_model, serving
 from .driving import (
     DESKTOP,
@@ -27,7 +28,6 @@ from .driving import (
     assert_accessible_everywhere,
     button,
     downloaded,
-    evaluated,
     file,
     panel,
     pixels,
@@ -54,14 +54,14 @@ class OddlyNamed(Clinical):
 def varied(browser, tmp_path_factory):
     image_text.saved(folder := tmp_path_factory.mktemp("models") / "words")
     defaults = {MARKUP: 50, "labs": DEFAULTS["labs"], "site": 0}
-    names = [*bands.NAMES[:4], MARKUP, "swir2"]
+    band_names = [*bands.NAMES[:4], MARKUP, "swir2"]
     side = {"side": np.zeros((3, 16, 16), np.float32)}
     models = [
         load_model(folder),
         volumes.scan_model(),
         volumes.scan_model("segmentation"),
         volumes.clip_model(),
-        bands.level_reader([0.0, 0, 0, 1, 9, 0], band_names=names),
+        bands.level_reader([0.0, 0, 0, 1, 9, 0], band_names=band_names),
         Model(seeded(OddlyNamed), name="clinical", input=INPUT, inputs=defaults),
         Model(seeded(TwoViews), name="views", input=INPUT, inputs=side),
         colour_model(LONG_NAME, ["red", "blue"]),
@@ -247,8 +247,17 @@ def test_a_second_view_is_chosen_as_a_file(page, varied, tmp_path):
 def test_an_image_of_a_batch_opens_with_its_own_inputs(page, varied, tmp_path):
     images = {"a.png": photo(1), "b.png": photo(2), "a2.png": photo(3), "b2.png": photo(4)}
     table = "image,side\na.png,a2.png\nb.png,b2.png"
-    batch = evaluated(varied, images, model="views", analysis="maps", inputs=table)
-    page.goto(f"./#/?evaluation={batch['id']}&position=1")
+    page.refusals = {"422"}
+    page.goto("./#/batches?model=views")
+    page.locator("[multiple]").set_input_files([file(*each) for each in images.items()])
+    inputs = page.get_by_label("Further inputs")
+    inputs.set_input_files(file("views.csv", table.replace("side", "sides").encode()))
+    button(page, "Start").click()
+    expect(page.get_by_role("alert")).to_contain_text("Did you mean 'sides'?")
+    inputs.set_input_files(file("views.csv", table.encode()))
+    button(page, "Start").click()
+    expect(names(page)).to_have_text(["a.png", "b.png"])
+    page.goto(f"./#/?evaluation={batch_in(page)}&position=1")
     expected = with_view(varied, photo(2), photo(4))
     assert np.array_equal(shown_map(page), expected)
     expect(page.locator(".notices .info")).to_contain_text("have the batch")

@@ -2,11 +2,13 @@
 
 import io
 import json
+import shlex
 import zipfile
 
 import pytest
 from playwright.sync_api import expect
 
+from gradsight.app.analyses.whatif.stored import FindingsFile
 from gradsight.app.keys import DEFAULT_NAME
 from gradsight.models import load_model
 from support.jobs import ROUTE
@@ -83,9 +85,18 @@ def test_a_repair_reads_as_a_success_and_its_model_loads(page, pets, repair, tmp
     repaired = load_model(tmp_path / "model.toml")
     assert repaired.sha256 == record["comparison"]["models"]["new"]["sha256"]
 
-    # Another model that happens to be served must not stand in for the repaired one.
-    page.get_by_role("link", name="Compare it with the original").click()
-    expect(page.get_by_role("alert")).to_contain_text(f"{repaired.name} is not served")
+    # The model is not served, so the ways to compare it are a command and a repair with a holdout.
+    expect(page.get_by_role("link", name="Compare it with the original")).to_have_count(0)
+    page.get_by_text("Compare the download").click()
+    name, findings = downloaded(page, button(page, "Save findings.json"))
+    assert FindingsFile.of(findings).finding("c0-1").restored().favours == MARKUP
+    words = shlex.split(page.locator(".command").first.text_content())
+    assert words[-3:] == ["--findings", name, "--forbid=c0-1"]
+    page.get_by_role("link", name="Images", exact=True).click()
+    expect(page.get_by_text("These are the original model")).to_be_visible()
+    page.get_by_role("link", name="Repair again").click()
+    expect(page.get_by_label("Images to judge it on")).to_be_visible()
+    expect(page.get_by_role("checkbox", name="c0-1")).to_be_checked()
 
 
 def test_a_repair_that_fails_says_so_and_offers_no_model(page, pets, what_if):
@@ -101,9 +112,10 @@ def test_a_repair_that_fails_says_so_and_offers_no_model(page, pets, what_if):
 
 
 def test_two_models_are_compared_with_the_images_that_changed(page, pets, repair):
+    served = pets.get(f"{ROUTE}/{repair}/conclusion").json() | {"served_as": "second"}
+    page.route(f"**/{repair}/conclusion", lambda route: route.fulfill(json=served))
     page.goto(f"./#/batches/{repair}")
     page.get_by_role("link", name="Compare it with the original").click()
-    page.get_by_label("Model", exact=True).select_option("second")
     page.locator("[webkitdirectory]").set_input_files(pets.folder)
     page.get_by_text("More options").click()
     for benchmark in ("robustness", "sparseness"):  # The second costs no passes.
@@ -132,11 +144,19 @@ def test_a_status_can_leave_out_its_findings(pets, repair):
     assert brief == whole | {"options": whole["options"] | {"findings": True}}
 
 
-def test_another_key_gets_neither_the_findings_nor_the_model(browser, pets, discovery, repair):
+def test_another_key_gets_no_findings_and_no_model(browser, pets, discovery, repair, tmp_path):
     paths = [f"{discovery}/{name}" for name in ("cues", "discovery.json", "files.zip")]
     paths += [f"{repair}/{name}" for name in ("conclusion", "model.safetensors", "files.zip")]
     keys = f"{DEFAULT_NAME}:owners,ben:bens"
-    with serving(colour_model("first", ["red", "blue"]), folder=pets.data, api_keys=keys) as server:
+    # Only the weights tell a served repair, since another one of this model has the same name.
+    zipfile.ZipFile(io.BytesIO(pets.get(f"{ROUTE}/{repair}/files.zip").content)).extractall(
+        tmp_path
+    )
+    repaired = load_model(tmp_path / "model.toml")
+    namesake, repaired.name = colour_model(repaired.name, ["red", "blue"]), "renamed"
+    with serving(namesake, repaired, folder=pets.data, api_keys=keys) as server:
+        server.headers["Authorization"] = "Bearer owners"
+        assert server.get(f"{ROUTE}/{repair}/conclusion").json()["served_as"] == "renamed"
         for key, status in (("owners", 200), ("bens", 404)):
             server.headers["Authorization"] = f"Bearer {key}"
             assert {server.get(f"{ROUTE}/{path}").status_code for path in paths} == {status}

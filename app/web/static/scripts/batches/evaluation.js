@@ -13,6 +13,12 @@ import { summaryTable } from "./summary.js";
 
 const MOST_BESIDE = 2; // More benchmarks than this need the page's whole width for their means.
 
+/** Whose answers and maps the images show, where a batch has two models. */
+const WHOSE = {
+  repair: "These are the original model’s answers and maps. The Result has the repaired one’s.",
+  compare: "These are the new model’s answers and maps. An image opens with both models’.",
+};
+
 export const evaluationView = (context) =>
   framed(context, (own) => {
     if (own.evaluation.analysis === "discover") return findingsBody(own);
@@ -44,8 +50,9 @@ function imagesBody(context) {
   showMeans(evaluation);
   const aside = h("div.stack", {}, confusion.element, !isWide && means);
   const columns = h("div.browser", {}, aside, images.element);
+  const whose = WHOSE[evaluation.analysis] && h("p.notice.info", {}, WHOSE[evaluation.analysis]);
   return {
-    element: h("div.stack", {}, tabs(evaluation, "Images"), isWide && means, columns),
+    element: h("div.stack", {}, tabs(evaluation, "Images"), whose, isWide && means, columns),
     show(next) {
       showMeans(next);
       showSteps(next);

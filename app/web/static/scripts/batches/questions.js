@@ -26,8 +26,8 @@ export const QUESTIONS = new Map([
       title: "Find what it has learnt",
       noun: "Discovery on",
       about:
-        "Finds the marks and backgrounds that it relies on. Give it 30 or more images a class " +
-        "that it was not trained on.",
+        "Finds the marks and backgrounds that it relies on. Use images that it was not trained " +
+        "on, 30 or more a class.",
     },
   ],
   [

@@ -10,13 +10,11 @@ import {
 } from "../batches/next.js";
 import { AT_GALLERY } from "../batches/gallery/selection.js";
 import { hasResult, isOfClassifier } from "../batches/status.js";
-import { h } from "../lib/dom.js";
 import { counted } from "../lib/format.js";
 import { link } from "../lib/route.js";
-import { blob, json } from "../server/api.js";
+import { json } from "../server/api.js";
 import { evaluationPath } from "../server/catalog.js";
-import { action } from "../widgets/notices.js";
-import { save } from "../widgets/save.js";
+import { afterRepair } from "./repaired.js";
 
 const discover = (evaluation) => isOfClassifier(evaluation) && askAgain(evaluation, "discover");
 
@@ -65,35 +63,6 @@ function afterComparison(evaluation, conclusion) {
     discover(evaluation),
     askAgain(evaluation, "maps"),
   );
-}
-
-function afterRepair(evaluation, { repaired }) {
-  const { id, model, files, options } = evaluation;
-  // Neither of the next batches should be on these images, so the form asks for others.
-  const onOtherImages = (kind, more) =>
-    aboutFinding(evaluation, kind, options.remove.join(), { source: null, ...more });
-  if (!repaired)
-    return nextSteps(
-      step("Try again on other images", onOtherImages("repair")),
-      discover(evaluation),
-    );
-
-  const errors = h("div");
-  const download = async () => save(await blob(`${evaluationPath(id)}/files.zip`), "repaired.zip");
-  const compare = onOtherImages("compare", { model: repaired, against: model });
-  const serving = [
-    " To compare the two on other images, unpack it as repaired/ and serve both: ",
-    h("code", {}, "gradsight serve ORIGINAL repaired/model.toml"),
-  ];
-  const hasManifest = files.includes("model.toml");
-  return [
-    nextSteps(
-      action("Download the repaired model", download, errors),
-      step("Compare it with the original", compare),
-    ),
-    errors,
-    h("small", {}, "Your own code can load its model.safetensors.", hasManifest && serving),
-  ];
 }
 
 /** The steps for a batch's images, which are those of its result once it has one. */

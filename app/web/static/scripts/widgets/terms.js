@@ -6,7 +6,7 @@ const MEANINGS = {
   Map: "The parts of an image that drove the model’s answer. Brighter counts for more.",
   Cue: "Something that recurs in the images of a class, such as an ear or a logo.",
   Shortcut: "What gives the class away here but is no real evidence. That is your call.",
-  Control: "A like change without the suspected thing. Only what goes beyond it counts.",
+  Control: "A similar change without the suspected thing. Only what goes beyond it counts.",
   Flip: "The change alters an image’s answer, and the control does not.",
   Effect: "On a class’s log-odds, with a 95% interval: +1 multiplies its odds by 2.7.",
   Margin: "A class’s log-odds. The gap is how far an image’s own class leads its rivals in that.",

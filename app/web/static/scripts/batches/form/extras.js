@@ -25,12 +25,15 @@ const TARGETS = {
   ],
 };
 
-/** `essentials` are the fields that the model cannot do without, and `element` has the rest. */
+/** `essentials` are the fields that stand above Start, and `element` has the rest. */
 export function extrasForm(catalog, preset) {
   const files = {
     labels: fileField("Labels", "A CSV or JSON table. Folders named after classes need none."),
     boxes: fileField("Boxes", "A table, COCO, or a zip of Pascal VOC, YOLO or PNG masks."),
-    holdout: fileField("Holdout", "An archive of other images, on which to judge the repair."),
+    holdout: fileField(
+      "Images to judge it on",
+      "Optional: an archive of other images. With none, a few of those above are held out.",
+    ),
     inputs: fileField(
       "Further inputs",
       "A table with a column for each, unless the labels’ has them.",
@@ -52,7 +55,6 @@ export function extrasForm(catalog, preset) {
     name: field("Name", controls.name, "To know the batch by."),
     labels: files.labels.element,
     boxes: files.boxes.element,
-    holdout: files.holdout.element,
     columns: field("Columns", controls.columns, "Only for a table that can be read in two ways."),
     target: field("Class to explain", target),
     one: one.element,
@@ -61,6 +63,7 @@ export function extrasForm(catalog, preset) {
     seed: field("Seed", controls.seed, "Fixes every random choice."),
   };
   const essentials = {
+    holdout: files.holdout.element,
     inputs: files.inputs.element,
     reference: files.reference.element,
     text: field("Or a text", controls.text, "For a model of images and texts, such as CLIP."),

@@ -50,7 +50,7 @@ export function batchFiles({ fileKinds, allowedUrls }, onOwnFiles) {
       images,
       " from ",
       title,
-      h("small", {}, "With their labels, unless you choose others."),
+      h("small", {}, "With their labels. Any images that you choose replace them."),
     );
   }
 

@@ -84,7 +84,7 @@ async function sentencesOf({ id, analysis }, signal) {
 }
 
 /** A repair and a comparison write no findings file, but keep the findings that they were given. */
-async function findingsOf({ id, files }, signal) {
+export async function findingsOf({ id, files }, signal) {
   const name = files.find((each) => ["discovery.json", "whatif.json"].includes(each));
   if (name) return blob(`${evaluationPath(id)}/${name}`, { signal });
   return JSON.stringify((await json(evaluationPath(id), { signal })).options.findings);
