@@ -17,7 +17,7 @@ from gradsight.explain import Batch
 
 NO_LABELS = (
     "No readable image has a label; give a labels file, or name folders after the model's classes."
-    " Numbered folders count once --columns has folders=sorted or folders=indices."
+    " Numbered folders count once columns has folders=sorted or folders=indices."
 )
 
 

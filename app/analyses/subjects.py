@@ -40,7 +40,7 @@ class Subjects:
         if self._by_truth and all(item.truth is None for item in items):
             raise UserError(
                 "target=truth needs labels: a CSV file, or folders named after classes. Numbered "
-                "folders count once --columns has folders=sorted or folders=indices."
+                "folders count once columns has folders=sorted or folders=indices."
             )
 
     def load(self, position: int, item: Item, *, to_draw: bool = False) -> Case:

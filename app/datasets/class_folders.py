@@ -139,8 +139,8 @@ def _numbered(level: _Level, context: Context) -> dict[str, int]:
     context.warn(
         f"The numbered folders, such as {quoted(next(iter(level.classes)))}, are not used as "
         "labels, since ImageFolder and Keras may number them otherwise: they sort folders as text, "
-        "and count from 0. If they are classes, add --columns folders=sorted or folders=indices, "
-        "and if not, folders=none."
+        "and count from 0. If they are classes, set columns to folders=sorted or "
+        "folders=indices, and if not, to folders=none."
     )
     return {}
 

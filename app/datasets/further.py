@@ -97,9 +97,9 @@ class _InputReader:
             headings = (cell for sheet in self._sheets for cell in sheet.header)
             raise UserError(
                 f"The model takes the input {names[0]}, and the {self._sheets[0].title} has no "
-                f"column of that name.{suggestion(names[0], headings)} Name the column with "
-                f"--columns {INPUT_ROLE}{names[0]}=HEADING, give another table as --inputs, or "
-                f"give all images one value with --inputs {names[0]}=VALUE."
+                f"column of that name.{suggestion(names[0], headings)} Set columns to "
+                f"{INPUT_ROLE}{names[0]}=HEADING, give another table as inputs, or for one value "
+                f"on all images, set inputs to {names[0]}=VALUE."
             )
         if names:
             self._context.warn(

@@ -81,7 +81,7 @@ class Sheet:
         return quoted(name) if name else f"column {column + 1}"
 
     def option(self, role: str, column: int) -> str:
-        """Give what a user adds to `--columns` so that the column has that role."""
+        """Give what a user adds to `columns` so that the column has that role."""
         return shlex.quote(f"{role}={self.name_of(column)}")
 
     def place(self, row: Row) -> str:
@@ -107,7 +107,7 @@ class Sheet:
     def summary(self, noun: str, columns: Columns, groups: dict[int, list[Row]]) -> str:
         """Say how the table was read, in a form that can be pasted back."""
         return (
-            f"{noun} are from the {self.title} (--columns {shlex.quote(written(columns))}): "
+            f"{noun} are from the {self.title} (columns {shlex.quote(written(columns))}): "
             f"{sum(map(len, groups.values())):,} of {len(self.rows):,} rows matched."
         )
 

@@ -226,7 +226,7 @@ class Sidecars:
                 raise UserError(
                     f"The label {number} is {quoted(classes[number])} to the model, but "
                     f"{quoted(classes[listed[number]])} in the {file.title}; set columns to "
-                    "numbers=list or numbers=model (--columns numbers=list)."
+                    "numbers=list or numbers=model."
                 )
         if stated:
             raise UserError(

@@ -56,7 +56,7 @@ def choose_columns(
     if len(found) != 1:
         raise UserError(
             f"The table does not say which column has the images, among {_listed(found or names)}; "
-            "set columns to image=NAME (--columns image=NAME)."
+            "set columns to image=NAME."
         )
     [image] = found
     chosen: list[str] = []

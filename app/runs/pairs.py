@@ -101,8 +101,8 @@ class ModelPair:
             raise UserError(
                 "Classes are matched by name, and the models share none: the new one has "
                 f"{some(map(repr, new.labels), 3)}, and the old one has "
-                f"{some(map(repr, old.labels), 3)}. Name them alike, with --classes and "
-                "--against-classes or in their manifests."
+                f"{some(map(repr, old.labels), 3)}. Name them alike, in their manifests or "
+                "their lists of classes."
             )
         self.new, self.old = PairedModel(new, classes.of_new), PairedModel(old, classes.of_old)
         self.classes, self.labels = classes, classes.labels

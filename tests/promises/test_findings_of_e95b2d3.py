@@ -28,7 +28,7 @@ def test_its_cue_is_cut_from_the_folder_again(model, verdict):
 
 def test_a_folder_without_the_cues_images_is_refused_with_the_way_out():
     shutil.rmtree("photos/cat")
-    with pytest.raises(UserError, match=r"not here, such as 'cat/006.png'.*--recheck"):
+    with pytest.raises(UserError, match=r"not here, such as 'cat/006.png'.*as recheck"):
         app.what_if("photos", "first.toml", finding="c0-1", **FINDINGS)
 
 

@@ -30,7 +30,7 @@ class Annotated(NamedTuple):
     @property
     def columns(self):
         """The column map in the notes, as a shell would pass it on."""
-        [columns] = shlex.split(re.search(r"\(--columns (.*)\): ", self.notes)[1])
+        [columns] = shlex.split(re.search(r"\(columns (.*)\): ", self.notes)[1])
         return columns
 
 

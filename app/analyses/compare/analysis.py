@@ -246,12 +246,12 @@ def _stored_findings(options: CompareOptions) -> dict[str, StoredFinding]:
     if options["findings"] is None:
         if options["forbid"]:
             raise UserError(
-                "--forbid names a finding; give its discovery.json or whatif.json as --findings."
+                "forbid names a finding; give its discovery.json or whatif.json as findings."
             )
         return {}
     findings = FindingsFile.of(options["findings"]).by_id()
     for name in options["forbid"]:
         if name not in findings:
             known = some(findings, 20) or "none"
-            raise UserError(f"--forbid {name[:100]} is not among that file's findings: {known}.")
+            raise UserError(f"The forbidden {name[:100]} is not among the findings: {known}.")
     return findings

@@ -103,7 +103,7 @@ def _comparisons(pairing: Pairing, cured: Mapping[str, str | None]) -> list[Chec
     checks += score_checks(scores, cured=bool(cured))
     if not checks:
         claim = "No score was measured, and this task has no accuracy"
-        checks.append(Check.failure("scores", claim, "name one with --benchmarks."))
+        checks.append(Check.failure("scores", claim, "name a benchmark."))
     return [*checks, *_unmeasured(pairing)]
 
 

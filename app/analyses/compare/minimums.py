@@ -33,13 +33,13 @@ def check_minimums(
     known += [f"{ACCURACY}:{label}" for label in sorted(classes)]
     for name in minimums:
         if _is_accuracy(name) and not classes:
-            raise UserError(f"--min {name} needs a classifier and labelled images; give --labels.")
+            raise UserError(f"A minimum for {name} needs a classifier and labelled images.")
         if name in classes and name not in known:
-            raise UserError(f"For the accuracy on a class, write --min {ACCURACY}:{name}=VALUE.")
+            raise UserError(f"For the accuracy on a class, set min to {ACCURACY}:{name}=VALUE.")
         if name not in known:
             raise UserError(
-                f"--min {name[:100]} is not measured; choose from {some(known, 8) or 'nothing'}, "
-                f"or add a benchmark with --benchmarks.{suggestion(name, known)}"
+                f"{name[:100]} is not measured; give min one of {some(known, 8) or 'nothing'}, "
+                f"or add a benchmark.{suggestion(name, known)}"
             )
 
 
@@ -71,9 +71,9 @@ def _parsed(text: str) -> tuple[str, float]:
     except ValueError:
         value = math.nan
     if not name or not math.isfinite(value):
-        raise UserError(f"--min takes NAME=VALUE, such as accuracy=0.9, and not {text[:100]!r}.")
+        raise UserError(f"min takes NAME=VALUE, such as accuracy=0.9, and not {text[:100]!r}.")
     if _is_accuracy(name) and not 0 <= value <= 1:
-        raise UserError(f"--min {name} is a share from 0 to 1, such as 0.9 or 90%, not {written}.")
+        raise UserError(f"{name} is a share from 0 to 1, such as 0.9 or 90%, not {written}.")
     return name, value
 
 

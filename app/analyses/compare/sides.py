@@ -59,7 +59,7 @@ class Sides:
             if isinstance(old, Auto) and isinstance(new, Auto) and old.method != new.method:
                 warnings.append(
                     f"{name} is {old.method} for the old model and {new.method} for the new, so "
-                    "the maps and scores differ by the method too. To use one, give --methods."
+                    "the maps and scores differ by the method too. Name one method for both."
                 )
         return list(dict.fromkeys(warnings))
 
@@ -117,6 +117,6 @@ def _old_target(pair: ModelPair, target: str | int | None) -> str | int | None:
     if (own := pair.old.own_class(index)) is None:
         raise UserError(
             f"The old model has no {new.labels[index]!r}; give a target that both models have, or "
-            "name their outputs alike with --classes and --against-classes."
+            "name their outputs alike in their manifests or their lists of classes."
         )
     return own

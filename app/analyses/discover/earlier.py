@@ -156,7 +156,7 @@ def check_forbidden(forbidden: Sequence[str], earlier: Earlier | None) -> list[s
     if not forbidden:
         return []
     if earlier is None:
-        raise UserError(f"--forbid names a cue of an earlier run; give its {RECORD} as --recheck.")
+        raise UserError(f"forbid names a cue of an earlier run; give its {RECORD} as recheck.")
     cues = {cue.id: cue for cue in earlier.all_cues}
     others: list[EarlierFinding | ProbeResult] = [*earlier.all_probes]
     if earlier.background:
@@ -165,13 +165,13 @@ def check_forbidden(forbidden: Sequence[str], earlier: Earlier | None) -> list[s
     for name in forbidden:
         if name not in cues and name not in other_ids:
             raise UserError(
-                f"--forbid {name} is not among that file's cues: {some(cues, 12) or 'none'}; "
+                f"The forbidden {name} is not among that file's cues: {some(cues, 12) or 'none'}; "
                 f"nor among its other findings: {some(other_ids, 12) or 'none'}."
             )
         if name in cues and cues[name].paste.images < FEWEST_SOURCES:
-            raise UserError(f"--forbid {name} could never pass, because too few images test it.")
+            raise UserError(f"Forbidding {name} could never pass, because too few images test it.")
     if not any(image.predicted is not None for image in earlier.images):
-        raise UserError(f"--forbid needs the earlier model's predictions; give the whole {RECORD}.")
+        raise UserError(f"forbid needs the earlier model's predictions; give the whole {RECORD}.")
     relied = {found.id for found in [*cues.values(), *others] if found.verdict == "relied_on"}
     return [
         f"{name} was not relied on in that file; is it the finding that you mean?"

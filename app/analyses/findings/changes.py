@@ -331,7 +331,7 @@ def _pasted(
     if patch.at is None and alpha.sum() > _MOST_COVERED * _pixel_count(_seen(scene)):
         raise UserError(
             f"The picture to paste, of {patch.image.width} x {patch.image.height} pixels, "
-            "would cover most of this image; scale it down, or give its place with --at."
+            "would cover most of this image; scale it down, or say where it goes."
         )
     other = patch.control_pixels(scene.spec, size) if own_control else None
     if other is None:

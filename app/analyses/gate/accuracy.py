@@ -160,6 +160,6 @@ def _figures(images: Sequence[PairedImage]) -> str:
     if unlabelled := sum(not image.labelled for image in images):
         text += (
             f" With no label for {unlabelled:,} of them, the earlier model's answers count as "
-            "right; --labels gives the true ones."
+            "right; give labels for the true ones."
         )
     return text

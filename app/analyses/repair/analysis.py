@@ -266,14 +266,14 @@ def _unused_images(run: StageInput) -> list[str]:
 def _stored_findings(options: RepairOptions) -> dict[str, StoredFinding]:
     """Read the findings, and refuse to remove one that is not among them."""
     if options["findings"] is None:
-        raise UserError("A repair needs --findings: a discovery.json or a whatif.json.")
+        raise UserError("A repair needs findings: a discovery.json or a whatif.json.")
     findings = FindingsFile.of(options["findings"]).by_id()
     known = some(findings, 20) or "none"
     if not options["remove"]:
-        raise UserError(f"Name what to remove with --remove. That file's findings are: {known}.")
+        raise UserError(f"Name what to remove, from that file's findings: {known}.")
     for name in options["remove"]:
         if name not in findings:
-            raise UserError(f"--remove {name[:100]} is not among that file's findings: {known}.")
+            raise UserError(f"What to remove, {name[:100]}, is not among the findings: {known}.")
     return findings
 
 
@@ -317,7 +317,7 @@ def _check_images(items: Sequence[Item]) -> None:
         )
     if held and any(item.truths for item in own) and not any(item.truths for item in held):
         raise UserError(
-            "The holdout has no labels, so it could not show the accuracy; give --holdout-labels, "
+            "The holdout has no labels, so it could not show the accuracy; give its labels too, "
             "or name its folders after the model's classes."
         )
 

@@ -83,10 +83,11 @@ class Splits:
             train += [position for group in stratum[judged + chosen :] for position in group]
         if len(train) < FEWEST_TO_TRAIN or min(len(choose), len(judge)) < FEWEST_HELD_OUT:
             unlike = " that are not in the holdout" if holdout else ""
+            advice = "give more" if usable or not holdout else "the holdout needs other images"
             raise UserError(
                 f"A repair needs {FEWEST_TO_TRAIN} images to train on, {FEWEST_HELD_OUT} to choose "
                 f"by and {FEWEST_HELD_OUT} to judge by. These {len(usable):,} different images"
-                f"{unlike} leave {len(train)}, {len(choose)} and {len(judge)}; give more."
+                f"{unlike} leave {len(train)}, {len(choose)} and {len(judge)}; {advice}."
             )
         return cls(*(sorted(part, key=rank) for part in (train, choose, judge)))
 

@@ -41,11 +41,11 @@ def check_one_change(given: Any) -> None:
     """Refuse options that ask for no change or for several. It needs no model."""
     for name, change in _BELONGS_TO.items():
         if given.get(name) is not None and given.get(change) is None:
-            raise UserError(f"--{name} goes with --{change}; add that, or leave it out.")
-    asked = [f"--{name}" for name in _CHANGES if given.get(name) is not None]
+            raise UserError(f"The option {name} goes with {change}; add that, or leave it out.")
+    asked = [name for name in _CHANGES if given.get(name) is not None]
     if not asked:
         raise UserError(
-            "Name a change: --paste, --hide, --swap, --transform or --findings. An empty file or "
+            "Name a change: paste, hide, swap, transform or findings. An empty file or "
             "field that is sent to a server counts as left out."
         )
     if len(asked) > 1:
@@ -110,4 +110,4 @@ def _box(name: str, edges: Sequence[float] | None) -> UnitBox | None:
     try:
         return None if edges is None else checked_box(edges)
     except ValueError as error:
-        raise UserError(f"--{name} {error}.") from None
+        raise UserError(f"{name}={error}.") from None

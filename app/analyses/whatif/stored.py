@@ -36,12 +36,12 @@ class StoredFinding(BaseModel):
             raise UserError(
                 f"That file has no crops of {self.id}, and the images to cut them from are not "
                 f"here, such as {self.uncut.trials[0].source[:100]!r}. Give it to discover as "
-                "--recheck on their folder, and use the file that this writes."
+                "recheck on their folder, and use the file that this writes."
             )
         if self.change is None:
             raise UserError(
                 f"That file is from a release that did not store how to repeat {self.id}; give it "
-                "to discover as --recheck, and use the file that this writes."
+                "to discover as recheck, and use the file that this writes."
             )
         if self.change.get("kind") == "function":
             raise UserError(
@@ -109,7 +109,7 @@ class FindingsFile(StoredFinding):
             return next(iter(found.values()))
         if name is None or name not in found:
             problem = "several findings" if name is None else f"no finding {name[:100]!r}"
-            raise UserError(f"That file has {problem}; give --finding one of {some(found, 20)}.")
+            raise UserError(f"That file has {problem}; set finding to one of {some(found, 20)}.")
         return found[name]
 
 

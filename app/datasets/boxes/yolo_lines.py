@@ -31,7 +31,7 @@ def shapes_in(lines: Sequence[Numbers], stated: str | None, *, may_be_pose: bool
         if are_boxes and all(_is_polygon(_corners(line, has_ids)) for line in long):
             raise UserError(
                 "YOLO's lines could be polygons, or boxes followed by keypoints or a track's id; "
-                "set columns to yolo=boxes or yolo=polygons (--columns yolo=boxes)."
+                "set columns to yolo=boxes or yolo=polygons."
             )
     return [
         line[:4] if are_boxes or len(line) <= _LONGEST_PLAIN_BOX else _corners(line, has_ids)

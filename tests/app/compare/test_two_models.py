@@ -102,7 +102,7 @@ def test_images_in_memory_may_have_a_class_that_only_the_old_model_has(marked):
 
 
 def test_models_that_share_no_class_are_refused(folder):
-    with pytest.raises(app.UserError, match=r"share none.*--against-classes"):
+    with pytest.raises(app.UserError, match=r"share none.*lists of classes"):
         app.compare(folder, tiny_model(), tiny_model(labels=list("abcd")))
 
 
@@ -220,7 +220,7 @@ def test_a_run_resumes_only_with_both_of_its_models(marked, tmp_path, monkeypatc
 @pytest.mark.parametrize(
     ("asked", "message"),
     [
-        ({"forbid": "c0-1"}, "--findings"),
+        ({"forbid": "c0-1"}, "as findings"),
         ({"forbid": "c9", "findings": {"id": "change", "change": {}}}, "c9 is not among"),
         ({"min": {"acuracy": 0.9}}, "acuracy"),
         ({"target": "well"}, "old model has no 'well'"),

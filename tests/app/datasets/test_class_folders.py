@@ -44,7 +44,7 @@ class TestNumberedFolders:
         names, classes = paths(folders), unnamed(len(folders))
         unsettled = annotated(names, classes=classes)
         assert set(unsettled.truths) == {None}
-        assert "--columns folders=sorted" in unsettled.warnings
+        assert "columns to folders=sorted" in unsettled.warnings
         chosen = annotated(names, classes=classes, columns="folders=sorted")
         assert chosen.truths == image_folder(names).targets
         assert not chosen.warnings

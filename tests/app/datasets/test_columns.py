@@ -200,7 +200,7 @@ def test_an_unknown_heading_is_named_in_a_warning(text):
 
 def test_the_note_names_the_columns_and_counts_the_rows():
     found = annotated(NAMED, labels="n,Photo,Breed\n1,a1,cat\n2,gone,dog\n3,c3,dog")
-    assert "(--columns image=Photo,label=Breed): 2 of 3 rows matched" in found.notes
+    assert "(columns image=Photo,label=Breed): 2 of 3 rows matched" in found.notes
 
 
 def test_a_small_batch_is_found_deep_in_a_large_table():

@@ -152,7 +152,7 @@ def test_with_no_labels_boxes_are_in_the_upright_photos_pixels(model, tmp_path):
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        ("--forbid c0-1", "give its discovery.json as --recheck"),
+        ("--forbid c0-1", "give its discovery.json as recheck"),
         ("--recheck found/discovery.json --forbid c9-9", "not among that file's cues: c0-1"),
         ("--recheck found/discovery.json --out found", "would overwrite"),
         ("--recheck first.toml", "is not a discovery.json"),

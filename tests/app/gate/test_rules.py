@@ -96,7 +96,7 @@ def test_with_no_labels_the_answers_must_stay():
 
     assert gate(0).gate.passed
     assert gate(0).accuracy is None
-    assert "--labels" in reasons(gate(10))
+    assert "give labels" in reasons(gate(10))
 
 
 def test_a_lost_second_label_fails():
@@ -179,7 +179,7 @@ def test_a_few_lucky_images_do_not_meet_a_minimum():
     "given", ["accuracy", "=1", "accuracy=", "accuracy=nan", "accuracy=95", ""]
 )
 def test_a_malformed_minimum_is_refused(given):
-    with pytest.raises(UserError, match="--min"):
+    with pytest.raises(UserError, match=r"min takes NAME=VALUE|share from 0 to 1"):
         parse_minimums(given)
 
 
@@ -231,6 +231,29 @@ def test_a_forbidden_finding_passes_only_when_it_is_gone(new, change):
     record = forbidding(new)
     assert record.findings[0].change == change
     assert record.gate.passed == (change == "gone")
+
+
+def test_what_is_not_shown_to_be_relied_on_is_not_relied_on_more():
+    def scattered(mean):
+        trials = mark_trials(mean + 20, margin=30)
+        trials.observations[::2] = mark_trials(mean - 20, margin=30).observations[::2]
+        return trials
+
+    [found] = forbidding(scattered(3), old=scattered(0)).findings
+    assert found.ci95[0] > 0.04
+    assert (found.change, found.new.verdict) == ("unclear", "unconfirmed")
+
+
+@pytest.mark.parametrize("is_new_the_stronger", [False, True])
+def test_more_or_less_reliance_is_not_claimed_against_the_flips(is_new_the_stronger):
+    """The stronger effect is on images that are too far from the boundary for all to flip."""
+    weaker, stronger = mark_trials(9, margin=5), mark_trials(40, margin=10)
+    stronger.observations[::2] = mark_trials(9, margin=10).observations[::2]
+    old, new = (weaker, stronger) if is_new_the_stronger else (stronger, weaker)
+    [found] = forbidding(new, old=old).findings
+    assert (found.difference > 0) == (found.new.flips < found.old.flips) == is_new_the_stronger
+    assert found.change == "unclear"
+    assert "images flip. Its effect differs" in found.reason
 
 
 @pytest.mark.parametrize(
