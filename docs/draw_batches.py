@@ -59,8 +59,10 @@ def main(link: str, photos: str) -> None:
         start(page)
         save(page, "page-repair.png", ".before-after", height=720)
 
-        follow(page, "Compare it with the original")
-        page.get_by_label("Model", exact=True).select_option("second")
+        # The retrained model stands in for the repaired one, which is not served.
+        home, _, repair = page.url.partition("#/batches/")
+        form = "kind=compare&model=second&against=first&finding=c0-1"
+        page.goto(f"{home}#/batches?{form}&from={repair.partition('?')[0]}")
         page.locator("[webkitdirectory]").set_input_files(photos)
         page.locator(".chosen button").wait_for()
         start(page)

@@ -273,7 +273,7 @@ def _stored_findings(options: RepairOptions) -> dict[str, StoredFinding]:
         raise UserError(f"Name what to remove, from that file's findings: {known}.")
     for name in options["remove"]:
         if name not in findings:
-            raise UserError(f"What to remove, {name[:100]}, is not among the findings: {known}.")
+            raise UserError(f"{name[:100]} is not among that file's findings: {known}.")
     return findings
 
 

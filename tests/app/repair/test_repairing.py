@@ -237,7 +237,7 @@ def test_a_job_on_a_gpu(serve, tmp_path):
     [
         ({"remove": None}, "Name what to remove.*tag"),
         ({"remove": ["c9-9"]}, "c9-9 is not among"),
-        ({"findings": None}, "needs --findings"),
+        ({"findings": None}, "needs findings"),
         ({"holdout": [picture for picture, _ in bars.pictures(6, ())]}, "holdout has no labels"),
         ({"holdout": bars.pictures(12, ())[1::2]}, "holdout has no image of “upright”"),
         ({"findings": {"id": "tag", "change": {"kind": "function"}}}, "cannot repeat"),
