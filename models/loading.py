@@ -323,7 +323,7 @@ def _input(parts: ModelParts, manifest: Manifest, task: TaskName | None, source:
     )
     if doubtful and parts.unknown_input:
         advice = how_to_state(doubtful)
-        if any(isinstance(layer, torch.nn.Conv3d) for layer in parts.network.modules()):
+        if usual.is_volume or any(isinstance(x, torch.nn.Conv3d) for x in parts.network.modules()):
             advice += f" {HOW_TO_STATE_VOLUMES}"
         raise ModelError(f"{source} does not say how its images are prepared. {advice}")
     if doubtful:

@@ -1,9 +1,9 @@
 """Finding a network's blocks, from its survey and without knowing its classes."""
 
-from torch import Tensor, nn
+from torch import Tensor
 
 from gradsight.explain.backend.runner import Runner
-from gradsight.explain.layers.layer import Layer
+from gradsight.explain.layers.layer import Layer, convolves
 from gradsight.explain.layers.survey import Survey, in_row_order, survey
 
 # A block forks for its attention and for its MLP, and perhaps once more for a convolution.
@@ -30,7 +30,7 @@ def _blocks(runner: Runner, like: Tensor) -> list[Layer]:
     elif runner.traits.located:
         # Evidence may lie away from the place that is asked about, which only early layers show.
         # The last convolution is left out, since it may be the answer itself.
-        convolutions = [x for x in found.main if _convolves(runner.original.get_submodule(x.name))]
+        convolutions = [x for x in found.main if convolves(runner.original.get_submodule(x.name))]
         blocks = convolutions[:-1] or found.main[:1]
     else:  # A plain stack of layers has a block for each grid size.
         blocks = list({x.grid.sides: x for x in found.main}.values())
@@ -45,12 +45,6 @@ def _residual_blocks(found: Survey) -> list[Layer]:
     side = {x.name for x in found.usable.values()} - {x.name for x in found.main}
     branching = [x for x in found.main if any(_is_within(name, x) for name in side)]
     return [x for x in branching if not any(_is_within(other.name, x) for other in branching)]
-
-
-def _convolves(module: nn.Module) -> bool:
-    """Tell it by its kernel, since a saved or exported network's layers have lost their classes."""
-    weight = getattr(module, "weight", None)
-    return isinstance(weight, Tensor) and weight.ndim >= 4
 
 
 def _is_within(name: str, layer: Layer) -> bool:

@@ -11,6 +11,7 @@ from torch.utils._pytree import tree_leaves
 from gradsight.explain.autodiff.reverse import depend_on, pull_back
 from gradsight.explain.axes import cell_at
 from gradsight.explain.interceptor import Interceptor
+from gradsight.explain.layers.layer import convolves, main_tensor
 from gradsight.explain.state import allow_interrupt, evaluating, hooked, recording
 
 _DECIDING = {"gt", "ge", "lt", "le", "argmax", "argmin", "max", "min", "topk"}
@@ -21,13 +22,13 @@ _CORNER = 0.03  # Of the image's side. A corner cell may lie this far in, beyond
 def has_fixed_layers(network: nn.Module, like: Tensor) -> bool:
     """False if the image decides which layers run, or `forward` crops, mirrors or turns it."""
     allow_interrupt()
-    convolutions = [x for x in network.modules() if isinstance(x, nn.Conv2d | nn.Conv3d)]
+    convolutions = [x for x in network.modules() if convolves(x)]
     called: list[nn.Module] = []
     first: list[Tensor] = []
 
-    def note(layer: nn.Module, args: Any, output: Tensor) -> None:
-        if not called:
-            first.append(output.clone())  # The next layer may work in place.
+    def note(layer: nn.Module, args: Any, output: Any) -> None:
+        if not called and (features := main_tensor(output)) is not None:
+            first.append(features.clone())  # The next layer may work in place.
         called.append(layer)
 
     generator = torch.Generator().manual_seed(0)

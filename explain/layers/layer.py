@@ -136,6 +136,12 @@ class _OnConstants(nn.Module):
         return self.network(images.detach())
 
 
+def convolves(module: nn.Module) -> bool:
+    """Tell it by its kernel, since an exported network's layers have lost their classes."""
+    weight = getattr(module, "weight", None)
+    return isinstance(weight, Tensor) and weight.ndim >= 4
+
+
 def main_tensor(output: Any) -> Tensor | None:
     """A module's output, or the first item where it returns more."""
     first = output[0] if type(output) in (tuple, list) and output else output

@@ -25,6 +25,8 @@ STANDARD_LAYERS: dict[str, type[nn.Module]] = {
         *(nn.Conv2d, nn.ConvTranspose2d, nn.Linear, nn.Dropout, nn.Dropout2d),
         *(nn.BatchNorm1d, nn.BatchNorm2d, nn.GroupNorm, nn.LayerNorm),
         *(nn.MaxPool2d, nn.AvgPool2d, nn.AdaptiveAvgPool2d),
+        *(nn.Conv3d, nn.ConvTranspose3d, nn.BatchNorm3d, nn.Dropout3d),
+        *(nn.MaxPool3d, nn.AvgPool3d, nn.AdaptiveAvgPool3d),
         *(nn.ReLU, nn.ReLU6, nn.GELU, nn.SiLU, nn.Hardswish),
     )
 }

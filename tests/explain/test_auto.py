@@ -5,6 +5,7 @@ import torch
 from torch import nn
 
 from gradsight import explain as gs
+from gradsight.models import load_model
 from support.families import FAMILIES, SIDE, awake
 from support.networks import Function, images, linear, tiny_cnn
 
@@ -117,6 +118,13 @@ def test_where_no_layer_stands_for_the_image_it_is_the_gradient_and_says_so(buil
     result = gs.Auto(network).explain(X[:1] / 10)
     assert torch.equal(result.maps, gs.Gradient(network).explain(X[:1] / 10).maps)
     assert any("the plain gradient" in warning for warning in result.remarks[0].warnings)
+
+
+def test_a_mirror_is_noticed_in_an_exported_network_too(tmp_path):
+    network, path = Routed(lambda x, network, _: network(x.flip(-1))).eval(), tmp_path / "a.pt2"
+    torch.export.save(torch.export.export(network, (X,)), path)
+    loaded = load_model(path, input={"mean": 0, "std": 1, "resize": "squash"}).network
+    assert gs.Auto(loaded).explain(X).remarks[0].details["method"] == "gradient"
 
 
 @pytest.mark.parametrize(

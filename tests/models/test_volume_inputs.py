@@ -116,6 +116,8 @@ def test_an_exported_network_takes_scans(suffix, tmp_path):
     else:
         with warnings.catch_warnings(action="ignore"):
             torch.onnx.export(network, (images,), path, dynamo=False)
+    with pytest.raises(ModelError, match="For scans, state"):
+        load_model(path, task="segmentation")
     keys = {"orientation": "RAS", "resize": "squash", "intensity": "zscore"}
     model = load_model(path, task="segmentation", input=keys)
     assert (model.input.channels, model.input.size) == (4, (6, 8, 10))
@@ -153,5 +155,6 @@ def test_a_saved_segmenter_keeps_its_scans_preprocessing(tmp_path):
     assert (model.input.channels, model.input.mean, model.input.guessed) == (2, (0, 0), False)
     loaded = load_model(model.save(tmp_path))
     assert loaded.input == model.input
+    assert any(type(layer) is nn.Conv3d for layer in loaded.network.modules())
     images = torch.randn(1, 2, 6, 8, 10)
     torch.testing.assert_close(loaded.network(images), network(images).mean((2, 3, 4)))
