@@ -93,7 +93,7 @@ def requested(
         out = output_folder(given["out"], given.get("overwrite", False), reads)
     with clean_stop(), ExitStack() as stack:
         listing, annotations, warnings = stack.enter_context(
-            listed(backend, images, annotations, against)
+            listed(backend, images, annotations, against, tiles=bool(given.get("tiles")))
         )
         holdout = None
         if "holdout" in given:

@@ -11,12 +11,14 @@ from typing import IO, TYPE_CHECKING, Any
 from gradsight.app.allowed_urls import as_named, is_allowed
 from gradsight.app.calls.backend import Backend
 from gradsight.app.datasets import Annotations, Listing, list_folder
-from gradsight.app.datasets.archive import batch_limits
+from gradsight.app.datasets.archive import BatchLimits, batch_limits
 from gradsight.app.datasets.folder import NoImagesError, walk
 from gradsight.app.datasets.locations import is_packed, list_location, needs_listing
 from gradsight.app.datasets.packed import close_files
 from gradsight.app.datasets.roles import INPUT_ROLE
 from gradsight.app.datasets.samples import ListingOptions
+from gradsight.app.options.analyses import tiled_file_limit
+from gradsight.app.settings import Settings
 from gradsight.app.stores.single import first_bytes, is_file_object
 from gradsight.app.stores.sources import CACHE, stop_reading_ahead
 from gradsight.models.labels import Labels
@@ -32,16 +34,29 @@ class Locations(list[str]):
     """A command's arguments, each of which may be a folder or a glob as well as an image."""
 
 
+def limits_for(backend: Backend, *, tiles: bool) -> Settings:
+    """Give the settings for a call's files, which may be larger if they are explained in tiles."""
+    usual = backend.limits()
+    most = tiled_file_limit(usual.max_image_bytes) if tiles else usual.max_image_bytes
+    return usual.model_copy(update={"max_image_bytes": most})
+
+
 @contextmanager
 def listed(
-    backend: Backend, images: "Images | Listing", given: Annotations, against: Backend | None
+    backend: Backend,
+    images: "Images | Listing",
+    given: Annotations,
+    against: Backend | None,
+    *,
+    tiles: bool = False,
 ) -> Iterator[tuple[Listing | Path, Annotations, Sequence[str]]]:
     """Give the images or their archive, what is still to annotate them, and any warnings.
 
     The images can be read until the block ends.
     """
+    limits = batch_limits(limits_for(backend, tiles=tiles))
     try:
-        with _listed(backend, images, given, against) as (listing, warnings):
+        with _listed(backend, images, given, against, limits) as (listing, warnings):
             if isinstance(listing, Listing):
                 given = given.beside(listing)
             yield listing, given, warnings
@@ -53,10 +68,12 @@ def listed(
 
 @contextmanager
 def _listed(
-    backend: Backend, images: "Images | Listing", given: Annotations, against: Backend | None
+    backend: Backend,
+    images: "Images | Listing",
+    given: Annotations,
+    against: Backend | None,
+    limits: BatchLimits,
 ) -> Iterator[tuple[Listing | Path, Sequence[str]]]:
-    limits = batch_limits(backend.limits())
-
     def options() -> ListingOptions:
         inputs = {**(against.further_inputs() if against else {}), **backend.further_inputs()}
         if given.labels:  # They replace the images' own, and `columns` is about their file.

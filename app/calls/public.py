@@ -9,6 +9,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from contextlib import ExitStack
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any, Self, Unpack
 
@@ -16,6 +17,7 @@ from gradsight.app.calls import remote
 from gradsight.app.calls.arguments import read_options, with_keywords
 from gradsight.app.calls.backend import Backend, Observer, RunRequest
 from gradsight.app.calls.batches import draw_maps, requested
+from gradsight.app.calls.listing import limits_for
 from gradsight.app.datasets import Listing
 from gradsight.app.datasets.volumes.stacking import stacked
 from gradsight.app.errors import UserError
@@ -98,8 +100,9 @@ class Calls(ABC):
 
             explain("cat.jpg", model, target="tabby", versus="lynx").overlay.save("why.png")
         """
-        backend = self.backend(model)
-        return backend.explain(fetched(image, backend.limits), read_options(Question, question))
+        backend, options = self.backend(model), read_options(Question, question)
+        limits = partial(limits_for, backend, tiles=bool(options.get("tiles")))
+        return backend.explain(fetched(image, limits), options)
 
     @with_keywords
     def explain_many(

@@ -7,6 +7,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 
+import fsspec
 import numpy as np
 import pytest
 import tifffile
@@ -198,6 +199,18 @@ def test_a_server_gives_the_same_map_and_takes_a_larger_file(serve, monkeypatch)
     assert found.overlay == own.overlay
     [saved] = client.explain_many([file], tiles=True, **asked)
     np.testing.assert_allclose(saved.map, own.map, atol=1e-6)
+
+
+def test_a_slide_at_a_url_may_be_as_large_as_a_file(monkeypatch):
+    file, url = encoded(Image.fromarray(slide()), "TIFF"), "memory://slides/large.tif"
+    with fsspec.open(url, "wb") as stored:
+        stored.write(file)
+    monkeypatch.setenv("GRADSIGHT_MAX_IMAGE_BYTES", str(len(file) // 2))
+    with pytest.raises(ValueError, match="GRADSIGHT_MAX_IMAGE_BYTES"):
+        app.explain(url, spot_finder())
+    found = app.explain(url, spot_finder(), target="spot", tiles=True)
+    [saved] = app.explain_many([url], spot_finder(), target="spot", tiles=True)
+    assert found.map.shape == saved.map.shape == slide().shape[:2]
 
 
 def test_a_pyramid_has_the_photo_and_the_map_at_every_scale(serve):
