@@ -5,6 +5,7 @@ from typing import Literal
 
 from pydantic import BaseModel, Field
 
+from gradsight.app.options.analyses import Sign
 from gradsight.app.settings import Task
 from gradsight.models.inputs.further import FurtherInput
 from gradsight.models.inputs.spec import InputSpec
@@ -51,6 +52,9 @@ class ModelCard(BaseModel):
     labels: list[str]
     aliases: list[list[str]] = Field([], description="Each class's further names, if any has some.")
     background: int | None = Field(None, description="A segmenter's background class, if any.")
+    scored_sign: Sign | None = Field(
+        None, description="The sign of maps that are scored with none given, if not each method's."
+    )
     device: str
     precision: PrecisionPlan
     layers: Layers

@@ -41,6 +41,7 @@ def card(served: ServedModel) -> ModelCard:
         labels=list(model.labels),
         aliases=[list(each) for each in model.labels.aliases] if any(model.labels.aliases) else [],
         background=0 if isinstance(task, Segmentation) and task.has_background else None,
+        scored_sign=task.scored_sign,
         device=device,
         precision=PrecisionPlan(requested=plan.precision, plan=plan.name, error=plan.error),
         layers=layers,

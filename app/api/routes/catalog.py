@@ -38,6 +38,11 @@ class ModelList(BaseModel):
     )
 
 
+class NamedClass(BaseModel):
+    index: int | None
+    refusal: str | None = Field(description="Why the text means no one class, if it does not.")
+
+
 class _Listed(BaseModel):
     name: str
     summary: str
@@ -115,6 +120,13 @@ def describe_model(name: str, catalog: Models) -> ModelCard:
     if fault := catalog.fault(name):
         raise BusyError(fault)
     return card(catalog.get(name))
+
+
+@router.get(f"/v1/models/{MODEL_NAME}/class")
+def find_class(name: str, text: str, catalog: Models) -> NamedClass:
+    """The class that a text would mean as a `target`. It does not run the model."""
+    labels = catalog.get(name).labels
+    return NamedClass(index=labels.find(text), refusal=labels.refusal(text) or None)
 
 
 @router.get("/v1/methods")

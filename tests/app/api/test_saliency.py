@@ -11,6 +11,7 @@ from PIL import Image
 from torch import nn
 
 from gradsight.explain import METHODS
+from gradsight.models import Model
 from support.networks import Function, linear, tiny_cnn
 from support.service import encoded, photo, tiny_model
 
@@ -295,6 +296,21 @@ def test_the_model_card(client):
     assert card["input"]["size"] == [32, 32]
     assert card["layers"] == {"default": "5", "usable": list("012345")}
     assert card["precision"]["error"] < 1e-4
+
+
+def test_a_class_is_found_by_the_rule_for_a_target(serve):
+    model = tiny_model()
+    names = ["1", "Sea_Lion", *["crane"] * (len(model.labels) - 2)]
+    client = serve(Model(model.network, names, input=model.input, name="zoo"))
+
+    def found(text):
+        return client.get("/v1/models/zoo/class", params={"text": text}).json()
+
+    for text, index in {"sea lion": 1, "label:1": 0, "index:1": 1, "2": 2}.items():
+        assert found(text) == {"index": index, "refusal": None}
+    for text in ("1", "crane", "seal", "index:99"):
+        assert found(text) == {"index": None, "refusal": ask(client, target=text).json()["detail"]}
+    assert_problem(client.get("/v1/models/other/class?text=1"), 404, "zoo")
 
 
 def test_openapi_describes_forms_answers_and_problems(client):

@@ -164,7 +164,7 @@ def test_a_typed_class_is_used_or_refused_and_follows_its_name_to_another_model(
     page.get_by_label("Class to explain").select_option("class")
     (box := page.get_by_role("combobox", name="Class", exact=True)).fill("purple")
     button(page, "Start").click()
-    expect(page.get_by_role("alert")).to_contain_text("“purple” is not one class of first")
+    expect(page.get_by_role("alert")).to_contain_text("There is no class 'purple'")
     box.fill("blue")
     assert started(page, server)["options"]["target"] == "index:1"
 

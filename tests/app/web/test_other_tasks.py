@@ -214,6 +214,10 @@ def test_a_regressions_outputs_are_shown_in_their_units(page, server):
     assert np.array_equal(
         shown_map(page), served_map(server, PICTURE, model="regressor", target="depth")
     )
+    with page.expect_response("**/v1/robustness") as scoring:
+        page.get_by_role("button", name="Score robustness").first.click()
+    assert scoring.value.json()["sign"] == "signed"  # That of the map on screen.
+    sheet.scroll_into_view_if_needed()
     drag(sheet, SIZE, (48, 60), (-1, -1))
     before = predicted(server, "regressor", PICTURE)["predictions"]
     after = predicted(server, "regressor", PICTURE, erase="[[0,0,48,60]]")["predictions"]

@@ -161,12 +161,15 @@ def test_each_part_of_an_address_that_is_left_out_is_named(page):
     ]
     page.goto(f"./#/?sample=cat.jpg&beside=absent&{'&'.join(parts)}")
     expect(page.locator(".notices .warning")).to_contain_text(["no model named absent", *parts])
+    expect(page.locator(".notices")).to_contain_text("'crane' names 2 classes")
     expect(page.locator(".overlay")).to_have_count(2)
     page.get_by_role("link", name="Dismiss").last.click()
     expect(page.locator(".notices .warning")).to_have_count(len(parts))
     page.goto(f"./#/?sample=cat.jpg&model=tiny&target={quote(MARKUP)}&erase=[[900,0,990,9]]")
     expect(page.locator(".notices .warning")).to_contain_text(["covers no pixel"])
     expect(panel(page).locator(".caption b")).to_have_text(MARKUP)
+    page.goto("./#/?sample=cat.jpg&model=tiny&target=label:crane")  # The view stays open.
+    expect(page.locator(".notices")).to_contain_text("'crane' names 2 classes")
 
 
 def test_a_refused_file_leaves_the_last_photo_for_a_reload(page):

@@ -22,7 +22,7 @@ export function figure({ catalog, subject, pen, signal, onCalls }, side) {
   const [scale, result, errors] = [h("div.legend"), h("div.stack.result"), h("div")];
   const before = h("small", {}, "This map is from before erasing.");
   const brightest = action("Erase the brightest part", eraseBrightest, errors);
-  const robustness = robustnessBox(subject, side, signal, onCalls);
+  const robustness = robustnessBox(side, signal, onCalls);
   const saving = downloads(subject, side, catalog.methods);
   const element = h(
     "div.map",

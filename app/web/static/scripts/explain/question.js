@@ -1,7 +1,6 @@
 /** What is asked about the subject. It is read from the address, which is the only place for it. */
 
 import { change } from "../lib/route.js";
-import { classNamed } from "../server/catalog.js";
 import { isObject, jsonIf, REFERENCE } from "./address.js";
 import { isBox } from "./erasing/boxes.js";
 import { isMark, shapeOf } from "./erasing/marks.js";
@@ -44,15 +43,13 @@ export function readQuestion(params, subject) {
   };
   for (const [name, text] of Object.entries(params)) {
     if (IDENTITY.includes(name) || WHEREABOUTS.includes(name)) continue;
-    const [read, wanted] = readers.get(name) ?? [() => null, "a setting of this view"];
+    const [read, wanted, refusalOf] = readers.get(name) ?? [() => null, "a setting of this view"];
     const value = read(text);
     if (value !== null) given[name] = value;
     else {
       const part = shortened(`${name}=${text}`);
-      complaints.push({
-        text: `In the address, ${part} is ignored: it is not ${wanted}.`,
-        parts: [name],
-      });
+      const reason = refusalOf?.(text) ?? `It is not ${wanted}.`;
+      complaints.push({ text: `In the address, ${part} is ignored. ${reason}`, parts: [name] });
     }
   }
   const losses = [...LOSSES].filter(([name]) => params.lost?.split(",").includes(name));
@@ -70,12 +67,13 @@ export function readQuestion(params, subject) {
   return { ...question, marks, shape, complaints };
 }
 
-/** For each part of the address: a function from its text to its value or null, and what it takes. */
-function readersFor({ task, frame, isTiled, sides: [{ model, predictions }] }) {
-  const ofClass = [
-    (text) => classNamed(model, text),
-    `a name or index for just one ${task.noun} of ${model.name}`,
-  ];
+/**
+ * For each part of the address: a function from its text to its value or null, what it takes, and
+ * perhaps a function that gives the server's reason for a null.
+ */
+function readersFor({ task, frame, isTiled, classes, sides: [{ model, predictions }] }) {
+  const oneClass = `known as one ${task.noun} of ${model.name}`;
+  const ofClass = [classes.indexOf, oneClass, classes.refusalOf];
   const areMarks = (marks) => Array.isArray(marks) && marks.every((mark) => isMark(mark, frame));
   const readers = {
     target: ofClass,
@@ -110,19 +108,18 @@ function readersFor({ task, frame, isTiled, sides: [{ model, predictions }] }) {
  * `{method, params, sign}`, and a field that the task lacks is null. So is a class that the server
  * has yet to choose: a segmenter's, which depends on the region, and that of a map in tiles.
  */
-export function usualQuestion(params, { evaluation, task, isTiled, sides }) {
+export function usualQuestion(params, { evaluation, task, isTiled, classes, sides }) {
   const [{ model, predictions }] = sides;
   const isItsModel = evaluation?.identity === model.identity;
   const { versus, box, detection } = isItsModel ? evaluation.options : {};
-  const scored = isItsModel && params.scored ? classNamed(model, params.scored) : null;
+  const scored = isItsModel && params.scored ? classes.indexOf(params.scored) : null;
   const predicted = task.name === "segmentation" || isTiled ? null : (predictions[0]?.index ?? 0);
   const methods = evaluation?.methods.length ? evaluation.methods : FIRST_METHODS;
   const isScored = evaluation && evaluation.analysis !== "maps";
-  // A regression is scored on maps without a sign.
-  const sign = evaluation?.sign ?? (isScored && task.name === "regression" ? "absolute" : null);
+  const sign = evaluation?.sign ?? (isScored ? model.scored_sign : null);
   return {
     target: task.asks("target") ? (scored ?? predicted) : null,
-    versus: versus == null ? null : classNamed(model, String(versus)),
+    versus: versus == null ? null : classes.indexOf(versus),
     box: box ?? null,
     detection: task.asks("detection") ? (detection ?? 0) : null,
     seed: evaluation?.seed ?? "0",

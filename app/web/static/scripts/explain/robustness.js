@@ -6,7 +6,7 @@ import { successive, unlessAborted } from "../lib/tasks.js";
 import { bar } from "../widgets/bar.js";
 import { failure, loading, warnings } from "../widgets/notices.js";
 
-export function robustnessBox({ task }, side, signal, onCalls) {
+export function robustnessBox(side, signal, onCalls) {
   const button = h("button", { type: "button", onclick: score }, "Score robustness");
   const result = h("div.stack", { "aria-live": "polite" });
   const element = h("div.robustness.stack", { tabindex: -1 }, button, result);
@@ -48,8 +48,8 @@ export function robustnessBox({ task }, side, signal, onCalls) {
     current.throwIfAborted();
     const given = Object.entries(settings).map(([name, value]) => [name, String(value)]);
     fields = { ...Object.fromEntries(given), ...map.fields };
-    // Unless it is told, the server scores a regression's maps without their sign.
-    if (task.name === "regression") fields.sign = map.answer.sign;
+    // The score is of the map on screen, where the server would otherwise take another sign.
+    if (side.model.scored_sign) fields.sign = map.answer.sign;
     onCalls();
     return side.post("v1/robustness", { images: side.image.file, ...fields }, current);
   }

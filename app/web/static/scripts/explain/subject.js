@@ -4,6 +4,7 @@ import { blob, json } from "../server/api.js";
 import { evaluationPath, loadModel } from "../server/catalog.js";
 import { REFERENCE } from "./address.js";
 import { callsAbout } from "./calls.js";
+import { addressClasses } from "./classes.js";
 import { batchInputs, inputsField, inputsIn, inputsOf, loadInputs } from "./inputs/values.js";
 import { addressOf, loadSide } from "./side.js";
 import { taskOf } from "./tasks.js";
@@ -37,7 +38,10 @@ export async function loadSubject(catalog, params, signal) {
     });
 
   const isItsModel = evaluation?.identity === model.identity;
-  const common = { image, task, evaluation, complaints };
+  const classes = addressClasses(model, signal);
+  const ofBatch = isItsModel ? [params.scored, evaluation.options.versus] : [];
+  await classes.load([params.target, params.versus, ...ofBatch]);
+  const common = { image, task, evaluation, classes, complaints };
 
   if (params.tiles ? params.tiles === "true" : isItsModel && evaluation.options.tiles) {
     if (model.tiles.size) {

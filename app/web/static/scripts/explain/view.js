@@ -5,6 +5,7 @@ import { h } from "../lib/dom.js";
 import { change } from "../lib/route.js";
 import { successive, unlessAborted } from "../lib/tasks.js";
 import { listenForImages, openWith, samplesFor } from "./choosing.js";
+import { afterClasses } from "./classes.js";
 import { comparison, hasComparison } from "./comparison.js";
 import { commandBox } from "./curl.js";
 import { eraseTools } from "./erasing/tools.js";
@@ -36,7 +37,8 @@ export async function explainView(context) {
   }
   try {
     const subject = await loadSubject(catalog, params, signal);
-    return (subject.isTiled ? tiledWorkspace : workspace)(catalog, subject, signal);
+    const view = (subject.isTiled ? tiledWorkspace : workspace)(catalog, subject, signal);
+    return { ...view, update: afterClasses(subject, view.update, signal) };
   } catch (error) {
     if (error.mayPass || signal.aborted) throw error;
     return startView(context, error);

@@ -50,16 +50,10 @@ export function nameOf(labels, index) {
   return labels.indexOf(label) === labels.lastIndexOf(label) ? label : `${label} #${index}`;
 }
 
-/** The index of the one class that the text means: an index, a label or a synonym. Or else null. */
-export function classNamed({ labels, aliases = [] }, text) {
-  const [, digits] = text.match(/^(?:index:|#)?(\d+)$/) ?? [];
-  if (digits) return Number(digits) < labels.length ? Number(digits) : null;
-  const isIt = (name) => folded(name) === folded(text.replace(/^label:/, ""));
-  const byLabel = [...labels.keys()].filter((index) => isIt(labels[index]));
-  const found = byLabel.length
-    ? byLabel
-    : [...aliases.keys()].filter((index) => aliases[index].some(isIt));
-  return found.length === 1 ? found[0] : null;
+/** What a text means to a model: `{index, refusal}`, of which one is null. */
+export function findClass({ name }, text, signal) {
+  const query = new URLSearchParams({ text });
+  return json(`v1/models/${encodeURIComponent(name)}/class?${query}`, { signal });
 }
 
 /** One model's class in another, or null. Unless all their labels agree, it needs a unique one. */

@@ -1,7 +1,7 @@
 /** Picking classes for a new batch. Nothing that was typed or picked is dropped unsaid. */
 
 import { fill, h } from "../../lib/dom.js";
-import { classField, classNamed, nameOf, sameClass } from "../../server/catalog.js";
+import { classField, findClass, nameOf, sameClass } from "../../server/catalog.js";
 import { classPicker } from "../../widgets/class-picker.js";
 
 /** Holds one class, or with `many` a list. `read` gives them as the API names them, or throws. */
@@ -41,10 +41,14 @@ export function classChoice({ placeholder, many = false }) {
     fill(box, picker.element);
   }
 
-  function read() {
+  async function read(signal) {
     const typed = picker.typed();
     const found = picked.map((each) => [named(each), indexOf(each)]);
-    if (typed) found.push([typed, classNamed(card, typed)]);
+    if (typed) {
+      const { index, refusal } = await findClass(card, typed, signal);
+      if (refusal) throw new Error(refusal);
+      found.push([typed, index]);
+    }
     const wanted = many ? found : found.slice(-1);
     const [unknown] = wanted.find(([, index]) => index === null) ?? [];
     if (unknown)

@@ -108,19 +108,23 @@ export function extrasForm(catalog, preset) {
     draw();
   }
 
-  function readTarget() {
+  async function readTarget(signal) {
     if (target.value !== "class") return target.value;
-    const [chosen] = one.read();
+    const [chosen] = await one.read(signal);
     if (!chosen) throw new Error("Choose the class to explain.");
     return chosen;
   }
 
-  function read() {
-    const readers = { target: readTarget, only: () => searched.read().join() };
+  async function read(signal) {
+    const readers = {
+      target: () => readTarget(signal),
+      only: async () => (await searched.read(signal)).join(),
+    };
     for (const name in files) readers[name] = files[name].read;
     for (const name in controls) readers[name] = () => controls[name].value;
     const shown = Object.keys(readers).filter((name) => !all[name].hidden);
-    return Object.fromEntries(shown.map((name) => [name, readers[name]()]));
+    const entry = async (name) => [name, await readers[name]()];
+    return Object.fromEntries(await Promise.all(shown.map(entry)));
   }
 
   return {

@@ -95,8 +95,9 @@ function newForm(catalog, params) {
     await ready;
     const model = await models.read();
     if (!files.read()) throw new Error("Choose the images first.");
-    const asked = { analysis: kind, ...model, ...plans.get(kind).read(), ...extras.read() };
-    return { ...asked, ...(await findings?.read(signal)), ...files.read() };
+    const asked = { analysis: kind, ...model, ...plans.get(kind).read() };
+    const more = { ...(await extras.read(signal)), ...(await findings?.read(signal)) };
+    return { ...asked, ...more, ...files.read() };
   }
 
   function onSent(evaluation) {
