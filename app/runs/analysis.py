@@ -180,6 +180,10 @@ class Analysis:
         """Make the analysis of a new run. Override it to choose defaults, or to refuse a batch."""
         return cls(served, options)
 
+    def with_models(self, served: ServedModel, against: ServedModel | None) -> "Analysis":
+        """Make the same analysis on other forms of its models, such as more precise ones."""
+        return built(type(self), served, self.options, against)
+
     def expected_passes(self, images: int) -> int:
         """Estimate the model passes of a whole run."""
         return self.passes * images

@@ -17,7 +17,7 @@ from gradsight.app.datasets.archive import batch_limits
 from gradsight.app.errors import DamagedError, UserError
 from gradsight.app.options.checking import checked
 from gradsight.app.runs import files
-from gradsight.app.runs.analysis import Analysis, StageInput, built, planned
+from gradsight.app.runs.analysis import Analysis, StageInput, planned
 from gradsight.app.runs.changes import FileWatch
 from gradsight.app.runs.folder import RunFolder
 from gradsight.app.runs.loop import Run
@@ -149,7 +149,7 @@ def _as_precise_as_begun(analysis: Analysis, folder: RunFolder) -> Analysis:
     if analysis.against:
         against = model_for_job(analysis.against, folder, shares_device=False, against=True)
         is_same = is_same and against.network is analysis.against.network
-    return analysis if is_same else built(type(analysis), served, analysis.options, against)
+    return analysis if is_same else analysis.with_models(served, against)
 
 
 def _is_all_json(options: Mapping[str, Any]) -> bool:

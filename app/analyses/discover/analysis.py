@@ -176,6 +176,12 @@ class Discover(Analysis):
             analysis.warnings.append("The images with no label are grouped by prediction.")
         return analysis
 
+    def with_models(self, served: ServedModel, against: ServedModel | None) -> Self:
+        """Keep what the caller has set beside the options."""
+        again = type(self)(served, self.options)
+        again.taken_ids, again.stages, again.files = self.taken_ids, self.stages, self.files
+        return again
+
     def stop_at_suspects(self) -> None:
         """End with `SUSPECTS`: a list of a few unproven cues, for a caller that tests them."""
         self.stages, self.files = ("find", "search", "suspect"), (SUSPECTS,)

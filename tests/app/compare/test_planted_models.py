@@ -1,11 +1,14 @@
 """`compare` on models whose use of a planted mark is known, in a folder that found nothing."""
 
+import copy
 import json
 
 import pytest
 import torch
 
 from gradsight import app
+from gradsight.app.runs import local
+from gradsight.app.service.served import ServedModel
 from support.marked import head, marked_model, write_marked
 
 pytestmark = pytest.mark.slow
@@ -122,6 +125,20 @@ def test_every_finding_has_the_effects_of_two_what_ifs(held_out, discovery):
             paired = getattr(finding, side)
             assert paired.effect == pytest.approx(alone.effect, abs=0.002)
             assert (paired.accuracy, paired.flips) == (alone.accuracy, alone.flips)
+
+
+def test_a_new_cue_takes_no_id_of_the_file_when_a_resumed_search_changes_network(
+    judged, mark, monkeypatch
+):
+    def with_another_network(served, *_, **__):
+        return ServedModel(served.model, served.settings, copy.deepcopy(served.model.network))
+
+    monkeypatch.setattr(local, "model_for_job", with_another_network)
+    weights, names = head(obeys_white=16), ["c0-1", "c1-1"]
+    weights[1, 4] = -4
+    findings = {"cues": [mark | {"id": name} for name in names]}
+    found = judged(marked_model(weights), findings=findings, forbid=[], discover=True)
+    assert {"c0-2", "c1-2"} & set(found.record.new_findings)
 
 
 def test_discover_finds_the_shortcut_that_took_the_cured_ones_place(judged, mark, tmp_path):

@@ -135,12 +135,12 @@ def test_a_shortcut_that_is_in_no_file_is_named_when_it_takes_over(tmp_path):
 
     network = bars.trained(bars.network(), with_both(96, 1))
     model = Model(network, bars.LABELS[:2], input=bars.SPEC)
-    cue = {"id": "blue", "change": Paste(patches=[Patch.of(blue)], favours="upright").stored()}
+    cue = {"id": "c0-1", "change": Paste(patches=[Patch.of(blue)], favours="upright").stored()}
     findings = {"cues": [cue], "probes": [NOISE]}
-    done = app.repair(with_both(160, 2), model, findings=findings, remove=["blue"])
+    done = app.repair(with_both(160, 2), model, findings=findings, remove=["c0-1"])
     assert done.record.training.layers == "last_layer"
     assert worst_group(done.state_dict()) < 0.5  # It obeys the red tag now.
-    assert "It now relies more on c0-1" in done.summary
+    assert "It now relies more on c0-2" in done.summary  # The file's cue keeps its id.
 
 
 def test_a_loss_that_the_shortcut_does_not_explain_leaves_no_model(tmp_path, monkeypatch):
