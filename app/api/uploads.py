@@ -132,13 +132,13 @@ def _too_large_without_tiles(most: int) -> TooLargeError:
 class _File:
     """A part on disk. Past `most` bytes it is emptied, and the rest is only counted."""
 
-    def __init__(self, name: str, path: Path, most: float) -> None:
-        self.name, self.path, self.size, self._most = name, path, 0, most
+    def __init__(self, name: str, path: Path, most: int) -> None:
+        self.name, self.path, self.size, self.most = name, path, 0, most
         path.touch()
 
     @property
     def too_large(self) -> bool:
-        return self.size > self._most
+        return self.size > self.most
 
     def write(self, data: bytes) -> None:
         self.size += len(data)
@@ -259,9 +259,12 @@ class _BatchParts:
                 file.name = file.name.replace("%25", "%")
         if self.archive and not self.has_archive:
             self.archive.path.unlink()
-        oversize = str(image_too_large(self.limits.max_image_bytes))
         items = [
-            Item(f.name, FileSource(f.path), error=oversize if f.too_large else None)
+            Item(
+                f.name,
+                FileSource(f.path),
+                error=str(image_too_large(f.most)) if f.too_large else None,
+            )
             for f in self.images
         ]
         beside = [
@@ -324,6 +327,7 @@ async def receive_batch(
     await read_body(
         request, open_part, raw_field="archive", most_bytes=most, too_large=too_large, to_disk=True
     )
+    allow_for_tiles()  # A URL is listed, and an archive unpacked, only now.
     given = form.given()
     urls = BatchUrls.of(given, allowed_urls)
     held_urls = BatchUrls.of(given, allowed_urls, "holdout_")

@@ -10,6 +10,7 @@ from typing import Any
 from gradsight.app.analyses import ANALYSES
 from gradsight.app.analyses.audit import AuditAnalysis
 from gradsight.app.calls.backend import Observer, RunRequest, check_required
+from gradsight.app.calls.listing import limits_for
 from gradsight.app.datasets import Item, Listing
 from gradsight.app.datasets.holdout import with_holdout
 from gradsight.app.errors import DeviceError, UserError
@@ -116,7 +117,9 @@ class LocalBackend:
                 "Only an evaluation on a server has a name; add --server, or leave it out."
             )
         with ExitStack() as stack:
-            listing = self._unpacked(request.images, stack)
+            listing = self._unpacked(
+                request.images, stack, tiles=bool(request.options.get("tiles"))
+            )
             old = _second(request)
             models = ModelPair(self.served, old.served) if old else self.served
             items, remarks = listing.images, models.remarks
@@ -164,10 +167,12 @@ class LocalBackend:
             observer.remarked(run.folder.notes(), run.folder.warnings())
             yield LocalResults(run, analysis)
 
-    def _unpacked(self, images: Listing | Path, stack: ExitStack) -> Listing:
+    def _unpacked(
+        self, images: Listing | Path, stack: ExitStack, *, tiles: bool = False
+    ) -> Listing:
         if isinstance(images, Listing):
             return images
-        return stack.enter_context(unpacked_archive(images, self.served.settings))
+        return stack.enter_context(unpacked_archive(images, limits_for(self, tiles=tiles)))
 
     def _sparing_model(self, out: OutputFolder) -> OutputFolder:
         """Keep a run from replacing its own model's files, as a repair of a repair could."""

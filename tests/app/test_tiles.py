@@ -4,6 +4,7 @@ import base64
 import io
 import json
 import threading
+import zipfile
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 
@@ -211,6 +212,42 @@ def test_a_slide_at_a_url_may_be_as_large_as_a_file(monkeypatch):
     found = app.explain(url, spot_finder(), target="spot", tiles=True)
     [saved] = app.explain_many([url], spot_finder(), target="spot", tiles=True)
     assert found.map.shape == saved.map.shape == slide().shape[:2]
+
+
+def zipped_slide(folder):
+    """The archive, and a limit on files that the slide in it is over."""
+    file = encoded(Image.fromarray(slide()), "TIFF")
+    with zipfile.ZipFile(folder / "slides.zip", "w") as archive:
+        archive.writestr("large.tif", file)
+    return folder / "slides.zip", len(file) // 2
+
+
+def test_a_slide_in_an_archive_may_be_as_large_as_a_file(tmp_path, monkeypatch):
+    archive, limit = zipped_slide(tmp_path)
+    monkeypatch.setenv("GRADSIGHT_MAX_IMAGE_BYTES", str(limit))
+    [saved] = app.explain_many(archive, spot_finder(), target="spot", tiles=True)
+    assert saved.map.shape == slide().shape[:2]
+
+
+def test_a_job_takes_a_larger_file_by_url_or_in_an_archive(serve, tmp_path):
+    (shelf := tmp_path / "shelf").mkdir()
+    archive, limit = zipped_slide(shelf)
+    with zipfile.ZipFile(archive) as opened:
+        opened.extractall(shelf / "loose")
+    server = serve(spot_finder(), max_image_bytes=limit, allowed_urls=[shelf.as_uri()])
+
+    def error(part, tiles):
+        # The field `tiles` comes after the images, as a browser may send it.
+        parts = [part, ("analysis", (None, "maps")), ("tiles", (None, tiles))]
+        url = server.post("/v1/evaluations", files=parts).headers["Location"]
+        finished(server, url)
+        [row] = rows(server, url)
+        return row["error"]
+
+    by_url = [("url", (None, each.as_uri())) for each in (archive, shelf / "loose")]
+    for part in (*by_url, ("archive", ("slides.zip", archive.read_bytes()))):
+        assert "GRADSIGHT_MAX_IMAGE_BYTES" in error(part, "false")
+        assert not error(part, "true")
 
 
 def test_a_pyramid_has_the_photo_and_the_map_at_every_scale(serve):
