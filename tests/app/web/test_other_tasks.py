@@ -214,9 +214,17 @@ def test_a_regressions_outputs_are_shown_in_their_units(page, server):
     assert np.array_equal(
         shown_map(page), served_map(server, PICTURE, model="regressor", target="depth")
     )
+
+    def robustness(**more):
+        fields = {"model": "regressor", "method": "auto", "target": "depth", **more}
+        answer = server.post("/v1/robustness", data=fields, files={"images": PICTURE})
+        return answer.json()["results"][0]["score"]
+
     with page.expect_response("**/v1/robustness") as scoring:
-        page.get_by_role("button", name="Score robustness").first.click()
-    assert scoring.value.json()["sign"] == "signed"  # That of the map on screen.
+        button(panel(page), "Score robustness").click()
+    [scored] = scoring.value.json()["results"]
+    assert scored["score"] == pytest.approx(robustness(sign="signed"))  # As the map on screen is.
+    assert scored["score"] != pytest.approx(robustness())
     sheet.scroll_into_view_if_needed()
     drag(sheet, SIZE, (48, 60), (-1, -1))
     before = predicted(server, "regressor", PICTURE)["predictions"]
