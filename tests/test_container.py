@@ -21,9 +21,10 @@ COMPOSE = shutil.which("docker-compose", path=ROOT / ".venv/linters/bin")
 
 @pytest.mark.parametrize("file", ["Dockerfile", "compose.yaml", "docs/running.md"])
 def test_every_variable_is_a_setting(file):
+    """`GRADSIGHT_API_KEY` is the client's."""
     named = set(re.findall(r"GRADSIGHT_([A-Z_]+)", (ROOT / file).read_text()))
     assert named
-    assert named <= {name.upper() for name in Settings.model_fields}
+    assert named - {"API_KEY"} <= {name.upper() for name in Settings.model_fields}
 
 
 FROM_PYPI = "pip install torch torchvision"

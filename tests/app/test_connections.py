@@ -90,7 +90,7 @@ def test_a_chunked_body_is_refused_before_it_ends(server, route):
 @pytest.mark.parametrize("route", ROUTES)
 def test_a_stated_length_is_refused_before_the_body_starts(server, route):
     with connected(server) as connection:
-        connection.sendall(head(route, "Content-Length: 12000000\r\nExpect: 100-continue"))
+        connection.sendall(head(route, "Content-Length: 15000000\r\nExpect: 100-continue"))
         assert connection.recv(12) == b"HTTP/1.1 413"
 
 

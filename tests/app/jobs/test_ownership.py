@@ -30,7 +30,7 @@ def test_to_another_name_an_evaluation_does_not_exist(serve):
         for method in operations
         if "{evaluation_id}" in path
     ]
-    assert len(routes) == 15
+    assert len(routes) == 18
     holding(client, "secret-of-ben")
     for method, path in routes:
         answer = client.request(method, path, json={"name": "x"} if method == "patch" else None)
