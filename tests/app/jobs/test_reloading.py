@@ -222,16 +222,16 @@ def test_files_are_read_only_once_they_stop_changing_and_only_once(manifest):
 
 
 def test_a_model_whose_files_changed_during_its_load_never_serves(serve, manifest, monkeypatch):
-    client, load, served = serve(manifest), Description.load, []
+    client, load, served = serve(manifest), Description.load_fetched, []
     catalog = client.app.state.catalog
 
     def overtaken(*arguments, **options):
-        monkeypatch.setattr(Description, "load", load)
+        monkeypatch.setattr(Description, "load_fetched", load)
         loaded = load(*arguments, **options)
         retrain(manifest, 2)
         return loaded
 
-    monkeypatch.setattr(Description, "load", overtaken)
+    monkeypatch.setattr(Description, "load_fetched", overtaken)
     monkeypatch.setattr(catalog, "put", lambda new: served.append(new.model.sha256))
     retrain(manifest, 1)
     assert wait_for(lambda: served) == [model(2).sha256]
