@@ -77,6 +77,8 @@ def test_try_it_out_succeeds_on_every_route(page, guarded):
         fields = {name: in_path[name] for name in re.findall(r"{(\w+)}", path)}
         if path.endswith("cues"):
             fields["evaluation_id"] = discovery
+        if path.endswith("class"):
+            fields["text"] = "cat"
         if path.endswith("cancel"):
             fields["evaluation_id"] = submitted(methods="rise")  # It runs for a long time.
         # Swagger UI takes a second to open a route, and routes with the same form differ to it only
