@@ -4,9 +4,11 @@ Credentials are left to each store's library, which looks for them in its usual 
 """
 
 import errno
+import os
 import re
 from collections.abc import Awaitable, Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from functools import lru_cache
 from typing import TYPE_CHECKING, Any, TypeGuard
 from urllib.parse import unquote
 
@@ -90,11 +92,25 @@ def filesystem(url: str) -> tuple["AbstractFileSystem", str]:
     # fsspec takes `::` for a link to another file system, but nothing lies behind these stores.
     unlinked = url.replace("::", _COLONS) if url.startswith(_LAST_LINKS) else url
     try:
+        if any(map(is_s3, url.split("::"))):
+            names = [name for name in os.environ if name.startswith("AWS_")]
+            _reconnect_s3(*((name, os.getenv(name)) for name in names))
         store, path = fsspec.url_to_fs(unlinked, **options)
     except ImportError as error:
         advice = _EXTRA if is_web(url) or url.startswith("s3") else str(error).rstrip(".")
         raise StoreError(f"Reading {redacted(url)} needs another package: {advice}.") from None
     return store, path.replace(_COLONS, "::")
+
+
+@lru_cache(maxsize=1)
+def _reconnect_s3(*variables: tuple[str, str | None]) -> None:
+    """Drop S3's connections whenever these variables differ from the last call's.
+
+    fsspec keeps a connection for the whole process, with the endpoint and keys that it first had.
+    """
+    import fsspec
+
+    fsspec.get_filesystem_class("s3").clear_instance_cache()
 
 
 @contextmanager

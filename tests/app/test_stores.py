@@ -27,10 +27,11 @@ from gradsight.app.runs import loop
 from gradsight.app.runs.folder import RunFolder
 from gradsight.app.settings import read_settings
 from gradsight.app.stores.cache import FetchCache
+from gradsight.app.stores.single import fetched
 from gradsight.models import load_model
 from gradsight.models.stores import redacted
 from support.jobs import ROUTE, write_all
-from support.s3 import KEY, SECRET
+from support.s3 import KEY, SECRET, S3Server
 from support.service import LABELS, photo, tiny_manifest, tiny_model
 from support.stored_images import hub_parquet, parquet_bytes, shard
 
@@ -115,6 +116,20 @@ def test_odd_names_and_marks_of_folders_are_read(s3):
     s3.put("v[1]", b"")
     rows = rows_of(f"{s3.url}/v[1]")
     assert [(row.name, row.error) for row in rows] == [(name, None) for name in names]
+
+
+def test_a_changed_endpoint_is_followed(s3, monkeypatch):
+    url = s3.put("p00.png", IMAGES["p00.png"])
+    assert fetched(url) == IMAGES["p00.png"]
+    other = S3Server()
+    for name, value in other.environment.items():
+        monkeypatch.setenv(name, value)
+    s3.requests.clear()
+    try:
+        assert fetched(url) == IMAGES["p00.png"]  # The two servers share their buckets.
+    finally:
+        other.stop()
+    assert (s3.requests, other.fetched()) == ([], ["p00.png"])
 
 
 def test_a_url_with_a_version_gives_that_version(s3):
