@@ -11,8 +11,10 @@ from itertools import product
 from statistics import NormalDist
 
 import numpy as np
+from scipy import stats
 
 from gradsight.app.analyses.gate.accuracy import PairedImage, accuracy_checks
+from gradsight.app.analyses.gate.counts import LARGE_FALL, MOST_MISSED
 from gradsight.app.analyses.gate.scores import score_checks
 
 OF_THE_CLASS = 0.3  # The share of the difficulty that is the same for all images of a class.
@@ -73,30 +75,59 @@ class Pairs:
     def differing(self):
         """Give the share of the images on which only one of the models is right."""
         draws = np.random.default_rng(0)
-        return np.mean([np.not_equal(*self.rightness(draws)[1:]) for _ in range(50)])
+        return np.mean([np.not_equal(*self.rightness(draws)[1:]) for _ in range(500)])
+
+
+def outcomes(images):
+    """List every possible count of broken images, and of fixed ones."""
+    broken, differing = np.triu_indices(images + 1)
+    return broken, differing - broken
+
+
+def chances(images, differing, fall):
+    """Give the chance of each of the `outcomes`, for models that differ on this share of images."""
+    broken, fixed = outcomes(images)
+    of_count = stats.binom.pmf(broken + fixed, images, differing)
+    return of_count * stats.binom.pmf(broken, broken + fixed, (1 + fall / differing) / 2)
+
+
+def fewest_failures(images, differing):
+    """Give the least share of equal pairs that a test fails, if it stops 90% of any worse pair.
+
+    Against one worse pair, the best test fails the outcomes in the order of their likelihood ratio
+    (Neyman and Pearson). The pair that is hardest to tell from the equal one gives the bound.
+    """
+    equal, bounds = chances(images, differing, 0), []
+    for worse_differing in np.arange(LARGE_FALL, 0.5, 0.005):
+        worse = chances(images, worse_differing, LARGE_FALL)
+        order = np.argsort(-worse / (equal + 1e-300))
+        bounds.append(np.interp(1 - MOST_MISSED, worse[order].cumsum(), equal[order].cumsum()))
+    return max(bounds)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--runs", type=int, default=1000)
+    parser.add_argument("--runs", type=int, default=2000)
     parser.add_argument("--seed", type=int, default=1)
     given = parser.parse_args()
-    settings = [(0.95, 0.9), *product((0.9, 0.8), (0.9, 0.6, 0))]
-    print("classes images accuracy shared differing | equal fail (too few) | 10 worse stopped")
+    settings = [(0.95, 0.9), (0.9, 0.9), (0.9, 0.6), (0.9, 0), (0.8, 0.6), (0.85, 0), (0.8, 0)]
+    print("classes images accuracy shared differing | equal fail (too few)  bound | worse stopped")
     for number, (classes, (accuracy, shared)) in enumerate(product((2, 100), settings)):
         equal, seed = Pairs(classes, 200, accuracy, shared), (given.seed, number)
         failed, too_few = equal.rates(given.runs, seed)
         stopped, _ = Pairs(classes, 200, accuracy, shared, fall=0.1).rates(given.runs, seed)
+        differing = equal.differing()
+        bound = fewest_failures(200, differing)
         print(
-            f"{classes:7} {200:6} {accuracy:8} {shared:6} {equal.differing():9.0%} | "
-            f"{failed:10.1%} ({too_few:7.1%}) | {stopped:.1%}"
+            f"{classes:7} {200:6} {accuracy:8} {shared:6} {differing:9.1%} | "
+            f"{failed:10.1%} ({too_few:7.1%}) {bound:6.1%} | {stopped:.1%}"
         )
     print("\nclasses images accuracy shared | equal fail | one class lost stopped")
     larger = product(((2, 1000), (100, 500), (100, 1000)), ((0.9, 0.6), (0.7, 0)))
     for number, (size, setting) in enumerate(larger):
         seed = (given.seed, 100 + number)
-        failed, _ = Pairs(*size, *setting).rates(given.runs, seed)
-        stopped, _ = Pairs(*size, *setting, loses_class=True).rates(given.runs // 5, seed)
+        failed, _ = Pairs(*size, *setting).rates(given.runs // 2, seed)
+        stopped, _ = Pairs(*size, *setting, loses_class=True).rates(given.runs // 10, seed)
         print(*(f"{each:7}" for each in (*size, *setting)), f"| {failed:10.1%} | {stopped:.1%}")
 
 

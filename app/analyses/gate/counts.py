@@ -15,11 +15,12 @@ from gradsight.explain.cues.evidence import chance_of_excess
 #: The chances that an equally good model fails on its accuracy, on that of a class, on a class that
 #: is too small to test, and on a score. Exact tests use less than they are allowed.
 ALPHA_OVERALL, ALPHA_CLASSES, ALPHA_SMALL_CLASSES, ALPHA_SCORES = 0.025, 0.015, 0.003, 0.007
-#: A fall in accuracy that the images have to rule out, and the chance that such a model passes.
-LARGE_FALL, MISS = 0.1, 0.075
-#: On fewer, a model with that fall has a chance of over 10% to lose none.
+#: A fall in accuracy that the images have to rule out, and the most often that it may pass.
+LARGE_FALL, MOST_MISSED = 0.1, 0.1
+#: On fewer, a model with that fall loses no image more often than that.
 FEWEST_IMAGES = 22
-Z_MISS = NormalDist().inv_cdf(1 - MISS)
+#: A score test's level is approximate, so it is set under `MOST_MISSED`.
+Z_MISS = NormalDist().inv_cdf(1 - 0.085)
 Z_POWER = NormalDist().inv_cdf(0.95)
 _Z_95 = NormalDist().inv_cdf(0.975)
 
@@ -82,9 +83,15 @@ class PairedCounts:
         return end(-1), end(1)
 
     def rules_out_large_fall(self) -> bool:
-        """Test, by the same score, that the true difference is above `-LARGE_FALL`."""
+        """Test, by the same score, that the true difference is above `-LARGE_FALL`.
+
+        The score is least exact for a model that only breaks images, so that is tested exactly.
+        """
+        lost = max(round(self.broken - self.fixed), 0)
+        if scipy.special.bdtr(lost, self.images, LARGE_FALL) > MOST_MISSED:
+            return False
         error = math.sqrt(self._variance(-LARGE_FALL) / self.images)
-        return self.images >= FEWEST_IMAGES and self.difference + LARGE_FALL >= Z_MISS * error
+        return self.difference + LARGE_FALL >= Z_MISS * error
 
     def images_needed(self) -> int:
         """Estimate on how many an equally good model that differs this often passes 95% of runs."""

@@ -4,7 +4,7 @@ from itertools import product
 
 import numpy as np
 import pytest
-from gate import Pairs
+from gate import Pairs, chances, fewest_failures, outcomes
 from scipy import optimize, stats
 
 from gradsight.app.analyses.gate.counts import PairedCounts, corrected_chances_of_fall
@@ -67,11 +67,22 @@ def test_90_percent_of_pairs_that_are_10_points_worse_are_stopped(classes):
     assert stopped >= 0.9
 
 
-@pytest.mark.parametrize("images", [10, 22, 40])
-def test_few_images_do_not_let_a_worse_model_through(images):
-    draws = np.random.default_rng(3).binomial(images, 0.1, 2000).tolist()
-    passed = [PairedCounts(images - lost, lost, 0, 0).rules_out_large_fall() for lost in draws]
-    assert np.mean(passed) <= 0.11
+def passing(images):
+    """Mark each possible outcome that rules out a large fall."""
+    pairs = zip(*(each.tolist() for each in outcomes(images)), strict=True)
+    return [PairedCounts(images - b - f, b, f, 0).rules_out_large_fall() for b, f in pairs]
+
+
+@pytest.mark.parametrize("images", [10, 21, 22, 25, 36, 50, 63, 100])
+def test_a_fall_of_10_points_is_ruled_out_at_most_once_in_ten(images):
+    passes = passing(images)
+    for differing in (0.1, 0.11, 0.14, 0.2, 0.3, 0.5):
+        assert chances(images, differing, 0.1)[passes].sum() <= 0.1
+
+
+def test_no_test_fails_many_fewer_equal_pairs():
+    failed = 1 - chances(100, 0.2, 0)[passing(100)].sum()
+    assert failed - 0.03 < fewest_failures(100, 0.2) <= failed
 
 
 def test_as_many_images_as_it_asks_for_do():
