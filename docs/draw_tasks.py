@@ -1,20 +1,14 @@
 """Draws the pictures of docs/tasks.md, by running the commands that it shows."""
 
 import os
-import re
 import runpy
-import shlex
 import shutil
 import tempfile
-from pathlib import Path
 
-import numpy as np
-from PIL import Image, ImageOps
+from PIL import Image
+from sheets import DOCS, HEIGHT, examples, overlays, save_sheet
 
-from gradsight.app.cli import main as gradsight
 from gradsight.app.samples import SAMPLES
-
-DOCS, HEIGHT = Path(__file__).resolve().parent, 260
 
 
 def main() -> None:
@@ -23,16 +17,9 @@ def main() -> None:
     for photo in SAMPLES.values():
         shutil.copy(photo, ".")
 
-    text = (DOCS / "tasks.md").read_text()
-    for commands, name in re.findall(r"```sh\n([^`]*)```\n\n!\[.*\]\((.*)\)", text):
-        pictures = []
-        for place, command in enumerate(commands.splitlines()):
-            arguments, out = shlex.split(command)[1:], Path(f"{name}-{place}")
-            assert gradsight([*arguments, "--out", str(out)]) == 0
-            pictures += [Path(arguments[1])] * (place == 0) + list(out.glob("*.png"))
-        fitted = [ImageOps.contain(Image.open(p).convert("RGB"), (999, HEIGHT)) for p in pictures]
-        sheet = np.hstack([ImageOps.expand(each, 3, "white") for each in fitted])
-        Image.fromarray(sheet).save(DOCS / name, quality=88, subsampling=0)
+    for name, commands in examples("tasks.md"):
+        _, image, *_ = commands[0]
+        save_sheet(name, [Image.open(image), *overlays(name, commands)], (999, HEIGHT))
 
 
 if __name__ == "__main__":
