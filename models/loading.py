@@ -3,10 +3,11 @@
 import re
 import threading
 import unicodedata
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -76,6 +77,7 @@ class Description:
     input: StatedInput | None = None
     transform: str | Transform | None = None
     prompts: str | Path | Sequence[str] | None = None
+    inputs: Mapping[str, Any] | None = None
 
     def load(self) -> Model:
         self.fetch()
@@ -202,6 +204,7 @@ class Description:
             prompts=manifest.prompts if self.prompts is None else self.prompts,
             name=manifest.name if self.name is None else self.name,
             task=self.task or manifest.task,
+            inputs=manifest.inputs if self.inputs is None else self.inputs,
             input={**manifest.input, **input_keys(self.input or {})},
         )
 
@@ -216,6 +219,7 @@ def load_model(
     input: StatedInput | None = None,  # noqa: A002
     transform: str | Transform | None = None,
     prompts: str | Path | Sequence[str] | None = None,
+    inputs: Mapping[str, Any] | None = None,
 ) -> Model:
     """Load an image model on the CPU, in float32 and in evaluation mode.
 
@@ -230,6 +234,8 @@ def load_model(
 
     `prompts`, a list of texts or a file of them, make CLIP or SigLIP a classifier with those texts
     as its labels. Without them it is an embedding, which answers questions with `text`.
+
+    `inputs` names the further arguments of `forward`, each with its default, as for a `Model`.
 
     Every weight comes from the source, or this raises `ModelError`. The model's `notes` say what
     was chosen or assumed. A `.pt2` file and a `net.py` are code, and are run.
@@ -253,6 +259,7 @@ def load_model(
         input=input,
         transform=transform,
         prompts=prompts,
+        inputs=inputs,
     ).load()
 
 

@@ -144,11 +144,12 @@ class _InputReader:
         self._with_rows |= groups.keys()
         for position, rows in groups.items():
             for row in rows:
-                try:
-                    for name, cells in _cells(sheet, row, columns):
+                # A row is read on past a wrong cell, or its second view would count as an image.
+                for name, cells in _cells(sheet, row, columns):
+                    try:
                         self._put(position, name, cells)
-                except (UserError, QuestionError) as error:
-                    self._errors.setdefault(position, str(sheet.error(row, str(error))))
+                    except (UserError, QuestionError) as error:
+                        self._errors.setdefault(position, str(sheet.error(row, str(error))))
         read = ", ".join(
             f"{name} in {some(list(map(sheet.shown, each)))}" for name, each in columns.items()
         )

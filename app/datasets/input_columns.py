@@ -1,6 +1,7 @@
 """Which columns of a table hold a model's further inputs."""
 
 import math
+import re
 
 from gradsight.app.datasets.context import Context
 from gradsight.app.datasets.roles import INPUT_ROLE
@@ -24,9 +25,16 @@ def input_columns(sheet: Sheet, context: Context) -> dict[str, list[int]]:
 
 
 def _numbered(sheet: Sheet, name: str, count: int) -> list[int]:
-    """All such columns count, so that one too many or too few is an error of the value's shape."""
-    first = 0 if f"{name}0" in sheet.headings else 1
+    """Find the columns that count up from 0 or from 1, with or without leading zeros.
+
+    All of them count, so that one too many or too few is an error of the value's shape.
+    """
+    matches = map(re.compile(re.escape(name) + "([0-9]+)").fullmatch, sheet.headings)
+    headings = {int(match[1]): match[0] for match in matches if match}
+    first = 0 if 0 in headings else 1
     columns: list[int] = []
-    while count > 1 and (column := sheet.find(f"{name}{first + len(columns)}")) is not None:
+    while count > 1 and first + len(columns) in headings:
+        column = sheet.find(headings[first + len(columns)])
+        assert column is not None
         columns.append(column)
     return columns

@@ -40,6 +40,11 @@ def check_arguments(network: nn.Module, stated: Mapping[str, Any]) -> None:
     """Raise if `forward` needs an argument that is not stated, or has none of a stated name."""
     if not isinstance(stated, Mapping) or not all(isinstance(name, str) for name in stated):
         raise ModelError('inputs maps names to defaults, as in inputs={"age": 50.0}.')
+    if (parameters := _parameters(network)) and parameters[0].name in stated:
+        raise ModelError(
+            f"{parameters[0].name!r} is forward's first argument, which is given the image. Leave "
+            "it out of inputs, or wrap the network in one that takes the image first."
+        )
     known, needed = _arguments(network)
     for name in stated if known is not None else ():
         if not known:
@@ -107,17 +112,24 @@ def _arguments(network: nn.Module) -> tuple[list[str] | None, list[str]]:
     """List the arguments after the image (None if any name will do), and the needed ones."""
     if (names := getattr(network, "further_forms", None)) is not None:  # It is a stored graph.
         return list(names), list(names)
+    if not (parameters := _parameters(network)):
+        return None, []
+    others = parameters[1:]
+    named = [each for each in others if each.kind not in (each.VAR_KEYWORD, each.VAR_POSITIONAL)]
+    is_open = any(each.kind == each.VAR_KEYWORD for each in others)
+    needed = [each.name for each in named if each.default is each.empty]
+    return None if is_open else [each.name for each in named], needed
+
+
+def _parameters(network: nn.Module) -> list[inspect.Parameter]:
+    """List those of a live network's `forward`. A stored graph has its own names for them."""
+    if getattr(network, "further_forms", None) is not None:
+        return []
     inner = getattr(network, "_orig_mod", network)
     inner = inner.module if isinstance(inner, nn.DataParallel) else inner
     with suppress(TypeError, ValueError):  # TorchScript's `forward` may have no signature.
-        others = list(inspect.signature(inner.forward).parameters.values())[1:]
-        named = [
-            each for each in others if each.kind not in (each.VAR_KEYWORD, each.VAR_POSITIONAL)
-        ]
-        is_open = any(each.kind == each.VAR_KEYWORD for each in others)
-        needed = [each.name for each in named if each.default is each.empty]
-        return None if is_open else [each.name for each in named], needed
-    return None, []
+        return list(inspect.signature(inner.forward).parameters.values())
+    return []
 
 
 def _forms(name: str, default: Any, spec: InputSpec) -> Iterator[Tensor]:

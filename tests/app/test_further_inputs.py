@@ -245,6 +245,11 @@ class TestManyImages:
         found = app.evaluate(folder, MODEL, labels=renamed, columns=columns, **CHEAP)
         assert [row.value for row in found.rows] == LOGITS
 
+    def test_a_vectors_columns_may_have_leading_zeros(self, folder):
+        padded = table(folder, TABLE.replace("labs_", "labs_0"))
+        found = app.evaluate(folder, MODEL, inputs=padded, **CHEAP)
+        assert [row.value for row in found.rows] == LOGITS
+
     def test_a_spreadsheets_decimal_commas_are_read(self, folder):
         text = TABLE.replace(",", ";").replace(".", ",").replace(",png", ".png")
         found = app.evaluate(folder, MODEL, inputs=table(folder, text), **CHEAP)

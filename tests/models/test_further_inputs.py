@@ -1,5 +1,6 @@
 """Stating a network's further inputs, and keeping them through a manifest, a save and ONNX."""
 
+import tomllib
 import warnings
 
 import pytest
@@ -65,6 +66,7 @@ def test_one_number_goes_as_a_column_where_the_network_needs_one(join):
     [
         (None, r'needs age, labs, site.*inputs=\{"age": 0.0.*below \[inputs\]'),
         (DEFAULTS | {"agee": 1}, "'agee' is unknown. Did you mean 'age'"),
+        (DEFAULTS | {"images": 1}, "'images' is forward's first argument"),
         (DEFAULTS | {"labs": [0.0]}, r"labs of shape \(7, 1\)"),
         (DEFAULTS | {"age": "old"}, "default of the input age is 'old'"),
         (DEFAULTS | {"age": float("nan")}, "default of the input age is nan"),
@@ -119,4 +121,6 @@ def test_an_onnx_graph_takes_them(tmp_path, kind, stated, further):
         f'checkpoint = "n.onnx"\n{PREPROCESSING}{stated}'
     )
     assert_same(model := load_model(manifest), seeded(kind), further)
+    stated = tomllib.loads(manifest.read_text())["inputs"]
+    assert load_model(tmp_path / "n.onnx", input=INPUT, inputs=stated).inputs == model.inputs
     assert "site" not in further or model.inputs["site"].categories == 4
