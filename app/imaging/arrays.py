@@ -289,6 +289,6 @@ def npy_in(data: bytes) -> NDArray[Any] | None:
 
 
 def not_an_image(value: object) -> TypeError:
-    return TypeError(
-        f"give a path, bytes, a PIL image, an array or a tensor, not a {type(value).__name__}"
-    )
+    kind = type(value)
+    name = f"{kind.__module__.partition('.')[0]}.{kind.__name__}".removeprefix("builtins.")
+    return TypeError(f"give a path, bytes, a PIL image, an array or a tensor, not a {name}")

@@ -16,6 +16,7 @@ from gradsight.app.imaging.decode import reporting_damage
 from gradsight.app.imaging.formats import identify
 from gradsight.app.imaging.raster import check_size
 from gradsight.app.imaging.readers import OPENERS
+from gradsight.app.imaging.tiff import GDAL_NODATA, nodata_of
 from gradsight.app.imaging.wide_color import is_wide, wide_samples
 from gradsight.models.errors import ModelError
 from gradsight.models.inputs.bands import with_bands_last
@@ -26,7 +27,7 @@ if TYPE_CHECKING:
 
 _MOST_BYTES_A_PIXEL = 24  # Of the limit on pixels, so that bands take no more than a deep photo.
 _DRAWING_BYTES = 12  # For each pixel: the picture for people, and two planes in floating point.
-_GDAL_METADATA, _GDAL_NODATA = 42112, 42113
+_GDAL_METADATA = 42112
 _GDAL_NAME = re.compile(r'sample="(\d{1,4})" role="description">([^<]*)<')
 _OME_NAME = re.compile(r'<(?:\w+:)?Channel\b[^<>]*?\sName="([^"]*)"')
 _MINISWHITE, _MINISBLACK, _RGB, _PALETTE, _SEPARATED, _YCBCR = 0, 1, 2, 3, 5, 6
@@ -78,10 +79,9 @@ def _read_tiff(file: "TiffFile", spec: InputSpec, max_pixels: int) -> StoredBand
     _check_order(_stored_names(file), spec)
     parts = [_planes(page, spec) for page in pages]
     planes = parts[0] if len(parts) == 1 else np.concatenate(parts)
-    nodata = first.tags.valueof(_GDAL_NODATA)
     return StoredBands(
         _bands_last(planes, spec.channels) if is_array else np.moveaxis(planes, 0, -1),
-        float(nodata) if nodata else None,
+        nodata_of(first.tags.valueof(GDAL_NODATA)),
     )
 
 

@@ -34,6 +34,8 @@ _DOCUMENTS = {
     "zip": rb"PK\x03\x04",
     "gzip": rb"\x1f\x8b",
     "video": rb".{4}ftyp|\x1a\x45\xdf\xa3|RIFF.{4}AVI ",
+    "NRRD": rb"NRRD000",
+    "MetaImage": rb"ObjectType = Image",
     "Git LFS pointer": rb"version https://git-lfs",
 }
 _SIGNATURES = {

@@ -11,6 +11,7 @@ from isal import isal_zlib
 from numpy.typing import NDArray
 
 from gradsight.app.imaging.formats import identify
+from gradsight.app.imaging.tiff import GDAL_NODATA
 
 #: TIFF tags as their code, type, count and value. They hold for any image with the same pixels.
 Georeference = list[tuple[int, int, int, Any]]
@@ -19,7 +20,7 @@ Georeference = list[tuple[int, int, int, Any]]
 _PLACING = (33922, 34264, 50844)
 # The pixels' scale, and the keys that name the coordinate system, with their numbers and texts.
 _DESCRIBING = (33550, 34735, 34736, 34737)
-_ORIENTATION, _GDAL_NODATA, _ASCII = 274, 42113, 2
+_ORIENTATION, _ASCII = 274, 2
 
 
 def georeference_in(data: bytes) -> Georeference | None:
@@ -46,7 +47,7 @@ def geotiff_bytes(
     # tifffile refuses text beyond ASCII, which the names of coordinate systems may hold.
     tags = [
         (code, kind, count, value.encode() if isinstance(value, str) else value, True)
-        for code, kind, count, value in (*georeference, (_GDAL_NODATA, _ASCII, 0, "nan"))
+        for code, kind, count, value in (*georeference, (GDAL_NODATA, _ASCII, 0, "nan"))
     ]
     imwrite(
         file,

@@ -61,6 +61,8 @@ def to_raster(
     orientation = _orientation(image, warnings)
     deep, bits, negative = _deep_gray(image) if samples is None else (samples, 16, False)
     if deep is not None and value_range:
+        if isinstance(image, TiffImageFile):
+            deep = tiff.with_nodata_as_nan(deep, image)
         raster = Raster.in_range(deep, value_range, warnings, negative=negative)
     else:
         # Lab colours do not depend on a device, so they need no profile.

@@ -12,6 +12,7 @@ from gradsight.app.imaging.depth import Samples
 from gradsight.app.imaging.wide_color import rename_rawmodes
 from gradsight.models.inputs.value_range import ValueRange
 
+GDAL_NODATA = 42113  #: The tag with the value that marks a missing sample.
 _UNSIGNED, _SIGNED = 1, 2
 _WHITE_IS_ZERO, _YCBCR = 0, 6
 _INTERLEAVED, _PLANAR = 1, 2
@@ -139,6 +140,20 @@ def is_negative(image: TiffImageFile) -> bool:
     return bool(image.tag_v2.get(Tag.PhotometricInterpretation) == _WHITE_IS_ZERO)
 
 
+def nodata_of(tag: object) -> float | None:
+    """Read the value of a `GDAL_NODATA` tag, which is a number as text."""
+    return float(str(tag)) if tag else None
+
+
+def with_nodata_as_nan(samples: Samples, image: TiffImageFile) -> Samples:
+    """Mark the samples that a GeoTIFF says are missing, as a file of bands has them marked."""
+    nodata = nodata_of(image.tag_v2.get(GDAL_NODATA))
+    with np.errstate(over="ignore"):
+        if nodata is None or not (missing := samples == nodata).any():
+            return samples
+    return np.where(missing, np.float32("nan"), samples)
+
+
 def _format(image: TiffImageFile) -> int:
     return int(image.tag_v2.get(Tag.SampleFormat, (_UNSIGNED,))[0])
 
@@ -151,5 +166,6 @@ def _too_many_bands(bands: int, colours: int) -> UnsupportedFormatError:
     return UnsupportedFormatError(
         f"The TIFF has {bands} bands, of which it declares {colours} as gray or colour, and not "
         "the rest as one alpha; save the bands that the model takes as plain gray or RGB, with 8 "
-        f"or 16 bits a sample. If the model takes them all, state channels = {bands} in its input."
+        f"or 16 bits a sample. If the model takes them all, state channels = {bands} and their "
+        "band_names in its input."
     )

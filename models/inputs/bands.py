@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gradsight.models.errors import ModelError
+from gradsight.models.inputs.channel_axis import channel_axis
 from gradsight.models.inputs.spec import InputSpec
 from gradsight.models.inputs.value_range import Levels
 
@@ -145,22 +146,12 @@ def _ranges_of(spec: InputSpec) -> NDArray[np.float64]:
 
 def with_bands_last(array: NDArray[Any], channels: int) -> NDArray[Any]:
     """View an array as (H, W, C). It is refused unless just one of its ends has the bands."""
-    shape = array.shape
-    if 0 in shape:
+    if not array.size:
         raise ModelError("The image has no pixels. Give one of at least 1 by 1.")
-    if len(shape) == 2 and channels == 1:
+    if array.ndim == 2 and channels == 1:
         return array[..., None]
-    if len(shape) != 3 or channels not in (shape[0], shape[2]):
-        raise ModelError(
-            f"The image's shape is {shape}, and the model takes {channels} bands. Give them as "
-            f"(H, W, {channels}) or ({channels}, H, W)."
-        )
-    if shape[0] == shape[2] > 1:
-        raise ModelError(
-            f"The shape {shape} is ambiguous: the {channels} bands may be first or last. Save it "
-            'as a TIFF that says which, as tifffile does with planarconfig="separate" or "contig".'
-        )
-    return array if shape[2] == channels else np.moveaxis(array, 0, -1)
+    advice = 'Save it as a TIFF that says which, as with tifffile\'s planarconfig="separate".'
+    return np.moveaxis(array, channel_axis(array.shape, channels, 2, advice), -1)
 
 
 def drawn(displayed: Levels, spec: InputSpec) -> Levels:

@@ -31,5 +31,5 @@ def to_levels(samples: NDArray[Any], value_range: ValueRange, warnings: list[str
             f"{100 * outside / samples.size:.3g}% outside it were clipped."
         )
     if missing:
-        warnings.append(f"Some pixels are NaN; they were taken for {low:g}.")
+        warnings.append(f"Some pixels are NaN or marked as nodata; they were taken for {low:g}.")
     return levels

@@ -14,6 +14,7 @@ from pydicom import Dataset
 
 from gradsight.app import explain, predict
 from gradsight.app.errors import TooLargeError, UserError
+from gradsight.app.imaging.arrays import as_file
 from support.volumes import (
     ORIENTATIONS,
     SHAPE,
@@ -158,6 +159,47 @@ def test_the_map_of_a_tilted_series_follows_each_slices_position(model):
     corners = nibabel.affines.apply_affine(loaded(found).affine, [(n, 0, 0) for n in range(14)])
     positions = [each.ImagePositionPatient for each in slices]
     np.testing.assert_allclose(corners * (-1, -1, 1), positions, atol=1e-4)
+    # ITK takes no sform with a shear. Without a qform, it would put the map at the origin.
+    qform, code = loaded(found).get_qform(coded=True)
+    assert code == 1
+    np.testing.assert_allclose(qform[:, 1:], loaded(found).affine[:, 1:], atol=1e-4)
+    np.testing.assert_allclose(qform[:3, 0], (0, -np.hypot(SPACING[1], 0.5), 0), atol=1e-4)
+
+
+@pytest.mark.parametrize("fields", [{"xyzt_units": 255}, {"quatern_b": 0.8, "quatern_c": 0.8}])
+def test_a_header_is_read_despite_a_field_that_nibabel_does_not_need(model, in_ras, fields):
+    scan = as_nifti(spotted())
+    scan.set_qform(scan.affine, "scanner")
+    for name, value in fields.items():
+        scan.header[name] = value
+    np.testing.assert_array_equal(explain(scan.to_bytes(), model, **ASKED).aligned, in_ras.aligned)
+
+
+def test_a_tiff_stacks_channels_are_where_it_says():
+    def tiff(values, **options):
+        tifffile.imwrite(file := io.BytesIO(), values, **options)
+        return file.getvalue()
+
+    model, imagej = scan_model(channels=2, std=0.5), {"imagej": True, "metadata": {"axes": "ZCYX"}}
+    values = np.random.default_rng(0).integers(0, 1000, (2, 5, 8, 9), np.uint16)
+    as_deep_as_it_has_channels = values[:, :2]
+    stack = tiff(as_deep_as_it_has_channels.swapaxes(0, 1), **imagej)
+    for file, array in ((tiff(values), values), (stack, as_deep_as_it_has_channels)):
+        assert predict(file, model) == predict(array, model)
+    with pytest.raises(UserError, match="has 5 channel"):
+        predict(tiff(values, **imagej), model)
+
+
+def test_frames_that_may_be_in_two_orders_are_refused():
+    def clip(*names):
+        files = map(as_file, spotted_clip()[5:])
+        return zip_of({f"{name}.png": file for name, file in zip(names, files, strict=False)})
+
+    model = clip_model()
+    for names in (("t0.25", "t0.50", "t1.00"), ("1.2.840.9", "1.2.840.10", "1.2.840.11")):
+        assert predict(clip(*names), model) == predict(clip(1, 2, 3), model)
+    with pytest.raises(UserError, match=r"'t0.5.png' and 't0.25.png' may come first"):
+        predict(clip("t0.25", "t0.5", "t0.75"), model)
 
 
 def test_arrays_and_tensors(model, in_ras):
@@ -274,6 +316,7 @@ def test_what_does_not_fit_is_refused_with_its_reason(model):
         (gzip.compress(scan)[:-8] + bytes(8), model, {}, "damaged"),
         (gzip.compress(b"text" * 200), model, {}, "the file is gzip"),
         (nibabel.Nifti1Image(spotted(), None).to_bytes(), model, {}, "neither an sform nor"),
+        (b"NRRD0004\n", model, {}, "the file is NRRD. Convert it"),
         (photo, model, {}, "one picture"),
         (as_nifti(np.stack([spotted()] * 2, -1)), model, {}, "has 2 channel"),
         (torch.zeros(1, 5, 5, 5), model, {}, "counts as preprocessed"),

@@ -1,18 +1,16 @@
 """Reading NIfTI files, and the header of a map. Importing this module needs nibabel, an extra."""
 
-from contextlib import suppress
 from typing import IO, Any
 
 import numpy as np
 from isal import igzip
 from nibabel.nifti1 import Nifti1Header
 from nibabel.nifti2 import Nifti2Header
-from nibabel.spatialimages import HeaderDataError
 from nibabel.volumeutils import array_from_file
 from numpy.typing import NDArray
 
 from gradsight.app.imaging.volumes.files import ScanFile, admit
-from gradsight.models.inputs.volumes.nifti import volume_of_nifti
+from gradsight.models.inputs.volumes.nifti import SPATIAL_UNIT, volume_of_nifti
 
 _PLACING_FIELDS = (
     *("qform_code", "quatern_b", "quatern_c", "quatern_d", "qoffset_x", "qoffset_y", "qoffset_z"),
@@ -43,13 +41,17 @@ def read_nifti(file: IO[bytes], max_voxels: int, warnings: list[str]) -> ScanFil
 
 
 def placement_at(shape: tuple[int, ...], affine: NDArray[np.float64]) -> bytes:
-    """Make the header for a volume that lies at `affine` in a scanner's own coordinates."""
+    """Make the header for (slices, rows, columns) that lie at `affine` in a scanner."""
     header = _map_header(shape)
     header.set_xyzt_units("mm")
-    header.set_zooms(np.linalg.norm(affine[:3, :3], axis=0))
     header.set_sform(affine, "scanner")
-    with suppress(HeaderDataError):  # A qform cannot hold the shear of a tilted gantry.
-        header.set_qform(affine, "scanner", strip_shears=False)
+    # A tilted gantry shears the volume. ITK's viewers then follow the qform, which holds no shear,
+    # and they stack the series itself along its slices' normal.
+    step, down, across = affine[:3, :3].T
+    normal = np.cross(across, down)
+    unsheared = affine.copy()
+    unsheared[:3, 0] = normal * np.linalg.norm(step) / np.linalg.norm(normal)
+    header.set_qform(unsheared, "scanner")
     return bytes(header.binaryblock)
 
 
@@ -64,7 +66,7 @@ def _placement_like(source: Any) -> bytes:
     for name in _PLACING_FIELDS:
         header[name] = source[name]
     header["pixdim"][:4] = source["pixdim"][:4]
-    header.set_xyzt_units(source.get_xyzt_units()[0])
+    header["xyzt_units"] = source["xyzt_units"] & SPATIAL_UNIT
     return bytes(header.binaryblock)
 
 

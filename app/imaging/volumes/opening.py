@@ -4,6 +4,7 @@ import io
 import re
 import zipfile
 from collections.abc import Sequence
+from itertools import pairwise
 from pathlib import PurePosixPath
 from typing import IO, Any
 
@@ -22,6 +23,7 @@ from gradsight.app.imaging.volumes.files import (
     from_extra,
     is_nifti,
 )
+from gradsight.models.inputs.voxel_grid import Volume
 
 VOLUME_FORMATS = (
     ".nii or .nii.gz, a DICOM series as a zip or as one file, a zip of frames, an animation, "
@@ -31,6 +33,13 @@ VOLUME_FORMATS = (
 Opened = ScanFile | FrameStack | NDArray[Any]
 
 _MOST_MEMBERS = 100_000
+_UNNAMED_AXES = "QQYX"  # As tifffile writes any array of four axes.
+_DECIMAL = re.compile(r"(?<![0-9.])[0-9]+\.[0-9]+(?!\.?[0-9])")
+_ADVICE = {
+    "video": "Extract its frames first. ",
+    "NRRD": "Convert it to NIfTI first. ",
+    "MetaImage": "Convert it to NIfTI first. ",
+}
 
 
 def open_volume(file: IO[bytes], max_bytes: int, max_voxels: int, warnings: list[str]) -> Opened:
@@ -53,10 +62,9 @@ def open_volume(file: IO[bytes], max_bytes: int, max_voxels: int, warnings: list
         return _tiff_stack(file, max_voxels)
     if kind in OPENERS:
         return _animation(OPENERS[kind](io.BytesIO(file.read())), max_voxels)
-    advice = "Extract its frames first. " if kind == "video" else ""
     raise UnsupportedFormatError(
         f"The model takes volumes or clips, and the file is {kind or 'of no known kind'}. "
-        f"{advice}Send {VOLUME_FORMATS}."
+        f"{_ADVICE.get(kind or '', '')}Send {VOLUME_FORMATS}."
     )
 
 
@@ -124,7 +132,19 @@ def _in_order(frames: Sequence[zipfile.ZipInfo]) -> list[zipfile.ZipInfo]:
     if len({each.filename for each in frames}) < len(frames):
         raise UserError("Several frames have one name; give each clip a folder of its own.")
     order = sorted(range(len(frames)), key=lambda n: [int(part) for part in names[n][1::2]])
+    _check_decimals([frames[n].filename for n in order])
     return [frames[n] for n in order]
+
+
+def _check_decimals(names: Sequence[str]) -> None:
+    """Refuse names such as 0.5 and 0.25, which sort one way as decimals and another as counts."""
+    for first, second in pairwise(names):
+        numbers = [[float(part) for part in _DECIMAL.findall(name)] for name in (first, second)]
+        if numbers[0] > numbers[1] and _DECIMAL.split(first) == _DECIMAL.split(second):
+            raise UserError(
+                f"Either of {first[-80:]!r} and {second[-80:]!r} may come first; number the "
+                "frames as in frame_1.png and frame_2.png."
+            )
 
 
 def _array(file: IO[bytes], max_voxels: int) -> NDArray[Any]:
@@ -142,8 +162,8 @@ def _array(file: IO[bytes], max_voxels: int) -> NDArray[Any]:
     return np.lib.format.read_array(file, allow_pickle=False)
 
 
-def _tiff_stack(file: IO[bytes], max_voxels: int) -> NDArray[Any]:
-    """Give a TIFF's pages as (D, H, W), or as (D, H, W, C) if it says that it has channels."""
+def _tiff_stack(file: IO[bytes], max_voxels: int) -> Opened:
+    """Read a TIFF's pages. One that names no axis for its channels is a plain array."""
     with from_extra("tifffile").TiffFile(file, name="stack.tif") as tiff:
         series = tiff.series[0]
         if len(tiff.series) > 1 and all(each.shape == series.shape for each in tiff.series):
@@ -152,14 +172,15 @@ def _tiff_stack(file: IO[bytes], max_voxels: int) -> NDArray[Any]:
         else:
             shape, axes, stacked = series.shape, series.axes, [series]
         channels = [place for place, axis in enumerate(axes) if axis in "CS"]
-        if len(axes) - len(channels) != 3 or len(channels) > 1:
+        is_one_stack = len(axes) - len(channels) == 3 and len(channels) <= 1
+        if not is_one_stack and axes != _UNNAMED_AXES:
             raise UserError(
                 f"The TIFF's axes are {axes} {shape}, and the model takes volumes or clips; give "
                 "one stack of slices or frames."
             )
         admit(shape, max_voxels)
         values = np.stack([each.asarray(maxworkers=1) for each in stacked]).reshape(shape)
-    return np.moveaxis(values, channels[0], 3) if channels else values
+    return ScanFile(Volume(np.moveaxis(values, channels[0], 0))) if channels else values
 
 
 def _animation(image: Any, max_voxels: int) -> FrameStack:

@@ -28,7 +28,7 @@ from gradsight.models.inputs.preprocessing import preprocess_clip
 from gradsight.models.inputs.spec import InputSpec
 from gradsight.models.inputs.volumes.clips import NOT_A_CLIP, chosen_frames, frames_of_array
 from gradsight.models.inputs.volumes.scans import scan_input, volume_of_array
-from gradsight.models.inputs.voxel_grid import VoxelGrid
+from gradsight.models.inputs.voxel_grid import Volume, VoxelGrid
 
 _HEAD_BYTES = 64
 
@@ -145,14 +145,15 @@ def _as_scan(opened: Opened, spec: InputSpec) -> ScanFile:
     if isinstance(opened, ScanFile):
         return opened
     if isinstance(opened, FrameStack):
-        opened = np.stack([_stored_values(opened.open(n)) for n in range(opened.count)])
+        slices = np.stack([_stored_values(opened.open(n)) for n in range(opened.count)])
+        return ScanFile(Volume(np.moveaxis(slices, 3, 0)))
     return ScanFile(volume_of_array(opened, spec.channels))
 
 
 def _stored_values(picture: Image.Image) -> NDArray[np.generic]:
     if picture.mode != "RGB" and not picture.mode.startswith(("L", "I", "F")):
         raise UserError(f"A slice's mode is {picture.mode}; save the slices as gray or as RGB.")
-    return np.asarray(picture)
+    return np.atleast_3d(np.asarray(picture))
 
 
 def _as_frames(opened: Opened) -> FrameStack:

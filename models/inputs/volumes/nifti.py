@@ -8,7 +8,8 @@ from numpy.typing import NDArray
 from gradsight.models.errors import ModelError
 from gradsight.models.inputs.voxel_grid import Volume
 
-_MILLIMETRES = {"meter": 1000.0, "micron": 0.001}
+SPATIAL_UNIT = 0b111  #: The bits of `xyzt_units` that are not about time.
+_MILLIMETRES = {1: 1000.0, 3: 0.001}  # By the codes of metres and of microns.
 
 
 def is_nifti_image(value: object) -> bool:
@@ -25,8 +26,13 @@ def volume_of_nifti(header: Any, values: NDArray[Any], warnings: list[str]) -> V
             "one more for its channels."
         )
     samples = np.moveaxis(values.reshape(*values.shape[:3], -1), 3, 0)
-    unit = _MILLIMETRES.get(header.get_xyzt_units()[0], 1.0)
-    sform, qform = header.get_sform(coded=True)[0], header.get_qform(coded=True)[0]
+    unit = _MILLIMETRES.get(int(header["xyzt_units"]) & SPATIAL_UNIT, 1.0)
+    sform, qform = header.get_sform(coded=True)[0], None
+    try:
+        qform = header.get_qform(coded=True)[0]
+    except ValueError:  # Its quaternion is no rotation, which matters only if it is all there is.
+        if sform is None:
+            raise ModelError("The NIfTI header's qform is no rotation. Correct it.") from None
     forms = [np.diag([unit, unit, unit, 1]) @ each for each in (sform, qform) if each is not None]
     axes = forms[0][:3, :3] if forms else np.diag(header.get_zooms()[:3]) * unit
     if not np.isfinite(axes).all() or np.linalg.matrix_rank(axes) < 3:

@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from gradsight.explain.geometry import Region
 from gradsight.models.errors import ModelError
+from gradsight.models.inputs.channel_axis import channel_axis
 from gradsight.models.inputs.layout import centred_start
 from gradsight.models.inputs.spec import InputSpec
 from gradsight.models.inputs.volumes.intensity import IntensityScale, intensity_doubts
@@ -51,20 +52,10 @@ def mask_input(voxels: NDArray[np.bool_], region: Region, size: Sequence[int]) -
 
 def volume_of_array(array: NDArray[Any], channels: int) -> Volume:
     """Take an array that has three axes, or a fourth for its channels at one of its ends."""
-    shape = array.shape
-    if len(shape) == 3:
+    if array.ndim == 3:
         return Volume(array[None])
-    if len(shape) != 4 or channels not in (shape[0], shape[3]):
-        raise ModelError(
-            f"The array's shape is {shape}, and the model takes volumes of {channels} channel(s). "
-            f"Give one as ({channels}, D, H, W) or (D, H, W, {channels})."
-        )
-    if shape[0] == shape[3] > 1:
-        raise ModelError(
-            f"An array of shape {shape} may have its {channels} channels first or last. Save it "
-            "as NIfTI, which has them last."
-        )
-    return Volume(array if shape[0] == channels else np.moveaxis(array, 3, 0))
+    advice = "Save it as NIfTI, which has them last."
+    return Volume(np.moveaxis(array, channel_axis(array.shape, channels, 3, advice), 0))
 
 
 def _check(volume: Volume, spec: InputSpec, warnings: list[str]) -> None:

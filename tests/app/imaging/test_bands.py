@@ -99,6 +99,18 @@ def test_missing_samples_are_the_low_end_and_are_named(missing):
         assert [warning[:30] for warning in prepared.warnings] == ["25% of the samples are NaN or "]
 
 
+@pytest.mark.parametrize(("count", "photometric"), [(1, "minisblack"), (3, "rgb")])
+def test_nodata_is_the_low_end_for_a_gray_or_colour_model_too(count, photometric):
+    samples = SAMPLES[..., :count].copy()
+    samples[:8] = 65535
+    file = tiff(samples.squeeze(), photometric=photometric, extratags=[(42113, 2, 0, "65535")])
+    prepared = reader(count).prepare(file)
+    assert not prepared.tensor[:, :8].any()
+    np.testing.assert_allclose(prepared.tensor[:, 8:], PLANES[:count, 8:] / 10_000, atol=1e-6)
+    [warning] = prepared.warnings
+    assert "nodata" in warning
+
+
 def claiming(tags, **options):
     """Make a small file whose header says otherwise."""
     data = bytearray(tiff(SAMPLES, planarconfig="contig", metadata=None, **options))
