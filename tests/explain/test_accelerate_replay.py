@@ -95,6 +95,10 @@ def frozen_gate(m, x):
     return m.conv(x) * gate
 
 
+def pooled_after(activation):
+    return lambda m, x: F.max_pool2d(activation(m.conv(x) - 0.5), 3, 1, 1)
+
+
 def masked_attention(m, x):
     mask = x.new_zeros(12, 12)
     mask[:6, 6:] = -100
@@ -107,6 +111,8 @@ REPLAYED = {
     "doubled": lambda m, x: (y := m.conv(x)) + y,
     "scaled sum": lambda m, x: torch.add(m.conv(x), x, alpha=2),
     "broadcast sum": lambda m, x: m.conv(x) + F.max_pool2d(x, 12),
+    "pooled ReLU": pooled_after(F.relu),
+    "pooled, shifted ReLU": pooled_after(lambda y: y.relu() + 1),
     "unfolded norm": lambda m, x: m.conv(m.norm(x).relu_()),
     "excitation": lambda m, x: (y := m.conv(x)) * m.other(F.adaptive_avg_pool2d(y, 1)).sigmoid(),
     "smooth, in place": lambda m, x: F.silu(m.conv(x), inplace=True),
@@ -391,8 +397,10 @@ def test_no_plan_on_a_gpu_is_a_replay():
             build(FUSED, small_resnet().cuda(), SAMPLES.cuda(), 8)
 
 
-def test_a_linear_layer_is_the_same_as_a_convolution(monkeypatch):
+@pytest.mark.parametrize("most_channels", [7, 4], ids=["by oneDNN", "too wide for it"])
+def test_a_linear_layer_is_the_same_as_a_convolution(monkeypatch, most_channels):
     monkeypatch.setattr(products, "_PREFERS_CONVOLUTIONS", True)
+    monkeypatch.setattr(products, "_MOST_POINTWISE_CHANNELS", most_channels)
     with seeded():
         weight, bias, x, addend = map(torch.randn, [(5, 7), (5,), (7, 9), (5, 9)])
     linear = products.Linear(weight, bias)

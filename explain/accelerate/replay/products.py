@@ -26,6 +26,9 @@ _LEAST_MULTIPLICATIONS = 32
 _HAS_ONEDNN = torch.backends.mkldnn.is_available()
 # With AVX2, oneDNN's linear layer is no faster than MKL's, but its 1 x 1 convolution is by a tenth.
 _PREFERS_CONVOLUTIONS = _HAS_ONEDNN and torch.backends.cpu.get_cpu_capability() == "AVX2"
+# With more input channels than this, that convolution is a quarter as fast as MKL at many sizes,
+# for which oneDNN makes only 8 output channels at a time.
+_MOST_POINTWISE_CHANNELS = 2048
 
 
 @dataclass(frozen=True, eq=False)
@@ -60,10 +63,13 @@ class Product(ABC):
         """What the best layout of the weight depends on."""
         return x.shape, x.dtype
 
+    def _suits_onednn(self, dtype: torch.dtype) -> bool:
+        return _HAS_ONEDNN
+
     def _prepared_for(self, x: Tensor) -> tuple[Tensor, Tensor | None]:
         """The weight and bias for this input. Inputs that need the same layout share one copy."""
         weight, layout = self.weight.to(x.dtype), b""
-        if _HAS_ONEDNN:
+        if self._suits_onednn(x.dtype):
             weight = self._packed(weight, x.shape)
             layout = torch.ops.mkldnn._get_mkldnn_serialized_md(weight).numpy().tobytes()
         bias = None if self.bias is None else self.bias.to(x.dtype).contiguous()
@@ -169,6 +175,15 @@ class Convolution(Product):
         height, width = self.weight.shape[2:]
         return self.dilation[0] * (height - 1), self.dilation[1] * (width - 1)
 
+    @property
+    def _is_pointwise(self) -> bool:
+        """Whether it is a linear layer on each pixel."""
+        return self._reach == self.padding == (0, 0) and self.stride == (1, 1) and self.groups == 1
+
+    def _suits_onednn(self, dtype: torch.dtype) -> bool:
+        is_wide = self._is_pointwise and self.weight.shape[1] > _MOST_POINTWISE_CHANNELS
+        return _HAS_ONEDNN and not (_PREFERS_CONVOLUTIONS and is_wide and dtype == torch.float32)
+
     def _packed(self, weight: Tensor, shape: torch.Size) -> Tensor:
         packed: Tensor = torch.ops.mkldnn._reorder_convolution_weight(
             _channels_last(weight), self.padding, self.stride, self.dilation, self.groups, shape
@@ -188,8 +203,10 @@ class Convolution(Product):
         return y
 
     def _by_torch(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        geometry = self.stride, self.padding, self.dilation, self.groups
-        return F.conv2d(_channels_last(x), weight, bias, *geometry)
+        x = _channels_last(x)
+        if self._is_pointwise:  # `F.conv2d` would go to oneDNN.
+            return F.linear(x.movedim(1, 3), weight.flatten(1), bias).movedim(3, 1)
+        return F.conv2d(x, weight, bias, self.stride, self.padding, self.dilation, self.groups)
 
     def _size_at_stride_1(self, size: Pair) -> Pair:
         height, width = (size[i] + 2 * self.padding[i] - self._reach[i] for i in (0, 1))

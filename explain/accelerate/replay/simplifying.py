@@ -57,9 +57,27 @@ def simplified(node: Node, products: Products, images: int) -> Node:
         case aten.masked_fill.Scalar, (Node(aten.div.Tensor, (x, Node() as length)), mask, 0):
             if isinstance(mask, Node) and mask.shape == length.shape:  # That norm's gradient.
                 return node.computed_by(_masked_quotient, x, length, mask)
+        case aten.threshold_backward.default, (Node() as gradient, Node() as x, 0):
+            return _masked_before_unpooling(gradient, x) or node
         case operator.getitem, (Node() as call, 0):
             return _input_gradient(node, call, products)
     return node
+
+
+def _masked_before_unpooling(gradient: Node, x: Node) -> Node | None:
+    """The gradient of a ReLU whose result `x` is max-pooled, with the mask on the pooled grid.
+
+    Only a window's winner gets a gradient, and the pooled value has the winner's sign.
+    """
+    if gradient.function is not aten.max_pool2d_with_indices_backward.default:
+        return None
+    small, *geometry, winners = gradient.args
+    pooling = winners.reads[0]
+    if pooling.reads != [x]:
+        return None
+    pooled = small.computed_by(operator.getitem, pooling, 0)
+    masked = small.computed_by(aten.threshold_backward.default, small, pooled, 0)
+    return gradient.reading((masked, *geometry, winners))
 
 
 def _input_gradient(node: Node, call: Node, products: Products) -> Node:
