@@ -240,6 +240,13 @@ def class_in_heading(written: str, classes: Labels) -> int | None:
     return classes.find(rest) if heading(prefix) in ANY_CLASS | {"is", "has"} else None
 
 
+def may_be_one_hot(written: str, classes: Labels) -> bool:
+    """Tell whether `one_hot_columns` could take a column with this heading, if it held flags."""
+    _, _, name = written.partition("_")
+    is_dummy = not name.isdigit() and classes.find(name) is not None
+    return is_dummy or class_in_heading(written, classes) is not None
+
+
 def _dummies(flags: dict[int, str], classes: Labels) -> dict[int, int]:
     """Find the classes of headings that share any one prefix, as pandas' `get_dummies` writes."""
     class_of, prefixes = {}, set()

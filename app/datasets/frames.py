@@ -36,9 +36,8 @@ def rows_of(
         _cells(frame[headings[column]]) if column else repeat(None)
         for column in (columns.image, columns.id, columns.file_name)
     )
-    truths: Iterable[tuple[int, ...]] = repeat(())
-    if labels := {column: list(_cells(frame[headings[column]])) for column in columns.labels}:
-        truths = truths_in(labels, "DataFrame", options, warnings)
+    labels = {key: list(_cells(frame[headings[key]])) for key in columns.labels + columns.one_hot}
+    truths = truths_in(labels, columns, "DataFrame", options, warnings) or repeat(())
     index = getattr(frame, "index", None)
     if index is not None and not columns.id and heading(str(index.name)) in ("id", "imageid"):
         ids = _cells(index)

@@ -74,8 +74,8 @@ class ParquetTable:
         columns = self._columns
         naming = (columns.id, self._image.path, columns.file_name)
         of_views = (view.path for view in self._views.values())
-        cells = self._cells([*naming, *columns.labels, *self._inputs, *of_views])
-        truths = self._truths({column: cells[column] for column in columns.labels}, sidecars)
+        cells = self._cells([*naming, *columns.labels, *columns.one_hot, *self._inputs, *of_views])
+        truths = self._truths(cells, sidecars)
         view_sources = {name: self._sources(view, cells) for name, view in self._views.items()}
         rows, views = [], []
         for row, source in enumerate(self._sources(self._image, cells)):
@@ -105,20 +105,19 @@ class ParquetTable:
         return cells
 
     def _truths(
-        self, labels: Mapping[str, list[Any]], sidecars: Sequence[AnnotationFile]
+        self, cells: Mapping[str, list[Any]], sidecars: Sequence[AnnotationFile]
     ) -> list[tuple[int, ...]]:
         options, title = self._options, f"file {quoted(self._name)}"
-        if not labels:
-            return [()] * self._metadata.num_rows
-        first = next(iter(labels))
+        first = next(iter(self._columns.labels), "")
         if not (names := self._class_names.get(first)):
-            return truths_in(labels, title, options, self._warnings, sidecars)
+            found = truths_in(cells, self._columns, title, options, self._warnings, sidecars)
+            return found or [()] * self._metadata.num_rows
         trusts_order = options.columns.get("numbers") == "model"
         truths_of = label_reader(
             list(map(str, names)), options.classes, self._warnings, trusts_order=trusts_order
         )
         truths = []
-        for row, cell in enumerate(labels[first], 1):
+        for row, cell in enumerate(cells[first], 1):
             numbers = [n for n in (cell if isinstance(cell, list) else [cell]) if n != _NO_LABEL]
             try:
                 truths.append(tuple(dict.fromkeys(c for n in numbers for c in truths_of(n))))

@@ -4,6 +4,7 @@ from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from gradsight.app.datasets import headings
+from gradsight.app.datasets.classes import may_be_one_hot
 from gradsight.app.datasets.names import quoted, some
 from gradsight.app.datasets.samples import ListingOptions
 from gradsight.app.errors import UserError
@@ -34,6 +35,7 @@ _FILE_NAMES = ("file", "filename", "imagefile", "imagename")
 class TableColumns(NamedTuple):
     image: str
     labels: list[str]  #: Several, such as an index and a name, have to agree.
+    one_hot: list[str]  #: Those that a class heads, where no other column has the labels.
     id: str | None
     file_name: str | None  #: It names an image that has neither an id nor a path of its own.
 
@@ -60,6 +62,7 @@ def choose_columns(
         )
     [image] = found
     chosen: list[str] = []
+    one_hot: list[str] = []
     if options.classes:
         # A column with class names may also be a split or a site, so `label` comes before it.
         typed = [] if "label" in names and "label" not in labels else _plainest("label", labels)
@@ -67,6 +70,10 @@ def choose_columns(
         found = _given("label", names, options) or typed or exact or headed(LABEL_KEYS)
         if len(found) == 1 or found == exact:
             chosen = found
+        free = [n for n in names if n not in (image, *images, *labels) and not options.input_in(n)]
+        by_class = [name for name in free if may_be_one_hot(name, options.classes)]
+        if set(found) <= set(by_class):
+            one_hot = by_class
         if not chosen and (possible := found or headed(headings.ANY_CLASS)):
             warnings.append(
                 Remark.warning(
@@ -76,7 +83,8 @@ def choose_columns(
             )
     ids = [name for key in ID_KEYS for name in headed([heading(key)]) if name != image]
     file_names = [name for name in headed({*_FILE_NAMES, *_PLACES, "name"}) if name != image]
-    return TableColumns(image, chosen, next(iter(ids), None), next(iter(file_names), None))
+    own_id, file_name = next(iter(ids), None), next(iter(file_names), None)
+    return TableColumns(image, chosen, one_hot, own_id, file_name)
 
 
 def _given(role: str, names: Sequence[str], options: ListingOptions) -> list[str]:

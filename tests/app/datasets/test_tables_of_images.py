@@ -75,10 +75,21 @@ def truths_of(request):
         ({"label": [[0, 0, 1], [0, 1, 0]]}, [(2,), (1,)]),
         ({"label": [1, 0], "label_name": ["dog", "cat"]}, [(1,), (0,)]),
         ({"label": ["dog", "cat"], "features": [0.5, 0.7]}, [(1,), (0,)]),
+        ({"fox": [1.0, None], "Cat": [1, 0], "dog": [-1, 1], "age": [1, 0]}, [(0, 2), (1,)]),
+        ({"kind_dog": [True, False], "kind_fox": [False, True]}, [(1,), (2,)]),
+        ({"label": ["dog", "cat"], "fox": [1, 1]}, [(1,), (0,)]),
+        ({"cat": [0.9, 0.2], "dog": [0.1, 0.8]}, [(), ()]),
+        ({"cat": [[1], [0]], "dog": [0, 1]}, [(), (1,)]),
+        ({"pred_cat": [1, 0], "pred_dog": [0, 1]}, [(), ()]),
     ],
 )
 def test_label_columns_are_read_as_a_label_files_are(truths_of, labels, truths):
     assert truths_of(labels) == truths
+
+
+def test_a_named_column_that_a_class_heads_holds_flags_and_not_indices(truths_of):
+    assert truths_of({"cat": [1, 0]}, "label=cat", Labels(["cat", "dog"])) == [(0,), (1,)]
+    assert truths_of({"cat": [1, 0], "fox": [0, 1]}, "label=fox,numbers=model") == [(0,), (2,)]
 
 
 def test_numbers_that_may_mean_other_classes_are_refused(truths_of):
