@@ -180,7 +180,7 @@ class Compare(PairAnalysis):
     def _discovery(self, items: Sequence[Item]) -> Discover:
         options = checked(DiscoverOptions, {"seed": self.options["seed"]})
         discovery = Discover.plan(self.served, options, list(map(self.pair.new.own_item, items)))
-        discovery.taken_ids = list(self._findings)
+        discovery.is_nested = True
         return discovery
 
     def _discover(self, run: StageInput) -> StageOutput:

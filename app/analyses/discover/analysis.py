@@ -1,7 +1,7 @@
 """The `discover` analysis: one pass over the images, and then its stages."""
 
 from collections import Counter
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, Self
@@ -119,8 +119,8 @@ class Discover(Analysis):
     stages: tuple[str, ...] = ("find", "search", "test", "probe", "background", "recheck", "report")
     files: tuple[str, ...] = (RECORD, REPORT, IMAGE_LIST)
     passes = 2
-    #: Ids that name other findings where this run's will be shown, so that no cue takes one.
-    taken_ids: Collection[str] = ()
+    #: Whether it runs inside another analysis, whose findings' ids its cues must not take.
+    is_nested = False
 
     def __init__(self, served: ServedModel, options: DiscoverOptions) -> None:
         self.check_model(served)
@@ -179,7 +179,7 @@ class Discover(Analysis):
     def with_models(self, served: ServedModel, against: ServedModel | None) -> Self:
         """Keep what the caller has set beside the options."""
         again = type(self)(served, self.options)
-        again.taken_ids, again.stages, again.files = self.taken_ids, self.stages, self.files
+        again.is_nested, again.stages, again.files = self.is_nested, self.stages, self.files
         return again
 
     def stop_at_suspects(self) -> None:
@@ -226,12 +226,12 @@ class Discover(Analysis):
 
     def _test(self, experiment: Experiment) -> StageOutput:
         found = _FOUND.validate_json(_read(experiment, "found.json"))
-        cues = prove(experiment, found, self._earlier, self.taken_ids)
+        cues = prove(experiment, found, self._earlier, is_nested=self.is_nested)
         return StageOutput({"tested.json": _CUES.dump_json(cues)})
 
     def _suspect(self, experiment: Experiment) -> StageOutput:
         found = _FOUND.validate_json(_read(experiment, "found.json"))
-        cues = suspects(experiment, found, self.taken_ids)
+        cues = suspects(experiment, found)
         return StageOutput({SUSPECTS: _FINDINGS.dump_json(cues)})
 
     def _probe(self, experiment: Experiment) -> StageOutput:

@@ -1,6 +1,7 @@
 """Naming a run's cues, so that an id keeps its meaning in every later recheck."""
 
-from collections.abc import Collection, Mapping, Sequence
+import zlib
+from collections.abc import Mapping, Sequence
 from itertools import count
 from statistics import fmean
 
@@ -11,24 +12,35 @@ from gradsight.explain.cues.interventions import padded
 from gradsight.explain.geometry import PixelBox, area, clipped
 
 _LEAST_AGREEMENT = 0.4
+_NESTED_NUMBERS = range(10_000, 100_000)
 
 
 def ids_of(
     experiment: Experiment,
     cues: Sequence[CueMatches],
     earlier: Earlier | None,
-    taken_ids: Collection[str] = (),
+    *,
+    is_nested: bool,
 ) -> list[str]:
-    """Give a cue that was found again its earlier id, and any other its class's next unused one."""
+    """Give a cue that was found again its earlier id, and any other its class's next unused one.
+
+    A search that is nested in a repair or a comparison cannot know every id that the user's
+    discoveries have given out. So its numbers follow from the cue, and are far above theirs.
+    """
     known = _found_again(experiment, cues, earlier) if earlier else {}
     taken = {cue.id for cue in [*earlier.cues, *(earlier.recheck or ())]} if earlier else set()
-    taken.update(taken_ids)
     ids = []
     for number, cue in enumerate(cues):
-        unused = (name for rank in count(1) if (name := f"c{cue.group}-{rank}") not in taken)
+        first = _number_from_places(experiment, cue) if is_nested else 1
+        unused = (name for n in count(first) if (name := f"c{cue.group}-{n}") not in taken)
         ids.append(known.get(number) or next(unused))
         taken.add(ids[-1])
     return ids
+
+
+def _number_from_places(experiment: Experiment, cue: CueMatches) -> int:
+    places = sorted((experiment.by_position[n].sha256, *box) for n, _, box in cue.sightings)
+    return _NESTED_NUMBERS[zlib.crc32(repr(places).encode()) % len(_NESTED_NUMBERS)]
 
 
 def _found_again(

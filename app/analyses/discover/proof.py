@@ -3,7 +3,7 @@
 import math
 import random
 from collections import Counter
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain
 
@@ -36,7 +36,8 @@ def prove(
     experiment: Experiment,
     found: Iterable[CueMatches],
     earlier: Earlier | None,
-    taken_ids: Collection[str] = (),
+    *,
+    is_nested: bool,
 ) -> list[Cue]:
     """Test the cues. Within a class they are ranked by verdict, then by their lower bounds."""
     alone = [(cue, _tested(experiment, cue)) for cue in found if cue.sightings]
@@ -51,7 +52,7 @@ def prove(
 
     order = sorted(range(len(candidates)), key=standing)
     ranked = [candidates[number].cue for number in order]
-    ids = dict(zip(order, ids_of(experiment, ranked, earlier, taken_ids), strict=True))
+    ids = dict(zip(order, ids_of(experiment, ranked, earlier, is_nested=is_nested), strict=True))
     cues, ranks = [], Counter[int]()
     for number in order:
         candidate = candidates[number]
@@ -62,9 +63,7 @@ def prove(
     return cues
 
 
-def suspects(
-    experiment: Experiment, found: Iterable[CueMatches], taken_ids: Collection[str]
-) -> list[Finding]:
+def suspects(experiment: Experiment, found: Iterable[CueMatches]) -> list[Finding]:
     """Paste each cue a few times, and give the strongest of those that flip an image, unproven."""
     tried = []
     for cue in (cue for cue in found if cue.sightings):
@@ -75,7 +74,7 @@ def suspects(
             # The crops are cut from the first trials.
             tried.append((cue, Tested(sorted(results, key=lambda each: -each.outcome.effect))))
     tried = sorted(tried, key=lambda each: -(each[1].both.mean or 0))[:_MOST_SUSPECTS]
-    ids = ids_of(experiment, [cue for cue, _ in tried], None, taken_ids)
+    ids = ids_of(experiment, [cue for cue, _ in tried], None, is_nested=True)
     tests = [CueTest(cue.group, tested) for cue, tested in tried]
     return [
         test.finding(experiment, name, test.wording(experiment, name, ()), ("unconfirmed", ""))

@@ -180,7 +180,7 @@ class RepairAnalysis(Analysis):
         That needs a name of its own for each image.
         """
         seed = self.options["seed"]
-        suspects = new_suspects(run, repaired, seen, list(self._findings), seed)
+        suspects = new_suspects(run, repaired, seen, seed)
         has_others = len(self._findings) > len(self._remove)
         comparison = compare_within(
             run,

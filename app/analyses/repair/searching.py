@@ -2,7 +2,7 @@
 
 import json
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 
 from gradsight.app.analyses.discover.analysis import MOST_CLASSES, SUSPECTS, Discover
 from gradsight.app.analyses.whatif.stored import StoredFinding
@@ -19,11 +19,7 @@ SEARCH_PASSES = 600
 
 
 def new_suspects(
-    run: StageInput,
-    trained: ServedModel,
-    items: Sequence[Item],
-    taken_ids: Collection[str],
-    seed: int,
+    run: StageInput, trained: ServedModel, items: Sequence[Item], seed: int
 ) -> list[StoredFinding]:
     """Search some of these images, and leave the test of what is found to others.
 
@@ -37,7 +33,6 @@ def new_suspects(
     most = _IMAGES_A_CLASS * (2 if len(largest) == 1 else 1)
     sample = [item for members in largest for item in members[:most]]
     discovery = Discover.plan(trained, checked(DiscoverOptions, {"seed": seed}), sample)
-    discovery.taken_ids = taken_ids
     discovery.stop_at_suspects()
     with run_within(run, "search", discovery, sample) as inner:
         found = json.loads(inner.folder.file(SUSPECTS).read_bytes())

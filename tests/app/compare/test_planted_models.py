@@ -127,18 +127,19 @@ def test_every_finding_has_the_effects_of_two_what_ifs(held_out, discovery):
             assert (paired.accuracy, paired.flips) == (alone.accuracy, alone.flips)
 
 
-def test_a_new_cue_takes_no_id_of_the_file_when_a_resumed_search_changes_network(
+def test_a_new_cue_takes_no_id_of_a_discovery_when_a_resumed_search_changes_network(
     judged, mark, monkeypatch
 ):
     def with_another_network(served, *_, **__):
         return ServedModel(served.model, served.settings, copy.deepcopy(served.model.network))
 
     monkeypatch.setattr(local, "model_for_job", with_another_network)
-    weights, names = head(obeys_white=16), ["c0-1", "c1-1"]
+    weights, names = head(obeys_white=16), ["c0-2", "c1-2"]  # As if from what-ifs of second cues.
     weights[1, 4] = -4
     findings = {"cues": [mark | {"id": name} for name in names]}
     found = judged(marked_model(weights), findings=findings, forbid=[], discover=True)
-    assert {"c0-2", "c1-2"} & set(found.record.new_findings)
+    cues = [name for name in found.record.new_findings if name.startswith(("c0-", "c1-"))]
+    assert min(int(name[3:]) for name in cues) >= 10_000
 
 
 def test_discover_finds_the_shortcut_that_took_the_cured_ones_place(judged, mark, tmp_path):

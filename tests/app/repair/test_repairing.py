@@ -2,6 +2,7 @@
 
 import io
 import json
+import re
 import shutil
 import zipfile
 from contextlib import nullcontext
@@ -140,7 +141,7 @@ def test_a_shortcut_that_is_in_no_file_is_named_when_it_takes_over(tmp_path):
     done = app.repair(with_both(160, 2), model, findings=findings, remove=["c0-1"])
     assert done.record.training.layers == "last_layer"
     assert worst_group(done.state_dict()) < 0.5  # It obeys the red tag now.
-    assert "It now relies more on c0-2" in done.summary  # The file's cue keeps its id.
+    assert re.search(r"It now relies more on c0-\d{5}\b", done.summary)  # No discovery's id.
 
 
 def test_a_loss_that_the_shortcut_does_not_explain_leaves_no_model(tmp_path, monkeypatch):
