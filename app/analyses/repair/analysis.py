@@ -17,8 +17,8 @@ from gradsight.app.analyses.compare.trials import MOST_TRIALS
 from gradsight.app.analyses.examples import examples_file
 from gradsight.app.analyses.provenance import environment, model_record
 from gradsight.app.analyses.repair.checkpoint import MODEL_FILES, write_model
-from gradsight.app.analyses.repair.covering import counts_when_covered
-from gradsight.app.analyses.repair.judging import checks_of, grown_findings
+from gradsight.app.analyses.repair.covering import Covering
+from gradsight.app.analyses.repair.judging import checks_of, grown_findings, needed_cues
 from gradsight.app.analyses.repair.record import (
     RECORD,
     REPORT,
@@ -27,10 +27,10 @@ from gradsight.app.analyses.repair.record import (
     SplitNames,
 )
 from gradsight.app.analyses.repair.report import growth_warning, report_of, summary_of
+from gradsight.app.analyses.repair.requirements import check_counts, check_judges, unjudged_classes
 from gradsight.app.analyses.repair.searching import SEARCH_PASSES, new_suspects
 from gradsight.app.analyses.repair.splits import (
-    FEWEST_HELD_OUT,
-    FEWEST_TO_TRAIN,
+    MOST_TO_JUDGE,
     ImageFacts,
     Splits,
 )
@@ -95,8 +95,8 @@ class RepairAnalysis(Analysis):
         for name in analysis._remove:
             _check_change(analysis._findings[name])
         served.call(partial(trainee_of, served))
-        _check_images(items)
-        analysis.warnings += _unjudged_classes(items, served)
+        check_counts(items)
+        analysis.warnings += unjudged_classes(items, served)
         if served.model.arch is None and served.model.source != "memory":
             served.call(partial(_check_saving, served))
             analysis.warnings.append(
@@ -137,6 +137,7 @@ class RepairAnalysis(Analysis):
         except UserError as error:
             raise UserError(" ".join([str(error), *_unused_images(run)])) from error
         changes = {name: self._findings[name].restored() for name in self._remove}
+        check_judges(self.served, changes, {n: facts[n] for n in splits.judge}, run.items)
         run.folder.inner.mkdir(exist_ok=True)
         fetch_soon(run.items)  # Another process may have measured them.
         trained = Trainer(
@@ -155,10 +156,10 @@ class RepairAnalysis(Analysis):
         repaired = run.on_device(partial(self._served_copy, trained.trainee))
         judges = [run.items[n] for n in sorted(splits.judge)]
         comparison = self._compared(run, repaired, [run.items[n] for n in splits.train], judges)
-        covered = partial(
-            counts_when_covered, run, self.served, repaired, list(changes.values()), judges, seed
-        )
-        checks = checks_of(comparison.record, covered)
+        covering = Covering(run, self.served, repaired, list(changes.values()), seed)
+        checks = checks_of(comparison.record, partial(covering.old_against_new, judges))
+        sample = [run.items[n].labelled(facts[n].classes) for n in splits.judge[:MOST_TO_JUDGE]]
+        checks += needed_cues(covering.shown_against_covered(sample))
         record = self._record(run, splits, trained, comparison, checks)
         if not record.repaired:
             return _output(run, record, comparison)
@@ -284,42 +285,6 @@ def _check_change(finding: StoredFinding) -> None:
             "that function as an augmentation in your own training."
         )
     finding.restored()
-
-
-def _unjudged_classes(items: Sequence[Item], served: ServedModel) -> list[str]:
-    """Name the trained classes that a holdout lacks. With one class left, it could show nothing."""
-    own, held = (
-        {each for item in items if item.held_out == kind for each in item.truths}
-        for kind in (False, True)
-    )
-    if not held or own <= held:
-        return []
-    lacking = some(f"“{served.labels[each]}”" for each in sorted(own - held))
-    if len(held) == 1:
-        raise UserError(
-            f"The holdout has no image of {lacking}, so a model that gives one answer to every "
-            "image would pass; add some."
-        )
-    return [f"The holdout has no image of {lacking}, so the repair is not judged there."]
-
-
-def _check_images(items: Sequence[Item]) -> None:
-    own, held = ([item for item in items if item.held_out == kind] for kind in (False, True))
-    fewest = FEWEST_TO_TRAIN + FEWEST_HELD_OUT * (1 if held else 2)
-    if len(own) < fewest:
-        raise UserError(
-            f"A repair needs at least {fewest} images, or about 35 if its classes are small, and "
-            f"has {len(own)}; give more."
-        )
-    if 0 < len(held) < FEWEST_HELD_OUT:
-        raise UserError(
-            f"A holdout needs at least {FEWEST_HELD_OUT} images, and has {len(held)}; give more."
-        )
-    if held and any(item.truths for item in own) and not any(item.truths for item in held):
-        raise UserError(
-            "The holdout has no labels, so it could not show the accuracy; give its labels too, "
-            "or name its folders after the model's classes."
-        )
 
 
 def _check_saving(served: ServedModel) -> None:

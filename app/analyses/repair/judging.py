@@ -6,7 +6,7 @@ what was measured, and is inconclusive where that looks right but is not shown.
 """
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import scipy
 
@@ -45,7 +45,7 @@ def checks_of(
     answered = [each for each in comparison.images if not each.old.error]
     judged = [each for each in answered if each.truths] or answered
     images = list(map(paired_image, judged))
-    checks = [*map(_removal, removed), *_losses(images), *_lost_labels(judged)]
+    checks = [*map(_removal, removed), *_losses(images), *_lost_labels(answered)]
     checks.append(_accuracy(images, removed))
     if counts_of(images).difference < -LARGE_FALL and (counts := covered()):
         checks += _real_loss(counts)
@@ -53,6 +53,21 @@ def checks_of(
         reason = f"The trained model gives no answer for {some(failed)}."
         checks.append(RepairCheck(name="images", verdict="fail", reason=reason))
     return checks
+
+
+def needed_cues(by_class: Mapping[str, PairedCounts]) -> Iterator[RepairCheck]:
+    """Fail a model that knows a class only with the cue. Pasting it on others cannot show that.
+
+    The counts are of its right answers with the removed cues shown, and with them covered.
+    """
+    for label, counts in sorted(by_class.items()):
+        if _is_lost(counts):
+            reason = (
+                f"The trained model still needs the cue to recognise “{label}”: covering it takes "
+                f"the accuracy on {counts.images:,} images from {counts.old:.0%} to "
+                f"{counts.new:.0%}."
+            )
+            yield RepairCheck(name=f"without the cue:{label}", verdict="fail", reason=reason)
 
 
 def grown_findings(comparison: CompareRecord) -> list[PairedFinding]:

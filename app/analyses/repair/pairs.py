@@ -55,7 +55,7 @@ class PairMaker:
         self.positions, self._served, self._facts = positions, served, facts
         self.findings = len(changes)
         self.unsuited: dict[int, str] = {}  #: By finding, why its latest pair was not made.
-        self._items = {n: _with_classes(items[n], facts[n].classes) for n in positions}
+        self._items = {n: items[n].labelled(facts[n].classes) for n in positions}
         self._changers = [Changer(served, change, seed) for change in changes]
         own = list(self._items.values())
         for number, changer in enumerate(self._changers):
@@ -65,7 +65,7 @@ class PairMaker:
                 if lender is None:
                     raise
                 self._changers[number] = lender._changers[number]
-        self._favoured = [_favoured(change, served) for change in changes]
+        self._favoured = [favoured_by(change, served) for change in changes]
 
     def pairs(self, positions: Sequence[int], draws: Sequence[int]) -> Pairs:
         """Read and change images. Any thread may, but not the device's."""
@@ -153,11 +153,8 @@ def in_batches(positions: Sequence[int], size: int = _BATCH_IMAGES) -> list[Sequ
     return [positions[start : start + size] for start in range(0, len(positions), size)]
 
 
-def _with_classes(item: Item, classes: tuple[int, ...]) -> Item:
-    return replace(item, truth=next(iter(classes), None), other_truths=classes[1:])
-
-
-def _favoured(change: Change, served: ServedModel) -> int:
+def favoured_by(change: Change, served: ServedModel) -> int:
+    """Give the class of which a change is a cue, or `ANY_CLASS`."""
     label = change.favours if isinstance(change, Paste) else None
     index = None if label is None else served.labels.find(label)
     return ANY_CLASS if index is None else index

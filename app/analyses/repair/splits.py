@@ -4,6 +4,7 @@ import hashlib
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
+from functools import reduce
 from typing import Self
 
 import numpy as np
@@ -43,12 +44,16 @@ class ImageFacts(BaseModel):
         gray = Image.fromarray(inputs.numpy().mean(0, np.float32))
         cells = np.asarray(gray.resize(_THUMBNAIL, Image.Resampling.BILINEAR))
         cells = (cells - cells.min()) / (np.ptp(cells) or 1)
-        said = (logits > 0).nonzero() if independent else logits.argmax()
         return cls(
             sha256=sha256,
             thumbnail=(255 * cells).round().astype(np.uint8).tobytes(),
-            classes=truths or tuple(said.flatten().tolist()),
+            classes=truths or answered_classes(logits, independent),
         )
+
+
+def answered_classes(logits: Tensor, independent: bool) -> tuple[int, ...]:
+    said = (logits > 0).nonzero() if independent else logits.argmax()
+    return tuple(said.flatten().tolist())
 
 
 @dataclass(frozen=True)
@@ -71,7 +76,9 @@ class Splits:
         groups = _copies({position: facts[position] for position in ranked})
         usable = [group for group in groups if held.isdisjoint(group)]
         share = min(_HELD_OUT_SHARE, MOST_TO_JUDGE / max(len(usable), 1))
-        train, choose, judge = list[int](), list[int](), list(held)
+        train, choose = list[int](), list[int]()
+        # Only equal files count once, since a holdout may show a photo with a mark and without.
+        judge = list({facts[n].sha256: n for n in sorted(held, reverse=True)}.values())
         for stratum in _by_class(usable, facts):
             least = min(len(stratum) // 4, _ENOUGH_OF_A_CLASS)
             count = max(round(share * len(stratum)), least)
@@ -102,7 +109,7 @@ def _by_class(groups: list[list[int]], facts: Mapping[int, ImageFacts]) -> list[
 
 
 def _copies(facts: Mapping[int, ImageFacts]) -> list[list[int]]:
-    """Group equal files, and copies that were resized, mirrored, recompressed or lightly edited."""
+    """Group equal files, and copies that were resized, turned, recompressed or lightly edited."""
     joined = scipy.cluster.hierarchy.DisjointSet(facts)
     first: dict[str, int] = {}
     for position, each in facts.items():
@@ -120,16 +127,18 @@ def _copies(facts: Mapping[int, ImageFacts]) -> list[list[int]]:
 def _alike(thumbnails: NDArray[np.uint8]) -> Iterator[tuple[int, int]]:
     """Pair the thumbnails that are far nearer to each other than to their other neighbours.
 
+    Each is tried mirrored and in quarter turns, as in a folder that was augmented beforehand.
     No fixed distance would do, since radiographs differ less than a photo does from its copy.
     """
     cells = thumbnails.astype(np.float32)
     cells -= cells.mean((1, 2), keepdims=True)
     cells /= np.linalg.norm(cells, axis=(1, 2), keepdims=True).clip(min=1)
-    plain, mirrored = (each.reshape(-1, np.prod(_THUMBNAIL)) for each in (cells, cells[..., ::-1]))
+    turned = [np.rot90(each, n, (1, 2)) for each in (cells, cells[..., ::-1]) for n in range(4)]
+    plain, *others = (each.reshape(-1, np.prod(_THUMBNAIL)) for each in turned)
     neighbour = min(_NEIGHBOUR, len(plain) // 2)
     for start in range(0, len(plain), _ROWS_AT_A_TIME):
         rows = plain[start : start + _ROWS_AT_A_TIME]
-        likeness = np.maximum(rows @ plain.T, rows @ mirrored.T)
+        likeness = reduce(np.maximum, (rows @ each.T for each in (plain, *others)))
         distances = np.sqrt((1 - likeness).clip(min=1e-5))
         usual = np.partition(distances, neighbour)[:, neighbour, None]
         for row, column in np.argwhere(distances < _COPY_DISTANCE * usual).tolist():

@@ -17,6 +17,7 @@ from gradsight import app
 from gradsight.app.analyses.findings.changes import Paste, Patch
 from gradsight.app.analyses.repair import training
 from gradsight.app.analyses.repair.pace import Pace
+from gradsight.app.analyses.repair.training_record import Training
 from gradsight.app.calls import remote
 from gradsight.app.cli import main
 from gradsight.models import Model, load_model
@@ -165,6 +166,32 @@ def test_a_loss_that_the_shortcut_does_not_explain_leaves_no_model(tmp_path, mon
     assert failed == ["accuracy without the cue"]
 
 
+def test_a_model_that_still_needs_the_tag_on_its_own_class_is_no_repair(monkeypatch):
+    class NeedsBoth(torch.nn.Module):
+        """It answers “upright” for a red tag, and once `bars` is 1, only on upright bars."""
+
+        def __init__(self):
+            super().__init__()
+            self.bars = torch.nn.Parameter(torch.zeros(1))
+
+        def forward(self, images):
+            has_tag = (images[:, 0] - images[:, 1]).amax((1, 2)).clamp(max=1)
+            across, down = (images.mean(axis)[:, 1].std(1) for axis in (2, 3))
+            lead = 8 * has_tag * (1 - self.bars * (10 * (down - across)).sigmoid()) - 4
+            return torch.stack([lead, -lead], 1)
+
+    def set_by_hand(trainer):
+        trainer._trainee.load({"bars": torch.ones(1)})
+        return training.Trained(Training(layers="all_layers", reason=""), trainer._trainee)
+
+    monkeypatch.setattr(training.Trainer, "train", set_by_hand)
+    model = Model(NeedsBoth(), bars.LABELS[:2], input=bars.SPEC, returns="logits")
+    done = app.repair(bars.pictures(80, (0,), contrast=60), model, **ASKED)
+    failed = [check.name for check in done.record.checks if check.verdict == "fail"]
+    assert failed == ["without the cue:upright"]
+    assert not done.record.files
+
+
 def test_a_twin_is_declined_or_unharmed():
     twin = bars.planted(())
     done = app.repair("train", twin, **ASKED)
@@ -243,6 +270,8 @@ def test_a_job_on_a_gpu(serve, tmp_path):
         ({"holdout": bars.pictures(12, ())[1::2]}, "holdout has no image of “upright”"),
         ({"findings": {"id": "tag", "change": {"kind": "function"}}}, "cannot repeat"),
         ({"images": bars.pictures(8, ())}, "at least 20 images"),
+        ({"images": bars.pictures(60, ())[1::2]}, "tag is a cue of “upright”, and too few"),
+        ({"images": bars.pictures(60, ())[1::2], "remove": ["noise"]}, "of a second class"),
     ],
 )
 def test_a_request_that_cannot_work_is_refused(changed, message):

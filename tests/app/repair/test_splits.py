@@ -39,6 +39,8 @@ def photos():
     [
         Image.Image.copy,
         ImageOps.mirror,
+        ImageOps.flip,
+        lambda p: p.rotate(90),
         recompressed,
         lambda p: ImageEnhance.Brightness(p).enhance(0.8),
     ],
@@ -74,6 +76,12 @@ def test_a_holdout_judges_and_its_copies_train_nothing(photos):
 
     assert sorted(splits.judge) == list(range(80, 90))
     assert min(*splits.train, *splits.choose) >= 10
+
+
+def test_equal_files_in_a_holdout_count_once(photos):
+    facts = facts_of([*photos, *photos[:6] * 3])
+
+    assert sorted(Splits.of(facts, seed=0, holdout=range(80, 98)).judge) == list(range(80, 86))
 
 
 def test_classes_of_one_image_are_divided_together(photos):
