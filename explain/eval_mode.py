@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from itertools import chain
 from operator import is_not
-from typing import Any, cast
+from typing import Any
 from weakref import WeakSet
 
 import torch
@@ -35,27 +35,24 @@ def is_private(network: nn.Module) -> bool:
 
 def layers_of(network: nn.Module) -> list[nn.Module]:
     """The network's `modules`, parents first. It is several times as fast, as it makes no names."""
-    layers, seen = [network], {id(network), id(None)}
+    layers: list[Any] = [network]
+    seen = {id(network), id(None)}
     for layer in layers:
         # A wrapper lists the network that it wraps, which is no child of it.
         is_usual = type(layer).modules is nn.Module.modules
         for child in layer._modules.values() if is_usual else layer.modules():
             if id(child) not in seen:
                 seen.add(id(child))
-                layers.append(cast("nn.Module", child))
+                layers.append(child)
     return layers
 
 
-def is_training(network: object) -> bool:
-    """Whether any layer is in training mode."""
-    if not isinstance(network, nn.Module) or is_private(network):
-        return False
-    return any(getattr(layer, "training", False) for layer in layers_of(network))
-
-
 @contextmanager
-def in_eval_mode(network: nn.Module) -> Iterator[None]:
-    """Afterwards each layer has its own mode, buffers and cached tensors back."""
+def in_eval_mode(network: nn.Module) -> Iterator[bool]:
+    """Afterwards each layer has its own mode, buffers and cached tensors back.
+
+    It yields whether any layer was in training mode.
+    """
     layers = layers_of(network)
     # A frozen TorchScript module has no mode.
     training = [layer for layer in layers if getattr(layer, "training", False)]
@@ -74,7 +71,7 @@ def in_eval_mode(network: nn.Module) -> Iterator[None]:
                     with _CopyOnTouch(undo, layer), suppress(NotImplementedError):
                         layer.eval()
         _set_training(training, False)
-        yield
+        yield bool(training)
 
 
 def scratch_statistics(network: object) -> AbstractContextManager[None]:

@@ -121,12 +121,17 @@ def exact_step() -> Iterator[None]:
 
 
 @contextmanager
-def evaluating(network: object) -> Iterator[None]:
-    """Use exact arithmetic and eval mode, and leave the network as it was."""
-    with exact_arithmetic(), ExitStack() as stack:
+def evaluating(network: object) -> Iterator[bool]:
+    """Use exact arithmetic and eval mode, and leave the network as it was.
+
+    It yields whether any layer was in training mode.
+    """
+    with exact_arithmetic():
         if isinstance(network, nn.Module) and not is_private(network):
-            stack.enter_context(in_eval_mode(network))
-        yield
+            with in_eval_mode(network) as was_training:
+                yield was_training
+        else:
+            yield False
 
 
 def plain_attention() -> AbstractContextManager[object]:

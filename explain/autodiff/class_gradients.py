@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from gradsight.explain.autodiff.integers import is_integer
 from gradsight.explain.autodiff.tape import Tape, as_tensor
-from gradsight.explain.eval_mode import is_private, is_training, mark_private
+from gradsight.explain.eval_mode import is_private, mark_private
 from gradsight.explain.state import evaluating
 
 
@@ -49,13 +49,13 @@ class ClassifierTape:
     def __init__(self, model: Callable[..., Any], *inputs: Tensor, watched: bool = False) -> None:
         if not as_tensor(inputs[0]).is_floating_point():
             raise TypeError(f"inputs must be floating point, not {inputs[0].dtype}")
-        # Checkpointed layers run again on the way back, and must then be in eval mode again.
-        self._to_switch = model if is_training(model) else None
-        with evaluating(model):
+        with evaluating(model) as was_training:
             # A saliency map needs the true derivative, which is zero through a cast to an integer.
             self._tape = Tape(
                 _Logits(model), inputs, variables=1, through_integers=False, watched=watched
             )
+        # Checkpointed layers run again on the way back, and must then be in eval mode again.
+        self._to_switch = model if was_training else None
         self.logits: Tensor = self._tape.output
 
     def gradient(self, cotangent: Tensor, *, last: bool = False) -> Tensor:
