@@ -98,6 +98,12 @@ class _MosaicTiles:
             benchmark.tiles = tiles
 
 
+def check_benchmark(served: ServedModel, name: str) -> None:
+    """Refuse a benchmark that says nothing about this model's task."""
+    if BENCHMARKS[name].cls.needs_classes:
+        served.require_classifier(f"{name} compares classes, so it needs a classifier")
+
+
 class Scorer:
     """The methods and benchmarks that the options name, with any that an analysis adds."""
 
@@ -128,9 +134,8 @@ class Scorer:
             raise UserError(
                 f"params has {strays[0]!r}, which is not among the methods and benchmarks."
             )
-        for name, benchmark in benchmarks.items():
-            if benchmark.needs_classes:
-                served.require_classifier(f"{name} compares classes, so it needs a classifier")
+        for name in benchmarks:
+            check_benchmark(served, name)
         self.subjects = Subjects(served, options, by_truth=options["target"] == TRUTH)
         #: The options that a run has to store in another form than they were given in.
         self.stored: dict[str, Any] = {

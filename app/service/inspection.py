@@ -1,5 +1,7 @@
 """What a model is, and whether it can be explained."""
 
+from weakref import WeakKeyDictionary
+
 import torch
 
 from gradsight.app.service.card import ImageKind, Layers, ModelCard, PrecisionPlan, TileSupport
@@ -12,6 +14,8 @@ from gradsight.explain.layers.survey import survey
 from gradsight.explain.screen.verification import Verification, verify_gradient
 from gradsight.models import InputSpec, Model
 from gradsight.models.tasks.segmentation import Segmentation
+
+_UNUSABLE: WeakKeyDictionary[ServedModel, dict[str, str]] = WeakKeyDictionary()
 
 
 def card(served: ServedModel) -> ModelCard:
@@ -66,21 +70,35 @@ def _tile_support(model: Model) -> TileSupport:
     return TileSupport(size=(width, height))
 
 
-def refusals(served: ServedModel) -> dict[str, str | None]:
-    """For each method, why it does not apply to this model, or None if it does."""
+def refusals(served: ServedModel, layer: str | None = None) -> dict[str, str | None]:
+    """Say why each method does not apply, or None if it does. Those that can read `layer` do."""
     sample = served.samples()[:1]
 
     def check() -> dict[str, str | None]:
         batch = Batch(served.runner, sample)
         found: dict[str, str | None] = dict.fromkeys(METHODS)
         for name in METHODS:
+            reads_layer = layer and "layer" in METHODS[name].schema()["properties"]
+            params = {"layer": layer} if reads_layer else None
             try:
-                served.explainer(name, None, None, 0).check(batch)
+                served.explainer(name, params, None, 0).check(batch)
             except NotApplicableError as error:
                 found[name] = str(error)
         return found
 
     return served.call(check)
+
+
+def unusable_methods(served: ServedModel) -> dict[str, str]:
+    """Give the `refusals` that naming a layer would not lift. They are found once for a model."""
+    if served not in _UNUSABLE:
+        found = {name: reason for name, reason in refusals(served).items() if reason}
+        layers = card(served).layers
+        if layers.usable and not layers.default:
+            named = refusals(served, layers.usable[-1])
+            found = {name: reason for name, reason in found.items() if named[name]}
+        _UNUSABLE[served] = found
+    return _UNUSABLE[served]
 
 
 def verified_gradient(served: ServedModel) -> Verification:

@@ -8,6 +8,7 @@ from pydantic import BaseModel, Field
 from torch import nn
 
 from gradsight.app.analyses import ANALYSES
+from gradsight.app.analyses.scorer import check_benchmark
 from gradsight.app.api.admission import Models
 from gradsight.app.api.options import BINARY
 from gradsight.app.api.routing import MODEL_NAME
@@ -16,7 +17,7 @@ from gradsight.app.options.fields import fields_of, file_mark, model_of
 from gradsight.app.runs.analysis import PairAnalysis
 from gradsight.app.runs.pairs import ModelPair
 from gradsight.app.service.card import ModelCard
-from gradsight.app.service.inspection import card
+from gradsight.app.service.inspection import card, unusable_methods
 from gradsight.app.service.served import ServedModel
 from gradsight.explain import BENCHMARKS, METHODS
 from gradsight.explain.methods.base import Sign
@@ -48,6 +49,9 @@ class _Listed(BaseModel):
     summary: str
     paper: str
     params: dict[str, Any] = Field(description="The JSON Schema of its parameters.")
+    refusal: str | None = Field(
+        default=None, description="With `model`: why it does not apply to that one."
+    )
 
 
 class Method(_Listed):
@@ -130,7 +134,10 @@ def find_class(name: str, text: str, catalog: Models) -> NamedClass:
 
 
 @router.get("/v1/methods")
-def list_methods() -> MethodList:
+def list_methods(catalog: Models, model: str | None = None) -> MethodList:
+    """With a `model`, each also says whether it suits that one. The first time runs the model."""
+    refusals = unusable_methods(catalog.get(model)) if model else {}
+
     def method(name: str) -> Method:
         entry = METHODS[name]
         explainer = entry.create(network=nn.Identity(), activation_fn=nn.Identity())
@@ -143,6 +150,7 @@ def list_methods() -> MethodList:
             default_sign=explainer.default_sign,
             per_channel=explainer.per_channel,
             passes=explainer.passes((224, 224)),
+            refusal=refusals.get(name),
         )
 
     return MethodList(methods=[method(name) for name in METHODS])
@@ -197,17 +205,24 @@ def _comparable(new: ServedModel, models: Iterable[ServedModel]) -> list[str]:
 
 
 @router.get("/v1/benchmarks")
-def list_benchmarks() -> BenchmarkList:
-    entries = (BENCHMARKS[name] for name in BENCHMARKS)
-    return BenchmarkList(
-        benchmarks=[
-            ListedBenchmark(
-                name=e.name,
-                summary=e.summary,
-                paper=e.cls.paper,
-                params=e.schema(),
-                needs_boxes=e.cls.needs_masks,
-            )
-            for e in entries
-        ]
-    )
+def list_benchmarks(catalog: Models, model: str | None = None) -> BenchmarkList:
+    """With a `model`, each also says whether it suits that one."""
+    served = catalog.get(model) if model else None
+
+    def benchmark(name: str) -> ListedBenchmark:
+        entry = BENCHMARKS[name]
+        listed = ListedBenchmark(
+            name=name,
+            summary=entry.summary,
+            paper=entry.cls.paper,
+            params=entry.schema(),
+            needs_boxes=entry.cls.needs_masks,
+        )
+        if served:
+            try:
+                check_benchmark(served, name)
+            except UserError as error:
+                listed.refusal = str(error)
+        return listed
+
+    return BenchmarkList(benchmarks=[benchmark(name) for name in BENCHMARKS])
