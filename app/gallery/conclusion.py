@@ -10,7 +10,12 @@ from pydantic import BaseModel, Field
 from gradsight.app.analyses.audit.conclusion import RECORD as AUDIT
 from gradsight.app.analyses.audit.record import AuditRecord, settings_text
 from gradsight.app.analyses.compare.record import RECORD as COMPARISON
-from gradsight.app.analyses.compare.record import CompareRecord, FindingChange, PairedFinding
+from gradsight.app.analyses.compare.record import (
+    CompareRecord,
+    FindingChange,
+    ModelAnswer,
+    PairedFinding,
+)
 from gradsight.app.analyses.compare.report.view import ComparisonView, FigureLine
 from gradsight.app.analyses.discover.record import Cost
 from gradsight.app.analyses.examples import ImageVersions, stored_examples
@@ -29,6 +34,8 @@ from gradsight.models.saved.record import MANIFEST
 Tone = Literal["pass", "fail", "inconclusive", "neutral"]
 
 _MOST_CLASSES = 12
+_MOST_ANSWERS = 200
+_OUTCOMES = ["broken", "fixed", "changed"]
 _WHAT_IF_VERDICTS: dict[str, tuple[str, Tone]] = {
     "relied_on": ("The model relies on it", "fail"),
     "no_effect": ("The model does not rely on it", "pass"),
@@ -60,6 +67,16 @@ class ShownFinding(BaseModel):
     is_required: bool = Field(description="Whether it was to be removed, or is forbidden.")
 
 
+class ChangedAnswer(BaseModel):
+    """An image that an old model and a new one answer differently."""
+
+    name: str
+    truths: list[str]
+    old: str
+    new: str
+    outcome: str = Field(description="broken, fixed, or else changed.")
+
+
 class Conclusion(BaseModel):
     verdict: str = Field(description="In a few words.")
     tone: Tone
@@ -86,6 +103,10 @@ class Conclusion(BaseModel):
     figures: list[FigureLine] = Field(default=[], description="Of the old model and the new.")
     more_classes: int = Field(default=0, description="That `classes` or `figures` leaves out.")
     examples: list[ImageVersions] = []
+    answers: list[ChangedAnswer] | None = Field(
+        default=None, description="Those that a repair changed, the broken ones first."
+    )
+    more_answers: int = Field(default=0, description="That `answers` leaves out.")
 
 
 def conclusion_of(
@@ -188,6 +209,8 @@ def _of_repair(record: RepairRecord, served: Mapping[str, str]) -> Conclusion:
         # A repair has its own checks, so the comparison's gate does not colour its figures.
         found.figures = [replace(line, tone="neutral") for line in view.accuracy_lines]
         found.more_classes = view.more_classes
+        answers = _changed_answers(view)
+        found.answers, found.more_answers = answers[:_MOST_ANSWERS], len(answers[_MOST_ANSWERS:])
     if record.comparison and record.repaired:
         found.repaired = record.comparison.models.new.name
         # Every repair of a model has the same name, so only the weights tell this one.
@@ -196,6 +219,26 @@ def _of_repair(record: RepairRecord, served: Mapping[str, str]) -> Conclusion:
         if grown := grown_findings(record.comparison):
             found.about_others = growth_warning(grown)
     return found
+
+
+def _changed_answers(view: ComparisonView) -> list[ChangedAnswer]:
+    answers = [
+        ChangedAnswer(
+            name=image.name,
+            truths=image.truths,
+            old=_answer_text(image.old),
+            new=_answer_text(image.new),
+            outcome=view.outcome(position),
+        )
+        for position, image in enumerate(view.record.images)
+        if not image.old.error and image.old.differs_from(image.new)
+    ]
+    return sorted(answers, key=lambda each: _OUTCOMES.index(each.outcome))
+
+
+def _answer_text(answer: ModelAnswer) -> str:
+    classes = [answer.predicted] if answer.present is None else answer.present
+    return ", ".join(filter(None, classes)) or "nothing"
 
 
 def _comparing_command(record: RepairRecord) -> str:

@@ -127,11 +127,47 @@ def test_an_upload_that_is_stopped_too_late_leaves_no_batch(page, server):
         button(page, "Start").click()
     button(page, "Stop the upload").click()
     expect(button(page, "Start")).to_be_focused()
+    expect(page.get_by_text("The upload was stopped")).to_be_visible()
     with page.expect_response(lambda response: response.request.method == "DELETE") as deleted:
         held[0].continue_()
     assert deleted.value.status == 204
     assert server.get(deleted.value.url).status_code == 404
     started(page, server)
+
+
+def test_a_double_click_on_start_does_not_stop_the_upload(page):
+    held = []
+    page.route("**/v1/evaluations", lambda route: held.append(route), times=1)
+    page.goto("./#/batches")
+    add(page, "a.png")
+    with page.expect_request(lambda request: request.method == "POST"):
+        button(page, "Start").dblclick()
+    expect(button(page, "Stop the upload")).to_be_visible()
+    held[0].continue_()
+    expect_status(page, "done")
+
+
+def test_what_the_model_refuses_cannot_be_chosen(page):
+    page.goto("./#/batches?kind=scores&model=first")
+    page.get_by_text("More options").click()
+    guided = page.get_by_role("checkbox", name="guided_backprop")
+    guided.check()
+    page.get_by_label("Model", exact=True).select_option("ages")  # It has no ReLU and no classes.
+    for name in ("deconvolution", "class_sensitivity"):
+        expect(page.get_by_role("checkbox", name=name)).to_be_disabled()
+    expect(page.locator(".ticked .warning")).to_contain_text("no ReLU")
+    guided.uncheck()
+    expect(guided).to_be_disabled()
+    page.get_by_role("radio", name="See where").check()
+    expect(page.get_by_label("versus")).to_be_hidden()
+    page.get_by_label("Model", exact=True).select_option("first")
+    expect(page.get_by_label("versus")).to_be_visible()
+
+    page.goto("./#/?sample=cat.jpg&model=ages")
+    menu = page.get_by_label("Method", exact=True).first
+    refused = ["deconvolution", "guided_backprop", "guided_gradcam"]
+    expect(menu.locator("optgroup:disabled option")).to_have_text(refused)
+    expect(menu).to_have_value("auto")
 
 
 def test_a_lost_answer_is_asked_for_again_as_the_same_batch(page, server):

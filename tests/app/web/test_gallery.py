@@ -136,6 +136,23 @@ def test_an_error_goes_by_itself_once_the_server_is_back(page, batch):
     expect(page.get_by_role("alert")).to_have_count(0)
 
 
+def test_an_outage_is_shown_at_the_users_place_and_keeps_it(page, batch):
+    page.refusals = {"ERR_INTERNET_DISCONNECTED"}
+    page.goto(f"./#/batches/{batch}?maps=off")
+    tile = page.locator(".tile").nth(40)
+    expect(tile).to_be_attached()
+    page.context.set_offline(True)
+    try:
+        with page.expect_event("requestfailed", lambda request: "healthz" in request.url):
+            tile.scroll_into_view_if_needed()
+        expect(page.get_by_role("alert")).to_be_in_viewport()
+    finally:
+        page.context.set_offline(False)
+    expect(page.get_by_role("alert")).to_have_count(0)
+    expect(tile.locator("img").first).to_have_attribute("src", re.compile("^data:"))
+    expect(tile).to_be_in_viewport()
+
+
 def test_an_open_image_leads_to_its_neighbours_across_pages(page, batch, rows):
     ordered = [row["name"] for row in ranked(rows, "gradcam")]
     page.goto(f"./#/batches/{batch}?method=gradcam")

@@ -8,8 +8,11 @@ import zipfile
 import pytest
 from playwright.sync_api import expect
 
+from gradsight.app.analyses.repair.record import RepairRecord
 from gradsight.app.analyses.whatif.stored import FindingsFile
+from gradsight.app.gallery.conclusion import conclusion_of
 from gradsight.app.keys import DEFAULT_NAME
+from gradsight.app.runs.folder import RunFolder
 from gradsight.models import load_model
 from support.jobs import ROUTE
 
@@ -22,6 +25,7 @@ from .driving import (
     button,
     downloaded,
     evaluated,
+    expect_rows,
     expect_status,
 )
 
@@ -87,7 +91,7 @@ def test_a_repair_reads_as_a_success_and_its_model_loads(page, pets, repair, tmp
 
     # The model is not served, so the ways to compare it are a command and a repair with a holdout.
     expect(page.get_by_role("link", name="Compare it with the original")).to_have_count(0)
-    page.get_by_text("Compare the download").click()
+    page.get_by_text("To compare it on other images").click()
     name, findings = downloaded(page, button(page, "Save findings.json"))
     assert FindingsFile.of(findings).finding("c0-1").restored().favours == MARKUP
     words = shlex.split(page.locator(".command").first.text_content())
@@ -97,6 +101,27 @@ def test_a_repair_reads_as_a_success_and_its_model_loads(page, pets, repair, tmp
     page.get_by_role("link", name="Repair again").click()
     expect(page.get_by_label("Images to judge it on")).to_be_visible()
     expect(page.get_by_role("checkbox", name="c0-1")).to_be_checked()
+
+
+def test_a_repair_lists_the_answers_that_it_changed(page, pets, repair):
+    path = pets.data / "evaluations" / repair
+    record = RepairRecord.model_validate_json(pets.get(f"{ROUTE}/{repair}/repair.json").content)
+    images = record.comparison.images
+    for image in images:
+        image.old.predicted = image.new.predicted = image.truths[0]
+    images[0].old.predicted = images[1].new.predicted = "other"
+    fixed, broken = images[:2]
+    found = conclusion_of(RunFolder(path), lambda _: record.model_dump_json().encode(), {})
+    page.route(f"**/{repair}/conclusion", lambda route: route.fulfill(body=found.model_dump_json()))
+    page.goto(f"./#/batches/{repair}")
+    expect(page.get_by_text(f"differently on 2 of the {len(images)} held-out")).to_be_visible()
+    rows = [
+        [f"{broken.name} broken", *broken.truths * 2, "other"],
+        [f"{fixed.name} fixed", *fixed.truths, "other", *fixed.truths],
+    ]
+    expect_rows(page.get_by_role("region", name="Changed answers"), rows)
+    page.set_viewport_size(PHONE)
+    assert page.evaluate("document.documentElement.scrollWidth <= innerWidth")
 
 
 def test_a_repair_that_fails_says_so_and_offers_no_model(page, pets, what_if):

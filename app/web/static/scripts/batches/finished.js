@@ -33,7 +33,12 @@ export function onceFinished(context, route, head, makeParts) {
 
   function onThumbnailError(error) {
     if (error.status === 404) recheckStatus();
-    if (!errors.firstChild) fill(errors, failure(error, reload));
+    if (!errors.firstChild) fill(errors, failure(error, retryThumbnails));
+  }
+
+  function retryThumbnails() {
+    fill(errors);
+    thumbnails.retry(body);
   }
 
   const reload = () => (loaded = load().then(() => params && parts?.update?.(params)));

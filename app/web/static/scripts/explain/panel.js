@@ -7,14 +7,16 @@ import { disclosure, field, select } from "../widgets/fields.js";
 import { paramsForm } from "../widgets/params.js";
 import { mapOf } from "./question.js";
 
-/** `figure` makes one model's map. Without `onRemove`, the panel stays. */
+/**
+ * `figure` makes one model's map. Without `onRemove`, the panel stays. The context's `refusals` is
+ * a promise of why the model refuses some methods.
+ */
 export function panel(context, { figure, onChange, onRemove }) {
-  const { catalog, subject } = context;
+  const { catalog, subject, refusals } = context;
   const chooser = select([...catalog.methods.keys()], "", { "aria-label": "Method" });
   onSettled(chooser, (method) => method !== map.method && onChange(mapOf({ method })));
-  // The second click of a double one lands on the next panel's button.
-  const onclick = ({ detail }) => detail < 2 && onRemove();
-  const remove = h("button.quiet", { type: "button", onclick }, "✕");
+  refusals.then((reasons) => setAside(chooser, reasons, subject.sides[0].model));
+  const remove = h("button.quiet", { type: "button", onclick: () => onRemove() }, "✕");
   const [summary, controls] = [h("p.summary"), h("div.stack")];
   const figures = subject.sides.map((side) => figure(context, side));
   const element = h(
@@ -68,4 +70,14 @@ export function panel(context, { figure, onChange, onRemove }) {
 
   const calls = () => figures.flatMap((each) => each.calls());
   return { element, show, calls, close, focus: () => chooser.focus() };
+}
+
+/** Moves the refused methods to the menu's end, where they cannot be chosen. */
+function setAside(menu, reasons, model) {
+  const chosen = menu.value;
+  const refused = [...menu.options].filter(({ value }) => reasons.has(value));
+  if (!refused.length) return;
+  for (const option of refused) option.title = reasons.get(option.value);
+  menu.append(h("optgroup", { label: `Not for ${model.name}`, disabled: true }, refused));
+  menu.value = chosen;
 }

@@ -1,6 +1,7 @@
 /** The maps side by side. */
 
 import { h } from "../lib/dom.js";
+import { loadRefusals } from "../server/catalog.js";
 import { glossary } from "../widgets/terms.js";
 import { figure } from "./figure.js";
 import { panel } from "./panel.js";
@@ -34,13 +35,15 @@ export function panelGrid({ onCalls, ...context }) {
     glossary([...TERMS, ...task.terms, ...(takesVolumes(sides[0].model) ? VOLUME_TERMS : [])]),
   );
   const zoomAll = zoomTogether(grid);
-  let [panels, question, zoom] = [[], null, 1];
+  const refusals = loadRefusals("methods", sides[0].model.name, context.signal);
+  let [panels, question, zoom, refused] = [[], null, 1, new Map()];
+  refusals.then((reasons) => (refused = reasons));
 
   const report = () => onCalls(panels.flatMap((each) => each.calls()));
 
   function create() {
     const made = panel(
-      { ...context, onCalls: report },
+      { ...context, refusals, onCalls: report },
       {
         figure,
         onChange: (map) => ask({ maps: question.maps.with(panels.indexOf(made), map) }),
@@ -69,7 +72,7 @@ export function panelGrid({ onCalls, ...context }) {
 
   function add() {
     const isUnused = (method) => !question.maps.some((map) => map.method === method);
-    const method = NEXT_METHODS.find(isUnused) ?? NEXT_METHODS[0];
+    const method = NEXT_METHODS.find((each) => isUnused(each) && !refused.has(each)) ?? "auto";
     ask({ maps: [...question.maps, mapOf({ method })] });
     panels.at(-1).focus();
   }

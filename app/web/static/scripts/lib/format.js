@@ -28,7 +28,11 @@ export function percent(probability) {
   return probability > 0.999 ? ">99.9%" : `${(100 * probability).toFixed(1)}%`;
 }
 
-export const wholePercent = (share) => (share === null ? MISSING : `${Math.round(100 * share)}%`);
+/** It rounds a half as the server's sentences do, or 92% would stand beside a bar of 93%. */
+export function wholePercent(share) {
+  const rounding = { maximumFractionDigits: 0, roundingMode: "halfEven" };
+  return share === null ? MISSING : `${(100 * share).toLocaleString("en", rounding)}%`;
+}
 
 export function bytes(size) {
   const power = Math.min(3, Math.floor(Math.log10(size || 1) / 3));

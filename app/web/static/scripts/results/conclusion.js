@@ -7,7 +7,14 @@ import { h } from "../lib/dom.js";
 import { count, counted } from "../lib/format.js";
 import { disclosure } from "../widgets/fields.js";
 import { terms } from "../widgets/terms.js";
-import { accuracyBars, classTable, costBars, differenceTable, versions } from "./figures.js";
+import {
+  accuracyBars,
+  answerTable,
+  classTable,
+  costBars,
+  differenceTable,
+  versions,
+} from "./figures.js";
 import { STEPS } from "./steps.js";
 import { checkList, methodList, verdict } from "./verdict.js";
 
@@ -92,6 +99,7 @@ function ofTwoModels(conclusion, { analysis }, catalog) {
         moreClasses(conclusion.more_classes),
         terms("Fixed", "Broken", "Interval"),
       ),
+    conclusion.answers && changedAnswers(conclusion, judges),
     maps.length > 0 &&
       wide(
         section(
@@ -99,7 +107,8 @@ function ofTwoModels(conclusion, { analysis }, catalog) {
           h(
             "p.soft",
             {},
-            "Images whose answer changed come first, then those whose maps differ most.",
+            "First come some images whose answer changed, if any did. The others are those whose " +
+              "maps differ most.",
           ),
           h("div.examples", {}, maps.map(versions)),
           terms("Map"),
@@ -119,6 +128,19 @@ function ofTwoModels(conclusion, { analysis }, catalog) {
         ),
       ),
   ];
+}
+
+/** A repair's gallery has only the original model, so this list stands in for a comparison's. */
+function changedAnswers({ answers, more_answers: more }, judges) {
+  const number = answers.length ? count(answers.length + more) : "none";
+  return wide(
+    section(
+      "The answers that changed",
+      h("p.soft", {}, `The new model answers differently on ${number} of the ${judges}.`),
+      answers.length > 0 && answerTable(answers),
+      more > 0 && h("small", {}, `repair.json has the other ${count(more)}.`),
+    ),
+  );
 }
 
 function findingCard({ id, tone, change, sentence, old, new: now }, examples) {

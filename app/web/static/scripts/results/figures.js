@@ -1,5 +1,6 @@
 /** Before and after: bars, tables and pictures. */
 
+import { badge } from "../batches/status.js";
 import { h } from "../lib/dom.js";
 import { count, wholePercent } from "../lib/format.js";
 import { bar } from "../widgets/bar.js";
@@ -64,6 +65,24 @@ export function differenceTable(lines, meaningOf) {
       h("td", {}, h("b", {}, difference), h("small", {}, interval)),
     );
   return scrollingTable("Old and new", ["Figure", "Old", "New", "Difference"], lines.map(row));
+}
+
+export function answerTable(answers) {
+  const tones = { fixed: "pass", broken: "fail" };
+  const row = ({ name, truths, old, new: now, outcome }) =>
+    h(
+      "tr",
+      {},
+      h("th.name", { scope: "row" }, name, " ", badge(outcome, tones[outcome])),
+      [truths.join(", ") || "–", old, now].map((text) => h("td.name", {}, text)),
+    );
+  const table = scrollingTable(
+    "Changed answers",
+    ["Image", "True", "Old", "New"],
+    answers.map(row),
+  );
+  table.classList.add("long");
+  return table;
 }
 
 /** One image in its versions, side by side. */

@@ -35,8 +35,8 @@ export function afterRepair(evaluation, conclusion) {
     h(
       "small",
       {},
-      `The result compares it with the original on ${counted(images, "held-out image")}. `,
-      "Your own code can load its model.safetensors.",
+      `The Result tab compares it with the original, on ${counted(images, "held-out image")}. `,
+      "Your own code can load the download’s model.safetensors.",
     ),
     !servedAs && command && waysToCompare(evaluation, command, errors),
   ];
@@ -46,12 +46,12 @@ export function afterRepair(evaluation, conclusion) {
 function waysToCompare(evaluation, command, errors) {
   const saveFindings = async () => save(new Blob([await findingsOf(evaluation)]), "findings.json");
   return disclosure(
-    "Compare the download with the original",
+    "To compare it on other images",
     h(
       "p",
       {},
-      "Unpack it as repaired/, save the findings beside that, and run this. FOLDER has other " +
-        "images, and ORIGINAL is what this server was started with. It needs no server.",
+      "Unpack the download as repaired/, save the findings beside that, and run this. FOLDER has " +
+        "the images, and ORIGINAL is what this server was started with. It needs no server.",
     ),
     h("code.command", {}, command),
     h("div.row", {}, action("Save findings.json", saveFindings, errors)),

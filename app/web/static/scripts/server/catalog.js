@@ -38,6 +38,17 @@ export async function loadAnalysesFor(model, signal) {
   return byName((await json(`v1/analyses?${new URLSearchParams({ model })}`, { signal })).analyses);
 }
 
+/**
+ * Why the model refuses each of the `list`, "methods" or "benchmarks", that it refuses. The server
+ * may need a while, so no view waits for this. If it fails, nothing is ruled out in advance.
+ */
+export async function loadRefusals(list, model, signal) {
+  const path = `v1/${list}?${new URLSearchParams({ model })}`;
+  const answer = await json(path, { signal }).catch(() => ({ [list]: [] }));
+  const refused = answer[list].filter(({ refusal }) => refusal);
+  return new Map(refused.map(({ name, refusal }) => [name, refusal]));
+}
+
 export const evaluationPath = (id) => `v1/evaluations/${encodeURIComponent(id)}`;
 
 /** Labels can repeat or look like numbers, so a class always travels as its index. */

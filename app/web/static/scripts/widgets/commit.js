@@ -1,4 +1,4 @@
-/** When a change to a control takes effect. */
+/** When a change to a control, or a click, takes effect. */
 
 const QUIET_MILLISECONDS = 800;
 let waiting = null; // While the mouse is down on something clickable: what waits for its click.
@@ -51,3 +51,21 @@ addEventListener("mousedown", onPress, { capture: true });
 addEventListener("click", release, { capture: true });
 // A press that ends elsewhere has no click.
 for (const type of ["mouseup", "dragend"]) addEventListener(type, () => setTimeout(release));
+
+let lastClicked = null;
+
+/**
+ * A click often puts another control under the mouse, such as "Stop the upload" where "Start" was.
+ * The second click of a double one is not meant for that.
+ */
+function dropStrayClick(event) {
+  const control = event.target.closest("button, a");
+  const identity = control?.dataset.key ?? control;
+  if (event.detail === 1) lastClicked = identity;
+  if (event.detail > 1 && control && identity !== lastClicked) {
+    event.preventDefault();
+    event.stopPropagation();
+  }
+}
+
+addEventListener("click", dropStrayClick, { capture: true });

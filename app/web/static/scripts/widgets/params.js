@@ -35,6 +35,12 @@ export function paramsForm(schema, { suggestions = {}, showsDefaults = true, onC
     );
   }
 
+  /** Hides these options, unless they have been filled in, and shows all others. */
+  function hide(names) {
+    for (const { name, control, element } of parts)
+      element.hidden = names.includes(name) && !control.value;
+  }
+
   function show(values) {
     for (const { name, about, control } of parts) {
       const isAutomatic = !(name in values) || (values[name] === null && about.default === null);
@@ -51,6 +57,7 @@ export function paramsForm(schema, { suggestions = {}, showsDefaults = true, onC
     read,
     fields,
     show,
+    hide,
   };
 }
 

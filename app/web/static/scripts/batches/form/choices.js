@@ -18,15 +18,23 @@ export function choices({ title, hint, entries, ticked = [], values = {}, ...opt
       h("small", {}, h("b", {}, name), ": ", about),
       hasParams && disclosure("Parameters", form.element),
     );
-    return { name, box, form, settings, chip: h("label.chip", { title: about }, box, name) };
+    return { name, about, box, form, settings, chip: h("label.chip", {}, box, name) };
   });
   const settings = h("div.ticked");
   const chosen = () => parts.filter(({ box }) => box.checked);
+  let refusals = new Map();
 
+  /** One that was ticked for another model stays so, with the reason, until the user unticks it. */
   function refresh() {
+    for (const { name, about, box, chip } of parts) {
+      box.disabled = refusals.has(name) && !box.checked;
+      chip.title = refusals.get(name) ?? about;
+    }
+    const refusal = (name) =>
+      refusals.has(name) && h("p.notice.warning", {}, `${name}: ${refusals.get(name)}`);
     fill(
       settings,
-      chosen().map((part) => part.settings),
+      chosen().map((part) => [refusal(part.name), part.settings]),
     );
   }
 
@@ -45,6 +53,10 @@ export function choices({ title, hint, entries, ticked = [], values = {}, ...opt
       chips,
       settings,
     ),
+    showRefusals(next) {
+      refusals = next;
+      refresh();
+    },
     names: () => chosen().map(({ name }) => name),
     params: () => Object.fromEntries(chosen().map(({ name, form }) => [name, form.read()])),
   };

@@ -47,6 +47,9 @@ export function findingsChoice({ kind, from, finding = "" }) {
       h("legend", {}, legend, ", from ", origin),
       wanted.filter(Boolean).map(line),
       others.length > 0 && disclosure("Its other findings", others),
+      kind === "compare" &&
+        evaluation.analysis === "repair" &&
+        h("small", {}, "Choose images that the repair did not train on, or they will flatter it."),
     );
     earlier = evaluation;
     fill(element, list);

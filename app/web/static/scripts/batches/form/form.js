@@ -2,7 +2,8 @@
 
 import { fill, h, uniqueId } from "../../lib/dom.js";
 import { go, link, record } from "../../lib/route.js";
-import { unlessAborted } from "../../lib/tasks.js";
+import { successive, unlessAborted } from "../../lib/tasks.js";
+import { loadRefusals } from "../../server/catalog.js";
 import { acceptDrops } from "../../widgets/drop.js";
 import { disclosure } from "../../widgets/fields.js";
 import { failure, lacking } from "../../widgets/notices.js";
@@ -14,7 +15,7 @@ import { extrasForm } from "./extras.js";
 import { batchFiles } from "./files.js";
 import { findingsChoice, takesFindings } from "./findings.js";
 import { modelChoice } from "./models.js";
-import { planOf } from "./plan.js";
+import { LISTS, planOf } from "./plan.js";
 import { submission } from "./submission.js";
 
 /** The parts of the address with which another view fills in a form, beside `kind` and `model`. */
@@ -55,8 +56,8 @@ function newForm(catalog, params) {
   const [heading, about, remarks, trouble] = [h("h1"), h("p.soft.about"), h("div"), h("div")];
   const [essentials, options, attached] = [h("div.stack"), h("div.stack"), h("span.soft")];
   const more = disclosure(["More options", attached], extras.element, options);
-  const plans = new Map();
-  let [kind, isSent, ready, suited] = [null, false, null, catalog.analyses];
+  const [plans, refusals, nextSignal] = [new Map(), new Map(), successive()];
+  let [kind, isSent, ready, card, suited] = [null, false, null, null, catalog.analyses];
 
   function show(next) {
     if (next === kind) return;
@@ -70,7 +71,7 @@ function newForm(catalog, params) {
     about.classList.toggle("repeated", isListed);
     fill(essentials, plans.get(kind).essentials);
     fill(options, plans.get(kind).more);
-    plans.get(kind).showTerms(suited.get(kind)?.terms);
+    suitPlan();
     questions.show(kind);
     extras.showKind(kind);
     models.showKind(kind);
@@ -78,10 +79,23 @@ function newForm(catalog, params) {
   }
 
   /** `analyses` are as the server describes them for this model. */
-  function showModel(card, analyses) {
-    suited = analyses;
+  function showModel(next, analyses) {
+    [card, suited] = [next, analyses];
     extras.showModel(card);
+    refusals.clear();
+    suitPlan();
+    const signal = nextSignal();
+    for (const list of LISTS) {
+      const done = (reasons) => (refusals.set(list, reasons), suitPlan());
+      unlessAborted(signal, loadRefusals(list, card.name, signal), done);
+    }
+  }
+
+  /** Shows, among the question's options, what the server has said of the model. */
+  function suitPlan() {
     plans.get(kind).showTerms(suited.get(kind)?.terms);
+    plans.get(kind).showRefusals(refusals);
+    if (card) plans.get(kind).showCard(card);
   }
 
   /** Files among the options are named while those are folded away. */

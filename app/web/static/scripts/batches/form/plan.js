@@ -8,12 +8,12 @@ import { FINDING_OPTIONS } from "./findings.js";
 import { CHANGE_OPTIONS, suspicionForm } from "./suspicion.js";
 
 /** The options that have a control of their own here. */
-const LISTS = ["methods", "benchmarks"];
+export const LISTS = ["methods", "benchmarks"];
 const TICKS = ["quick", "npy"];
 /** The form has the old model's menu, and only a command can fail by a gate. */
 const LEFT_OUT = ["against", "gate"];
 
-/** Gives `{essentials, more, read, showTerms}`. `preset` is what the address has filled in. */
+/** `preset` is what the address has filled in. */
 export function planOf({ name: kind, options: { properties } }, catalog, preset) {
   const has = (name) => name in properties;
   const lists = new Map(
@@ -56,7 +56,19 @@ export function planOf({ name: kind, options: { properties } }, catalog, preset)
     more: [more, !needsRest && rest.element],
     read,
     showTerms: (terms) => suspicion && suspicion.showTransforms(terms.transform),
+    showCard: (card) => rest.hide(uselessFor(card)),
+    showRefusals: (refusals) =>
+      lists.forEach((each, name) => each.showRefusals(refusals.get(name) ?? new Map())),
   };
+}
+
+/** The options that, by its card, mean nothing for this model. */
+function uselessFor({ asks, takes, tiles }) {
+  return [
+    ...["versus", "weights", "box", "detection"].filter((name) => !asks.includes(name)),
+    ...(takes === "pictures" ? ["skip_bands"] : []),
+    ...(tiles.refusal ? ["tiles"] : []),
+  ];
 }
 
 const HINTS = {

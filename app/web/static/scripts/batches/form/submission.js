@@ -72,9 +72,12 @@ export function submission(read, onSent) {
   }
 
   function stop() {
-    if (start.hidden) last = null; // That key's evaluation, if there is one, is about to be deleted.
+    if (!start.hidden) return reset();
+    last = null; // That key's evaluation, if there is one, is about to be deleted.
     nextSignal();
-    reset();
+    reset(
+      h("p.notice.info", { role: "status" }, "The upload was stopped, so no batch is started."),
+    );
   }
 
   return { element: h("div.stack.sending", {}, state, start), onsubmit, stop };

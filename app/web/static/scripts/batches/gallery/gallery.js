@@ -24,7 +24,8 @@ export function gallery({ catalog, evaluation, cue, signal, recheckStatus, onDra
   const toolbar = galleryToolbar(signal);
   const thumbnails = thumbnailLoader(evaluation, onThumbnailError, signal);
   const [total, grid] = [h("h2", { "aria-live": "polite" }), h("ul.tiles")];
-  const [remarks, errors, footer] = [h("div.stack"), h("div"), h("div", {}, loading("Loading…"))];
+  const [remarks, errors] = [h("div.stack"), h("div.errors")];
+  const footer = h("div", {}, loading("Loading…"));
   const onchange = () => change({ maps: mapsBox.checked ? "on" : "off" }, { replace: true });
   const mapsBox = h("input", { type: "checkbox", onchange });
   const mapsChip = h("label.chip", { hidden: true });
@@ -82,8 +83,11 @@ export function gallery({ catalog, evaluation, cue, signal, recheckStatus, onDra
 
     function failed(error) {
       [isLoading, grid.ariaBusy] = [false, null];
-      drawTiles([], {}); // The old images would pass for the answer to the new choices.
-      fill(total);
+      // The images stay through an outage, unless they would pass for the answer to new choices.
+      if (!error.mayPass || JSON.stringify(wanted) !== JSON.stringify(selection)) {
+        drawTiles([], {});
+        fill(total);
+      }
       fill(footer, failure(error, load));
       if (error.status === 404) recheckStatus();
     }
@@ -104,8 +108,8 @@ export function gallery({ catalog, evaluation, cue, signal, recheckStatus, onDra
     mapsBox.checked = showsMaps;
     mapTerms.hidden = !showsMaps;
     mapsText.data = `Maps by ${mapMethod}${isCostly ? " (slow)" : ""}`;
-    if (page < selection.page) ignored.push(`page ${selection.page}`);
-    fill(remarks, lacking("this batch", ignored));
+    const missingPages = page < selection.page ? [`page ${selection.page}`] : [];
+    fill(remarks, lacking("this batch", [...ignored, ...missingPages]));
     const shownMap = showsMaps && !mapsAreRefused ? mapMethod : null;
     drawTiles(listing.images, { mapMethod: shownMap, nameOf: classNamer(table.classes) });
     const empty = !listing.total && h("p.empty", {}, whyEmpty(table, evaluation));
@@ -144,7 +148,7 @@ export function gallery({ catalog, evaluation, cue, signal, recheckStatus, onDra
   function retryThumbnails() {
     mapsAreRefused = false;
     fill(errors);
-    drawTiles([], {});
+    thumbnails.retry(grid);
     load();
   }
 

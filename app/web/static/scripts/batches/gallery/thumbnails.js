@@ -73,7 +73,15 @@ export function thumbnailLoader(evaluation, onError, signal) {
     }
   }
 
-  return { picture, forget };
+  /** Asks again for the pictures under an element that have failed. */
+  function retry(element) {
+    for (const image of element.querySelectorAll("img.failed")) {
+      image.classList.remove("failed");
+      observer.observe(image);
+    }
+  }
+
+  return { picture, forget, retry };
 }
 
 const keyOf = (path) => `${currentKey()} ${path}`;

@@ -3,6 +3,7 @@
 import { stepper } from "../../batches/gallery/stepper.js";
 import { h } from "../../lib/dom.js";
 import { change, linkWith } from "../../lib/route.js";
+import { loadRefusals } from "../../server/catalog.js";
 import { glossary } from "../../widgets/terms.js";
 import { listenForImages, openWith } from "../choosing.js";
 import { commandBox } from "../curl.js";
@@ -37,8 +38,9 @@ export function tiledWorkspace(catalog, subject, signal) {
     predictionList(subject),
   ];
   const [models, asked] = [modelFields(catalog, subject, signal), questionBar(subject, {})];
+  const refusals = loadRefusals("methods", model.name, signal);
   const method = panel(
-    { catalog, subject, signal, onAnswer, lookAt },
+    { catalog, subject, signal, refusals, onAnswer, lookAt },
     { figure: tiledFigure, onChange: (map) => ask({ maps: [map] }) },
   );
   let [question, answer, found] = [null, null, null];
