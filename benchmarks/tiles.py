@@ -1,17 +1,20 @@
 """How the time and the memory of a map in tiles grow with the image, up to 100 megapixels.
 
 The network is small, so that what is measured is mostly the tiling. Each drawn slide is an
-uncompressed TIFF, and each map is drawn too. Times are CPU times.
+uncompressed TIFF, and each map is drawn too. Times are CPU times. With `--http`, the slide is
+uploaded to a server on Linux, whose memory is measured, and times are those of the clock.
 """
 
 import argparse
 import tempfile
 import time
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 
 import measuring
 import numpy as np
+import service
 import torch
 from PIL import Image
 from torch import nn
@@ -39,11 +42,24 @@ def write_slide(path, megapixels):
     Image.fromarray(cells).resize((side, side), Image.Resampling.BILINEAR).save(path)
 
 
-def drawn_map(path, model, method):
-    began = time.process_time()
-    found = explain(path, model, method=method, tiles=True)
-    found.overlay.load()
-    return time.process_time() - began, found.details["tiles"]["count"]
+def drawn_map(model, method, path):
+    """Give the seconds that a slide's map takes, and its peak in megabytes."""
+
+    def work():
+        began = time.process_time()
+        explain(path, model, method=method, tiles=True).overlay.load()
+        return time.process_time() - began
+
+    return measuring.with_peak_megabytes(work, CPU)
+
+
+def served_map(client, fields, path):
+    """Do as `drawn_map` does, on a server."""
+    Path(f"/proc/{client.process.pid}/clear_refs").write_text("5")  # Resets the high-water mark.
+    before, began = service.megabytes(client), time.perf_counter()
+    with path.open("rb") as file:
+        client.post("/v1/saliency", params=fields, files={"image": file}).raise_for_status()
+    return time.perf_counter() - began, service.megabytes(client, "VmHWM") - before
 
 
 def main():
@@ -51,22 +67,27 @@ def main():
     parser.add_argument("--megapixels", type=float, nargs="+", default=[6.25, 25, 100])
     parser.add_argument("--task", choices=["classification", "segmentation"])
     parser.add_argument("--method", default="auto")
+    parser.add_argument("--http", metavar="FORMAT", help="such as json, npy or pyramid")
     options = parser.parse_args()
     model, paces = small_model(options.task or "classification"), []
-    print("megapixels   tiles  seconds  s per MP  MB of pixels  MB beyond those")
-    with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder) / "slide.tif"
-        write_slide(path, 0.25)
-        drawn_map(path, model, options.method)  # The first call screens and surveys the network.
+    print("megapixels  seconds  s per MP  MB of pixels  MB beyond those")
+    with ExitStack() as stack:
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        measure = partial(drawn_map, model, options.method)
+        if options.http:
+            command = ["gradsight", "serve", str(model.save(folder / "model"))]
+            fields = {"tiles": True, "method": options.method, "format": options.http}
+            measure = partial(served_map, stack.enter_context(service.server(command)), fields)
+        write_slide(path := folder / "slide.tif", 0.25)
+        measure(path)  # The first call screens and surveys the network.
         for megapixels in options.megapixels:
             write_slide(path, megapixels)
-            work = partial(drawn_map, path, model, options.method)
-            (seconds, tiles), peak = measuring.with_peak_megabytes(work, CPU)
+            seconds, peak = measure(path)
             paces.append(seconds / megapixels)
             beyond = peak - 3 * megapixels
             print(
-                f"{megapixels:10g} {tiles:7,} {seconds:8.1f} {paces[-1]:9.3f} "
-                f"{3 * megapixels:13.0f} {beyond:16.0f}"
+                f"{megapixels:10g} {seconds:8.1f} {paces[-1]:9.3f} {3 * megapixels:13.0f} "
+                f"{beyond:16.0f}"
             )
     growth = paces[-1] / paces[0]
     print(f"The time for a megapixel grew {growth:.2f} times, and may grow {MOST_GROWTH} times.")
