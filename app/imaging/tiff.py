@@ -30,6 +30,7 @@ class _CheckedTiff(TiffImageFile):
         """Check the tags before Pillow plans by them, since it drops bands that it cannot use."""
         tags = self.tag_v2
         _check_bands(tags)
+        _check_compression(tags)
         if tags.get(Tag.SamplesPerPixel) == 1:
             # One plane is stored alike either way, but Pillow unpacks any plane as plain bytes.
             tags[Tag.PlanarConfiguration] = _INTERLEAVED
@@ -93,6 +94,14 @@ def _check_bands(tags: ImageFileDirectory_v2) -> None:
     bands = tags.get(Tag.SamplesPerPixel, 1)
     if colours and bands > colours and (bands > colours + 1 or _UNSPECIFIED in extra):
         raise _too_many_bands(bands, colours)
+
+
+def _check_compression(tags: ImageFileDirectory_v2) -> None:
+    """Refuse one that Pillow does not know, for which it would call the file damaged."""
+    if (code := tags.get(Tag.Compression, 1)) not in TiffImagePlugin.COMPRESSION_INFO:
+        raise UnsupportedFormatError(
+            f"The TIFF's compression (number {code}) is not read; save it with JPEG or Deflate."
+        )
 
 
 def check_nothing_is_lost(

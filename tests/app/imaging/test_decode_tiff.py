@@ -195,3 +195,8 @@ def test_other_samples_are_refused(samples, options):
 def test_a_raw_file_is_not_mistaken_for_its_thumbnail(options):
     with pytest.raises(UnsupportedFormatError, match="camera raw"):
         read(LEVELS.astype("u1"), **options)
+
+
+def test_an_unknown_compression_is_not_called_damage():
+    with pytest.raises(UnsupportedFormatError, match=r"compression \(number 34712\) is not read"):
+        read(LEVELS.astype("u1"), compression="jpeg2000")
