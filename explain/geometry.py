@@ -170,6 +170,11 @@ class Frame:
         moved = _like(box, _mapped(box, self.region.origin, self.steps))
         return clipped(moved, _from_the_origin(self.picture))
 
+    def to_input(self, box: Box) -> Box:
+        """Convert a box on the picture to one on the input, and clip it to that."""
+        moved = _like(box, _unmapped(box, self.region.origin, self.steps))
+        return clipped(moved, _from_the_origin(self.size[::-1]))
+
     def cells(self, box: Sequence[float]) -> tuple[slice, ...]:
         """Find the input's pixels whose centres lie in a box within `seen`, as an index of it.
 

@@ -53,6 +53,7 @@ class Prepared:
     georeference: Georeference | None = None
     volume: VoxelGrid | None = None  #: Of a scan or a clip, whose slices then have this `size`.
     affine: NDArray[np.float64] | None = None  #: Where a scan's voxels lie.
+    was_preprocessed: bool = False  #: Whether it was given as a network's input.
 
     @property
     def frame(self) -> Frame:
@@ -94,8 +95,15 @@ class ImageReader:
         else:
             tensor, region = preprocess_levels(picture.levels, self.spec)
         canvas = Canvas.of(picture.image, region) if to_draw else None
-        size = picture.image.size
-        return Prepared(tensor, size, region, picture.warnings, canvas, picture.georeference)
+        return Prepared(
+            tensor,
+            picture.image.size,
+            region,
+            picture.warnings,
+            canvas,
+            picture.georeference,
+            was_preprocessed=picture.preprocessed is not None,
+        )
 
     def preview(
         self, source: ImageSource | Source, erasure: Erasure | None = None
@@ -136,6 +144,7 @@ class ImageReader:
             found.canvas,
             volume=found.grid,
             affine=found.affine,
+            was_preprocessed=found.was_preprocessed,
         )
 
     def _decoding(self, erasure: Erasure | None) -> AbstractContextManager[None]:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Self
 
-from gradsight.app.datasets import Annotations, Item, Listing, annotate
+from gradsight.app.datasets import Annotations, Item, Listing
 from gradsight.app.errors import UserError
 from gradsight.app.service.served import ServedModel
 from gradsight.models import Labels
@@ -88,8 +88,11 @@ class ModelPair:
     """A new model and the old one that it is set against. They share a device's thread."""
 
     def __init__(self, new: ServedModel, old: ServedModel) -> None:
-        for served in (new, old):
-            served.require_pictures("A comparison sets pictures side by side; evaluate each model")
+        if new.model.input.is_volume != old.model.input.is_volume:
+            raise UserError(
+                "One model takes volumes or clips, and the other flat images; compare two models "
+                "that take the same files."
+            )
         if new.model.task != old.model.task:
             raise UserError(
                 f"The new model's task is {new.model.task}, and the old one's is {old.model.task}; "
@@ -121,7 +124,7 @@ class ModelPair:
     def annotated(self, listing: Listing, given: Annotations) -> tuple[list[Item], list[Remark]]:
         """Do as a model's `annotated` does, with the classes of both."""
         labelled = bool(self.new.served.true_classes)
-        found, remarks = annotate(
+        found, remarks = self.new.served.annotator(
             listing, given, self.labels, labelled=labelled, inputs=self.inputs
         )
         return found, [*self.remarks, *remarks]

@@ -120,18 +120,22 @@ class ServedModel:
             *(f.message for f in self.findings if not explainer or explainer.is_misled_by(f)),
         ]
 
+    @property
+    def annotator(self) -> Callable[..., tuple[list[Item], list[Remark]]]:
+        """`annotate`, or its counterpart for volumes."""
+        if not self.model.input.is_volume:
+            return annotate
+        limits = self.settings
+        return partial(
+            annotate_volumes, max_bytes=limits.max_image_bytes, max_voxels=limits.max_image_pixels
+        )
+
     def annotated(self, listing: Listing, given: Annotations) -> tuple[list[Item], list[Remark]]:
         """A batch with its true classes and boxes, and the remarks for all of it."""
-        attach: Callable[..., tuple[list[Item], list[Remark]]] = annotate
-        if self.model.input.is_volume:
-            limits = self.settings
-            attach = partial(
-                annotate_volumes,
-                max_bytes=limits.max_image_bytes,
-                max_voxels=limits.max_image_pixels,
-            )
         labelled, inputs = bool(self.true_classes), self.model.inputs
-        found, remarks = attach(listing, given, self.labels, labelled=labelled, inputs=inputs)
+        found, remarks = self.annotator(
+            listing, given, self.labels, labelled=labelled, inputs=inputs
+        )
         return found, [*self.remarks, *remarks]
 
     def call(

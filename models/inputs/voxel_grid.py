@@ -7,6 +7,8 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
+from gradsight.explain.geometry import Region
+
 #: The letters of the negative and the positive direction along NIfTI's x, y and z.
 DIRECTIONS = ("LR", "PA", "IS")
 
@@ -90,6 +92,13 @@ class VoxelGrid:
     def as_stored(self, values: NDArray[Any]) -> NDArray[Any]:
         """The inverse of `upright`."""
         return np.flip(values, self._flipped_axes).transpose(np.argsort(self.axes))
+
+    def stored_region(self, region: Region) -> Region:
+        """Convert a region of the upright volume to one along the file's own axes."""
+        origin, sides = np.array(region.origin[::-1]), np.array(region.sides[::-1])
+        origin = np.where(self.flipped, self.upright_shape - origin - sides, origin)
+        order = np.argsort(self.axes)[::-1]
+        return Region.of(origin[order].tolist(), sides[order].tolist())
 
     @property
     def _flipped_axes(self) -> tuple[int, ...]:

@@ -194,12 +194,31 @@ def test_an_audit_has_its_pictures_and_is_replayed(folder, remote, tmp_path, cap
     assert [row.score for row in there.rows] == pytest.approx([row.score for row in found.rows])
 
 
+def test_compare_sets_maps_side_by_side_on_the_files_voxels(folder):
+    asked = LOCATED | {"methods": ["input_x_gradient"]}
+    turned = scan_model(orientation="LAI", size=(10, 12, 14))
+    found = app.compare(folder, turned, MODEL, **asked)
+    assert [image.map_distance for image in found.record.images] == pytest.approx([0] * 3, abs=0.1)
+    assert [(score.old, score.new) for score in found.scores] == [(1, 1)]
+    # This one takes the file's axes as they are, and sees only their middle.
+    values = spotted()
+    values[1:4, 9:12, 1:3] = 1000
+    narrow = scan_model(orientation="stored", size=(6, 16, 16))
+    found = app.compare([as_nifti(values)], narrow, MODEL, methods=["input_x_gradient"])
+    assert found.record.images[0].map_distance < 0.1
+    assert found.html.count("<img") >= 3
+    tensor = MODEL.preprocess(as_nifti(spotted()))[0]
+    found = app.compare([tensor], scan_model(orientation="RAS"), MODEL, methods=["gradient"])
+    assert "preprocessed differently" in found.record.images[0].new.error
+
+
 def test_what_is_about_pictures_is_refused(folder):
     calls = [
         lambda: app.discover(folder, MODEL),
         lambda: app.what_if(folder, MODEL, transform="blur"),
         lambda: app.repair(folder, MODEL, findings={"cues": []}, remove=["c0-1"]),
-        lambda: app.compare(folder, MODEL, MODEL),
+        lambda: app.compare(folder, MODEL, MODEL, findings={"cues": []}),
+        lambda: app.compare(folder, MODEL, tiny_model()),
     ]
     for call in calls:
         with pytest.raises(UserError, match="takes volumes or clips"):

@@ -91,9 +91,9 @@ class ModelSide:
         model, logits, results = self.served.model, batch.logits().cpu(), []
         for n, (case, answer) in enumerate(zip(cases, answers, strict=True)):
             usable = [row.method for row in rows[n] if row.benchmark == USABLE and row.score]
-            frame = case.prepared.frame
+            frame, grid = case.prepared.frame, case.prepared.volume
             maps = {
-                method: SmallMap.of(each.maps[n], frame, signed=each.sign == "signed")
+                method: SmallMap.of(each.maps[n], frame, grid, signed=each.sign == "signed")
                 for method, each in explained.items()
                 if method in usable
             }

@@ -22,6 +22,8 @@ class Sides:
     """The old model's side and the new one's. It is also a run's `References`, for both."""
 
     def __init__(self, pair: ModelPair, options: CompareOptions) -> None:
+        if options["findings"] is not None:
+            pair.new.served.require_pictures("Findings are changes to pictures; leave them out")
         self.labels, counts = pair.labels, Counter(pair.labels)
         #: Those of the pair's classes, of which no two are the same.
         self.names = [
@@ -91,19 +93,23 @@ class Sides:
             prepared = new.prepare(item.source)
             return prepared, prepared
         decodings = {(r.spec.color_management, r.spec.value_range) for r in (old, new)}
-        is_shared = len(decodings) == 1 and not (old.spec.has_bands or new.spec.has_bands)
-        with decoding(new.max_decoding_bytes):
-            picture = new.picture(item.source)
-            if picture.preprocessed is not None:
-                raise UserError(
-                    "The image is already preprocessed, and the two models are preprocessed "
-                    "differently; give the photo."
-                )
-            prepared = new.preprocessed(picture)
-            if not is_shared:
-                del picture  # Only one is held at a time.
-                picture = old.picture(item.source)
-            return old.preprocessed(picture), prepared
+        is_photo = not any(r.spec.has_bands or r.spec.is_volume for r in (old, new))
+        if is_photo and len(decodings) == 1:
+            with decoding(new.max_decoding_bytes):
+                picture = new.picture(item.source)
+                prepared = _unless_preprocessed(new.preprocessed(picture))
+                return old.preprocessed(picture), prepared
+        prepared = _unless_preprocessed(new.prepare(item.source))
+        return old.prepare(item.source), prepared
+
+
+def _unless_preprocessed(prepared: Prepared) -> Prepared:
+    if prepared.was_preprocessed:
+        raise UserError(
+            "The image is already preprocessed, and the two models are preprocessed differently; "
+            "give the photo or the scan."
+        )
+    return prepared
 
 
 def _old_target(pair: ModelPair, target: str | int | None) -> str | int | None:

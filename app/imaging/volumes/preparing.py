@@ -40,6 +40,7 @@ class PreparedVolume:
     grid: VoxelGrid
     affine: NDArray[np.float64] | None = None
     canvas: VolumeCanvas | None = None
+    was_preprocessed: bool = False
 
 
 @dataclass(frozen=True)
@@ -138,7 +139,7 @@ class VolumeReader:
             canvas = VolumeCanvas.of_scan(shown(values, spec).mean(3), (0, 1), grid, region)
             if not spec.is_scan:
                 canvas = replace(canvas, frames=canvas.indices(0))
-        return PreparedVolume(values, region, grid, canvas=canvas)
+        return PreparedVolume(values, region, grid, canvas=canvas, was_preprocessed=True)
 
 
 def _as_scan(opened: Opened, spec: InputSpec) -> ScanFile:
