@@ -190,7 +190,8 @@ def read_settings(**given: Any) -> Settings:
     except ValidationError as error:
         first = error.errors()[0]
         name = str(first["loc"][0])
-        given_as = "unusable" if name in _SECRETS else repr(first["input"])
+        may_be_secret = name in _SECRETS or name not in Settings.model_fields
+        given_as = "unusable" if may_be_secret else repr(first["input"])
         reason = first["msg"].removeprefix("Value error, ")
         raise UserError(
             f"The setting {name} (GRADSIGHT_{name.upper()}) is {given_as}: {reason}."

@@ -155,6 +155,12 @@ def test_a_mistaken_command_does_not_repeat_a_secret(capsys):
     assert "hunter" not in capsys.readouterr().err
 
 
+def test_a_mistyped_setting_does_not_repeat_a_secret():
+    with pytest.raises(app.UserError, match="api_key") as raised:
+        read_settings(api_key="me:hunter2")
+    assert "hunter" not in str(raised.value)
+
+
 def test_urls_that_differ_only_in_their_queries_are_all_read(web):
     Path("photos/a.tar").write_bytes(shard({"k.png": photo()}))
     assert len(listed([f"{web}p00.png?id=1", f"{web}p00.png?id=2"]).images) == 2
