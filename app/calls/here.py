@@ -26,7 +26,9 @@ class Here(Calls):
 
     def backends(self, new: ModelSource | None, old: ModelSource) -> tuple[Backend, Backend]:
         new = self.backend(new).source
-        of_new, of_old = pair_settings(read_settings(**self._settings), new, old, self.of_old_model)
+        parsed = read_settings(**self.of_old_model)
+        own = {name: getattr(parsed, name) for name in self.of_old_model}
+        of_new, of_old = pair_settings(read_settings(**self._settings), new, old, own)
         return LocalBackend(new, of_new), LocalBackend(old, of_old)
 
     def backend(

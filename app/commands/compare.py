@@ -17,6 +17,7 @@ def run(flags: CompareFlags) -> None:
     of_old = {
         "arch": flags.against_arch,
         "classes": flags.against_classes,
+        "prompts": shared.prompts_setting(flags.against_prompts),
         "input": flags.against_input,
         "input_transform": flags.against_input_transform,
     }

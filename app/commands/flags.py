@@ -236,6 +236,9 @@ class CompareFlags(CallFlags):
     model: Model = None
     against_arch: Annotated[str | None, Option(help="The old model's own --arch.")] = None
     against_classes: Annotated[str | None, Option(help="The old model's own --classes.")] = None
+    against_prompts: Annotated[list[str] | None, Option(help="The old model's own --prompts.")] = (
+        None
+    )
     against_input: Annotated[
         str | None, Option(help="The old model's own --input.", metavar="KEY=VALUE,...")
     ] = None

@@ -24,9 +24,13 @@ def loading_settings(flags: Loading) -> dict[str, Any]:
     """Give the flags that say how a model is loaded, under the names of their settings."""
     given = {field.name: getattr(flags, field.name) for field in fields(Loading)}
     given["plugins"] = given.pop("plugin") or None
-    prompts = given["prompts"] or None
-    given["prompts"] = prompts[0] if prompts and len(prompts) == 1 else prompts
+    given["prompts"] = prompts_setting(given["prompts"])
     return given
+
+
+def prompts_setting(given: list[str] | None) -> str | list[str] | None:
+    """Read a flag of prompts. Given once it is a list or a file, and repeated it is whole texts."""
+    return given[0] if given and len(given) == 1 else given or None
 
 
 def loading_flags(flags: Loading) -> list[str]:

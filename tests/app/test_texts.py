@@ -189,6 +189,19 @@ def test_an_audit_replays_with_its_texts(clip, tmp_path, monkeypatch, asked):
     assert (again["model"], again["plan"]) == (first["model"], first["plan"])
 
 
+def test_the_old_model_of_a_comparison_may_have_its_own_prompts(clip, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    write_all(Path("few"), photos(1))
+    Path("pets.txt").write_text("cat\ndog")
+    models = ["--model", str(clip), "--against", str(clip), "--classes", "pets.txt"]
+    prompts = ["--prompts", "a cat,a dog", "--against-prompts", "a red cat,a red dog"]
+    cheap = ["--methods", "gradient", "--benchmarks", "none"]
+    assert not main(["compare", "few", *models, *prompts, *cheap, "--out", "out"])
+    compared = json.loads(Path("out/compare.json").read_text())["models"]
+    assert compared["new"]["prompts"] == ["a cat", "a dog"]
+    assert compared["old"]["prompts"] == ["a red cat", "a red dog"]
+
+
 @pytest.mark.slow
 def test_a_saved_classifier_needs_no_text_side(family, tmp_path):
     model = load_model(family[0], prompts=PROMPTS)
