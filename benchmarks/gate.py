@@ -107,7 +107,7 @@ def fewest_failures(images, differing):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--runs", type=int, default=2000)
+    parser.add_argument("--runs", type=int, default=1000)
     parser.add_argument("--seed", type=int, default=1)
     given = parser.parse_args()
     settings = [(0.95, 0.9), (0.9, 0.9), (0.9, 0.6), (0.9, 0), (0.8, 0.6), (0.85, 0), (0.8, 0)]
