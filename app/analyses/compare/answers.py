@@ -10,7 +10,7 @@ from gradsight.explain.geometry import Frame, area
 from gradsight.models import Model
 from gradsight.models.tasks.base import Found, ImageOutput
 
-_LEAST_AREA = 0.01  # Of an image. A segmenter's answer is not changed by a few stray pixels.
+_LEAST_AREA = 0.001  # Of an image. A segmenter's answer is not changed by a few stray pixels.
 
 
 def answer_of(
@@ -30,7 +30,9 @@ def answer_of(
         counts = sorted(Counter(map(named, output.found)).items())
         things = (name if count == 1 else f"{name} ({count})" for name, count in counts)
         return ModelAnswer(
-            predicted=", ".join(things) or "nothing", values={"objects": len(output.found)}
+            predicted=", ".join(things) or "nothing",
+            present=[name for name, _ in counts],
+            values={"objects": len(output.found)},
         )
     if model.task == "segmentation":
         shares = dict.fromkeys(names, 0.0)
@@ -38,6 +40,7 @@ def answer_of(
         present = sorted(name for name, share in shares.items() if share >= _LEAST_AREA)
         return ModelAnswer(
             predicted=", ".join(present) or "nothing",
+            present=present,
             values={f"share of {name}": share for name, share in shares.items()},
         )
     return ModelAnswer(values={named(f): f.value for f in output.found if f.value is not None})

@@ -77,16 +77,23 @@ def _passed(record: CompareRecord, pairing: Pairing) -> str:
             f"its accuracy is {accuracy.new:.1%}, where the old one's is {accuracy.old:.1%} "
             f"({low} to {high} points)"
         )
+        unlabelled = [image for image in pairing.answered if not image.truths]
+        if differing := sum(image.old.differs_from(image.new) for image in unlabelled):
+            claim += (
+                f", though its answer differs on {differing:,} of the {len(unlabelled):,} images "
+                "with no label"
+            )
     elif pairing.is_classifier:
-        agreed = sum(image.is_right for image in pairing.tested)
-        claim = f"it answers as the old one does on {agreed:,} of {len(pairing.tested):,} images"
+        agreed = sum(not image.old.differs_from(image.new) for image in pairing.answered)
+        claim = f"it answers as the old one does on {agreed:,} of {len(pairing.answered):,} images"
     else:
         claim = "no score is significantly worse"
         if record.changed:
             counts = f"{len(record.changed):,} of {len(record.images):,}"
             claim += f", though its answer differs on {counts} images"
     if record.plan.forbid:
-        claim += f", and it does not rely on {some(dict.fromkeys(record.plan.forbid))}"
+        forbidden = some(dict.fromkeys(record.plan.forbid))
+        claim += f", and it does not rely on the forbidden {forbidden}"
     # A class has a check of its own only if it fell.
     names = {check.name for check in record.checks}
     if fallen := [each.label for each in record.classes if f"{ACCURACY}:{each.label}" in names]:
@@ -134,7 +141,8 @@ def _warnings(pairing: Pairing, findings: Sequence[PairedFinding]) -> Iterator[s
             "intervals and the gate count each image once."
         )
     for finding in findings:
-        if finding.id in pairing.measured.plan.forbid and finding.old.verdict == "no_effect":
+        is_forbidden = finding.id in pairing.measured.plan.forbid
+        if is_forbidden and finding.no_effect and finding.old.verdict == "no_effect":
             yield (
                 f"The old model does not rely on {finding.id} either, so these trials are not "
                 "shown to be able to detect it."

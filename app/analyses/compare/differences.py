@@ -46,6 +46,11 @@ class Pairing:
         return [image for image, first in pairs if first and not image.old.error]
 
     @cached_property
+    def answered(self) -> list[ComparedImage]:
+        """The different images that both models answered."""
+        return [image for image in self.distinct if not image.new.error]
+
+    @cached_property
     def labelled(self) -> list[PairedImage]:
         """Every labelled file, copies too."""
         return [
@@ -103,8 +108,12 @@ class Pairing:
         names = (name for each in images for name in each.old.values if name in each.new.values)
         return [self._output(name) for name in dict.fromkeys(names)]
 
+    def values_of(self, name: str) -> list[ScorePair]:
+        """Give one output's old and new value for each file."""
+        return [(i.old.values.get(name), i.new.values.get(name)) for i in self.measured.images]
+
     def _output(self, name: str) -> PairedOutput:
-        pairs = [(i.old.values.get(name), i.new.values.get(name)) for i in self.measured.images]
+        pairs = self.values_of(name)
         old, new = np.array([pair for pair in pairs if None not in pair], float).T
         varies = np.ptp(old) > 0 and np.ptp(new) > 0
         return PairedOutput(

@@ -38,8 +38,9 @@ def examples(record: CompareRecord, pictures: ComparePictures) -> Iterator[Image
     for position in pictured(record):
         if drawn := pictures.maps.get(position):
             image = record.images[position]
+            truths = ", ".join(image.truths) or None
             versions = [
-                CaptionedPicture.of("Image", drawn.picture, ", ".join(image.truths) or None),
+                CaptionedPicture.of("True class" if truths else "Image", drawn.picture, truths),
                 CaptionedPicture.of("Old", drawn.old, image.old.predicted),
                 CaptionedPicture.of("New", drawn.new, image.new.predicted),
             ]

@@ -230,6 +230,8 @@ def _sentence(
         return f"{opening} {wording.subject}: it could not be tested."
     if new.classes:
         figures = cost_against(new, old.flips, old.tested, old.accuracy)
+        if change in ("grown", "reduced") and new.flips == old.flips:
+            figures += f"; the margins move {'more' if change == 'grown' else 'less'}"
     else:
         figures = (
             f"its score moves by {new.effect or 0:+.3g}, where it did by {old.effect or 0:+.3g}"

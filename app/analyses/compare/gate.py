@@ -3,16 +3,14 @@
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 
-import numpy as np
-
 from gradsight.app.analyses.compare.differences import Pairing
 from gradsight.app.analyses.compare.minimums import ACCURACY, minimum_checks, score_name
+from gradsight.app.analyses.compare.outputs import broken_outputs, output_failures
 from gradsight.app.analyses.compare.record import ModelAnswer, PairedFinding
 from gradsight.app.analyses.gate import Check
 from gradsight.app.analyses.gate.accuracy import accuracy_checks, breakage, by_class
 from gradsight.app.analyses.gate.counts import (
     ALPHA_CLASSES,
-    FEWEST_IMAGES,
     PairedCounts,
     corrected_chances_of_fall,
     more_images,
@@ -22,19 +20,23 @@ from gradsight.explain.benchmarks.verdicts import MAX_UNUSABLE
 from gradsight.models.errors import some
 
 _SAME = "The two are the same model, with the same weights, preprocessing and classes."
-_OPPOSED = -0.5  # A correlation of two models' outputs that no retraining gives.
-_ROUNDING = 0.01  # Of an output. Half precision alone can move it so far.
 
 
 def checks_of(
     pairing: Pairing, findings: Sequence[PairedFinding], cured: Mapping[str, str | None]
 ) -> list[Check]:
-    """`cured` has the id of each forbidden finding that is gone, with any class it favoured."""
+    """List all that the gate tests, in the order in which a failure is to make the headline.
+
+    `cured` has the id of each forbidden finding that is gone, with any class that it favoured.
+    """
     plan = pairing.measured.plan
     checks = [
         _forbidden(name, findings, len(pairing.distinct)) for name in dict.fromkeys(plan.forbid)
     ]
-    if pairing.is_same_model and pairing.distinct:
+    is_same = pairing.is_same_model and pairing.distinct
+    if plan.minimums or not is_same:
+        checks += _unmeasured(pairing)
+    if is_same:
         checks.append(Check(name="same model", passed=True, reason=_SAME))
     else:
         checks += _comparisons(pairing, cured)
@@ -44,7 +46,7 @@ def checks_of(
 def breakage_of(pairing: Pairing, favoured: str | None = None) -> str | None:
     """Say how the new model is too broken for a change to show an effect, as on this class."""
     if not pairing.is_classifier:
-        return _broken_outputs(pairing)
+        return broken_outputs(pairing)
     if broken := breakage(pairing.tested):
         return broken
     old = _answered([each.old for each in pairing.distinct])
@@ -56,19 +58,6 @@ def breakage_of(pairing: Pairing, favoured: str | None = None) -> str | None:
 
 def _answered(answers: Sequence[ModelAnswer]) -> set[str | None]:
     return {name for answer in answers for name in (answer.predicted, *(answer.present or ()))}
-
-
-def _broken_outputs(pairing: Pairing) -> str | None:
-    """Find outputs that are constant, or reversed. Neither need show in a map's scores."""
-    images = [image for image in pairing.distinct if not image.new.error]
-    old = {tuple(image.old.values.items()) for image in images}
-    new = {tuple(image.new.values.items()) for image in images}
-    if len(old) > 1 and len(new) == 1:
-        return "The model gives the same output for every image"
-    for output in pairing.outputs:
-        if output.images >= FEWEST_IMAGES and (output.correlation or 0) <= _OPPOSED:
-            return f"The output {output.name!r} falls where the old model's rises"
-    return None
 
 
 def _forbidden(name: str, findings: Sequence[PairedFinding], images: int) -> Check:
@@ -92,10 +81,8 @@ def _comparisons(pairing: Pairing, cured: Mapping[str, str | None]) -> list[Chec
     checks = list(_lacking_classes(pairing))
     if pairing.is_classifier:
         checks += [*accuracy_checks(pairing.tested, cured=cured), *_worse_labels(pairing)]
-    elif broken := breakage_of(pairing):
-        checks.append(Check.failure("outputs", broken))
-    elif pairing.measured.models.new.task == "regression":
-        checks += _distant_outputs(pairing)
+    else:
+        checks += output_failures(pairing)
     scores = {
         score_name(each.method, each.benchmark): pairing.distinct_scores(each)
         for each in pairing.measured.scores
@@ -104,21 +91,7 @@ def _comparisons(pairing: Pairing, cured: Mapping[str, str | None]) -> list[Chec
     if not checks:
         claim = "No score was measured, and this task has no accuracy"
         checks.append(Check.failure("scores", claim, "name a benchmark."))
-    return [*checks, *_unmeasured(pairing)]
-
-
-def _distant_outputs(pairing: Pairing) -> Iterator[Check]:
-    """Fail for a quantity on which the models differ more than the images do, as in new units."""
-    for output in pairing.outputs:
-        values = [each.old.values.get(output.name, np.nan) for each in pairing.distinct]
-        spread = float(np.nanstd(values))
-        if output.mean_distance > max(spread, _ROUNDING * abs(output.old or 0)):
-            figures = (
-                f"they are {output.mean_distance:.3g} apart on average, and the old one's standard "
-                f"deviation between images is {spread:.3g}."
-            )
-            claim = f"The output {output.name!r} is far from the old model's"
-            yield Check.failure(f"output:{output.name}", claim, figures)
+    return checks
 
 
 def _lacking_classes(pairing: Pairing) -> Iterator[Check]:
@@ -130,11 +103,15 @@ def _lacking_classes(pairing: Pairing) -> Iterator[Check]:
 
 
 def _worse_labels(pairing: Pairing) -> Iterator[Check]:
-    """Test each yes or no of a multi-label model, which its top answer alone would hide."""
+    """Test each yes or no of a multi-label model, which its top answer alone would hide.
+
+    If no image has a label, the old model's count as right.
+    """
     answers = [
-        (set(image.truths), set(image.old.present), set(image.new.present))
+        (set(image.truths or image.old.present), set(image.old.present), set(image.new.present))
         for image in pairing.distinct
-        if image.truths and image.old.present is not None and image.new.present is not None
+        if image.old.present is not None and image.new.present is not None
+        if image.truths or not pairing.labelled
     ]
     pairs = defaultdict(list)
     for truths, old, new in answers:
@@ -147,6 +124,8 @@ def _worse_labels(pairing: Pairing) -> Iterator[Check]:
         if chance <= ALPHA_CLASSES / 2:
             figures = f"{each.broken:,} images became wrong, and {each.fixed:,} right."
             claim = f"Whether an image has {label!r} is answered worse"
+            if not pairing.labelled:
+                figures += " With no labels, the old model's answers count as right."
             yield Check.failure(f"label:{label}", claim, figures)
 
 

@@ -99,13 +99,14 @@ class ModelAnswer(BaseModel):
     )
     probability: float | None = None
     present: list[str] | None = Field(
-        default=None, description="Every class that a multi-label model finds."
+        default=None,
+        description="Every class that a multi-label model, a segmenter or a detector finds.",
     )
     values: dict[str, float] = Field(default={}, description="The numbers that another task gives.")
     error: str | None = Field(default=None, description="Why this model has no answer.")
 
     def differs_from(self, other: Self) -> bool:
-        """Compare the top answers, and all that is found if both models are multi-label."""
+        """Compare the top answers, and all the classes that are found if both models list them."""
         if self.present is not None and other.present is not None and self.present != other.present:
             return True
         return self.predicted != other.predicted

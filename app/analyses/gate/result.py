@@ -34,7 +34,7 @@ class Check(BaseModel):
     def of_forbidden(cls, finding_id: str, *, gone: bool, relied_on: bool, why: str) -> Self:
         name = f"forbid {finding_id}"
         if gone:
-            reason = f"The model does not rely on {finding_id}. {why}"
+            reason = f"The model does not rely on the forbidden {finding_id}. {why}"
             return cls(name=name, passed=True, reason=reason)
         state = "is still relied on" if relied_on else "is not shown to be gone"
         claim = f"{finding_id} is forbidden, but {state}"

@@ -21,7 +21,7 @@ from gradsight.app.runs.registry import ANALYSES
 from gradsight.app.service.factory import build_served
 from gradsight.app.settings import Settings
 from gradsight.explain.geometry import Frame, Region
-from gradsight.models import Labels
+from gradsight.models import InputSpec, Labels, Model
 from support import tasks
 from support.jobs import photos, write_all
 from support.marked import head, marked_model, write_marked
@@ -195,6 +195,25 @@ def test_a_detector_that_finds_nothing_still_has_an_answer():
     tight = tasks.detector(size=(32, 32), resize="crop", crop_fraction=0.6)
     image = app.compare(images, tight, tasks.detector(), **QUICK).record.images[1]
     assert (image.old.predicted, image.new.predicted) == ("red", "nothing")
+
+
+@pytest.mark.parametrize(
+    ("task", "network", "others"),
+    [("detection", tasks.Blobs, []), ("segmentation", tasks.Channels, ["background"])],
+)
+def test_a_small_object_under_another_name_is_a_lost_class(task, network, others):
+    images = [tasks.patches(((250, 0, 0), (n, 0, n + 2, 2)), size=(32, 32)) for n in range(8)]
+    old, new = (
+        Model(
+            network(),
+            [*others, *names],
+            input=InputSpec(32, resize="squash", **tasks.RAW),
+            task=task,
+        )
+        for names in (["red", "green", "blue"], ["green", "red", "blue"])
+    )
+    found = app.compare(images, new, old, **QUICK)
+    assert found.summary.startswith("The class 'red' is mostly missed")
 
 
 @pytest.mark.parametrize("changed", [None, "new", "old"])

@@ -62,6 +62,13 @@ def test_a_line_break_or_a_mention_in_a_name_does_nothing_in_markdown():
     assert "https://" not in files["summary.md"]
 
 
+def test_of_many_classes_only_those_that_changed_are_listed():
+    images = [image for n in range(20) for image in answers(f"c{n}", 2, broken=n == 7)]
+    summary = documents(compared(images), ComparePictures())["summary.md"]
+    assert [n for n in range(20) if f"| c{n} |" in summary] == [7]
+    assert "All 20 classes are in" in summary
+
+
 def test_junit_has_a_case_for_each_check():
     record, files = files_of(ODD)
     suite = ElementTree.fromstring(files["junit.xml"]).find("testsuite")

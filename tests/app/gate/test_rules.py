@@ -107,6 +107,30 @@ def test_a_lost_second_label_fails():
     assert "Whether an image has 'c' is answered worse" in reasons(compared(RIGHT + both))
 
 
+@pytest.mark.parametrize(("lost", "passes"), [(2, True), (10, False)])
+def test_with_no_labels_a_second_label_must_stay(lost, passes):
+    both, one = (ModelAnswer(predicted="a", present=each) for each in (["a", "c"], ["a"]))
+    pairs = [("b", "b")] * 30 + [(both, both)] * (30 - lost) + [(both, one)] * lost
+    record = compared([image(str(n), None, *pair) for n, pair in enumerate(pairs)])
+    assert record.gate.passed == passes
+    assert ("as the old one does on 58 of 60" in record.summary) == passes
+
+
+def test_a_pass_says_what_changed_among_the_images_with_no_label():
+    record = compared([*RIGHT, image("x", None, "a", "b"), image("y", None, "a", "a")])
+    assert "differs on 1 of the 2 images with no label" in record.summary
+
+
+def test_images_that_could_not_be_compared_are_the_headline():
+    assert compared([image("x", "a", FAILED, "a")]).summary.startswith("1 of 1 images could not")
+
+
+def test_a_model_against_itself_does_not_meet_a_minimum_on_the_images_that_it_can_answer():
+    images = RIGHT + [image(str(n), "a", FAILED, FAILED) for n in range(60)]
+    record = compared(images, plan={"minimums": {"accuracy": 0.9}}, identical=True)
+    assert "60 of 120 images could not be compared" in reasons(record)
+
+
 def test_a_sigmoid_that_agrees_with_a_softmax_changes_no_answer():
     same = image("x.png", "a", "a", ModelAnswer(predicted="a", present=["a"]))
     assert compared([*RIGHT, same]).changed == []
@@ -141,14 +165,56 @@ def test_a_scores_interval_is_students_on_the_differences():
     assert score.ci95 == pytest.approx(tuple(stats.ttest_rel(new, old).confidence_interval()))
 
 
+def of_task(task, pairs):
+    images = [image(str(n), None, *pair) for n, pair in enumerate(pairs)]
+    level = [0.5] * len(images)
+    return compared(images, [ScoreSeries("auto", "robustness", level, level)], task=task)
+
+
 @pytest.mark.parametrize(("slope", "passes"), [(1.1, True), (0, False), (-1, False), (12, False)])
 def test_another_tasks_outputs_may_not_be_constant_reversed_or_in_other_units(slope, passes):
     pairs = [[ModelAnswer(values={"age": by * n}) for by in (1, slope)] for n in range(30)]
-    images = [image(str(n), None, *pair) for n, pair in enumerate(pairs)]
-    scores = [ScoreSeries("auto", "robustness", [0.5] * 30, [0.5] * 30)]
-    record = compared(images, scores, task="regression")
+    record = of_task("regression", pairs)
     assert record.gate.passed == passes
     assert record.outputs[0].difference == pytest.approx(14.5 * (slope - 1))
+
+
+@pytest.mark.parametrize(
+    ("year", "reason"),
+    [
+        (lambda n: {"year": 1990 + n + n % 3}, "holds"),
+        (lambda n: {"year": 2004.5}, "'year' is far"),
+        (lambda n: {"year": 2003 + n / 10}, "'year' is far"),
+        (lambda n: {"year": 1990 + 7 * n % 30}, "'year' is far"),
+        (lambda n: {"year": 1990 + n} if n else {}, "a finite 'year': that is so on 0."),
+        (lambda n: {}, "a finite 'year'"),
+    ],
+    ids=["noisy", "constant", "collapsed", "unrelated", "once not finite", "lacking"],
+)
+def test_each_of_a_regressions_outputs_has_to_follow_the_old_one(year, reason):
+    values = [({"age": n, "year": 1990 + n}, {"age": n, **year(n)}) for n in range(30)]
+    record = of_task("regression", [[ModelAnswer(values=v) for v in pair] for pair in values])
+    assert record.gate.passed == (reason == "holds")
+    assert reason in reasons(record)
+
+
+def detected(*classes):
+    return ModelAnswer(present=sorted(classes), values={"objects": len(classes)})
+
+
+@pytest.mark.parametrize(
+    ("new", "passes"),
+    [
+        ([detected("a")] * 15 + [detected("b")] * 15, True),
+        ([detected("a")] * 15 + [detected("b")] * 11 + [detected()] * 4, True),
+        ([detected("a")] * 15 + [detected()] * 15, False),
+        ([detected("b")] * 15 + [detected("a")] * 15, False),
+    ],
+    ids=["one object in each", "some missed", "a lost class", "swapped classes"],
+)
+def test_a_detector_has_to_find_the_old_ones_classes(new, passes):
+    old = [detected("a", "b")] + [detected("a")] * 14 + [detected("b")] * 15
+    assert of_task("detection", zip(old, new, strict=True)).gate.passed == passes
 
 
 @pytest.mark.parametrize(
@@ -299,6 +365,16 @@ def test_a_finding_that_neither_relies_on_passes_with_a_warning():
     assert record.gate.passed
     assert record.findings[0].change == "unchanged"
     assert "does not rely on c0-1 either" in record.warnings[0]
+
+
+def test_a_finding_that_only_the_new_model_relies_on_is_shown_to_be_detectable():
+    assert forbidding(mark_trials(8, seed=1), old=mark_trials(0)).warnings == []
+
+
+def test_a_sentence_whose_flips_are_equal_says_what_has_grown():
+    [found] = forbidding(mark_trials(24, seed=1), old=mark_trials(12)).findings
+    assert found.sentence.startswith("The new model relies more on")
+    assert found.sentence.endswith("; the margins move more.")
 
 
 def test_only_what_the_old_model_did_not_rely_on_is_new():

@@ -25,7 +25,7 @@ def markdown(view: ComparisonView) -> str:
         rows = ((x.name, x.old, x.new, x.difference, x.interval, x.about) for x in lines)
         blocks.append(_table(("", "Old", "New", "Difference", "95% interval", ""), rows))
     if view.more_classes:
-        blocks.append(f"The other {view.more_classes:,} classes are in `compare.json`.")
+        blocks.append(f"All {len(record.classes):,} classes are in `compare.json`.")
     if record.findings:
         findings = ((each.id, each.change, each.sentence) for each in view.findings[:_MOST_ITEMS])
         blocks.append(_table(("Finding", "Change", ""), findings))

@@ -9,7 +9,12 @@ from typing import Self
 from gradsight.app.analyses.audit.report.axes import Axis
 from gradsight.app.analyses.compare.measured import ComparePictures
 from gradsight.app.analyses.compare.minimums import ACCURACY, score_name
-from gradsight.app.analyses.compare.record import CompareRecord, PairedFinding, PairedMean
+from gradsight.app.analyses.compare.record import (
+    CompareRecord,
+    PairedClass,
+    PairedFinding,
+    PairedMean,
+)
 from gradsight.app.analyses.gate import Check
 
 _MOST_CLASSES = 12
@@ -89,7 +94,7 @@ class ComparisonView:
 
     @cached_property
     def accuracy_lines(self) -> list[FigureLine]:
-        """The whole folder's line, and those of the classes that fell or else rose the most."""
+        """The whole folder's line, and those of the classes, from the one that fell the most."""
         record = self.record
         if record.accuracy is None:
             return []
@@ -98,11 +103,7 @@ class ComparisonView:
             about = f"{_images(found)}: {fixed:,} fixed, {broken:,} broken"
             return FigureLine.of(title, about, found, self._tone(name, found), percent=True)
 
-        telling = sorted(
-            record.classes,
-            key=lambda c: (f"{ACCURACY}:{c.label}" not in self._failed, -abs(c.broken - c.fixed)),
-        )
-        shown = sorted(telling[:_MOST_CLASSES], key=lambda each: each.difference or 0)
+        shown = sorted(self._classes, key=lambda each: each.difference or 0)
         return [
             line("Accuracy", ACCURACY, record.accuracy, len(record.fixed), len(record.broken)),
             *(line(c.label, f"{ACCURACY}:{c.label}", c, c.fixed, c.broken) for c in shown),
@@ -110,7 +111,7 @@ class ComparisonView:
 
     @property
     def more_classes(self) -> int:
-        return max(len(self.record.classes) - _MOST_CLASSES, 0)
+        return len(self.record.classes) - len(self._classes)
 
     @property
     def small_classes(self) -> int:
@@ -195,6 +196,18 @@ class ComparisonView:
         if finding.no_effect:
             return "pass" if finding.change == "gone" else "control"
         return "fail" if finding.new.verdict == "relied_on" else "inconclusive"
+
+    @cached_property
+    def _classes(self) -> list[PairedClass]:
+        """All the classes if they are few, and else those that failed or changed the most."""
+        classes = self.record.classes
+        if len(classes) <= _MOST_CLASSES:
+            return classes
+        changed = sorted(
+            (each for each in classes if each.fixed or each.broken),
+            key=lambda c: (f"{ACCURACY}:{c.label}" not in self._failed, -abs(c.broken - c.fixed)),
+        )
+        return changed[:_MOST_CLASSES]
 
     @cached_property
     def _failed(self) -> dict[str, Check]:
