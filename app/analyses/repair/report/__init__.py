@@ -33,9 +33,9 @@ def summary_of(
         )
     grown = _strongest_first(grown_findings(comparison))
     if larger := [each.id for each in grown if not _only_flips_more(each)]:
-        sentences.append(f"It now relies more on {some(larger)}.")
+        sentences.append(f"It now relies more on {some(larger, _MOST_FIGURES)}.")
     if flipping := [each.id for each in grown if _only_flips_more(each)]:
-        sentences.append(f"More images now flip under {some(flipping)}.")
+        sentences.append(f"More images now flip under {some(flipping, _MOST_FIGURES)}.")
     return " ".join(sentences)
 
 
@@ -65,7 +65,7 @@ def _only_flips_more(found: PairedFinding) -> bool:
 def _growth(found: PairedFinding) -> str:
     name, old, new = found.id, found.old, found.new
     if found.discovered:
-        name += " (newly found, and pictured in the report)"
+        name += " (newly found)"
     if new.flips > old.flips:
         count = f"{new.flips:,} of {new.tested:,} images"
         return f"{name}, which flips {count} where it flipped {old.flips:,}"
