@@ -21,11 +21,13 @@ serve: install
 
 # Three workers keep two cores busy, since many tests wait for a server. They get one torch thread
 # each, or their threads would spin while they wait for a core.
+# The tests start many processes, and under PYTHONDONTWRITEBYTECODE each would compile the source.
 test: lint
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 3 --dist loadfile $(ARGS)
+	$(BIN)/python -m compileall -q app explain models
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 3 --no-loadscope-reorder $(ARGS)
 
 quick: install
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile -m 'not (slow or process or browser)' $(ARGS)
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 -m 'not (slow or process or browser)' $(ARGS)
 
 bench: install
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[bench]'

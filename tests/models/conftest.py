@@ -29,13 +29,6 @@ def build(**options):
 """
 
 
-@pytest.fixture(autouse=True)
-def seeded():
-    with torch.random.fork_rng(devices=[]):
-        torch.manual_seed(0)
-        yield
-
-
 @pytest.fixture
 def arch(tmp_path):
     (tmp_path / "net.py").write_text(NET)
