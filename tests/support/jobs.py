@@ -45,9 +45,11 @@ def submit(client, images, **fields):
     return answer.headers["Location"]
 
 
-def until(client, url, condition):
+def until(client, url, condition, longest_pause=0.03):
+    began = time.monotonic()
+
     def reached():
-        time.sleep(0.03)
+        time.sleep(min(0.03 + (time.monotonic() - began) / 10, longest_pause))
         answer = client.get(url)
         assert answer.status_code == 200, answer.text
         return condition(answer.json()) and answer.json()
@@ -56,7 +58,8 @@ def until(client, url, condition):
 
 
 def finished(client, url, expected="succeeded"):
-    status = until(client, url, lambda status: status["finished_at"])
+    """An end cannot be missed, so it asks ever less often, and leaves the processor to the job."""
+    status = until(client, url, lambda status: status["finished_at"], longest_pause=0.4)
     assert status["status"] == expected, status
     return status
 

@@ -5,9 +5,8 @@ import subprocess
 import psycopg
 import pytest
 
-from gradsight.app.imaging.reader import ImageReader
 from support.postgres import find_postgres, running_postgres
-from support.rigged import RIGGED, rigged_read
+from support.rigged import RIGGED, rig
 from support.service import running_server, tiny_manifest, wait_for
 
 
@@ -40,7 +39,7 @@ def gate(serve, tmp_path, monkeypatch):
     """It asks for `serve` so that it opens before any service has to stop."""
     made = Gate(tmp_path / "gate")
     monkeypatch.setenv("GRADSIGHT_TEST_GATE", str(made.path))
-    monkeypatch.setattr(ImageReader, "_read", rigged_read)
+    rig(monkeypatch.setattr)
     yield made
     made.open()
 
