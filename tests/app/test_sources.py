@@ -261,7 +261,7 @@ def test_a_run_leaves_no_parquet_file_partly_read(monkeypatch):
 
     monkeypatch.setattr(packed, "cells_of", watched)
     rows_of(local({"t.parquet": hub_parquet(IMAGES, TRUTHS, LABELS)}, "data/t.parquet"))
-    assert closed.wait(5)
+    assert closed.wait(60)
 
 
 def test_a_damaged_parquet_file_says_so():

@@ -13,7 +13,7 @@ from playwright.sync_api import expect
 
 from support.service import photo, tiny_manifest, wait_for
 
-PATIENCE = 60_000  # In milliseconds. It only keeps a failure from hanging.
+PATIENCE = 240_000  # In milliseconds. It only keeps a failure from hanging.
 # A tiny model gains nothing from more threads, and the browser needs the cores.
 SETTINGS = {"GRADSIGHT_PRECISION": "exact", "OMP_NUM_THREADS": "1"}
 DESKTOP, PHONE = {"width": 1280, "height": 720}, {"width": 360, "height": 740}

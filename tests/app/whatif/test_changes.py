@@ -142,7 +142,7 @@ def test_a_random_function_is_seeded_and_leaves_the_generators_alone():
     assert random.getstate() == state
 
 
-def test_the_command_takes_a_function_from_a_file(tmp_path, capsys):
+def test_the_command_takes_a_function_from_a_file(tmp_path, capsys, own_registries):
     write_all(tmp_path / "photos", photos(5))
     (tmp_path / "mine.py").write_text("def same(image):\n    return image\n")
     line = [
