@@ -5,7 +5,6 @@ import io
 import json
 import subprocess
 import sys
-import tarfile
 import zipfile
 from contextlib import nullcontext
 from pathlib import Path
@@ -21,13 +20,14 @@ from gradsight.app.calls import remote
 from gradsight.app.cli import main
 from gradsight.app.service import factory
 from gradsight.models import load_model
-from support import ROOT, assert_alike, image_text, tasks
+from support import assert_alike, bars, image_text, tasks
 from support.jobs import finished, photos, submit, write_all
+from support.marked import head, marked_model, write_marked
 from support.networks import tiny_cnn
 from support.service import encoded, photo, tiny_manifest, tiny_model
 
 BOX, MASK, REFERENCE = [4, 4, 30, 30], Path("mask.png"), Path("reference.png")
-SHARES, FINDINGS = [0.2, 0.2, 0.6, 0.5], Path("findings.json")
+SHARES, FINDINGS, TAG = [0.2, 0.2, 0.6, 0.5], Path("findings.json"), Path("tag.json")
 MAP = {"target": "dog", "sign": "positive", "seed": 3}
 NOISY = {"methods": ["smoothgrad"], "params": {"smoothgrad": {"samples": 2}}}
 CHEAP = {"methods": ["gradient"], "benchmarks": ["sparseness"]}
@@ -49,15 +49,15 @@ REQUESTS = [
     *(("audit", model, CHEAP | asked) for model, asked in OTHER_TASKS.items()),
     (
         "discover",
-        "first",
-        {"only": ["cat"], "recheck": Path("first/discovery.json"), "forbid": ["c0-1"], "seed": 2},
+        "marked",
+        {"only": ["sick"], "recheck": Path("found/discovery.json"), "forbid": ["c0-1"], "seed": 2},
     ),
     ("whatif", "tiny", {"paste": REFERENCE, "at": SHARES, "target": "dog", "seed": 3}),
     ("whatif", "tiny", {"hide": SHARES, "fill": "blur"}),
     ("whatif", "tiny", {"findings": FINDINGS, "finding": "noise"}),
-    ("whatif", "first", {"swap": "border"}),
+    ("whatif", "marked", {"swap": "border"}),
     *(("whatif", m, {"transform": "contrast:0.5"} | asked) for m, asked in OTHER_TASKS.items()),
-    ("repair", "first", {"findings": Path("first/discovery.json"), "remove": ["c0-1"], "seed": 2}),
+    ("repair", "bars", {"findings": TAG, "remove": ["tag"], "seed": 2}),
     (
         "compare",
         "tiny",
@@ -91,15 +91,19 @@ def models(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(tmp_path_factory.mktemp("project"))
         patch.setenv("GRADSIGHT_PRECISION", "exact")
-        with tarfile.open(ROOT / "tests/promises/e95b2d3/stored.tar.xz") as archive:
-            archive.extractall(filter="data")
-        write_all(Path("few"), photos(2))
+        write_marked(Path("marked"), each=16)
+        tagged = enumerate(bars.pictures(80, tagged=(0,), seed=2))
+        write_all(Path("bars"), {f"{bars.LABELS[c]}/{n}.png": encoded(p) for n, (p, c) in tagged})
+        write_all(Path("tiny"), photos(2))
         write_all(Path("scenes"), {f"{n}.png": encoded(tasks.scene(n)) for n in range(2)})
         noise = {"id": "noise", "change": {"kind": "transform", "name": "noise", "amount": 0.1}}
         FINDINGS.write_text(json.dumps({"probes": [noise]}))
+        TAG.write_text(json.dumps(bars.tag_finding()))
         REFERENCE.write_bytes(photo(9))
         Image.fromarray(np.tri(40, 60, dtype=bool)).save(MASK)
-        made = [tiny_model(), tiny_model(tiny_cnn(seed=1), name="other"), load_model("first.toml")]
+        marked = marked_model(head(obeys=12, knows=0))
+        app.discover("marked", marked, only="sick", out="found")
+        made = [tiny_model(), tiny_model(tiny_cnn(seed=1), name="other"), marked, bars.planted()]
         made += [tasks.segmenter(), tasks.detector(), tasks.embedder()]
         image_text.saved("clip")
         made.append(load_model("clip"))
@@ -180,7 +184,7 @@ def test_each_way_in_gives_the_same(
     server, models, tmp_path, monkeypatch, analysis, model, options
 ):
     monkeypatch.setattr(remote, "connect", lambda *_: nullcontext(remote.Service(server)))
-    folder = Path({"first": "photos", "tiny": "few"}.get(model, "scenes"))
+    folder = Path("scenes" if model in OTHER_TASKS else model)
     images = {
         p.relative_to(folder).as_posix(): p.read_bytes() for p in sorted(folder.rglob("*.png"))
     }

@@ -60,6 +60,10 @@ def reader(project, tmp_path, capsys, own_registries):
 
 @pytest.mark.parametrize("page", [page for page in PAGES if page != FIRST], ids=lambda p: p.name)
 def test_a_page(reader, page):
+    if page.name == "audit.md":  # Each photo takes hundreds of passes, and no example needs many.
+        for photo in Path("photos").glob("*/*"):
+            if int(photo.stem) >= 20:
+                photo.unlink()
     if "Client(" in page.read_text():
         reader.server = reader.enter_context(running_server("first.toml"))
     reader.follow(page)

@@ -1,6 +1,7 @@
 """The examples in e95b2d3's user docs run as they are written.
 
-A folder comes before a Hub id of the same name, so tiny models stand in under the docs' ids.
+A folder comes before a Hub id of the same name, so tiny models stand in under the docs' ids. One
+also stands in for timm's ResNet-50, since tests/docs checks a real ResNet.
 Only the server's address is changed.
 """
 
@@ -85,7 +86,7 @@ def project(tmp_path_factory):
         with tarfile.open(RELEASE / "stored.tar.xz") as archive:
             archive.extractall("pets", filter="data")
         shutil.rmtree("pets/first")
-        torch.save(timm.create_model("resnet50").state_dict(), "best.ckpt")
+        torch.save(timm.create_model("test_resnet").state_dict(), "best.ckpt")
         Path("labels.txt").write_text("\n".join(["tabby", *(f"kind {n}" for n in range(999))]))
     return folder
 
@@ -101,6 +102,8 @@ def run(project, server, tmp_path, monkeypatch, capsys, own_registries):
     """Runs a page's examples in a copy of the project, and gives how many there were."""
     monkeypatch.chdir(shutil.copytree(project, tmp_path / "project"))
     monkeypatch.setenv("GRADSIGHT_PRECISION", "exact")
+    builders = timm.models._registry._model_entrypoints
+    monkeypatch.setitem(builders, "resnet50", builders["test_resnet"])
 
     def run_command(line):
         if "/ID" in line:

@@ -3,7 +3,6 @@
 import csv
 import json
 import re
-import shlex
 import shutil
 
 import numpy as np
@@ -35,6 +34,14 @@ def sticker_cues(found, stickers):
 @pytest.fixture(scope="module")
 def stickers():
     return {name: box for name, (_, box) in held_back().items()}
+
+
+@pytest.fixture
+def sticker_alone(found, tmp_path):
+    """A discovery.json with none of the other cues, which take long to test again."""
+    record = found.to_dict()
+    (file := tmp_path / "one.json").write_text(json.dumps(record | {"cues": record["cues"][:1]}))
+    return file
 
 
 def test_the_sticker_is_one_cue_and_its_list_spans_the_classes(found, stickers):
@@ -101,12 +108,11 @@ def test_the_files_hold_the_result(found, project):
     assert all(link.startswith(("data:", "#")) for link in re.findall('(?:src|href)="(.*?)"', page))
 
 
-def test_the_gate_of_a_recheck_opens_and_closes(project, monkeypatch, capsys):
+def test_the_gate_of_a_recheck_opens_and_closes(sticker_alone, project, monkeypatch, capsys):
     monkeypatch.chdir(project)
-    first = "discover photos --model first.toml --out first"
-    second = "discover photos --model second.toml --recheck first/discovery.json --forbid c0-1"
-    second += " --out second"
-    assert [main(shlex.split(line)) for line in (first, second)] == [0, 0]
+    line = ["discover", "photos", "--only", "cat", "--recheck", str(sticker_alone)]
+    line += ["--forbid", "c0-1"]
+    assert main([*line, "--model", "second.toml", "--out", "second"]) == 0
     said = capsys.readouterr()
     assert "Discovery will take" in said.err
     assert "The gate passed." in said.out
@@ -116,8 +122,7 @@ def test_the_gate_of_a_recheck_opens_and_closes(project, monkeypatch, capsys):
     assert cured["verdict"] == "no_effect"
     assert cured["difference"]["paste"]["ci95"][1] < 0
 
-    uncured = second.replace("second.toml", "first.toml").replace("--out second", "--out same")
-    assert main([*shlex.split(uncured), "--only", "cat"]) == 3
+    assert main([*line, "--model", "first.toml", "--out", "same"]) == 3
     assert "c0-1 is forbidden, but is still relied on" in capsys.readouterr().err
     same = json.loads((project / "same/discovery.json").read_text())["recheck"][0]
     assert [each["effect"] for each in same["difference"].values()] == pytest.approx(
@@ -181,15 +186,12 @@ def test_a_recheck_that_loses_one_of_five_images_is_refused(found, model, projec
         app.discover(folder, model, recheck=file)
 
 
-def test_a_recheck_leads_the_summary_and_warns_of_a_tighter_crop(found, model, project, tmp_path):
+def test_a_recheck_leads_the_summary_and_warns_of_a_tighter_crop(sticker_alone, model, project):
     """The class that is searched has no images, so only the recheck finds anything."""
-    (file := tmp_path / "one.json").write_text(
-        json.dumps(found.to_dict() | {"cues": found.to_dict()["cues"][:1]})
-    )
     network = torch.nn.Sequential(model.network, torch.nn.ConstantPad1d((0, 1), -99)).eval()
     spec = InputSpec(size=(64, 64), mean=0.5, std=0.25, crop_fraction=0.55)
     tight = Model(network, [*model.labels, "dog"], input=spec)
-    again = app.discover(project / "photos", tight, only="dog", recheck=file)
+    again = app.discover(project / "photos", tight, only="dog", recheck=sticker_alone)
     assert again.summary.startswith("The model still relies on a repeated mark (c0-1)")
     assert "outside this model's crop of the photos: c0-1." in " ".join(again.record.warnings)
 

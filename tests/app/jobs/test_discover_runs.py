@@ -38,9 +38,9 @@ def project(tmp_path_factory):
     folder = planted_project(tmp_path_factory.getbasetemp())
     images = {
         str(file.relative_to(folder / "photos")): file.read_bytes()
-        for file in sorted(folder.glob("photos/*/*"))
+        for file in sorted(folder.glob("photos/*/0[0-5]*"))
     }
-    images["coffee/101.png"] += GATE
+    images["coffee/051.png"] += GATE
     gated = write_all(tmp_path_factory.mktemp("photos"), images)
     expected = app.discover(gated, folder / "first.toml", seed=3).to_dict()
     assert expected["cues"][0]["verdict"] == "relied_on"
