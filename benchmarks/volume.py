@@ -11,6 +11,7 @@ import measuring
 import torch
 import torch.nn.functional as F
 from captum import attr
+from seeded import scan_classifier
 from torch import nn
 from torchvision.models import video
 
@@ -19,14 +20,6 @@ from gradsight import explain
 CPU = torch.device("cpu")
 TARGET, STEPS = 1, 6
 MOST_OF_HAND_WRITTEN = 1.2
-
-
-def scan_classifier():
-    layers = []
-    for given, made in ((1, 16), (16, 32), (32, 64), (64, 128)):
-        layers += [nn.Conv3d(given, made, 3, padding=1), nn.BatchNorm3d(made), nn.ReLU()]
-        layers.append(nn.MaxPool3d(2) if made < 128 else nn.AdaptiveAvgPool3d(1))
-    return nn.Sequential(*layers, nn.Flatten(), nn.Linear(128, 2))
 
 
 #: Each network with its input's shape, and Grad-CAM's layer if that has no tokens.

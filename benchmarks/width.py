@@ -6,16 +6,19 @@ python benchmarks/width.py --only audit --ways Python HTTP  some cells
 The bare passes are the images that a feature sends through the plain network, forward and
 backward, at that network's best rate. A plan can bring a multiple under 1. Every way in is warm,
 and runs in this process, so no figure has the imports that `start_up.py` measures. The command
-loads its model each time. To measure another feature, add a line to `FEATURES`.
+loads its model each time. A scan has a quarter of a photo's width and height, at most 512, and
+`SLICES` slices. `sources.py` times S3. To measure another feature, add a line to `FEATURES`.
 """
 
 import argparse
 import contextlib
 import copy
+import gzip
 import io
 import itertools
 import json
 import os
+import shutil
 import socket
 import tempfile
 import threading
@@ -28,12 +31,15 @@ from typing import Any
 
 import httpx2
 import measuring
+import nibabel
 import numpy as np
+import pyarrow
+import pyarrow.parquet
 import tifffile
 import torch
 import uvicorn
 from PIL import Image
-from seeded import BANDS, seeded_age_model, seeded_bands_model, seeded_model
+from seeded import BANDS, seeded_age_model, seeded_bands_model, seeded_model, seeded_scan_model
 
 from gradsight import app
 from gradsight.app import cli
@@ -45,6 +51,7 @@ from gradsight.models import Model, load_model
 CPU = torch.device("cpu")
 SIDE = 112
 SMALL, LARGE = (500, 375), (4000, 3000)
+SLICES = 100
 #: Architectures of timm on which nothing was tuned, with their arguments and their photos' size.
 NETWORKS = {"pit_ti_224": ({"img_size": SIDE}, SMALL), "ghostnet_100": ({}, LARGE)}
 
@@ -77,6 +84,12 @@ class Feature:
     options: dict[str, Any] = field(default_factory=dict)
     photos: int = 1  #: A quarter as many large ones, so that the run stays short.
     make_model: Callable[..., str] = seeded_model
+    pack: Callable[[Path], Path] | None = None  #: Makes one file of the folder of photos.
+
+    def has_way(self, way: str) -> bool:
+        """A prediction has no command, and a server takes Parquet only by a URL."""
+        lacks = {"Command": self.call.command is None, "HTTP": self.pack is as_parquet}
+        return not lacks.get(way, False)
 
     def keywords(self, models: Sequence[object]) -> dict[str, Any]:
         new, old = models
@@ -85,6 +98,21 @@ class Feature:
 
     def run(self, calls: object, photos: Path, models: Sequence[object]) -> object:
         return getattr(calls, self.call.python)(photos, **self.keywords(models))
+
+
+def as_zip(folder: Path) -> Path:
+    return Path(shutil.make_archive(str(folder), "zip", folder))
+
+
+def as_shard(folder: Path) -> Path:
+    return Path(shutil.make_archive(str(folder), "tar", folder))
+
+
+def as_parquet(folder: Path) -> Path:
+    images = [{"bytes": path.read_bytes(), "path": path.name} for path in folder.iterdir()]
+    file = folder.with_suffix(".parquet")
+    pyarrow.parquet.write_table(pyarrow.table({"image": images}), file)
+    return file
 
 
 HIDING = {"id": "corner", "change": {"kind": "hide", "box": [0, 0, 0.5, 0.5]}}
@@ -96,6 +124,11 @@ FEATURES = {
     "xrai": Feature(EXPLAIN, {"method": "xrai", "params": {"steps": 16}}),
     "tiles": Feature(EXPLAIN, {"tiles": True}),
     "maps": Feature(EXPLAIN_MANY, photos=16),
+    "zip": Feature(EXPLAIN_MANY, photos=16, pack=as_zip),
+    "shard": Feature(EXPLAIN_MANY, photos=16, pack=as_shard),
+    "parquet": Feature(EXPLAIN_MANY, photos=16, pack=as_parquet),
+    "scan": Feature(EXPLAIN, make_model=seeded_scan_model),
+    "scan_maps": Feature(EXPLAIN_MANY, photos=4, make_model=seeded_scan_model),
     "bands": Feature(EXPLAIN, make_model=seeded_bands_model),
     "inputs": Feature(EXPLAIN, {"inputs": {"age": 70}}, make_model=seeded_age_model),
     "inputs_maps": Feature(EXPLAIN_MANY, {"inputs": {"age": 70}}, 16, seeded_age_model),
@@ -132,10 +165,9 @@ class Ways:
             files = {"image": photos.read_bytes()}
             self._http.post(call.route, data=fields, files=files).raise_for_status()
             return
-        images = [("images", (path.name, path.read_bytes())) for path in sorted(photos.iterdir())]
-        answer = self._http.post(
-            call.route, data=fields | {"analysis": call.analysis}, files=images
-        )
+        part, paths = ("archive", [photos]) if feature.pack else ("images", photos.iterdir())
+        files = [(part, (path.name, path.read_bytes())) for path in sorted(paths)]
+        answer = self._http.post(call.route, data=fields | {"analysis": call.analysis}, files=files)
         status = answer.raise_for_status().json()
         while status["status"] in ("queued", "running"):
             time.sleep(0.05)
@@ -185,7 +217,8 @@ class BarePasses:
         return self._counts["forward"], self._counts["backward"]
 
     def seconds(self, forward: int, backward: int) -> float:
-        images = torch.randn(min(forward, 8), self._counted[0].input.channels, SIDE, SIDE)
+        spec = self._counted[0].input
+        images = torch.randn(min(forward, 8), spec.channels, *spec.size)
         works = [
             torch.no_grad()(partial(self._plain, images)),
             partial(compute_gradients, self._plain, images, 0),
@@ -230,7 +263,9 @@ def print_rows(
     ]
     with serving(sources, scratch / "data") as url:
         ways = Ways(sources, url, scratch)
-        files = band_files if ways.models[0].input.has_bands else photo_files
+        files = {seeded_bands_model: band_files, seeded_scan_model: scan_files}.get(
+            make_model, photo_files
+        )
         fresh = partial(new_photos, scratch, itertools.count(), files)
         bare = BarePasses(ways.models, fresh(Feature(EXPLAIN), 1, SMALL))
         warm_up(ways, options.ways, fresh)
@@ -253,7 +288,7 @@ def print_rows(
                 f"{decoding / floor:.1f}",
             ]
             for way in options.ways:
-                if way == "Command" and feature.call.command is None:
+                if not feature.has_way(way):
                     cells.append("")
                     continue
                 work = partial(WAYS[way], ways, feature, fresh(feature, count, size))
@@ -295,17 +330,21 @@ def new_photos(
     count: int,
     size: tuple[int, int],
 ) -> Path:
-    """Write a folder, or the one photo. Bytes after a JPEG's end keep each from being a repeat."""
+    """Write a folder, or the one file. Bytes after an image's end keep it from being a repeat."""
     folder = scratch / f"photos-{next(numbers)}"
     folder.mkdir()
+    suffix = ".nii.gz" if files is scan_files else ".jpg"
     for number, data in zip(range(count), itertools.cycle(files(size))):
         if feature.call is REPAIR:  # It would take a repeated picture for a copy.
             photo, file = Image.open(io.BytesIO(data)), io.BytesIO()
             photo.rotate(7 * number).save(file, "JPEG", quality=90)
             (folder / f"{number}.jpg").write_bytes(file.getvalue() + folder.name.encode())
             continue
-        (folder / f"{number}.jpg").write_bytes(data + f"{folder.name} {number}".encode())
-    return folder if feature.call.analysis else folder / "0.jpg"
+        tail = gzip.compress(f"{folder.name} {number}".encode())  # A scan stays a valid gzip file.
+        (folder / f"{number}{suffix}").write_bytes(data + tail)
+    if feature.pack:
+        return feature.pack(folder)
+    return folder if feature.call.analysis else folder / f"0{suffix}"
 
 
 @cache
@@ -332,7 +371,17 @@ def band_files(size: tuple[int, int]) -> list[bytes]:
     return [file.getvalue()]
 
 
+@cache
+def scan_files(size: tuple[int, int]) -> list[bytes]:
+    """Encode one CT scan of noise."""
+    shape = *(min(512, side // 4) for side in size), SLICES
+    voxels = np.random.default_rng(0).integers(-30, 30, shape, np.int16)
+    return [gzip.compress(nibabel.Nifti1Image(voxels, np.eye(4)).to_bytes(), compresslevel=1)]
+
+
 def decoded(file: bytes) -> object:
+    if file.startswith(b"\x1f\x8b"):
+        return gzip.decompress(file)
     if file.startswith(b"II"):
         return tifffile.imread(io.BytesIO(file))
     return Image.open(io.BytesIO(file)).resize((SIDE, SIDE))
