@@ -196,10 +196,16 @@ def test_frames_that_may_be_in_two_orders_are_refused():
         return zip_of({f"{name}.png": file for name, file in zip(names, files, strict=False)})
 
     model = clip_model()
-    for names in (("t0.25", "t0.50", "t1.00"), ("1.2.840.9", "1.2.840.10", "1.2.840.11")):
+    for names in (
+        ("t0.25", "t0.50", "t1.00"),
+        ("1.2.9", "1.2.10", "1.2.11"),
+        ("0-59", "1-00", "1-01"),
+    ):
         assert predict(clip(*names), model) == predict(clip(1, 2, 3), model)
     with pytest.raises(UserError, match=r"'t0.5.png' and 't0.25.png' may come first"):
         predict(clip("t0.25", "t0.5", "t0.75"), model)
+    with pytest.raises(UserError, match="may be of several clips or channels"):
+        predict(clip("v1_1", "v1_2", "v1_3", "v2_1", "v2_2"), model)
 
 
 def test_arrays_and_tensors(model, in_ras):

@@ -1,10 +1,7 @@
 """Opening any file that holds a scan or a clip. Its format is told by its content."""
 
 import io
-import re
 import zipfile
-from collections.abc import Sequence
-from itertools import pairwise
 from pathlib import PurePosixPath
 from typing import IO, Any
 
@@ -23,6 +20,7 @@ from gradsight.app.imaging.volumes.files import (
     from_extra,
     is_nifti,
 )
+from gradsight.app.imaging.volumes.frame_order import in_order
 from gradsight.models.inputs.voxel_grid import Volume
 
 VOLUME_FORMATS = (
@@ -34,7 +32,6 @@ Opened = ScanFile | FrameStack | NDArray[Any]
 
 _MOST_MEMBERS = 100_000
 _UNNAMED_AXES = "QQYX"  # As tifffile writes any array of four axes.
-_DECIMAL = re.compile(r"(?<![0-9.])[0-9]+\.[0-9]+(?!\.?[0-9])")
 _ADVICE = {
     "video": "Extract its frames first. ",
     "NRRD": "Convert it to NIfTI first. ",
@@ -87,7 +84,13 @@ def _packed(
     kinds = [identify(_head(archive, each)) for each in members]
     if slices := [each for each, kind in zip(members, kinds, strict=True) if kind == "DICOM"]:
         return _series(map(archive.read, slices), len(slices), max_voxels, warnings)
-    frames = _in_order([each for each, kind in zip(members, kinds, strict=True) if kind in OPENERS])
+    pictures = [each.filename for each, kind in zip(members, kinds, strict=True) if kind in OPENERS]
+    if len(pictures) < 2:
+        raise UserError(
+            "The folder or zip holds no DICOM series and no stack of frames. To explain each of "
+            "its files, give it as a batch."
+        )
+    frames = in_order(pictures)
 
     def opened(index: int) -> Image.Image:
         data = archive.read(frames[index])
@@ -112,39 +115,6 @@ def _is_hidden(member: zipfile.ZipInfo) -> bool:
 def _head(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> bytes:
     with archive.open(member) as file:
         return file.read(HEAD_BYTES)
-
-
-def _in_order(frames: Sequence[zipfile.ZipInfo]) -> list[zipfile.ZipInfo]:
-    """Sort frames by the numbers in their names, which have to be alike in all else."""
-    if len(frames) < 2:
-        raise UserError(
-            "The folder or zip holds no DICOM series and no stack of frames. To explain each of "
-            "its files, give it as a batch."
-        )
-    names = [re.split(r"([0-9]{1,30})", each.filename) for each in frames]
-    folders = [PurePosixPath(each.filename).parent for each in frames]
-    for frame, name, folder in zip(frames, names, folders, strict=True):
-        if name[::2] != names[0][::2] or folder != folders[0]:
-            raise UserError(
-                f"{frames[0].filename[-80:]!r} and {frame.filename[-80:]!r} are not numbered "
-                "frames of one clip; name them as in frame_1.png and frame_2.png, in one folder."
-            )
-    if len({each.filename for each in frames}) < len(frames):
-        raise UserError("Several frames have one name; give each clip a folder of its own.")
-    order = sorted(range(len(frames)), key=lambda n: [int(part) for part in names[n][1::2]])
-    _check_decimals([frames[n].filename for n in order])
-    return [frames[n] for n in order]
-
-
-def _check_decimals(names: Sequence[str]) -> None:
-    """Refuse names such as 0.5 and 0.25, which sort one way as decimals and another as counts."""
-    for first, second in pairwise(names):
-        numbers = [[float(part) for part in _DECIMAL.findall(name)] for name in (first, second)]
-        if numbers[0] > numbers[1] and _DECIMAL.split(first) == _DECIMAL.split(second):
-            raise UserError(
-                f"Either of {first[-80:]!r} and {second[-80:]!r} may come first; number the "
-                "frames as in frame_1.png and frame_2.png."
-            )
 
 
 def _array(file: IO[bytes], max_voxels: int) -> NDArray[Any]:
