@@ -8,7 +8,8 @@ from typing import Protocol
 
 JUNK = re.compile(
     r"(^|/)(\.|(__macosx|\$recycle\.bin|system volume information"
-    r"|@eadir|thumbs\.db|dicomdir)(/|$))",
+    r"|@eadir|thumbs\.db|dicomdir)(/|$))"
+    r"|\.tiff?\.(ovr|msk)$",  # GDAL keeps a scene's overviews and its mask in TIFFs beside it.
     re.IGNORECASE,
 )
 _SPLIT = re.compile(

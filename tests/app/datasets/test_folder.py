@@ -47,6 +47,8 @@ def test_images_are_found_by_suffix_or_content_and_sorted(tmp_path):
         "$RECYCLE.BIN/a.jpg",
         "@eaDir/a.jpg/thumb.jpg",
         "DICOMDIR",
+        "scene.tif.ovr",
+        "scene.TIF.msk",
     ],
 )
 def test_junk_is_skipped(tmp_path, junk):
