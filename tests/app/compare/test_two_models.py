@@ -179,6 +179,8 @@ def test_maps_are_compared_on_the_photo_and_not_on_their_own_grids():
     whole, crop = Region(0, 0, 300, 200), Region(70, 20, 160, 160)
     assert disagreement(spot(whole, 224, (110, 60)), spot(crop, 48, (110, 60))) < 0.05
     assert disagreement(spot(whole, 224, (110, 60)), spot(crop, 48, (190, 140))) > 0.99
+    mirrored = Region(230, 20, -160, 160)
+    assert disagreement(spot(whole, 224, (110, 60)), spot(mirrored, 48, (110, 60))) < 0.05
 
 
 def test_a_regressions_outputs_are_compared(folder):
