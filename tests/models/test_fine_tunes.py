@@ -176,6 +176,14 @@ def test_a_new_head_on_a_multi_label_base_keeps_the_sigmoid(tmp_path):
     assert adapted(base, vit(num_labels=3), ["classifier"], tmp_path).activation == "sigmoid"
 
 
+def test_a_new_head_of_an_unknown_loss_is_asked_about(tmp_path):
+    with pytest.raises(ModelError, match="does not record the loss"):
+        adapted(vit(), vit(num_labels=3), ["classifier"], tmp_path)
+    assert load_model(tmp_path, task="classification").activation == "softmax"
+    (tmp_path / "tags.toml").write_text('checkpoint = "."\nactivation = "sigmoid"')
+    assert load_model(tmp_path / "tags.toml").activation == "sigmoid"
+
+
 def test_an_adapters_own_configuration_says_multi_label(tmp_path):
     vit(problem_type="multi_label_classification").config.save_pretrained(tmp_path)
     assert adapted(vit(), vit(), [], tmp_path).activation == "sigmoid"
