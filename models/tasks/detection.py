@@ -54,10 +54,9 @@ class Detection(NumberTask):
             self.refuse_keys(stated, "activation")
             stated = replace(stated, labels=stated.labels or yolo.own_labels(network))
             usual = yolo.THRESHOLD if stated.threshold is None else stated.threshold
-            if yolo.is_suppressed(values):
-                call, count = yolo.Rows(trial.reading), None
-            else:
-                call, count = yolo.Anchors(trial.reading, usual), values.shape[1] - 4
+            size = stated.input.trial_size
+            call = yolo.reader_of(values, size, stated.labels, trial.reading, usual)
+            count = call.classes if isinstance(call, yolo.Anchors) else None
         else:
             raise detectors.no_detector(trial.output)
         self.threshold: float = usual if stated.threshold is None else stated.threshold

@@ -21,29 +21,58 @@ def live(ending=None, labels=yolo.NAMES, **keywords):
     return Model(network, labels, task="detection", input=INPUT, **keywords)
 
 
-@pytest.fixture(scope="module", params=["module", "onnx", "segment", "rows", "onnx rows"])
+def with_keypoints(anchors):
+    return torch.cat([anchors, anchors[:, :2], anchors[:, 4:5]], 1)
+
+
+def with_objectness(anchors):
+    """YOLOv5's layout, with the same scores once its two factors are multiplied."""
+    rows = anchors.transpose(1, 2)
+    objectness = (1 + rows[..., 4:].amax(2, keepdim=True)) / 2
+    return torch.cat([rows[..., :4], objectness, rows[..., 4:] / objectness], 2)
+
+
+def with_corners(anchors):
+    centres, halves = anchors[:, :2], anchors[:, 2:4] / 2
+    return torch.cat([centres - halves, centres + halves, anchors[:, 4:]], 1)
+
+
+def rows_with_centres(anchors):
+    """All anchors as (N, 64, 6), with a centre and a size where corners are expected."""
+    return torch.cat([anchors[:, :5], 0 * anchors[:, 5:]], 1).transpose(1, 2)
+
+
+@pytest.fixture(
+    scope="module", params=["module", "onnx", "segment", "pose", "v5", "rows", "onnx rows"]
+)
 def detector(request, tmp_path_factory):
-    """A model, and whether its network returns all anchors."""
+    """A model, and the overlap at which its anchors are suppressed, if it returns those."""
     path = tmp_path_factory.mktemp("yolo") / "best.onnx"
     match request.param:
         case "module":
-            return live(), True
+            return live(), 0.7
+        case "pose":
+            return live(with_keypoints), 0.7
         case "rows":
-            return live(yolo.best_rows), False
+            return live(yolo.best_rows), None
         case "onnx":
-            return load_model(yolo.export(path)), True
+            return load_model(yolo.export(path)), 0.7
+        case "v5":
+            return load_model(yolo.export(path, with_objectness, task=None, imgsz=None)), 0.45
         case "segment":
             yolo.export(path, lambda x: (torch.cat([x, -x], 1), x.mean(2)), task="segment")
-            return load_model(path), True
-    return load_model(yolo.export(path, yolo.best_rows, end2end=True)), False
+            return load_model(path), 0.7
+    return load_model(yolo.export(path, yolo.best_rows, end2end=True)), None
 
 
 def test_detections_are_those_of_a_plain_decoder(detector):
-    model, has_anchors = detector
+    model, overlap = detector
     for picture in map(yolo.drawn, SCENES):
         anchors = yolo.trained()(yolo.as_tensor(picture)[None])[0].detach()
         rows = [(row[4], int(row[5]), row[:4]) for row in yolo.best_rows(anchors)[0].tolist()]
-        expected = yolo.decoded(anchors[0]) if has_anchors else [r for r in rows if r[0] > 0.25]
+        expected = (
+            yolo.decoded(anchors[0], overlap) if overlap else [r for r in rows if r[0] > 0.25]
+        )
         found = predict(picture, model)
         assert [each.label for each in found] == [yolo.NAMES[kind] for _, kind, _ in expected]
         for each, (score, _, box) in zip(found, expected, strict=True):
@@ -118,7 +147,11 @@ def test_rotated_boxes_are_refused(tmp_path):
 @pytest.mark.parametrize(
     ("ending", "cause"),
     [
-        (lambda x: x.transpose(1, 2), "neither of YOLO's layouts"),
+        (lambda x: x.transpose(1, 2), "none of YOLO's layouts"),
+        (with_corners, "seem to be corners"),
+        (rows_with_centres, "none of YOLO's layouts"),
+        (lambda x: torch.cat([x[:, :4] / yolo.STRIDE, x[:, 4:]], 1), "or of its cells"),
+        (lambda x: torch.cat([x, x[:, 4:5] - 0.5], 1), "not all from 0 to 1"),  # A box's angle.
         (lambda x: torch.cat([x[:, :4], x[:, 4:].logit(1e-6)], 1), "not all from 0 to 1"),
         (lambda x: torch.cat([x[:, :4] / yolo.SIDE, x[:, 4:]], 1), "shares of the image"),
         (lambda x: torch.cat([x, x[:, 4:5]], 1), "2 labels"),
@@ -127,6 +160,20 @@ def test_rotated_boxes_are_refused(tmp_path):
 def test_another_layout_is_refused(ending, cause):
     with pytest.raises(ModelError, match=cause):
         live(ending)
+
+
+def test_one_class_with_objectness_is_told_from_a_list_of_detections():
+    def sure_of_its_class(anchors):
+        return torch.cat([anchors[:, :5], torch.ones_like(anchors[:, 5:])], 1).transpose(1, 2)
+
+    picture = yolo.drawn([(0, (36, 8, 54, 26))])
+    found, expected = predict(picture, live(sure_of_its_class, ["disc"])), predict(picture, live())
+    assert found[0].label == "disc"
+    assert found[0].box == pytest.approx(expected[0].box)
+    with pytest.raises(ModelError, match="none of YOLO's layouts"):
+        live(rows_with_centres, ["disc"])
+    with pytest.raises(ModelError, match="and give the labels"):
+        live(with_objectness, None)
 
 
 def test_an_ultralytics_pickle_is_told_how_to_export(tmp_path, monkeypatch):

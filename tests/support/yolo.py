@@ -124,7 +124,7 @@ def export(path, ending=lambda anchors: anchors, **metadata):
     exported(Ending(trained(), ending).eval(), path, (1, 3, SIDE, SIDE), opset_version=17)
     model = onnx.load(path)
     usual = {"task": "detect", "names": dict(enumerate(NAMES)), "imgsz": [SIDE, SIDE], "stride": 8}
-    onnx.helper.set_model_props(model, {k: str(v) for k, v in (usual | metadata).items()})
+    onnx.helper.set_model_props(model, {k: str(v) for k, v in (usual | metadata).items() if v})
     onnx.save(model, path)
     return path
 
@@ -135,12 +135,12 @@ def overlap(a, b):
     return width * height / (areas - width * height)
 
 
-def decoded(anchors):
+def decoded(anchors, most=0.7):
     """Greedy suppression of one image's (4 + classes, anchors), as (score, class, box)."""
     kept = []
     for x, y, width, height, *scores in sorted(anchors.T.tolist(), key=lambda row: -max(row[4:])):
         score, box = max(scores), (x - width / 2, y - height / 2, x + width / 2, y + height / 2)
         kind = scores.index(score)
-        if score > 0.25 and all(k != kind or overlap(box, other) <= 0.7 for _, k, other in kept):
+        if score > 0.25 and all(k != kind or overlap(box, other) <= most for _, k, other in kept):
             kept.append((score, kind, box))
     return kept

@@ -33,6 +33,10 @@ class YoloMetadata:
 
 def metadata_of(path: Path, model: onnx.ModelProto) -> YoloMetadata | None:
     entries = {entry.key: entry.value for entry in model.metadata_props}
+    # YOLOv5 names no task. Its classifiers have the same two entries, but another preprocessing.
+    gives_boxes = len(model.graph.output[0].type.tensor_type.shape.dim) == 3
+    if entries.keys() == {"stride", "names"} and gives_boxes:
+        entries["task"] = "detect"
     if not entries.keys() >= {"task", "names"} or not entries.keys() & {"imgsz", "stride"}:
         return None
     if entries["task"] not in _TASKS:
