@@ -342,7 +342,7 @@ def _input(parts: ModelParts, manifest: Manifest, task: TaskName | None, source:
 def _with_transforms_size(manifest: Manifest) -> Manifest:
     """State the size that a transform gives, for the architectures that are built for one."""
     size = size_of(manifest.transform) if callable(manifest.transform) else None
-    return replace(manifest, input={**manifest.input, "size": size}) if size else manifest
+    return replace(manifest, input={"size": size, **manifest.input}) if size else manifest
 
 
 @contextmanager

@@ -9,6 +9,7 @@ import torch
 from PIL import Image, ImageOps
 from torch import nn
 from torchvision import transforms as v1
+from torchvision.models.video import R3D_18_Weights
 from torchvision.transforms import v2
 
 from gradsight.app import explain, predict
@@ -16,6 +17,7 @@ from gradsight.app.analyses.audit.replay import recorded_model
 from gradsight.app.errors import UserError
 from gradsight.app.samples import SAMPLES
 from gradsight.app.service.identity import ModelIdentity
+from gradsight.explain.geometry import Region
 from gradsight.models import InputSpec, Model, ModelError, load_model
 from gradsight.models.inputs.preprocessing import preprocess
 from gradsight.models.inputs.transforms import as_stated, observe
@@ -257,6 +259,21 @@ def test_a_rule_that_holds_only_at_the_observed_sizes_is_not_saved():
     spec = observe(lambda image: SQUASHED(image) + (image.size == SIZES[-1]), {})
     with pytest.raises(ModelError, match=r"treats a \d+ by \d+ image in a way of its own"):
         as_stated(spec)
+
+
+def test_a_video_preset_prepares_a_clip_and_can_be_saved(tmp_path):
+    preset = R3D_18_Weights.DEFAULT.transforms(crop_size=(16, 16), resize_size=(18, 24))
+    layers = nn.Conv3d(3, 2, 3), nn.AdaptiveAvgPool3d(1), nn.Flatten()
+    clip = np.random.default_rng(0).integers(0, 256, (4, 45, 60, 3), np.uint8)
+    expected = preset(torch.from_numpy(clip).permute(0, 3, 1, 2).contiguous())
+    model = Model(nn.Sequential(*layers), transform=preset, input={"size": (4, 16, 16)})
+    assert torch.equal(model.preprocess(clip)[0], expected)
+    assert explain(clip, model, method="gradient").region == Region.of((10, 2.5, 0), (40, 40, 4))
+    torch.testing.assert_close(load_model(model.save(tmp_path)).preprocess(clip)[0], expected)
+    with pytest.raises(ModelError, match="how many frames"):
+        Model(nn.Sequential(*layers), transform=preset)
+    with pytest.raises(ModelError, match="gives frames of 16 by 16"):
+        Model(nn.Sequential(*layers), transform=preset, input={"size": (4, 32, 32)})
 
 
 def test_a_u_nets_stride_is_found_and_padded_to():

@@ -52,7 +52,7 @@ _BY_CONTENT = "moves the pixels in a way that depends on the image's content"
 def observe(transform: Transform, keys: Mapping[str, Any]) -> TransformedInput:
     """Find what a transform does, or raise if it is random or its geometry cannot be found.
 
-    `keys` are the stated ones of `[input]`.
+    `keys` are the stated ones of `[input]`. With a `size` of three numbers, the input is a clip.
     """
     if not callable(transform):
         raise TransformError(
@@ -61,6 +61,30 @@ def observe(transform: Transform, keys: Mapping[str, Any]) -> TransformedInput:
         )
     if keys.get("channels", 3) not in (1, 3):
         raise TransformError(f"The input has {keys['channels']} channels. {NO_BANDS}")
+    if np.shape(keys.get("size", ())) == (3,):
+        return _for_clips(transform, keys)
+    if TransformCall(transform).takes_clips:
+        raise TransformError(
+            "The transform is for clips, and does not say how many frames the network takes. State "
+            "the input's size beside it, as frames, height and width: size=16,112,112, for example."
+        )
+    return _for_pictures(transform, keys)
+
+
+def _for_clips(transform: Transform, keys: Mapping[str, Any]) -> TransformedInput:
+    """Observe the transform as that of each frame, since only `size` says how many there are."""
+    frames = _for_pictures(transform, {key: keys[key] for key in keys if key != "size"})
+    size = tuple(keys["size"])
+    if frames.varies or frames.size != size[1:]:
+        made = "many sizes" if frames.varies else "{} by {}".format(*frames.size)
+        raise TransformError(
+            f"The input's size is {list(size)}, and the transform gives frames of {made}. Make "
+            "the size the number of frames, and then the height and width that the transform gives."
+        )
+    return replace(frames, size=size)
+
+
+def _for_pictures(transform: Transform, keys: Mapping[str, Any]) -> TransformedInput:
     if others := [key for key in keys if key not in TRANSFORM_KEYS]:
         raise TransformError(
             f"The transform is the whole preprocessing, so the input's {', '.join(others)} would "
@@ -80,6 +104,8 @@ def as_stated(spec: InputSpec) -> InputSpec:
     """Give keys that need no transform, once they have given its input at every one of `SIZES`."""
     if not isinstance(spec, TransformedInput):
         return spec
+    if spec.is_volume:
+        return replace(as_stated(spec.for_frames()), size=spec.size)
     plain, cause = spec.plain(), spec.unstated
     if cause is None:
         with random_state_kept():

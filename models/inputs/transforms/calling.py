@@ -15,8 +15,13 @@ Transform = Callable[..., Any]
 Planes = NDArray[np.float32]  #: (C, H, W).
 
 NO_BANDS = (
-    "A transform takes a PIL image, which cannot hold bands or a volume. Leave it out, and state "
+    "A transform takes a PIL image, which cannot hold bands or a scan. Leave it out, and state "
     "the input's channels, size, resize, value_range, mean and std."
+)
+_TAKES_PICTURES = (
+    "It has to take one PIL image, and return the network's input. If yours takes a tensor, put "
+    "torchvision's v2.ToImage() first. If it takes an array, give it numpy.array(image), which is "
+    "RGB where OpenCV reads BGR."
 )
 _RESULT_KEYS = ("pixel_values", "image")  # Those of transformers and of Albumentations.
 _MOST_LEADING_CHANNELS = 4  # With more, and a shorter last axis, a result is (H, W, C).
@@ -38,6 +43,11 @@ class TransformCall:
     def name(self) -> str:
         return getattr(self.transform, "__name__", type(self.transform).__name__)
 
+    @property
+    def takes_clips(self) -> bool:
+        """Whether it is the preset of one of torchvision's video models."""
+        return type(self.transform).__name__ == "VideoClassification"
+
     def __call__(self, picture: Image.Image) -> Planes:
         try:
             # The conversion copies the picture, which the transform may change in place.
@@ -45,13 +55,16 @@ class TransformCall:
         except Exception as error:  # The user's code may raise any type.
             raise TransformError(
                 f"The transform {self.name} failed on a {picture.width} by {picture.height} image "
-                f"({reason(error)}). It has to take one PIL image, and return the network's input."
+                f"({reason(error)}). {_TAKES_PICTURES}"
             ) from error
         return self._planes(result)
 
     def _result(self, picture: Image.Image) -> Any:
         if type(self.transform).__module__.startswith("albumentations."):
             return self.transform(image=np.array(picture))
+        if self.takes_clips:  # It maps (T, C, H, W) to (C, T, H, W), and treats each frame alone.
+            frame = torch.from_numpy(np.array(picture)).permute(2, 0, 1).contiguous()
+            return self.transform(frame[None])[:, 0]
         # A processor of images and texts holds one for images alone.
         return getattr(self.transform, "image_processor", self.transform)(picture)
 
