@@ -20,6 +20,7 @@ _LOGARITHMS = ("LogBackward", "Log2", "Log10", "Log1P", "Logit", "Logsumexp")
 _TO_PROBABILITIES = ("Softmax", "SafeSoftmax", "Sigmoid", "Hardsigmoid", "ExpBackward")
 _TO_LOG_PROBABILITIES = ("LogSoftmax", "LogSigmoid")
 _BOUNDING = ("Tanh", "Erf", "Clamp", "Hardtanh")
+_MAXIMA = ("MaxBackward", "Amax")
 _ACTIVATIONS = _TO_PROBABILITIES + _TO_LOG_PROBABILITIES
 
 
@@ -57,9 +58,15 @@ def is_linear(output: Tensor) -> bool:
 
 
 def is_ranking(output: Tensor) -> bool:
-    """Whether `output` is sorted scores, whose columns are therefore ranks and not classes."""
+    """Whether `output` is sorted scores or the best one, so that its columns are no classes."""
     name = output.grad_fn.name() if output.grad_fn else ""
-    return output.ndim == 2 and name.startswith(("Topk", "Sort"))
+    if output.ndim == 2 and name.startswith(("Topk", "Sort")):
+        return True
+    maxima = [
+        end for end in _ends(output, _MAXIMA + _ACTIVATIONS) if end.name().startswith(_MAXIMA)
+    ]
+    sources = [parent.name() for end in maxima for parent, _ in end.next_functions if parent]
+    return output.numel() == len(output) and any("Softmax" in source for source in sources)
 
 
 def may_be_scores(output: Tensor) -> bool:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import permutations
 from typing import Any
 
 import torch
@@ -29,6 +30,11 @@ class _Call:
     logits: Tensor
     result: Tensor
 
+    def laid_out(self, output: Tensor, axes: tuple[int, ...] | None) -> "_Call":
+        """Give both tensors the output's shape, after putting their `axes` in that order."""
+        pair = (each.permute(axes) if axes else each for each in (self.logits, self.result))
+        return _Call(self.name, *(each.reshape(output.shape) for each in pair))
+
 
 class ActivationCalls(Interceptor):
     """Records each softmax and sigmoid that could be a network's last."""
@@ -53,11 +59,13 @@ class InverseActivation:
 
     activation: Activation | None = None
     call: int | None = None  #: Counted from the last, as -1.
+    #: The order in which the output has that call's axes, as when its classes come last.
+    axes: tuple[int, ...] | None = None
     inverse: OutputKind | None = None
 
     def logits(self, output: Tensor, recorded: ActivationCalls) -> Tensor:
         if self.call is not None:
-            return recorded.calls[self.call].logits.reshape(output.shape)
+            return recorded.calls[self.call].laid_out(output, self.axes).logits
         limits = torch.finfo(output.dtype)
         if self.inverse == "softmax":
             return output.clamp(min=limits.tiny).log()
@@ -74,14 +82,15 @@ def find_inverse(
     """For a trial's (N, K) or (N, K, h, w) output. `returns` and `stated` are the user's."""
     if returns == "logits":
         return InverseActivation(), []
-    if (position := _last_step(output, recorded)) is not None:
-        call = recorded.calls[position]
-        _check_axis(call, output)
+    if (last := _last_step(output, recorded)) is not None:
+        position, axes = last
+        call = recorded.calls[position].laid_out(output, axes)
+        _check_axis(call)
         found = f"The network ends in a {call.name}. The logits before it are explained."
         notes = [Remark.note(found)]
-        if output_kind(_rows(call.logits.reshape(output.shape))) != "logits":
+        if output_kind(_rows(call.logits)) != "logits":
             notes.append(Remark.warning(f"The network's {call.name} follows another activation."))
-        return InverseActivation(_FUNCTIONS[call.name], position), notes
+        return InverseActivation(_FUNCTIONS[call.name], position, axes), notes
     rows = _rows(output)
     kind = output_kind(rows) if returns is None else _as_declared(rows, returns, stated)
     if kind == "logits":
@@ -112,8 +121,13 @@ def _rows(values: Tensor) -> Tensor:
     return values if values.ndim == 2 else values.movedim(1, -1).flatten(0, -2)
 
 
-def _last_step(output: Tensor, recorded: ActivationCalls) -> int | None:
-    """The call whose result `output` is, as it stands, in percent, or as its exponential."""
+def _last_step(
+    output: Tensor, recorded: ActivationCalls
+) -> tuple[int, tuple[int, ...] | None] | None:
+    """Find the call whose result `output` is, as it stands, in percent, or as its exponential.
+
+    Give its position, and the order of its axes in `output` if that is not their own.
+    """
     chain = []
     step = output.grad_fn
     while step is not None:
@@ -121,21 +135,30 @@ def _last_step(output: Tensor, recorded: ActivationCalls) -> int | None:
         parents = [parent for parent, _ in step.next_functions if parent is not None]
         step = parents[0] if len(parents) == 1 else None
     for position in range(-1, -len(recorded.calls) - 1, -1):
-        result = recorded.calls[position].result
+        call = recorded.calls[position]
         # Equal values alone could be an average of two saturated calls.
-        if result.numel() == output.numel() and (not chain or result.grad_fn in chain):
-            forms = (form.reshape(output.shape) for form in (result, 100 * result, result.exp()))
+        if call.result.numel() != output.numel() or (chain and call.result.grad_fn not in chain):
+            continue
+        for axes in (None, *_reorderings(call.result, output)):
+            result = call.laid_out(output, axes).result
+            forms = (result, 100 * result, result.exp())
             if any(torch.equal(form.to(output), output) for form in forms):
-                return position
+                return position, axes
     return None
 
 
-def _check_axis(call: _Call, output: Tensor) -> None:
+def _reorderings(result: Tensor, output: Tensor) -> list[tuple[int, ...]]:
+    """List the orders of the result's axes that give it the output's shape."""
+    orders = [(0, *others) for others in permutations(range(1, result.ndim))]
+    return [axes for axes in orders if result.permute(axes).shape == output.shape]
+
+
+def _check_axis(call: _Call) -> None:
     if _FUNCTIONS[call.name] == "sigmoid":
         return
-    logits, result = (each.reshape(output.shape).double() for each in (call.logits, call.result))
+    logits, result = call.logits.double(), call.result.double()
     expected = logits.log_softmax(1) if call.name == "log_softmax" else logits.softmax(1)
-    if output.shape[1] == 1 or not torch.allclose(result, expected, rtol=0.02, atol=1e-4):
+    if result.shape[1] == 1 or not torch.allclose(result, expected, rtol=0.02, atol=1e-4):
         raise ModelError(
             f"The network ends in a {call.name} that is not taken over two or more classes, so its "
             "output says nothing about one image. Give it dim=1, or use a sigmoid for one logit."

@@ -109,7 +109,7 @@ class Classification(Task):
         if is_ranking(scores):
             raise ModelError(
                 "The network returns its best scores in order, so a column is no one class. Return "
-                "the scores of all classes, without topk or sort."
+                "the scores of all classes, without max, topk or sort."
             )
         with recording():
             rows = scores.reshape(2, -1)
