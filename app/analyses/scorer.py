@@ -125,6 +125,7 @@ class Scorer:
             "num_labels": len(served.labels),
             "activation_fn": served.activation,
             "seed": seed,
+            "input_unit": served.model.input.unit,
         }
         benchmarks = {
             name: BENCHMARKS[name].create(params.get(name), **context)

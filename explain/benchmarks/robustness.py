@@ -58,7 +58,7 @@ class Robustness(OutputBenchmark):
 
     _: KW_ONLY
     radius: float = setting(
-        0.2, "The noise's bound, in units of the network's input.", above=0, high=1000
+        0.2, "The noise's bound, in units of the normalised input.", above=0, high=1000
     )
     num_perturbations: int = setting(10, "Perturbed copies of each image.", low=1, high=1000)
     threshold: float | None = setting(
@@ -70,9 +70,15 @@ class Robustness(OutputBenchmark):
     )
     search_steps: int = setting(12, "Steps of that ascent.", low=1, high=1000)
     seed: int = 0
+    #: What a `radius` of 1 is in the network's input. It is more where that is not normalised.
+    input_unit: float = 1.0
 
     paper = "Yeh et al. 2019, arXiv:1901.09392"
     score_range = (0.0, 1.0)
+
+    @property
+    def _bound(self) -> float:
+        return self.radius * self.input_unit
 
     def evaluate(
         self,
@@ -152,7 +158,7 @@ class Robustness(OutputBenchmark):
             noise = clean.uniform_stack(
                 [(r, self.seed, "robustness", n, attempt) for r, n in draws]
             )
-            inputs = clean.inputs[rows].add_(noise, alpha=self.radius)
+            inputs = clean.inputs[rows].add_(noise, alpha=self._bound)
         else:
             inputs = torch.stack([given[draw] for draw in draws])
         copies = Batch(clean.runner, inputs, [clean.keys[row] for row in rows])
@@ -217,8 +223,8 @@ class Robustness(OutputBenchmark):
     def _search(self, explained: ExplainedBatch, rows: list[int]) -> list[list[float]]:
         """For each row: its map's change, its outputs' change, and the perturbation's size."""
         clean = explained.batch
-        start = self.radius * clean.uniform_stack([(r, self.seed, "ascent") for r in rows])
-        ascent = Ascent(self.activation_fn, self.radius, self.threshold, self.search_steps)
+        start = self._bound * clean.uniform_stack([(r, self.seed, "ascent") for r in rows])
+        ascent = Ascent(self.activation_fn, self._bound, self.threshold, self.search_steps)
         delta = ascent.worst(explained, rows, start)
         copies = Batch(clean.runner, clean.inputs[rows] + delta, [clean.keys[r] for r in rows])
         changes = relative_change(explained.maps_for(copies, rows), explained.maps[rows])
@@ -238,7 +244,7 @@ class Robustness(OutputBenchmark):
             )
             return replace(score, details=details, warnings=(*score.warnings, warning))
         worst = max(drawn, change)
-        found = {"sensitivity": change, "output_change": moved, "radius": size}
+        found = {"sensitivity": change, "output_change": moved, "radius": size / self.input_unit}
         details |= {"max_sensitivity": worst, "adversarial": found}
         return replace(score, value=math.exp(-worst), details=details)
 

@@ -280,6 +280,12 @@ class InputSpec:
         return True
 
     @property
+    def unit(self) -> float:
+        """What 1 in a normalised input is in this one. It is 1, unless this is in 8-bit levels."""
+        is_in_levels = not self.has_bands and all(abs(255 * std - 1) < 0.01 for std in self.std)
+        return 255 * for_channels(IMAGENET_STD, 1)[0] if is_in_levels else 1.0
+
+    @property
     def trial_size(self) -> tuple[int, ...]:
         """The height and width for runs that study the network, and not a picture."""
         side = math.ceil(min(_TRIAL_SIDE, *self.size) / self.stride) * self.stride
