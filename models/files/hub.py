@@ -93,6 +93,8 @@ def has_vocabulary(folder: Path) -> bool:
 def weight_files(folder: Path) -> list[Path]:
     """The file that holds a folder's weights, or its shards."""
     if (path := main_weights(folder)) is None:
+        if graphs := sorted([*folder.glob("*.onnx"), *folder.glob("onnx/*.onnx")]):
+            raise ModelError(f"{folder} has only an ONNX export. Give its file: {graphs[0]}.")
         raise ModelError(
             f"{folder} has no weights. Put model.safetensors or pytorch_model.bin in it."
         )

@@ -12,10 +12,11 @@ from PIL import Image
 from torch import nn
 from torchvision import transforms
 
-from gradsight.app import explain
+from gradsight.app import evaluate, explain
 from gradsight.explain import Auto, GradCAM, Gradient, compute_gradients
 from gradsight.explain.methods.base import METHODS
 from gradsight.models import Model, ModelError, load_model
+from gradsight.models.networks.graph import Function
 from gradsight.models.networks.onnx import operators
 from support import relative_error
 from support.exports import ARCHITECTURES, exported, small
@@ -154,10 +155,72 @@ def test_a_channels_last_graph_with_a_softmax_is_explained_by_its_logits(export)
     torch.testing.assert_close(found, expected, atol=1e-4, rtol=0)
 
 
+@pytest.mark.parametrize(
+    ("ending", "opset"),
+    [
+        (lambda x: x.softmax(1), 11),  # This is exported between two transpositions.
+        (lambda x: x.permute(0, 2, 3, 1).softmax(3), 17),  # As in Keras.
+        (lambda x: x.permute(0, 2, 3, 1).sigmoid(), 17),
+    ],
+)
+def test_a_segmenters_logits_are_found_whichever_axis_has_its_classes(export, ending, opset):
+    original = seeded(lambda: nn.Sequential(nn.Conv2d(3, 4, 3, padding=1), Function(ending)))
+    model = load_sized(export(original, opset_version=opset), task="segmentation")
+    torch.testing.assert_close(model.network(SMALL), original[0](SMALL).mean((2, 3)))
+    assert not [note for note in model.notes if note.level == "warning"]
+
+
+@pytest.mark.parametrize("mode", ["nearest", "trilinear"])
+def test_a_graph_for_volumes_has_the_originals_gradient(export, mode):
+    def build():
+        layers = nn.Conv3d(3, 2, 3), nn.Tanh(), nn.BatchNorm3d(2), nn.Upsample(None, 2, mode)
+        return nn.Sequential(*layers, nn.Flatten(), nn.Linear(128, 4))
+
+    original, clips = seeded(build), IMAGES[..., :4, :16].reshape(4, 3, 4, 4, 4)
+    network = load_sized(export(original, (1, 3, 4, 4, 4))).network
+    found, expected = (compute_gradients(each, clips, TARGETS) for each in (network, original))
+    assert relative_error(found, expected) < 1e-4
+
+
+@pytest.mark.parametrize("kind", [onnx.TensorProto.UINT8, onnx.TensorProto.INT32])
+def test_a_graph_of_whole_numbers_is_given_levels(tiny, tmp_path, kind):
+    graph, path = onnx.load(tiny), tmp_path / "levels.onnx"
+    (declared,) = graph.graph.input
+    cast = onnx.helper.make_node("Cast", ["levels"], [declared.name], to=onnx.TensorProto.FLOAT)
+    graph.graph.node.insert(0, cast)
+    declared.name, declared.type.tensor_type.elem_type = "levels", kind
+    onnx.save(graph, path)
+    tensor, _ = load_model(path, input={"resize": "squash"}).preprocess(Image.new("L", (9, 9), 200))
+    torch.testing.assert_close(tensor, torch.full((3, 16, 16), 200.0))
+    with pytest.raises(ModelError, match="takes bytes from 0 to 255"):
+        load_sized(path)
+
+
+def test_a_graph_that_normalises_levels_itself_is_as_robust_as_the_original(export):
+    original, std = tiny_cnn(), 0.226
+    scaling = nn.Sequential(Function(lambda levels: (levels / 255 - 0.5) / std), original)
+    models = (
+        load_model(export(scaling), input={"mean": 0, "std": 1 / 255, "resize": "squash"}),
+        Model(original, input={"size": 16, "mean": 0.5, "std": std, "resize": "squash"}),
+    )
+    plan = {"methods": ["gradient"], "benchmarks": ["robustness"]}
+    found, expected = (evaluate([photo()], each, **plan).rows[0].score for each in models)
+    assert expected < 0.9
+    assert found == pytest.approx(expected, abs=0.05)
+
+
+def test_a_librarys_folder_with_only_an_export_names_that(tiny, tmp_path):
+    shutil.copy(tiny, tmp_path / "model.onnx")
+    (tmp_path / "config.json").write_text('{"model_type": "resnet"}')
+    with pytest.raises(ModelError, match=r"Give its file: .*model\.onnx"):
+        load_model(tmp_path)
+
+
 def test_an_output_that_was_squeezed_has_a_row_for_each_image(export):
     original = around(torch.relu)
-    squeezing = nn.Sequential(original, nn.Flatten(0))
-    torch.testing.assert_close(load_sized(export(squeezing)).network(SMALL), original(SMALL))
+    for ending in (torch.flatten, lambda x: x.softmax(1).squeeze()):
+        path = export(nn.Sequential(original, Function(ending)))
+        torch.testing.assert_close(load_sized(path).network(SMALL), original(SMALL))
 
 
 def test_a_network_can_be_copied_cast_and_moved(export):
@@ -175,6 +238,16 @@ def test_a_graph_takes_the_size_of_a_transform_and_can_be_saved(export, tmp_path
     model = load_model(export(original, **FREE), transform=transform)
     model.save(tmp_path / "saved")
     torch.testing.assert_close(load_model(tmp_path / "saved").network(SMALL), original(SMALL))
+
+
+@pytest.mark.slow
+def test_attention_that_moves_the_batchs_axis_can_be_saved(export, tmp_path):
+    """A repaired graph has no other form than a saved folder."""
+    attention = seeded(lambda: nn.MultiheadAttention(16, 2, batch_first=True))
+    original = around(lambda x: attention(*[x.mean(1)] * 3)[0])
+    original.attention = attention
+    saved = load_model(load_sized(export(original)).save(tmp_path / "saved"))
+    torch.testing.assert_close(saved.network(SMALL), original(SMALL))
 
 
 def test_the_preprocessing_is_asked_for(tiny, export):

@@ -37,16 +37,41 @@ def batched(
     firsts = as_tuple(layer(*(pair.first for pair in inputs)))[:count]
     seconds = as_tuple(layer(*(pair.second for pair in inputs)))[:count]
     outputs = [TensorPair(a, b, _usual_axis(a)) for a, b in zip(firsts, seconds, strict=True)]
-    whole = layer
-    if isinstance(layer, Reshape) and (shape := list(firsts[0].shape)):
-        shape[outputs[0].axis] = -1
-        whole = Reshape(shape)
-    with suppress(RuntimeError, IndexError, ValueError):
-        found = as_tuple(whole(*(pair.joined() for pair in inputs)))
-        observed = list(map(_as_found, outputs, found))
-        if all(map(_agree, found, (pair.joined() for pair in observed))):
-            return whole, observed
+    for whole in _for_a_batch(layer, outputs[0]):
+        with suppress(RuntimeError, IndexError, ValueError):
+            found = as_tuple(whole(*(pair.joined() for pair in inputs)))
+            observed = list(map(_as_found, outputs, found))
+            if all(map(_agree, found, (pair.joined() for pair in observed))):
+                return whole, observed
+    if isinstance(layer, Reshape) and inputs[0].first.ndim and firsts[0].ndim:
+        return ReshapeEach(inputs[0], outputs[0]), outputs
     return EachImage(layer, inputs, outputs), outputs
+
+
+def _for_a_batch(layer: nn.Module, result: TensorPair) -> list[nn.Module]:
+    """List the layers that may do its work on a batch. A reshaping has one for each axis.
+
+    The last axis is left out, since the layers after it mix the values along that.
+    """
+    shape = list(result.first.shape)
+    if not isinstance(layer, Reshape) or not shape:
+        return [layer]
+    axes = dict.fromkeys([result.axis, *range(len(shape) - 1)])
+    return [Reshape([*shape[:axis], -1, *shape[axis + 1 :]]) for axis in axes]
+
+
+class ReshapeEach(nn.Module):
+    """Reshapes each image's part of a tensor with no loop, which `Model.save` cannot record."""
+
+    def __init__(self, given: TensorPair, result: TensorPair) -> None:
+        super().__init__()
+        self._from_axis, self._side = given.axis, given.first.shape[given.axis]
+        self._to_axis, self._shape = result.axis, tuple(result.first.shape)
+
+    def forward(self, tensor: Tensor) -> Tensor:
+        rows = tensor.unflatten(self._from_axis, (-1, self._side)).movedim(self._from_axis, 0)
+        reshaped: Tensor = rows.reshape(-1, *self._shape)
+        return reshaped.movedim(0, self._to_axis).flatten(self._to_axis, self._to_axis + 1)
 
 
 class EachImage(nn.Module):

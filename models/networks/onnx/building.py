@@ -36,6 +36,6 @@ def build(path: Path, manifest: Manifest) -> ModelParts:
     parts = ModelParts(
         network, layout.spec, notes=[Remark.note(note)], unknown_input=layout.unknown
     )
-    if declared.dtype == "uint8":
+    if declared.dtype in ("uint8", "int32", "int64"):
         parts = given_bytes(path, parts, manifest)
     return ultralytics.described(parts, metadata) if metadata else parts

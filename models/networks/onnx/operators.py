@@ -30,7 +30,7 @@ _CANNOT = {
     **dict.fromkeys(("RandomUniformLike", "Bernoulli", "Multinomial"), _IN_TRAINING),
 }
 #: Operators whose inputs after the first are settings, such as axes, and not data.
-_TAKE_SETTINGS = {"Pad", "Split", "Squeeze", "Tile", "Unsqueeze"}
+_TAKE_SETTINGS = {"Pad", "Split", "Tile", "Unsqueeze"}
 
 
 @dataclass(frozen=True)
@@ -148,7 +148,7 @@ def _layer_norm(operation: Operation) -> nn.Module:
 def _batch_norm(operation: Operation) -> nn.Module:
     if operation.attribute("training_mode") or len(operation.node.output) > 1:
         raise ModelError(f"Its batch norm was exported in training mode. {_IN_TRAINING}")
-    kind = nn.BatchNorm2d if operation.inputs[0].ndim == 4 else nn.BatchNorm1d
+    kind = {4: nn.BatchNorm2d, 5: nn.BatchNorm3d}.get(operation.inputs[0].ndim, nn.BatchNorm1d)
     layer = kind(operation.inputs[0].shape[1], operation.attribute("epsilon", 1e-5))
     for position, name in enumerate(("weight", "bias", "running_mean", "running_var"), 1):
         getattr(layer, name).data.copy_(operation.constant(position))
@@ -180,6 +180,17 @@ def _cast(operation: Operation) -> nn.Module | None:
 def _reshape(operation: Operation) -> nn.Module:
     sides = enumerate(operation.setting(1, "shape"))
     return Reshape([side or operation.inputs[0].shape[axis] for axis, side in sides])
+
+
+def _flatten(operation: Operation) -> nn.Module:
+    return Reshape([operation.inputs[0].shape[: operation.attribute("axis", 1)].numel(), -1])
+
+
+def _squeeze(operation: Operation) -> nn.Module:
+    """As a reshaping it takes a whole batch, even where it drops the axis of a batch of one."""
+    shape = operation.inputs[0].shape
+    dropped = [axis % len(shape) for axis in operation.setting(1, "axes", range(len(shape)))]
+    return Reshape([side for axis, side in enumerate(shape) if side != 1 or axis not in dropped])
 
 
 class Reshape(nn.Module):
@@ -248,6 +259,12 @@ def _reduce(function: Callable[..., Tensor], operation: Operation) -> nn.Module 
     return Function(function, dim=tuple(axes), keepdim=keeps) if is_plain else None
 
 
+def _softmax(kind: Callable[[int], nn.Module], operation: Operation) -> nn.Module | None:
+    """For old opsets the library flattens the tensor, which hides a segmenter's logits."""
+    is_last = operation.attribute("axis") in (-1, operation.inputs[0].ndim - 1)
+    return kind(-1) if is_last else None
+
+
 def _top_k(operation: Operation) -> nn.Module:
     count = int(np.asarray(operation.setting(1, "k")).item())
     axis, largest = operation.attribute("axis", -1), bool(operation.attribute("largest", 1))
@@ -258,8 +275,9 @@ def _resize(operation: Operation) -> nn.Module | None:
     """Use the mode of torch's `interpolate` that puts the samples where the node does."""
     if operation.opset < 11:
         return None
+    axes = operation.inputs[0].ndim - 2
     scales, sizes = operation.setting(2, ""), operation.setting(3, "")
-    target = {"size": sizes[-2:]} if sizes else {"scale_factor": scales[-2:]}
+    target = {"size": sizes[-axes:]} if sizes else {"scale_factor": scales[-axes:]}
     placing = operation.attribute("coordinate_transformation_mode", "half_pixel")
     mode = operation.attribute("mode", "nearest")
     if mode == "nearest":
@@ -270,7 +288,7 @@ def _resize(operation: Operation) -> nn.Module | None:
     return Function(
         F.interpolate,
         **target,
-        mode=f"bi{mode}",
+        mode={1: "", 2: "bi", 3: "tri"}[axes] + mode,
         align_corners=placing == "align_corners",
         antialias=bool(operation.attribute("antialias")),
     )
@@ -284,8 +302,10 @@ _OWN: dict[str, Callable[[Operation], nn.Module | None]] = {
     "Concat": _concat,
     "Dropout": _dropout,
     "Expand": _expand,
+    "Flatten": _flatten,
     "Gather": _gather,
     "LayerNormalization": _layer_norm,
+    "LogSoftmax": partial(_softmax, nn.LogSoftmax),
     "MatMul": _matmul,
     "ReduceMax": partial(_reduce, torch.amax),
     "ReduceMean": partial(_reduce, torch.mean),
@@ -294,5 +314,7 @@ _OWN: dict[str, Callable[[Operation], nn.Module | None]] = {
     "Reshape": _reshape,
     "Resize": _resize,
     "Slice": _slice,
+    "Softmax": partial(_softmax, nn.Softmax),
+    "Squeeze": _squeeze,
     "TopK": _top_k,
 }
