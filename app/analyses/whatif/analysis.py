@@ -105,11 +105,17 @@ class WhatIfAnalysis(Analysis):
     @classmethod
     def terms(cls, served: ServedModel | None) -> dict[str, dict[str, str]]:
         properties = properties_for(served.model.input) if served else PROPERTIES
+        has_classes = served is None or served.true_classes is not None
         return {
+            "swap": {
+                part: f"Each image gets the {part} of an image of another class."
+                for part in ("background", "border")
+                if has_classes
+            },
             "transform": {
                 each.name: f"Makes the images {each.more if each.raises else each.less}."
                 for each in properties
-            }
+            },
         }
 
     @classmethod

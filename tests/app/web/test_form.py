@@ -2,6 +2,7 @@
 
 import io
 import os
+import re
 
 import pytest
 from playwright.sync_api import expect
@@ -222,7 +223,9 @@ def test_a_folder_is_named_by_its_url_and_an_audited_method_keeps_its_settings(p
 
 def test_a_what_if_on_another_task_has_no_flips_and_no_repair(page, server, earlier):
     page.goto(f"./#/batches?kind=whatif&model=ages&source={earlier['id']}")
-    page.get_by_label("What might it rely on?").select_option("transform")
+    suspicions = page.get_by_label("What might it rely on?")
+    expect(suspicions.locator(":disabled")).to_have_text(["The background", re.compile("border")])
+    suspicions.select_option("transform")
     page.get_by_label("Property").select_option("brightness")
     status = started(page, server)
     sentence = server.get(f"{ROUTE}/{status['id']}/whatif.json").json()["sentence"]

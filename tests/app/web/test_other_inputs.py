@@ -28,6 +28,7 @@ from .driving import (
     assert_accessible_everywhere,
     button,
     downloaded,
+    evaluated,
     file,
     panel,
     pixels,
@@ -165,6 +166,12 @@ def test_a_scans_slices_are_stepped_through_and_its_map_is_saved(page, varied, t
     expect(page.get_by_role("combobox", name="Why")).to_have_value("spot")
     expect(page.locator("canvas.overlay")).to_have_count(2)
     expect(button(page, "Pick a region")).to_have_count(0)
+
+
+def test_a_batch_of_scans_offers_only_the_steps_that_its_model_takes(page, varied):
+    status = evaluated(varied, {"a.nii.gz": SCAN}, model="classification", analysis="maps")
+    page.goto(f"./#/batches/{status['id']}")
+    expect(page.locator(".steps a")).to_have_text(["Check the maps"])
 
 
 def test_a_clip_has_frames_and_no_nifti(page):

@@ -185,7 +185,7 @@ def test_an_embedding_is_compared_with_a_reference(page, server, tmp_path):
 
     (tmp_path / "photo.png").write_bytes(PICTURE)
     sheet = show(page, "embedder")
-    expect(page.locator(".empty")).to_contain_text("Choose a reference")
+    expect(page.locator(".empty")).to_contain_text("something to compare with")
     button(page, "Reference: cat.jpg").click()
     assert np.array_equal(shown_map(page), like(SAMPLES["cat"].read_bytes()))
     with page.expect_file_chooser() as chooser:

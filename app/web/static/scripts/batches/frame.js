@@ -4,7 +4,7 @@ import { fill, h } from "../lib/dom.js";
 import { go, link } from "../lib/route.js";
 import { successive } from "../lib/tasks.js";
 import { json, request } from "../server/api.js";
-import { evaluationPath } from "../server/catalog.js";
+import { evaluationPath, loadRefusals } from "../server/catalog.js";
 import { failure } from "../widgets/notices.js";
 import { overview } from "./overview.js";
 import { linkWithReturn } from "./returning.js";
@@ -26,10 +26,15 @@ export async function loadEvaluation(id, signal) {
 /**
  * `makeBody({catalog, evaluation, signal, recheckStatus, showLead})` gives `{element, show, update}`.
  * `show` gets each later status. A body calls `recheckStatus` if the server lacks something that it
- * had, and gives `showLead` its verdict and the next steps.
+ * had, and gives `showLead` its verdict and the next steps. Each status also has `refused`: the
+ * analyses that do not suit the batch's model, and so are no next step.
  */
 export async function framed({ catalog, id, signal: viewSignal }, makeBody) {
-  let evaluation = await loadEvaluation(id, viewSignal);
+  const first = await loadEvaluation(id, viewSignal);
+  const refused = catalog.models.includes(first.model)
+    ? await loadRefusals("analyses", first.model, viewSignal)
+    : new Map();
+  let evaluation = { ...first, refused };
   let isDeleting = false;
   const gone = new AbortController();
   const signal = AbortSignal.any([viewSignal, gone.signal]);
@@ -47,7 +52,7 @@ export async function framed({ catalog, id, signal: viewSignal }, makeBody) {
 
   function show(next) {
     if (isUnfinished(next) && !isUnfinished(evaluation)) return; // A poll that Cancel overtook.
-    evaluation = next;
+    evaluation = { ...next, refused };
     document.title = `${titleOf(evaluation)} · Gradsight`;
     fill(trouble);
     head.show(evaluation);

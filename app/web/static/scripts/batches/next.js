@@ -14,9 +14,13 @@ export const aboutFinding = (evaluation, kind, finding, more = {}) =>
 
 export const step = (title, href) => h("a.button", { href }, title);
 
-/** The step that asks one of the form's questions about the same images. */
-export const askAgain = (evaluation, kind, more) =>
-  step(questionOf(kind).title, onSameImages(evaluation, kind, more));
+/** The step that asks one of the form's questions about the same images, if the model suits it. */
+export const askAgain = (evaluation, kind) =>
+  !evaluation.refused.has(kind) && step(questionOf(kind).title, onSameImages(evaluation, kind));
+
+export const repairStep = (evaluation, finding) =>
+  !evaluation.refused.has("repair") &&
+  step("Repair the model", aboutFinding(evaluation, "repair", finding));
 
 /** The first step is the likeliest, and stands out. */
 export function nextSteps(...steps) {
@@ -28,7 +32,7 @@ export function nextSteps(...steps) {
 /** The steps for a finding that the model relies on, which they call by `name`. */
 export const findingSteps = (evaluation, id, name = "it") => [
   step(`Test ${name} on every image`, aboutFinding(evaluation, "whatif", id)),
-  step("Repair the model", aboutFinding(evaluation, "repair", id)),
+  repairStep(evaluation, id),
 ];
 
 /** A link to one of a discovery's cues, with all of the images that have it. */

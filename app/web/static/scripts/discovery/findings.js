@@ -42,11 +42,15 @@ export function findingsBody(context) {
       const suspects = named(findings.suspects, [background, ...cues, ...probes]);
       const isNew = ({ id }) => !findings.recheck?.some((earlier) => earlier.id === id);
       const rest = [background, ...cues.filter(isNew)].filter((each) => each && !isReliedOn(each));
+      const none =
+        findings.tone === "inconclusive"
+          ? "None is confirmed, but these images do not rule one out."
+          : "None was found.";
       thumbnails.forget(lists);
       fill(
         lists,
         lacking("this discovery", params.class && !isKnown ? [`class “${params.class}”`] : []),
-        section("Suspected shortcuts", cards(suspects) || h("p.empty", {}, "None was found.")),
+        section("Suspected shortcuts", cards(suspects) || h("p.empty", {}, none)),
         section("Leaks in the files", leaks.length > 0 && leakList(leaks)),
         section("Other cues that the model relies on", cards(named(findings.also_relied_on, cues))),
         section("Properties of the whole image", probes.length > 0 && probeTable(probes)),

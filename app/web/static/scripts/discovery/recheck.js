@@ -5,9 +5,9 @@ import { onReturn, titleOf } from "../batches/status.js";
 import { fill, h, uniqueId } from "../lib/dom.js";
 import { wholePercent as percent } from "../lib/format.js";
 import { go, link } from "../lib/route.js";
-import { unlessAborted } from "../lib/tasks.js";
+import { successive, unlessAborted } from "../lib/tasks.js";
 import { json, request, unreachable } from "../server/api.js";
-import { evaluationPath, loadModelNames } from "../server/catalog.js";
+import { evaluationPath, loadModelNames, loadRefusals } from "../server/catalog.js";
 import { field, offer, select } from "../widgets/fields.js";
 import { action, failure } from "../widgets/notices.js";
 import { scrollingTable } from "../widgets/table.js";
@@ -21,7 +21,7 @@ const wasReliedOn = (cue) => cue.verdict_before === "relied_on";
 /** The batch's own model is offered too, since its files may have been replaced by a retraining. */
 export function recheckForm({ models }, evaluation, signal) {
   const menu = select([], "", { onchange: () => (key = uniqueId()) });
-  const errors = h("div");
+  const [errors, nextSignal] = [h("div"), successive(signal)];
   let key = uniqueId();
 
   function showModels(names) {
@@ -29,17 +29,23 @@ export function recheckForm({ models }, evaluation, signal) {
     offer(menu, [...names.filter((name) => !isOwn(name)), ...names.filter(isOwn)]);
   }
 
-  /** A retrained model is served by a restart, often while this view stays open. */
-  function refresh() {
-    const failed = (error) => fill(errors, failure(error, refresh));
-    fill(errors);
-    unlessAborted(signal, loadModelNames(signal), showModels, failed);
+  async function thoseThatSuit(names) {
+    const refusals = await Promise.all(names.map((name) => loadRefusals("analyses", name, signal)));
+    return names.filter((_, place) => !refusals[place].has("discover"));
   }
 
-  showModels(models);
+  /** A retrained model is served by a restart, often while this view stays open. */
+  function refresh(names = loadModelNames(signal)) {
+    const failed = (error) => fill(errors, failure(error, refresh));
+    fill(errors);
+    unlessAborted(nextSignal(), names.then(thoseThatSuit), showModels, failed);
+  }
+
+  refresh(Promise.resolve(models));
   onReturn(refresh, signal);
 
   async function start() {
+    if (!menu.value) throw new Error("Choose a model that discovery suits, once one is served.");
     const found = await request(`${evaluationPath(evaluation.id)}/discovery.json`, { signal });
     const recheck = await found.text().catch(unreachable);
     // By their names, since a retraining may have reordered the classes.

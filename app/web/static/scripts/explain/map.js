@@ -49,8 +49,8 @@ const nameIn = (labels, { index, label }) =>
 /** All of it comes from the answer, so it says what was drawn and not what was asked. */
 function caption({ answer, fields }, task, labels) {
   const name = (found) => (fields.text ? `“${fields.text}”` : nameIn(labels, found));
-  const named = (found) => [h("b", {}, name(found)), ` (${task.explained(found)})`];
   const { tiles, inputs_method: _, ...others } = answer.details;
+  const named = (found) => [h("b", {}, name(found)), ` (${task.explained(found, Boolean(tiles))})`];
   const details = Object.entries(others).map(
     ([name, value]) => `${name.replaceAll("_", " ")}: ${toText(value)}`,
   );

@@ -11,7 +11,7 @@ const MOST_LISTED = 100; // A regression may have any number of outputs, and the
 export function predictionList(subject) {
   const [{ task }, { model }] = [subject, subject.sides[0]];
   const [heading, list] = [h("h2.eyebrow"), h("ol.predictions")];
-  const none = h("p.soft", {}, "None");
+  const none = h("p.soft", {}, task.none);
   let [question, listed, items] = [null, null, []];
 
   function item(found) {

@@ -15,6 +15,7 @@ function extent({ area, share }) {
 /**
  * `figure` puts a prediction's number into words, and `explained` does that for a map's target.
  * `measure` says what the figures are, and `terms` are the meanings of the task's own words.
+ * `none` stands in place of the predictions when there are none, and `withoutPredictions` of the maps.
  */
 const TASKS = {
   classification: {
@@ -37,7 +38,8 @@ const TASKS = {
     figure: value,
     explained: (target) => `cosine ${value(target)}`,
     terms: [["Cosine", "How alike the model finds the two, from −1 to 1."]],
-    withoutPredictions: "Choose a reference above, and the maps show why this image is like it.",
+    none: "There is nothing to compare it with yet.",
+    withoutPredictions: "Give something to compare with above, and the maps show the likeness.",
   },
   segmentation: {
     heading: "Classes, by area",
@@ -45,7 +47,8 @@ const TASKS = {
     measure: "Share of the picture",
     figure: extent,
     terms: [["Logit", "The model’s raw score for a class at one pixel. Higher is surer."]],
-    explained: (target) => `mean logit ${value(target)} within the green line`,
+    explained: (target, isTiled) =>
+      `mean logit ${value(target)} ${isTiled ? "over its pixels" : "within the green line"}`,
   },
   detection: {
     heading: "Detections",
@@ -58,7 +61,7 @@ const TASKS = {
 
 /** The model's card says which fields it `asks`, and what kind of image it takes. */
 export function taskOf(model) {
-  const task = { name: model.task, terms: [], ...TASKS[model.task] };
+  const task = { name: model.task, terms: [], none: "None", ...TASKS[model.task] };
   if (takesVolumes(model) && model.task === "segmentation") task.measure = "Volume";
   return { ...task, asks: (field) => model.asks.includes(field) };
 }

@@ -1,22 +1,20 @@
 /** What to do after a batch that has a result. */
 
 import {
-  aboutFinding,
   askAgain,
   findingSteps,
   nextSteps,
   onSameImages,
+  repairStep,
   step,
 } from "../batches/next.js";
 import { AT_GALLERY } from "../batches/gallery/selection.js";
-import { hasResult, isOfClassifier } from "../batches/status.js";
+import { hasResult } from "../batches/status.js";
 import { counted } from "../lib/format.js";
 import { link } from "../lib/route.js";
 import { json } from "../server/api.js";
 import { evaluationPath } from "../server/catalog.js";
 import { afterRepair } from "./repaired.js";
-
-const discover = (evaluation) => isOfClassifier(evaluation) && askAgain(evaluation, "discover");
 
 function changedImages({ id }, { changed }, title) {
   const href = link(`/batches/${id}/images`, { only: "changed", ...AT_GALLERY });
@@ -30,7 +28,7 @@ function afterAudit(evaluation, { checks }) {
   const maps = onSameImages(evaluation, "maps", { method: best, ...audited });
   return nextSteps(
     best && step(`See where it looks, by ${best}`, maps),
-    discover(evaluation),
+    askAgain(evaluation, "discover"),
     askAgain(evaluation, "whatif"),
   );
 }
@@ -43,24 +41,24 @@ function afterDiscovery(evaluation, { to_fix: toFix, accuracy, recheck }) {
     toFix && findingSteps(evaluation, toFix, toFix),
     accuracy?.accuracy < 1 && step("See the mistakes, with their cues", mistakes),
     !toFix && askAgain(evaluation, "whatif"),
-    (recheck || !toFix) && askAgain(evaluation, "compare", roles),
+    (recheck || !toFix) && step("Compare two models", onSameImages(evaluation, "compare", roles)),
   );
 }
 
 function afterWhatIf(evaluation, conclusion) {
   const { repairable } = conclusion;
   return nextSteps(
-    repairable && step("Repair the model", aboutFinding(evaluation, "repair", repairable)),
+    repairable && repairStep(evaluation, repairable),
     changedImages(evaluation, conclusion, "flipped image"),
     step("Test another suspicion", onSameImages(evaluation, "whatif")),
-    !repairable && discover(evaluation),
+    !repairable && askAgain(evaluation, "discover"),
   );
 }
 
 function afterComparison(evaluation, conclusion) {
   return nextSteps(
     changedImages(evaluation, conclusion, "changed image"),
-    discover(evaluation),
+    askAgain(evaluation, "discover"),
     askAgain(evaluation, "maps"),
   );
 }
@@ -69,10 +67,7 @@ function afterComparison(evaluation, conclusion) {
 export async function stepsFromImages(evaluation, signal) {
   const { id, analysis } = evaluation;
   if (!hasResult(evaluation))
-    return nextSteps(
-      discover(evaluation),
-      ["audit", "whatif"].map((kind) => askAgain(evaluation, kind)),
-    );
+    return nextSteps(["discover", "audit", "whatif"].map((kind) => askAgain(evaluation, kind)));
   const route = analysis === "discover" ? "cues" : "conclusion";
   const result = await json(`${evaluationPath(id)}/${route}`, { signal });
   return STEPS[analysis](evaluation, { ...result, changed: 0, accuracy: null }); // No link to here.

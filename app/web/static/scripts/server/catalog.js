@@ -39,8 +39,8 @@ export async function loadAnalysesFor(model, signal) {
 }
 
 /**
- * Why the model refuses each of the `list`, "methods" or "benchmarks", that it refuses. The server
- * may need a while, so no view waits for this. If it fails, nothing is ruled out in advance.
+ * The model's reasons for refusing some of a `list`: "analyses", "benchmarks" or "methods". For the
+ * last the server runs the model, so no view waits for it. If this fails, nothing is ruled out.
  */
 export async function loadRefusals(list, model, signal) {
   const path = `v1/${list}?${new URLSearchParams({ model })}`;

@@ -3,7 +3,9 @@
 import { h } from "../lib/dom.js";
 
 const MEANINGS = {
-  Map: "The parts of an image that drove the model’s answer. Brighter counts for more.",
+  Map:
+    "The parts of an image that drove the model’s answer. Yellow counts most. In a map of red " +
+    "and blue, red raises the answer’s score and blue lowers it.",
   Cue: "Something that recurs in the images of a class, such as an ear or a logo.",
   Shortcut: "What gives the class away here but is no real evidence. That is your call.",
   Control: "A similar change without the suspected thing. Only what goes beyond it counts.",

@@ -55,7 +55,7 @@ export function planOf({ name: kind, options: { properties } }, catalog, preset)
     essentials: [ticks.get("quick")?.element, suspicion?.element, needsRest && rest.element],
     more: [more, !needsRest && rest.element],
     read,
-    showTerms: (terms) => suspicion && suspicion.showTransforms(terms.transform),
+    showTerms: (terms) => suspicion && suspicion.showTerms(terms),
     showCard: (card) => rest.hide(uselessFor(card)),
     showRefusals: (refusals) =>
       lists.forEach((each, name) => each.showRefusals(refusals.get(name) ?? new Map())),

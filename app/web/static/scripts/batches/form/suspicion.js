@@ -6,6 +6,7 @@ import { cutOuts } from "../region.js";
 
 export const CHANGE_OPTIONS = ["paste", "at", "hide", "fill", "swap", "transform"];
 
+const SWAPS = ["background", "border"];
 const EDGES = ["Left", "Top", "Right", "Bottom"];
 const BOTTOM_STRIP = [0, 0.9, 1, 1];
 
@@ -19,12 +20,10 @@ export function suspicionForm(preset) {
   const suspicions = {
     background: {
       title: "The background",
-      about: "Each image gets the background of an image of another class.",
       read: () => ({ swap: "background" }),
     },
     border: {
       title: "The image’s border",
-      about: "Each image gets the border of an image of another class.",
       read: () => ({ swap: "border" }),
     },
     paste: {
@@ -60,8 +59,14 @@ export function suspicionForm(preset) {
     fill(parts, suspicions[menu.value].parts);
   }
 
-  /** The server lists those that the model's images have, with what each does. */
-  function showTransforms(transforms) {
+  /** The server lists the swaps and the transforms that suit the model, with what each does. */
+  function showTerms({ swap: swaps, transform: transforms }) {
+    for (const option of [...menu.options].filter(({ value }) => SWAPS.includes(value))) {
+      suspicions[option.value].about = swaps[option.value];
+      option.disabled = !(option.value in swaps);
+    }
+    if (menu.selectedOptions[0].disabled) menu.value = "paste";
+    draw();
     const wanted = property.value || "sharpness";
     const option = ([name, about]) =>
       h("option", { value: name, selected: name === wanted }, `${name}: ${about}`);
@@ -73,7 +78,7 @@ export function suspicionForm(preset) {
   return {
     element: h("div.stack", {}, choice, parts),
     read: () => suspicions[menu.value].read(),
-    showTransforms,
+    showTerms,
   };
 }
 

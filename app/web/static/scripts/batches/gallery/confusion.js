@@ -72,6 +72,7 @@ function mistakes(evaluation, table, selection) {
     h("div.stack.confusions", {}, pairs(table, names, cellLink)),
     wrong > 0 &&
       evaluation.analysis !== "discover" &&
+      !evaluation.refused.has("discover") &&
       h("a", { href: onSameImages(evaluation, "discover") }, "Find what misleads the model"),
   ];
 }
