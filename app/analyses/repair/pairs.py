@@ -156,5 +156,5 @@ def in_batches(positions: Sequence[int], size: int = _BATCH_IMAGES) -> list[Sequ
 def favoured_by(change: Change, served: ServedModel) -> int:
     """Give the class of which a change is a cue, or `ANY_CLASS`."""
     label = change.favours if isinstance(change, Paste) else None
-    index = None if label is None else served.labels.find(label)
+    index = None if label is None else served.labels.find(f"label:{label}")
     return ANY_CLASS if index is None else index

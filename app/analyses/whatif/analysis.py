@@ -100,7 +100,7 @@ class WhatIfAnalysis(Analysis):
         self._independent = served.model.activation == "sigmoid"
         self._favoured = None
         if self._classes and isinstance(choice.change, Paste) and choice.change.favours:
-            self._favoured = self._classes.find(choice.change.favours)
+            self._favoured = self._classes.find(f"label:{choice.change.favours}")
 
     @classmethod
     def terms(cls, served: ServedModel | None) -> dict[str, dict[str, str]]:

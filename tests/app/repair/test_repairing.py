@@ -279,6 +279,15 @@ def test_a_request_that_cannot_work_is_refused(changed, message):
         app.repair(**{"images": "train", "model": bars.planted()} | ASKED | changed)
 
 
+def test_a_cues_class_is_known_though_its_name_is_another_classs_index():
+    model, findings = Model(bars.network(), ["1", "2"], input=bars.SPEC), bars.tag_finding("1")
+    samples = bars.pictures(48, ())
+    rows = app.what_if(samples[:4], model, findings=findings).rows
+    assert [row.status for row in rows] == ["skipped", "ok"] * 2
+    with pytest.raises(app.UserError, match="tag is a cue of “1”"):
+        app.repair(samples[1::2], model, findings=findings, remove=["tag"])
+
+
 def test_damaged_images_are_named_when_they_leave_too_few(tmp_path):
     for file in sorted(tmp_path.glob("train/*/*"))[10:]:
         file.write_bytes(file.read_bytes()[:200])
