@@ -45,6 +45,11 @@ def check_arguments(network: nn.Module, stated: Mapping[str, Any]) -> None:
             f"{parameters[0].name!r} is forward's first argument, which is given the image. Leave "
             "it out of inputs, or wrap the network in one that takes the image first."
         )
+    if parameters and parameters[0].name == "input_ids":
+        raise ModelError(
+            "The network takes a text first, as CLIP does. Call save_pretrained on it and on its "
+            "processor, and give load_model that folder, with prompts to make it a classifier."
+        )
     known, needed = _arguments(network)
     for name in stated if known is not None else ():
         if not known:

@@ -15,7 +15,7 @@ import io
 import logging
 import warnings
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import groupby
 from typing import Any
@@ -24,6 +24,7 @@ import torch
 from torch import Tensor, fx, nn
 from torch.export import Dim, ExportedProgram
 from torch.export.graph_signature import OutputKind
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from gradsight.explain.backend.further import Further, beside, form_of
 from gradsight.models.outputs.parts import parts_of
@@ -45,12 +46,13 @@ _PREFIX = "network."
 
 
 def traced(
-    network: nn.Module, shape: Sequence[int], free_axes: Sequence[int], further: Further
+    network: nn.Module, shape: Sequence[int], free_axes: Mapping[int, int], further: Further
 ) -> tuple[Program, dict[str, Tensor]]:
     """Give the program for inputs of `shape`, and the constants that are no buffers.
 
-    `free_axes` may take other lengths. So may the batch: `len(images)` would fix its size in an
-    export, so two sizes are exported, and a number that differs is taken to grow with the batch.
+    `free_axes` maps each axis that may take other lengths to its greatest. The batch may vary too:
+    `len(images)` would fix its size in an export, so two sizes are exported, and a number that
+    differs is taken to grow with the batch.
     """
     layers = {name: _about(x) for name, x in network.named_modules(remove_duplicate=False) if name}
     exports = (_exported(network, (n, *shape), free_axes, further) for n in (2, 3))
@@ -77,16 +79,32 @@ class _Plain(nn.Module):
 
 
 def _exported(
-    network: nn.Module, shape: Sequence[int], free: Sequence[int], further: Further
+    network: nn.Module, shape: Sequence[int], free: Mapping[int, int], further: Further
 ) -> ExportedProgram:
     axes = dict.fromkeys(free, Dim.AUTO)
     images = torch.randn(shape, generator=torch.Generator().manual_seed(0))
     rows = {name: beside(values, images) for name, values in further.items()}
     shapes = (axes or None, dict.fromkeys(rows))
-    with _quiet(), torch.no_grad():
-        return torch.export.export(
-            _Plain(network), (images, rows), dynamic_shapes=shapes, strict=False
-        )
+    try:
+        with _quiet(), torch.no_grad():
+            exported = torch.export.export(
+                _Plain(network), (images, rows), dynamic_shapes=shapes, strict=False
+            )
+    except GuardOnDataDependentSymNode:
+        raise ValueError("its forward branches on a tensor's values") from None
+    _refuse_longest_side(exported, free)
+    return exported
+
+
+def _refuse_longest_side(exported: ExportedProgram, free: Mapping[int, int]) -> None:
+    """Raise if the operations hold only for small images. No trial is run on a large one."""
+    (images, *_) = exported.graph_signature.user_inputs
+    (node,) = exported.graph.find_nodes(op="placeholder", target=images)
+    for axis, greatest in free.items():
+        side = node.meta["val"].shape[axis]
+        valid = exported.range_constraints.get(side.node.expr) if type(side) is not int else None
+        if valid is not None and valid.upper < greatest:
+            raise ValueError(f"its forward takes another branch for a side above {valid.upper}")
 
 
 @contextlib.contextmanager

@@ -135,7 +135,8 @@ def _drafted(
         write_layers(network, draft / LAYERS)
         batches = [(1, *shapes[0])]
     else:
-        free_axes = ((1, 2) if channels_last else (2, 3)) if spec.varies else ()
+        sides = (1, 2) if channels_last else (2, 3)
+        free_axes = dict.fromkeys(sides, max(spec.size)) if spec.varies else {}
         with exact_arithmetic():
             program, constants = traced(copy_of(network), shapes[0], free_axes, further)
         batches = [(4, *shapes[0]), *((1, *shape) for shape in shapes)]

@@ -124,3 +124,12 @@ def test_an_onnx_graph_takes_them(tmp_path, kind, stated, further):
     stated = tomllib.loads(manifest.read_text())["inputs"]
     assert load_model(tmp_path / "n.onnx", input=INPUT, inputs=stated).inputs == model.inputs
     assert "site" not in further or model.inputs["site"].categories == 4
+
+
+def test_a_live_model_of_texts_and_images_is_told_how_to_load():
+    class TwoTowers(torch.nn.Module):
+        def forward(self, input_ids=None, pixel_values=None):
+            return pixel_values.mean((2, 3)) * input_ids
+
+    with pytest.raises(ModelError, match="Call save_pretrained"):
+        Model(TwoTowers())

@@ -174,6 +174,14 @@ class Branching(Plain):
         return super().forward(x / 255 if x.max() > 100 else x)
 
 
+class Shrinking(torch.nn.Conv2d):
+    def __init__(self):
+        super().__init__(3, 2, 1)
+
+    def forward(self, x):
+        return super().forward(x[..., ::2, ::2] if x.shape[3] > 900 else x)
+
+
 class Doubled(torch.autograd.Function):
     forward = staticmethod(lambda ctx, x: x.clone())
     backward = staticmethod(lambda ctx, gradient: 2 * gradient)
@@ -187,7 +195,12 @@ class OwnBackward(Plain):
 @pytest.mark.parametrize(
     ("build", "keywords", "message"),
     [
-        (Branching, {"input": SQUASH}, "network cannot be saved without its code"),
+        (Branching, {"input": SQUASH}, "branches on a tensor's values"),
+        (
+            Shrinking,
+            {"input": SQUASH | {"size": (32, 1333), "resize": "fit"}, "task": "segmentation"},
+            "another branch for a side above 900",
+        ),
         (OwnBackward, {"input": SQUASH}, "another gradient"),
         (Plain, {"transform": UNSTATABLE["standardised"]()}, "changes the colours"),
     ],

@@ -46,7 +46,10 @@ _UNUSUAL_SIZES = ((45, 38), (1310, 1740), (1100, 233), (320, 320))
 _REMEMBERED_SIZES = 4096
 #: The keys that may be stated beside a transform. It does all the rest itself.
 TRANSFORM_KEYS = ("channels", "color_management")
-_BY_CONTENT = "moves the pixels in a way that depends on the image's content"
+_BY_CONTENT = (
+    "moves the pixels in a way that depends on the image's content, or loses their shades as a "
+    "threshold does"
+)
 
 
 def observe(transform: Transform, keys: Mapping[str, Any]) -> TransformedInput:
