@@ -5,6 +5,7 @@ import sys
 
 import numpy as np
 import onnx
+import onnxruntime
 import pytest
 import torch
 import torch.nn.functional as F
@@ -180,6 +181,24 @@ def test_a_graph_for_volumes_has_the_originals_gradient(export, mode):
     network = load_sized(export(original, (1, 3, 4, 4, 4))).network
     found, expected = (compute_gradients(each, clips, TARGETS) for each in (network, original))
     assert relative_error(found, expected) < 1e-4
+
+
+@pytest.mark.parametrize(
+    ("mode", "placing"),
+    [("linear", "asymmetric"), ("cubic", "asymmetric"), ("nearest", "align_corners")],
+)
+def test_a_resize_that_torch_lacks_gives_onnxruntimes_output(export, mode, placing):
+    """Converters from TensorFlow and Paddle write these."""
+    path = export(around(lambda x: F.interpolate(x, (23, 9))))
+    graph = onnx.load(path)
+    (node,) = (node for node in graph.graph.node if node.op_type == "Resize")
+    del node.attribute[:]
+    settings = {"mode": mode, "coordinate_transformation_mode": placing}
+    node.attribute.extend(onnx.helper.make_attribute(*each) for each in settings.items())
+    onnx.save(graph, path)
+    session, name = onnxruntime.InferenceSession(path), graph.graph.input[0].name
+    expected = np.concatenate([session.run(None, {name: x[None].numpy()})[0] for x in SMALL])
+    np.testing.assert_allclose(load_sized(path).network(SMALL).detach(), expected, atol=1e-5)
 
 
 @pytest.mark.parametrize("kind", [onnx.TensorProto.UINT8, onnx.TensorProto.INT32])

@@ -19,6 +19,7 @@ from torch import Tensor, nn
 
 from gradsight.models.errors import ModelError
 from gradsight.models.networks.graph import Function
+from gradsight.models.networks.onnx.resizing import SeparableResize, matrix_of
 
 _QUANTISED = "Export the model before it is quantised."
 _IN_TRAINING = "Call network.eval() and export it again."
@@ -272,23 +273,40 @@ def _top_k(operation: Operation) -> nn.Module:
 
 
 def _resize(operation: Operation) -> nn.Module | None:
-    """Use the mode of torch's `interpolate` that puts the samples where the node does."""
+    """Use torch's own resizing where it does the same, and otherwise a matrix for each axis."""
     if operation.opset < 11:
         return None
-    axes = operation.inputs[0].ndim - 2
-    scales, sizes = operation.setting(2, ""), operation.setting(3, "")
-    target = {"size": sizes[-axes:]} if sizes else {"scale_factor": scales[-axes:]}
+    shape, sizes = operation.inputs[0].shape, operation.setting(3, "")
+    targets = sizes or operation.setting(2, "")
+    axes = [axis % len(shape) for axis in operation.attribute("axes", range(len(shape)))]
+    changed = {
+        axis: to
+        for axis, to in zip(axes, targets, strict=True)
+        if axis != 0 and to != (shape[axis] if sizes else 1)
+    }
+    if len(axes) == len(shape) and 1 not in changed:
+        target = {"size" if sizes else "scale_factor": targets[2:]}
+        if layer := _interpolation(operation, target):
+            return layer
+    node, opset = operation.node, operation.opset
+    return SeparableResize({n: matrix_of(node, opset, shape[n], to) for n, to in changed.items()})
+
+
+def _interpolation(operation: Operation, target: dict[str, Any]) -> nn.Module | None:
+    """Use the mode of torch's `interpolate` that puts the samples where the node does, if any."""
     placing = operation.attribute("coordinate_transformation_mode", "half_pixel")
     mode = operation.attribute("mode", "nearest")
     if mode == "nearest":
-        mode = "nearest" if placing == "asymmetric" else "nearest-exact"
-        return Function(F.interpolate, **target, mode=mode)
-    if placing == "asymmetric":
-        raise NotImplementedError("it interpolates between asymmetric coordinates")
+        is_torchs = (placing, operation.attribute("nearest_mode")) == ("asymmetric", "floor")
+        return Function(F.interpolate, **target, mode=mode) if is_torchs else None
+    if placing not in ("half_pixel", "pytorch_half_pixel", "align_corners"):
+        return None
+    if mode == "cubic" and operation.attribute("cubic_coeff_a", -0.75) != -0.75:
+        return None
     return Function(
         F.interpolate,
         **target,
-        mode={1: "", 2: "bi", 3: "tri"}[axes] + mode,
+        mode={3: "", 4: "bi", 5: "tri"}[operation.inputs[0].ndim] + mode,
         align_corners=placing == "align_corners",
         antialias=bool(operation.attribute("antialias")),
     )
