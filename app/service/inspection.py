@@ -1,5 +1,6 @@
 """What a model is, and whether it can be explained."""
 
+import threading
 from weakref import WeakKeyDictionary
 
 import torch
@@ -16,6 +17,7 @@ from gradsight.models import InputSpec, Model
 from gradsight.models.tasks.segmentation import Segmentation
 
 _UNUSABLE: WeakKeyDictionary[ServedModel, dict[str, str]] = WeakKeyDictionary()
+_FINDING_UNUSABLE = threading.Lock()
 
 
 def card(served: ServedModel) -> ModelCard:
@@ -92,13 +94,19 @@ def refusals(served: ServedModel, layer: str | None = None) -> dict[str, str | N
 def unusable_methods(served: ServedModel) -> dict[str, str]:
     """Give the `refusals` that naming a layer would not lift. They are found once for a model."""
     if served not in _UNUSABLE:
-        found = {name: reason for name, reason in refusals(served).items() if reason}
-        layers = card(served).layers
-        if layers.usable and not layers.default:
-            named = refusals(served, layers.usable[-1])
-            found = {name: reason for name, reason in found.items() if named[name]}
-        _UNUSABLE[served] = found
+        with _FINDING_UNUSABLE:  # It costs a dozen gradients, so those who ask meanwhile wait.
+            if served not in _UNUSABLE:
+                _UNUSABLE[served] = _find_unusable(served)
     return _UNUSABLE[served]
+
+
+def _find_unusable(served: ServedModel) -> dict[str, str]:
+    found = {name: reason for name, reason in refusals(served).items() if reason}
+    layers = card(served).layers
+    if layers.default or not layers.usable:
+        return found
+    with_layer = refusals(served, layers.usable[-1])
+    return {name: reason for name, reason in found.items() if with_layer[name]}
 
 
 def verified_gradient(served: ServedModel) -> Verification:
