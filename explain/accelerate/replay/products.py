@@ -23,7 +23,7 @@ _FEW_CHANNELS = 4
 # With fewer multiplications than this for each element that it reads or writes, as in a depthwise
 # convolution, a product saves less time in 16 bits than its casts take.
 _LEAST_MULTIPLICATIONS = 32
-_HAS_ONEDNN = torch.backends.mkldnn.is_available()
+_HAS_ONEDNN: bool = torch.backends.mkldnn.is_available()
 # With AVX2, oneDNN's linear layer is no faster than MKL's, but its 1 x 1 convolution is by a tenth.
 _PREFERS_CONVOLUTIONS = _HAS_ONEDNN and torch.backends.cpu.get_cpu_capability() == "AVX2"
 # With more input channels than this, that convolution is a quarter as fast as MKL at many sizes,
