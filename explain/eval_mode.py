@@ -38,9 +38,11 @@ def layers_of(network: nn.Module) -> list[nn.Module]:
     layers: list[Any] = [network]
     seen = {id(network), id(None)}
     for layer in layers:
-        # A wrapper lists the network that it wraps, which is no child of it.
-        is_usual = type(layer).modules is nn.Module.modules
-        for child in layer._modules.values() if is_usual else layer.modules():
+        children = layer._modules.values()
+        # A `Wrapper` holds the network that it wraps outside its table of children.
+        if (wrapped := vars(layer).get("wrapped")) is not None and isinstance(wrapped, nn.Module):
+            children = [wrapped, *children]
+        for child in children:
             if id(child) not in seen:
                 seen.add(id(child))
                 layers.append(child)
