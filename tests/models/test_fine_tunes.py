@@ -176,10 +176,12 @@ def test_a_new_head_on_a_multi_label_base_keeps_the_sigmoid(tmp_path):
     assert adapted(base, vit(num_labels=3), ["classifier"], tmp_path).activation == "sigmoid"
 
 
-def test_a_new_head_of_an_unknown_loss_is_asked_about(tmp_path):
-    with pytest.raises(ModelError, match="does not record the loss"):
-        adapted(vit(), vit(num_labels=3), ["classifier"], tmp_path)
-    assert load_model(tmp_path, task="classification").activation == "softmax"
+def test_a_new_head_of_an_unknown_loss_is_warned_of_until_that_is_stated(tmp_path):
+    model = adapted(vit(), vit(num_labels=3), ["classifier"], tmp_path)
+    assert [note.level for note in model.notes if "record its loss" in note] == ["warning"]
+    model = load_model(tmp_path, task="classification")
+    assert model.activation == "softmax"
+    assert "record its loss" not in " ".join(model.notes)
     (tmp_path / "tags.toml").write_text('checkpoint = "."\nactivation = "sigmoid"')
     assert load_model(tmp_path / "tags.toml").activation == "sigmoid"
 

@@ -192,7 +192,7 @@ def test_an_adapter_alone_loads_on_the_base_that_it_names(names, saved_as, tmp_p
     layers = {name: adapt(layer, 2, 3), "classifier": network.classifier.state_dict()}
     options = {"base_model_name_or_path": str(folder), "modules_to_save": ["classifier"]}
     transformers.ViTImageProcessor(size=32).save_pretrained(folder)
-    model = load_model(save_adapter(tmp_path / "lora", layers, **options), task="classification")
+    model = load_model(save_adapter(tmp_path / "lora", layers, **options))
     same_logits(model, lambda images: network(images).logits, atol=1e-5)
     assert list(model.labels) == ["class 0", "class 1", "class 2"]
 

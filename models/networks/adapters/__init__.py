@@ -17,14 +17,10 @@ from gradsight.models.networks.architectures import heads
 from gradsight.models.remarks import Remark
 from gradsight.models.tasks.configured import MULTI_LABEL
 
-_UNKNOWN_LOSS = (
-    "The adapter has a new head, and does not record the loss that it was trained with. For one "
-    'class an image, give --task classification, or task = "classification" in a manifest or in '
-    'Python. For a multi-label head, add activation = "sigmoid" to a manifest. For quantities, '
-    "give --task regression. Or save the trained model's config.json beside the adapter."
-)
-_TAKEN_AS_SINGLE_LABEL = Remark.note(
-    'The new head gets a softmax. If it is multi-label, add activation = "sigmoid" to a manifest.'
+_UNKNOWN_LOSS = Remark.warning(
+    "An adapter does not record its loss, so the new head is taken to give one class an image. "
+    'Confirm that with --task classification. If it is multi-label, add activation = "sigmoid" to '
+    "a manifest, or save the trained model's config.json beside the adapter."
 )
 
 
@@ -42,13 +38,12 @@ def new_outputs(adapter: Adapter, network: nn.Module) -> int | None:
 def problem_type(
     adapter: Adapter, of_base: object, outputs: int | None, manifest: Manifest
 ) -> tuple[object, list[Remark]]:
-    """Give an adapted classifier's `problem_type` and notes, or ask if new `outputs` leave it open.
+    """Give an adapted classifier's `problem_type`, and a remark if new `outputs` leave it open.
 
     Training keeps the base's, unless it is told another. Only a config.json records that.
     """
-    own = read_config(adapter.folder)
-    if own.get("problem_type"):
-        return own["problem_type"], []
+    if own := read_config(adapter.folder).get("problem_type"):
+        return own, []
     is_stated = manifest.activation or manifest.task not in (None, "classification")
     if not outputs or outputs == 1 or is_stated:
         return of_base, []
@@ -56,9 +51,7 @@ def problem_type(
         return of_base, [
             Remark.note(f"The new head is taken to be for {of_base}, as the base's is.")
         ]
-    if not own and manifest.task is None:
-        raise ModelError(_UNKNOWN_LOSS)
-    return of_base, [_TAKEN_AS_SINGLE_LABEL]
+    return of_base, [] if manifest.task else [_UNKNOWN_LOSS]
 
 
 def apply(
