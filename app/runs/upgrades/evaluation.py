@@ -16,6 +16,7 @@ from gradsight.app.runs import files
 from gradsight.app.runs.records import StageRecord
 from gradsight.app.runs.upgrades.inputs import is_earlier_input
 from gradsight.app.service.identity import ModelIdentity
+from gradsight.models import InputSpec
 
 Document = dict[str, Any]
 
@@ -64,11 +65,13 @@ def upgrade(run: Path) -> bool:
         if name in _ALWAYS_FILLED_WITH_ZERO:
             settings.setdefault("fill", "zero")
     layout = record["layout"]
+    has_ended, unnamed = (run / "outcome.json").exists(), set[str]()
+    is_upgraded = "status" in layout.get("columns", ())
+    if not (has_ended or is_upgraded):
+        _keep_the_noise_of_robustness(record)
     if record["analysis"] in ("scores", "audit"):
         layout["columns"] = _SCORE_COLUMNS
     layout["columns"] = list(dict.fromkeys([*layout["columns"], "status"]))
-
-    has_ended, unnamed = (run / "outcome.json").exists(), set[str]()
 
     if record["analysis"] == "discover" and not has_ended and layout["stages"] != _DISCOVERY_STAGES:
         layout["stages"] = _DISCOVERY_STAGES
@@ -143,6 +146,13 @@ def _analysis_and_layout(record: Document) -> Document:
         "files": list(_AUDIT_ENDINGS) if is_audit else [],
     }
     return {"analysis": "audit" if is_audit else "scores", "layout": layout}
+
+
+def _keep_the_noise_of_robustness(record: Document) -> None:
+    """Formats 1 and 2 counted `radius` in the network's input, even where that is in levels."""
+    settings = record["plan"].get("params", {}).get("robustness", {})
+    if "radius" in settings:
+        settings["radius"] /= InputSpec(**record["model"]["input"]).unit
 
 
 def _record_the_report_stage(run: Path) -> None:

@@ -12,7 +12,7 @@ from safetensors.torch import load_file
 from gradsight.app.jobs.store import Store
 from gradsight.app.runs import files
 from gradsight.app.runs.upgrades import data_folder
-from gradsight.app.runs.upgrades.evaluation import KnownModel
+from gradsight.app.runs.upgrades.evaluation import KnownModel, upgrade
 from gradsight.app.service.identity import ModelIdentity
 from support.jobs import ROUTE, finished, photos, post, rows
 from support.networks import tiny_cnn
@@ -121,6 +121,20 @@ def test_the_model_that_format_2_matched_stays(data, model):
     folder = Store(data, [other]).get(run.name)
     assert folder.record.model.digest == matched.digest
     assert "continued on renamed" in folder.warnings()[-1]
+
+
+def test_an_unfinished_robustness_keeps_its_noise_on_a_model_that_takes_levels(tmp_path):
+    [run] = (
+        r for r in unpack(2, tmp_path).glob("evaluations/*") if not (r / "audit.json").exists()
+    )
+    record = json.loads((run / "evaluation.json").read_text())
+    record["plan"]["params"]["robustness"] = {"radius": 10}
+    record["model"]["input"] |= {"mean": [0] * 3, "std": [1 / 255] * 3}
+    (run / "evaluation.json").write_text(json.dumps(record))
+    for _ in range(2):
+        upgrade(run)
+        settings = json.loads((run / "evaluation.json").read_text())["plan"]["params"]["robustness"]
+        assert settings["radius"] * 57.63 == pytest.approx(10, abs=0.01)
 
 
 def test_a_gain_whose_curve_has_gaps_is_void_in_an_unfinished_audit(tmp_path):
