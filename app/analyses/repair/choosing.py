@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
 from gradsight.app.analyses.findings.change import Change
@@ -14,6 +15,9 @@ _MOST_EFFECT = 0.12  # The share of the right answer's log-odds that a change ma
 # The accuracy that may be lost on unchanged images. There the original has its shortcut, and a mark
 # is often a perfect one. A background is tied into the features, so any loss may be won back.
 _MOST_COST, _MOST_COST_OF_A_SWAP = 0.25, 0.03
+# A last layer can cancel a change on average while the features still lose the class to it. Its
+# loss is then above this share of a guess's.
+_NEAR_A_GUESS = 0.75
 # These are areas under the ROC curve, of which guessing has 0.5.
 _LEAST_SEPARATION, _LARGE_LOSS = 0.6, 0.25
 
@@ -54,6 +58,8 @@ class Chooser:
         has_swap = any(isinstance(change, Swap) for change in self.changes.values())
         if before - after > (_MOST_COST_OF_A_SWAP if has_swap else _MOST_COST):
             return f"its accuracy on unchanged images falls from {before:.0%} to {after:.0%}"
+        if self.loss(logits) > _NEAR_A_GUESS * self.loss(torch.zeros_like(logits)):
+            return "it does little better than a guess under each image's worst change"
         return None
 
     def confused(self, logits: Tensor) -> str | None:

@@ -10,6 +10,7 @@ from torch import nn
 
 from gradsight.app.analyses.findings.changes import Transform
 from gradsight.app.analyses.repair import training
+from gradsight.app.analyses.repair.choosing import Chooser
 from gradsight.app.analyses.repair.splits import ImageFacts, Splits
 from gradsight.app.analyses.whatif.stored import FindingsFile
 from gradsight.app.datasets import Item
@@ -17,6 +18,7 @@ from gradsight.app.imaging.sources import FileSource
 from gradsight.app.runs.analysis import LostImagesError
 from gradsight.app.service.factory import build_served
 from gradsight.app.settings import Settings
+from gradsight.explain.training.objective import Objective
 from gradsight.models import Model
 from support import bars
 from support.pretend_gpu import pretend_gpu
@@ -144,6 +146,16 @@ def test_several_findings_go_at_once_with_as_many_layers_as_that_takes(tmp_path,
     assert trained.record.attempts[0].shortfall
     assert bars.group_accuracies(network).min() < 0.5
     assert bars.group_accuracies(loaded(trained)).min() > 0.75
+
+
+@pytest.mark.parametrize(("swing", "is_enough"), [(0.5, True), (1.8, False)])
+def test_a_change_that_cancels_only_on_average_asks_for_more_layers(swing, is_enough):
+    truths = torch.eye(2).repeat(10, 1)
+    margins = torch.tensor([2, 2, 2 + swing, 2, 2 - swing])  # As it is, then two pairs.
+    logits = truths[:, None] * margins[:, None]
+    objective = Objective(independent=False, taught=torch.ones(2, dtype=torch.bool))
+    chooser = Chooser(objective, bars.LABELS, TAG, logits, truths, torch.zeros(20, 2))
+    assert (chooser.shortfall(logits) is None) == is_enough
 
 
 def test_a_killed_repair_resumes_to_the_same_weights(tmp_path, monkeypatch):
