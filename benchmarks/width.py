@@ -1,6 +1,6 @@
 """Each feature through each way in, as a multiple of its bare passes.
 
-python benchmarks/width.py                                 everything, in 5 CPU minutes
+python benchmarks/width.py                                 everything
 python benchmarks/width.py --only audit --ways Python HTTP  some cells
 
 The bare passes are the images that a feature sends through the plain network, forward and
