@@ -17,6 +17,7 @@ from gradsight.app.imaging.formats import identify
 from gradsight.app.imaging.raster import check_size
 from gradsight.app.imaging.readers import OPENERS
 from gradsight.app.imaging.tiff import GDAL_NODATA, nodata_of
+from gradsight.app.imaging.tiff_pages import page_samples
 from gradsight.app.imaging.wide_color import is_wide, wide_samples
 from gradsight.models.errors import ModelError
 from gradsight.models.inputs.bands import with_bands_last
@@ -115,7 +116,7 @@ def _planes(page: "TiffPage", spec: InputSpec) -> NDArray[Any]:
     if len(page.dataoffsets) < math.prod(page.chunked):  # tifffile would make up the rest.
         raise ValueError("it has fewer strips or tiles than its size needs")
     try:
-        samples = page.asarray(squeeze=False, maxworkers=1)[:, 0]
+        samples = page_samples(page)[:, 0]
     except (ValueError, ImportError) as error:
         if "imagecodecs" not in str(error):
             raise

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 import tifffile
 import torch
+from imagecodecs import lerc_encode
 from PIL import Image
 
 from gradsight.app.errors import TooLargeError, UserError
@@ -109,6 +110,22 @@ def test_nodata_is_the_low_end_for_a_gray_or_colour_model_too(count, photometric
     np.testing.assert_allclose(prepared.tensor[:, 8:], PLANES[:count, 8:] / 10_000, atol=1e-6)
     [warning] = prepared.warnings
     assert "nodata" in warning
+
+
+@pytest.mark.parametrize("layout", ["planes", "interleaved, with a mask for each band"])
+def test_lerc_keeps_its_nan(layout):
+    planes = PLANES.astype(np.float32)
+    planes[2, 3:20, 30:] = np.nan
+    if layout == "planes":
+        file = tiff(planes, compression="lerc", planarconfig="separate", tile=(32, 32))
+    else:  # As GDAL writes it.
+        strip = lerc_encode(np.nan_to_num(planes), masks=~np.isnan(planes), planar=True)
+        about = {"shape": SAMPLES.shape, "dtype": "float32", "rowsperstrip": 32}
+        file = tiff(iter([strip]), compression="lerc", planarconfig="contig", **about)
+    prepared = reader(value_range=(-10_000, 10_000)).prepare(file)
+    expected = np.nan_to_num((planes + 10_000) / 20_000)
+    np.testing.assert_allclose(prepared.tensor, expected, atol=1e-6)
+    assert "NaN" in prepared.warnings[0]
 
 
 def claiming(tags, **options):
