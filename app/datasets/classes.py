@@ -242,18 +242,21 @@ def class_in_heading(written: str, classes: Labels) -> int | None:
 
 def may_be_one_hot(written: str, classes: Labels) -> bool:
     """Tell whether `one_hot_columns` could take a column with this heading, if it held flags."""
-    _, _, name = written.partition("_")
-    is_dummy = not name.isdigit() and classes.find(name) is not None
-    return is_dummy or class_in_heading(written, classes) is not None
+    return any(find(written, classes) is not None for find in (_dummy_class, class_in_heading))
+
+
+def _dummy_class(written: str, classes: Labels) -> int | None:
+    """Find the class that a heading names after any prefix, as in `kind_cat`."""
+    name = written.partition("_")[2]
+    return None if name.isdigit() else classes.find(name)
 
 
 def _dummies(flags: dict[int, str], classes: Labels) -> dict[int, int]:
     """Find the classes of headings that share any one prefix, as pandas' `get_dummies` writes."""
     class_of, prefixes = {}, set()
     for column, written in flags.items():
-        prefix, _, name = written.partition("_")
-        if not name.isdigit() and (index := classes.find(name)) is not None:
+        if (index := _dummy_class(written, classes)) is not None:
             class_of[column] = index
-            prefixes.add(prefix.casefold())
+            prefixes.add(written.partition("_")[0].casefold())
     is_shared = len(class_of) > 1 and len(prefixes) == 1
     return class_of if is_shared and not PREDICTION.search(prefixes.pop()) else {}

@@ -32,7 +32,7 @@ def truths_in(
         return None
     reader: ClassColumns | OneHotColumns
     # A column of arrays may have a class's name, as `mask` is one of ImageNet's.
-    plain = [name for name in columns.one_hot if not any(map(_is_array, cells[name]))]
+    plain = [name for name in columns.one_hot if not any(map(_holds_many, cells[name]))]
     flags = _sheet(title, {name: cells[name] for name in plain}, are_indices=False)
     if class_of := one_hot_columns(flags, options.classes):
         reader = OneHotColumns(flags, class_of, options.classes)
@@ -61,7 +61,7 @@ def _sheet(title: str, columns: Mapping[str, Sequence[Any]], *, are_indices: boo
     return Sheet(title, None, list(columns), rows, len(columns))
 
 
-def _is_array(cell: Any) -> bool:
+def _holds_many(cell: Any) -> bool:
     return isinstance(cell, list) or getattr(cell, "ndim", 0) > 0
 
 

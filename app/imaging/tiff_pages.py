@@ -25,7 +25,9 @@ def _apply_masks(page: "TiffPage", samples: NDArray[Any]) -> None:
 
     segments: Any = page.parent.filehandle.read_segments(page.dataoffsets, page.databytecounts)
     for data, index in segments:
-        values, valid = lerc_decode(data, masks=True) if data else (samples, None)
+        if not data:  # A sparse file leaves out its empty tiles.
+            continue
+        values, valid = lerc_decode(data, masks=True)
         if valid is None:
             continue
         if valid.ndim == 3:  # With a mask for each band, the bands come first.

@@ -119,13 +119,19 @@ def test_a_file_that_has_changed_on_disk_is_named(page, server, tmp_path):
     assert row["truth_label"] == "blue"
 
 
-def test_an_upload_that_is_stopped_too_late_leaves_no_batch(page, server):
+def held_upload(page, press_start):
+    """Start a batch, and give the list that gets its request, which waits to be continued."""
     held = []
     page.route("**/v1/evaluations", lambda route: held.append(route), times=1)
     page.goto("./#/batches")
     add(page, "a.png")
     with page.expect_request(lambda request: request.method == "POST"):
-        button(page, "Start").click()
+        press_start()
+    return held
+
+
+def test_an_upload_that_is_stopped_too_late_leaves_no_batch(page, server):
+    held = held_upload(page, button(page, "Start").click)
     button(page, "Stop the upload").click()
     expect(button(page, "Start")).to_be_focused()
     expect(page.get_by_text("The upload was stopped")).to_be_visible()
@@ -137,12 +143,7 @@ def test_an_upload_that_is_stopped_too_late_leaves_no_batch(page, server):
 
 
 def test_a_double_click_on_start_does_not_stop_the_upload(page):
-    held = []
-    page.route("**/v1/evaluations", lambda route: held.append(route), times=1)
-    page.goto("./#/batches")
-    add(page, "a.png")
-    with page.expect_request(lambda request: request.method == "POST"):
-        button(page, "Start").dblclick()
+    held = held_upload(page, button(page, "Start").dblclick)
     expect(button(page, "Stop the upload")).to_be_visible()
     held[0].continue_()
     expect_status(page, "done")
